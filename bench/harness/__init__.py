@@ -1,0 +1,1 @@
+"""What the benchmarks share: processes, peers, pictures, workers and tables."""

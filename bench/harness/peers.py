@@ -1,0 +1,78 @@
+"""The proxies under test. Peers are installed on first use, each in its own environment."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+from .processes import HOST, BenchError, Server, serve
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "epd-proxy" / "peers"
+
+
+def example_flags(port: int, encoders: list[str], decoders: list[str]) -> list[str]:
+    return [
+        *("--host", HOST, "--port", str(port)),
+        *("--encode-servers-urls", ",".join(encoders)),
+        *("--decode-servers-urls", ",".join(decoders)),
+    ]
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    #: Installs what is missing and returns the start of the command line.
+    install: Callable[[], list[str]]
+    flags: Callable[[int, list[str], list[str]], list[str]] = example_flags
+
+    def serve(self, encoders: list[str], decoders: list[str]) -> AbstractContextManager[Server]:
+        program = self.install()
+        return serve(self.name, lambda port: program + self.flags(port, encoders, decoders))
+
+
+def run(*command: str | Path) -> None:
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise BenchError(f"{' '.join(map(str, command))} failed:\n{done.stderr[-2000:]}")
+
+
+def environment(name: str, *requirements: str) -> Path:
+    """A cached virtual environment, rebuilt when its requirements change."""
+    home = CACHE / name
+    stamp, wanted = home / "installed", "\n".join(requirements)
+    if not stamp.exists() or stamp.read_text() != wanted:
+        print(f"Installing {name} in {home}", file=sys.stderr)
+        shutil.rmtree(home, ignore_errors=True)
+        run(sys.executable, "-m", "venv", home)
+        run(home / "bin/python", "-m", "pip", "install", *requirements)
+        stamp.write_text(wanted)
+    return home
+
+
+def _install_example() -> list[str]:
+    version = "0.35.0"
+    # The versions that this vLLM release installs; uvicorn picks up uvloop and httptools itself.
+    home = environment(
+        f"vllm-example-{version}",
+        *("aiohttp==3.14.5", "fastapi==0.136.3", "httptools==0.9.0", "msgspec==0.23.0"),
+        *("starlette==1.11.2", "uvicorn==0.58.0", "uvloop==0.24.0", "unearth"),
+    )
+    script = home / "disagg_epd_proxy.py"
+    if not script.exists():
+        member = f"vllm-{version}/examples/disaggregated/disaggregated_encoder/{script.name}"
+        with tempfile.TemporaryDirectory(dir=home) as folder:
+            run(home / "bin/unearth", "--no-binary", "-d", folder, f"vllm=={version}")
+            with tarfile.open(Path(folder, f"vllm-{version}.tar.gz")) as archive:
+                archive.extract(member, folder, filter="data")
+            Path(folder, member).replace(script)
+    return [str(home / "bin/python"), str(script)]
+
+
+OURS = Peer("epd-proxy", lambda: [sys.executable, "-m", "epd_proxy", "serve"])
+VLLM_EXAMPLE = Peer("vllm-example", _install_example)

@@ -1,0 +1,117 @@
+"""Zero-latency workers with canned replies: `python workers.py encode|decode PORT`.
+
+The decoder's answer counts the rewritten parts that reached it, so a client can tell that the
+proxy did its job.
+"""
+
+import asyncio
+import sys
+from typing import Any
+
+import msgspec
+import uvloop
+from aiohttp import web
+
+#: Long enough for a proxy to relay one token before the next arrives, as with a real decoder.
+TOKEN_GAP_S = 0.004
+GRID = {"image_grid_thw": [1, 28, 28]}
+_ENVELOPE = {"id": "chatcmpl-0123456789abcdef", "created": 1_700_000_000, "model": "m"}
+
+
+class Part(msgspec.Struct):
+    """Media is left undeclared, so that the parser skips it."""
+
+    uuid: str | None = None
+    image_embeds: dict[str, Any] | None = None
+
+
+class Message(msgspec.Struct):
+    content: str | list[Part]
+
+
+class Chat(msgspec.Struct):
+    messages: list[Message]
+    stream: bool = False
+    max_tokens: int = 1
+
+    @property
+    def parts(self) -> list[Part]:
+        return [p for m in self.messages if isinstance(m.content, list) for p in m.content]
+
+
+def answer(images: int) -> str:
+    return f"I was sent {images} embeddings."
+
+
+def _event(delta: dict[str, str], finish_reason: str | None = None) -> bytes:
+    choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
+    chunk = {**_ENVELOPE, "object": "chat.completion.chunk", "choices": [choice]}
+    return b"data: " + msgspec.json.encode(chunk) + b"\n\n"
+
+
+_ROLE = _event({"role": "assistant", "content": ""})
+_TOKEN = _event({"content": " token"})
+_LAST = _event({"content": " token"}, "length")
+
+
+def events(tokens: int) -> list[bytes]:
+    return [_ROLE, *[_TOKEN] * (tokens - 1), _LAST, b"data: [DONE]\n\n"]
+
+
+def _completion(text: str, entries: dict[str, Any] | None = None) -> web.Response:
+    message = {"role": "assistant", "content": text, "refusal": None, "reasoning": None}
+    reply = {
+        **_ENVELOPE,
+        "object": "chat.completion",
+        "choices": [{"index": 0, "message": message, "logprobs": None, "finish_reason": "stop"}],
+        "usage": {"prompt_tokens": 32, "completion_tokens": 8, "total_tokens": 40},
+        "kv_transfer_params": None,
+        "ec_transfer_params": entries,
+    }
+    return web.Response(body=msgspec.json.encode(reply), content_type="application/json")
+
+
+async def encode(request: web.Request) -> web.Response:
+    chat = msgspec.json.decode(await request.read(), type=Chat)
+    entries: dict[str, Any] = {}
+    for index, part in enumerate(chat.parts):
+        entry = {"modality": "image", "item_indices": [], "metadata": GRID}
+        entries.setdefault(f"uuid:{part.uuid}", entry)["item_indices"].append(index)
+    return _completion("", entries)
+
+
+async def decode(request: web.Request) -> web.StreamResponse:
+    chat = msgspec.json.decode(await request.read(), type=Chat)
+    if not chat.stream:
+        return _completion(answer(len({p.uuid for p in chat.parts if p.image_embeds == GRID})))
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
+    await response.prepare(request)
+    for event in events(chat.max_tokens):
+        await response.write(event)
+        await asyncio.sleep(TOKEN_GAP_S)
+    return response
+
+
+async def health(_: web.Request) -> web.Response:
+    return web.Response()
+
+
+async def models(_: web.Request) -> web.Response:
+    return web.json_response({"object": "list", "data": [{"id": "m", "object": "model"}]})
+
+
+def command(role: str, port: int) -> list[str]:
+    return [sys.executable, __file__, role, str(port)]
+
+
+def main(role: str, port: str) -> None:
+    app = web.Application(client_max_size=1 << 30)
+    app.router.add_post("/v1/chat/completions", {"encode": encode, "decode": decode}[role])
+    app.router.add_get("/v1/models", models)
+    app.router.add_get("/health", health)
+    loop = uvloop.new_event_loop()
+    web.run_app(app, host="127.0.0.1", port=int(port), access_log=None, loop=loop)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
