@@ -1,0 +1,45 @@
+"""Content parts. Generated media is new each time, so no cache can hide a fault."""
+
+import base64
+import io
+import os
+from pathlib import Path
+
+from PIL import Image
+
+MEDIA = Path(__file__).with_name("media")
+
+
+def b64(data):
+    return base64.b64encode(data).decode()
+
+
+def picture(size=(96, 96), file_format="PNG"):
+    blocks = Image.frombytes("RGB", (3, 3), os.urandom(27))
+    file = io.BytesIO()
+    blocks.resize(size, Image.Resampling.NEAREST).save(file, file_format)
+    return file.getvalue()
+
+
+def picture_url(size=(96, 96)):
+    return f"data:image/png;base64,{b64(picture(size))}"
+
+
+def frames_url():
+    return "data:video/jpeg;base64," + ",".join(b64(picture((64, 64), "JPEG")) for _ in range(8))
+
+
+def image(url=None):
+    return {"type": "image_url", "image_url": {"url": url or picture_url()}}
+
+
+def video(url=None):
+    return {"type": "video_url", "video_url": {"url": url or frames_url()}}
+
+
+def photograph():
+    return image(f"data:image/jpeg;base64,{b64((MEDIA / 'astronaut.jpg').read_bytes())}")
+
+
+def mp4():
+    return video(f"data:video/mp4;base64,{b64((MEDIA / 'clip.mp4').read_bytes())}")

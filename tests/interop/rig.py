@@ -1,0 +1,98 @@
+"""The real workers that the environment names, and how the tests talk to them."""
+
+import os
+import secrets
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import pytest
+from aiohttp import test_utils, web
+from openai import AsyncOpenAI
+
+import epd_proxy
+
+KIND = os.environ.get("EPD_WORKER_KIND") or "qwen3"
+MODEL = os.environ.get("EPD_MODEL") or "m"
+# The Rust frontend takes raw media alone and SmolVLM reports no metadata to put in a format.
+FORMATS = ["auto", "json", "base64", "raw"] if KIND == "qwen3" else ["auto"]
+
+
+def only(*kinds):
+    return pytest.mark.skipif(KIND not in kinds, reason=f"{KIND} workers do not support this")
+
+
+def setting(name):
+    return os.environ.get(name) or pytest.skip(f"{name} is not set")
+
+
+def client(url):
+    return AsyncOpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
+
+
+@asynccontextmanager
+async def through_proxy(pools, metadata_format="auto"):
+    """A client of a new proxy, whose uuids no store or cache has seen."""
+    fleet = {role: {"workers": urls} for role, urls in pools.items()}
+    fleet |= {"metadata_format": metadata_format, "cache_epoch": secrets.token_hex(8)}
+    config = {
+        "listen": {"host": "127.0.0.1", "port": 0},
+        "media": {"urls": "forward"},
+        "fleets": {"real": fleet},
+    }
+    async with epd_proxy.Proxy(epd_proxy.load_config(config)) as proxy, client(proxy.url) as api:
+        yield api
+
+
+@asynccontextmanager
+async def serving(handler):
+    """The URL of a loopback server that sends every request to `handler`."""
+    app = web.Application()
+    app.router.add_route("*", "/{path:.*}", handler)
+    async with test_utils.TestServer(app) as server:
+        yield f"http://{server.host}:{server.port}"
+
+
+@dataclass
+class Answer:
+    """A few tokens can agree by chance, so their log probabilities are compared too."""
+
+    text: str
+    logprobs: list[float]
+    finish_reason: str
+    prompt_tokens: int
+
+    def __eq__(self, other):
+        # Batching and cached prefixes reorder sums, which moves the last digits.
+        return vars(self) == vars(other) | {"logprobs": pytest.approx(other.logprobs, abs=2e-3)}
+
+
+def user(*parts):
+    return [{"role": "user", "content": [*parts, {"type": "text", "text": "What do you see?"}]}]
+
+
+async def ask_all(api, messages, stream=False, **options):
+    """One answer for each choice."""
+    reply = await api.chat.completions.create(
+        model=MODEL,
+        messages=messages,
+        stream=stream,
+        extra_body={"temperature": 0, "max_tokens": 8, "logprobs": True} | options,
+        **({"stream_options": {"include_usage": True}} if stream else {}),
+    )
+    chunks = [chunk async for chunk in reply] if stream else [reply]
+    answers = {}
+    for choice in (choice for chunk in chunks for choice in chunk.choices):
+        answer = answers.setdefault(
+            choice.index, Answer("", [], "", chunks[-1].usage.prompt_tokens)
+        )
+        answer.text += (choice.delta if stream else choice.message).content or ""
+        if choice.logprobs:
+            answer.logprobs += [token.logprob for token in choice.logprobs.content or []]
+        answer.finish_reason = choice.finish_reason or answer.finish_reason
+    return [answers[index] for index in sorted(answers)]
+
+
+async def ask(api, messages, **options):
+    [answer] = await ask_all(api, messages, **options)
+    assert answer.logprobs
+    return answer

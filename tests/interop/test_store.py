@@ -1,0 +1,61 @@
+"""The consumer uses the encoder's embedding, and does not encode a second time."""
+
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import aiohttp
+import pytest
+from aiohttp import web
+
+from tests.interop.parts import photograph
+from tests.interop.rig import FORMATS, KIND, ask, serving, setting, through_proxy, user
+
+
+def zero(file):
+    """Blank a safetensors file's values, keeping its header."""
+    data = file.read_bytes()
+    values = 8 + int.from_bytes(data[:8], "little")
+    file.write_bytes(data[:values].ljust(len(data), b"\0"))
+
+
+@asynccontextmanager
+async def tapped(pools, on_part):
+    """The same pools, with `on_part` called on the first part just before the consumer gets it."""
+    role = "prefill" if "prefill" in pools else "decode"
+    [consumer] = pools[role]
+
+    async def relay(request):
+        body = await request.json() if request.can_read_body else None
+        if body:
+            on_part(body["messages"][0]["content"][0])
+        async with aiohttp.request(request.method, consumer + request.path, json=body) as reply:
+            data = await reply.read()
+        return web.Response(status=reply.status, body=data, content_type=reply.content_type)
+
+    async with serving(relay) as url:
+        yield pools | {role: [url]}
+
+
+@pytest.mark.parametrize("metadata_format", FORMATS)
+async def test_zeroing_the_stored_embedding_changes_the_answer(pools, plain, metadata_format):
+    store, messages = Path(setting("EPD_STORE_DIR")), user(photograph())
+
+    def zero_embedding(part):
+        zero(store / f"uuid:{part['uuid']}" / "encoder_cache.safetensors")
+
+    async def answer(on_part):
+        async with tapped(pools, on_part) as taps, through_proxy(taps, metadata_format) as proxy:
+            return await ask(proxy, messages)
+
+    parts = []
+    expected = await ask(plain, messages)
+    assert await answer(parts.append) == expected
+    assert await answer(zero_embedding) != expected
+
+    # Equal answers would also come from a proxy that fell back to raw media for no reason.
+    if KIND != "qwen3" or metadata_format == "raw":
+        assert parts[-1]["type"] == "image_url"
+    else:
+        [part] = parts
+        grid = part["image_embeds"]["image_grid_thw"]
+        assert isinstance(grid, str if metadata_format == "base64" else list)
