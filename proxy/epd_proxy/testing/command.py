@@ -1,0 +1,102 @@
+"""`epd-proxy sim`: a whole simulated fleet, or one worker as a process of its own."""
+
+import argparse
+import asyncio
+import json
+import signal
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+from .options import CONNECTORS, FORMS, ROLES, Settings, Timing
+
+_TIMING_HELP = {
+    "encode_item": "seconds to encode one item",
+    "encode_megapixel": "further seconds for each million pixels",
+    "receive_megabyte": "seconds to decode a million bytes of media, cached or not",
+    "prefill_token": "seconds for each uncached prompt token",
+    "decode_token": "seconds for each output token",
+    "encoder_slots": "items encoded at once; 0 is unlimited",
+    "consumer_slots": "requests generating at once; 0 is unlimited",
+    "encoder_cache_items": "size of each worker's media cache",
+    "prefix_cache_tokens": "size of each worker's prefix cache",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("a whole fleet").add_argument
+    add("--encoders", type=int, default=1, metavar="N")
+    add("--prefills", type=int, default=0, metavar="N")
+    add("--decoders", type=int, default=1, metavar="N")
+
+    add = parser.add_argument_group("one worker").add_argument
+    add("--role", choices=ROLES, help="run only one worker, in this role")
+    add("--port", type=int, default=0, help="default: a free one")
+    add("--zmq-port", type=int, default=0, metavar="PORT", help="Mooncake port of replica 0")
+    add("--store", type=Path, metavar="DIR", help="the folder that the workers share")
+
+    add = parser.add_argument_group("behaviour").add_argument
+    add("--model", default=Settings.model)
+    add("--connector", choices=CONNECTORS, default=Settings.connector)
+    add("--no-metadata", dest="metadata", action="store_false", help="a model that reports none")
+    add("--forms", nargs="*", choices=FORMS, default=list(FORMS), help="metadata forms accepted")
+    add("--api-key", help="required on /v1 paths")
+    add("--dp-size", type=int, default=1, metavar="N", help="replicas in each consumer")
+    add("--max-model-len", type=int, default=Settings.max_model_len, metavar="N")
+    add("--max-items", type=int, metavar="N", help="items of one modality in a prompt")
+
+    add = parser.add_argument_group("timing").add_argument
+    for name, default in vars(Timing()).items():
+        flag = "--" + name.replace("_", "-")
+        add(flag, type=type(default), default=default, metavar="N", help=_TIMING_HELP[name])
+
+
+def run(args: argparse.Namespace) -> int:
+    import uvloop
+
+    try:
+        if args.role is None and (args.port or args.zmq_port or args.store):
+            raise ValueError("--port, --zmq-port and --store need --role")
+        if args.role not in (None, "plain") and args.store is None:
+            raise ValueError(f"--role {args.role} needs --store")
+        uvloop.run(_serve(args))
+    except (ValueError, OSError, ImportError) as error:
+        print(f"epd-proxy sim: {error}", file=sys.stderr)
+        return 2
+    return 0
+
+
+async def _serve(args: argparse.Namespace) -> None:
+    # Imported here so that building the parser does not load aiohttp.
+    from .fleet import SimulatedFleet
+    from .store import Store
+    from .worker import SimulatedWorker
+
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    timing = Timing(**{field.name: getattr(args, field.name) for field in fields(Timing)})
+    given = {**vars(args), "timing": timing}
+    options = {field.name: given[field.name] for field in fields(Settings)}
+
+    if args.role:
+        store = Store(args.store)
+        worker = SimulatedWorker(args.role, Settings(**options), store, args.port, args.zmq_port)
+        try:
+            await worker.start()
+            entry = worker.config()
+            print(entry if isinstance(entry, str) else json.dumps(entry), flush=True)
+            await stop.wait()
+        finally:
+            await worker.stop()
+        return
+
+    async with SimulatedFleet(args.encoders, args.prefills, args.decoders, **options) as fleet:
+        lines = [f"# Simulated workers. A plain server: {fleet.plain.url}", "fleets:", "  sim:"]
+        if args.api_key:
+            lines.append(f"    api_key: {json.dumps(args.api_key)}")
+        for name, pool in fleet.config()["fleets"]["sim"].items():
+            lines += [f"    {name}:", "      workers:"]
+            lines += [f"        - {json.dumps(entry)}" for entry in pool["workers"]]
+        print(*lines, "...", sep="\n", flush=True)  # YAML's end marker tells a pipe it is whole.
+        await stop.wait()

@@ -1,0 +1,135 @@
+"""The three ways in which an embedding gets from an encoder to a consumer."""
+
+import asyncio
+import secrets
+import time
+
+from .errors import transfer_failed
+from .job import Feature, Json
+from .store import Store
+
+PUSH_SECONDS = 300.0
+PUSH_WAIT_SECONDS = 0.2  # vLLM waits for 60 s, which no test wants to.
+_HIDDEN_SIZE = 2048
+
+
+def _embedding(feature: Feature) -> Json:
+    return {"content": feature.content, "tokens": feature.tokens}
+
+
+class SharedStorage:
+    """A folder that every worker sees. The other connectors override what differs."""
+
+    def __init__(self, store: Store, engine_id: str) -> None:
+        self._store = store
+        self._engine_id = engine_id
+
+    def publish(self, feature: Feature) -> None:
+        """Called once for each real encode, and so never on a hit in the encoder's cache."""
+        if len(feature.identifier.encode(errors="replace")) > 255:
+            raise OSError("file name too long")
+        self._store.embeddings.put(feature.identifier, _embedding(feature))
+
+    def offer(self, feature: Feature, index: int, params: Json) -> Json | None:
+        """The handle for an encoder's reply, or None if the embedding is known to be gone."""
+        return {}
+
+    async def load(self, identifiers: list[str], params: Json, rank: int) -> dict[str, Json]:
+        """Those of the embeddings that reach this consumer."""
+        return {name: found for name in identifiers if (found := self._find(name, params))}
+
+    def _find(self, identifier: str, params: Json) -> Json | None:
+        return self._store.embeddings.get(identifier)
+
+
+class Pull(SharedStorage):
+    """The consumer reads from the memory of the encoder that the handle names."""
+
+    def __init__(self, store: Store, engine_id: str) -> None:
+        super().__init__(store, engine_id)
+        self._port = 1024 + secrets.randbelow(64_000)  # Only a name: nothing listens on it.
+
+    def publish(self, feature: Feature) -> None:
+        entry = {**_embedding(feature), "owner": self._engine_id, "handle": self._handle(feature)}
+        self._store.embeddings.put(f"{self._port}/{feature.identifier}", entry)
+
+    def offer(self, feature: Feature, index: int, params: Json) -> Json | None:
+        held = self._store.embeddings.get(f"{self._port}/{feature.identifier}")
+        return self._handle(feature) if held else None
+
+    def _handle(self, feature: Feature) -> Json:
+        return {
+            "peer_host": "127.0.0.1",
+            "peer_port": self._port,
+            "size_bytes": feature.tokens * _HIDDEN_SIZE * 2,
+            "shape": [feature.tokens, _HIDDEN_SIZE],
+        }
+
+    def _find(self, identifier: str, params: Json) -> Json | None:
+        if not isinstance(handle := params.get(identifier), dict):
+            return None
+        entry = self._store.embeddings.get(f"{handle.get('peer_port')}/{identifier}")
+        if entry and self._store.holds(entry) and entry["handle"].items() <= handle.items():
+            return entry
+        return None
+
+
+class Mooncake(SharedStorage):
+    """The encoder pushes to one replica of one consumer, once for each transfer id."""
+
+    def publish(self, feature: Feature) -> None:
+        """Nothing is kept for later: every call pushes, whether or not it encoded."""
+
+    def offer(self, feature: Feature, index: int, params: Json) -> Json | None:
+        items = _items(params)
+        named = [item for item in items if item.get("mm_hash") == feature.identifier]
+        placed = [
+            item
+            for item in items[index : index + 1]
+            if item.get("mm_hash") in (None, feature.identifier)
+        ]
+        if not (matches := placed or named):
+            return {}
+        transfer_id = matches[0].get("transfer_id")
+        if receiver := self._store.receivers.get(str(params.get("consumer_zmq"))):
+            key = push_key(receiver["owner"], receiver["rank"], transfer_id)
+            if not self._store.pushes.get(key):  # A cancellation may have come first.
+                push = {"identifier": feature.identifier, "expires": time.time() + PUSH_SECONDS}
+                self._store.pushes.put(key, {**_embedding(feature), **receiver, **push})
+        return {"transfer_id": transfer_id}
+
+    async def load(self, identifiers: list[str], params: Json, rank: int) -> dict[str, Json]:
+        if not params:
+            return {}
+        for wait in (0, PUSH_WAIT_SECONDS):
+            await asyncio.sleep(wait)
+            arrived = self._arrived(set(identifiers), params, rank)
+            found = {push["identifier"]: push for push in arrived.values()}
+            if found.keys() == set(identifiers):
+                for key in arrived:
+                    self._store.pushes.pop(key)
+                return found
+        raise transfer_failed()
+
+    def _arrived(self, identifiers: set[str], params: Json, rank: int) -> dict[str, Json]:
+        arrived = {}
+        for item in _items(params):
+            key = push_key(self._engine_id, rank, item.get("transfer_id"))
+            push = self._store.pushes.get(key)
+            if push and not push.get("cancelled") and self._store.holds(push):
+                name = push["identifier"]
+                if name == item.get("mm_hash") and name in identifiers:
+                    arrived[key] = push
+        return arrived
+
+
+def push_key(engine_id: str, rank: int, transfer_id: object) -> str:
+    return f"{engine_id}/{rank}/{transfer_id}"
+
+
+def _items(params: Json) -> list[Json]:
+    items = params.get("ec_items")
+    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
+
+
+BY_NAME = {"shared_storage": SharedStorage, "pull": Pull, "mooncake": Mooncake}

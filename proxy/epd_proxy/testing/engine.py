@@ -1,0 +1,227 @@
+"""One life of a worker's engine: its caches, its capacity and the answers it computes."""
+
+import asyncio
+import itertools
+import os
+import sys
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from blake3 import blake3
+
+from . import connectors, leases
+from .errors import WorkerError, engine_dead, transfer_failed
+from .job import Feature, Job, Json, Prompt, Result, Stats, digest
+from .options import Role, Settings
+from .processor import Processor
+from .store import Lru, Store
+
+DEFAULT_MAX_TOKENS = 16
+_TOKEN_BYTES = 4
+_BLOCK_TOKENS = 16
+_LETTERS = bytes(ord("a") + byte % 26 for byte in range(256))
+
+
+class Engine:
+    def __init__(self, role: Role, settings: Settings, store: Store, stats: Stats) -> None:
+        timing = settings.timing
+        self.id = str(uuid.uuid4())
+        self.dead = False
+        self._role = role
+        self._settings = settings
+        self._store = store
+        self._stats = stats
+        self._replicas = replicas(role, settings)
+        self._turns = itertools.cycle(range(self._replicas))
+        self._processor = Processor(settings, stats, role not in ("encode", "plain"))
+        self._connector = connectors.BY_NAME[settings.connector](store, self.id)
+        self._encoded: Lru[str, bool] = Lru(timing.encoder_cache_items)
+        self._encoding: dict[str, asyncio.Event] = {}
+        self._blocks: Lru[int, bool] = Lru(timing.prefix_cache_tokens // _BLOCK_TOKENS)
+        self._encoder_slots = asyncio.Semaphore(timing.encoder_slots or sys.maxsize)
+        self._consumer_slots = asyncio.Semaphore(timing.consumer_slots or sys.maxsize)
+        store.engines.put(self.id, {"pid": os.getpid()})
+
+    def retire(self) -> None:
+        """Give up whatever other workers could have read from this engine's memory."""
+        self._store.engines.pop(self.id)
+
+    def check_alive(self) -> None:
+        if self.dead:
+            raise engine_dead()
+
+    def rank(self, header: str | None) -> int:
+        try:
+            rank = int(header or "")
+        except ValueError:
+            return next(self._turns)
+        if not 0 <= rank < self._replicas:
+            raise WorkerError(f"The data-parallel rank must be below {self._replicas}.")
+        return rank
+
+    async def admit(self, job: Job) -> Prompt:
+        """Everything that vLLM checks before it sends a status line."""
+        limit = self._settings.max_model_len
+        if job.model and job.model != self._settings.model:
+            raise WorkerError(f"There is no model named `{job.model}`.", 404, "model")
+        self.check_alive()
+        if job.max_tokens is not None and not 1 <= job.max_tokens <= limit:
+            raise WorkerError(f"max_tokens must be from 1 to {limit}.", param="max_tokens")
+        if not 0 <= job.min_tokens <= (job.max_tokens or limit):
+            raise WorkerError("min_tokens must be from 0 to max_tokens.", param="min_tokens")
+        prompt = await self._processor.process(job)
+        if _length(prompt) + (job.max_tokens or 1) > limit:
+            raise WorkerError(f"The request does not fit in a context of {limit} tokens.")
+        return prompt
+
+    @asynccontextmanager
+    async def run(self, job: Job, prompt: Prompt, rank: int) -> AsyncIterator[Result]:
+        """Compute the answer. The request keeps its slot while the caller paces the tokens."""
+        if self._role == "encode":
+            yield await self._produce(job, prompt)
+            return
+        async with self._consumer_slots:
+            self.check_alive()
+            yield await self._generate(job, prompt, rank)
+
+    def release(self, kv_params: object) -> None:
+        """A decoder frees the prefill's blocks even for a request that it rejects or aborts."""
+        if self._role == "decode" and not self.dead and isinstance(kv_params, dict):
+            leases.release(self._store, kv_params)
+
+    def _die(self) -> WorkerError:
+        self.dead = True
+        self.retire()
+        return engine_dead()
+
+    async def _produce(self, job: Job, prompt: Prompt) -> Result:
+        features = _features(prompt)
+        for feature in features:
+            await self._encode(feature)
+        self.check_alive()
+        entries: Json = {}
+        for index, feature in enumerate(features):
+            handle = self._connector.offer(feature, index, job.ec_params)
+            metadata = feature.metadata if self._settings.metadata and handle is not None else {}
+            entry = {"modality": feature.modality, "item_indices": [], "metadata": metadata}
+            entries.setdefault(feature.identifier, {**entry, **(handle or {})})
+            entries[feature.identifier]["item_indices"].append(index)
+        self._stats.prompt_tokens += _length(prompt)
+        return Result([""] * job.choices, _length(prompt), "stop", ec_params=entries or None)
+
+    async def _encode(self, feature: Feature) -> None:
+        name, timing = feature.identifier, self._settings.timing
+        while running := self._encoding.get(name):
+            await running.wait()
+        if self._encoded.get(name):
+            return
+        self._encoding[name] = asyncio.Event()
+        try:
+            async with self._encoder_slots:
+                await pause(timing.encode_item + timing.encode_megapixel * feature.pixels / 1e6)
+            self._stats.encodes += 1
+            self._encoded.put(name, True)
+            if self._role == "encode":
+                self._connector.publish(feature)
+        except OSError:
+            raise self._die() from None
+        finally:
+            self._encoding.pop(name).set()
+
+    async def _generate(self, job: Job, prompt: Prompt, rank: int) -> Result:
+        if any(feature.is_fatal for feature in _features(prompt)):
+            raise self._die()
+        length = _length(prompt)
+        outline = _outline(prompt)
+        kv_params = None
+        if self._role == "decode" and job.kv_params.get("do_remote_prefill"):
+            lease = leases.claim(self._store, job.kv_params)
+            # Nothing compares the two hops' prompts; a mismatch just spoils the answer.
+            state = lease["state"] if lease["outline"] == outline else digest(lease, outline)
+            # The blocks are freed after one read. vLLM then errs now and again; this always does.
+            states = [state, *(digest(state, index) for index in range(1, job.choices))]
+        else:
+            state = digest(outline, await self._embeddings(job, _features(prompt), rank))
+            states = [state] * job.choices
+            cached = await self._prefill(job, prompt, rank)
+            if self._role == "prefill" and job.kv_params.get("do_remote_decode"):
+                kept = {"state": state, "outline": outline}
+                kv_params = leases.grant(self._store, self.id, kept, length, cached)
+        self._stats.prompt_tokens += length
+        count = job.max_tokens or max(DEFAULT_MAX_TOKENS, job.min_tokens)
+        texts = [blake3(s.encode()).digest(count).translate(_LETTERS).decode() for s in states]
+        return Result(texts, length, kv_params=kv_params)
+
+    async def _embeddings(self, job: Job, features: list[Feature], rank: int) -> list[str | None]:
+        """What the model really sees for each feature."""
+        wanted = [feature.identifier for feature in features if not feature.is_embedding]
+        loaded: dict[str, Json] = {}
+        if wanted and self._role in ("prefill", "prefill_decode"):
+            loaded = await self._connector.load(wanted, job.ec_params, rank)
+            self._stats.embeddings_loaded += len(loaded)
+        contents = []
+        for feature in features:
+            if stored := loaded.get(feature.identifier):
+                if feature.tokens > stored["tokens"]:
+                    raise self._die()
+                contents.append(stored["content"])
+                continue
+            if feature.content is None:
+                raise transfer_failed()
+            if not feature.is_embedding:
+                await self._encode(feature)
+            contents.append(feature.content)
+        return contents
+
+    async def _prefill(self, job: Job, prompt: Prompt, rank: int) -> int:
+        """Pay for the tokens that are not in the prefix cache; return how many were."""
+        tokens = b"".join(map(_token_bytes, prompt))
+        size = _BLOCK_TOKENS * _TOKEN_BYTES
+        key, keys = hash((job.cache_salt, rank)), []
+        for end in range(size, len(tokens), size):  # The last token is always computed.
+            keys.append(key := hash((key, tokens[end - size : end])))
+        cached = _BLOCK_TOKENS * sum(1 for _ in itertools.takewhile(self._blocks.get, keys))
+        self._stats.prefix_hit_tokens += cached
+        await pause(self._settings.timing.prefill_token * (_length(prompt) - cached))
+        for key in reversed(keys):  # So that a prefix outlives its continuations.
+            self._blocks.put(key, True)
+        return cached
+
+
+def replicas(role: Role, settings: Settings) -> int:
+    return 1 if role in ("encode", "plain") else settings.dp_size
+
+
+async def pause(seconds: float) -> None:
+    if seconds > 0:
+        await asyncio.sleep(seconds)
+
+
+def _features(prompt: Prompt) -> list[Feature]:
+    return [piece for piece in prompt if isinstance(piece, Feature)]
+
+
+def _tokens(piece: bytes | Feature) -> int:
+    return piece.tokens if isinstance(piece, Feature) else -(-len(piece) // _TOKEN_BYTES)
+
+
+def _length(prompt: Prompt) -> int:
+    return sum(map(_tokens, prompt))
+
+
+def _token_bytes(piece: bytes | Feature) -> bytes:
+    if isinstance(piece, Feature):
+        return bytes.fromhex(digest(piece.identifier))[:_TOKEN_BYTES] * piece.tokens
+    return piece.ljust(_tokens(piece) * _TOKEN_BYTES)
+
+
+def _outline(prompt: Prompt) -> str:
+    """The text and the placeholders: all that a worker knows without the embeddings."""
+    hasher = blake3()
+    for piece in prompt:
+        if isinstance(piece, Feature):
+            values = {key: list(map(float, value)) for key, value in piece.metadata.items()}
+            piece = digest(piece.modality, values).encode()
+        hasher.update(piece + b"\n")
+    return hasher.hexdigest()

@@ -1,0 +1,77 @@
+"""A whole simulated deployment, as an async context manager."""
+
+from collections.abc import Collection
+from typing import Self
+
+from .job import Json
+from .options import FORMS, Role, Settings, Timing
+from .store import Store
+from .worker import SimulatedWorker
+
+
+class SimulatedFleet:
+    """Workers that share one store, and a plain server whose answer is the right one."""
+
+    def __init__(
+        self,
+        encoders: int = 1,
+        prefills: int = 0,
+        decoders: int = 1,
+        model: str = Settings.model,
+        connector: str = Settings.connector,
+        metadata: bool = True,
+        forms: Collection[str] = FORMS,
+        api_key: str | None = None,
+        dp_size: int = 1,
+        timing: Timing | None = None,
+        max_model_len: int = Settings.max_model_len,
+        max_items: int | None = None,
+    ) -> None:
+        settings = Settings(
+            model=model,
+            connector=connector,
+            metadata=metadata,
+            forms=forms,
+            api_key=api_key,
+            dp_size=dp_size,
+            timing=timing or Timing(),
+            max_model_len=max_model_len,
+            max_items=max_items,
+        )
+        self.store = Store()
+
+        def pool(role: Role, size: int) -> list[SimulatedWorker]:
+            return [SimulatedWorker(role, settings, self.store) for _ in range(size)]
+
+        self.encoders = pool("encode", encoders)
+        self.prefills = pool("prefill", prefills)
+        self.decoders = pool("decode" if prefills else "prefill_decode", decoders)
+        self.plain = SimulatedWorker("plain", settings, self.store)
+        self._workers = [*self.encoders, *self.prefills, *self.decoders, self.plain]
+
+    async def __aenter__(self) -> Self:
+        try:
+            for worker in self._workers:
+                await worker.start()
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for worker in self._workers:
+            await worker.stop()
+
+    def config(self) -> Json:
+        """A proxy configuration for this fleet."""
+        pools = {"encode": self.encoders, "prefill": self.prefills, "decode": self.decoders}
+        fleet = {
+            name: {"workers": [worker.config() for worker in workers]}
+            for name, workers in pools.items()
+            if workers
+        }
+        return {"fleets": {"sim": fleet}}
+
+    def stranded(self) -> int:
+        """KV leases and pushes that were neither claimed nor cancelled, and have not expired."""
+        return self.store.stranded()

@@ -1,0 +1,83 @@
+"""A request as the engine sees it, whichever API it came through."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from blake3 import blake3
+
+Json = dict[str, Any]
+
+
+def digest(*values: object) -> str:
+    return blake3(json.dumps(values, sort_keys=True).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Media:
+    """One media part. With neither `url` nor `embeds` it relies on the worker's cache."""
+
+    modality: str
+    uuid: str | None = None
+    url: str | None = None
+    is_embeds: bool = False
+    embeds: object = None
+    track_embeds: object = None
+
+
+@dataclass(frozen=True)
+class Job:
+    parts: list[str | Media]
+    model: str | None = None
+    stream: bool = False
+    choices: int = 1
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    cache_salt: str | None = None
+    processor_options: Json = field(default_factory=dict)
+    io_options: Json = field(default_factory=dict)
+    ec_params: Json = field(default_factory=dict)
+    kv_params: Json = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Feature:
+    """One encodable unit. `content` stands for its pixels, and is None if only metadata came."""
+
+    modality: str
+    identifier: str
+    metadata: dict[str, list[float]]
+    tokens: int
+    content: str | None = None
+    pixels: int = 0
+    is_embedding: bool = False
+    is_fatal: bool = False
+
+
+Prompt = list[bytes | Feature]
+
+
+@dataclass(frozen=True)
+class Result:
+    """The tokens of every choice (all equally long), and what goes to the next hop."""
+
+    choices: list[str]
+    prompt_tokens: int
+    finish_reason: str = "length"
+    ec_params: Json | None = None
+    kv_params: Json | None = None
+
+
+@dataclass
+class Stats:
+    """Counters over a worker's whole life, restarts included."""
+
+    items_received: int = 0
+    media_bytes_received: int = 0
+    encodes: int = 0
+    embeddings_loaded: int = 0
+    prefix_hit_tokens: int = 0
+    prompt_tokens: int = 0
+
+    def __getitem__(self, name: str) -> int:
+        return int(vars(self)[name])

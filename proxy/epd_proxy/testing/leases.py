@@ -1,0 +1,50 @@
+"""The NIXL hand-off: a prefill worker keeps its state until one decoder takes it."""
+
+import secrets
+import time
+
+from .errors import transfer_failed
+from .job import Json
+from .store import Store
+
+LEASE_SECONDS = 30.0
+_ADDRESS = ("remote_engine_id", "remote_block_ids", "remote_host", "remote_port")
+
+
+def grant(store: Store, engine_id: str, kept: Json, tokens: int, cached: int) -> Json:
+    """Keep `kept` for a decoder, and return the `kv_transfer_params` that lead to it."""
+    expires = time.time() + LEASE_SECONDS
+    name = f"prefill-{secrets.token_hex(8)}"
+    params = {
+        "do_remote_prefill": True,
+        "do_remote_decode": False,
+        "remote_block_ids": [list(range(1, 2 + tokens // 128))],
+        "remote_engine_id": engine_id,
+        "remote_request_id": name,
+        "remote_host": "127.0.0.1",
+        "remote_port": 5600,
+        "tp_size": 1,
+        "dcp_size": 1,
+        "pp_size": 1,
+        "remote_num_tokens": tokens,
+        "remote_blocks_expiry_time": expires,
+        "remote_lease_extension": 20,
+        "remote_registration_generation": 1,
+        "transfer_mode": "pull",
+        "remote_prefill_cached_tokens": cached,
+    }
+    address = [params[key] for key in _ADDRESS]
+    store.leases.put(name, {**kept, "owner": engine_id, "expires": expires, "address": address})
+    return params
+
+
+def claim(store: Store, params: Json) -> Json:
+    lease = release(store, params)
+    if not lease or not store.holds(lease) or lease["address"] != list(map(params.get, _ADDRESS)):
+        raise transfer_failed()
+    return lease
+
+
+def release(store: Store, params: Json) -> Json | None:
+    name = params.get("remote_request_id")
+    return store.leases.pop(name) if isinstance(name, str) else None

@@ -1,0 +1,62 @@
+"""What a user can set: the fleet's behaviour, its speed and its faults."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+Role = Literal["encode", "prefill", "decode", "prefill_decode", "plain"]
+ROLES: tuple[Role, ...] = get_args(Role)
+CONNECTORS = ("shared_storage", "pull", "mooncake")
+FORMS = ("json", "base64")
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Costs in seconds, slots (0 is unlimited) and cache sizes (0 is no cache), per worker."""
+
+    encode_item: float = 0.0
+    encode_megapixel: float = 0.0
+    receive_megabyte: float = 0.0
+    prefill_token: float = 0.0
+    decode_token: float = 0.0
+    encoder_slots: int = 0
+    consumer_slots: int = 0
+    encoder_cache_items: int = 4096
+    prefix_cache_tokens: int = 262_144
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What goes wrong with a request. `delay` comes first and combines with the rest."""
+
+    status: int | None = None
+    message: str = "injected"
+    delay: float = 0.0
+    hang: bool = False
+    drop: bool = False
+    stream_error: bool = False
+    after_tokens: int | None = None
+    health: bool = False
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the workers of one fleet have in common."""
+
+    model: str = "m"
+    connector: str = "shared_storage"
+    metadata: bool = True
+    forms: Collection[str] = FORMS
+    api_key: str | None = None
+    dp_size: int = 1
+    timing: Timing = field(default_factory=Timing)
+    max_model_len: int = 262_144
+    max_items: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.connector not in CONNECTORS:
+            raise ValueError(f"connector must be one of {CONNECTORS}")
+        if not set(self.forms) <= set(FORMS):
+            raise ValueError(f"forms must be a subset of {FORMS}")
+        if self.dp_size < 1:
+            raise ValueError("dp_size must be at least 1")

@@ -1,0 +1,188 @@
+"""The front of a worker: media parts become features, each with vLLM's kind of identifier."""
+
+import asyncio
+import math
+from collections import Counter
+from dataclasses import replace
+
+from blake3 import blake3
+
+from . import media
+from .errors import WorkerError
+from .job import Feature, Job, Json, Media, Prompt, Stats, digest
+from .metadata import FIELDS, read_metadata, read_tensor
+from .options import Settings
+from .store import Lru
+
+_PARTITION = "_epd_video_partition"
+_PER_VIDEO = ("fps", "num_frames")
+_SCOPES = {"image": "images_kwargs", "video": "videos_kwargs", "audio": "audio_kwargs"}
+
+
+class Processor:
+    def __init__(self, settings: Settings, stats: Stats, accepts_embeds: bool) -> None:
+        self._settings = settings
+        self._stats = stats
+        self._forms = settings.forms if accepts_embeds else ()
+        self._cache: Lru[str, Feature] = Lru(settings.timing.encoder_cache_items)
+
+    async def process(self, job: Job) -> Prompt:
+        items = [part for part in job.parts if isinstance(part, Media)]
+        self._stats.items_received += len(items)
+        self._check(items, job)
+        places = iter(_video_places(job, items))
+        prompt: Prompt = []
+        for part in job.parts:
+            if isinstance(part, str):
+                prompt.append(_utf8(part))
+                continue
+            data = await self._receive(part.url) if part.url else None
+            place = next(places) if part.modality == "video" else None
+            for unit in _units(part, job):
+                prompt.append(self._feature(unit, data, _options(job, unit.modality, place)))
+        return prompt
+
+    def _check(self, items: list[Media], job: Job) -> None:
+        limit = self._settings.max_items
+        for modality, count in Counter(item.modality for item in items).items():
+            if limit is not None and count > limit:
+                raise WorkerError(f"A prompt may hold {limit} {modality} items.", param=modality)
+        kinds: dict[str, bool] = {}
+        for unit in (unit for item in items for unit in _units(item, job)):
+            name = f"{unit.modality}_embeds"
+            if unit.is_embeds and not self._forms:
+                raise WorkerError(f"This worker does not accept {name}.", param=name)
+            if kinds.setdefault(unit.modality, unit.is_embeds) != unit.is_embeds:
+                raise WorkerError(f"Raw media and {name} cannot share a request.", param=name)
+
+    async def _receive(self, url: str) -> bytes:
+        data = await media.load(url)
+        self._stats.media_bytes_received += len(data)
+        if cost := self._settings.timing.receive_megabyte:
+            await asyncio.sleep(cost * len(data) / 1e6)
+        return data
+
+    def _feature(self, unit: Media, data: bytes | None, options: Json) -> Feature:
+        if unit.embeds is not None:
+            return self._from_embeds(unit, self._identify(unit, digest(unit.embeds), options))
+        source = None if data is None else blake3(data).hexdigest()
+        identifier = self._identify(unit, source, options)
+        # Measured before the cache is asked: a corrupt picture fails even under a known uuid.
+        measured = None if data is None else _measure(unit.modality, data, options)
+        if cached := self._cache.get(identifier):
+            return cached
+        if measured is None:
+            raise WorkerError(f"The {unit.modality} has no data and is not in the cache.")
+        metadata, pixels = measured
+        content = digest(unit.modality, source, options)
+        tokens = _tokens(unit.modality, metadata)
+        feature = Feature(unit.modality, identifier, metadata, tokens, content, pixels)
+        self._cache.put(identifier, feature)
+        return feature
+
+    def _identify(self, unit: Media, source: str | None, options: Json) -> str:
+        if unit.uuid is not None and not options:
+            return f"uuid:{unit.uuid}"
+        name = source if unit.uuid is None else ["uuid", unit.uuid]
+        return "content:" + digest(self._settings.model, unit.modality, name, options)
+
+    def _from_embeds(self, unit: Media, identifier: str) -> Feature:
+        modality, embeds = unit.modality, unit.embeds
+        inline = embeds.get(f"{modality}_embeds") if isinstance(embeds, dict) else embeds
+        if isinstance(inline, str):
+            rows = math.prod(read_tensor(inline).shape[:-1])
+            return Feature(modality, identifier, {}, rows, digest(inline), is_embedding=True)
+        if not self._settings.metadata:
+            raise WorkerError("This model declares no metadata fields.")
+        metadata = read_metadata(modality, embeds, self._forms)
+        size = metadata[FIELDS[modality][0]]
+        if not size or min(size) <= 0:
+            raise WorkerError(f"The {modality} yields no placeholder.", 500)
+        # vLLM's frontend lets these through, and the model runner then crashes on them.
+        fatal = len(size) != (1 if modality == "audio" else 3) or float in map(type, size)
+        return Feature(modality, identifier, metadata, _tokens(modality, metadata), is_fatal=fatal)
+
+
+def _utf8(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        raise WorkerError("The text is not valid Unicode.") from None
+
+
+def _units(part: Media, job: Job) -> list[Media]:
+    """The part, and its audio track if it is a video that has one."""
+    options = job.processor_options
+    wanted = options.get("load_audio_from_video")
+    if wanted is None:
+        wanted = options.get("use_audio_in_video")
+    if part.modality == "video" and (part.track_embeds is not None if part.is_embeds else wanted):
+        return [part, replace(part, modality="audio", embeds=part.track_embeds)]
+    return [part]
+
+
+def _video_places(job: Job, items: list[Media]) -> list[tuple[int, int]]:
+    """Each video's index, and the number of videos, in the client's request."""
+    videos = [item for item in items if item.modality == "video"]
+    if _PARTITION not in job.processor_options:
+        return [(index, len(videos)) for index in range(len(videos))]
+    match job.processor_options[_PARTITION]:
+        case [index, total] if type(index) is type(total) is int and 0 <= index < total:
+            if len(videos) == 1 and not videos[0].is_embeds:
+                return [(index, total)]
+    raise WorkerError(
+        f"{_PARTITION} takes [index, total] and one raw video.", param="mm_processor_kwargs"
+    )
+
+
+def _options(job: Job, modality: str, place: tuple[int, int] | None) -> Json:
+    """The options that shape one feature, and so are part of its identifier."""
+    scope = _SCOPES[modality]
+    foreign = {_PARTITION, *_SCOPES.values()} - {scope}
+    flat = {key: value for key, value in job.processor_options.items() if key not in foreign}
+    if not isinstance(flat.get(scope, {}), dict):
+        raise WorkerError(f"{scope} must be an object.", param="mm_processor_kwargs")
+    if modality == "video" and place:
+        index, total = place
+        scoped = dict(flat.get(scope, {}))
+        for key in _PER_VIDEO:
+            holder = scoped if key in scoped else flat
+            if isinstance(values := holder.get(key), list):
+                if len(values) < total:
+                    raise WorkerError(f"{key} needs an entry for each of {total} videos.")
+                # Still a list: vLLM keys [2] and 2 differently.
+                holder[key] = [values[index]]
+        if scoped:
+            flat[scope] = scoped
+    options = {"processor": flat, "io": job.io_options.get(modality)}
+    return {key: value for key, value in options.items() if value}
+
+
+def _measure(modality: str, data: bytes, options: Json) -> tuple[dict[str, list[float]], int]:
+    """The metadata of raw media, and the number of pixels to encode."""
+    flat = options.get("processor", {})
+    merged = {**options.get("io", {}), **flat, **flat.get(_SCOPES[modality], {})}
+
+    def number(key: str, default: float) -> float:
+        value = merged.get(key)
+        value = value[0] if isinstance(value, list) and value else value
+        if value is None or value == -1:
+            return default
+        if not isinstance(value, int | float) or not 0 < value < 2**40:
+            raise WorkerError(f"{key} must be a positive number.")
+        return value
+
+    if modality == "audio":
+        return {"audio_feature_lengths": [min(3000, 16 + len(data) // 320)]}, 0
+    if modality == "image":
+        limits = number("min_pixels", 56 * 56), number("max_pixels", 16384 * 28 * 28)
+        grid = media.image_grid(*media.image_size(data), *limits)
+        return {"image_grid_thw": grid}, int(math.prod(grid)) * 14 * 14
+    # Any bytes pass for a two-second clip of 56 x 56, of which two frames make one step.
+    steps = min(384, math.ceil(number("num_frames", 2 * number("fps", 2)) / 2))
+    timestamps = [step + 0.25 for step in range(steps)]
+    return {"video_grid_thw": [steps, 4, 4], "timestamps": timestamps}, 2 * steps * 56 * 56
+
+
+def _tokens(modality: str, metadata: dict[str, list[float]]) -> int:
+    return max(1, math.prod(map(int, metadata[FIELDS[modality][0]][:3])) // 4)

@@ -1,0 +1,213 @@
+"""One simulated vLLM server: its routes, its life cycle and its queue of faults."""
+
+import asyncio
+import secrets
+import time
+from collections import deque
+from collections.abc import Coroutine
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from aiohttp import web
+
+from .chat import Chat
+from .engine import Engine, replicas
+from .errors import WorkerError
+from .exchange import Exchange, reset
+from .job import Json, Stats
+from .options import Fault, Role, Settings
+from .records import Record, Records
+from .store import Store
+
+if TYPE_CHECKING:
+    from .control import ControlSockets
+
+HOST = "127.0.0.1"
+MAX_BODY_BYTES = 1 << 30
+_DIALECTS = {"/v1/chat/completions": Chat}
+_NO_FAULT = Fault()
+
+
+class SimulatedWorker:
+    """A server on loopback. `SimulatedFleet` makes and starts these."""
+
+    def __init__(
+        self, role: Role, settings: Settings, store: Store, port: int = 0, zmq_port: int = 0
+    ) -> None:
+        self.role = role
+        self.port = port
+        self.dp_size = replicas(role, settings)
+        self.requests = Records()
+        self.probes = Records()
+        self.active = 0
+        self.stats = Stats()
+        self._settings = settings
+        self._store = store
+        self._faults: deque[tuple[Fault, int | None]] = deque()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._running: tuple[asyncio.Server, web.AppRunner] | None = None
+        self._engine: Engine | None = None
+        self._control: ControlSockets | None = None
+        receives = settings.connector == "mooncake" and role in ("prefill", "prefill_decode")
+        ranks = range(self.dp_size if receives else 0)
+        self._zmq_ports = [zmq_port and zmq_port + rank for rank in ranks]
+
+    def __repr__(self) -> str:
+        return f"<SimulatedWorker {self.role} {self.url}>"
+
+    @property
+    def url(self) -> str:
+        return f"http://{HOST}:{self.port}"
+
+    @property
+    def ec_zmq_addrs(self) -> list[str]:
+        return [f"tcp://{HOST}:{port}" for port in self._zmq_ports]
+
+    @property
+    def dead(self) -> bool:
+        return self._engine is not None and self._engine.dead
+
+    def config(self) -> str | Json:
+        """This worker as an entry of a pool in the proxy's configuration."""
+        extra: Json = {"dp_size": self.dp_size} if self.dp_size > 1 else {}
+        if self._zmq_ports:
+            extra["ec_zmq_addrs"] = self.ec_zmq_addrs
+        return {"url": self.url, **extra} if extra else self.url
+
+    def inject(self, fault: Fault, times: int | None = 1) -> None:
+        """Queue a fault for the next `times` POST requests; with None, until `heal`."""
+        if times is None or times > 0:
+            self._faults.append((fault, times))
+
+    def heal(self) -> None:
+        self._faults.clear()
+
+    async def start(self) -> None:
+        """Listen, on the same port as before, with a new engine and so with empty caches."""
+        await self._at_home(self._start())
+
+    async def stop(self) -> None:
+        """Vanish as a killed process does."""
+        await self._at_home(self._stop())
+
+    async def _at_home(self, work: Coroutine[Any, Any, None]) -> None:
+        # The pytest fixture serves from a thread of its own, while tests call from their loops.
+        if self._loop is None or self._loop.is_closed():
+            self._loop = asyncio.get_running_loop()
+        if self._loop is asyncio.get_running_loop():
+            await work
+        else:
+            await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+
+    async def _start(self) -> None:
+        await self._stop()
+        self._engine = engine = Engine(self.role, self._settings, self._store, self.stats)
+
+        async def handle(request: web.Request) -> web.StreamResponse:
+            return await self._handle(request, engine)
+
+        app = web.Application(client_max_size=MAX_BODY_BYTES)
+        app.router.add_route("*", "/{path:.*}", handle)
+        runner = web.AppRunner(
+            app, handler_cancellation=True, access_log=None, keepalive_timeout=5, shutdown_timeout=1
+        )
+        await runner.setup()
+        assert runner.server is not None
+        loop = asyncio.get_running_loop()
+        listener = await loop.create_server(runner.server, HOST, self.port, backlog=4096)
+        self._running = listener, runner
+        self.port = listener.sockets[0].getsockname()[1]
+        if self._zmq_ports:
+            from .control import ControlSockets
+
+            self._control = ControlSockets(self._store, engine.id, HOST, self._zmq_ports)
+            self._zmq_ports = self._control.ports
+
+    async def _stop(self) -> None:
+        running, self._running = self._running, None
+        control, self._control = self._control, None
+        if self._engine:
+            self._engine.retire()
+        if running:
+            listener, runner = running
+            assert runner.server is not None
+            listener.close()
+            for _ in range(3):  # A connection just accepted takes two turns of the loop to show.
+                for connection in runner.server.connections:
+                    reset(connection.transport)
+                await asyncio.sleep(0)
+            await runner.cleanup()
+        if control:
+            await control.close()
+
+    async def _handle(self, request: web.Request, engine: Engine) -> web.StreamResponse:
+        is_post = request.method == "POST"
+        record = Record(request.path, request.headers, await request.read())
+        (self.requests if is_post else self.probes).add(record)
+        key = self._settings.api_key
+        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+        if key and request.path.startswith("/v1") and (scheme.lower(), token) != ("bearer", key):
+            record.status = 401
+            return web.json_response({"error": "Unauthorized"}, status=401)
+        request_id = request.headers.get("X-Request-Id") or secrets.token_hex(16)
+        exchange = Exchange(request, request_id, self._draw_fault(request))
+        self.active += is_post
+        try:
+            response = await self._route(request, exchange, record.raw, engine)
+        except WorkerError as error:
+            response = web.json_response(error.body(), status=error.status)
+        except (asyncio.CancelledError, ConnectionError) as error:
+            record.disconnected = not exchange.dropped and self._running is not None
+            record.status = None if exchange.stream is None else 200
+            if exchange.stream is None or isinstance(error, asyncio.CancelledError):
+                raise
+            return exchange.stream
+        finally:
+            self.active -= is_post
+        record.status = response.status
+        if not response.prepared:
+            response.headers["X-Request-Id"] = request_id
+        return response
+
+    def _draw_fault(self, request: web.Request) -> Fault:
+        if request.path == "/health":
+            return next((fault for fault, _ in list(self._faults) if fault.health), _NO_FAULT)
+        if request.method != "POST" or not self._faults:
+            return _NO_FAULT
+        fault, times = self._faults[0]
+        if times == 1:
+            self._faults.popleft()
+        elif times is not None:
+            self._faults[0] = fault, times - 1
+        return fault
+
+    async def _route(
+        self, request: web.Request, exchange: Exchange, raw: bytes, engine: Engine
+    ) -> web.StreamResponse:
+        if request.method == "POST" and (dialect := _DIALECTS.get(request.path)):
+            return await exchange.generate(dialect, raw, engine, self._settings)
+        await exchange.suffer()
+        match request.method, request.path:
+            case "GET", "/health":
+                return web.Response(status=503 if engine.dead else 200)
+            case "GET", "/version":
+                return web.json_response({"version": "0.35.0"})
+            case "GET", "/v1/models":
+                return web.json_response({"object": "list", "data": [self._model_card()]})
+            case "GET", "/sim/stats":
+                return web.json_response(asdict(self.stats))
+            case "POST", "/start_profile" | "/stop_profile":
+                return web.Response()
+        return web.json_response({"detail": "Not Found"}, status=404)
+
+    def _model_card(self) -> Json:
+        return {
+            "id": self._settings.model,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "vllm",
+            "root": self._settings.model,
+            "parent": None,
+            "max_model_len": self._settings.max_model_len,
+            "permission": [],
+        }
