@@ -51,7 +51,7 @@ class _Reader(pickle.Unpickler):
         return pid
 
 
-def read_tensor(text: str) -> Tensor:
+def read_tensor(text: str, modality: str) -> Tensor:
     saved = decode_base64(text)
     with suppress(Exception):  # A damaged archive or pickle can raise almost anything.
         archive = zipfile.ZipFile(io.BytesIO(saved))
@@ -64,7 +64,9 @@ def read_tensor(text: str) -> Tensor:
             data = archive.read(f"{root}/data/{key}")[offset * width :][:size]
             if len(data) == size:
                 return Tensor(tuple(shape), code, data)
-    raise WorkerError("The value is not a tensor written by torch.save.")
+    raise WorkerError(
+        "The value is not a tensor written by torch.save.", param=f"{modality}_embeds"
+    )
 
 
 def read_metadata(modality: str, embeds: object, forms: Collection[str]) -> dict[str, list[float]]:
@@ -79,12 +81,12 @@ def read_metadata(modality: str, embeds: object, forms: Collection[str]) -> dict
             raise WorkerError(f"{key} is not a metadata field, so it cannot be an array.")
     if missing := [key for key in fields if key not in embeds]:
         raise WorkerError(f"{modality}_embeds lacks {', '.join(missing)}.")
-    return {key: _numbers(key, embeds[key]) for key in fields}
+    return {key: _numbers(modality, key, embeds[key]) for key in fields}
 
 
-def _numbers(key: str, value: object) -> list[float]:
+def _numbers(modality: str, key: str, value: object) -> list[float]:
     if isinstance(value, str):
-        shape, code, data = read_tensor(value)
+        shape, code, data = read_tensor(value, modality)
         if len(shape) != 1:
             raise WorkerError(f"{key} must have one dimension.")
         value = list(struct.unpack(f"<{shape[0]}{code}", data))

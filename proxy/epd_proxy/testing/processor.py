@@ -90,7 +90,7 @@ class Processor:
         modality, embeds = unit.modality, unit.embeds
         inline = embeds.get(f"{modality}_embeds") if isinstance(embeds, dict) else embeds
         if isinstance(inline, str):
-            rows = math.prod(read_tensor(inline).shape[:-1])
+            rows = math.prod(read_tensor(inline, modality).shape[:-1])
             return Feature(modality, identifier, {}, rows, digest(inline), is_embedding=True)
         if not self._settings.metadata:
             raise WorkerError("This model declares no metadata fields.")
