@@ -1,0 +1,45 @@
+"""The `epd-proxy` command."""
+
+import argparse
+import importlib
+import importlib.metadata
+import sys
+from collections.abc import Sequence
+
+from epd_proxy.errors import ConfigError
+
+# Only the chosen command's module is imported.
+_COMMANDS = {
+    "serve": ("commands.serve", "run the proxy"),
+    "demo": ("commands.demo", "send a picture through a simulated fleet and show each stage"),
+    "sim": ("testing.command", "run simulated workers, which need no GPU"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words and words[0].startswith("-") and words[0] not in ("-h", "--help", "--version"):
+        words.insert(0, "serve")  # the example proxy has no subcommands
+    parser = argparse.ArgumentParser(
+        prog="epd-proxy", description="One front door for encoder, prefill and decode fleets."
+    )
+    parser.add_argument("--version", action="version", version=_version(words))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, (module_name, summary) in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if words[:1] == [name]:
+            module = importlib.import_module(f"epd_proxy.{module_name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    args = parser.parse_args(words)
+    try:
+        return int(args.run(args))
+    except ConfigError as error:
+        print(f"epd-proxy: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _version(words: list[str]) -> str:
+    return importlib.metadata.version("epd-proxy") if "--version" in words else ""

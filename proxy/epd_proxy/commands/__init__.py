@@ -1,0 +1,1 @@
+"""The subcommands of `epd-proxy`, each with `add_arguments` and `run`."""

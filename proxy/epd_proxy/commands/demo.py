@@ -1,0 +1,109 @@
+"""epd-proxy demo"""
+
+import argparse
+import asyncio
+import json
+import mimetypes
+import re
+import shlex
+import signal
+from pathlib import Path
+
+import aiohttp
+import pybase64
+import uvloop
+
+from epd_proxy.config import load_config
+from epd_proxy.errors import ConfigError
+from epd_proxy.front.embedded import Proxy
+from epd_proxy.testing import SimulatedFleet, SimulatedWorker, picture
+from epd_proxy.wire.body import Json
+
+_QUESTION = "What is in this picture?"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--image", metavar="FILE", type=Path, help="a picture of your own")
+    parser.add_argument("--keep", action="store_true", help="go on serving until Ctrl-C")
+    parser.add_argument("--port", type=int, default=0, help="the proxy's port (any free one)")
+
+
+def run(args: argparse.Namespace) -> int:
+    image = _data_url(args.image) if args.image else picture(width=512, height=384)
+    return uvloop.run(_demo(image, args.port, keep=args.keep))
+
+
+def _data_url(file: Path) -> str:
+    try:
+        data = pybase64.b64encode_as_string(file.read_bytes())
+    except OSError as error:
+        raise ConfigError(f"--image {file}: {error.strerror}") from None
+    return f"data:{mimetypes.guess_type(file)[0] or 'image/png'};base64,{data}"
+
+
+def _chat(image: str) -> Json:
+    parts = [
+        {"type": "image_url", "image_url": {"url": image}},
+        {"type": "text", "text": _QUESTION},
+    ]
+    return {"model": "m", "messages": [{"role": "user", "content": parts}], "max_tokens": 8}
+
+
+async def _demo(image: str, port: int, *, keep: bool) -> int:
+    print("The workers are simulated: they speak vLLM's protocol, but no model runs.\n")
+    async with SimulatedFleet(encoders=2, prefills=1, decoders=2) as fleet:
+        config = load_config({"listen": {"host": "127.0.0.1", "port": port}, **fleet.config()})
+        async with Proxy(config) as proxy, aiohttp.ClientSession() as session:
+            is_right = await _show_request(session, proxy.url, fleet, json.dumps(_chat(image)))
+            if keep:
+                await _keep_serving(proxy.url)
+    return 0 if is_right else 1
+
+
+async def _show_request(
+    session: aiohttp.ClientSession, url: str, fleet: SimulatedFleet, body: str
+) -> bool:
+    answer, is_served = await _ask(session, url, body)
+    if not is_served:
+        print(f"The request was refused: {answer}")
+        return False
+    print(f"client  -> proxy    {len(body):>11,} bytes  a picture and {_QUESTION!r}")
+    _show_stage("encoder", fleet.encoders)
+    _show_stage("prefill", fleet.prefills)
+    size = _show_stage("decode", fleet.decoders)
+    print(f"\nThe decoder's request is {size / len(body):.2%} of the size of the client's.")
+    plain, _ = await _ask(session, fleet.plain.url, body)
+    print(f"Answer through the proxy:     {answer!r}\nAnswer from one plain server: {plain!r}")
+    await _ask(session, url, body)
+    calls = sum(len(encoder.requests) for encoder in fleet.encoders)
+    print(f"Encoder calls after asking twice: {calls}")
+    return answer == plain
+
+
+async def _ask(session: aiohttp.ClientSession, url: str, body: str) -> tuple[str, bool]:
+    payload = aiohttp.BytesPayload(body.encode(), content_type="application/json")
+    async with session.post(f"{url}/v1/chat/completions", data=payload) as response:
+        reply = await response.json()
+    if response.ok:
+        return reply["choices"][0]["message"]["content"], True
+    return reply["error"]["message"], False
+
+
+def _show_stage(name: str, workers: list[SimulatedWorker]) -> int:
+    record = next(worker.requests[0] for worker in workers if len(worker.requests))
+    part = json.dumps(record.body["messages"][0]["content"][0])
+    shortened = re.sub(r"([\w+/]{8})[\w+/=]{24,}", r"\1...", part)
+    print(f"proxy   -> {name:<8} {len(record.raw):>11,} bytes  {shortened}")
+    return len(record.raw)
+
+
+async def _keep_serving(url: str) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    body = shlex.quote(json.dumps(_chat(picture(width=4, height=4))))
+    print(f"\nServing at {url} until Ctrl-C. Try:\n")
+    print(
+        f"curl {url}/v1/chat/completions -H 'Content-Type: application/json' -d {body}", flush=True
+    )
+    await stop.wait()

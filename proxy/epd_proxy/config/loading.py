@@ -1,0 +1,111 @@
+"""From a file or a mapping, with flags and the environment laid over it, to a Config."""
+
+import difflib
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from epd_proxy.config.schema import Config
+from epd_proxy.config.yaml_file import YamlFile
+from epd_proxy.errors import ConfigError
+
+KeyPath = tuple[str | int, ...]
+Locate = Callable[[Sequence[str | int]], str]
+Overlay = Callable[[dict[str, Any]], None]
+
+_VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
+_MAX_PROBLEMS_SHOWN = 5
+
+
+def load_config(source: str | os.PathLike[str] | Mapping[str, Any]) -> Config:
+    """Read a YAML file, or a mapping of the same shape. Raises ConfigError."""
+    return load_with_overlay(source, lambda settings: None)
+
+
+def load_with_overlay(
+    source: str | os.PathLike[str] | Mapping[str, Any], overlay: Overlay
+) -> Config:
+    settings, locate = _read(source)
+    if not isinstance(settings, Mapping):
+        raise ConfigError(f"{locate(())}: expected `key: value` lines, with at least `fleets:`")
+    settings = _expand(settings, (), locate)
+    overlay(settings)
+    try:
+        config = Config.model_validate(settings)
+    except ValidationError as error:
+        problems = error.errors()[:_MAX_PROBLEMS_SHOWN]
+        raise ConfigError("\n".join(_explain(problem, locate) for problem in problems)) from None
+    for fleet in config.fleets.values():
+        if any(worker.ec_zmq_addrs for pool in fleet.pools().values() for worker in pool.workers):
+            require_mooncake_extra()
+    return config
+
+
+def require_mooncake_extra() -> None:
+    if find_spec("zmq") is None:
+        raise ConfigError("ec_zmq_addrs needs pyzmq: install epd-proxy with its mooncake extra")
+
+
+def _read(source: str | os.PathLike[str] | Mapping[str, Any]) -> tuple[Any, Locate]:
+    if isinstance(source, Mapping):
+        return source, lambda path: "configuration"
+    try:
+        content = Path(source).read_bytes()
+    except OSError as error:
+        raise ConfigError(f"{os.fspath(source)}: {error.strerror}") from None
+    file = YamlFile(os.fspath(source), content)
+    return file.value, file.locate
+
+
+def _expand(value: Any, path: KeyPath, locate: Locate) -> Any:
+    """A copy of `value` with each ${NAME} read from the environment."""
+
+    def read(match: re.Match[str]) -> str:
+        escaped, name = match.groups()
+        if escaped:
+            return match[0][1:]
+        if name not in os.environ:
+            raise ConfigError(f"{locate(path)}: {dotted(path)}: set {name} in the environment")
+        return os.environ[name]
+
+    if isinstance(value, Mapping):
+        return {key: _expand(item, (*path, key), locate) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_expand(item, (*path, index), locate) for index, item in enumerate(value)]
+    return _VARIABLE.sub(read, value) if isinstance(value, str) else value
+
+
+def dotted(path: Sequence[str | int]) -> str:
+    return "".join(f"[{s}]" if isinstance(s, int) else f".{s}" for s in path).lstrip(".")
+
+
+def describe(problem: ErrorDetails) -> str:
+    """A validation problem in our words. It never quotes the value, which may be a key."""
+    match problem["type"]:
+        case "missing":
+            return "is required"
+        case "too_short":
+            return "needs at least one entry"
+        case "model_type" | "dict_type":
+            return "expected `key: value` lines under it"
+        case "tuple_type":
+            return "expected a list"
+        case "literal_error":
+            expected = problem["ctx"]["expected"]
+            choices = re.findall(r"'(\w+)'", expected)
+            close = difflib.get_close_matches(str(problem["input"]).lower(), choices, n=1)
+            return f"expected {expected}" + (f"; did you mean {close[0]}?" if close else "")
+    return problem["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+
+
+def _explain(problem: ErrorDetails, locate: Locate) -> str:
+    path = problem["loc"]
+    if problem["type"] == "unknown_key":
+        path = (*path, str(problem["ctx"]["key"]))
+    return ": ".join(filter(None, [locate(path), dotted(path), describe(problem)]))

@@ -1,0 +1,239 @@
+"""Every configuration key, with its default. docs/configuration.md explains them."""
+
+import difflib
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
+from yarl import URL
+
+Stage = Literal["encode", "prefill", "decode"]
+STAGES: tuple[Stage, ...] = ("encode", "prefill", "decode")
+DNS_PREFIX = "dns+"
+
+
+def _worker_url(text: str) -> str:
+    text = text.strip().rstrip("/")
+    try:
+        url = URL(text.removeprefix(DNS_PREFIX))
+        usable = url.scheme in ("http", "https") and url.host and url.port
+    except ValueError:
+        usable = False
+    if not usable or re.search(r"[\s,]", text):
+        raise ValueError("expected one URL, like http://host:8000")
+    if url.user or url.password or url.query_string or url.fragment:
+        raise ValueError("a worker's URL takes no user, query or fragment; use api_key for a key")
+    if url.path.endswith("/v1"):
+        raise ValueError("leave /v1 out of a worker's URL")
+    return text
+
+
+def _zmq_address(text: str) -> str:
+    if not re.fullmatch(r"tcp://\S+:\d{1,5}", text):
+        raise ValueError("expected an address like tcp://host:19019")
+    return text
+
+
+def _key(text: str) -> str:
+    text = text.strip()  # secrets mounted from files often end in a line break
+    if not (text and text.isascii() and text.isprintable()):
+        raise ValueError("a key must be printable ASCII and not empty")
+    return text
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+SecondsOrOff = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Key = Annotated[str, AfterValidator(_key)]
+WorkerUrl = Annotated[str, AfterValidator(_worker_url)]
+ZmqAddresses = Annotated[
+    tuple[Annotated[str, AfterValidator(_zmq_address)], ...], BeforeValidator(_listed)
+]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for key in given:
+            if key not in cls.model_fields:
+                close = difflib.get_close_matches(str(key), cls.model_fields, n=1)
+                hint = (
+                    f"did you mean {close[0]}?"
+                    if close
+                    else f"expected one of {', '.join(cls.model_fields)}"
+                )
+                raise PydanticCustomError("unknown_key", f"unknown key; {hint}", {"key": key})
+        # `limits:` with nothing under it means the defaults.
+        return {key: value for key, value in given.items() if value is not None}
+
+
+class Listen(Section):
+    host: str = "0.0.0.0"
+    port: Annotated[int, Field(ge=0, le=65535)] = 8000
+
+
+class Auth(Section):
+    api_keys: Annotated[tuple[Key, ...], BeforeValidator(_listed)] = Field(default=(), repr=False)
+    admin_key: Key | None = Field(default=None, repr=False)
+
+
+class Limits(Section):
+    max_body_bytes: PositiveInt = 128 * 2**20
+    max_media_items: NonNegativeInt = 1024
+    max_in_flight: PositiveInt = 4096
+    max_queue: NonNegativeInt = 1024
+    max_held_bytes: PositiveInt = 2**30
+
+    @model_validator(mode="after")
+    def _largest_body_fits(self) -> Self:
+        if self.max_held_bytes < self.max_body_bytes:
+            raise ValueError("max_held_bytes must be at least max_body_bytes")
+        return self
+
+
+class MediaRules(Section):
+    urls: Literal["forward"] = "forward"
+    client_uuids: Literal["ignore", "trust"] = "ignore"
+    client_embeds: Literal["refuse", "allow"] = "refuse"
+
+
+class Timeouts(Section):
+    queue: Seconds = 30
+    upload: Seconds = 120
+    upload_idle: Seconds = 15
+    connect: Seconds = 5
+    encode: Seconds = 120
+    prefill: Seconds = 300
+    decode: Seconds = 900
+    stream_idle: Seconds = 120
+    stream_heartbeat: Seconds = 15
+    worker_keep_alive: SecondsOrOff = 2.5
+    drain: SecondsOrOff = 120
+
+
+class Probes(Section):
+    interval: SecondsOrOff = 5
+    timeout: Seconds = 2
+    fail_threshold: PositiveInt = 3
+    quarantine: SecondsOrOff = 30
+    evicted_ttl: SecondsOrOff = 900
+
+
+class Retries(Section):
+    per_request: NonNegativeInt = 2
+    budget: NonNegativeInt = 100
+
+
+class Cache(Section):
+    max_items: NonNegativeInt = 50_000
+    ttl: SecondsOrOff = 3600
+    peer_ttl: SecondsOrOff = 10
+
+
+class WorkerConfig(Section):
+    url: WorkerUrl
+    weight: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1
+    dp_size: Annotated[int, Field(ge=1, le=4096)] = 1
+    ec_zmq_addrs: ZmqAddresses = ()
+
+    @model_validator(mode="after")
+    def _one_address_per_replica(self) -> Self:
+        if self.ec_zmq_addrs and len(self.ec_zmq_addrs) != self.dp_size:
+            raise ValueError("ec_zmq_addrs needs one address per replica (dp_size)")
+        return self
+
+
+def _worker(value: object) -> object:
+    return {"url": value} if isinstance(value, str) else value
+
+
+class PoolConfig(Section):
+    workers: Annotated[
+        tuple[Annotated[WorkerConfig, BeforeValidator(_worker)], ...], BeforeValidator(_listed)
+    ] = ()
+    policy: Literal["affinity", "least_loaded", "round_robin"] = "affinity"
+
+    @model_validator(mode="after")
+    def _distinct_workers(self) -> Self:
+        if len({worker.url for worker in self.workers}) < len(self.workers):
+            raise ValueError("a worker is listed twice; give it a weight instead")
+        return self
+
+
+class EncodePoolConfig(PoolConfig):
+    max_batch_images: NonNegativeInt = 0
+    when_down: Literal["fail", "raw"] = "fail"
+
+
+class FleetConfig(Section):
+    models: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    engine: Literal["vllm"] = "vllm"
+    api_key: Key | None = Field(default=None, repr=False)
+    metadata_format: Literal["auto", "json", "base64", "raw"] = "auto"
+    cache_epoch: str = ""
+    kv_connector: Literal["nixl"] = "nixl"
+    dynamic_registration: bool = False
+    encode: EncodePoolConfig | None = None
+    prefill: PoolConfig | None = None
+    decode: PoolConfig = Field(default_factory=PoolConfig)
+
+    def pools(self) -> dict[Stage, PoolConfig]:
+        return {stage: pool for stage in STAGES if (pool := getattr(self, stage)) is not None}
+
+    @model_validator(mode="after")
+    def _pools_can_work(self) -> Self:
+        consumer = "prefill" if self.prefill else "decode"
+        for stage, pool in self.pools().items():
+            if not pool.workers and not self.dynamic_registration:
+                raise ValueError(f"{stage}.workers needs at least one URL")
+            if stage != consumer and any(worker.ec_zmq_addrs for worker in pool.workers):
+                raise ValueError(f"ec_zmq_addrs belongs on {consumer} workers, not on {stage}")
+        return self
+
+
+class Config(Section):
+    """A validated configuration. Get one from `load_config`."""
+
+    listen: Listen = Field(default_factory=Listen)
+    processes: Annotated[int, Field(ge=1, le=256)] = 1
+    log_requests: bool = False
+    auth: Auth = Field(default_factory=Auth)
+    limits: Limits = Field(default_factory=Limits)
+    media: MediaRules = Field(default_factory=MediaRules)
+    timeouts: Timeouts = Field(default_factory=Timeouts)
+    probes: Probes = Field(default_factory=Probes)
+    retries: Retries = Field(default_factory=Retries)
+    cache: Cache = Field(default_factory=Cache)
+    fleets: Annotated[dict[str, FleetConfig], Field(min_length=1)]
+
+    @model_validator(mode="after")
+    def _fleets_are_told_apart(self) -> Self:
+        owners: dict[str | None, str] = {}
+        for name, fleet in self.fleets.items():
+            for model in fleet.models or (None,):
+                if owners.setdefault(model, name) != name:
+                    raise ValueError(
+                        f"fleets {owners[model]} and {name} both serve {model or 'any model'}; "
+                        "give each its own models"
+                    )
+            if fleet.dynamic_registration and not self.auth.admin_key:
+                raise ValueError("dynamic registration needs auth.admin_key or ADMIN_API_KEY")
+        return self

@@ -1,0 +1,1 @@
+"""Which workers exist, which are well, and which is next."""

@@ -1,0 +1,68 @@
+"""Worker entries like dns+http://name:port, which stand for every address of that name."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Iterable, Iterator
+
+from yarl import URL
+
+from epd_proxy.config.schema import DNS_PREFIX, Config, WorkerConfig
+
+log = logging.getLogger(__name__)
+
+_LOOKUP_SECONDS = 5
+
+
+async def resolve(host: str) -> list[str]:
+    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return sorted({str(address[0]) for *_, address in found})
+
+
+class Discovery:
+    def __init__(self) -> None:
+        self._addresses: dict[str, list[str]] = {}
+        self._failing: set[str] = set()
+
+    def expand(self, entries: Iterable[WorkerConfig]) -> Iterator[WorkerConfig]:
+        for entry in entries:
+            if not entry.url.startswith(DNS_PREFIX):
+                yield entry
+                continue
+            url = _plain(entry)
+            for address in self._addresses.get(url.host or "", ()):
+                # Mooncake's control sockets live on the same machine, under the same name.
+                literal = f"[{address}]" if ":" in address else address
+                pushes = [a.replace(f"//{url.host}:", f"//{literal}:") for a in entry.ec_zmq_addrs]
+                found = {"url": str(url.with_host(address)), "ec_zmq_addrs": tuple(pushes)}
+                yield entry.model_copy(update=found)
+
+    async def refresh(self, config: Config) -> bool:
+        """Look up every name in `config`, and say whether any list changed."""
+        hosts = {
+            _plain(entry).host or ""
+            for fleet in config.fleets.values()
+            for pool in fleet.pools().values()
+            for entry in pool.workers
+            if entry.url.startswith(DNS_PREFIX)
+        }
+        found = dict(zip(hosts, await asyncio.gather(*map(self._look_up, hosts)), strict=True))
+        before, self._addresses = self._addresses, found
+        self._failing &= hosts
+        return found != before
+
+    async def _look_up(self, host: str) -> list[str]:
+        try:
+            async with asyncio.timeout(_LOOKUP_SECONDS):
+                addresses = await resolve(host)
+        except (OSError, UnicodeError) as error:
+            if host not in self._failing:
+                log.warning("cannot resolve %s, so its last addresses stay: %r", host, error)
+            self._failing.add(host)
+            return self._addresses.get(host, [])
+        self._failing.discard(host)
+        return addresses
+
+
+def _plain(entry: WorkerConfig) -> URL:
+    return URL(entry.url.removeprefix(DNS_PREFIX))

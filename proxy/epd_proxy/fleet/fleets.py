@@ -1,0 +1,72 @@
+"""The fleets that the configuration describes, kept in step with it."""
+
+from collections.abc import Iterator
+
+from epd_proxy.config.schema import Config, FleetConfig, Stage
+from epd_proxy.errors import ProxyError, bad_request
+from epd_proxy.fleet.discovery import Discovery
+from epd_proxy.fleet.pool import Pool
+from epd_proxy.fleet.worker import Worker
+
+
+class Fleet:
+    """Never changes: a reload makes a new one over the same pools, and requests keep theirs."""
+
+    def __init__(self, name: str, config: FleetConfig, pools: dict[Stage, Pool]) -> None:
+        self.name = name
+        self.config = config
+        self.pools = pools
+        self.encode = pools.get("encode")
+        self.prefill = pools.get("prefill")
+        self.decode = pools["decode"]
+
+    @property
+    def can_serve(self) -> bool:
+        return bool(self.decode.up and (self.prefill is None or self.prefill.up))
+
+    def authorization(self, clients: str | None = None) -> dict[str, str]:
+        value = f"Bearer {self.config.api_key}" if self.config.api_key else clients
+        return {"Authorization": value} if value else {}
+
+
+class Fleets:
+    def __init__(self) -> None:
+        self.discovery = Discovery()
+        self._fleets: dict[str, Fleet] = {}
+        self._by_model: dict[str | None, Fleet] = {}
+
+    def configure(self, config: Config) -> None:
+        before, self._fleets = self._fleets, {}
+        for name, settings in config.fleets.items():
+            kept = before[name].pools if name in before else {}
+            pools = {}
+            for stage, pool_config in settings.pools().items():
+                pool = pools[stage] = kept.get(stage) or Pool(name, stage)
+                workers = self.discovery.expand(pool_config.workers)
+                pool.configure(pool_config, workers, config.probes)
+            self._fleets[name] = Fleet(name, settings, pools)
+        self._by_model = {model: fleet for fleet in self for model in fleet.config.models or [None]}
+
+    def __iter__(self) -> Iterator[Fleet]:
+        return iter(self._fleets.values())
+
+    def workers(self) -> list[tuple[Fleet, Worker]]:
+        return [
+            (fleet, worker)
+            for fleet in self
+            for pool in fleet.pools.values()
+            for worker in pool.workers.values()
+        ]
+
+    def routes_to(self, model: str, fleet_name: str) -> bool:
+        fleet = self._by_model.get(model) or self._by_model.get(None)
+        return fleet is not None and fleet.name == fleet_name
+
+    def for_model(self, model: str | None) -> Fleet:
+        if fleet := self._by_model.get(model) or self._by_model.get(None):
+            return fleet
+        if model:
+            raise ProxyError(404, "model: no fleet serves this model; see /v1/models", "model")
+        if len(self._fleets) > 1:
+            raise bad_request("model", "is required, since several are served")
+        return next(iter(self))

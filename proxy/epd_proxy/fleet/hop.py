@@ -1,0 +1,125 @@
+"""One call to one worker: its deadline, and what its failure says about the worker."""
+
+import asyncio
+import logging
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
+from types import TracebackType
+from typing import Self
+
+from epd_proxy.errors import ProxyError
+from epd_proxy.fleet.health import Strike
+from epd_proxy.fleet.transport import Response, Transport, TransportError
+from epd_proxy.fleet.worker import Lease, Worker
+from epd_proxy.wire.body import Buffer, Json, loads_object
+from epd_proxy.wire.worker_errors import read_error
+
+log = logging.getLogger(__name__)
+
+
+class Cause(Enum):
+    UNREACHED = auto()  # the worker never saw the request
+    BROKEN = auto()
+    TIMEOUT = auto()
+    OVERLOADED = auto()
+    FAILED = auto()  # a 500: the worker's fault, or a lost embedding
+    REJECTED = auto()  # the request's fault, or its form's
+
+
+class HopError(ProxyError):
+    def __init__(self, worker: Worker, cause: Cause, status: int, message: str) -> None:
+        super().__init__(status, message)
+        self.worker = worker
+        self.cause = cause
+
+    def copy(self) -> "HopError":
+        """The same failure with no traceback, whose frames would keep a body alive."""
+        twin = HopError(self.worker, self.cause, self.status, self.message)
+        twin.__dict__.update(self.__dict__)
+        return twin
+
+
+def worker_failed(worker: Worker, cause: Cause, what: str, status: int = 502) -> HopError:
+    stage = worker.pool.stage
+    log.warning("%s %s worker %s %s", worker.pool.fleet, stage, worker.url, what)
+    return HopError(worker, cause, status, f"The {stage} worker {what}")
+
+
+class Hop:
+    """Owns the response until the block ends, unless `keep` hands it on."""
+
+    def __init__(self, transport: Transport, lease: Lease, seconds: float) -> None:
+        self._transport = transport
+        self._lease = lease
+        self._worker = lease.worker
+        self._deadline = asyncio.timeout(seconds)
+        self._response: Response | None = None
+        self._key: str | None = None
+
+    async def __aenter__(self) -> Self:
+        if not self._worker.health.is_up:  # ejected since it was chosen
+            raise HopError(self._worker, Cause.UNREACHED, 503, "The worker is out of service")
+        await self._deadline.__aenter__()
+        self._worker.deadlines.add(self._deadline)
+        return self
+
+    async def send(
+        self, path: str, headers: Mapping[str, str], pieces: Sequence[Buffer] | None
+    ) -> Response:
+        """The response, if it is a success."""
+        if self._lease.rank is not None:
+            headers = {**headers, "X-data-parallel-rank": str(self._lease.rank)}
+        self._key = headers.get("Authorization", "").partition(" ")[2]
+        url = self._worker.endpoint(path)
+        response = self._response = await self._transport.send(url, headers, pieces)
+        if not 200 <= response.status < 300:
+            error = self.refusal(response.status, loads_object(await response.read()))
+            error.retry_after = response.header("Retry-After") or error.retry_after
+            raise error
+        return response
+
+    def refusal(self, status: int, reply: Json) -> HopError:
+        worker = self._worker
+        if status in (429, 503):
+            message = f"The {worker.pool.stage} workers are overloaded"
+            error = HopError(worker, Cause.OVERLOADED, status, message)
+            error.retry_after = "1"
+            return error
+        if not (400 <= status < 500 or status == 501):
+            return worker_failed(worker, Cause.FAILED, f"failed with status {status}")
+        address = worker.endpoint("").host_port_subcomponent
+        told = read_error(reply, (worker.url, address, self._key))
+        message = told.message or f"The {worker.pool.stage} worker answered {status}"
+        error = HopError(worker, Cause.REJECTED, status, message)
+        error.kind, error.param = told.kind, told.param
+        return error
+
+    def keep(self) -> None:
+        self._response = None
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        worker = self._worker
+        worker.deadlines.discard(self._deadline)
+        if self._response is not None:
+            self._response.close()
+        try:
+            await self._deadline.__aexit__(kind, error, traceback)
+        except TimeoutError:
+            worker.pool.strike(worker, Strike.TIMEOUT)
+            raise worker_failed(worker, Cause.TIMEOUT, "did not answer in time", 504) from None
+        if error is None:
+            worker.health.call_succeeded()
+        elif isinstance(error, TransportError):
+            raise connection_failed(worker, error) from None
+
+
+def connection_failed(worker: Worker, error: TransportError) -> HopError:
+    worker.pool.strike(worker, Strike.CONNECTION)
+    if error.delivered:
+        return worker_failed(worker, Cause.BROKEN, "dropped the connection")
+    return worker_failed(worker, Cause.UNREACHED, f"could not be reached ({error})", 503)

@@ -1,0 +1,57 @@
+"""Asks every worker for /health, on connections that requests do not use."""
+
+import asyncio
+import time
+
+from epd_proxy.config.schema import Probes
+from epd_proxy.fleet.fleets import Fleet, Fleets
+from epd_proxy.fleet.health import Strike
+from epd_proxy.fleet.transport import Transport, TransportError
+from epd_proxy.fleet.worker import Worker
+
+# A worker that is out is asked at least this often, so that it is back soon after it is ready.
+_EJECTED_INTERVAL = 1
+
+
+class Prober:
+    def __init__(self, fleets: Fleets, transport: Transport) -> None:
+        self._fleets = fleets
+        self._transport = transport
+        self._last_asked: dict[Worker, float] = {}
+
+    @staticmethod
+    def tick_seconds(probes: Probes) -> float:
+        return min(probes.interval or _EJECTED_INTERVAL, _EJECTED_INTERVAL)
+
+    async def probe_due(self, probes: Probes) -> None:
+        """A worker that fails the first probe it ever gets is out at once: it is still starting."""
+        if not probes.interval:
+            return
+        now, workers = time.monotonic(), self._fleets.workers()
+        last = self._last_asked
+        due = [
+            (fleet, worker)
+            for fleet, worker in workers
+            if worker not in last
+            or not worker.health.is_up
+            or now - last[worker] >= probes.interval
+        ]
+        self._last_asked = {worker: last.get(worker, now) for _, worker in workers}
+        self._last_asked.update((worker, now) for _, worker in due)
+        await asyncio.gather(*(self._probe(f, w, probes, is_first=w not in last) for f, w in due))
+
+    async def _probe(self, fleet: Fleet, worker: Worker, probes: Probes, *, is_first: bool) -> None:
+        try:
+            async with asyncio.timeout(probes.timeout):
+                url, headers = worker.endpoint("/health"), fleet.authorization()
+                response = await self._transport.send(url, headers, None, fresh=True)
+            response.close()
+            # With clients' keys passed on we have none, and a refusal still shows a live server.
+            is_well = response.status == 200 or (response.status in (401, 403) and not headers)
+        except (TransportError, TimeoutError):
+            is_well = False
+        if is_well:
+            worker.pool.probe_passed(worker)
+        else:
+            worker.pool.strike(worker, Strike.PROBE, decisive=is_first and not worker.load)
+            worker.pool.stop_waiting_on(worker)

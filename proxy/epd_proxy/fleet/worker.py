@@ -1,0 +1,61 @@
+"""One worker of any stage, and a request's claim on it."""
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from yarl import URL
+
+from epd_proxy.config.schema import WorkerConfig
+from epd_proxy.fleet.forms import FormMemory
+from epd_proxy.fleet.health import Health
+
+if TYPE_CHECKING:
+    from epd_proxy.fleet.pool import Pool
+
+
+class Worker:
+    def __init__(self, pool: "Pool", config: WorkerConfig) -> None:
+        self.pool = pool
+        self.config = config
+        self.url = config.url
+        self.health = Health()
+        self.forms = FormMemory()
+        self.load = 0  # pending work: pixels on an encoder, requests elsewhere
+        self.rank_loads: dict[int, int] = {}
+        # Goes up when the process may have been replaced, which voids the handles it gave out.
+        self.incarnation = 0
+        self.peer_address: object = None
+        self.deadlines: set[asyncio.Timeout] = set()  # of the calls that wait on it
+        self._endpoints: dict[str, URL] = {}
+
+    def endpoint(self, path: str) -> URL:
+        """`path` is one of our own routes, never a client's text, which bounds the table."""
+        if (url := self._endpoints.get(path)) is None:
+            url = self._endpoints[path] = URL(self.url + path)
+        return url
+
+    def assume_restarted(self) -> None:
+        self.incarnation += 1
+        self.forms.forget_acceptance()
+
+
+class Lease:
+    """Counts as load from the moment of the choice until `release`, which may be repeated."""
+
+    def __init__(self, worker: Worker, cost: int, rank: int | None) -> None:
+        self.worker = worker
+        self.rank = rank
+        addresses = worker.config.ec_zmq_addrs
+        self.push_address = addresses[rank or 0] if addresses else None
+        self._cost = cost
+        self._count(cost)
+
+    def release(self) -> None:
+        self._count(-self._cost)
+        self._cost = 0
+
+    def _count(self, cost: int) -> None:
+        self.worker.load += cost
+        if self.rank is not None:
+            loads = self.worker.rank_loads
+            loads[self.rank] = loads.get(self.rank, 0) + cost

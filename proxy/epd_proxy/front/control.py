@@ -1,0 +1,42 @@
+"""The one owner of the roster: it takes reloads and registrations in turn and publishes them."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from epd_proxy.config import Config
+from epd_proxy.fleet.roster import Change, Roster
+
+log = logging.getLogger(__name__)
+
+
+class Control:
+    def __init__(self, config: Config, publish: Callable[[Roster], Awaitable[None]]) -> None:
+        self.roster = Roster(config)
+        self._started_with = config
+        self._publish = publish
+        self._turn = asyncio.Lock()
+
+    async def change(self, change: Change) -> bool:
+        async with self._turn:
+            self.roster, is_news = self.roster.changed(change)
+            # A caller that hangs up must not leave the servers behind the roster.
+            await asyncio.shield(self._publish(self.roster))
+        return is_news
+
+    async def reload(self, config: Config) -> None:
+        before, after = _fixed_at_start(self._started_with), _fixed_at_start(config)
+        if stuck := [key for key in before if before[key] != after[key]]:
+            log.warning("a change to %s takes a restart", ", ".join(stuck))
+        async with self._turn:
+            self.roster = self.roster.reloaded(config)
+            await self._publish(self.roster)
+
+
+def _fixed_at_start(config: Config) -> dict[str, object]:
+    return {
+        "listen": config.listen,
+        "processes": config.processes,
+        "timeouts.connect": config.timeouts.connect,
+        "timeouts.worker_keep_alive": config.timeouts.worker_keep_alive,
+    }

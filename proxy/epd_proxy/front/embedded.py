@@ -1,0 +1,49 @@
+"""The proxy inside another program's event loop."""
+
+from typing import Self
+
+from epd_proxy.config import Config
+from epd_proxy.fleet.roster import Roster
+from epd_proxy.front.control import Control
+from epd_proxy.front.server import Server, bind, url_of
+
+
+class Proxy:
+    """`async with Proxy(config) as proxy:` serves at `proxy.url` until the block ends.
+
+    It runs in this process whatever `processes` says, and handles no signals. A block that ends
+    normally drains; one that ends with an exception cuts running requests off.
+    """
+
+    url: str
+    _server: Server
+
+    def __init__(self, config: Config) -> None:
+        self._control = Control(config, self._apply)
+
+    async def __aenter__(self) -> Self:
+        listen = self._control.roster.config.listen
+        listener = bind(listen, listen.port)
+        self.url = url_of(listener)
+        self._server = Server(self._control.roster, self._control.change)
+        try:
+            await self._server.start(listener)
+        except BaseException:
+            await self._server.close()
+            listener.close()
+            raise
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        try:
+            if kind is None:
+                await self._server.drain()
+        finally:
+            await self._server.close()
+
+    async def reload(self, config: Config) -> None:
+        """Switch to `config` without dropping a request."""
+        await self._control.reload(config)
+
+    async def _apply(self, roster: Roster) -> None:
+        await self._server.apply(roster)

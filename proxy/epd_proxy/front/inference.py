@@ -1,0 +1,129 @@
+"""The HTTP side of an inference request: admit it, read it, and write what comes back."""
+
+import asyncio
+import contextlib
+import os
+import re
+
+from aiohttp import web
+
+from epd_proxy.front.auth import authenticate
+from epd_proxy.front.replies import as_proxy_error, error_reply
+from epd_proxy.front.upload import announced_size, read_body
+from epd_proxy.pipeline.context import Caller
+from epd_proxy.pipeline.path import serve
+from epd_proxy.pipeline.relay import Reply
+from epd_proxy.pipeline.shared import Shared
+from epd_proxy.wire import sse
+from epd_proxy.wire.apis import Api
+
+# A list, not everything: workers also read headers that clients must not set.
+_PASSED_ON = ("traceparent", "tracestate", "baggage", "X-Session-ID", "X-Vllm-Priority")
+_REQUEST_ID = re.compile(r"[!-~]{1,128}")
+
+
+async def handle_inference(
+    shared: Shared, api: Api, request: web.BaseRequest
+) -> web.StreamResponse:
+    config, headers = shared.config, request.headers
+    request_id = headers.get("X-Request-Id", "")
+    if not _REQUEST_ID.fullmatch(request_id):
+        request_id = os.urandom(16).hex()
+    client = _Client(request, api, request_id, config.timeouts.stream_heartbeat)
+    ticket = None
+    try:
+        passed_on = {name: v for name in _PASSED_ON if (v := headers.get(name)) and v.isascii()}
+        caller = Caller(request_id, authenticate(config.auth, headers), passed_on, client.accepted)
+        max_bytes = config.limits.max_body_bytes
+        ticket = await shared.admission.admit(announced_size(request, max_bytes))
+        reply = await serve(
+            shared, api, await read_body(request, config, max_bytes, ticket.grow_to), caller
+        )
+        ticket.free_body()
+        return await client.send(reply)
+    except Exception as error:
+        return await client.fail(error)
+    finally:
+        client.stop_heartbeat()
+        if ticket is not None:
+            ticket.release()
+
+
+class _Client:
+    """The status line waits for the first token, unless a stream is very slow to begin."""
+
+    def __init__(
+        self, request: web.BaseRequest, api: Api, request_id: str, heartbeat_seconds: float
+    ) -> None:
+        self._request = request
+        self._api = api
+        self._request_id = request_id
+        self._heartbeat_seconds = heartbeat_seconds
+        self._heartbeat: asyncio.TimerHandle | asyncio.Task[None] | None = None
+        self._stream: web.StreamResponse | None = None
+
+    def accepted(self) -> None:
+        if self._heartbeat is None:
+            loop = asyncio.get_running_loop()
+            self._heartbeat = loop.call_later(self._heartbeat_seconds, self._start_heartbeat)
+
+    def stop_heartbeat(self) -> None:
+        if self._heartbeat is not None:
+            self._heartbeat.cancel()
+            self._heartbeat = None
+
+    async def send(self, reply: Reply) -> web.StreamResponse:
+        self.stop_heartbeat()
+        if reply.stream is None:
+            headers = {"Content-Type": reply.content_type, "X-Request-Id": self._request_id}
+            return web.Response(body=reply.body, status=reply.status, headers=headers)
+        with contextlib.closing(reply.stream):
+            stream = await self._open_stream(reply.content_type)
+            await self._end(stream, await reply.stream.relay(reply.body, stream.write))
+        return stream
+
+    async def fail(self, error: Exception) -> web.StreamResponse:
+        self.stop_heartbeat()
+        if self._stream is None:
+            response = error_reply(as_proxy_error(error), self._api)
+            response.headers["X-Request-Id"] = self._request_id
+            return response
+        if isinstance(error, ConnectionError | TimeoutError):  # the client's own
+            self._abort()
+        else:
+            await self._end(self._stream, self._api.error_events(as_proxy_error(error)))
+        return self._stream
+
+    async def _open_stream(self, content_type: str) -> web.StreamResponse:
+        if self._stream is None:
+            headers = {
+                "Content-Type": content_type,
+                "X-Request-Id": self._request_id,
+                "Cache-Control": "no-cache",
+                "X-Accel-Buffering": "no",  # for an nginx in front
+            }
+            self._stream = web.StreamResponse(headers=headers)
+            await self._stream.prepare(self._request)
+        return self._stream
+
+    async def _end(self, stream: web.StreamResponse, last: bytes) -> None:
+        try:
+            async with asyncio.timeout(self._heartbeat_seconds):
+                await stream.write_eof(last)
+        except (ConnectionError, TimeoutError):
+            self._abort()
+
+    def _abort(self) -> None:
+        if self._request.transport is not None:
+            self._request.transport.abort()
+
+    def _start_heartbeat(self) -> None:
+        self._heartbeat = asyncio.create_task(self._beat())
+
+    async def _beat(self) -> None:
+        """Commit to 200, so that nothing between us and the client gives up on a silent line."""
+        with contextlib.suppress(ConnectionError):
+            stream = await self._open_stream("text/event-stream; charset=utf-8")
+            while True:
+                await stream.write(sse.COMMENT)
+                await asyncio.sleep(self._heartbeat_seconds)

@@ -1,0 +1,67 @@
+"""/instances: workers that register themselves, as with vLLM's example proxy."""
+
+import time
+from collections.abc import Awaitable, Callable
+
+from pydantic import ValidationError
+
+from epd_proxy.config.loading import describe, dotted, require_mooncake_extra
+from epd_proxy.config.schema import DNS_PREFIX, WorkerConfig
+from epd_proxy.errors import ConfigError, ProxyError, bad_request
+from epd_proxy.fleet.fleets import Fleets
+from epd_proxy.fleet.roster import ROLES, Change, Registration, Removal, Roster, role_of
+from epd_proxy.wire.body import Json, loads_object
+
+MakeChange = Callable[[Change], Awaitable[bool]]
+
+
+def list_instances(fleets: Fleets) -> Json:
+    listing: Json = {role: {"live": [], "evicted": []} for role in ROLES}
+    for fleet, worker in fleets.workers():
+        role = role_of(worker.pool.stage, fleet.config)
+        listing[role]["live" if worker.health.is_up else "evicted"].append(worker.url)
+    return listing
+
+
+def read_registration(body: bytes, roster: Roster) -> Registration:
+    fields = loads_object(body)
+    if fields.get("role") not in ROLES:
+        raise ProxyError(422, f"role: expected one of {', '.join(ROLES)}", "role")
+    worker = _worker({key: fields[key] for key in WorkerConfig.model_fields if key in fields})
+    if worker.ec_zmq_addrs:
+        if fields["role"] in ("encode", "decode"):
+            raise bad_request("ec_zmq_addrs", "only prefill and prefill_decode workers have these")
+        try:
+            require_mooncake_extra()
+        except ConfigError as error:
+            raise ProxyError(400, str(error), "ec_zmq_addrs") from None
+    open_fleets = [name for name, f in roster.config.fleets.items() if f.dynamic_registration]
+    fleet = fields.get("fleet") or (open_fleets[0] if len(open_fleets) == 1 else "")
+    return Registration(str(fleet), fields["role"], worker)
+
+
+def read_removal(url: str | None) -> Removal:
+    return Removal(_worker({"url": url}).url)
+
+
+def long_dead(roster: Roster, fleets: Fleets) -> list[Removal]:
+    """Registered workers that have been out for `probes.evicted_ttl`."""
+    ttl, now = roster.config.probes.evicted_ttl, time.monotonic()
+    registered = {registration.worker.url for registration in roster.registrations}
+    return [
+        Removal(worker.url)
+        for _, worker in fleets.workers()
+        if ttl and worker.url in registered and now - (worker.health.ejected_at or now) >= ttl
+    ]
+
+
+def _worker(fields: Json) -> WorkerConfig:
+    try:
+        worker = WorkerConfig.model_validate(fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = dotted(problem["loc"]) or "ec_zmq_addrs"
+        raise ProxyError(422, f"{where}: {describe(problem)}", where) from None
+    if worker.url.startswith(DNS_PREFIX):
+        raise ProxyError(422, f"url: {DNS_PREFIX} entries belong in the configuration", "url")
+    return worker

@@ -1,0 +1,15 @@
+"""Settings of a whole serving process."""
+
+import contextlib
+import gc
+import logging
+import resource
+
+
+def prepare_process() -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    # Every stream takes two descriptors, and the usual soft limit is 1,024.
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    gc.freeze()  # so that collections skip all that importing made

@@ -1,0 +1,36 @@
+"""The one place where values and errors become HTTP replies."""
+
+import logging
+import traceback
+
+from aiohttp import web
+
+from epd_proxy.errors import ProxyError
+from epd_proxy.wire.apis import Api
+from epd_proxy.wire.body import dumps
+
+log = logging.getLogger(__name__)
+
+OPENAI = Api()  # for the errors of routes that belong to no API
+
+
+def json_reply(value: object, status: int = 200) -> web.Response:
+    return web.Response(body=dumps(value), status=status, content_type="application/json")
+
+
+def error_reply(error: ProxyError, api: Api = OPENAI) -> web.Response:
+    response = json_reply(api.error_body(error), error.status)
+    if error.retry_after:
+        response.headers["Retry-After"] = error.retry_after
+    if error.status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response
+
+
+def as_proxy_error(error: Exception) -> ProxyError:
+    if isinstance(error, ProxyError):
+        return error
+    # Not the exception's text, which may quote the request.
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    log.error("internal error: %s\n%s", type(error).__name__, frames)
+    return ProxyError(500, "Internal error in the proxy")

@@ -1,0 +1,122 @@
+"""One process's server: its listener, its routes and their shared state."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import socket
+import time
+
+from aiohttp import web
+
+from epd_proxy.config.schema import Listen
+from epd_proxy.errors import ConfigError, ProxyError
+from epd_proxy.fleet.roster import Roster
+from epd_proxy.front import instances
+from epd_proxy.front.routes import Routes
+from epd_proxy.pipeline.shared import Shared
+
+log = logging.getLogger(__name__)
+request_log = logging.getLogger("epd_proxy.requests")
+# aiohttp would log a malformed request's own bytes, which may be a key or a prompt.
+_silent = logging.Logger("silent", logging.CRITICAL)
+
+_BACKLOG = 4096
+# Longer than the 60 s for which load balancers commonly keep an idle connection.
+_CLIENT_KEEP_ALIVE_SECONDS = 75
+_LAST_WRITES_SECONDS = 1
+
+
+def bind(listen: Listen, port: int, *, shared: bool = False) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(
+            listen.host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+        )[0]
+        return socket.create_server(
+            address[:2],
+            family=family,
+            backlog=_BACKLOG,
+            reuse_port=shared,
+            dualstack_ipv6=listen.host == "::",
+        )
+    except (OSError, UnicodeError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (")[0]
+        raise ConfigError(f"cannot listen on {listen.host}:{port}: {cause}") from None
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class Server:
+    def __init__(self, roster: Roster, change: instances.MakeChange) -> None:
+        self.shared = Shared(roster.effective())
+        self._routes = Routes(self.shared, roster, change)
+        self._change = change
+        self._active = 0
+        self._runner = web.ServerRunner(
+            web.Server(
+                self._handle,
+                handler_cancellation=True,  # a hang-up cancels whichever stage is running
+                access_log=None,
+                logger=_silent,
+                keepalive_timeout=_CLIENT_KEEP_ALIVE_SECONDS,
+            ),
+            shutdown_timeout=_LAST_WRITES_SECONDS,
+        )
+        self._forgetting: asyncio.Task[None] | None = None
+
+    async def start(self, listener: socket.socket) -> None:
+        await self.shared.start()
+        await self._runner.setup()
+        await web.SockSite(self._runner, listener, backlog=_BACKLOG).start()
+        self._forgetting = asyncio.create_task(self._forget_dead_workers())
+
+    async def apply(self, roster: Roster) -> None:
+        await self.shared.configure(roster.effective())
+        self._routes.roster = roster
+
+    async def drain(self) -> None:
+        """Take no new connections, and give running requests `timeouts.drain` to finish."""
+        self._routes.is_draining = True
+        for site in self._runner.sites:
+            await site.stop()
+        give_up_at = time.monotonic() + self.shared.config.timeouts.drain
+        # Connections that were accepted a moment ago have yet to show their request.
+        await asyncio.sleep(0.05)
+        while self._active and time.monotonic() < give_up_at:
+            await asyncio.sleep(0.05)
+        if self._active:
+            log.warning("timeouts.drain has passed; cutting off %d requests", self._active)
+
+    async def close(self) -> None:
+        if self._forgetting is not None:
+            self._forgetting.cancel()
+            await asyncio.wait([self._forgetting])
+        if self._runner.server is not None:
+            await self._runner.cleanup()
+        await self.shared.close()
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        self._active += 1
+        started, status = time.monotonic(), 499  # as nginx calls a client that hung up
+        try:
+            response = await self._routes.dispatch(request)
+            status = response.status
+            if self._routes.is_draining:
+                response.force_close()
+            return response
+        finally:
+            self._active -= 1
+            if self.shared.config.log_requests and request.method == "POST":
+                milliseconds = round((time.monotonic() - started) * 1000, 1)
+                line = {"route": request.path[:64], "status": status, "ms": milliseconds}
+                request_log.info(json.dumps(line))
+
+    async def _forget_dead_workers(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            for removal in instances.long_dead(self._routes.roster, self.shared.fleets):
+                with contextlib.suppress(ProxyError):
+                    await self._change(removal)

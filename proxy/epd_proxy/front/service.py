@@ -1,0 +1,75 @@
+"""`epd-proxy serve`: runs until a signal, and reloads on SIGHUP or when its file changes."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from epd_proxy.config import Config
+from epd_proxy.errors import ConfigError
+from epd_proxy.front.embedded import Proxy
+from epd_proxy.front.supervisor import Supervisor
+
+log = logging.getLogger(__name__)
+
+_WATCH_SECONDS = 0.5
+
+
+async def run_service(load: Callable[[], Config], file: Path | None) -> None:
+    loop, owner = asyncio.get_running_loop(), asyncio.current_task()
+    stop, hang_up = asyncio.Event(), asyncio.Event()
+
+    def on_stop() -> None:
+        if stop.is_set() and owner is not None:
+            owner.cancel()  # a second signal does not wait for the drain
+        stop.set()
+
+    loop.add_signal_handler(signal.SIGTERM, on_stop)
+    loop.add_signal_handler(signal.SIGINT, on_stop)
+    loop.add_signal_handler(signal.SIGHUP, hang_up.set)
+    content = _content(file)
+    config = load()
+    with contextlib.suppress(asyncio.CancelledError):
+        async with (Supervisor if config.processes > 1 else Proxy)(config) as service:
+            log.info("serving at %s", service.url)
+            watching = asyncio.create_task(_watch(file, content, hang_up, load, service.reload))
+            try:
+                await stop.wait()
+            finally:
+                watching.cancel()
+            log.info("draining")
+
+
+async def _watch(
+    file: Path | None,
+    loaded: bytes | None,
+    hang_up: asyncio.Event,
+    load: Callable[[], Config],
+    reload: Callable[[Config], Awaitable[None]],
+) -> None:
+    """Goes by content, as a ConfigMap swap changes a link further up and nothing about the file."""
+    seen = loaded
+    while True:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(hang_up.wait(), _WATCH_SECONDS)
+        before, seen = seen, _content(file)
+        # The same content twice in a row, since half a file can be valid too.
+        if hang_up.is_set() or (seen == before and seen != loaded):
+            hang_up.clear()
+            loaded = seen
+            try:
+                await reload(load())
+            except ConfigError as error:
+                log.error("not reloaded, nothing has changed: %s", error)
+            else:
+                log.info("reloaded")
+
+
+def _content(file: Path | None) -> bytes | None:
+    try:
+        # Reading a pipe, as with `--config <(...)`, would use it up.
+        return file.read_bytes() if file and file.is_file() else None
+    except OSError:
+        return None

@@ -1,0 +1,151 @@
+"""`--processes N`: keeps N serving processes on one port, all with the same roster."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import sys
+from typing import Self
+
+from epd_proxy.config import Config
+from epd_proxy.errors import ConfigError, ProxyError
+from epd_proxy.fleet.roster import Roster
+from epd_proxy.front.channel import Answer, Applied, Ask, Channel, Publish
+from epd_proxy.front.control import Control
+from epd_proxy.front.server import bind, url_of
+
+log = logging.getLogger(__name__)
+
+_START_SECONDS = 60
+_APPLY_SECONDS = 20
+_RESTART_PAUSE_SECONDS = 0.5
+_EXIT_SECONDS = 15
+
+
+class _Child:
+    def __init__(self, process: asyncio.subprocess.Process, channel: Channel) -> None:
+        self.process = process
+        self.channel = channel
+        self.version = -1  # of the roster that it has applied
+
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            self.process.kill()
+
+
+class Supervisor:
+    url: str
+
+    def __init__(self, config: Config) -> None:
+        self._control = Control(config, self._publish)
+        self._version = 0
+        self._children: set[_Child] = set()
+        self._progress = asyncio.Condition()
+        self._listeners: list[socket.socket] = []
+        self._keepers: list[asyncio.Task[None]] = []
+
+    async def __aenter__(self) -> Self:
+        config = self._control.roster.config
+        # First without sharing, or a second proxy on this port would go unnoticed.
+        with bind(config.listen, config.listen.port) as trial:
+            port, self.url = trial.getsockname()[1], url_of(trial)
+        # We keep the sockets, so connections that wait for a dead process go to its successor.
+        self._listeners = [bind(config.listen, port, shared=True) for _ in range(config.processes)]
+        self._keepers = [asyncio.create_task(self._keep(each)) for each in self._listeners]
+        try:
+            async with asyncio.timeout(_START_SECONDS), self._progress:
+                await self._progress.wait_for(
+                    lambda: sum(child.version >= 0 for child in self._children) == config.processes
+                )
+        except BaseException as error:
+            await self.__aexit__(type(error))
+            if isinstance(error, TimeoutError):
+                raise ConfigError("the serving processes did not start") from None
+            raise
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        children = list(self._children)
+        for keeper in self._keepers:
+            keeper.cancel()  # which closes its channel, and that tells the process to drain
+        try:
+            await asyncio.wait(self._keepers)
+            for listener in self._listeners:
+                listener.close()
+            seconds = self._control.roster.config.timeouts.drain + _EXIT_SECONDS
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds if kind is None else 0):
+                    await asyncio.gather(*(child.process.wait() for child in children))
+        finally:
+            for child in children:
+                child.kill()
+
+    async def reload(self, config: Config) -> None:
+        await self._control.reload(config)
+
+    async def _publish(self, roster: Roster) -> None:
+        """Returns when every process has it, so that no later request can meet the old one."""
+        version = self._version = self._version + 1
+        for child in self._children:
+            child.channel.send(Publish(version, roster))
+
+        def behind() -> list[_Child]:
+            return [child for child in self._children if child.version < version]
+
+        try:
+            async with asyncio.timeout(_APPLY_SECONDS), self._progress:
+                await self._progress.wait_for(lambda: not behind())
+        except TimeoutError:
+            for child in behind():
+                child.kill()
+
+    async def _keep(self, listener: socket.socket) -> None:
+        while True:
+            try:
+                child = await self._spawn(listener)
+            except OSError as error:
+                log.error("cannot start a serving process: %s", error)
+            else:
+                await self._attend(child)
+                child.kill()
+                status = await child.process.wait()
+                log.warning("process %d ended with %d; restarting it", child.process.pid, status)
+            await asyncio.sleep(_RESTART_PAUSE_SECONDS)
+
+    async def _spawn(self, listener: socket.socket) -> _Child:
+        ours, theirs = socket.socketpair()
+        descriptors = (listener.fileno(), theirs.fileno())
+        with theirs:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-m", "epd_proxy.front.child", *map(str, descriptors)),
+                pass_fds=descriptors,
+                start_new_session=True,  # a terminal's Ctrl-C is for the supervisor alone
+            )
+        return _Child(process, await Channel.open(ours))
+
+    async def _attend(self, child: _Child) -> None:
+        self._children.add(child)
+        child.channel.send(Publish(self._version, self._control.roster))
+        async with asyncio.TaskGroup() as answers:
+            try:
+                while (message := await child.channel.receive()) is not None:
+                    if isinstance(message, Ask):
+                        answers.create_task(self._answer(child, message))
+                    elif isinstance(message, Applied):
+                        child.version = message.version
+                        await self._notify()
+            finally:
+                self._children.discard(child)
+                child.channel.close()
+            await self._notify()
+
+    async def _answer(self, child: _Child, ask: Ask) -> None:
+        try:
+            answer = Answer(ask.number, await self._control.change(ask.change), None)
+        except ProxyError as error:
+            answer = Answer(ask.number, False, (error.status, error.message, error.param))
+        child.channel.send(answer)
+
+    async def _notify(self) -> None:
+        async with self._progress:
+            self._progress.notify_all()

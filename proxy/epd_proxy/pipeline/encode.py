@@ -1,0 +1,216 @@
+"""The encode stage: every item from the cache, from a call in progress, or from a new call."""
+
+import asyncio
+import os
+from dataclasses import dataclass, field
+
+from epd_proxy.fleet.hop import Cause, HopError
+from epd_proxy.fleet.pool import Pool
+from epd_proxy.fleet.worker import Lease, Worker
+from epd_proxy.pipeline.context import Context
+from epd_proxy.pipeline.encoder_call import EncoderCall
+from epd_proxy.pipeline.flights import Flight, Outcome
+from epd_proxy.pipeline.reuse import ItemKey
+from epd_proxy.wire.cost import encoding_cost
+from epd_proxy.wire.encoder import Encoding, loads_audio_track
+from epd_proxy.wire.media import Media
+
+
+@dataclass(slots=True, eq=False)
+class _Item:
+    """One occurrence of a media item."""
+
+    media: Media
+    key: ItemKey
+    encoding: Encoding | None = None
+    flight: Flight | None = None
+    transfer_ids: list[str] = field(default_factory=list)
+    may_join: bool = True  # other requests' flights
+
+
+@dataclass(slots=True)
+class _Booking:
+    """This request's part in a flight."""
+
+    is_own: bool
+    retries_before: int
+    seats: list[tuple[_Item, int]] = field(default_factory=list)
+
+
+class Encodes:
+    """Lasts through a request's retries, so that one failed item does not redo its siblings."""
+
+    def __init__(self, context: Context, pool: Pool) -> None:
+        self._context = context
+        self._pool = pool
+        self._shared = shared = context.shared
+        request = context.request
+        options = request.options_digest()
+        self._items = [
+            _Item(
+                media,
+                ItemKey(
+                    shared.renames.current(media.uuid),
+                    options,
+                    tuple(request.partitions.get(media, ())),
+                ),
+            )
+            for media in request.media
+        ]
+        self._bookings: dict[Flight, _Booking] = {}
+        self._failures: list[tuple[Exception, _Booking]] = []
+        self._wake: asyncio.Future[None] | None = None
+        self._push_to: str | None = None
+        self._pushes_offered = False
+        self.relies_on_others = False  # on a cached reply, or on another request's call
+        self.failure_is_new = True  # the failed call began after the last retry was counted
+
+    async def run(self, push_to: str | None) -> dict[Media, Encoding]:
+        """Raises the first failure; calls for other items go on until `discard`."""
+        if push_to != self._push_to or self._pushes_offered:
+            self.discard()  # a push serves one try on one replica
+            self._push_to = push_to
+        while True:
+            if self._failures:
+                failure, booking = self._failures.pop(0)
+                self.failure_is_new = booking.retries_before == self._context.retries
+                raise failure.copy() if isinstance(failure, HopError) else failure
+            self._dispatch()
+            if not self._bookings:
+                self._pushes_offered = push_to is not None
+                return {item.media: item.encoding for item in self._items if item.encoding}
+            self._wake = asyncio.get_running_loop().create_future()
+            await self._wake  # every flight has a deadline
+
+    def transfer_ids(self) -> dict[Media, list[str]]:
+        return {item.media: item.transfer_ids for item in self._items} if self._push_to else {}
+
+    def pushes_claimed(self) -> None:
+        for item in self._items:
+            used = {feature.position for feature in item.encoding.features} if item.encoding else ()
+            item.transfer_ids = [id_ for i, id_ in enumerate(item.transfer_ids) if i not in used]
+
+    def rename(self) -> None:
+        """Encode again under new names. The consumer does not say which embedding it lacks."""
+        for item in self._items:
+            self._shared.replies.drop(item.key)
+            if not item.media.is_reference:
+                name = self._shared.renames.propose(item.media.uuid, item.key.name)
+                item.key = item.key._replace(name=name)
+        self.discard()
+
+    def keep_names(self) -> None:
+        for item in self._items:
+            if item.media.has_stable_uuid:
+                self._shared.renames.confirm(item.media.uuid, item.key.name)
+
+    def forget(self) -> None:
+        for item in self._items:
+            self._shared.replies.drop(item.key)
+
+    def discard(self) -> None:
+        """Leave the calls in progress, and give up what no consumer has claimed."""
+        for flight in self._bookings:
+            self._shared.flights.leave(flight, self._landed)
+        self._bookings.clear()
+        self._failures.clear()
+        self._reset(self._items)
+        self._pushes_offered = False
+
+    def _reset(self, items: list[_Item]) -> None:
+        if self._push_to:
+            abandoned = [id_ for item in items for id_ in item.transfer_ids]
+            self._shared.pushes.abandon(self._push_to, abandoned)
+        for item in items:
+            item.encoding, item.flight, item.transfer_ids = None, None, []
+
+    def _dispatch(self) -> None:
+        batches: dict[Worker, Flight] = {}
+        calls: dict[Flight, list[_Item]] = {}
+        own: dict[ItemKey, tuple[Flight, int]] = {}
+        for item in self._items:
+            if item.encoding or item.flight or (not self._push_to and self._reuse(item, own)):
+                continue
+            lease = self._lease(item.media)
+            flight = self._flight_for(item.media, lease.worker, batches)
+            index = len(flight.leases)
+            flight.leases.append(lease)
+            calls.setdefault(flight, []).append(item)
+            self._book(item, flight, index, is_own=True)
+            if not self._push_to:
+                own[item.key] = (flight, index)
+                self._shared.flights.offer(item.key, flight, index)
+        for flight, items in calls.items():
+            self._shared.flights.start(flight, self._prepare_call(flight.leases[0], items).send)
+
+    def _reuse(self, item: _Item, own: dict[ItemKey, tuple[Flight, int]]) -> bool:
+        if seat := own.get(item.key):
+            self._book(item, *seat, is_own=True)
+            return True
+        item.encoding = self._shared.replies.get(item.key)
+        if not item.encoding and item.may_join and (seat := self._shared.flights.find(item.key)):
+            self._book(item, *seat, is_own=False)
+        is_reused = bool(item.encoding or item.flight)
+        self.relies_on_others |= is_reused
+        return is_reused
+
+    def _lease(self, media: Media) -> Lease:
+        candidates = self._context.candidates(self._pool)
+        # A later part with only the client's uuid must find the encoder that saw the media.
+        return self._pool.lease(
+            candidates,
+            lambda: media.uuid,
+            encoding_cost(media) if len(self._pool.workers) > 1 else 1,
+            never_spill=media.client_uuid is not None,
+        )
+
+    def _flight_for(self, media: Media, worker: Worker, batches: dict[Worker, Flight]) -> Flight:
+        # Positions in a reply follow part order only within a modality, and a bare uuid may miss.
+        if media.modality != "image" or media.is_reference:
+            return Flight()
+        settings = self._context.fleet.config.encode
+        limit = settings.max_batch_images if settings else 0
+        if worker not in batches or len(batches[worker].leases) == limit:
+            batches[worker] = Flight()
+        return batches[worker]
+
+    def _book(self, item: _Item, flight: Flight, index: int, *, is_own: bool) -> None:
+        if flight not in self._bookings:
+            self._bookings[flight] = _Booking(is_own, self._context.retries)
+            flight.waiters.add(self._landed)
+        self._bookings[flight].seats.append((item, index))
+        item.flight = flight
+
+    def _prepare_call(self, lease: Lease, items: list[_Item]) -> EncoderCall:
+        if self._push_to:
+            has_track = loads_audio_track(self._context.request.encoder_fields)
+            for item in items:
+                count = 2 if has_track and item.media.modality == "video" else 1
+                item.transfer_ids = [os.urandom(16).hex() for _ in range(count)]
+        return EncoderCall(
+            self._context,
+            lease,
+            {item.media: item.key for item in items},
+            self._push_to,
+            [id_ for item in items for id_ in item.transfer_ids],
+        )
+
+    def _landed(self, flight: Flight, outcome: Outcome) -> None:
+        booking = self._bookings.pop(flight)
+        items = [item for item, _ in booking.seats]
+        if isinstance(outcome, list):
+            for item, index in booking.seats:
+                item.encoding, item.flight = outcome[index], None
+        else:
+            self._reset(items)
+            if booking.is_own:
+                self._failures.append((outcome, booking))
+            else:
+                # Another request's item or key may be to blame, so ask for ourselves.
+                for item in items:
+                    item.may_join = False
+                if isinstance(outcome, HopError) and outcome.cause is not Cause.REJECTED:
+                    self._context.failed.add(outcome.worker)
+        is_settled = not self._bookings or not isinstance(outcome, list)
+        if is_settled and self._wake is not None and not self._wake.done():
+            self._wake.set_result(None)

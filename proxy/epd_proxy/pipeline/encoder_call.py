@@ -1,0 +1,63 @@
+"""One call to an encoder. It holds no reference to its request, which may end before it does."""
+
+import os
+
+from epd_proxy.fleet.hop import Cause, worker_failed
+from epd_proxy.fleet.worker import Lease
+from epd_proxy.pipeline.context import Context
+from epd_proxy.pipeline.reuse import ItemKey
+from epd_proxy.wire.encoder import (
+    ENCODER_PATH,
+    Encoding,
+    UnreadableReplyError,
+    encoder_call,
+    read_reply,
+)
+from epd_proxy.wire.media import Media
+
+
+class EncoderCall:
+    def __init__(
+        self,
+        context: Context,
+        lease: Lease,
+        items: dict[Media, ItemKey],
+        push_to: str | None,
+        transfer_ids: list[str],
+    ) -> None:
+        first = next(iter(items))
+        # A URL that goes raw carries no uuid, so the encoder too must hash what it downloads.
+        goes_raw = context.fleet.config.metadata_format == "raw"
+        self._uuids = [
+            None if goes_raw and not media.has_stable_uuid else key.name
+            for media, key in items.items()
+        ]
+        self._cache_keys = [
+            key if media.has_stable_uuid and not push_to else None for media, key in items.items()
+        ]
+        self._body = encoder_call(
+            context.request.encoder_fields,
+            [media.chat_part(uuid) for media, uuid in zip(items, self._uuids, strict=True)],
+            context.request.partitions.get(first),
+            push_to,
+            transfer_ids,
+        )
+        child_id = f"{context.caller.request_id}:{first.index}:{os.urandom(3).hex()}"
+        self._headers = {**context.headers, "X-Request-Id": child_id}
+        self._hop = context.hop(lease)
+        self._worker = lease.worker
+        self._modality = first.modality
+        self._replies = context.shared.replies
+
+    async def send(self) -> list[Encoding]:
+        async with self._hop as hop:
+            response = await hop.send(ENCODER_PATH, self._headers, self._body)
+            try:
+                encodings = read_reply(await response.read(), self._modality, self._uuids)
+            except UnreadableReplyError as error:
+                what = f"sent an unusable reply ({error})"
+                raise worker_failed(self._worker, Cause.FAILED, what) from None
+        for key, encoding in zip(self._cache_keys, encodings, strict=True):
+            if key is not None:
+                self._replies.put(key, encoding, self._worker)
+        return encodings

@@ -1,0 +1,143 @@
+"""The request path: parse, encode, rewrite, prefill, decode, under one retry loop."""
+
+from typing import NamedTuple
+
+from epd_proxy.fleet.hop import Cause, HopError
+from epd_proxy.fleet.pool import NoWorkerError
+from epd_proxy.fleet.worker import Lease, Worker
+from epd_proxy.pipeline.context import Caller, Context
+from epd_proxy.pipeline.encode import Encodes
+from epd_proxy.pipeline.ladder import Ladder
+from epd_proxy.pipeline.recovery import Recovery, Repair
+from epd_proxy.pipeline.relay import Reply, Stream, until_first_token
+from epd_proxy.pipeline.route import Route
+from epd_proxy.pipeline.shared import Shared
+from epd_proxy.wire import sse
+from epd_proxy.wire.apis import Api
+from epd_proxy.wire.body import Json
+from epd_proxy.wire.consumer_body import ConsumerBody
+from epd_proxy.wire.encoder import Encoding
+from epd_proxy.wire.media import Media
+from epd_proxy.wire.prefill import read_handoff
+from epd_proxy.wire.request import Request
+from epd_proxy.wire.sanitise import scrub_reply
+
+
+async def serve(shared: Shared, api: Api, raw: bytes, caller: Caller) -> Reply:
+    """Returns at the first token, holding nothing of `raw`. Raises ProxyError."""
+    config = shared.config
+    request = Request(api, raw, config)
+    fleet = shared.fleets.for_model(request.model)
+    request.name_media(fleet.name, fleet.config.cache_epoch, caller.authorization or "")
+    passed_on = None if config.auth.api_keys else caller.authorization
+    headers = {**caller.headers, **fleet.authorization(passed_on)}
+    headers["X-Request-Id"] = caller.request_id
+    return await _Journey(Context(shared, config, fleet, request, caller, headers)).run()
+
+
+class _Prefilled(NamedTuple):
+    body: ConsumerBody
+    handoff: Json | None
+
+
+class _Journey:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        fleet, request = context.fleet, context.request
+        # Sequences that share one KV hand-off get wrong answers, so there decode does it all.
+        is_split = request.api.is_one_sequence(request.tree)
+        self._prefill_pool = fleet.prefill if is_split else None
+        self._encodes = None
+        if request.media and fleet.encode and (is_split or not fleet.prefill):
+            self._encodes = Encodes(context, fleet.encode)
+        self._route = Route(context)
+        self._ladder = Ladder(fleet.config.metadata_format)
+        self._recovery = Recovery(context, self._route, self._ladder, self._encodes)
+        self._prefilled: _Prefilled | None = None  # which no decoder has seen yet
+        self._prefiller: Worker | None = None
+        self._consumer: Worker | None = None  # which was given embeddings on this try
+
+    async def run(self) -> Reply:
+        try:
+            while True:
+                try:
+                    return await self._try_once()
+                except HopError as failure:
+                    if failure.cause is not Cause.UNREACHED:
+                        self._prefilled = None  # a hand-off is good for one use
+                    self._recovery.mend(failure, self._consumer, self._prefiller)
+        finally:
+            self._route.close()
+            if self._encodes:
+                self._encodes.discard()
+
+    async def _try_once(self) -> Reply:
+        route, prefill_pool = self._route, self._prefill_pool
+        decoder = route.lease(self._context.fleet.decode, follow_conversation=not prefill_pool)
+        if self._prefilled is None:
+            prefiller = prefill_pool and route.lease(prefill_pool, follow_conversation=True)
+            consumer = prefiller or decoder
+            encodings = await self._encode(consumer)
+            body = self._rewrite(encodings, consumer, decoder)
+            handoff = await self._prefill(prefiller, body) if prefiller else None
+            self._prefilled = _Prefilled(body, handoff) if prefiller else None
+        else:
+            body, handoff = self._prefilled
+        reply = await self._decode(decoder, body, handoff)
+        self._recovery.succeeded(self._consumer, decoder.worker, self._prefiller)
+        return reply
+
+    async def _encode(self, consumer: Lease) -> dict[Media, Encoding]:
+        self._consumer = None
+        if self._encodes is None or self._recovery.repair is Repair.RAW:
+            return {}
+        try:
+            encodings = await self._encodes.run(consumer.push_address)
+        except NoWorkerError:
+            settings = self._context.fleet.config.encode
+            if settings is None or settings.when_down != "raw":
+                raise
+            self._encodes.discard()
+            return {}
+        self._consumer = consumer.worker
+        return encodings
+
+    def _rewrite(
+        self, encodings: dict[Media, Encoding], consumer: Lease, decoder: Lease
+    ) -> ConsumerBody:
+        forms = self._ladder.choose(encodings, [consumer.worker, decoder.worker])
+        transfer_ids = self._encodes.transfer_ids() if self._encodes else {}
+        return ConsumerBody(self._context.request, encodings, forms, transfer_ids)
+
+    async def _prefill(self, lease: Lease, body: ConsumerBody) -> Json | None:
+        context = self._context
+        async with context.hop(lease) as hop:
+            response = await hop.send(context.request.api.path, context.headers, body.for_prefill())
+            handoff = read_handoff(await response.read())
+        self._accepted(lease.worker, body)
+        self._route.drop(lease.worker)
+        self._prefiller = lease.worker
+        return handoff
+
+    async def _decode(self, lease: Lease, body: ConsumerBody, handoff: Json | None) -> Reply:
+        context, api = self._context, self._context.request.api
+        async with context.hop(lease) as hop:
+            response = await hop.send(api.path, context.headers, body.for_decode(handoff))
+            content_type = response.header("Content-Type") or "application/json"
+            reply = Reply(response.status, content_type, b"")
+            if content_type.startswith("text/event-stream"):
+                context.caller.on_accepted()
+                framer, idle_seconds = sse.Framer(), context.config.timeouts.stream_idle
+                reply.body = await until_first_token(hop, response, framer, api, lease.worker)
+                reply.stream = Stream(response, framer, lease, api, idle_seconds)
+                self._route.hand_over(lease)
+                hop.keep()
+            else:
+                reply.body = scrub_reply(await response.read())
+        self._accepted(lease.worker, body)
+        return reply
+
+    def _accepted(self, worker: Worker, body: ConsumerBody) -> None:
+        self._ladder.accepted_by(worker)
+        if self._encodes and worker is self._consumer and body.has_handles:
+            self._encodes.pushes_claimed()

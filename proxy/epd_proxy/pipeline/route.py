@@ -1,0 +1,38 @@
+"""The prefill and decode workers of one request, chosen before any work is done."""
+
+from epd_proxy.fleet.pool import Pool
+from epd_proxy.fleet.worker import Lease, Worker
+from epd_proxy.pipeline.context import Context
+
+
+class Route:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._leases: dict[Pool, Lease] = {}
+        self._key: str | None = None
+
+    def lease(self, pool: Pool, *, follow_conversation: bool) -> Lease:
+        """The same worker on every try, until it is dropped."""
+        if pool not in self._leases:
+            key = self._conversation if follow_conversation else None
+            self._leases[pool] = pool.lease(self._context.candidates(pool), key)
+        return self._leases[pool]
+
+    def drop(self, worker: Worker) -> None:
+        if (lease := self._leases.pop(worker.pool, None)) is not None:
+            lease.release()
+
+    def hand_over(self, lease: Lease) -> None:
+        """Leave the release to the caller."""
+        del self._leases[lease.worker.pool]
+
+    def close(self) -> None:
+        for lease in self._leases.values():
+            lease.release()
+        self._leases.clear()
+
+    def _conversation(self) -> str:
+        if self._key is None:
+            session = self._context.caller.headers.get("X-Session-ID")
+            self._key = self._context.request.conversation_key(session)
+        return self._key

@@ -1,0 +1,79 @@
+"""What all requests of one process share."""
+
+import asyncio
+
+from epd_proxy.config import Config
+from epd_proxy.fleet.fleets import Fleets
+from epd_proxy.fleet.mooncake import PushCanceller
+from epd_proxy.fleet.probes import Prober
+from epd_proxy.fleet.transport import Transport
+from epd_proxy.pipeline.admission import Admission
+from epd_proxy.pipeline.budget import RetryBudget
+from epd_proxy.pipeline.flights import Flights
+from epd_proxy.pipeline.reuse import Renames, ReplyCache
+
+_DNS_SECONDS = 5
+
+
+class Shared:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.transport = Transport(config.timeouts)
+        self.fleets = Fleets()
+        self.admission = Admission(config)
+        self.flights = Flights()
+        self.replies = ReplyCache(config.cache)
+        self.renames = Renames()
+        self.pushes = PushCanceller()
+        self.budgets: dict[str, RetryBudget] = {}
+        self._prober = Prober(self.fleets, self.transport)
+        self._configuring = asyncio.Lock()
+        self._upkeep: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        await self.configure(self.config)
+        await self._prober.probe_due(self.config.probes)
+        self._upkeep = [asyncio.create_task(self._probe()), asyncio.create_task(self._follow_dns())]
+
+    async def configure(self, config: Config) -> None:
+        """Requests that are running keep the configuration that they began with."""
+        async with self._configuring:
+            await self.fleets.discovery.refresh(config)
+            self.config = config
+            self.fleets.configure(config)
+            self.admission.configure(config)
+            self.replies.configure(config.cache)
+            size = config.retries.budget
+            kept = {name: budget for name, budget in self.budgets.items() if budget.size == size}
+            self.budgets = {name: kept.get(name) or RetryBudget(size) for name in config.fleets}
+
+    def load(self) -> dict[str, int]:
+        """All zero when the process is idle."""
+        return {
+            "in_flight": self.admission.in_flight,
+            "queued": self.admission.queued,
+            "held_bytes": self.admission.held_bytes,
+            "encoder_calls": len(self.flights),
+            "worker_load": sum(worker.load for _, worker in self.fleets.workers()),
+            "push_cancellations": self.pushes.pending,
+        }
+
+    async def close(self) -> None:
+        for task in self._upkeep:
+            task.cancel()
+        await asyncio.gather(*self._upkeep, return_exceptions=True)
+        await self.flights.close()
+        await self.pushes.close()
+        await self.transport.close()
+
+    async def _probe(self) -> None:
+        while True:
+            await asyncio.sleep(Prober.tick_seconds(self.config.probes))
+            await self._prober.probe_due(self.config.probes)
+
+    async def _follow_dns(self) -> None:
+        while True:
+            await asyncio.sleep(self.config.probes.interval or _DNS_SECONDS)
+            async with self._configuring:
+                if await self.fleets.discovery.refresh(self.config):
+                    self.fleets.configure(self.config)

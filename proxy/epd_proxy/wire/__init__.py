@@ -1,0 +1,1 @@
+"""Bytes and values in and out. No sockets and no clock."""

@@ -1,0 +1,53 @@
+"""/v1/chat/completions"""
+
+from typing import Any
+
+from epd_proxy.errors import bad_request
+from epd_proxy.wire.apis.base import Api
+from epd_proxy.wire.body import Json
+from epd_proxy.wire.sanitise import Scan
+
+
+class Chat(Api):
+    path = "/v1/chat/completions"
+
+    def scan(self, scan: Scan) -> None:
+        scan_messages(scan, scan.body.tree.get("messages"), "messages")
+
+    def opening(self, tree: Json) -> Any:
+        return through_first_user_message(tree["messages"])
+
+    def is_preamble(self, event: Json) -> bool:
+        choices = event.get("choices")
+        return isinstance(choices, list) and all(map(_holds_only_a_role, choices))
+
+
+def scan_messages(scan: Scan, messages: object, where: str) -> None:
+    if not isinstance(messages, list):
+        raise bad_request(where, "expected a list of objects")
+    for index, message in enumerate(messages):
+        if not isinstance(message, dict):
+            raise bad_request(f"{where}[{index}]", "expected an object")
+        # Workers read a part here too, before the message's content.
+        for key in ("reasoning", "reasoning_content"):
+            if isinstance(message.get(key), dict):
+                scan.part(message, key, f"{where}[{index}].{key}")
+        content = message.get("content")
+        if isinstance(content, list):
+            scan.parts(content, f"{where}[{index}].content")
+        elif isinstance(content, dict):
+            raise bad_request(f"{where}[{index}].content", "expected a string or a list of parts")
+
+
+def through_first_user_message(messages: list[Any]) -> list[Any]:
+    for index, message in enumerate(messages):
+        if isinstance(message, dict) and message.get("role") == "user":
+            return messages[: index + 1]
+    return messages
+
+
+def _holds_only_a_role(choice: object) -> bool:
+    if not isinstance(choice, dict) or choice.get("finish_reason") or choice.get("token_ids"):
+        return False
+    delta = choice.get("delta")
+    return isinstance(delta, dict) and not any(v for key, v in delta.items() if key != "role")

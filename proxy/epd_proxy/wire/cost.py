@@ -1,0 +1,49 @@
+"""How much work a media item is for an encoder, estimated in pixels."""
+
+import io
+import re
+
+import imagesize
+import pybase64
+
+from epd_proxy.wire.body import Buffer
+from epd_proxy.wire.media import FRAMES_TYPE, Media
+
+_MIN_PIXELS = 256 * 256  # a call costs something however small its picture is
+_MAX_PIXELS = 4096 * 4096  # processors shrink what is larger, and a header can claim anything
+_UNSEEN_PIXELS = 1024 * 1024
+_PIXELS_PER_BYTE = 4  # typical of a photograph in JPEG
+_MAX_ITEM_PIXELS = 16 * _MAX_PIXELS
+# Only raster formats: the library would hand an SVG to an XML parser.
+_RASTER = re.compile(rb"\x89PNG|\xff\xd8|GIF8|RIFF|BM|II\*|MM\x00|....ftyp", flags=re.DOTALL)
+# A JPEG's size comes after its EXIF block and thumbnail.
+_HEADER_SIZES = (1024, 128 * 1024)
+_FRAME_END = re.compile(rb",")
+
+
+def encoding_cost(media: Media) -> int:
+    data = media.data
+    if data is None:
+        return _UNSEEN_PIXELS
+    pixels = 0
+    if media.modality == "image":
+        pixels = _pixels(data)
+    elif media.mime == FRAMES_TYPE:
+        comma = _FRAME_END.search(data)
+        first_frame = data[: comma.start()] if comma else data
+        pixels = _pixels(first_frame) * round(len(data) / (len(first_frame) + 1))
+    return min(max(pixels or len(data) * 3 // 4 * _PIXELS_PER_BYTE, _MIN_PIXELS), _MAX_ITEM_PIXELS)
+
+
+def _pixels(data: Buffer) -> int:
+    for size in _HEADER_SIZES:
+        try:
+            header = pybase64.b64decode(data[:size], validate=True)
+            if not _RASTER.match(header):
+                break
+            width, height = imagesize.get(io.BytesIO(header))
+        except Exception:  # a cut or corrupt header, which the encoder will judge
+            continue
+        if width > 0 and height > 0:
+            return min(width * height, _MAX_PIXELS)
+    return 0

@@ -1,0 +1,156 @@
+"""The call to an encoder, and what its reply says about each item."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from epd_proxy.errors import bad_request
+from epd_proxy.wire.body import Buffer, Json, dump, loads_object
+from epd_proxy.wire.media import Media
+from epd_proxy.wire.tensors import Array, to_array
+
+ENCODER_PATH = "/v1/chat/completions"
+OPTION_KEYS = ("mm_processor_kwargs", "media_io_kwargs")
+
+_PARTITION_KEY = "_epd_video_partition"
+_PER_VIDEO_KEYS = ("fps", "num_frames")
+_NOT_HANDLE_KEYS = frozenset({"modality", "item_indices", "metadata"})
+
+
+@dataclass(frozen=True, slots=True)
+class Feature:
+    """One embedding. An item has one, or two if it is a video with its audio track."""
+
+    identifier: str  # the engine's own hash; never to be used as a uuid
+    modality: str
+    position: int  # among the features of its item
+    metadata: dict[str, Array]  # empty when there is none that can be used
+    entry: Json  # what the consumer is given under the identifier
+
+    @property
+    def has_handle(self) -> bool:
+        return not _NOT_HANDLE_KEYS.issuperset(self.entry)
+
+
+@dataclass(frozen=True, slots=True)
+class Encoding:
+    uuid: str | None  # the one that the encoder saw
+    features: tuple[Feature, ...]
+
+    @property
+    def has_metadata(self) -> bool:
+        return bool(self.features) and all(feature.metadata for feature in self.features)
+
+
+class UnreadableReplyError(ValueError):
+    """An encoder answered 200 with something that cannot be trusted."""
+
+
+def loads_audio_track(fields: Json) -> bool:
+    options = fields.get("mm_processor_kwargs")
+    if not isinstance(options, dict):
+        return False
+    wanted = options.get("load_audio_from_video")
+    return bool(options.get("use_audio_in_video") if wanted is None else wanted)
+
+
+def video_partitions(fields: Json, videos: Sequence[Media | None]) -> dict[Media, list[int]]:
+    """Each video's place in the request, if the options hold one value per video."""
+    options = fields.get("mm_processor_kwargs")
+    if not isinstance(options, dict):
+        return {}
+    if _PARTITION_KEY in options:
+        raise bad_request(f"mm_processor_kwargs.{_PARTITION_KEY}", "this key is the proxy's own")
+    if not any(videos):
+        return {}
+    scoped, has_lists = options.get("videos_kwargs"), False
+    for key in _PER_VIDEO_KEYS:
+        scope = scoped if isinstance(scoped, dict) and key in scoped else options
+        if not isinstance(scope.get(key), list):
+            continue
+        has_lists = True
+        where = f"mm_processor_kwargs.{'' if scope is options else 'videos_kwargs.'}{key}"
+        if scope is options and loads_audio_track(fields):
+            raise bad_request(where, "with an audio track, this list belongs under videos_kwargs")
+        if len(scope[key]) < len(videos):
+            raise bad_request(where, f"needs {len(videos)} values, one per video")
+    return {video: [i, len(videos)] for i, video in enumerate(videos) if video and has_lists}
+
+
+def encoder_call(
+    fields: Json,
+    parts: list[Json],
+    partition: list[int] | None,
+    push_to: str | None,
+    transfer_ids: list[str],
+) -> list[Buffer]:
+    # One token at most, or a worker that can also generate would do so.
+    call = {**fields, "messages": [{"role": "user", "content": parts}], "max_tokens": 1}
+    call["stream"] = False
+    if partition:
+        call["mm_processor_kwargs"] = {**call["mm_processor_kwargs"], _PARTITION_KEY: partition}
+    if push_to:
+        items = [{"transfer_id": transfer_id} for transfer_id in transfer_ids]
+        call["ec_transfer_params"] = {"consumer_zmq": push_to, "ec_items": items}
+    return dump(call)
+
+
+def read_reply(reply: bytes, modality: str, uuids: Sequence[str | None]) -> list[Encoding]:
+    """One encoding per item sent. An item that no entry matches has no features, and goes raw."""
+    tree = loads_object(reply)
+    entries = tree.get("ec_transfer_params") or {}
+    if not tree or not isinstance(entries, dict):
+        raise UnreadableReplyError("not a chat completion")
+    entries = {key: entry for key, entry in entries.items() if isinstance(entry, dict)}
+    # A video is always sent alone, and its audio track may take a second position.
+    placed = _positions(entries, 2 if modality == "video" else len(uuids))
+    if modality == "video" and len(placed) == 2:
+        return [Encoding(uuids[0], _video_with_audio(entries, placed))]
+    encodings = []
+    for index, uuid in enumerate(uuids):
+        key = placed.get(index)
+        if key is None:  # older encoders give no positions
+            key = next((key for key in (uuid, f"uuid:{uuid}") if key in entries), None)
+        if key is None and len(uuids) == len(entries) == 1:
+            key = next(iter(entries))
+        features = () if key is None else (_feature(key, entries[key], modality, 0),)
+        encodings.append(Encoding(uuid, features))
+    return encodings
+
+
+def _positions(entries: dict[str, Json], count: int) -> dict[int, str]:
+    placed: dict[int, str] = {}
+    for key, entry in entries.items():
+        indices = entry.get("item_indices") or []
+        for index in indices if isinstance(indices, list) else [None]:
+            if type(index) is not int or not 0 <= index < count or index in placed:
+                raise UnreadableReplyError("invalid item_indices")
+            placed[index] = key
+    return placed
+
+
+def _video_with_audio(entries: dict[str, Json], placed: dict[int, str]) -> tuple[Feature, ...]:
+    if placed[0] == placed[1]:
+        # Without options both features get one identifier, so one's metadata hides the other's.
+        return (_feature(placed[0], {**entries[placed[0]], "metadata": {}}, "video", 0),)
+    features = [_feature(key, entries[key], "video", index) for index, key in placed.items()]
+    if sum(feature.modality == "audio" for feature in features) != 1:
+        raise UnreadableReplyError("two entries for a video, and not one of them audio")
+    return tuple(sorted(features, key=lambda feature: feature.modality == "audio"))
+
+
+def _feature(identifier: str, entry: Json, modality: str, position: int) -> Feature:
+    metadata = _numeric(entry.get("metadata"))
+    if not metadata:
+        entry = {**entry, "metadata": {}}
+    return Feature(identifier, str(entry.get("modality") or modality), position, metadata, entry)
+
+
+def _numeric(metadata: Any) -> dict[str, Array]:
+    """All of it or none: a consumer cannot size a placeholder from a part."""
+    arrays = {}
+    for name, value in metadata.items() if isinstance(metadata, dict) else ():
+        if (array := to_array(value)) is None:
+            return {}
+        arrays[name] = array
+    return arrays

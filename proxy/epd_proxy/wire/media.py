@@ -1,0 +1,86 @@
+"""One picture, video or sound of a request, whatever its spelling."""
+
+import re
+from typing import Literal
+
+from epd_proxy.errors import bad_request
+from epd_proxy.wire.body import Buffer, Json, Spliced
+
+Modality = Literal["image", "video", "audio"]
+
+FRAMES_TYPE = "video/jpeg"  # JPEG frames joined by commas, which selects another decoder
+
+_DATA_URL = re.compile(
+    rb"data:([\w.+/-]{0,127})(?:;[ -+\--~]{0,1024}?)??; ?base64,", flags=re.IGNORECASE
+)
+_BASE64 = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/=,"
+_LOADED_BY_WORKERS = re.compile(r"(https?|file):", flags=re.IGNORECASE)
+
+
+class Media:
+    """Takes the place of its part in the request's tree, and is rendered anew for each hop."""
+
+    def __init__(self, where: str, modality: Modality, key: str, part: Json) -> None:
+        self.where = where  # the part's path, for errors
+        self.modality = modality
+        self.key = key  # the key of a chat part that holds it, such as image_url
+        self.part = part  # what else the client's part held
+        self.holder: Json = {}  # what else stood beside the URL or data
+        self.mime = ""
+        self.data: Buffer | None = None  # base64
+        self.url: str | None = None  # for workers to load
+        self.client_uuid: str | None = None  # only when trusted
+        self.uuid = ""
+        self.index = 0  # among the request's media
+
+    @property
+    def is_reference(self) -> bool:
+        """Whether the client sent nothing but a uuid."""
+        return self.data is None and self.url is None
+
+    @property
+    def has_stable_uuid(self) -> bool:
+        """Whether the uuid stands for one content. A URL's content may change."""
+        return self.url is None or self.client_uuid is not None
+
+    def set_source(self, source: str | memoryview) -> None:
+        """Take a URL of any scheme: text, or a view that was lifted out of the body."""
+        if isinstance(source, str) and source[:5].lower() != "data:":
+            if not _LOADED_BY_WORKERS.match(source):
+                raise bad_request(self.where, "expected a data:, http:, https: or file: URL")
+            self.url = source
+            return
+        encoded = source.encode("ascii", "replace") if isinstance(source, str) else source
+        header = _DATA_URL.match(encoded)
+        if header is None:
+            raise bad_request(self.where, "expected a data URL like data:image/png;base64,...")
+        self.set_data(header[1].decode().lower(), encoded[header.end() :])
+
+    def set_data(self, mime: str, data: str | Buffer) -> None:
+        if not isinstance(data, memoryview):
+            # Not lifted, so it may hold line breaks, which workers refuse, or a quote.
+            data = data.encode("ascii", "replace") if isinstance(data, str) else data
+            if stray := data.translate(None, _BASE64):
+                if stray.strip():
+                    raise bad_request(self.where, "the data is not in standard base64")
+                data = b"".join(data.split())
+        if not data:
+            raise bad_request(self.where, "the data is empty")
+        self.mime, self.data, self.url = mime, data, None
+
+    def as_url(self) -> Spliced | str | None:
+        return self.url if self.data is None else Spliced(f"data:{self.mime};base64,", self.data)
+
+    def chat_part(self, uuid: str | None) -> Json:
+        """The raw part, in the one spelling that every vLLM frontend reads."""
+        holder: Json | None
+        if self.is_reference:
+            holder = None
+        elif self.key == "input_audio" and self.data is not None:
+            holder = {**self.holder, "data": Spliced("", self.data)}
+        else:
+            holder = {**self.holder, "url": self.as_url()}
+        part = {**self.part, "type": self.key, self.key: holder}
+        if uuid is not None:
+            part["uuid"] = uuid
+        return part

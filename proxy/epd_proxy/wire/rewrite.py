@@ -1,0 +1,78 @@
+"""What a consumer gets in place of each media item."""
+
+from collections.abc import Mapping
+from enum import IntEnum
+
+from epd_proxy.wire.body import Json
+from epd_proxy.wire.encoder import Encoding
+from epd_proxy.wire.media import Media, Modality
+from epd_proxy.wire.tensors import Array
+
+
+class Form(IntEnum):
+    """The rungs of the format ladder, from the top down."""
+
+    JSON = 0
+    BASE64 = 1
+    RAW = 2
+
+
+Forms = dict[Modality, Form]
+
+
+def possible_forms(encodings: Mapping[Media, Encoding], wanted: Forms) -> Forms:
+    """`wanted`, lowered to raw wherever workers would refuse metadata."""
+    forms = dict(wanted)
+    keys: dict[Modality, list[set[str]]] = {}
+    coupled = False
+    for media, encoding in encodings.items():
+        # Raw and embeds parts of one modality cannot mix, nor can embeds with different keys.
+        names = [set(feature.metadata) for feature in encoding.features]
+        if not encoding.has_metadata or keys.setdefault(media.modality, names) != names:
+            forms[media.modality] = Form.RAW
+        # Audio processors, and models that merge image and video, read across modalities.
+        coupled |= media.modality == "audio" or any(
+            feature.modality != media.modality for feature in encoding.features
+        )
+    if coupled and Form.RAW in forms.values():
+        return dict.fromkeys(forms, Form.RAW)
+    return forms
+
+
+def embeds_part(media: Media, encoding: Encoding, form: Form) -> Json:
+    kind = f"{media.modality}_embeds"
+    part = {**media.part, "type": kind}
+    part.pop(media.key, None)  # even a null one would make it a raw part again
+    for feature in encoding.features:
+        key = "audio_embeds" if feature.modality == "audio" else kind
+        part[key] = {name: _value(array, form) for name, array in feature.metadata.items()}
+    part["uuid"] = encoding.uuid
+    return part
+
+
+def _value(array: Array, form: Form) -> object:
+    # A flat array would lose a second dimension.
+    return array.values if form is Form.JSON and len(array.shape) == 1 else array.base64
+
+
+def raw_uuid(media: Media, encoding: Encoding) -> str | None:
+    """None for a URL: the consumer's download may differ from the encoder's."""
+    return encoding.uuid if media.has_stable_uuid else None
+
+
+def ec_transfer_params(
+    encodings: Mapping[Media, Encoding], transfer_ids: Mapping[Media, list[str]]
+) -> Json:
+    params: Json = {}
+    items = []
+    for media, encoding in encodings.items():
+        pushed = transfer_ids.get(media, [])
+        for feature in encoding.features:
+            params[feature.identifier] = feature.entry
+            item = {"mm_hash": feature.identifier}
+            if feature.position < len(pushed):
+                item["transfer_id"] = pushed[feature.position]
+            elif "transfer_id" in feature.entry:
+                item["transfer_id"] = feature.entry["transfer_id"]
+            items.append(item)
+    return {**params, "ec_items": items} if items else {}

@@ -1,0 +1,58 @@
+"""Server-sent events, cut at their boundaries and otherwise left as they are."""
+
+import re
+
+from epd_proxy.wire.sanitise import holds_transfer_params, scrub_reply
+
+COMMENT = b": keep-alive\n\n"
+MAX_HELD_BYTES = 2**20
+
+_BOUNDARIES = (b"\n\n", b"\n\r\n", b"\r\r")
+_BOUNDARY = re.compile(rb"(?:\r\n|\n|\r(?!\n)){2}")
+_DATA_LINE = re.compile(rb"(?:^|(?<=[\r\n]))data: ?([^\r\n]*)")
+
+
+class Framer:
+    """Lets whole events through, so that an error event can follow a stream that breaks.
+
+    An event of more than MAX_HELD_BYTES goes out in pieces, so its size has no limit.
+    """
+
+    def __init__(self) -> None:
+        self._held = bytearray()
+        self.mid_event = False  # whether part of an unfinished event has gone out
+
+    def feed(self, chunk: bytes) -> bytes:
+        held = self._held
+        if not held and chunk.endswith(b"\n\n"):
+            self.mid_event = False
+            return chunk
+        start = max(len(held) - 2, 0)
+        held += chunk
+        found = [(held.rfind(boundary, start), len(boundary)) for boundary in _BOUNDARIES]
+        end = max((at + size for at, size in found if at >= 0), default=0)
+        if end:
+            self.mid_event = False
+        if len(held) - end > MAX_HELD_BYTES:
+            # The last two bytes stay, in case they begin the boundary.
+            end, self.mid_event = len(held) - 2, True
+        ready = bytes(held[:end])
+        del held[:end]
+        return ready
+
+    def flush(self) -> bytes:
+        rest = bytes(self._held)
+        self._held.clear()
+        return rest
+
+
+def payloads(events: bytes) -> list[bytes]:
+    """The data of each event that has any."""
+    lines = (_DATA_LINE.findall(event) for event in _BOUNDARY.split(events))
+    return [b"\n".join(data) for data in lines if data]
+
+
+def scrub_events(events: bytes) -> bytes:
+    if not holds_transfer_params(events):
+        return events
+    return _DATA_LINE.sub(lambda line: line[0].replace(line[1], scrub_reply(line[1])), events)
