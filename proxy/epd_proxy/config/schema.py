@@ -33,6 +33,8 @@ def _worker_url(text: str) -> str:
         raise ValueError("expected one URL, like http://host:8000")
     if url.user or url.password or url.query_string or url.fragment:
         raise ValueError("a worker's URL takes no user, query or fragment; use api_key for a key")
+    if text.startswith(f"{DNS_PREFIX}https"):
+        raise ValueError("dns+ reaches workers by address, which TLS cannot verify; use dns+http")
     if url.path.endswith("/v1"):
         raise ValueError("leave /v1 out of a worker's URL")
     return text

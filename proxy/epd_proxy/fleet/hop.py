@@ -74,7 +74,7 @@ class Hop:
         response = self._response = await self._transport.send(url, headers, pieces)
         if not 200 <= response.status < 300:
             error = self.refusal(response.status, loads_object(await response.read()))
-            error.retry_after = response.header("Retry-After") or error.retry_after
+            error.retry_after = response.header(b"retry-after") or error.retry_after
             raise error
         return response
 
@@ -87,7 +87,7 @@ class Hop:
             return error
         if not (400 <= status < 500 or status == 501):
             return worker_failed(worker, Cause.FAILED, f"failed with status {status}")
-        address = worker.endpoint("").host_port_subcomponent
+        address = worker.endpoint("").address
         told = read_error(reply, (worker.url, address, self._key))
         message = told.message or f"The {worker.pool.stage} worker answered {status}"
         error = HopError(worker, Cause.REJECTED, status, message)

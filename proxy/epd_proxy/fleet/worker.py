@@ -3,11 +3,10 @@
 import asyncio
 from typing import TYPE_CHECKING
 
-from yarl import URL
-
 from epd_proxy.config.schema import WorkerConfig
 from epd_proxy.fleet.forms import FormMemory
 from epd_proxy.fleet.health import Health
+from epd_proxy.fleet.transport import Endpoint
 
 if TYPE_CHECKING:
     from epd_proxy.fleet.pool import Pool
@@ -26,13 +25,13 @@ class Worker:
         self.incarnation = 0
         self.peer_address: object = None
         self.deadlines: set[asyncio.Timeout] = set()  # of the calls that wait on it
-        self._endpoints: dict[str, URL] = {}
+        self._endpoints: dict[str, Endpoint] = {}
 
-    def endpoint(self, path: str) -> URL:
+    def endpoint(self, path: str) -> Endpoint:
         """`path` is one of our own routes, never a client's text, which bounds the table."""
-        if (url := self._endpoints.get(path)) is None:
-            url = self._endpoints[path] = URL(self.url + path)
-        return url
+        if path not in self._endpoints:
+            self._endpoints[path] = Endpoint(self.url + path)
+        return self._endpoints[path]
 
     def assume_restarted(self) -> None:
         self.incarnation += 1

@@ -5,7 +5,7 @@ import contextlib
 import os
 import re
 
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 
 from epd_proxy.front.auth import authenticate
 from epd_proxy.front.replies import as_proxy_error, error_reply
@@ -49,6 +49,27 @@ async def handle_inference(
             ticket.release()
 
 
+class _Socket:
+    """Writes a prepared stream without aiohttp's coroutines, so that a token wakes no task."""
+
+    def __init__(self, request: web.BaseRequest) -> None:
+        self._transport = request.transport
+        self._protocol = request.protocol
+        self._writer = request.writer
+        self._is_chunked = request.version >= HttpVersion11
+
+    def write(self, data: bytes) -> bool:
+        if self._transport is None or self._transport.is_closing():
+            return False
+        self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
+        return not self._protocol.writing_paused
+
+    async def drain(self) -> None:
+        if self._transport is None or self._transport.is_closing():
+            raise ConnectionResetError
+        await self._writer.drain()
+
+
 class _Client:
     """The status line waits for the first token, unless a stream is very slow to begin."""
 
@@ -79,7 +100,7 @@ class _Client:
             return web.Response(body=reply.body, status=reply.status, headers=headers)
         with contextlib.closing(reply.stream):
             stream = await self._open_stream(reply.content_type)
-            await self._end(stream, await reply.stream.relay(reply.body, stream.write))
+            await self._end(stream, await reply.stream.relay(reply.body, _Socket(self._request)))
         return stream
 
     async def fail(self, error: Exception) -> web.StreamResponse:

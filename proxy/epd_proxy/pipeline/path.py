@@ -123,7 +123,7 @@ class _Journey:
         context, api = self._context, self._context.request.api
         async with context.hop(lease) as hop:
             response = await hop.send(api.path, context.headers, body.for_decode(handoff))
-            content_type = response.header("Content-Type") or "application/json"
+            content_type = response.header(b"content-type") or "application/json"
             reply = Reply(response.status, content_type, b"")
             if content_type.startswith("text/event-stream"):
                 context.caller.on_accepted()

@@ -1,21 +1,26 @@
 """A decoder's reply: held until its first token, and from then on passed along as it comes."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.health import Strike
 from epd_proxy.fleet.hop import Cause, Hop, connection_failed, worker_failed
-from epd_proxy.fleet.transport import Response, TransportError
+from epd_proxy.fleet.transport import Response, SilenceError, TransportError
 from epd_proxy.fleet.worker import Lease, Worker
 from epd_proxy.wire import sse
 from epd_proxy.wire.apis import Api
 from epd_proxy.wire.body import loads_object
 from epd_proxy.wire.worker_errors import event_status
 
-# The idle deadline is moved only this often, as a share of its length, not at every chunk.
-_IDLE_PRECISION = 0.05
+
+class Sink(Protocol):
+    def write(self, data: bytes) -> bool:
+        """Take `data` at once, and say whether there is room for more."""
+
+    async def drain(self) -> None:
+        """Wait for room."""
 
 
 class Stream:
@@ -30,35 +35,28 @@ class Stream:
         self._api = api
         self._idle_seconds = idle_seconds
 
-    async def relay(self, first: bytes, write: Callable[[bytes], Awaitable[None]]) -> bytes:
+    async def relay(self, first: bytes, sink: Sink) -> bytes:
         """Write the stream, and return its last bytes: an error event if it broke.
 
         Raises TimeoutError if it is the client that stalls.
         """
-        worker, clock = self._lease.worker, asyncio.get_running_loop().time
-        margin = self._idle_seconds * _IDLE_PRECISION
-        events, is_writing, renew_at = first, False, 0.0
+        worker, framer = self._lease.worker, self._framer
+
+        def deliver(chunk: bytes) -> bool:
+            events = framer.feed(chunk)
+            return not events or sink.write(sse.scrub_events(events))
+
+        sink.write(sse.scrub_events(first))
         try:
-            async with asyncio.timeout(None) as idle:
-                while True:
-                    if (now := clock()) >= renew_at:
-                        renew_at = now + margin
-                        idle.reschedule(renew_at + self._idle_seconds)
-                    if events:
-                        is_writing = True
-                        await write(sse.scrub_events(events))
-                        events, is_writing = b"", False
-                    elif chunk := await self._response.chunk():
-                        events = self._framer.feed(chunk)
-                    else:
-                        return sse.scrub_events(self._framer.flush())
+            while not await self._response.forward(deliver, self._idle_seconds):
+                async with asyncio.timeout(self._idle_seconds):
+                    await sink.drain()
         except TransportError as error:
             return self._ending(connection_failed(worker, error))
-        except TimeoutError:
-            if is_writing:
-                raise
+        except SilenceError:
             worker.pool.strike(worker, Strike.TIMEOUT)
             return self._ending(worker_failed(worker, Cause.TIMEOUT, "fell silent", 504))
+        return sse.scrub_events(framer.flush())
 
     def close(self) -> None:
         self._response.close()

@@ -64,7 +64,7 @@ class Shared:
         await asyncio.gather(*self._upkeep, return_exceptions=True)
         await self.flights.close()
         await self.pushes.close()
-        await self.transport.close()
+        self.transport.close()
 
     async def _probe(self) -> None:
         while True:

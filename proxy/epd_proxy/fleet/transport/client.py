@@ -1,0 +1,139 @@
+"""Sends a request on an idle connection or a new one."""
+
+import asyncio
+import functools
+import ssl
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from yarl import URL
+
+from epd_proxy.config.schema import Timeouts
+from epd_proxy.fleet.transport.connection import Connection
+from epd_proxy.fleet.transport.response import Response, TransportError
+from epd_proxy.wire.body import Buffer
+
+# A connection that the worker had already closed fails within one round trip.
+_STALE_WITHIN_SECONDS = 1
+
+
+class _Origin(NamedTuple):
+    host: str
+    port: int
+    is_tls: bool
+
+
+class Endpoint:
+    def __init__(self, url: str) -> None:
+        parsed = URL(url)
+        self.origin = _Origin(parsed.raw_host or "", parsed.port or 0, parsed.scheme == "https")
+        self.address = parsed.host_port_subcomponent or ""
+        self.head = f" {parsed.raw_path} HTTP/1.1\r\nHost: {self.address}\r\n"
+
+
+class Transport:
+    def __init__(self, timeouts: Timeouts) -> None:
+        self._connect_seconds = timeouts.connect
+        self._keep_seconds = timeouts.worker_keep_alive
+        self._loop = asyncio.get_running_loop()
+        self._idle: dict[_Origin, deque[Connection]] = {}
+        self._sweep: asyncio.TimerHandle | None = None
+
+    async def send(
+        self,
+        endpoint: Endpoint,
+        headers: Mapping[str, str],
+        pieces: Sequence[Buffer] | None,
+        *,
+        fresh: bool = False,
+    ) -> Response:
+        """POST the pieces, or GET if there are none. `fresh` takes a connection of its own."""
+        size = sum(map(len, pieces or ()))
+        message = [_head(endpoint, headers, None if pieces is None else size), *(pieces or ())]
+        used = None if fresh else self._take_idle(endpoint.origin)
+        if used is not None:
+            try:
+                return await _exchange(used, message, size)
+            except TransportError:
+                waited = self._loop.time() - used.last_write_at
+                if used.has_answered or waited > _STALE_WITHIN_SECONDS:
+                    raise
+        try:
+            async with asyncio.timeout(self._connect_seconds):
+                connection = await self._connect(endpoint.origin, keep=not fresh)
+        except (OSError, UnicodeError) as error:
+            # If the worker died under the first try, it may have used what that try carried.
+            raise TransportError(type(error).__name__, delivered=used is not None) from None
+        return await _exchange(connection, message, size)
+
+    def close(self) -> None:
+        self._keep_seconds = 0
+        if self._sweep is not None:
+            self._sweep.cancel()
+        self._close_expired()
+
+    @functools.cached_property
+    def _tls(self) -> ssl.SSLContext:
+        return ssl.create_default_context()
+
+    async def _connect(self, origin: _Origin, *, keep: bool) -> Connection:
+        on_idle = functools.partial(self._keep, origin if keep else None)
+        _, connection = await self._loop.create_connection(
+            lambda: Connection(on_idle),
+            origin.host,
+            origin.port,
+            ssl=self._tls if origin.is_tls else None,
+        )
+        return connection
+
+    def _take_idle(self, origin: _Origin) -> Connection | None:
+        idle, oldest = self._idle.get(origin), self._loop.time() - self._keep_seconds
+        # The newest first, so that the others expire when there are more than enough.
+        while idle and idle[-1].idle_since > oldest:
+            if (connection := idle.pop()).is_open:
+                return connection
+        return None
+
+    def _keep(self, origin: _Origin | None, connection: Connection) -> None:
+        if origin is None or not self._keep_seconds:
+            connection.abort("not kept")
+            return
+        connection.idle_since = self._loop.time()
+        if origin not in self._idle:
+            self._idle[origin] = deque()
+        self._idle[origin].append(connection)
+        if self._sweep is None:
+            self._sweep = self._loop.call_later(self._keep_seconds, self._close_expired)
+
+    def _close_expired(self) -> None:
+        oldest = self._loop.time() - self._keep_seconds
+        for idle in self._idle.values():
+            while idle and idle[0].idle_since <= oldest:
+                idle.popleft().abort("idle")
+        self._idle = {origin: idle for origin, idle in self._idle.items() if idle}
+        self._sweep = None
+        if self._idle:
+            self._sweep = self._loop.call_later(self._keep_seconds, self._close_expired)
+
+
+async def _exchange(connection: Connection, message: list[Buffer], size: int) -> Response:
+    response = connection.exchange(message, size)
+    try:
+        await response.until_head()
+    except BaseException:
+        response.close()
+        raise
+    return response
+
+
+def _head(endpoint: Endpoint, headers: Mapping[str, str], size: int | None) -> bytes:
+    lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+    if lines.count("\n") != len(headers) or lines.count("\r") != len(headers):
+        raise ValueError("a header holds a line break")
+    if size is None:
+        head = f"GET{endpoint.head}{lines}\r\n"
+    else:
+        kind = "" if "Content-Type" in headers else "Content-Type: application/json\r\n"
+        head = f"POST{endpoint.head}{lines}{kind}Content-Length: {size}\r\n\r\n"
+    return head.encode("utf-8", "surrogateescape")
