@@ -23,7 +23,7 @@ class Worker:
         self.rank_loads: dict[int, int] = {}
         # Goes up when the process may have been replaced, which voids the handles it gave out.
         self.incarnation = 0
-        self.peer_address: object = None
+        self.peer_port: object = None
         self.deadlines: set[asyncio.Timeout] = set()  # of the calls that wait on it
         self._endpoints: dict[str, Endpoint] = {}
 

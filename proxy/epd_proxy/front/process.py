@@ -13,3 +13,4 @@ def prepare_process() -> None:
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     gc.freeze()  # so that collections skip all that importing made
+    gc.set_threshold(20_000)  # requests leave few cycles, and the default collects every few

@@ -104,7 +104,12 @@ class Server:
         try:
             response = await self._routes.dispatch(request)
             status = response.status
-            if self._routes.is_draining:
+            # After a body that was not read, nothing tells where the next request would begin.
+            if (
+                self._routes.is_draining
+                or not request.content.is_eof()
+                or request.content.exception()
+            ):
                 response.force_close()
             return response
         finally:

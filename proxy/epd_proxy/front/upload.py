@@ -1,6 +1,7 @@
 """Reads a request's body, within its size and time limits."""
 
 import asyncio
+import io
 from collections.abc import Callable
 
 from aiohttp import web
@@ -17,37 +18,54 @@ def announced_size(request: web.BaseRequest, max_bytes: int) -> int:
     if request.headers.get("Content-Encoding", "").lower() not in _ENCODINGS:
         raise ProxyError(415, "Content-Encoding: expected gzip, deflate or none")
     size = request.content_length or 0
-    if size > max_bytes:
-        raise _too_large(max_bytes)
+    _check_size(size, max_bytes)
     return size
 
 
 async def read_body(
     request: web.BaseRequest, config: Config, max_bytes: int, on_growth: Callable[[int], None]
 ) -> bytes:
-    content, chunks, size = request.content, [], 0
-    timeouts, clock = config.timeouts, asyncio.get_running_loop().time
-    give_up_at = clock() + timeouts.upload
+    content = request.content
+    try:
+        if content.is_eof() and "Content-Encoding" not in request.headers:  # all here already
+            body = content.read_nowait()
+            _check_size(len(body), max_bytes)
+            on_growth(len(body))
+            return body
+        return await _receive(request, config, max_bytes, on_growth)
+    except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
+        raise ProxyError(400, "The request body is cut short or wrongly encoded") from None
+
+
+async def _receive(
+    request: web.BaseRequest, config: Config, max_bytes: int, on_growth: Callable[[int], None]
+) -> bytes:
+    content = request.content
     if request.headers.get("Expect", "").lower() == "100-continue":
         # Only now, so that a request that is refused need not send its body.
         await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         request.writer.output_size = 0
+    # Filled in place and handed over as it is, so that the body never exists twice.
+    buffer = io.BytesIO(bytes(request.content_length or 0))
+    timeouts, clock = config.timeouts, asyncio.get_running_loop().time
+    give_up_at, renew_at = clock() + timeouts.upload, 0.0
     try:
-        while not content.at_eof():
-            if not (chunk := content.read_nowait()):
-                async with asyncio.timeout_at(min(give_up_at, clock() + timeouts.upload_idle)):
-                    chunk = await content.readany()
-            if (size := size + len(chunk)) > max_bytes:
-                raise _too_large(max_bytes)
-            on_growth(size)
-            chunks.append(chunk)
+        async with asyncio.timeout(None) as deadline:
+            while not content.at_eof():
+                if (now := clock()) >= renew_at:  # not at every chunk, as timers are dear
+                    renew_at = now + timeouts.upload_idle / 20
+                    deadline.reschedule(min(give_up_at, renew_at + timeouts.upload_idle))
+                chunk, _ = await content.readchunk()
+                _check_size(size := buffer.tell() + len(chunk), max_bytes)
+                on_growth(size)
+                buffer.write(chunk)
     except TimeoutError:
-        setting = "upload" if clock() >= give_up_at - 0.01 else "upload_idle"
+        setting = "upload" if deadline.when() == give_up_at else "upload_idle"
         raise ProxyError(408, f"The request body came too slowly (timeouts.{setting})") from None
-    except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
-        raise ProxyError(400, "The request body is cut short or wrongly encoded") from None
-    return b"".join(chunks)
+    buffer.truncate()
+    return buffer.getvalue()
 
 
-def _too_large(max_bytes: int) -> ProxyError:
-    return ProxyError(413, f"The request body is over {max_bytes} bytes (limits.max_body_bytes)")
+def _check_size(size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise ProxyError(413, f"The request body is over {max_bytes} bytes (limits.max_body_bytes)")

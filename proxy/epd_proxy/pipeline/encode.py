@@ -4,6 +4,8 @@ import asyncio
 import os
 from dataclasses import dataclass, field
 
+import msgspec
+
 from epd_proxy.fleet.hop import Cause, HopError
 from epd_proxy.fleet.pool import Pool
 from epd_proxy.fleet.worker import Lease, Worker
@@ -52,7 +54,7 @@ class Encodes:
                 ItemKey(
                     shared.renames.current(media.uuid),
                     options,
-                    tuple(request.partitions.get(media, ())),
+                    request.partitions.get(media),
                 ),
             )
             for media in request.media
@@ -86,7 +88,7 @@ class Encodes:
         return {item.media: item.transfer_ids for item in self._items} if self._push_to else {}
 
     def pushes_claimed(self) -> None:
-        for item in self._items:
+        for item in self._items if self._push_to else ():
             used = {feature.position for feature in item.encoding.features} if item.encoding else ()
             item.transfer_ids = [id_ for i, id_ in enumerate(item.transfer_ids) if i not in used]
 
@@ -96,7 +98,7 @@ class Encodes:
             self._shared.replies.drop(item.key)
             if not item.media.is_reference:
                 name = self._shared.renames.propose(item.media.uuid, item.key.name)
-                item.key = item.key._replace(name=name)
+                item.key = msgspec.structs.replace(item.key, name=name)
         self.discard()
 
     def keep_names(self) -> None:

@@ -3,7 +3,9 @@
 import os
 import time
 from collections import OrderedDict
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
+
+import msgspec
 
 from epd_proxy.config.schema import Cache
 from epd_proxy.fleet.worker import Worker
@@ -16,13 +18,13 @@ _MAX_RENAMED = 50_000
 _SHARED_REPAIR_SECONDS = 5
 
 
-class ItemKey(NamedTuple):
+class ItemKey(msgspec.Struct, frozen=True, gc=False, cache_hash=True):
     name: str  # covers the fleet, model, modality and content
     options: str
-    partition: tuple[int, ...]
+    partition: tuple[int, int] | None
 
 
-class _Entry(NamedTuple):
+class _Entry(msgspec.Struct, gc=False):
     encoding: Encoding
     expires: float
     peer: Worker | None  # the encoder that holds the embedding, unless a store does
@@ -42,7 +44,8 @@ class _Lru(Generic[K, V]):
     def put(self, key: K, value: V) -> None:
         self._values[key] = value
         self._values.move_to_end(key)
-        self.resize(self._size)
+        if len(self._values) > self._size:
+            self._values.popitem(last=False)
 
     def drop(self, key: K) -> None:
         self._values.pop(key, None)
@@ -74,27 +77,27 @@ class ReplyCache:
 
     def put(self, key: ItemKey, encoding: Encoding, encoder: Worker) -> None:
         """The reply shows the connector: no handle means shared storage."""
-        handles = [feature.entry for feature in encoding.features if feature.has_handle]
-        if not encoding.features or any("transfer_id" in handle for handle in handles):
-            return
-        if handles:
-            _notice_restart(encoder, (handles[0].get("peer_host"), handles[0].get("peer_port")))
-            if not encoding.has_metadata:  # which there means that the entry was evicted
-                return
-        seconds = self._config.peer_ttl if handles else self._config.ttl
-        peer = encoder if handles else None
-        entry = _Entry(encoding, time.monotonic() + seconds, peer, encoder.incarnation)
-        self._entries.put(key, entry)
+        seconds, peer = self._config.ttl, None
+        for feature in encoding.features:
+            if feature.has_handle:
+                # Without metadata the peer has evicted it; with a transfer id it was a push.
+                if not feature.metadata or "transfer_id" in feature.entry:
+                    return
+                seconds, peer = self._config.peer_ttl, encoder
+                _notice_restart(encoder, feature.entry.get("peer_port"))
+        if encoding.features:
+            entry = _Entry(encoding, time.monotonic() + seconds, peer, encoder.incarnation)
+            self._entries.put(key, entry)
 
     def drop(self, key: ItemKey) -> None:
         self._entries.drop(key)
 
 
-def _notice_restart(encoder: Worker, peer_address: object) -> None:
+def _notice_restart(encoder: Worker, peer_port: object) -> None:
     # An encoder picks a new side-channel port at each start; replicas have one each.
-    if encoder.peer_address not in (None, peer_address) and encoder.config.dp_size == 1:
+    if encoder.peer_port not in (None, peer_port) and encoder.config.dp_size == 1:
         encoder.assume_restarted()
-    encoder.peer_address = peer_address
+    encoder.peer_port = peer_port
 
 
 class Renames:

@@ -1,8 +1,9 @@
 """The call to an encoder, and what its reply says about each item."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
+
+import msgspec
 
 from epd_proxy.errors import bad_request
 from epd_proxy.wire.body import Buffer, Json, dump, loads_object
@@ -17,8 +18,7 @@ _PER_VIDEO_KEYS = ("fps", "num_frames")
 _NOT_HANDLE_KEYS = frozenset({"modality", "item_indices", "metadata"})
 
 
-@dataclass(frozen=True, slots=True)
-class Feature:
+class Feature(msgspec.Struct, frozen=True, gc=False):
     """One embedding. An item has one, or two if it is a video with its audio track."""
 
     identifier: str  # the engine's own hash; never to be used as a uuid
@@ -26,20 +26,12 @@ class Feature:
     position: int  # among the features of its item
     metadata: dict[str, Array]  # empty when there is none that can be used
     entry: Json  # what the consumer is given under the identifier
-
-    @property
-    def has_handle(self) -> bool:
-        return not _NOT_HANDLE_KEYS.issuperset(self.entry)
+    has_handle: bool
 
 
-@dataclass(frozen=True, slots=True)
-class Encoding:
+class Encoding(msgspec.Struct, frozen=True, gc=False):
     uuid: str | None  # the one that the encoder saw
     features: tuple[Feature, ...]
-
-    @property
-    def has_metadata(self) -> bool:
-        return bool(self.features) and all(feature.metadata for feature in self.features)
 
 
 class UnreadableReplyError(ValueError):
@@ -54,7 +46,7 @@ def loads_audio_track(fields: Json) -> bool:
     return bool(options.get("use_audio_in_video") if wanted is None else wanted)
 
 
-def video_partitions(fields: Json, videos: Sequence[Media | None]) -> dict[Media, list[int]]:
+def video_partitions(fields: Json, videos: Sequence[Media | None]) -> dict[Media, tuple[int, int]]:
     """Each video's place in the request, if the options hold one value per video."""
     options = fields.get("mm_processor_kwargs")
     if not isinstance(options, dict):
@@ -74,13 +66,13 @@ def video_partitions(fields: Json, videos: Sequence[Media | None]) -> dict[Media
             raise bad_request(where, "with an audio track, this list belongs under videos_kwargs")
         if len(scope[key]) < len(videos):
             raise bad_request(where, f"needs {len(videos)} values, one per video")
-    return {video: [i, len(videos)] for i, video in enumerate(videos) if video and has_lists}
+    return {video: (i, len(videos)) for i, video in enumerate(videos) if video and has_lists}
 
 
 def encoder_call(
     fields: Json,
     parts: list[Json],
-    partition: list[int] | None,
+    partition: tuple[int, int] | None,
     push_to: str | None,
     transfer_ids: list[str],
 ) -> list[Buffer]:
@@ -143,7 +135,9 @@ def _feature(identifier: str, entry: Json, modality: str, position: int) -> Feat
     metadata = _numeric(entry.get("metadata"))
     if not metadata:
         entry = {**entry, "metadata": {}}
-    return Feature(identifier, str(entry.get("modality") or modality), position, metadata, entry)
+    modality = str(entry.get("modality") or modality)
+    has_handle = not _NOT_HANDLE_KEYS.issuperset(entry)
+    return Feature(identifier, modality, position, metadata, entry, has_handle)
 
 
 def _numeric(metadata: Any) -> dict[str, Array]:

@@ -1,5 +1,7 @@
 """Names for media. Workers never check a uuid against its content, so the proxy does the naming."""
 
+import functools
+
 from blake3 import blake3
 
 from epd_proxy.wire.body import Buffer
@@ -8,12 +10,17 @@ from epd_proxy.wire.media import FRAMES_TYPE, Media
 
 def digest(*fields: str | Buffer) -> str:
     """BLAKE3 over length-prefixed fields, so that no two lists of fields share their input."""
-    hasher = blake3()
-    for field in fields:
-        data = field.encode("utf-8", "surrogatepass") if isinstance(field, str) else field
-        hasher.update(len(data).to_bytes(8, "little"))
-        hasher.update(data)
-    return hasher.hexdigest()
+    return blake3(_framed(*fields)).hexdigest()
+
+
+def _framed(*fields: str | Buffer) -> bytes:
+    encoded = [f.encode("utf-8", "surrogatepass") if isinstance(f, str) else f for f in fields]
+    return b"".join([len(data).to_bytes(8) + data for data in encoded])
+
+
+@functools.lru_cache(maxsize=1024)
+def _content_prefix(scope: str, modality: str, is_frames: bool) -> bytes:
+    return _framed(scope, modality, "frames" if is_frames else "file")
 
 
 def media_uuid(media: Media, scope: str, client_key: str, nonce: str) -> str:
@@ -23,7 +30,9 @@ def media_uuid(media: Media, scope: str, client_key: str, nonce: str) -> str:
     if media.data is None:
         return digest(scope, media.modality, "url", nonce, media.url or "")
     is_frames = media.modality == "video" and media.mime == FRAMES_TYPE
-    return digest(scope, media.modality, "frames" if is_frames else "file", media.data)
+    # As `digest` would, but the payload is hashed where it lies.
+    hasher = blake3(_content_prefix(scope, media.modality, is_frames) + len(media.data).to_bytes(8))
+    return hasher.update(media.data).hexdigest()
 
 
 def embeds_uuid(client_uuid: str, scope: str, client_key: str) -> str:

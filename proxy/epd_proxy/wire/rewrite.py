@@ -23,17 +23,20 @@ Forms = dict[Modality, Form]
 def possible_forms(encodings: Mapping[Media, Encoding], wanted: Forms) -> Forms:
     """`wanted`, lowered to raw wherever workers would refuse metadata."""
     forms = dict(wanted)
-    keys: dict[Modality, list[set[str]]] = {}
-    coupled = False
+    names: dict[tuple[Modality, str], object] = {}
+    coupled = "audio" in forms
     for media, encoding in encodings.items():
-        # Raw and embeds parts of one modality cannot mix, nor can embeds with different keys.
-        names = [set(feature.metadata) for feature in encoding.features]
-        if not encoding.has_metadata or keys.setdefault(media.modality, names) != names:
-            forms[media.modality] = Form.RAW
-        # Audio processors, and models that merge image and video, read across modalities.
-        coupled |= media.modality == "audio" or any(
-            feature.modality != media.modality for feature in encoding.features
-        )
+        modality = media.modality
+        if not encoding.features:
+            forms[modality] = Form.RAW
+        for feature in encoding.features:
+            # Raw and embeds parts of one modality cannot mix, nor can embeds with different keys.
+            keys = feature.metadata.keys()
+            if not keys or names.setdefault((modality, feature.modality), keys) != keys:
+                forms[modality] = Form.RAW
+            if feature.modality != modality:
+                coupled = True
+    # Audio processors, and models that merge image and video, read across modalities.
     if coupled and Form.RAW in forms.values():
         return dict.fromkeys(forms, Form.RAW)
     return forms
@@ -52,7 +55,7 @@ def embeds_part(media: Media, encoding: Encoding, form: Form) -> Json:
 
 def _value(array: Array, form: Form) -> object:
     # A flat array would lose a second dimension.
-    return array.values if form is Form.JSON and len(array.shape) == 1 else array.base64
+    return array.values if form is Form.JSON and len(array.shape) == 1 else array.base64()
 
 
 def raw_uuid(media: Media, encoding: Encoding) -> str | None:

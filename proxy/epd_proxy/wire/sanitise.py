@@ -21,7 +21,6 @@ _MEDIA_KEYS: dict[str, Modality] = {
 }
 _MEDIA_TYPES = {key: key for key in _MEDIA_KEYS} | {"input_image": "image_url"}
 _EMBEDS_KEYS = ("image_pil", "image_embeds", "audio_embeds", "video_embeds")
-_PLAIN_TEXT_KEYS = frozenset({"type", "text"})
 _TRANSFER_KEYS = ("ec_transfer_params", "kv_transfer_params")
 _INTERNAL_KEYS = frozenset(
     {
@@ -56,14 +55,18 @@ class Scan:
 
     def parts(self, parts: list[Any], where: str) -> None:
         for index, part in enumerate(parts):
-            if isinstance(part, dict) and not _PLAIN_TEXT_KEYS.issuperset(part):
+            if isinstance(part, dict) and (
+                part.get("type") != "text" or len(part) > 2 or "text" not in part
+            ):
                 self.part(parts, index, f"{where}[{index}]")
 
     def part(self, parent: Any, slot: str | int, where: str) -> None:
         part: Json = parent[slot]
         kind = part.get("type")
-        if embeds_key := next((key for key in _EMBEDS_KEYS if key in part or key == kind), None):
-            self._client_embeds(part, embeds_key, where)
+        if kind in _EMBEDS_KEYS or not part.keys().isdisjoint(_EMBEDS_KEYS):
+            self._client_embeds(
+                part, next((k for k in _EMBEDS_KEYS if k in part), str(kind)), where
+            )
             return
         if kind is None or part.get("uuid") is not None:
             # vLLM would take the first key even if it is null; the client means the filled one.

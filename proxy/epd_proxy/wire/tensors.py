@@ -4,21 +4,18 @@ import io
 import math
 import struct
 import zipfile
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
+import msgspec
 import pybase64
 
 _INT64 = range(-(2**63), 2**63)
 
 
-@dataclass(frozen=True)
-class Array:
+class Array(msgspec.Struct, frozen=True, gc=False):
     values: list[int | float]  # flat; 2 and 2.0 stay apart, as they select the worker's dtype
     shape: tuple[int, ...]
 
-    @cached_property
     def base64(self) -> str:
         return pybase64.b64encode_as_string(torch_save(self))
 
@@ -31,6 +28,10 @@ def is_number(value: object) -> bool:
 
 def to_array(value: Any) -> Array | None:
     """A rectangle of finite numbers without its batch dimension, or None for anything else."""
+    if type(value) is list and {*map(type, value)} == {int}:  # a grid, nearly always
+        return (
+            Array(value, (len(value),)) if min(value) in _INT64 and max(value) in _INT64 else None
+        )
     values = value if isinstance(value, list) else [value]
     shape = [len(values)]
     while values and isinstance(values[0], list):

@@ -1,0 +1,11 @@
+# E+P+D: a pool for each stage, with KV moved by NIXL.
+fleets:
+  qwen:
+    encode:
+      workers: [http://e1:8001, http://e2:8001]
+    prefill:
+      workers: [http://p1:8002]
+    decode:
+      workers:
+        - http://d1:8003
+        - {url: "http://d2:8003", weight: 2}

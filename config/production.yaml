@@ -1,0 +1,18 @@
+# Two models behind one port, with keys, four processes and workers found by DNS.
+processes: 4
+auth:
+  api_keys: ["${CLIENT_KEY}"]
+  admin_key: ${ADMIN_KEY}
+fleets:
+  qwen:
+    models: [Qwen/Qwen3-VL-8B-Instruct]
+    api_key: ${WORKER_KEY}
+    cache_epoch: "1"
+    encode:
+      workers: [dns+http://qwen-encoders:8001]
+    decode:
+      workers: [dns+http://qwen-decoders:8002]
+  smol:
+    models: [HuggingFaceTB/SmolVLM-256M-Instruct]
+    decode:
+      workers: [http://smol:8000]

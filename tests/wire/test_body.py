@@ -1,0 +1,87 @@
+import json
+import random
+
+import pytest
+
+from epd_proxy.errors import ProxyError
+from epd_proxy.wire.body import Body, Spliced, dump, dumps, loads
+
+LONG = "QUJD" * 400
+STRINGS = [
+    *("", "data", "data:", 'say "data:', '"data":"', "\\", "é☃😀", "\ud800", "\n"),
+    *(f"data:image/png;base64,{LONG}", f"data:a/b;base64,{LONG}/\n{LONG}", LONG, f"data:é{LONG}"),
+    *(f'x"data:{LONG}', f'"data":"{LONG}', f'data:{LONG}"', f"data:{LONG}\\", f"@{'0' * 25}"),
+]
+NUMBERS = [0, -1, 2, 2.0, 1e300, 2**64, -(10**40), 0.1, True, None]
+
+
+def random_value(rng, depth=0):
+    kind = rng.randrange(4 if depth < 4 else 2)
+    if kind < 2:
+        return rng.choice([STRINGS, NUMBERS][kind])
+    if kind == 2:
+        return [random_value(rng, depth + 1) for _ in range(rng.randrange(4))]
+    return random_object(rng, depth + 1)
+
+
+def random_object(rng, depth=0):
+    keys = rng.choices([*STRINGS, "data", "data", "url"], k=rng.randrange(1, 5))
+    return {key: random_value(rng, depth) for key in keys}
+
+
+def random_text(rng):
+    separators = rng.choice([(",", ":"), (", ", ": "), (" ,\n", "\t: ")])
+    text = json.dumps(random_object(rng), separators=separators, ensure_ascii=rng.random() < 0.5)
+    text = text.replace("/", "\\/") if rng.random() < 0.2 else text
+    return text.replace("\ud800", "\\ud800").encode()
+
+
+def round_trip(raw):
+    body = Body(raw)
+    body.restore_unclaimed()
+    return json.dumps(json.loads(dumps(body.tree)))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_body_means_what_json_loads_says(seed):
+    rng = random.Random(seed)
+    for _ in range(150):
+        raw = random_text(rng)
+        assert round_trip(raw) == json.dumps(json.loads(raw))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_damaged_body_is_refused_exactly_when_json_loads_refuses_it(seed):
+    rng = random.Random(seed)
+    for _ in range(200):
+        raw = bytearray(random_text(rng))
+        at = rng.randrange(1, len(raw))
+        raw[at : at + rng.randrange(2)] = rng.choice([b"", b'"', b"\\", b"\xff", b"\x01", b":"])
+        try:
+            expected = json.dumps(json.loads(raw.decode()))
+        except ValueError:
+            with pytest.raises(ProxyError):
+                round_trip(bytes(raw))
+        else:
+            assert round_trip(bytes(raw)) == expected
+
+
+def test_media_is_a_view_of_the_bytes_that_came():
+    raw = json.dumps({"url": f"data:image/png;base64,{LONG}"}).encode()
+    body = Body(raw)
+    view = body.claim(body.tree["url"])
+    assert view.obj is raw
+    assert dump({"url": Spliced("", view)})[1] is view
+
+
+def test_a_mark_from_one_body_means_nothing_in_another():
+    mark = Body(json.dumps({"data": LONG}).encode()).tree["data"]
+    body = Body(json.dumps({"data": LONG, "forged": mark}).encode())
+    assert body.claim(body.tree["forged"]) is None
+
+
+@pytest.mark.parametrize(
+    "number", ["2", "2.0", "1e400", "1E-400", "0.10000000000000000001", "9" * 30, "9" * 5000, "NaN"]
+)
+def test_numbers_keep_their_spelling(number):
+    assert dumps(loads(b"[%b]" % number.encode())).decode() == f"[{number}]"
