@@ -95,7 +95,7 @@ class Client:
         self.session, self.url = session, url
 
     async def request(self, method, path, **options):
-        url = path if "://" in path else self.url + path
+        url = path if path.startswith("http") else self.url + path
         async with self.session.request(method, url, **options) as response:
             return Reply(response.status, response.headers, await response.read())
 

@@ -48,11 +48,13 @@ def test_a_file_saved_on_windows_works(tmp_path, encoding):
         (GOOD + "    encode: {workers: []}\n", "encode.workers needs at least one URL"),
         (GOOD + "timeouts: {encode: -1}\n", "timeouts.encode: expected greater than 0"),
         (GOOD + "    dynamic_registration: true\n", "admin_key"),
+        (GOOD.replace("0123", "${KEY:-}"), "line 3: .*no default"),
+        (GOOD + "processes: !!int two\n", "leave the tag out"),
         ("", "at least `fleets:`"),
         ("listen: {}", "fleets: is required"),
         (codecs.BOM_UTF8 + b"\x00\x01", "not a YAML text file"),
     ],
-    ids=range(15),
+    ids=range(17),
 )
 def test_a_bad_file_names_its_line_or_key(tmp_path, content, expected):
     with pytest.raises(ConfigError, match=expected):

@@ -3,6 +3,18 @@ import pytest
 from tests.interop.rig import client, setting, through_proxy
 
 
+def pytest_collection_modifyitems(items):
+    """CI runs each case with `auto`, and in the other formats one picture and the store's proof."""
+    for item in items:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        is_everyday = "photograph" in item.name or item.path.name != "test_answers.py"
+        is_repeat = params.get("metadata_format", "auto") != "auto" or (
+            params.get("pools") == "E+P+D" and ("part" in params or "role" in params)
+        )
+        if is_repeat and not is_everyday:
+            item.add_marker(pytest.mark.thorough)
+
+
 @pytest.fixture(params=["E+PD", "E+P+D"])
 def pools(request):
     """Worker URLs by role."""

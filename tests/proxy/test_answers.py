@@ -63,12 +63,15 @@ async def test_consumers_answer_rightly_and_never_encode(prefills, metadata, for
         {"image_url": URL.replace("image/png;", "image/jpeg;name=a.png;charset=utf-8;")},
         {"image_url": URL.replace("data:image/png;base64", "DATA:;BASE64")},
         {"image_url": URL[:22] + "\r\n".join(textwrap.wrap(URL[22:], 76)) + "\n"},
+        {**image(1), "image_embeds": None},
+        {"image_url": URL.replace("png;", "png;name=Größe.png;")},
     ],
-    ids=range(9),
+    ids=range(11),
 )
 async def test_every_spelling_of_a_picture_gets_one_uuid(part):
+    raw = json.dumps(chat(part), ensure_ascii=False).encode()
     async with rig() as (client, fleet):
-        assert (await client.post(chat(part))).text == (await client.post(chat(image(1)))).text
+        assert (await client.post(raw)).text == (await client.post(chat(image(1)))).text
         first, second = (parts_of(record)[0] for record in fleet.decoders[0].requests)
         assert first["uuid"] == second["uuid"]
         assert first["type"] == "image_embeds"

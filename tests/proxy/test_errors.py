@@ -19,7 +19,10 @@ from tests.support import calls, chat, data_url, image, rig, until, video
         (b"[]", "JSON object"),
         (b'{"messages": [], "x": "\xff"}', "UTF-8"),
         (b'{"messages": [], "data": "\xff%b"}' % (b"A" * 2000), "UTF-8"),
-        (b'{"x":' + b"[" * 100_000, "nested"),
+        (b'{"x":' + b"[" * 100_000, "limits.max_nesting"),
+        (b'{"cache_salt":' + b"[" * 900 + b"]" * 900 + b"}", "limits.max_nesting"),
+        (b'{"x":[' + b"1.0," * 2_000_000 + b"1]}", "limits.max_json_values"),
+        (chat(video(1), video(2), session_id="s" * 70_000), "session_id"),
         ({}, "messages"),
         ({"messages": "hi"}, "messages"),
         ({"messages": ["hi"]}, "messages[0]"),
@@ -36,7 +39,7 @@ from tests.support import calls, chat, data_url, image, rig, until, video
         (chat(mm_processor_kwargs={"_epd_video_partition": [0, 1]}), "_epd_video_partition"),
         (chat(*[image(0, 1)] * 1025), "limits.max_media_items"),
     ],
-    ids=range(21),
+    ids=range(24),
 )
 async def test_bad_input_is_a_400_before_any_worker_is_called(body, named):
     async with rig() as (client, fleet):

@@ -117,7 +117,8 @@ async def test_two_retries_and_then_the_true_status(stage, fault, status):
         (worker,) = getattr(fleet, stage)
         worker.inject(fault, times=None)
         reply = await client.post(chat(image(), stream=True))
-        assert (reply.status, len(worker.requests)) == (status, 3)
+        raw_last_try = stage == "prefills" and status == 502
+        assert (reply.status, len(worker.requests)) == (status, 3 + raw_last_try)
 
 
 async def test_the_budget_keeps_retries_from_multiplying_an_outage():

@@ -27,10 +27,10 @@ def uploads(fleet):
     return sum(len(parts_of(record)) for record in calls(fleet.encoders))
 
 
-def conversation(user, turns, **fields):
+def conversation(number, turns, **fields):
     messages = [{"role": "system", "content": "The same for everyone."}]
     for turn in range(turns):
-        messages += chat(image(100 * user + turn, 16))["messages"]
+        messages += chat(image(100 * number + turn, 16))["messages"]
         messages += [{"role": "assistant", "content": "I see."}]
     return {"model": "m", "messages": messages[:-1], **fields}
 
@@ -167,7 +167,7 @@ async def test_a_session_id_outranks_the_opening(name):
 async def test_a_trusted_uuid_alone_stands_for_its_media(settings):
     async with rig(TRUST | settings, {"encode": {"policy": "round_robin"}}, encoders=4) as (
         client,
-        fleet,
+        _,
     ):
         pictures = [image(seed, uuid=str(seed)) for seed in range(6)]
         expected = (await client.post(chat(*pictures))).text

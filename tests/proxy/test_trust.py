@@ -90,3 +90,11 @@ async def test_transfer_parameters_are_dropped():
         (record,) = fleet.decoders[0].requests
         assert b"evil" not in record.raw
         assert record.body["vllm_xargs"] == {"mine": 1}
+
+
+async def test_media_under_reasoning_loses_its_uuid_and_is_not_encoded():
+    message = {"role": "assistant", "content": "x", "reasoning": image(uuid="a")}
+    async with rig() as (client, fleet):
+        await client.post({"model": "m", "messages": [message]})
+        assert not calls(fleet.encoders)
+        assert fleet.decoders[0].requests[0].body["messages"][0]["reasoning"] == image()

@@ -3,6 +3,7 @@ import random
 
 import pytest
 
+from epd_proxy.config.schema import Limits
 from epd_proxy.errors import ProxyError
 from epd_proxy.wire.body import Body, Spliced, dump, dumps, loads
 
@@ -37,7 +38,7 @@ def random_text(rng):
 
 
 def round_trip(raw):
-    body = Body(raw)
+    body = Body(raw, Limits())
     body.restore_unclaimed()
     return json.dumps(json.loads(dumps(body.tree)))
 
@@ -68,20 +69,32 @@ def test_a_damaged_body_is_refused_exactly_when_json_loads_refuses_it(seed):
 
 def test_media_is_a_view_of_the_bytes_that_came():
     raw = json.dumps({"url": f"data:image/png;base64,{LONG}"}).encode()
-    body = Body(raw)
+    body = Body(raw, Limits())
     view = body.claim(body.tree["url"])
     assert view.obj is raw
     assert dump({"url": Spliced("", view)})[1] is view
 
 
 def test_a_mark_from_one_body_means_nothing_in_another():
-    mark = Body(json.dumps({"data": LONG}).encode()).tree["data"]
-    body = Body(json.dumps({"data": LONG, "forged": mark}).encode())
+    mark = Body(json.dumps({"data": LONG}).encode(), Limits()).tree["data"]
+    body = Body(json.dumps({"data": LONG, "forged": mark}).encode(), Limits())
     assert body.claim(body.tree["forged"]) is None
 
 
 @pytest.mark.parametrize(
     "number", ["2", "2.0", "1e400", "1E-400", "0.10000000000000000001", "9" * 30, "9" * 5000, "NaN"]
 )
-def test_numbers_keep_their_spelling(number):
-    assert dumps(loads(b"[%b]" % number.encode())).decode() == f"[{number}]"
+@pytest.mark.parametrize("beside", ['"a"', '"\\ud800"'])
+def test_numbers_keep_their_spelling(number, beside):
+    text = f"[{number},{beside}]"
+    assert dumps(loads(text.encode())).decode() == text
+
+
+@pytest.mark.parametrize("innermost", [b"1", b'"a"', b"1.5"])
+def test_nesting_is_counted_exactly(innermost):
+    def nested(levels):
+        return b'{"a":' + b"[" * (levels - 1) + innermost + b"]" * (levels - 1) + b"}"
+
+    assert Body(nested(8), Limits(max_nesting=8)).tree
+    with pytest.raises(ProxyError, match="max_nesting"):
+        Body(nested(9), Limits(max_nesting=8))

@@ -19,7 +19,7 @@ KeyPath = tuple[str | int, ...]
 Locate = Callable[[Sequence[str | int]], str]
 Overlay = Callable[[dict[str, Any]], None]
 
-_VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
+_VARIABLE = re.compile(r"\$(\$?)\{(?:(\w+)\})?")
 _MAX_PROBLEMS_SHOWN = 5
 
 
@@ -70,6 +70,10 @@ def _expand(value: Any, path: KeyPath, locate: Locate) -> Any:
         escaped, name = match.groups()
         if escaped:
             return match[0][1:]
+        if name is None:  # or `${KEY:-}` would become the key itself
+            raise ConfigError(
+                f"{locate(path)}: {dotted(path)}: expected ${{NAME}}, with no default"
+            )
         if name not in os.environ:
             raise ConfigError(f"{locate(path)}: {dotted(path)}: set {name} in the environment")
         return os.environ[name]

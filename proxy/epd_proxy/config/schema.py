@@ -100,6 +100,8 @@ class Auth(Section):
 class Limits(Section):
     max_body_bytes: PositiveInt = 128 * 2**20
     max_media_items: NonNegativeInt = 1024
+    max_nesting: Annotated[int, Field(ge=8, le=512)] = 128
+    max_json_values: PositiveInt = 2_000_000
     max_in_flight: PositiveInt = 4096
     max_queue: NonNegativeInt = 1024
     max_held_bytes: PositiveInt = 2**30

@@ -33,6 +33,12 @@ class YamlFile:
             line = error.problem_mark.line if error.problem_mark else 0
             hint = _syntax_hint("".join(text.splitlines()[line : line + 1]))
             raise ConfigError(f"{name}, line {line + 1}: {error.problem}{hint}") from None
+        except ConfigError:
+            raise
+        except (ValueError, KeyError):
+            raise ConfigError(
+                f"{name}: a value does not fit its !!tag; leave the tag out"
+            ) from None
         except (yaml.YAMLError, RecursionError):
             raise ConfigError(f"{name}: not a YAML text file; save it as UTF-8") from None
 

@@ -80,18 +80,16 @@ class Hop:
 
     def refusal(self, status: int, reply: Json) -> HopError:
         worker = self._worker
-        if status in (429, 503):
-            message = f"The {worker.pool.stage} workers are overloaded"
-            error = HopError(worker, Cause.OVERLOADED, status, message)
-            error.retry_after = "1"
-            return error
-        if not (400 <= status < 500 or status == 501):
+        is_overload = status in (429, 503)
+        if not (is_overload or 400 <= status < 500 or status == 501):
             return worker_failed(worker, Cause.FAILED, f"failed with status {status}")
-        address = worker.endpoint("").address
-        told = read_error(reply, (worker.url, address, self._key))
+        told = read_error(reply, (worker.url, worker.endpoint("").address, self._key))
         message = told.message or f"The {worker.pool.stage} worker answered {status}"
-        error = HopError(worker, Cause.REJECTED, status, message)
+        error = HopError(
+            worker, Cause.OVERLOADED if is_overload else Cause.REJECTED, status, message
+        )
         error.kind, error.param = told.kind, told.param
+        error.retry_after = "1" if is_overload else None
         return error
 
     def keep(self) -> None:

@@ -6,15 +6,16 @@ from typing import Any
 
 log = logging.getLogger(__name__)
 
-_MAX_PENDING = 4096
-_MAX_SOCKETS = 32
-_DEADLINE_SECONDS = 10
+_MAX_PENDING_PER_CONSUMER = 65_536
+_ANSWER_SECONDS = 3
 
 
 class PushCanceller:
+    """One task per consumer, so that a dead one holds up no other's cancellations."""
+
     def __init__(self) -> None:
+        self._queues: dict[str, list[str]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._sockets = asyncio.Semaphore(_MAX_SOCKETS)
         self._context: Any = None
 
     @property
@@ -23,28 +24,37 @@ class PushCanceller:
 
     def abandon(self, address: str, transfer_ids: list[str]) -> None:
         """Returns at once. Best effort, since the consumer's own timer frees what this misses."""
-        if transfer_ids and len(self._tasks) < _MAX_PENDING:
-            task = asyncio.create_task(self._cancel(address, transfer_ids))
+        if not transfer_ids:
+            return
+        if address not in self._queues:
+            self._queues[address] = []
+            task = asyncio.create_task(self._work_off(address))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
+        if len(self._queues[address]) < _MAX_PENDING_PER_CONSUMER:
+            self._queues[address] += transfer_ids
 
     async def close(self) -> None:
         await asyncio.gather(*self._tasks)
         if self._context is not None:
             self._context.destroy(linger=0)
 
-    async def _cancel(self, address: str, transfer_ids: list[str]) -> None:
+    async def _work_off(self, address: str) -> None:
         import zmq
 
-        orders = [{"op": "cancel", "transfer_id": id_, "abandon": True} for id_ in transfer_ids]
+        queue = self._queues[address]
         try:
-            async with asyncio.timeout(_DEADLINE_SECONDS), self._sockets:
-                # Each tensor-parallel shard has a buffer and a port of its own.
-                (peers,) = await self._ask(address, [{"op": "peers"}])
+            # Each tensor-parallel shard has a buffer and a port of its own.
+            (peers,) = await self._ask(address, [{"op": "peers"}])
+            while queue:
+                orders = [{"op": "cancel", "transfer_id": id_, "abandon": True} for id_ in queue]
+                queue.clear()
                 for port in peers["result"]["ports"]:
                     await self._ask(f"{address.rpartition(':')[0]}:{port}", orders)
         except (TimeoutError, zmq.ZMQError, LookupError, TypeError, ValueError) as error:
             log.warning("could not cancel pushes at %s: %s", address, type(error).__name__)
+        finally:
+            del self._queues[address]
 
     async def _ask(self, address: str, messages: list[dict[str, Any]]) -> list[Any]:
         import zmq.asyncio
@@ -55,6 +65,7 @@ class PushCanceller:
             socket.connect(address)
             replies = []
             for message in messages:
-                await socket.send_json(message)
-                replies.append(await socket.recv_json())
+                async with asyncio.timeout(_ANSWER_SECONDS):
+                    await socket.send_json(message)
+                    replies.append(await socket.recv_json())
             return replies

@@ -54,7 +54,6 @@ class _Journey:
         self._ladder = Ladder(fleet.config.metadata_format)
         self._recovery = Recovery(context, self._route, self._ladder, self._encodes)
         self._prefilled: _Prefilled | None = None  # which no decoder has seen yet
-        self._prefiller: Worker | None = None
         self._consumer: Worker | None = None  # which was given embeddings on this try
 
     async def run(self) -> Reply:
@@ -65,7 +64,7 @@ class _Journey:
                 except HopError as failure:
                     if failure.cause is not Cause.UNREACHED:
                         self._prefilled = None  # a hand-off is good for one use
-                    self._recovery.mend(failure, self._consumer, self._prefiller)
+                    self._recovery.mend(failure, self._consumer)
         finally:
             self._route.close()
             if self._encodes:
@@ -84,7 +83,7 @@ class _Journey:
         else:
             body, handoff = self._prefilled
         reply = await self._decode(decoder, body, handoff)
-        self._recovery.succeeded(self._consumer, decoder.worker, self._prefiller)
+        self._recovery.succeeded(self._consumer, decoder.worker)
         return reply
 
     async def _encode(self, consumer: Lease) -> dict[Media, Encoding]:
@@ -116,7 +115,7 @@ class _Journey:
             handoff = read_handoff(await response.read())
         self._accepted(lease.worker, body)
         self._route.drop(lease.worker)
-        self._prefiller = lease.worker
+        self._route.prefiller = lease.worker
         return handoff
 
     async def _decode(self, lease: Lease, body: ConsumerBody, handoff: Json | None) -> Reply:

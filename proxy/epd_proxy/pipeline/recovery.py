@@ -34,7 +34,7 @@ class Recovery:
         # Workers that answered 500, each with the prefill worker that it depended on.
         self._suspects: dict[Worker, Worker | None] = {}
 
-    def mend(self, failure: HopError, consumer: Worker | None, prefiller: Worker | None) -> None:
+    def mend(self, failure: HopError, consumer: Worker | None) -> None:
         """Returns if another try is in order. `consumer` is the worker given embeddings, if any."""
         context, worker = self._context, failure.worker
         is_encoder = worker.pool.stage == "encode"
@@ -54,9 +54,10 @@ class Recovery:
             is_counted = not (is_encoder and self._encodes and not self._encodes.failure_is_new)
             if is_counted and not self._take_retry():
                 raise failure
-            self._move_on(failure, prefiller if worker.pool.stage == "decode" else None)
+            self._move_on(failure, self._route.prefiller if worker.pool.stage == "decode" else None)
 
-    def succeeded(self, consumer: Worker | None, decoder: Worker, prefiller: Worker | None) -> None:
+    def succeeded(self, consumer: Worker | None, decoder: Worker) -> None:
+        prefiller = self._route.prefiller
         self._budget.request_succeeded()
         if self._encodes and self.repair is Repair.RENAMED and consumer is self._repaired_on:
             self._encodes.keep_names()
@@ -102,6 +103,8 @@ class Recovery:
         self._context.failed.add(failure.worker)
         self._route.drop(failure.worker)
         if failure.cause is Cause.FAILED:
+            if depended_on is not None and depended_on in self._suspects.values():
+                self._context.failed.add(depended_on)  # its second hand-off to fail
             self._suspects[failure.worker] = depended_on
 
     def _take_retry(self) -> bool:

@@ -10,12 +10,16 @@ class Route:
         self._context = context
         self._leases: dict[Pool, Lease] = {}
         self._key: str | None = None
+        self.prefiller: Worker | None = None  # the last to have prefilled this request
 
     def lease(self, pool: Pool, *, follow_conversation: bool) -> Lease:
         """The same worker on every try, until it is dropped."""
         if pool not in self._leases:
             key = self._conversation if follow_conversation else None
-            self._leases[pool] = pool.lease(self._context.candidates(pool), key)
+            candidates = self._context.candidates(pool)
+            # It has the prompt cached, and a retry that changes one worker shows whose fault it was.
+            again = [self.prefiller] if self.prefiller and self.prefiller in candidates else None
+            self._leases[pool] = pool.lease(again or candidates, key)
         return self._leases[pool]
 
     def drop(self, worker: Worker) -> None:

@@ -5,14 +5,16 @@ Nearly all of a body is base64. `Body` lifts those strings out and parses the sm
 """
 
 import codecs
+import gc
 import json
 import os
 import re
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 
+from epd_proxy.config.schema import Limits
 from epd_proxy.errors import ProxyError
 
 Json = dict[str, Any]
@@ -29,17 +31,6 @@ _SPLICE_MARK = os.urandom(16).hex()
 _SPLICE_BYTES = _SPLICE_MARK.encode()
 
 
-class Verbatim(float):
-    """A number that is written back as it was spelled, whatever a double makes of it."""
-
-    text: str
-
-    def __new__(cls, text: str) -> Self:
-        number = super().__new__(cls, text)
-        number.text = text
-        return number
-
-
 class Spliced:
     """A JSON string made of `prefix` and then `data`, which holds no quote or backslash.
 
@@ -53,32 +44,39 @@ class Spliced:
         self.data = data
 
 
-_decode = msgspec.json.Decoder(float_hook=Verbatim).decode
+# A client's fractions stay text, so that they arrive as spelled whatever a double makes of them.
+_decode_exactly = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
 
 
 def loads(data: Buffer) -> Any:
     """What Python's `json` makes of UTF-8, as that is what workers use. Raises ValueError."""
     try:
-        try:
-            return _decode(data)
-        except (msgspec.DecodeError, UnicodeDecodeError):
-            # Half a surrogate pair, NaN and integers of thousands of digits are legal there.
-            return json.loads(
-                str(data, "utf-8"), parse_float=Verbatim, parse_int=_int, parse_constant=Verbatim
-            )
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
+        return _decode_exactly(data)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        # Half a surrogate pair, NaN and integers of thousands of digits are legal there.
+        exact = msgspec.Raw
+        return json.loads(
+            str(data, "utf-8"), parse_float=exact, parse_int=_int, parse_constant=exact
+        )
 
 
-def _int(text: str) -> int | float:
-    return int(text) if len(text) < 4000 else Verbatim(text)
+def _int(text: str) -> int | msgspec.Raw:
+    return int(text) if len(text) < 4000 else msgspec.Raw(text)
+
+
+def plain_number(value: Any) -> Any:
+    """A value from `loads`, with a fraction as a float."""
+    return float(bytes(value)) if isinstance(value, msgspec.Raw) else value
 
 
 def loads_object(data: Buffer) -> Json:
-    """A worker's reply; empty if it is anything but a JSON object."""
+    """A worker's reply, with fractions as floats; empty if it is anything but a JSON object."""
     try:
-        value = loads(data)
-    except ValueError:
+        try:
+            value = msgspec.json.decode(data)
+        except msgspec.DecodeError:
+            value = json.loads(bytes(data))
+    except (ValueError, RecursionError):
         return {}
     return value if isinstance(value, dict) else {}
 
@@ -86,18 +84,29 @@ def loads_object(data: Buffer) -> Json:
 class Body:
     """A client's body. Long media-like strings are marks in `tree` until claimed or restored."""
 
-    def __init__(self, raw: bytes) -> None:
+    def __init__(self, raw: bytes, limits: Limits) -> None:
         self.raw = raw.removeprefix(codecs.BOM_UTF8)
         self._lifted: dict[str, memoryview] = {}
-        self.remainder = self._lift()
+        remainder = self._lift()
+        # A value of two bytes takes up to a hundred once parsed. Those in strings count too.
+        most = limits.max_json_values
+        if len(remainder) > most and sum(map(remainder.count, b",[{")) > most:
+            raise ProxyError(
+                400, f"The request body has over {most} values (limits.max_json_values)"
+            )
         try:
-            tree = loads(self.remainder)
-        except ValueError:
-            # Parse it whole, so that the position in the error is the client's.
-            self._lifted.clear()
-            tree = _parse_or_refuse(self.raw)
+            try:
+                tree = loads(remainder)
+            except ValueError:
+                # Parse it whole, so that the position in the error is the client's.
+                self._lifted.clear()
+                tree = _parse_or_refuse(self.raw)
+        except RecursionError:
+            raise _too_deep(limits) from None
         if not isinstance(tree, dict):
             raise ProxyError(400, "The request body must be a JSON object")
+        if _is_deeper_than(limits.max_nesting, tree):
+            raise _too_deep(limits)
         self.tree: Json = tree
 
     def claim(self, value: str) -> memoryview | None:
@@ -147,6 +156,19 @@ class Body:
         return b"".join([*pieces, raw[copied:]]) if pieces else raw
 
 
+def _is_deeper_than(limit: int, tree: Json) -> bool:
+    level: list[Any] = [tree]
+    for _ in range(limit):
+        if not (level := gc.get_referents(*level)):  # the containers' items, at the speed of C
+            return False
+    return any(isinstance(value, dict | list) for value in level)
+
+
+def _too_deep(limits: Limits) -> ProxyError:
+    levels = limits.max_nesting
+    return ProxyError(400, f"The request body is nested over {levels} deep (limits.max_nesting)")
+
+
 def _parse_or_refuse(data: bytes, *, positions: bool = True) -> Any:
     try:
         return loads(data)
@@ -165,8 +187,8 @@ def dump(tree: Any, render: Callable[[Any], Any] | None = None) -> list[Buffer]:
         if isinstance(value, Spliced):
             spliced.append(value.data)
             return value.prefix + _SPLICE_MARK
-        if isinstance(value, Verbatim):
-            return msgspec.Raw(value.text)
+        if isinstance(value, msgspec.Raw):  # only `json` asks
+            return f"{_SPLICE_MARK}={bytes(value).decode()}"
         if render is None:
             raise TypeError(f"{type(value).__name__} is not JSON")
         return render(value)
@@ -176,6 +198,7 @@ def dump(tree: Any, render: Callable[[Any], Any] | None = None) -> list[Buffer]:
     except UnicodeEncodeError:  # half a surrogate pair, which only an escape can spell
         spliced.clear()
         text = json.dumps(tree, default=convert, separators=(",", ":")).encode()
+        text = re.sub(rb'"%b=([^"]*)"' % _SPLICE_BYTES, rb"\1", text)
     if not spliced:
         return [text]
     *between, last = text.split(_SPLICE_BYTES)

@@ -11,7 +11,7 @@ Modality = Literal["image", "video", "audio"]
 FRAMES_TYPE = "video/jpeg"  # JPEG frames joined by commas, which selects another decoder
 
 _DATA_URL = re.compile(
-    rb"data:([\w.+/-]{0,127})(?:;[ -+\--~]{0,1024}?)??; ?base64,", flags=re.IGNORECASE
+    rb"data:([\w.+/-]{0,127})(?:;[^,]{0,1024}?)??; ?base64,", flags=re.IGNORECASE
 )
 _BASE64 = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/=,"
 _LOADED_BY_WORKERS = re.compile(r"(https?|file):", flags=re.IGNORECASE)

@@ -13,11 +13,12 @@ from epd_proxy.wire.media import Media
 from epd_proxy.wire.sanitise import Scan
 
 _SENT_TO_ENCODERS = ("model", *OPTION_KEYS, "priority", "session_id")
+_MAX_COPIED_BYTES = 64 * 1024
 
 
 class Request:
     def __init__(self, api: Api, raw: bytes, config: Config) -> None:
-        body = Body(raw)
+        body = Body(raw, config.limits)
         scan = Scan(body, config)
         api.scan(scan)
         scan.finish()
@@ -28,6 +29,9 @@ class Request:
         if not isinstance(self.model, str | None):
             raise bad_request("model", "expected a string")
         self.encoder_fields = {key: tree[key] for key in _SENT_TO_ENCODERS if key in tree}
+        if len(self.media) > 1 and len(dumps(self.encoder_fields)) > _MAX_COPIED_BYTES:
+            largest = max(self.encoder_fields, key=lambda key: len(dumps(tree[key])))
+            raise bad_request(largest, "too large to copy into every encoder call (64 KiB in all)")
         self.partitions = video_partitions(self.encoder_fields, scan.videos)
         self._embeds = scan.embeds
         self._unchanged = None if scan.changed or scan.media else body.raw

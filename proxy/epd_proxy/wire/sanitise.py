@@ -63,10 +63,7 @@ class Scan:
     def part(self, parent: Any, slot: str | int, where: str) -> None:
         part: Json = parent[slot]
         kind = part.get("type")
-        if kind in _EMBEDS_KEYS or not part.keys().isdisjoint(_EMBEDS_KEYS):
-            self._client_embeds(
-                part, next((k for k in _EMBEDS_KEYS if k in part), str(kind)), where
-            )
+        if self._holds_embeds(part, where):
             return
         if kind is None or part.get("uuid") is not None:
             # vLLM would take the first key even if it is null; the client means the filled one.
@@ -76,11 +73,29 @@ class Scan:
         else:
             key = _MEDIA_TYPES.get(str(kind))
         if key is None:
-            self.drop_uuid(part)
+            self._drop_uuid(part)
         else:
             self.add(parent, slot, self._chat_media(part, key, where))
 
-    def drop_uuid(self, part: Json) -> None:
+    def non_media_part(self, part: Json, where: str) -> None:
+        if not self._holds_embeds(part, where):
+            self._drop_uuid(part)
+
+    def _holds_embeds(self, part: Json, where: str) -> bool:
+        kind = part.get("type")
+        if kind not in _EMBEDS_KEYS and part.keys().isdisjoint(_EMBEDS_KEYS):
+            return False
+        present = [key for key in _EMBEDS_KEYS if key in part]
+        is_typed = kind is not None and kind not in _EMBEDS_KEYS and part.get("uuid") is None
+        if is_typed and all(part[key] is None for key in present):
+            for key in present:  # from a client that writes out every optional field
+                del part[key]
+            self.changed = True
+            return False
+        self._client_embeds(part, present[0] if present else str(kind), where)
+        return True
+
+    def _drop_uuid(self, part: Json) -> None:
         if "uuid" in part:
             del part["uuid"]
             self.changed = True

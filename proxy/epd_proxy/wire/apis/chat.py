@@ -28,10 +28,10 @@ def scan_messages(scan: Scan, messages: object, where: str) -> None:
     for index, message in enumerate(messages):
         if not isinstance(message, dict):
             raise bad_request(f"{where}[{index}]", "expected an object")
-        # Workers read a part here too, before the message's content.
+        # Workers read a part here too, though as media only if it has a uuid.
         for key in ("reasoning", "reasoning_content"):
             if isinstance(message.get(key), dict):
-                scan.part(message, key, f"{where}[{index}].{key}")
+                scan.non_media_part(message[key], f"{where}[{index}].{key}")
         content = message.get("content")
         if isinstance(content, list):
             scan.parts(content, f"{where}[{index}].content")

@@ -1,0 +1,52 @@
+"""A killed encoder and a deleted embedding cost no request."""
+
+import asyncio
+import shutil
+from pathlib import Path
+
+import openai
+import psutil
+import pytest
+from yarl import URL
+
+from tests.interop.parts import image
+from tests.interop.rig import ask, only, setting, through_proxy, user
+
+
+@only("qwen3")
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("metadata_format", ["json"])
+async def test_a_deleted_embedding_is_repaired(proxy, plain, stream):
+    store, picture = Path(setting("EPD_STORE_DIR")), image()
+    before = set(store.iterdir())
+    # The encoder publishes it, and the consumer refuses the request before loading anything.
+    with pytest.raises(openai.BadRequestError, match="max_tokens"):
+        await ask(proxy, user(picture), max_tokens=10**6)
+    (entry,) = set(store.iterdir()) - before
+    shutil.rmtree(entry)
+    assert await ask(proxy, user(picture), stream=stream) == await ask(plain, user(picture))
+    (repaired,) = set(store.iterdir()) - before
+    assert repaired.name.startswith(entry.name + "-")
+
+
+async def test_an_encoder_that_is_killed_under_load(plain):
+    """EPD_SPARE_ENCODER_URL names a second encoder on this machine, which this test kills."""
+    spare = setting("EPD_SPARE_ENCODER_URL")
+    (process,) = {
+        psutil.Process(each.pid)
+        for each in psutil.net_connections("tcp")
+        if each.status == psutil.CONN_LISTEN and each.laddr.port == URL(spare).port
+    }
+    encoders = [*setting("EPD_ENCODER_URLS").split(","), spare]
+    pools = {"encode": encoders, "decode": [setting("EPD_PREFILL_DECODE_URL")]}
+    chats = [user(image(), image()) for _ in range(16)]
+    async with through_proxy(pools) as proxy:
+        process.suspend()  # so that calls are certain to be waiting on it when it dies
+        answers = asyncio.gather(*(ask(proxy, messages) for messages in chats))
+        while not any(
+            c.raddr and c.raddr.port == URL(spare).port for c in psutil.Process().net_connections()
+        ):
+            await asyncio.sleep(0.05)
+        for each in [*process.children(recursive=True), process]:
+            each.kill()
+        assert await answers == [await ask(plain, messages) for messages in chats]
