@@ -31,8 +31,10 @@ class Peer:
     install: Callable[[], list[str]]
     flags: Callable[[int, list[str], list[str]], list[str]] = example_flags
 
-    def serve(self, encoders: list[str], decoders: list[str]) -> AbstractContextManager[Server]:
-        program = self.install()
+    def serve(
+        self, encoders: list[str], decoders: list[str], *extra: str
+    ) -> AbstractContextManager[Server]:
+        program = [*self.install(), *extra]
         return serve(self.name, lambda port: program + self.flags(port, encoders, decoders))
 
 

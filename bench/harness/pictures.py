@@ -1,12 +1,18 @@
-"""Pictures that cost the load generator almost nothing and never repeat."""
+"""Pictures that cost the load generator almost nothing."""
 
 import base64
 import os
+import random
 import struct
 import zlib
 
-_IHDR = b"IHDR" + struct.pack(">IIBBBBB", 448, 448, 8, 2, 0, 0, 0)
-_HEADER = b"\x89PNG\r\n\x1a\n" + struct.pack(">I", 13) + _IHDR + zlib.crc32(_IHDR).to_bytes(4)
+
+def _header(width: int, height: int) -> bytes:
+    ihdr = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
+    return b"\x89PNG\r\n\x1a\n" + struct.pack(">I", 13) + ihdr + zlib.crc32(ihdr).to_bytes(4)
+
+
+_HEADER = _header(448, 448)
 # Both lengths are multiples of three, so their base64 can be joined to more base64.
 _UNIQUE = 24
 
@@ -21,3 +27,9 @@ class Pictures:
         """A new picture's URL, in pieces, so that the long shared tail is not copied."""
         head = base64.b64encode(_HEADER + os.urandom(_UNIQUE))
         return [b"data:image/png;base64," + head, self._tail]
+
+
+def stand_in(rng: random.Random, width: int, height: int, size: int) -> str:
+    """A data URL of `size` bytes that simulated workers take for a picture of these dimensions."""
+    data = _header(width, height) + rng.randbytes(size - len(_HEADER) - 4) + b"IEND"
+    return "data:image/png;base64," + base64.b64encode(data).decode()

@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,10 +49,10 @@ class Server:
         return None
 
 
-def free_port() -> int:
-    with socket.socket() as sock:
-        sock.bind((HOST, 0))
-        return int(sock.getsockname()[1])
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:  # Held together, so that they differ.
+        sockets = [stack.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
+        return [sock.getsockname()[1] for sock in sockets]
 
 
 def healthy(port: int) -> bool:
@@ -68,20 +68,46 @@ def healthy(port: int) -> bool:
 @contextmanager
 def serve(name: str, command: Callable[[int], list[str]], timeout: float = 60) -> Iterator[Server]:
     """Run `command(port)` until the block ends, entering it once /health answers 200."""
-    port = free_port()
-    # Logs are discarded so that a talkative server pays for no terminal or disk.
-    process = _start(command(port), subprocess.DEVNULL)
-    try:
+    (port,) = free_ports(1)
+    with closing(Child(name, port, command(port))) as child:
+        child.start()
+        yield child.wait(timeout)
+
+
+class Child:
+    """A server that can be signalled, killed and started again on the same port."""
+
+    def __init__(self, name: str, port: int, command: list[str]) -> None:
+        self.name, self.port, self._command = name, port, command
+        self.url = f"http://{HOST}:{port}"
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> None:
+        self.close()
+        # Logs are discarded so that a talkative server pays for no terminal or disk.
+        self._process = _start(self._command, subprocess.DEVNULL)
+
+    def wait(self, timeout: float = 60) -> Server:
+        """Block until /health answers 200."""
         deadline = time.monotonic() + timeout
-        while not healthy(port):
-            if process.poll() is not None:
-                raise BenchError(f"{name} exited at start:\n{_last_words(command(port))}")
+        while process := self._process:
+            if healthy(self.port):
+                return Server(self.name, self.port, psutil.Process(process.pid))
+            if process.poll() is not None and self._process:
+                raise BenchError(f"{self.name} exited at start:\n{_last_words(self._command)}")
             if time.monotonic() > deadline:
-                raise BenchError(f"{name} was not healthy after {timeout:.0f} s")
+                raise BenchError(f"{self.name} was not healthy after {timeout:.0f} s")
             time.sleep(0.05)
-        yield Server(name, port, psutil.Process(process.pid))
-    finally:
-        _stop(process)
+        raise BenchError(f"{self.name} is not running")
+
+    def signal(self, number: int) -> None:
+        if self._process:
+            self._process.send_signal(number)
+
+    def close(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            _stop(process)
 
 
 def _start(command: list[str], output: int) -> subprocess.Popen[bytes]:

@@ -1,0 +1,373 @@
+#!/usr/bin/env python3
+"""Requests lost while workers die, freeze and restart, beside vLLM's example proxy.
+
+Requests arrive at a fixed rate and faults follow the clock, so both proxies meet the same seeded
+schedule. Every answer is compared with a plain server's. Exits 1 if epd-proxy loses or spoils a
+request, misses a reload, leaves a counter above zero or keeps growing.
+"""
+
+import argparse
+import asyncio
+import base64
+import json
+import random
+import signal
+import sys
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import aiohttp
+import uvloop
+from harness.chat import Json, Reply, answer, ask, client, get, user
+from harness.peers import OURS, VLLM_EXAMPLE, Peer
+from harness.pictures import stand_in
+from harness.processes import BenchError, Child, Server, serve
+from harness.simulated import Fleet, simulate
+from harness.tables import table
+
+from epd_proxy.testing.store import Store
+
+FORMAT_VERSION = 1
+POOLS = {"encode": 2, "prefill": 2, "decode": 2}
+TIMING = {"encode_item": 0.02, "prefill_token": 0.0005, "decode_token": 0.02}
+OUTAGES = ("kill", "freeze", "freeze, then kill")
+#: A worker that is healthy again is back in service after its quarantine and one more probe.
+RETURN_S = 2.5
+#: What a round allows besides the outage: a staggered start, a restart and the return.
+ROUND_EXTRA_S = 6.5
+CACHE_ITEMS = 256
+MAX_GROWTH = 0.05
+#: In a shorter run, memory is still warming up.
+MIN_REQUESTS_FOR_MEMORY = 5000
+
+RIGHT, HUNG_UP, BROKEN = "right", "hung up on purpose", "broken after first token, error event"
+SILENT, LOST, WRONG = "broken after first token, no error event", "lost before first token", "wrong"
+OUTCOMES = (RIGHT, HUNG_UP, BROKEN, SILENT, LOST, WRONG)
+
+Action = Callable[[], Awaitable[None]]
+
+
+@dataclass
+class Question:
+    body: Json
+    answer: str = ""
+
+
+@dataclass(frozen=True)
+class Request:
+    question: Question
+    stream: bool
+    hang_up_after: float | None
+
+
+def make_requests(rng: random.Random, count: int) -> list[Request]:
+    """A third are new, so encoders stay busy and the reply cache turns over; the rest repeat."""
+    pictures: list[str] = []
+    questions: list[Question] = []
+
+    def picture() -> str:
+        if pictures and rng.random() < 0.3:
+            return rng.choice(pictures[-50:])
+        pictures.append(stand_in(rng, rng.choice((56, 112, 168)), 112, 4096))
+        return pictures[-1]
+
+    def video() -> str:
+        return "data:video/mp4;base64," + base64.b64encode(rng.randbytes(8192)).decode()
+
+    mixes: list[Callable[[], list[str]]] = [
+        list,
+        lambda: [picture()],
+        lambda: [picture() for _ in range(rng.randint(2, 4))],
+        lambda: [picture()] * 2,
+        lambda: [video()],
+        lambda: [video(), picture()],
+    ]
+    requests = []
+    for number in range(count):
+        if not questions or rng.random() < 1 / 3:
+            message = user(f"Question {number}", *rng.choices(mixes, (4, 6, 5, 2, 2, 1))[0]())
+            question = Question({"model": "m", "max_tokens": 8, "messages": [message]})
+            questions.append(question)
+        else:
+            question = rng.choice(questions[-200:])
+        hang_up_after = rng.uniform(0, 0.2) if rng.random() < 0.05 else None
+        requests.append(Request(question, rng.random() < 0.5, hang_up_after))
+    return requests
+
+
+async def learn_answers(plain: str, requests: list[Request]) -> None:
+    async with client() as session:
+        for question in (request.question for request in requests):
+            question.answer = question.answer or (await answer(session, plain, question.body)).text
+
+
+def judge(reply: Reply, right: str) -> str:
+    if reply.end == "done":
+        return RIGHT if reply.text == right else WRONG
+    if not right.startswith(reply.text):
+        return WRONG
+    if reply.end == "hung up":
+        return HUNG_UP
+    if not reply.text:
+        return LOST
+    return BROKEN if reply.end == "error event" else SILENT
+
+
+def settings(slack: float) -> Json:
+    """Shorter than the defaults, so that many outages fit in one run."""
+    return {
+        "probes": {"interval": 0.25, "timeout": slack, "fail_threshold": 2, "quarantine": 1},
+        "timeouts": {"stream_idle": 2 * slack},
+        "cache": {"max_items": CACHE_ITEMS},
+    }
+
+
+def write_config(fleet: Fleet, slack: float, version: int) -> Path:
+    """Each version changes weights and policies, and the admin key, which shows that it loaded."""
+    pools = {
+        role: {
+            "policy": ("affinity", "least_loaded", "affinity", "round_robin")[version % 4],
+            "workers": [
+                {"url": url, "weight": 1 + (version + index) % 2}
+                for index, url in enumerate(fleet.urls(role))
+            ],
+        }
+        for role in POOLS
+    }
+    config = {"fleets": {"sim": pools}, "auth": {"admin_key": f"key-{version}"}, **settings(slack)}
+    draft = fleet.store / "draft.yaml"
+    draft.write_text(json.dumps(config))
+    return draft.replace(fleet.store / "proxy.yaml")
+
+
+class Run:
+    """One proxy under the schedule."""
+
+    def __init__(
+        self, args: argparse.Namespace, fleet: Fleet, proxy: Server, session: aiohttp.ClientSession
+    ) -> None:
+        self.args, self.fleet, self.proxy, self.session = args, fleet, proxy, session
+        self.is_ours = proxy.name == OURS.name
+        self.start = time.monotonic()
+        self.outcomes = dict.fromkeys(OUTCOMES, 0)
+        self.faults: Counter[str] = Counter()
+        self.failures: list[Json] = []
+        self.rss: list[int] = []
+        self.version = self.missed_reloads = 0
+
+    async def until(self, moment: float) -> None:
+        await asyncio.sleep(self.start + moment - time.monotonic())
+
+    async def send(self, request: Request) -> None:
+        reply, sent = Reply(), time.monotonic() - self.start
+        body = {**request.question.body, "stream": request.stream}
+        try:
+            async with asyncio.timeout(request.hang_up_after):
+                await ask(self.session, self.proxy.url, body, reply)
+        except TimeoutError:
+            reply.end = "hung up"
+        outcome = judge(reply, request.question.answer)
+        self.outcomes[outcome] += 1
+        if outcome in (SILENT, LOST, WRONG):
+            self.failures.append(
+                {"sent": sent, "outcome": outcome, "end": reply.end, "detail": reply.detail[:300]}
+            )
+
+    async def outage(self, worker: Child, kind: str) -> None:
+        self.faults[f"{worker.name}: {kind}"] += 1
+        worker.signal(signal.SIGKILL if kind == "kill" else signal.SIGSTOP)
+        await asyncio.sleep(self.args.outage)
+        if kind == "freeze":
+            worker.signal(signal.SIGCONT)
+        else:
+            worker.start()
+        await asyncio.to_thread(worker.wait)
+        await asyncio.sleep(RETURN_S)
+
+    async def wipe(self) -> None:
+        self.faults["store wiped"] += 1
+        await asyncio.to_thread(Store(self.fleet.store).clear)
+
+    async def reload(self, by_signal: bool) -> None:
+        if not self.is_ours:
+            return
+        self.faults["reload: SIGHUP" if by_signal else "reload: file change"] += 1
+        self.version += 1
+        write_config(self.fleet, self.args.slack, self.version)
+        if by_signal:
+            self.proxy.process.send_signal(signal.SIGHUP)
+        headers = {"X-API-Key": f"key-{self.version}"}
+        for _ in range(100):
+            async with self.session.get(f"{self.proxy.url}/instances", headers=headers) as response:
+                if response.status == 200:
+                    return
+            await asyncio.sleep(0.1)
+        self.missed_reloads += 1
+
+    def schedule(self, duration: float) -> list[list[tuple[float, Action]]]:
+        """A lane's actions run in turn, so a pool never has two workers out, however late it is."""
+        rng = random.Random(self.args.seed)
+        rounds = max(1, int(duration / (self.args.outage + ROUND_EXTRA_S)))
+        length = duration / rounds
+
+        def lane(actions: list[Action], within: float) -> list[tuple[float, Action]]:
+            step = duration / len(actions)
+            return [(n * step + rng.uniform(0, within), act) for n, act in enumerate(actions)]
+
+        lanes = [
+            lane([self.wipe] * rounds, length),
+            lane([partial(self.reload, n % 2 == 0) for n in range(2 * rounds)], length / 2),
+        ]
+        for shift, pool in enumerate(self.fleet.pools.values()):
+            kinds = [OUTAGES[(n + shift) % len(OUTAGES)] for n in range(rounds)]
+            rng.shuffle(kinds)
+            lanes.append(lane([partial(self.outage, rng.choice(pool), kind) for kind in kinds], 2))
+        return lanes
+
+    async def follow(self, lane: list[tuple[float, Action]]) -> None:
+        for moment, action in lane:
+            await self.until(moment)
+            await action()
+
+    async def load_at_rest(self) -> Json:
+        for _ in range(50):
+            load: Json = (await get(self.session, f"{self.proxy.url}/health"))["load"]
+            if not any(load.values()):
+                break
+            await asyncio.sleep(0.1)
+        return load
+
+    async def play(self, requests: list[Request]) -> Json:
+        async with asyncio.TaskGroup() as tasks:
+            for lane in self.schedule(len(requests) / self.args.rate):
+                tasks.create_task(self.follow(lane))
+            for number, request in enumerate(requests):
+                await self.until(number / self.args.rate)
+                tasks.create_task(self.send(request))
+                if number % max(1, len(requests) // 100) == 0:
+                    self.rss.append(self.proxy.process.memory_info().rss)
+        size = len(self.rss) / 4
+        return {
+            "proxy": self.proxy.name,
+            "outcomes": self.outcomes,
+            "lost_by": Counter(f["end"] for f in self.failures if f["outcome"] == LOST),
+            "first_failures": self.failures[:20],
+            "faults": dict(sorted(self.faults.items())),
+            "missed_reloads": self.missed_reloads,
+            "load": await self.load_at_rest() if self.is_ours else None,
+            "rss_by_quarter": [
+                median(self.rss[int(n * size) : int((n + 1) * size)]) for n in range(4)
+            ],
+        }
+
+
+def run(peer: Peer, args: argparse.Namespace, requests: list[Request]) -> Json:
+    async def play(proxy: Server) -> Json:
+        async with client(5 * args.slack) as session:
+            return await Run(args, fleet, proxy, session).play(requests)
+
+    print(f"Running {peer.name}", file=sys.stderr)
+    server: AbstractContextManager[Server]
+    with simulate(POOLS, **TIMING) as fleet:
+        if peer is OURS:
+            config = write_config(fleet, args.slack, 0)
+            command = [*peer.install(), "--config", str(config), "--host", "127.0.0.1"]
+            server = serve(peer.name, lambda port: [*command, "--port", str(port)])
+        else:
+            prefills = "--prefill-servers-urls", ",".join(fleet.urls("prefill"))
+            server = peer.serve(fleet.urls("encode"), fleet.urls("decode"), *prefills)
+        with server as proxy:
+            return uvloop.run(play(proxy))
+
+
+def measure(args: argparse.Namespace) -> Json:
+    requests = make_requests(random.Random(args.seed), args.requests)
+    with simulate({"plain": 1}) as fleet:
+        uvloop.run(learn_answers(fleet.urls("plain")[0], requests))
+    runs = [run(peer, args, requests) for peer in [OURS, VLLM_EXAMPLE][: 2 - args.ours_only]]
+    ours = runs[0]
+    checks = {
+        "no wrong answer": not ours["outcomes"][WRONG],
+        "nothing lost before its first token": not ours["outcomes"][LOST],
+        "every broken stream ends with an error event": not ours["outcomes"][SILENT],
+        "every reload took effect": not ours["missed_reloads"],
+        "every load counter ends at zero": not any(ours["load"].values()),
+    }
+    if args.requests >= MIN_REQUESTS_FOR_MEMORY:
+        _, second, _, last = ours["rss_by_quarter"]
+        name = f"memory levels off (last quarter at most {MAX_GROWTH:.0%} above the second)"
+        checks[name] = last <= second * (1 + MAX_GROWTH)
+    return {
+        "format_version": FORMAT_VERSION,
+        **{name: getattr(args, name) for name in ("seed", "requests", "rate", "outage")},
+        "pools": POOLS,
+        "settings": settings(args.slack),
+        "client_timeout": 5 * args.slack,
+        "runs": runs,
+        "checks": checks,
+        "met": all(checks.values()),
+    }
+
+
+def render(report: Json) -> str:
+    def listed(counts: Json) -> str:
+        return "; ".join(f"{name} {count}" for name, count in counts.items())
+
+    runs, ours = report["runs"], report["runs"][0]
+    rows = [[name, *(f"{run['outcomes'][name]:,}" for run in runs)] for name in OUTCOMES]
+    for end in sorted({end for run in runs for end in run["lost_by"]}):
+        rows.insert(-1, [f"  {end}", *(f"{run['lost_by'].get(end, 0):,}" for run in runs)])
+    memory = (" ".join(f"{rss / 2**20:.1f}" for rss in run["rss_by_quarter"]) for run in runs)
+    rows.append(["median RSS in each quarter, MiB", *memory])
+    return "\n".join(
+        [
+            f"{report['requests']:,} requests at {report['rate']:g}/s, seed {report['seed']}",
+            f"Simulated workers: {listed(report['pools'])}",
+            f"Faults (reloads for {OURS.name} only): {listed(ours['faults'])}",
+            f"An outage lasts {report['outage']:g} s; clients give up after "
+            f"{report['client_timeout']:g} s of silence",
+            f"Settings of {OURS.name}: {json.dumps(report['settings'])}",
+            "",
+            table(["outcome", *(run["proxy"] for run in runs)], rows),
+            "",
+            f"Load at the end: {listed(ours['load'])}",
+            *(f"{'met' if met else 'FAILED':6} {name}" for name, met in report["checks"].items()),
+            *(json.dumps(failure) for failure in ours["first_failures"]),
+        ]
+    )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--requests", type=int, default=10_000, help="default: 10,000")
+    add("--rate", type=float, default=100, help="requests a second; default: 100")
+    add("--outage", type=float, default=6, help="seconds that a worker stays down; default: 6")
+    add("--slack", type=float, default=1, help="multiplies the time-outs, for a busy machine")
+    add("--seed", type=int, default=1)
+    add("--ours-only", action="store_true", help="leave out the example proxy")
+    add("--json", type=Path, metavar="FILE", help="also write the results here")
+    args = parser.parse_args()
+    if args.requests < 4 or min(args.rate, args.outage, args.slack) <= 0:
+        parser.error("--requests must be at least 4; --rate, --outage and --slack positive")
+    # The servers have their own process groups, so they are only stopped by unwinding.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        report = measure(args)
+    except BenchError as error:
+        print(error, file=sys.stderr)
+        return 1
+    print(render(report))
+    if args.json:
+        args.json.write_text(json.dumps(report, indent=2) + "\n")
+    return int(not report["met"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
