@@ -1,0 +1,48 @@
+"""The benchmarks still run. Tiny scale, our proxy only, and nothing about speed."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+BENCH = Path(__file__).parents[2] / "bench"
+
+
+@pytest.fixture
+def bench(tmp_path):
+    def run(script, flags):
+        report = tmp_path / "report.json"
+        command = [sys.executable, BENCH / script, "--ours-only", "--json", report, *flags.split()]
+        with subprocess.Popen(command) as process:
+            try:
+                assert process.wait(100) == 0
+            finally:
+                process.terminate()  # SIGKILL would leave its servers running.
+        return json.loads(report.read_text())
+
+    return run
+
+
+def test_chaos(bench):
+    report = bench("chaos.py", "--requests 100 --rate 40 --outage 0.5 --slack 10")
+    (run,) = report["runs"]
+    assert report["met"]
+    assert sum(run["outcomes"].values()) == 100
+    assert run["outcomes"]["right"] > 0
+    assert {"encode", "prefill", "decode", "reload"} <= {f.split(":")[0] for f in run["faults"]}
+
+
+def test_reuse(bench):
+    (result,) = bench("reuse.py", "--workloads catalogue --scale 0.1")["workloads"]
+    run = result["runs"]["epd-proxy"]
+    assert run["items"] == run["encodes"] == result["unique_items"] < result["requests"]
+    assert run["bytes"] == result["unique_bytes"]
+
+
+def test_reuse_on_given_workers(bench, epd_fleet):
+    workers = f"--encoders {epd_fleet.encoders[0].url} --consumers {epd_fleet.decoders[0].url}"
+    report = bench("reuse.py", f"{workers} --plain {epd_fleet.plain.url} --conversations 1")
+    assert [sample["same"] for sample in report["samples"]] == [True] * 8
+    assert len({round(sample["mb"]) for sample in report["samples"]}) == 1
