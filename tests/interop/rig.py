@@ -30,13 +30,13 @@ def client(url):
 
 
 @asynccontextmanager
-async def through_proxy(pools, metadata_format="auto"):
+async def through_proxy(pools, metadata_format="auto", urls="forward"):
     """A client of a new proxy, whose uuids no store or cache has seen."""
-    fleet = {role: {"workers": urls} for role, urls in pools.items()}
+    fleet = {role: {"workers": workers} for role, workers in pools.items()}
     fleet |= {"metadata_format": metadata_format, "cache_epoch": secrets.token_hex(8)}
     config = {
         "listen": {"host": "127.0.0.1", "port": 0},
-        "media": {"urls": "forward"},
+        "media": {"urls": urls, "allowed_hosts": "127.0.0.1"},
         "fleets": {"real": fleet},
     }
     async with epd_proxy.Proxy(epd_proxy.load_config(config)) as proxy, client(proxy.url) as api:

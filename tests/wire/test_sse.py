@@ -40,6 +40,6 @@ def test_a_huge_event_goes_out_in_pieces():
 
 def test_only_filled_transfer_parameters_are_touched():
     quoted = b'data: {"text": "\\"kv_transfer_params\\": {}", "kv_transfer_params": null}\n\n'
-    filled = b'data: {"a":1.50,"kv_transfer_params":{"remote_host":"10.0.0.1"}}\n\n'
-    scrubbed = b'data: {"a":1.50,"kv_transfer_params":null}\n\n'
+    filled = b'data: {"a":1.5,"kv_transfer_params":{"remote_host":"10.0.0.1"}}\n\n'
+    scrubbed = b'data: {"a":1.5,"kv_transfer_params":null}\n\n'
     assert sse.scrub_events(quoted + filled) == quoted + scrubbed

@@ -2,15 +2,25 @@
 
 import argparse
 import os
+from collections.abc import Callable
 from typing import Any
 
 from epd_proxy.errors import ConfigError
 
+
+def _split(text: str) -> list[str]:
+    if text.strip().lower() in ("none", "disable"):
+        return []
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
 # Flags that set one key: flag, key, type, help.
-_KEY_FLAGS: list[tuple[str, str, type, str]] = [
+_KEY_FLAGS: list[tuple[str, str, Callable[[str], object], str]] = [
     ("--host", "listen.host", str, "address to listen on (0.0.0.0)"),
     ("--port", "listen.port", int, "port to listen on (8000)"),
     ("--processes", "processes", int, "processes that share the port (1)"),
+    ("--media-urls", "media.urls", str, "fetch, or forward to let workers download (fetch)"),
+    ("--allowed-media-hosts", "media.allowed_hosts", _split, "names, *.names and networks"),
     ("--decode-retries", "retries.per_request", int, "retries before the first token (2)"),
     ("--probe-interval", "probes.interval", float, "seconds between probes; 0 for none (5)"),
     ("--probe-timeout", "probes.timeout", float, "seconds that a probe may take (2)"),
@@ -111,12 +121,6 @@ def _number(variable: str) -> int | None:
     if text and not text.isdecimal():
         raise ConfigError(f"{variable}: expected a whole number, 0 or more")
     return int(text) if text else None
-
-
-def _split(text: str) -> list[str]:
-    if text.strip().lower() in ("none", "disable"):
-        return []
-    return [item.strip() for item in text.split(",") if item.strip()]
 
 
 def _fleets(settings: dict[str, Any], *, create: bool) -> list[dict[str, Any]]:

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from epd_proxy.config.schema import Config
+from epd_proxy.config.tls import listener_context, worker_context
 from epd_proxy.config.yaml_file import YamlFile
 from epd_proxy.errors import ConfigError
 
@@ -44,6 +45,9 @@ def load_with_overlay(
     for fleet in config.fleets.values():
         if any(worker.ec_zmq_addrs for pool in fleet.pools().values() for worker in pool.workers):
             require_mooncake_extra()
+    listener_context(config.tls)  # now, so that a bad file is refused whole
+    if config.tls.worker_ca_file:
+        worker_context(config.tls.worker_ca_file)
     return config
 
 

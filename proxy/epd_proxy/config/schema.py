@@ -1,6 +1,8 @@
 """Every configuration key, with its default. docs/configuration.md explains them."""
 
+import contextlib
 import difflib
+import ipaddress
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -53,6 +55,21 @@ def _key(text: str) -> str:
     return text
 
 
+def _allowed_host(text: str) -> str:
+    text = text.strip().lower().removesuffix(".")
+    with contextlib.suppress(ValueError):
+        return str(ipaddress.ip_network(text.strip("[]"), strict=False))
+    if not re.fullmatch(r"\*|(\*\.)?([a-z0-9_-]+\.)*[a-z0-9_-]*[a-z_][a-z0-9_-]*", text):
+        raise ValueError("expected a name, *.name, an address or a network, with no scheme or port")
+    return text
+
+
+def _origin(text: str) -> str:
+    if not re.fullmatch(r"\*|[\w+.-]+://[^/\s*]+/?", text, re.ASCII):
+        raise ValueError("expected * or an origin like https://app.example.com")
+    return text.lower().removesuffix("/")
+
+
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
@@ -97,6 +114,18 @@ class Auth(Section):
     admin_key: Key | None = Field(default=None, repr=False)
 
 
+class Tls(Section):
+    cert_file: str | None = None
+    key_file: str | None = None  # may be left out if the certificate's file holds it
+    worker_ca_file: str | None = None
+
+    @model_validator(mode="after")
+    def _key_has_a_certificate(self) -> Self:
+        if self.key_file and not self.cert_file:
+            raise ValueError("key_file needs cert_file")
+        return self
+
+
 class Limits(Section):
     max_body_bytes: PositiveInt = 128 * 2**20
     max_media_items: NonNegativeInt = 1024
@@ -114,7 +143,10 @@ class Limits(Section):
 
 
 class MediaRules(Section):
-    urls: Literal["forward"] = "forward"
+    urls: Literal["fetch", "forward"] = "fetch"
+    allowed_hosts: Annotated[
+        tuple[Annotated[str, AfterValidator(_allowed_host)], ...], BeforeValidator(_listed)
+    ] = ()
     client_uuids: Literal["ignore", "trust"] = "ignore"
     client_embeds: Literal["refuse", "allow"] = "refuse"
 
@@ -123,6 +155,7 @@ class Timeouts(Section):
     queue: Seconds = 30
     upload: Seconds = 120
     upload_idle: Seconds = 15
+    download: Seconds = 30
     connect: Seconds = 5
     encode: Seconds = 120
     prefill: Seconds = 300
@@ -220,6 +253,10 @@ class Config(Section):
     processes: Annotated[int, Field(ge=1, le=256)] = 1
     log_requests: bool = False
     auth: Auth = Field(default_factory=Auth)
+    tls: Tls = Field(default_factory=Tls)
+    cors_origins: Annotated[
+        tuple[Annotated[str, AfterValidator(_origin)], ...], BeforeValidator(_listed)
+    ] = ()
     limits: Limits = Field(default_factory=Limits)
     media: MediaRules = Field(default_factory=MediaRules)
     timeouts: Timeouts = Field(default_factory=Timeouts)

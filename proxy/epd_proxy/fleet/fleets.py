@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from epd_proxy.config.schema import Config, FleetConfig, Stage
 from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.fleet.discovery import Discovery
-from epd_proxy.fleet.pool import Pool
+from epd_proxy.fleet.pool import NoWorkerError, Pool
 from epd_proxy.fleet.worker import Worker
 
 
@@ -23,6 +23,11 @@ class Fleet:
     @property
     def can_serve(self) -> bool:
         return bool(self.decode.up and (self.prefill is None or self.prefill.up))
+
+    def check_can_serve(self, *, needs_prefill: bool) -> None:
+        for pool in (self.decode, self.prefill if needs_prefill else None):
+            if pool is not None and not pool.up:
+                raise NoWorkerError(pool.stage)
 
     def authorization(self, clients: str | None = None) -> dict[str, str]:
         value = f"Bearer {self.config.api_key}" if self.config.api_key else clients

@@ -60,7 +60,7 @@ class Pool:
     def lease(
         self,
         candidates: list[Worker],
-        key: Callable[[], str] | None,
+        key: Callable[[], str | None] | None,
         cost: int = 1,
         *,
         never_spill: bool = False,

@@ -36,6 +36,7 @@ class Control:
 def _fixed_at_start(config: Config) -> dict[str, object]:
     return {
         "listen": config.listen,
+        "whether there is TLS": config.tls.cert_file is None,
         "processes": config.processes,
         "timeouts.connect": config.timeouts.connect,
         "timeouts.worker_keep_alive": config.timeouts.worker_keep_alive,

@@ -24,7 +24,7 @@ class Proxy:
     async def __aenter__(self) -> Self:
         listen = self._control.roster.config.listen
         listener = bind(listen, listen.port)
-        self.url = url_of(listener)
+        self.url = url_of(listener, self._control.roster.config)
         self._server = Server(self._control.roster, self._control.change)
         try:
             await self._server.start(listener)

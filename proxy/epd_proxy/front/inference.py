@@ -7,7 +7,9 @@ import re
 
 from aiohttp import HttpVersion11, web
 
+from epd_proxy.config import Config
 from epd_proxy.front.auth import authenticate
+from epd_proxy.front.cors import cors_headers
 from epd_proxy.front.replies import as_proxy_error, error_reply
 from epd_proxy.front.upload import announced_size, read_body
 from epd_proxy.pipeline.context import Caller
@@ -29,13 +31,17 @@ async def handle_inference(
     request_id = headers.get("X-Request-Id", "")
     if not _REQUEST_ID.fullmatch(request_id):
         request_id = os.urandom(16).hex()
-    client = _Client(request, api, request_id, config.timeouts.stream_heartbeat)
+    client = _Client(request, api, request_id, config)
     ticket = None
     try:
         passed_on = {name: v for name in _PASSED_ON if (v := headers.get(name)) and v.isascii()}
-        caller = Caller(request_id, authenticate(config.auth, headers), passed_on, client.accepted)
+        authorization = authenticate(config.auth, headers)
         max_bytes = config.limits.max_body_bytes
         ticket = await shared.admission.admit(announced_size(request, max_bytes))
+        content_type = headers.get("Content-Type", "")
+        caller = Caller(
+            request_id, authorization, passed_on, content_type, ticket.grow_to, client.accepted
+        )
         reply = await serve(
             shared, api, await read_body(request, config, max_bytes, ticket.grow_to), caller
         )
@@ -73,13 +79,12 @@ class _Socket:
 class _Client:
     """The status line waits for the first token, unless a stream is very slow to begin."""
 
-    def __init__(
-        self, request: web.BaseRequest, api: Api, request_id: str, heartbeat_seconds: float
-    ) -> None:
+    def __init__(self, request: web.BaseRequest, api: Api, request_id: str, config: Config) -> None:
         self._request = request
         self._api = api
         self._request_id = request_id
-        self._heartbeat_seconds = heartbeat_seconds
+        self._origins = config.cors_origins
+        self._heartbeat_seconds = config.timeouts.stream_heartbeat
         self._heartbeat: asyncio.TimerHandle | asyncio.Task[None] | None = None
         self._stream: web.StreamResponse | None = None
 
@@ -122,6 +127,7 @@ class _Client:
                 "X-Request-Id": self._request_id,
                 "Cache-Control": "no-cache",
                 "X-Accel-Buffering": "no",  # for an nginx in front
+                **cors_headers(self._origins, self._request),
             }
             self._stream = web.StreamResponse(headers=headers)
             await self._stream.prepare(self._request)

@@ -15,6 +15,7 @@ from epd_proxy.front.upload import announced_size, read_body
 from epd_proxy.pipeline import broadcast
 from epd_proxy.pipeline.shared import Shared
 from epd_proxy.wire.apis import APIS
+from epd_proxy.wire.apis.responses import NOT_STORED
 from epd_proxy.wire.body import Json
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
@@ -34,6 +35,7 @@ class Routes:
                 for path, api in APIS.items()
             },
             "/v1/models": {"GET": self._models},
+            "/version": {"GET": self._version},
             "/health": {"GET": self._health},
             "/livez": {"GET": self._livez},
             "/instances": {"GET": self._list, "POST": self._register, "DELETE": self._remove},
@@ -43,8 +45,12 @@ class Routes:
 
     async def dispatch(self, request: web.BaseRequest) -> web.StreamResponse:
         methods = self._table.get(request.path)
+        if methods is None and request.path.startswith("/v1/responses/"):
+            return error_reply(ProxyError(404, NOT_STORED.capitalize()))
         if methods is None:
             return error_reply(ProxyError(404, "No such route; chat is at /v1/chat/completions"))
+        if request.method == "OPTIONS":  # a browser's preflight, which carries no key
+            return web.Response(status=204, headers={"Allow": ", ".join(methods)})
         handler = methods.get("GET" if request.method == "HEAD" else request.method)
         if handler is None:
             response = error_reply(ProxyError(405, f"This route takes {' or '.join(methods)}"))
@@ -60,12 +66,19 @@ class Routes:
             return json_reply({**OPENAI.error_body(error), "detail": error.message}, error.status)
 
     async def _models(self, request: web.BaseRequest) -> web.Response:
+        models = await broadcast.list_models(self._shared, self._key_for_workers(request))
+        return json_reply({"object": "list", "data": models})
+
+    async def _version(self, request: web.BaseRequest) -> web.Response:
+        answers = await broadcast.ask_fleets(
+            self._shared, "/version", self._key_for_workers(request)
+        )
+        return json_reply(next(iter(answers.values())))
+
+    def _key_for_workers(self, request: web.BaseRequest) -> str | None:
         settings = self._shared.config.auth
         authorization = auth.authenticate(settings, request.headers)
-        models = await broadcast.list_models(
-            self._shared, None if settings.api_keys else authorization
-        )
-        return json_reply({"object": "list", "data": models})
+        return None if settings.api_keys else authorization
 
     async def _livez(self, request: web.BaseRequest) -> web.Response:
         return json_reply({"proxy": "healthy"})

@@ -9,10 +9,12 @@ import time
 
 from aiohttp import web
 
-from epd_proxy.config.schema import Listen
+from epd_proxy.config.schema import Config, Listen
+from epd_proxy.config.tls import listener_context
 from epd_proxy.errors import ConfigError, ProxyError
 from epd_proxy.fleet.roster import Roster
 from epd_proxy.front import instances
+from epd_proxy.front.cors import cors_headers
 from epd_proxy.front.routes import Routes
 from epd_proxy.pipeline.shared import Shared
 
@@ -44,9 +46,10 @@ def bind(listen: Listen, port: int, *, shared: bool = False) -> socket.socket:
         raise ConfigError(f"cannot listen on {listen.host}:{port}: {cause}") from None
 
 
-def url_of(listener: socket.socket) -> str:
+def url_of(listener: socket.socket, config: Config) -> str:
+    scheme = "https" if config.tls.cert_file else "http"
     host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 class Server:
@@ -55,6 +58,7 @@ class Server:
         self._routes = Routes(self.shared, roster, change)
         self._change = change
         self._active = 0
+        self._tls = listener_context(roster.config.tls)
         self._runner = web.ServerRunner(
             web.Server(
                 self._handle,
@@ -70,10 +74,12 @@ class Server:
     async def start(self, listener: socket.socket) -> None:
         await self.shared.start()
         await self._runner.setup()
-        await web.SockSite(self._runner, listener, backlog=_BACKLOG).start()
+        await web.SockSite(self._runner, listener, backlog=_BACKLOG, ssl_context=self._tls).start()
         self._forgetting = asyncio.create_task(self._forget_dead_workers())
 
     async def apply(self, roster: Roster) -> None:
+        if self._tls is not None:
+            listener_context(roster.config.tls, self._tls)
         await self.shared.configure(roster.effective())
         self._routes.roster = roster
 
@@ -104,6 +110,8 @@ class Server:
         try:
             response = await self._routes.dispatch(request)
             status = response.status
+            if (origins := self.shared.config.cors_origins) and not response.prepared:
+                response.headers.update(cors_headers(origins, request))
             # After a body that was not read, nothing tells where the next request would begin.
             if (
                 self._routes.is_draining

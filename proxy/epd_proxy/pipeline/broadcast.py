@@ -19,32 +19,37 @@ _PROFILE_SECONDS = 1800  # stopping a profiler writes its whole trace
 
 
 async def list_models(shared: Shared, authorization: str | None) -> list[Json]:
-    """The models of every fleet that answers."""
+    answers = await ask_fleets(shared, "/v1/models", authorization)
+    return [
+        model
+        for name, answer in answers.items()
+        if isinstance(answer.get("data"), list)
+        for model in answer["data"]
+        if isinstance(model, dict) and shared.fleets.routes_to(str(model.get("id")), name)
+    ]
+
+
+async def ask_fleets(shared: Shared, path: str, authorization: str | None) -> dict[str, Json]:
+    """GET `path` from a decode worker of every fleet. Raises only if no fleet answers."""
     fleets = list(shared.fleets)
-    answers = await asyncio.gather(*(_models(shared, f, authorization) for f in fleets))
-    errors = [answer for answer in answers if isinstance(answer, ProxyError)]
-    if len(errors) == len(answers):
-        raise errors[0]
-    return [model for answer in answers if isinstance(answer, list) for model in answer]
+    results = await asyncio.gather(*(_ask(shared, fleet, path, authorization) for fleet in fleets))
+    answers = {f.name: r for f, r in zip(fleets, results, strict=True) if isinstance(r, dict)}
+    if not answers and isinstance(results[0], ProxyError):
+        raise results[0]
+    return answers
 
 
-async def _models(
-    shared: Shared, fleet: Fleet, authorization: str | None
-) -> list[Json] | ProxyError:
+async def _ask(
+    shared: Shared, fleet: Fleet, path: str, authorization: str | None
+) -> Json | ProxyError:
     for worker in fleet.decode.up:
         try:
             async with Hop(shared.transport, Lease(worker, 0, None), _MODELS_SECONDS) as hop:
-                response = await hop.send("/v1/models", fleet.authorization(authorization), None)
-                models = loads_object(await response.read()).get("data")
+                response = await hop.send(path, fleet.authorization(authorization), None)
+                return loads_object(await response.read())
         except HopError as failure:
             if failure.cause is Cause.REJECTED:
                 return failure
-            continue
-        return [
-            model
-            for model in (models if isinstance(models, list) else ())
-            if isinstance(model, dict) and shared.fleets.routes_to(str(model.get("id")), fleet.name)
-        ]
     return NoWorkerError("decode")
 
 

@@ -19,6 +19,8 @@ class Caller:
     request_id: str
     authorization: str | None
     headers: dict[str, str]  # passed on to every hop
+    content_type: str
+    hold_bytes: Callable[[int], None]  # raises if the request may not hold this many
     # Called when a decoder has accepted a stream, which may yet be slow to begin.
     on_accepted: Callable[[], None]
 
@@ -34,6 +36,10 @@ class Context:
     unreachable: set[Worker] = field(default_factory=set)
     failed: set[Worker] = field(default_factory=set)
     retries: int = 0
+
+    @property
+    def metadata_format(self) -> str:
+        return self.fleet.config.metadata_format if self.request.api.takes_metadata else "raw"
 
     def candidates(self, pool: Pool) -> list[Worker]:
         return pool.candidates(self.unreachable, self.failed)

@@ -96,7 +96,7 @@ class Encodes:
         """Encode again under new names. The consumer does not say which embedding it lacks."""
         for item in self._items:
             self._shared.replies.drop(item.key)
-            if not item.media.is_reference:
+            if not item.media.is_reference and self._context.request.api.takes_uuid:
                 name = self._shared.renames.propose(item.media.uuid, item.key.name)
                 item.key = msgspec.structs.replace(item.key, name=name)
         self.discard()

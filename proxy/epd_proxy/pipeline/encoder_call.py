@@ -26,18 +26,17 @@ class EncoderCall:
         transfer_ids: list[str],
     ) -> None:
         first = next(iter(items))
-        # A URL that goes raw carries no uuid, so the encoder too must hash what it downloads.
-        goes_raw = context.fleet.config.metadata_format == "raw"
+        # Where the consumer will get no uuid, the encoder too must hash the content.
+        goes_raw, shows_uuid = context.metadata_format == "raw", context.request.shows_uuid
         self._uuids = [
-            None if goes_raw and not media.has_stable_uuid else key.name
-            for media, key in items.items()
+            None if goes_raw and not shows_uuid(media) else key.name for media, key in items.items()
         ]
         self._cache_keys = [
             key if media.has_stable_uuid and not push_to else None for media, key in items.items()
         ]
         self._body = encoder_call(
             context.request.encoder_fields,
-            [media.chat_part(uuid) for media, uuid in zip(items, self._uuids, strict=True)],
+            [media.encoder_part(uuid) for media, uuid in zip(items, self._uuids, strict=True)],
             context.request.partitions.get(first),
             push_to,
             transfer_ids,

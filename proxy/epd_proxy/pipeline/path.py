@@ -1,4 +1,4 @@
-"""The request path: parse, encode, rewrite, prefill, decode, under one retry loop."""
+"""The request path: parse, fetch, encode, rewrite, prefill, decode, under one retry loop."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,7 @@ from epd_proxy.fleet.pool import NoWorkerError
 from epd_proxy.fleet.worker import Lease, Worker
 from epd_proxy.pipeline.context import Caller, Context
 from epd_proxy.pipeline.encode import Encodes
+from epd_proxy.pipeline.fetch import settle_urls
 from epd_proxy.pipeline.ladder import Ladder
 from epd_proxy.pipeline.recovery import Recovery, Repair
 from epd_proxy.pipeline.relay import Reply, Stream, until_first_token
@@ -20,19 +21,23 @@ from epd_proxy.wire.encoder import Encoding
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.prefill import read_handoff
 from epd_proxy.wire.request import Request
-from epd_proxy.wire.sanitise import scrub_reply
+from epd_proxy.wire.scrub import scrub_reply
 
 
 async def serve(shared: Shared, api: Api, raw: bytes, caller: Caller) -> Reply:
     """Returns at the first token, holding nothing of `raw`. Raises ProxyError."""
     config = shared.config
-    request = Request(api, raw, config)
+    request = Request(api, raw, caller.content_type, config)
     fleet = shared.fleets.for_model(request.model)
-    request.name_media(fleet.name, fleet.config.cache_epoch, caller.authorization or "")
     passed_on = None if config.auth.api_keys else caller.authorization
-    headers = {**caller.headers, **fleet.authorization(passed_on)}
+    headers = {**caller.headers, **request.headers, **fleet.authorization(passed_on)}
     headers["X-Request-Id"] = caller.request_id
-    return await _Journey(Context(shared, config, fleet, request, caller, headers)).run()
+    context = Context(shared, config, fleet, request, caller, headers)
+    if request.media:
+        fleet.check_can_serve(needs_prefill=api.is_disaggregated)
+        await settle_urls(context, len(raw))
+    request.name_media(fleet.name, fleet.config.cache_epoch, caller.authorization or "")
+    return await _Journey(context).run()
 
 
 class _Prefilled(NamedTuple):
@@ -44,14 +49,15 @@ class _Journey:
     def __init__(self, context: Context) -> None:
         self._context = context
         fleet, request = context.fleet, context.request
-        # Sequences that share one KV hand-off get wrong answers, so there decode does it all.
-        is_split = request.api.is_one_sequence(request.tree)
+        api = request.api
+        # Without a hand-off decode does it all, and behind a prefill pool it loads no embeddings.
+        is_split = api.is_disaggregated and (not fleet.prefill or api.can_hand_off(request.tree))
         self._prefill_pool = fleet.prefill if is_split else None
         self._encodes = None
-        if request.media and fleet.encode and (is_split or not fleet.prefill):
+        if request.media and fleet.encode and is_split:
             self._encodes = Encodes(context, fleet.encode)
         self._route = Route(context)
-        self._ladder = Ladder(fleet.config.metadata_format)
+        self._ladder = Ladder(context.metadata_format)
         self._recovery = Recovery(context, self._route, self._ladder, self._encodes)
         self._prefilled: _Prefilled | None = None  # which no decoder has seen yet
         self._consumer: Worker | None = None  # which was given embeddings on this try

@@ -12,7 +12,6 @@ from epd_proxy.fleet.worker import Lease, Worker
 from epd_proxy.wire import sse
 from epd_proxy.wire.apis import Api
 from epd_proxy.wire.body import loads_object
-from epd_proxy.wire.worker_errors import event_status
 
 
 class Sink(Protocol):
@@ -85,7 +84,7 @@ async def until_first_token(
         held += events
         for payload in sse.payloads(events):
             event = loads_object(payload)
-            if status := event_status(event):
+            if status := api.error_status(event):
                 raise hop.refusal(status, event)
             if not api.is_preamble(event):
                 return bytes(held)

@@ -17,7 +17,7 @@ class Route:
         if pool not in self._leases:
             key = self._conversation if follow_conversation else None
             candidates = self._context.candidates(pool)
-            # It has the prompt cached, and a retry that changes one worker shows whose fault it was.
+            # It has the prompt cached, and changing just one worker shows whose fault it was.
             again = [self.prefiller] if self.prefiller and self.prefiller in candidates else None
             self._leases[pool] = pool.lease(again or candidates, key)
         return self._leases[pool]
@@ -35,7 +35,7 @@ class Route:
             lease.release()
         self._leases.clear()
 
-    def _conversation(self) -> str:
+    def _conversation(self) -> str | None:
         if self._key is None:
             session = self._context.caller.headers.get("X-Session-ID")
             self._key = self._context.request.conversation_key(session)

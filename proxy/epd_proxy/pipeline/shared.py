@@ -3,6 +3,7 @@
 import asyncio
 
 from epd_proxy.config import Config
+from epd_proxy.fleet.downloads import Downloader
 from epd_proxy.fleet.fleets import Fleets
 from epd_proxy.fleet.mooncake import PushCanceller
 from epd_proxy.fleet.probes import Prober
@@ -11,6 +12,7 @@ from epd_proxy.pipeline.admission import Admission
 from epd_proxy.pipeline.budget import RetryBudget
 from epd_proxy.pipeline.flights import Flights
 from epd_proxy.pipeline.reuse import Renames, ReplyCache
+from epd_proxy.wire.addresses import host_rules
 
 _DNS_SECONDS = 5
 
@@ -19,6 +21,7 @@ class Shared:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.transport = Transport(config.timeouts)
+        self.downloader = Downloader(lambda: host_rules(self.config.media.allowed_hosts))
         self.fleets = Fleets()
         self.admission = Admission(config)
         self.flights = Flights()
@@ -40,6 +43,7 @@ class Shared:
         async with self._configuring:
             await self.fleets.discovery.refresh(config)
             self.config = config
+            self.transport.trust(config.tls.worker_ca_file)
             self.fleets.configure(config)
             self.admission.configure(config)
             self.replies.configure(config.cache)
@@ -64,6 +68,7 @@ class Shared:
         await asyncio.gather(*self._upkeep, return_exceptions=True)
         await self.flights.close()
         await self.pushes.close()
+        await self.downloader.close()
         self.transport.close()
 
     async def _probe(self) -> None:

@@ -7,7 +7,7 @@ from epd_proxy.wire.encoder import Encoding
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.prefill import HOLD_FOR_DECODE
 from epd_proxy.wire.request import Request
-from epd_proxy.wire.rewrite import Form, Forms, ec_transfer_params, embeds_part, raw_uuid
+from epd_proxy.wire.rewrite import Form, Forms, ec_transfer_params, embeds_part
 
 
 class ConsumerBody:
@@ -39,14 +39,12 @@ class ConsumerBody:
 
     def _render(self, media: Media) -> Json:
         encoding = self._encodings.get(media)
-        if encoding is None:
-            return self._request.api.raw_part(media, media.uuid if media.has_stable_uuid else None)
-        form = self.forms[media.modality]
-        if form is Form.RAW:
-            return self._request.api.raw_part(media, raw_uuid(media, encoding))
-        return embeds_part(media, encoding, form)
+        if encoding is not None and self.forms[media.modality] is not Form.RAW:
+            return embeds_part(media, encoding, self.forms[media.modality])
+        uuid = media.uuid if encoding is None else encoding.uuid
+        return self._request.api.raw_part(media, uuid if self._request.shows_uuid(media) else None)
 
     def _misses_its_push(self, media: Media) -> bool:
         encoding = self._encodings[media]
-        is_raw = self.forms[media.modality] is Form.RAW
-        return not encoding.features or (is_raw and raw_uuid(media, encoding) != encoding.uuid)
+        loses_uuid = self.forms[media.modality] is Form.RAW and not self._request.shows_uuid(media)
+        return not encoding.features or (loses_uuid and encoding.uuid is not None)

@@ -13,6 +13,7 @@ FRAMES_TYPE = "video/jpeg"  # JPEG frames joined by commas, which selects anothe
 _DATA_URL = re.compile(
     rb"data:([\w.+/-]{0,127})(?:;[^,]{0,1024}?)??; ?base64,", flags=re.IGNORECASE
 )
+_MIME = re.compile(r"[\w.+/-]{0,127}", flags=re.ASCII)
 _BASE64 = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/=,"
 _LOADED_BY_WORKERS = re.compile(r"(https?|file):", flags=re.IGNORECASE)
 
@@ -56,7 +57,10 @@ class Media:
             raise bad_request(self.where, "expected a data URL like data:image/png;base64,...")
         self.set_data(header[1].decode().lower(), encoded[header.end() :])
 
-    def set_data(self, mime: str, data: str | Buffer) -> None:
+    def set_data(self, mime: object, data: str | Buffer) -> None:
+        # Workers paste it into a data URL, where a comma would begin another payload.
+        if not (isinstance(mime, str) and _MIME.fullmatch(mime)):
+            raise bad_request(self.where, "expected a media type or format like image/png or wav")
         if not isinstance(data, memoryview):
             # Not lifted, so it may hold line breaks, which workers refuse, or a quote.
             data = data.encode("ascii", "replace") if isinstance(data, str) else data
@@ -70,6 +74,17 @@ class Media:
 
     def as_url(self) -> Spliced | str | None:
         return self.url if self.data is None else Spliced(f"data:{self.mime};base64,", self.data)
+
+    def encoder_part(self, uuid: str | None) -> Json:
+        if self.key == "input_audio":
+            return self.chat_part(uuid)
+        part: Json = {
+            "type": self.key,
+            self.key: None if self.is_reference else {"url": self.as_url()},
+        }
+        if uuid is not None:
+            part["uuid"] = uuid
+        return part
 
     def chat_part(self, uuid: str | None) -> Json:
         """The raw part, in the one spelling that every vLLM frontend reads."""

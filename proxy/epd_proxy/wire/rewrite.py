@@ -58,11 +58,6 @@ def _value(array: Array, form: Form) -> object:
     return array.values if form is Form.JSON and len(array.shape) == 1 else array.base64()
 
 
-def raw_uuid(media: Media, encoding: Encoding) -> str | None:
-    """None for a URL: the consumer's download may differ from the encoder's."""
-    return encoding.uuid if media.has_stable_uuid else None
-
-
 def ec_transfer_params(
     encodings: Mapping[Media, Encoding], transfer_ids: Mapping[Media, list[str]]
 ) -> Json:

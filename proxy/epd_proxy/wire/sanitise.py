@@ -4,13 +4,15 @@ It looks where vLLM looks and decides as vLLM does (chat_utils/chat_message.py i
 part has a uuid, or no type, the keys that are present settle its kind.
 """
 
-import re
+from collections.abc import Callable
 from typing import Any
 
 from epd_proxy.config import Config
 from epd_proxy.errors import bad_request
-from epd_proxy.wire.body import Body, Json, dumps, loads_object
+from epd_proxy.wire.body import Body, Json
+from epd_proxy.wire.client_tensors import check_media_embeds, check_prompt_embeds
 from epd_proxy.wire.media import Media, Modality
+from epd_proxy.wire.scrub import TRANSFER_KEYS
 
 # In the order that vLLM tests them.
 _MEDIA_KEYS: dict[str, Modality] = {
@@ -21,35 +23,35 @@ _MEDIA_KEYS: dict[str, Modality] = {
 }
 _MEDIA_TYPES = {key: key for key in _MEDIA_KEYS} | {"input_image": "image_url"}
 _EMBEDS_KEYS = ("image_pil", "image_embeds", "audio_embeds", "video_embeds")
-_TRANSFER_KEYS = ("ec_transfer_params", "kv_transfer_params")
-_INTERNAL_KEYS = frozenset(
+INTERNAL_KEYS = frozenset(
     {
-        *_TRANSFER_KEYS,
+        *TRANSFER_KEYS,
         *("bootstrap_host", "bootstrap_port", "bootstrap_room"),
         *("data_parallel_rank", "routed_dp_rank", "disagg_prefill_dp_rank"),
     }
 )
-_FILLED_TRANSFER_KEY = re.compile(rb'_transfer_params"\s*:\s*[^n\s]')
-_AUDIO_FORMAT = re.compile(r"[\w.+-]{0,32}", flags=re.ASCII)
 
 
 class Scan:
     """One pass over a body. An API's module shows it each place where workers read parts."""
 
-    def __init__(self, body: Body, config: Config) -> None:
+    def __init__(self, body: Body, config: Config, *, takes_uuid: bool) -> None:
         self.body = body
         self.media: list[Media] = []
-        self.embeds: list[Json] = []  # clients' own embeddings, where allowed
+        self.embeds_names: list[tuple[Any, str | int]] = []  # where clients name their embeddings
         self.videos: list[Media | None] = []  # in order; None for a client's own embeddings
         self.changed = False
         self._rules = config.media
+        self._trusts_uuids = takes_uuid and config.media.client_uuids == "trust"
+        self._items = 0
+        self._checks: list[Callable[[], None]] = []  # for when the long strings are back
         self._max_items = config.limits.max_media_items
         self._found: list[tuple[Any, str | int, Media]] = []
         sampling = body.tree.get("sampling_params")
         extra_args = sampling.get("extra_args") if isinstance(sampling, dict) else None
         for fields in (body.tree, body.tree.get("vllm_xargs"), extra_args):
-            if isinstance(fields, dict) and not _INTERNAL_KEYS.isdisjoint(fields):
-                for key in _INTERNAL_KEYS:
+            if isinstance(fields, dict) and not INTERNAL_KEYS.isdisjoint(fields):
+                for key in INTERNAL_KEYS:
                     fields.pop(key, None)
                 self.changed = True
 
@@ -73,13 +75,27 @@ class Scan:
         else:
             key = _MEDIA_TYPES.get(str(kind))
         if key is None:
-            self._drop_uuid(part)
+            self._other_part(part, where)
         else:
             self.add(parent, slot, self._chat_media(part, key, where))
 
     def non_media_part(self, part: Json, where: str) -> None:
         if not self._holds_embeds(part, where):
-            self._drop_uuid(part)
+            self._other_part(part, where)
+
+    def prompt_embeds(self, parent: Any, slot: str | int, where: str) -> None:
+        self._count(where)
+        self._checks.append(lambda: check_prompt_embeds(parent[slot], where))
+
+    def features(self, features: Any) -> None:
+        """Media that the client has preprocessed itself, under hashes of its own choice."""
+        self._require_embeds_allowed("features")
+        hashes = features.get("mm_hashes") if isinstance(features, dict) else None
+        for names in hashes.values() if isinstance(hashes, dict) else ():
+            for index in range(len(names)) if isinstance(names, list) else ():
+                self._count("features")
+                self.embeds_names.append((names, index))
+        self.changed = True
 
     def _holds_embeds(self, part: Json, where: str) -> bool:
         kind = part.get("type")
@@ -95,7 +111,12 @@ class Scan:
         self._client_embeds(part, present[0] if present else str(kind), where)
         return True
 
-    def _drop_uuid(self, part: Json) -> None:
+    def _other_part(self, part: Json, where: str) -> None:
+        if part.get("type") == "prompt_embeds" or (
+            part.get("type") is None and "prompt_embeds" in part
+        ):
+            part.setdefault("data", None)
+            self.prompt_embeds(part, "data", f"{where}.data")
         if "uuid" in part:
             del part["uuid"]
             self.changed = True
@@ -103,7 +124,7 @@ class Scan:
     def add(self, parent: Any, slot: str | int, media: Media) -> None:
         """Record `media`, whose source is set, as standing at `parent[slot]`."""
         uuid = media.part.pop("uuid", None)
-        if uuid is not None and self._rules.client_uuids == "trust":
+        if uuid is not None and self._trusts_uuids:
             media.client_uuid = self.text(str(uuid))
         if media.is_reference and media.client_uuid is None:
             raise bad_request(
@@ -132,11 +153,14 @@ class Scan:
 
     def finish(self) -> None:
         self.body.restore_unclaimed()
+        for check in self._checks:
+            check()
         for parent, slot, media in self._found:
             parent[slot] = media
 
     def _count(self, where: str) -> None:
-        if len(self.media) + len(self.embeds) >= self._max_items:
+        self._items += 1
+        if self._items > self._max_items:
             raise bad_request(
                 where, f"more than {self._max_items} media items (limits.max_media_items)"
             )
@@ -157,44 +181,34 @@ class Scan:
             source = self.source(holder, f"{where}.{key}")
             part[key] = None
         if source is not None and key == "input_audio":
-            audio_format = media.holder.get("format", "")
-            if not (isinstance(audio_format, str) and _AUDIO_FORMAT.fullmatch(audio_format)):
-                raise bad_request(f"{where}.{key}.format", "expected a name like wav or mp3")
-            media.set_data(f"audio/{audio_format}", source)
+            media.set_data(f"audio/{media.holder.get('format', '')}", source)
         elif source is not None:
             media.set_source(source)
         return media
 
-    def _client_embeds(self, part: Json, key: str, where: str) -> None:
+    def _require_embeds_allowed(self, where: str) -> None:
         if self._rules.client_embeds != "allow":
-            raise bad_request(f"{where}.{key}", "embeddings need media.client_embeds: allow")
+            raise bad_request(where, "embeddings need media.client_embeds: allow")
+
+    def _client_embeds(self, part: Json, key: str, where: str) -> None:
+        self._require_embeds_allowed(f"{where}.{key}")
         if any(part.get(media_key) is not None for media_key in _MEDIA_KEYS):
             raise bad_request(where, "a part holds either media or embeddings, not both")
         for media_key in _MEDIA_KEYS:
             part.pop(media_key, None)
         self._count(where)
-        self.embeds.append(part)
+        if part.get("uuid") is not None:
+            self.embeds_names.append((part, "uuid"))
+        self._checks.append(lambda: _check_embeds_part(part, where))
         if "video_embeds" in part:
             self.videos.append(None)
         self.changed = True
 
 
-def holds_transfer_params(reply: bytes) -> bool:
-    return _FILLED_TRANSFER_KEY.search(reply) is not None
-
-
-def scrub_reply(reply: bytes) -> bytes:
-    """Null the transfer parameters of a JSON reply, since they hold workers' addresses."""
-    if not holds_transfer_params(reply):
-        return reply
-    tree = loads_object(reply)
-    filled = [
-        (fields, key)
-        for fields in (tree, tree.get("response"), tree.get("message"))
-        if isinstance(fields, dict)
-        for key in _TRANSFER_KEYS
-        if fields.get(key) is not None
-    ]
-    for fields, key in filled:
-        fields[key] = None
-    return dumps(tree) if filled else reply
+def _check_embeds_part(part: Json, where: str) -> None:
+    if part.get("image_pil") is not None:
+        raise bad_request(f"{where}.image_pil", "cannot be sent as JSON; use image_url")
+    for key in _EMBEDS_KEYS:
+        check_media_embeds(part.get(key), key, f"{where}.{key}")
+    if part.get("type") == "prompt_embeds":
+        check_prompt_embeds(part.get("data"), f"{where}.data")

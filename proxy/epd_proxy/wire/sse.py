@@ -2,7 +2,7 @@
 
 import re
 
-from epd_proxy.wire.sanitise import holds_transfer_params, scrub_reply
+from epd_proxy.wire.scrub import holds_transfer_params, scrub_reply
 
 COMMENT = b": keep-alive\n\n"
 MAX_HELD_BYTES = 2**20

@@ -27,14 +27,5 @@ def read_error(reply: dict[str, Any], secrets: Iterable[str | None]) -> WorkerEr
     return WorkerError(message, _short_text(fields.get("type")), _short_text(fields.get("param")))
 
 
-def event_status(event: dict[str, Any]) -> int | None:
-    """The status that an error event stands for; None for any other event."""
-    error = event.get("error")
-    if not error:
-        return None
-    code = error.get("code") if isinstance(error, dict) else None
-    return code if type(code) is int and 400 <= code < 600 else 500
-
-
 def _short_text(value: object) -> str | None:
     return value[:200] if isinstance(value, str) else None

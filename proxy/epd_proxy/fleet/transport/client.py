@@ -10,6 +10,7 @@ from typing import NamedTuple
 from yarl import URL
 
 from epd_proxy.config.schema import Timeouts
+from epd_proxy.config.tls import worker_context
 from epd_proxy.fleet.transport.connection import Connection
 from epd_proxy.fleet.transport.response import Response, TransportError
 from epd_proxy.wire.body import Buffer
@@ -38,6 +39,7 @@ class Transport:
         self._keep_seconds = timeouts.worker_keep_alive
         self._loop = asyncio.get_running_loop()
         self._idle: dict[_Origin, deque[Connection]] = {}
+        self._tls: ssl.SSLContext | None = None
         self._sweep: asyncio.TimerHandle | None = None
 
     async def send(
@@ -73,11 +75,13 @@ class Transport:
             self._sweep.cancel()
         self._close_expired()
 
-    @functools.cached_property
-    def _tls(self) -> ssl.SSLContext:
-        return ssl.create_default_context()
+    def trust(self, ca_file: str | None) -> None:
+        """The authority for new connections; None for the system's."""
+        self._tls = worker_context(ca_file) if ca_file else None
 
     async def _connect(self, origin: _Origin, *, keep: bool) -> Connection:
+        if origin.is_tls and self._tls is None:
+            self._tls = worker_context(None)  # only now, as it takes a while to load
         on_idle = functools.partial(self._keep, origin if keep else None)
         _, connection = await self._loop.create_connection(
             lambda: Connection(on_idle),

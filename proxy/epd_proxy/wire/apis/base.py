@@ -4,6 +4,7 @@ from typing import Any
 
 from epd_proxy.errors import ProxyError
 from epd_proxy.wire.body import Json, dumps
+from epd_proxy.wire.encoder import OPTION_KEYS
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.sanitise import Scan
 
@@ -21,6 +22,11 @@ _DECODE_ONLY_KEYS = ("stream_options", "min_tokens")
 
 class Api:
     path = ""
+    is_disaggregated = True  # else one decode worker does it all
+    is_form = False
+    takes_metadata = False
+    takes_uuid = True
+    encoder_keys: tuple[str, ...] = ("model", *OPTION_KEYS, "priority", "session_id")
 
     def scan(self, scan: Scan) -> None:
         """Check the body's shape, and show `scan` every place where workers read parts."""
@@ -28,24 +34,40 @@ class Api:
 
     def opening(self, tree: Json) -> Any:
         """What stays the same in every turn of a conversation and tells it from others."""
-        raise NotImplementedError
-
-    def is_preamble(self, event: Json) -> bool:
-        """Whether a stream can still fail after this event with nothing generated."""
-        raise NotImplementedError
+        return None
 
     def raw_part(self, media: Media, uuid: str | None) -> Json:
         return media.chat_part(uuid)
 
-    def is_one_sequence(self, tree: Json) -> bool:
-        return tree.get("n") in (None, 1) and not tree.get("use_beam_search")
+    def can_hand_off(self, tree: Json) -> bool:
+        """Sequences that share a hand-off get wrong answers, and it holds no prompt logprobs."""
+        return (
+            tree.get("n") in (None, 1)
+            and not tree.get("use_beam_search")
+            and tree.get("prompt_logprobs") is None
+            and not (tree.get("echo") and tree.get("logprobs") is not None)
+        )
 
     def for_prefill(self, tree: Json) -> Json:
-        body = {key: value for key, value in tree.items() if key not in _DECODE_ONLY_KEYS}
-        body.update(stream=False, max_tokens=1)
+        body = {**self.unstreamed(tree), "max_tokens": 1}
         if "max_completion_tokens" in body:
             body["max_completion_tokens"] = 1
         return body
+
+    def unstreamed(self, tree: Json) -> Json:
+        return {k: v for k, v in tree.items() if k not in _DECODE_ONLY_KEYS} | {"stream": False}
+
+    def is_preamble(self, event: Json) -> bool:
+        """Whether a stream can still fail after this event with nothing generated."""
+        return False
+
+    def error_status(self, event: Json) -> int | None:
+        """The status that an error event stands for; None for any other event."""
+        error = event.get("error")
+        if not error:
+            return None
+        code = error.get("code") if isinstance(error, dict) else None
+        return code if type(code) is int and 400 <= code < 600 else 500
 
     def error_body(self, error: ProxyError) -> Json:
         fallback = "BadRequestError" if error.status < 500 else "InternalServerError"

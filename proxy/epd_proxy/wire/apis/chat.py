@@ -10,9 +10,14 @@ from epd_proxy.wire.sanitise import Scan
 
 class Chat(Api):
     path = "/v1/chat/completions"
+    takes_metadata = True
 
     def scan(self, scan: Scan) -> None:
-        scan_messages(scan, scan.body.tree.get("messages"), "messages")
+        messages = scan.body.tree.get("messages")
+        if not isinstance(messages, list):
+            raise bad_request("messages", "expected a list of objects")
+        for index, message in enumerate(messages):
+            scan_message(scan, message, f"messages[{index}]")
 
     def opening(self, tree: Json) -> Any:
         return through_first_user_message(tree["messages"])
@@ -22,21 +27,18 @@ class Chat(Api):
         return isinstance(choices, list) and all(map(_holds_only_a_role, choices))
 
 
-def scan_messages(scan: Scan, messages: object, where: str) -> None:
-    if not isinstance(messages, list):
-        raise bad_request(where, "expected a list of objects")
-    for index, message in enumerate(messages):
-        if not isinstance(message, dict):
-            raise bad_request(f"{where}[{index}]", "expected an object")
-        # Workers read a part here too, though as media only if it has a uuid.
-        for key in ("reasoning", "reasoning_content"):
-            if isinstance(message.get(key), dict):
-                scan.non_media_part(message[key], f"{where}[{index}].{key}")
-        content = message.get("content")
-        if isinstance(content, list):
-            scan.parts(content, f"{where}[{index}].content")
-        elif isinstance(content, dict):
-            raise bad_request(f"{where}[{index}].content", "expected a string or a list of parts")
+def scan_message(scan: Scan, message: object, where: str) -> None:
+    if not isinstance(message, dict):
+        raise bad_request(where, "expected an object")
+    # Workers read a part here too, though as media only if it has a uuid.
+    for key in ("reasoning", "reasoning_content"):
+        if isinstance(message.get(key), dict):
+            scan.non_media_part(message[key], f"{where}.{key}")
+    content = message.get("content")
+    if isinstance(content, list):
+        scan.parts(content, f"{where}.content")
+    elif isinstance(content, dict):
+        raise bad_request(f"{where}.content", "expected a string or a list of parts")
 
 
 def through_first_user_message(messages: list[Any]) -> list[Any]:

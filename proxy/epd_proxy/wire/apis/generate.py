@@ -1,0 +1,55 @@
+"""/inference/v1/generate: token ids in, with media in `content_parts`."""
+
+from typing import Any
+
+from epd_proxy.errors import bad_request
+from epd_proxy.wire.apis.base import Api
+from epd_proxy.wire.body import Json
+from epd_proxy.wire.media import Media, Modality
+from epd_proxy.wire.sanitise import Scan
+
+_MODALITIES: dict[str, Modality] = {
+    "image_url": "image",
+    "video_url": "video",
+    "audio_url": "audio",
+}
+_OPENING_TOKENS = 512
+
+
+class Generate(Api):
+    path = "/inference/v1/generate"
+    encoder_keys = ("model", "priority")  # it has no processing options
+
+    def scan(self, scan: Scan) -> None:
+        tree = scan.body.tree
+        if not isinstance(tree.get("sampling_params"), dict):
+            raise bad_request("sampling_params", "expected an object")
+        if tree.get("features") is not None:
+            scan.features(tree["features"])
+        parts = tree.get("content_parts") or []
+        if not isinstance(parts, list) or not all(isinstance(part, dict) for part in parts):
+            raise bad_request("content_parts", "expected a list of objects")
+        for index, part in enumerate(parts):
+            where, kind = f"content_parts[{index}]", str(part.get("type"))
+            if kind not in _MODALITIES:
+                scan.non_media_part(part, where)
+                continue
+            media = Media(where, _MODALITIES[kind], kind, part)
+            if source := scan.source(part.pop("url", None), f"{where}.url"):
+                media.set_source(source)
+            scan.add(parts, index, media)
+
+    def opening(self, tree: Json) -> Any:
+        tokens, parts = tree.get("token_ids"), tree.get("content_parts") or []
+        return [tokens[:_OPENING_TOKENS] if isinstance(tokens, list) else None, parts[:1]]
+
+    def raw_part(self, media: Media, uuid: str | None) -> Json:
+        return {**media.part, "url": media.as_url(), **({"uuid": uuid} if uuid else {})}
+
+    def can_hand_off(self, tree: Json) -> bool:
+        return super().can_hand_off(tree["sampling_params"])
+
+    def for_prefill(self, tree: Json) -> Json:
+        sampling = {**tree["sampling_params"], "max_tokens": 1}
+        sampling.pop("min_tokens", None)
+        return {**self.unstreamed(tree), "sampling_params": sampling}

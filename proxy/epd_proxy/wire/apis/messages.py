@@ -1,0 +1,101 @@
+"""Anthropic's /v1/messages. It takes neither metadata nor a uuid, so workers hash its pictures."""
+
+from typing import Any
+
+from epd_proxy.errors import ProxyError, bad_request
+from epd_proxy.wire.apis.base import Api
+from epd_proxy.wire.apis.chat import through_first_user_message
+from epd_proxy.wire.body import Json, Spliced, dumps
+from epd_proxy.wire.media import Media
+from epd_proxy.wire.sanitise import Scan
+
+_ERROR_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+
+
+class Messages(Api):
+    path = "/v1/messages"
+    takes_uuid = False
+    encoder_keys = ("model",)  # the worker drops processing options on this route
+
+    def scan(self, scan: Scan) -> None:
+        messages = scan.body.tree.get("messages")
+        if not isinstance(messages, list) or not all(isinstance(m, dict) for m in messages):
+            raise bad_request("messages", "expected a list of objects")
+        for index, message in enumerate(messages):
+            _scan_blocks(scan, message.get("content"), f"messages[{index}].content")
+
+    def opening(self, tree: Json) -> Any:
+        # Clients move their cache markers to the latest turn, so only the text counts.
+        def texts(content: Any) -> Any:
+            if not isinstance(content, list):
+                return [content]
+            return [block.get("text") if isinstance(block, dict) else block for block in content]
+
+        opening = through_first_user_message(tree["messages"])
+        return [texts(tree.get("system")), *(texts(message.get("content")) for message in opening)]
+
+    def raw_part(self, media: Media, uuid: str | None) -> Json:
+        if media.data is None:
+            return {**media.part, "source": {**media.holder, "type": "url", "url": media.url}}
+        source = {"type": "base64", "media_type": media.mime, "data": Spliced("", media.data)}
+        return {**media.part, "source": {**media.holder, **source}}
+
+    def is_preamble(self, event: Json) -> bool:
+        return event.get("type") in ("message_start", "ping", "content_block_start")
+
+    def error_status(self, event: Json) -> int | None:
+        error = event.get("error")
+        kind = error.get("type") if isinstance(error, dict) else None
+        known = next((status for status, name in _ERROR_TYPES.items() if name == kind), None)
+        return known or super().error_status(event)
+
+    def error_body(self, error: ProxyError) -> Json:
+        fallback = _ERROR_TYPES[400] if error.status < 500 else "api_error"
+        fields = {"type": _ERROR_TYPES.get(error.status, fallback), "message": error.message}
+        return {"type": "error", "error": fields}
+
+    def error_events(self, error: ProxyError) -> bytes:
+        return b"event: error\ndata: %b\n\n" % dumps(self.error_body(error))
+
+
+class CountTokens(Messages):
+    path = "/v1/messages/count_tokens"
+    is_disaggregated = False
+
+
+def _scan_blocks(scan: Scan, blocks: object, where: str) -> None:
+    if not isinstance(blocks, list):
+        return
+    for index, block in enumerate(blocks):
+        if not isinstance(block, dict):
+            continue
+        if block.get("type") == "image":
+            block.pop("uuid", None)
+            scan.add(blocks, index, _picture(scan, block, f"{where}[{index}]"))
+        else:
+            scan.non_media_part(block, f"{where}[{index}]")
+            if block.get("type") == "tool_result":
+                _scan_blocks(scan, block.get("content"), f"{where}[{index}].content")
+
+
+def _picture(scan: Scan, block: Json, where: str) -> Media:
+    media, source = Media(where, "image", "image_url", block), block.get("source")
+    if not isinstance(source, dict):
+        raise bad_request(f"{where}.source", "expected an object")
+    media.holder, block["source"] = source, None
+    url, data = source.pop("url", None), source.pop("data", None)
+    if source.get("type") == "url":
+        if given := scan.source(url, f"{where}.source.url"):
+            media.set_source(given)
+    elif given := scan.source(data, f"{where}.source.data"):
+        media.set_data(source.get("media_type", "image/jpeg"), given)
+    return media

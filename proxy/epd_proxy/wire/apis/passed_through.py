@@ -1,0 +1,43 @@
+"""The other inference routes. They are sanitised like any request, and go to one decode worker."""
+
+from typing import Any
+
+from epd_proxy.wire.apis.base import Api
+from epd_proxy.wire.apis.chat import scan_message
+from epd_proxy.wire.sanitise import Scan
+
+# Where these routes take messages, or objects with `content` like a message's.
+_INPUT_KEYS = (
+    *("messages", "input", "query", "queries", "documents", "items"),
+    *("text_1", "text_2", "data_1", "data_2"),
+)
+
+
+class PassedThrough(Api):
+    is_disaggregated = False
+    takes_uuid = False
+
+    def __init__(self, path: str, *, is_form: bool = False) -> None:
+        self.path = path
+        self.is_form = is_form
+
+    def scan(self, scan: Scan) -> None:
+        for key in _INPUT_KEYS:
+            _scan_input(scan, scan.body.tree.get(key), key)
+
+
+def _scan_input(scan: Scan, value: Any, where: str) -> None:
+    if isinstance(value, dict):
+        scan_message(scan, value, where)
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            if isinstance(item, dict | list):
+                _scan_input(scan, item, f"{where}[{index}]")
+
+
+PASSED_THROUGH = [
+    *map(PassedThrough, ("/tokenize", "/detokenize", "/v1/embeddings", "/score", "/v1/score")),
+    *map(PassedThrough, ("/rerank", "/v1/rerank", "/v2/rerank")),
+    PassedThrough("/v1/audio/transcriptions", is_form=True),
+    PassedThrough("/v1/audio/translations", is_form=True),
+]

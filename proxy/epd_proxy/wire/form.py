@@ -1,0 +1,88 @@
+"""Multipart bodies. They are written anew, so that a worker reads exactly the parts that we saw."""
+
+import os
+from dataclasses import dataclass, field
+
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import MultipartParser, parse_options_header
+
+from epd_proxy.errors import ProxyError, bad_request
+from epd_proxy.wire.body import Buffer, dumps, loads_object
+from epd_proxy.wire.sanitise import INTERNAL_KEYS
+
+_MAX_PARTS = 1000
+_MAX_FIELD_BYTES = 64 * 1024
+_MAX_PIECES = 100_000
+
+
+@dataclass
+class _Part:
+    headers: dict[bytes, bytes] = field(default_factory=dict)
+    pieces: list[Buffer] = field(default_factory=list)
+
+    def field_value(self, name: str) -> bytes:
+        if sum(map(len, self.pieces)) > _MAX_FIELD_BYTES:
+            raise bad_request(name, "is too long")
+        return b"".join(self.pieces)
+
+
+class Form:
+    def __init__(self, raw: bytes, content_type: str) -> None:
+        boundary = os.urandom(16).hex().encode()
+        self.content_type = f"multipart/form-data; boundary={boundary.decode()}"
+        self.model: str | None = None
+        self.pieces: list[Buffer] = []
+        for part in _parse(raw, content_type):
+            options = parse_options_header(part.headers.get(b"content-disposition"))[1]
+            name = options.get(b"name", b"").decode("utf-8", "replace")
+            if any(key in name for key in INTERNAL_KEYS):  # also as vllm_xargs[key]
+                continue
+            if name == "model":
+                self.model = part.field_value(name).decode("utf-8", "replace")
+            elif name == "vllm_xargs":
+                given = loads_object(part.field_value(name))
+                part.pieces = [dumps({k: v for k, v in given.items() if k not in INTERNAL_KEYS})]
+            head = b"".join(b"%b: %b\r\n" % header for header in part.headers.items())
+            self.pieces += [b"--%b\r\n%b\r\n" % (boundary, head), *part.pieces, b"\r\n"]
+        self.pieces.append(b"--%b--\r\n" % boundary)
+
+
+def _parse(raw: bytes, content_type: str) -> list[_Part]:
+    parts: list[_Part] = []
+    name, value, ended = bytearray(), bytearray(), []
+
+    def begin_part() -> None:
+        parts.append(_Part())
+        if len(parts) > _MAX_PARTS:
+            raise ValueError("too many parts")
+
+    def end_header() -> None:
+        if bytes(name).lower() in (b"content-disposition", b"content-type"):
+            parts[-1].headers[bytes(name).lower()] = bytes(value)
+        name.clear()
+        value.clear()
+
+    def take_data(data: bytes, start: int, end: int) -> None:
+        parts[-1].pieces.append(memoryview(data)[start:end])
+        if len(parts[-1].pieces) > _MAX_PIECES:  # it is cut wherever it resembles the boundary
+            raise ValueError("too many near-boundaries")
+
+    try:
+        kind, options = parse_options_header(content_type)
+        if kind.lower() == b"multipart/form-data" and options.get(b"boundary"):
+            MultipartParser(
+                options[b"boundary"],
+                {
+                    "on_part_begin": begin_part,
+                    "on_header_field": lambda data, start, end: name.extend(data[start:end]),
+                    "on_header_value": lambda data, start, end: value.extend(data[start:end]),
+                    "on_header_end": end_header,
+                    "on_part_data": take_data,
+                    "on_end": lambda: ended.append(True),
+                },
+            ).write(raw)
+    except (FormParserError, ValueError):
+        ended.clear()
+    if not ended:
+        raise ProxyError(400, "The request body must be complete multipart/form-data")
+    return parts
