@@ -51,6 +51,9 @@ class _Call(NamedTuple):
     arguments: Any
 
 
+_NO_HOOKS = _Call("collections OrderedDict", ())
+
+
 def inspect_tensor(payload: bytes, *, allow_npy: bool) -> TensorInfo:
     if payload.startswith(b"PK\x03\x04"):
         info = _inspect_archive(payload)
@@ -141,22 +144,24 @@ def _unpickle(pickled: bytes) -> Any:
                     pass
                 case _:
                     raise UnreadableTensorError("the archive holds something other than one tensor")
-        return stack[-1]
+        return stack[0] if len(stack) == 1 else None
     except (LookupError, TypeError):
         raise UnreadableTensorError("the archive is cut short or damaged") from None
 
 
 def _describe(saved: Any, sizes: dict[str, int]) -> TensorInfo:
+    # Every argument is pinned, so that no other call can hide among them.
     match saved:
-        case _Call("torch._utils _rebuild_parameter", (_Call() as tensor, *_)):
+        case _Call("torch._utils _rebuild_parameter", (_Call() as tensor, bool(), hooks)) if (
+            hooks == _NO_HOOKS
+        ):
             saved = tensor
     match saved:
-        case _Call("torch._utils _rebuild_tensor_v2", (storage, offset, shape, strides, _, _)):
-            dtype = None
         case _Call(
-            "torch._utils _rebuild_tensor_v3", (storage, offset, shape, strides, _, _, dtype)
-        ):
-            pass
+            "torch._utils _rebuild_tensor_v2" | "torch._utils _rebuild_tensor_v3",
+            (storage, offset, shape, strides, bool(), hooks, *rest),
+        ) if hooks == _NO_HOOKS and len(rest) == saved.function.endswith("3"):
+            dtype = rest[0] if rest else None
         case _Call(str(function), _) if "sparse" in function:
             raise UnreadableTensorError(f"sparse tensors are not read; {_HOW_TO_SAVE}")
         case _:
