@@ -275,3 +275,10 @@ async def test_raw_media_is_the_last_try_and_lost_embeddings_eject_nobody():
             assert {parts_of(record)[0]["type"] for record in served} == {"image_url"}
             assert not any("ec_transfer_params" in record.body for record in served)
             assert await evicted(client) == []
+
+
+async def test_one_failure_in_every_stage_still_succeeds():
+    async with rig(prefills=1) as (client, fleet):
+        for worker in fleet.encoders + fleet.prefills + fleet.decoders:
+            worker.inject(Fault(drop=True))
+        await assert_right(client, fleet, chat(image()))

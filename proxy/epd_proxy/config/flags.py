@@ -18,6 +18,7 @@ def _split(text: str) -> list[str]:
 _KEY_FLAGS: list[tuple[str, str, Callable[[str], object], str]] = [
     ("--host", "listen.host", str, "address to listen on (0.0.0.0)"),
     ("--port", "listen.port", int, "port to listen on (8000)"),
+    ("--grpc-port", "listen.grpc_port", int, "port for vLLM's gRPC API (none)"),
     ("--processes", "processes", int, "processes that share the port (1)"),
     ("--media-urls", "media.urls", str, "fetch, or forward to let workers download (fetch)"),
     ("--allowed-media-hosts", "media.allowed_hosts", _split, "names, *.names and networks"),

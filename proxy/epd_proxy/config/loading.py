@@ -45,6 +45,10 @@ def load_with_overlay(
     for fleet in config.fleets.values():
         if any(worker.ec_zmq_addrs for pool in fleet.pools().values() for worker in pool.workers):
             require_mooncake_extra()
+    if config.listen.grpc_port is not None and not (
+        find_spec("grpc_health") and find_spec("filetype")
+    ):
+        raise ConfigError("listen.grpc_port needs epd-proxy's grpc extra")
     listener_context(config.tls)  # now, so that a bad file is refused whole
     if config.tls.worker_ca_file:
         worker_context(config.tls.worker_ca_file)

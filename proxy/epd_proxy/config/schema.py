@@ -48,6 +48,12 @@ def _zmq_address(text: str) -> str:
     return text
 
 
+def _grpc_address(text: str) -> str:
+    if not re.fullmatch(r"(\[[\da-fA-F:.]+\]|[\w.-]+):\d{1,5}", text):
+        raise ValueError("expected host:port, with no scheme")
+    return text
+
+
 def _key(text: str) -> str:
     text = text.strip()  # secrets mounted from files often end in a line break
     if not (text and text.isascii() and text.isprintable()):
@@ -107,6 +113,7 @@ class Section(BaseModel):
 class Listen(Section):
     host: str = "0.0.0.0"
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
+    grpc_port: Annotated[int, Field(ge=0, le=65535)] | None = None
 
 
 class Auth(Section):
@@ -128,6 +135,7 @@ class Tls(Section):
 
 class Limits(Section):
     max_body_bytes: PositiveInt = 128 * 2**20
+    max_grpc_message_bytes: Annotated[int, Field(gt=0, lt=2**31)] = 32 * 2**20
     max_media_items: NonNegativeInt = 1024
     max_nesting: Annotated[int, Field(ge=8, le=512)] = 128
     max_json_values: PositiveInt = 2_000_000
@@ -190,6 +198,8 @@ class WorkerConfig(Section):
     weight: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1
     dp_size: Annotated[int, Field(ge=1, le=4096)] = 1
     ec_zmq_addrs: ZmqAddresses = ()
+    grpc_url: Annotated[str, AfterValidator(_grpc_address)] | None = None
+    bootstrap_port: Annotated[int, Field(ge=1, le=65535)] = 8998
 
     @model_validator(mode="after")
     def _one_address_per_replica(self) -> Self:
@@ -222,11 +232,11 @@ class EncodePoolConfig(PoolConfig):
 
 class FleetConfig(Section):
     models: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
-    engine: Literal["vllm"] = "vllm"
+    engine: Literal["vllm", "sglang"] = "vllm"
     api_key: Key | None = Field(default=None, repr=False)
     metadata_format: Literal["auto", "json", "base64", "raw"] = "auto"
     cache_epoch: str = ""
-    kv_connector: Literal["nixl"] = "nixl"
+    kv_connector: Literal["nixl", "mooncake"] = "nixl"
     dynamic_registration: bool = False
     encode: EncodePoolConfig | None = None
     prefill: PoolConfig | None = None
@@ -238,6 +248,18 @@ class FleetConfig(Section):
     @model_validator(mode="after")
     def _pools_can_work(self) -> Self:
         consumer = "prefill" if self.prefill else "decode"
+        if self.engine == "sglang":
+            if self.encode:
+                raise ValueError(
+                    "SGLang's servers call encoders themselves: leave the encode pool out, "
+                    "and give them --encoder-urls"
+                )
+            if any(
+                w.dp_size > 1 or w.ec_zmq_addrs for p in self.pools().values() for w in p.workers
+            ):
+                raise ValueError(
+                    "dp_size and ec_zmq_addrs are for vLLM; SGLang picks its own ranks"
+                )
         for stage, pool in self.pools().items():
             if not pool.workers and not self.dynamic_registration:
                 raise ValueError(f"{stage}.workers needs at least one URL")
@@ -264,6 +286,19 @@ class Config(Section):
     retries: Retries = Field(default_factory=Retries)
     cache: Cache = Field(default_factory=Cache)
     fleets: Annotated[dict[str, FleetConfig], Field(min_length=1)]
+
+    @model_validator(mode="after")
+    def _grpc_can_work(self) -> Self:
+        if self.listen.grpc_port is None:
+            return self
+        if self.listen.grpc_port == 0 and self.processes > 1:
+            raise ValueError("several processes need a fixed listen.grpc_port")
+        fleets = self.fleets.values()
+        if not any(
+            f.dynamic_registration or any(w.grpc_url for w in f.decode.workers) for f in fleets
+        ):
+            raise ValueError("listen.grpc_port needs a grpc_url on the prefill and decode workers")
+        return self
 
     @model_validator(mode="after")
     def _fleets_are_told_apart(self) -> Self:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import socket
 from collections.abc import Iterable, Iterator
 
@@ -31,10 +32,16 @@ class Discovery:
                 continue
             url = _plain(entry)
             for address in self._addresses.get(url.host or "", ()):
-                # Mooncake's control sockets live on the same machine, under the same name.
+                # Its other ports are on the same machine, where they go by the same name.
                 literal = f"[{address}]" if ":" in address else address
-                pushes = [a.replace(f"//{url.host}:", f"//{literal}:") for a in entry.ec_zmq_addrs]
-                found = {"url": str(url.with_host(address)), "ec_zmq_addrs": tuple(pushes)}
+                named = re.compile(rf"(^|//){re.escape(url.host or '')}(?=:)")
+                found = {
+                    "url": str(url.with_host(address)),
+                    "ec_zmq_addrs": tuple(
+                        named.sub(rf"\g<1>{literal}", a) for a in entry.ec_zmq_addrs
+                    ),
+                    "grpc_url": entry.grpc_url and named.sub(literal, entry.grpc_url),
+                }
                 yield entry.model_copy(update=found)
 
     async def refresh(self, config: Config) -> bool:

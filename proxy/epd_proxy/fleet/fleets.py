@@ -67,11 +67,14 @@ class Fleets:
         fleet = self._by_model.get(model) or self._by_model.get(None)
         return fleet is not None and fleet.name == fleet_name
 
-    def for_model(self, model: str | None) -> Fleet:
-        if fleet := self._by_model.get(model) or self._by_model.get(None):
+    def for_model(self, model: str | None, engines: tuple[str, ...]) -> Fleet:
+        """`engines` are those that have the request's API."""
+        fleet = self._by_model.get(model) or self._by_model.get(None)
+        if fleet and (model or fleet.config.engine in engines):
             return fleet
         if model:
             raise ProxyError(404, "model: no fleet serves this model; see /v1/models", "model")
-        if len(self._fleets) > 1:
+        able = [fleet for fleet in self if fleet.config.engine in engines]
+        if len(able) > 1:
             raise bad_request("model", "is required, since several are served")
-        return next(iter(self))
+        return able[0] if able else next(iter(self))

@@ -5,16 +5,23 @@ import logging
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from types import TracebackType
-from typing import Self
+from typing import Protocol, Self, TypeVar
 
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.health import Strike
-from epd_proxy.fleet.transport import Response, Transport, TransportError
+from epd_proxy.fleet.transport import Endpoint, Response, Transport, TransportError
 from epd_proxy.fleet.worker import Lease, Worker
 from epd_proxy.wire.body import Buffer, Json, loads_object
 from epd_proxy.wire.worker_errors import read_error
 
 log = logging.getLogger(__name__)
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+C = TypeVar("C", bound=_Closable)
 
 
 class Cause(Enum):
@@ -49,41 +56,49 @@ class Hop:
     """Owns the response until the block ends, unless `keep` hands it on."""
 
     def __init__(self, transport: Transport, lease: Lease, seconds: float) -> None:
+        self.worker = lease.worker
         self._transport = transport
         self._lease = lease
-        self._worker = lease.worker
         self._deadline = asyncio.timeout(seconds)
-        self._response: Response | None = None
+        self._response: _Closable | None = None
         self._key: str | None = None
 
     async def __aenter__(self) -> Self:
-        if not self._worker.health.is_up:  # ejected since it was chosen
-            raise HopError(self._worker, Cause.UNREACHED, 503, "The worker is out of service")
+        if not self.worker.health.is_up:  # ejected since it was chosen
+            raise HopError(self.worker, Cause.UNREACHED, 503, "The worker is out of service")
         await self._deadline.__aenter__()
-        self._worker.deadlines.add(self._deadline)
+        self.worker.deadlines.add(self._deadline)
         return self
 
     async def send(
-        self, path: str, headers: Mapping[str, str], pieces: Sequence[Buffer] | None
+        self, to: str | Endpoint, headers: Mapping[str, str], pieces: Sequence[Buffer] | None
     ) -> Response:
-        """The response, if it is a success."""
-        if self._lease.rank is not None:
-            headers = {**headers, "X-data-parallel-rank": str(self._lease.rank)}
-        self._key = headers.get("Authorization", "").partition(" ")[2]
-        url = self._worker.endpoint(path)
-        response = self._response = await self._transport.send(url, headers, pieces)
+        """The response, if it is a success. `to` is a path on the worker, as a rule."""
+        endpoint = self.worker.endpoint(to) if isinstance(to, str) else to
+        response = self.own(await self._transport.send(endpoint, self.headers(headers), pieces))
         if not 200 <= response.status < 300:
             error = self.refusal(response.status, loads_object(await response.read()))
             error.retry_after = response.header(b"retry-after") or error.retry_after
             raise error
         return response
 
+    def headers(self, headers: Mapping[str, str]) -> Mapping[str, str]:
+        self._key = headers.get("Authorization", "").partition(" ")[2]
+        rank = self._lease.rank
+        return headers if rank is None else {**headers, "X-data-parallel-rank": str(rank)}
+
+    def own(self, response: C) -> C:
+        self._response = response
+        return response
+
     def refusal(self, status: int, reply: Json) -> HopError:
-        worker = self._worker
+        worker = self.worker
         is_overload = status in (429, 503)
         if not (is_overload or 400 <= status < 500 or status == 501):
             return worker_failed(worker, Cause.FAILED, f"failed with status {status}")
-        told = read_error(reply, (worker.url, worker.endpoint("").address, self._key))
+        told = read_error(
+            reply, (worker.url, worker.endpoint("").address, worker.config.grpc_url, self._key)
+        )
         message = told.message or f"The {worker.pool.stage} worker answered {status}"
         error = HopError(
             worker, Cause.OVERLOADED if is_overload else Cause.REJECTED, status, message
@@ -101,7 +116,7 @@ class Hop:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        worker = self._worker
+        worker = self.worker
         worker.deadlines.discard(self._deadline)
         if self._response is not None:
             self._response.close()
@@ -114,6 +129,11 @@ class Hop:
             worker.health.call_succeeded()
         elif isinstance(error, TransportError):
             raise connection_failed(worker, error) from None
+
+
+def fell_silent(worker: Worker) -> HopError:
+    worker.pool.strike(worker, Strike.TIMEOUT)
+    return worker_failed(worker, Cause.TIMEOUT, "fell silent", 504)
 
 
 def connection_failed(worker: Worker, error: TransportError) -> HopError:

@@ -14,7 +14,7 @@ from epd_proxy.fleet.worker import Lease, Worker
 log = logging.getLogger(__name__)
 
 # An engine batches a few requests at no cost, while moving one costs its prefix cache.
-_CONSUMER_SLACK_REQUESTS = 2
+_CONSUMER_SLACK_REQUESTS = 4
 
 
 class NoWorkerError(ProxyError):

@@ -55,6 +55,8 @@ class Roster:
             kept = tuple(r for r in self.registrations if r.worker.url != change.url)
             return Roster(self.config, kept), len(kept) < len(self.registrations)
         url, roles = change.worker.url, self._roles(change.fleet)
+        if change.role == "encode" and self.config.fleets[change.fleet].engine == "sglang":
+            raise bad_request("role", "SGLang's servers call encoders themselves")
         if roles.get(url, change.role) != change.role:
             raise ProxyError(409, "role: remove the worker before changing its role", "role")
         present = {*roles.values(), change.role}
@@ -98,7 +100,8 @@ class Roster:
     def _with_registered(self, name: str, fleet: FleetConfig) -> FleetConfig:
         registered = [r for r in self.registrations if r.fleet == name]
         pools = fleet.pools()
-        pools.setdefault("encode", EncodePoolConfig())
+        if fleet.engine == "vllm":
+            pools.setdefault("encode", EncodePoolConfig())
         if any(r.role in ("prefill", "decode") for r in registered):
             pools.setdefault("prefill", PoolConfig())
         update = {}

@@ -24,6 +24,7 @@ class Worker:
         # Goes up when the process may have been replaced, which voids the handles it gave out.
         self.incarnation = 0
         self.peer_port: object = None
+        self.engine_ids: dict[int, str] = {}  # by rank, for Mooncake's KV hand-off
         self.deadlines: set[asyncio.Timeout] = set()  # of the calls that wait on it
         self._endpoints: dict[str, Endpoint] = {}
 
@@ -35,6 +36,7 @@ class Worker:
 
     def assume_restarted(self) -> None:
         self.incarnation += 1
+        self.engine_ids = {}
         self.forms.forget_acceptance()
 
 
@@ -48,6 +50,11 @@ class Lease:
         self.push_address = addresses[rank or 0] if addresses else None
         self._cost = cost
         self._count(cost)
+
+    def pin(self, rank: int) -> None:
+        self._count(-self._cost)
+        self.rank = rank
+        self._count(self._cost)
 
     def release(self) -> None:
         self._count(-self._cost)

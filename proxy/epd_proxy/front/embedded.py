@@ -16,6 +16,7 @@ class Proxy:
     """
 
     url: str
+    grpc_url: str | None  # host:port
     _server: Server
 
     def __init__(self, config: Config) -> None:
@@ -32,6 +33,7 @@ class Proxy:
             await self._server.close()
             listener.close()
             raise
+        self.grpc_url = self._server.grpc.address if self._server.grpc else None
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:

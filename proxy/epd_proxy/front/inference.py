@@ -2,57 +2,57 @@
 
 import asyncio
 import contextlib
-import os
-import re
 
 from aiohttp import HttpVersion11, web
 
 from epd_proxy.config import Config
 from epd_proxy.front.auth import authenticate
 from epd_proxy.front.cors import cors_headers
+from epd_proxy.front.headers import passed_on, request_id_from
 from epd_proxy.front.replies import as_proxy_error, error_reply
 from epd_proxy.front.upload import announced_size, read_body
+from epd_proxy.pipeline.admission import Ticket
 from epd_proxy.pipeline.context import Caller
+from epd_proxy.pipeline.http_link import HttpLink
+from epd_proxy.pipeline.link import Reply
 from epd_proxy.pipeline.path import serve
-from epd_proxy.pipeline.relay import Reply
 from epd_proxy.pipeline.shared import Shared
 from epd_proxy.wire import sse
 from epd_proxy.wire.apis import Api
-
-# A list, not everything: workers also read headers that clients must not set.
-_PASSED_ON = ("traceparent", "tracestate", "baggage", "X-Session-ID", "X-Vllm-Priority")
-_REQUEST_ID = re.compile(r"[!-~]{1,128}")
+from epd_proxy.wire.form_request import FormRequest
+from epd_proxy.wire.json_request import JsonRequest
+from epd_proxy.wire.request import Request
 
 
 async def handle_inference(
     shared: Shared, api: Api, request: web.BaseRequest
 ) -> web.StreamResponse:
     config, headers = shared.config, request.headers
-    request_id = headers.get("X-Request-Id", "")
-    if not _REQUEST_ID.fullmatch(request_id):
-        request_id = os.urandom(16).hex()
+    request_id = request_id_from(headers.get("X-Request-Id"))
     client = _Client(request, api, request_id, config)
     ticket = None
     try:
-        passed_on = {name: v for name in _PASSED_ON if (v := headers.get(name)) and v.isascii()}
         authorization = authenticate(config.auth, headers)
-        max_bytes = config.limits.max_body_bytes
-        ticket = await shared.admission.admit(announced_size(request, max_bytes))
-        content_type = headers.get("Content-Type", "")
-        caller = Caller(
-            request_id, authorization, passed_on, content_type, ticket.grow_to, client.accepted
-        )
-        reply = await serve(
-            shared, api, await read_body(request, config, max_bytes, ticket.grow_to), caller
-        )
+        ticket = await shared.admission.admit(announced_size(request, config.limits.max_body_bytes))
+        link = HttpLink(api, config.timeouts.stream_idle, client.accepted)
+        caller = Caller(request_id, authorization, passed_on(headers), link, ticket.grow_to)
+        reply = await serve(shared, await _parse(api, request, config, ticket), caller)
         ticket.free_body()
-        return await client.send(reply)
+        with contextlib.closing(reply):
+            return await client.send(reply)
     except Exception as error:
         return await client.fail(error)
     finally:
         client.stop_heartbeat()
         if ticket is not None:
             ticket.release()
+
+
+async def _parse(api: Api, request: web.BaseRequest, config: Config, ticket: Ticket) -> Request:
+    raw = await read_body(request, config, config.limits.max_body_bytes, ticket.grow_to)
+    if api.is_form:
+        return FormRequest(api, raw, request.headers.get("Content-Type", ""))
+    return JsonRequest(api, raw, config)
 
 
 class _Socket:
@@ -103,9 +103,8 @@ class _Client:
         if reply.stream is None:
             headers = {"Content-Type": reply.content_type, "X-Request-Id": self._request_id}
             return web.Response(body=reply.body, status=reply.status, headers=headers)
-        with contextlib.closing(reply.stream):
-            stream = await self._open_stream(reply.content_type)
-            await self._end(stream, await reply.stream.relay(reply.body, _Socket(self._request)))
+        stream = await self._open_stream(reply.content_type)
+        await self._end(stream, await reply.stream.relay(_Socket(self._request)))
         return stream
 
     async def fail(self, error: Exception) -> web.StreamResponse:

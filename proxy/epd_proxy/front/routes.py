@@ -93,9 +93,12 @@ class Routes:
         if self._is_dynamic() and self._may_list(request):
             report["instances"] = instances.list_instances(fleets)
         report["load"] = self._shared.load()
+        return json_reply(report, 200 if self.is_ready() else 503)
+
+    def is_ready(self) -> bool:
         # Workers cannot register with a proxy that is held back until it has workers.
-        is_ready = self._is_dynamic() or any(fleet.can_serve for fleet in fleets)
-        return json_reply(report, 200 if is_ready and not self.is_draining else 503)
+        can_serve = self._is_dynamic() or any(fleet.can_serve for fleet in self._shared.fleets)
+        return can_serve and not self.is_draining
 
     async def _list(self, request: web.BaseRequest) -> web.Response:
         _require(self._may_list(request))

@@ -6,6 +6,7 @@ import json
 import logging
 import socket
 import time
+from typing import TYPE_CHECKING
 
 from aiohttp import web
 
@@ -17,6 +18,9 @@ from epd_proxy.front import instances
 from epd_proxy.front.cors import cors_headers
 from epd_proxy.front.routes import Routes
 from epd_proxy.pipeline.shared import Shared
+
+if TYPE_CHECKING:
+    from epd_proxy.front.grpc_server import GrpcServer
 
 log = logging.getLogger(__name__)
 request_log = logging.getLogger("epd_proxy.requests")
@@ -70,11 +74,17 @@ class Server:
             shutdown_timeout=_LAST_WRITES_SECONDS,
         )
         self._forgetting: asyncio.Task[None] | None = None
+        self.grpc: GrpcServer | None = None
 
     async def start(self, listener: socket.socket) -> None:
         await self.shared.start()
         await self._runner.setup()
         await web.SockSite(self._runner, listener, backlog=_BACKLOG, ssl_context=self._tls).start()
+        if self.shared.config.listen.grpc_port is not None:
+            from epd_proxy.front.grpc_server import GrpcServer
+
+            self.grpc = GrpcServer(self.shared, self._routes.is_ready)
+            await self.grpc.start()
         self._forgetting = asyncio.create_task(self._forget_dead_workers())
 
     async def apply(self, roster: Roster) -> None:
@@ -89,6 +99,8 @@ class Server:
         for site in self._runner.sites:
             await site.stop()
         give_up_at = time.monotonic() + self.shared.config.timeouts.drain
+        if self.grpc is not None:
+            await self.grpc.drain(self.shared.config.timeouts.drain)
         # Connections that were accepted a moment ago have yet to show their request.
         await asyncio.sleep(0.05)
         while self._active and time.monotonic() < give_up_at:
@@ -100,6 +112,8 @@ class Server:
         if self._forgetting is not None:
             self._forgetting.cancel()
             await asyncio.wait([self._forgetting])
+        if self.grpc is not None:
+            await self.grpc.close()
         if self._runner.server is not None:
             await self._runner.cleanup()
         await self.shared.close()

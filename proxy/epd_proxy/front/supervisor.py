@@ -49,6 +49,8 @@ class Supervisor:
         # First without sharing, or a second proxy on this port would go unnoticed.
         with bind(config.listen, config.listen.port) as trial:
             port, self.url = trial.getsockname()[1], url_of(trial, config)
+        if config.listen.grpc_port is not None:
+            bind(config.listen, config.listen.grpc_port).close()
         # We keep the sockets, so connections that wait for a dead process go to its successor.
         self._listeners = [bind(config.listen, port, shared=True) for _ in range(config.processes)]
         self._keepers = [asyncio.create_task(self._keep(each)) for each in self._listeners]

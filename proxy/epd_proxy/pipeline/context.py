@@ -4,10 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from epd_proxy.config import Config
+from epd_proxy.config.schema import Stage
 from epd_proxy.fleet.fleets import Fleet
 from epd_proxy.fleet.hop import Hop
 from epd_proxy.fleet.pool import Pool
 from epd_proxy.fleet.worker import Lease, Worker
+from epd_proxy.pipeline.link import Link
 from epd_proxy.pipeline.shared import Shared
 from epd_proxy.wire.request import Request
 
@@ -19,10 +21,8 @@ class Caller:
     request_id: str
     authorization: str | None
     headers: dict[str, str]  # passed on to every hop
-    content_type: str
+    link: Link
     hold_bytes: Callable[[int], None]  # raises if the request may not hold this many
-    # Called when a decoder has accepted a stream, which may yet be slow to begin.
-    on_accepted: Callable[[], None]
 
 
 @dataclass(slots=True)
@@ -35,7 +35,8 @@ class Context:
     headers: dict[str, str]
     unreachable: set[Worker] = field(default_factory=set)
     failed: set[Worker] = field(default_factory=set)
-    retries: int = 0
+    # By stage, or one bad worker in each pool would use them all up.
+    retries: dict[Stage, int] = field(default_factory=dict)
 
     @property
     def metadata_format(self) -> str:

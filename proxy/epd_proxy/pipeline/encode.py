@@ -75,7 +75,9 @@ class Encodes:
         while True:
             if self._failures:
                 failure, booking = self._failures.pop(0)
-                self.failure_is_new = booking.retries_before == self._context.retries
+                self.failure_is_new = booking.retries_before == self._context.retries.get(
+                    "encode", 0
+                )
                 raise failure.copy() if isinstance(failure, HopError) else failure
             self._dispatch()
             if not self._bookings:
@@ -178,7 +180,7 @@ class Encodes:
 
     def _book(self, item: _Item, flight: Flight, index: int, *, is_own: bool) -> None:
         if flight not in self._bookings:
-            self._bookings[flight] = _Booking(is_own, self._context.retries)
+            self._bookings[flight] = _Booking(is_own, self._context.retries.get("encode", 0))
             flight.waiters.add(self._landed)
         self._bookings[flight].seats.append((item, index))
         item.flight = flight

@@ -10,25 +10,25 @@ from epd_proxy.errors import bad_request
 from epd_proxy.fleet.downloads import check_for_forwarding
 from epd_proxy.pipeline.context import Context
 from epd_proxy.wire.addresses import RefusedUrlError, host_rules
-from epd_proxy.wire.media import FRAMES_TYPE, Media
+from epd_proxy.wire.media import FRAMES_TYPE, UNKNOWN_TYPE, Media
 
 _SIDE_BY_SIDE = 16
 
 
-async def settle_urls(context: Context, body_size: int) -> None:
+async def settle_urls(context: Context) -> None:
     """For file: URLs the worker's own flag decides."""
     by_url: dict[str, list[Media]] = {}
     for media in context.request.media:
-        if media.url is not None and media.url[:5].lower() != "file:":
+        if media.url is not None and not media.is_file:
             by_url.setdefault(media.url, []).append(media)
     if by_url:
-        await _Urls(context, body_size).settle(by_url)
+        await _Urls(context).settle(by_url)
 
 
 class _Urls:
-    def __init__(self, context: Context, body_size: int) -> None:
+    def __init__(self, context: Context) -> None:
         self._context = context
-        self._size = body_size
+        self._size = context.request.size
 
     async def settle(self, by_url: dict[str, list[Media]]) -> None:
         pending = iter(by_url.items())
@@ -66,7 +66,7 @@ class _Urls:
 
         mime, content = await self._context.shared.downloader.get(url, charge)
         if mime == FRAMES_TYPE or not re.fullmatch(r"\w{1,32}/[\w.+-]{1,64}", mime, re.ASCII):
-            mime = "application/octet-stream"
+            mime = UNKNOWN_TYPE
         data = memoryview(pybase64.b64encode(content))
         for media in uses:
             media.set_data(mime, data)

@@ -1,4 +1,4 @@
-"""The request path: parse, fetch, encode, rewrite, prefill, decode, under one retry loop."""
+"""The request path: fetch, encode, rewrite, prefill, decode, under one retry loop."""
 
 from typing import NamedTuple
 
@@ -9,33 +9,31 @@ from epd_proxy.pipeline.context import Caller, Context
 from epd_proxy.pipeline.encode import Encodes
 from epd_proxy.pipeline.fetch import settle_urls
 from epd_proxy.pipeline.ladder import Ladder
+from epd_proxy.pipeline.link import Reply
+from epd_proxy.pipeline.pairing import pair, together
 from epd_proxy.pipeline.recovery import Recovery, Repair
-from epd_proxy.pipeline.relay import Reply, Stream, until_first_token
 from epd_proxy.pipeline.route import Route
 from epd_proxy.pipeline.shared import Shared
-from epd_proxy.wire import sse
-from epd_proxy.wire.apis import Api
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.consumer_body import ConsumerBody
 from epd_proxy.wire.encoder import Encoding
 from epd_proxy.wire.media import Media
-from epd_proxy.wire.prefill import read_handoff
+from epd_proxy.wire.prefill import Pairing
 from epd_proxy.wire.request import Request
-from epd_proxy.wire.scrub import scrub_reply
 
 
-async def serve(shared: Shared, api: Api, raw: bytes, caller: Caller) -> Reply:
-    """Returns at the first token, holding nothing of `raw`. Raises ProxyError."""
-    config = shared.config
-    request = Request(api, raw, caller.content_type, config)
-    fleet = shared.fleets.for_model(request.model)
+async def serve(shared: Shared, request: Request, caller: Caller) -> Reply:
+    """Returns at the first token, holding nothing of `request`. Raises ProxyError."""
+    config, api = shared.config, request.api
+    fleet = shared.fleets.for_model(request.model, api.engines)
+    request.bind_to(fleet.config)
     passed_on = None if config.auth.api_keys else caller.authorization
     headers = {**caller.headers, **request.headers, **fleet.authorization(passed_on)}
     headers["X-Request-Id"] = caller.request_id
     context = Context(shared, config, fleet, request, caller, headers)
     if request.media:
         fleet.check_can_serve(needs_prefill=api.is_disaggregated)
-        await settle_urls(context, len(raw))
+        await settle_urls(context)
     request.name_media(fleet.name, fleet.config.cache_epoch, caller.authorization or "")
     return await _Journey(context).run()
 
@@ -49,9 +47,11 @@ class _Journey:
     def __init__(self, context: Context) -> None:
         self._context = context
         fleet, request = context.fleet, context.request
-        api = request.api
         # Without a hand-off decode does it all, and behind a prefill pool it loads no embeddings.
-        is_split = api.is_disaggregated and (not fleet.prefill or api.can_hand_off(request.tree))
+        # SGLang gives each sequence its own, and its decoders cannot prefill.
+        is_split = request.api.is_disaggregated and (
+            not fleet.prefill or fleet.config.engine == "sglang" or request.can_hand_off()
+        )
         self._prefill_pool = fleet.prefill if is_split else None
         self._encodes = None
         if request.media and fleet.encode and is_split:
@@ -66,11 +66,16 @@ class _Journey:
         try:
             while True:
                 try:
-                    return await self._try_once()
+                    reply = await self._try_once()
+                    break
                 except HopError as failure:
                     if failure.cause is not Cause.UNREACHED:
                         self._prefilled = None  # a hand-off is good for one use
                     self._recovery.mend(failure, self._consumer)
+            decoder = self._route.hand_over(self._context.fleet.decode)
+            reply.on_close = decoder.release
+            self._recovery.succeeded(self._consumer, decoder.worker)
+            return reply
         finally:
             self._route.close()
             if self._encodes:
@@ -79,18 +84,20 @@ class _Journey:
     async def _try_once(self) -> Reply:
         route, prefill_pool = self._route, self._prefill_pool
         decoder = route.lease(self._context.fleet.decode, follow_conversation=not prefill_pool)
-        if self._prefilled is None:
-            prefiller = prefill_pool and route.lease(prefill_pool, follow_conversation=True)
-            consumer = prefiller or decoder
-            encodings = await self._encode(consumer)
-            body = self._rewrite(encodings, consumer, decoder)
-            handoff = await self._prefill(prefiller, body) if prefiller else None
-            self._prefilled = _Prefilled(body, handoff) if prefiller else None
-        else:
-            body, handoff = self._prefilled
-        reply = await self._decode(decoder, body, handoff)
-        self._recovery.succeeded(self._consumer, decoder.worker)
-        return reply
+        if self._prefilled is not None:
+            return await self._decode(decoder, *self._prefilled)
+        prefiller = route.lease(prefill_pool, follow_conversation=True) if prefill_pool else None
+        consumer = prefiller or decoder
+        encodings = await self._encode(consumer)
+        body = self._rewrite(encodings, consumer, decoder)
+        if prefiller is None:
+            return await self._decode(decoder, body, None)
+        pairing = await pair(self._context, prefiller)
+        prefill = self._prefill(prefiller, body, pairing)
+        if pairing.to_decode is not None:
+            return await together(prefill, self._decode(decoder, body, pairing.to_decode))
+        self._prefilled = _Prefilled(body, await prefill)
+        return await self._decode(decoder, *self._prefilled)
 
     async def _encode(self, consumer: Lease) -> dict[Media, Encoding]:
         self._consumer = None
@@ -114,31 +121,20 @@ class _Journey:
         transfer_ids = self._encodes.transfer_ids() if self._encodes else {}
         return ConsumerBody(self._context.request, encodings, forms, transfer_ids)
 
-    async def _prefill(self, lease: Lease, body: ConsumerBody) -> Json | None:
-        context = self._context
+    async def _prefill(self, lease: Lease, body: ConsumerBody, pairing: Pairing) -> Json | None:
+        """The fields that decode needs from it."""
+        context, pieces = self._context, body.for_prefill(pairing.leg, pairing.to_prefill)
+        self._route.prefiller = lease.worker
         async with context.hop(lease) as hop:
-            response = await hop.send(context.request.api.path, context.headers, body.for_prefill())
-            handoff = read_handoff(await response.read())
+            params = await context.caller.link.prefill(hop, context.headers, pieces)
         self._accepted(lease.worker, body)
         self._route.drop(lease.worker)
-        self._route.prefiller = lease.worker
-        return handoff
+        return params and {"kv_transfer_params": params}
 
     async def _decode(self, lease: Lease, body: ConsumerBody, handoff: Json | None) -> Reply:
-        context, api = self._context, self._context.request.api
+        context = self._context
         async with context.hop(lease) as hop:
-            response = await hop.send(api.path, context.headers, body.for_decode(handoff))
-            content_type = response.header(b"content-type") or "application/json"
-            reply = Reply(response.status, content_type, b"")
-            if content_type.startswith("text/event-stream"):
-                context.caller.on_accepted()
-                framer, idle_seconds = sse.Framer(), context.config.timeouts.stream_idle
-                reply.body = await until_first_token(hop, response, framer, api, lease.worker)
-                reply.stream = Stream(response, framer, lease, api, idle_seconds)
-                self._route.hand_over(lease)
-                hop.keep()
-            else:
-                reply.body = scrub_reply(await response.read())
+            reply = await context.caller.link.decode(hop, context.headers, body.for_decode(handoff))
         self._accepted(lease.worker, body)
         return reply
 

@@ -38,6 +38,8 @@ class Recovery:
         """Returns if another try is in order. `consumer` is the worker given embeddings, if any."""
         context, worker = self._context, failure.worker
         is_encoder = worker.pool.stage == "encode"
+        if self._route.prefiller is not None:
+            self._route.prefiller.engine_ids = {}  # it may have restarted unnoticed
         if failure.cause is Cause.REJECTED:
             if is_encoder:
                 raise failure
@@ -52,7 +54,7 @@ class Recovery:
         else:
             # Calls that went out together and fail together make one retry.
             is_counted = not (is_encoder and self._encodes and not self._encodes.failure_is_new)
-            if is_counted and not self._take_retry():
+            if is_counted and not self._take_retry(worker):
                 raise failure
             self._move_on(failure, self._route.prefiller if worker.pool.stage == "decode" else None)
 
@@ -81,13 +83,15 @@ class Recovery:
         context, worker = self._context, failure.worker
         if self.repair is Repair.NONE:
             # An embedding that we chose not to ask for was our guess, so its repair is free.
-            if not (encodes.relies_on_others or self._take_retry()):
+            if not (encodes.relies_on_others or self._take_retry(worker)):
                 encodes.forget()
                 raise failure
             self.repair, self._repaired_on = Repair.RENAMED, worker
             encodes.rename()
         elif (
-            self.repair is Repair.RENAMED and context.has_other_than(worker) and self._take_retry()
+            self.repair is Repair.RENAMED
+            and context.has_other_than(worker)
+            and self._take_retry(worker)
         ):
             self.repair = Repair.MOVED
             self._move_on(failure, None)
@@ -107,11 +111,11 @@ class Recovery:
                 self._context.failed.add(depended_on)  # its second hand-off to fail
             self._suspects[failure.worker] = depended_on
 
-    def _take_retry(self) -> bool:
-        context = self._context
-        if context.retries:
+    def _take_retry(self, worker: Worker) -> bool:
+        retries, stage = self._context.retries, worker.pool.stage
+        if taken := retries.get(stage, 0):
             self._budget.retry_failed()
-        if context.retries >= context.config.retries.per_request or not self._budget.allows_retry():
+        if taken >= self._context.config.retries.per_request or not self._budget.allows_retry():
             return False
-        context.retries += 1
+        retries[stage] = taken + 1
         return True

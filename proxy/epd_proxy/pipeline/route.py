@@ -10,7 +10,7 @@ class Route:
         self._context = context
         self._leases: dict[Pool, Lease] = {}
         self._key: str | None = None
-        self.prefiller: Worker | None = None  # the last to have prefilled this request
+        self.prefiller: Worker | None = None  # the last that was asked to prefill
 
     def lease(self, pool: Pool, *, follow_conversation: bool) -> Lease:
         """The same worker on every try, until it is dropped."""
@@ -26,9 +26,9 @@ class Route:
         if (lease := self._leases.pop(worker.pool, None)) is not None:
             lease.release()
 
-    def hand_over(self, lease: Lease) -> None:
+    def hand_over(self, pool: Pool) -> Lease:
         """Leave the release to the caller."""
-        del self._leases[lease.worker.pool]
+        return self._leases.pop(pool)
 
     def close(self) -> None:
         for lease in self._leases.values():

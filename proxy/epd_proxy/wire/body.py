@@ -109,6 +109,9 @@ class Body:
             raise _too_deep(limits)
         self.tree: Json = tree
 
+    def is_mark(self, value: str) -> bool:
+        return value in self._lifted
+
     def claim(self, value: str) -> memoryview | None:
         """The bytes that `value` stands for, if it is a mark. The caller must replace it."""
         return self._lifted.pop(value, None)

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from epd_proxy.wire.body import Buffer, Json
 from epd_proxy.wire.encoder import Encoding
 from epd_proxy.wire.media import Media
-from epd_proxy.wire.prefill import HOLD_FOR_DECODE
-from epd_proxy.wire.request import Request
+from epd_proxy.wire.request import Leg, Request
 from epd_proxy.wire.rewrite import Form, Forms, ec_transfer_params, embeds_part
 
 
@@ -20,7 +19,7 @@ class ConsumerBody:
     ) -> None:
         self._request = request
         self._encodings = encodings
-        self.forms = forms
+        self._forms = forms
         # Under Mooncake, a consumer that is given any handle awaits a push for every item.
         self.has_handles = bool(encodings) and not (
             transfer_ids and any(map(self._misses_its_push, encodings))
@@ -28,23 +27,23 @@ class ConsumerBody:
         params = ec_transfer_params(encodings, transfer_ids) if self.has_handles else {}
         self._handles = {"ec_transfer_params": params} if params else {}
 
-    def for_prefill(self) -> list[Buffer]:
-        added = {**self._handles, "kv_transfer_params": HOLD_FOR_DECODE}
-        return self._request.body(self._render, added, prefill=True)
+    def for_prefill(self, leg: Leg, fields: Json) -> list[Buffer]:
+        return self._request.body(self, {**self._handles, **fields}, leg)
 
     def for_decode(self, handoff: Json | None) -> list[Buffer]:
         # After a prefill the decoder needs no embedding, and would warn about the handles.
-        added = {"kv_transfer_params": handoff} if handoff else self._handles
-        return self._request.body(self._render, added, prefill=False)
+        return self._request.body(self, handoff or self._handles, Leg.WHOLE)
 
-    def _render(self, media: Media) -> Json:
-        encoding = self._encodings.get(media)
-        if encoding is not None and self.forms[media.modality] is not Form.RAW:
-            return embeds_part(media, encoding, self.forms[media.modality])
-        uuid = media.uuid if encoding is None else encoding.uuid
-        return self._request.api.raw_part(media, uuid if self._request.shows_uuid(media) else None)
+    def embeds_part(self, media: Media) -> Json | None:
+        form = self._forms.get(media.modality, Form.RAW)
+        return None if form is Form.RAW else embeds_part(media, self._encodings[media], form)
+
+    def raw_uuid(self, media: Media) -> str | None:
+        if not self._request.shows_uuid(media):
+            return None
+        return self._encodings[media].uuid if self._encodings else media.uuid
 
     def _misses_its_push(self, media: Media) -> bool:
         encoding = self._encodings[media]
-        loses_uuid = self.forms[media.modality] is Form.RAW and not self._request.shows_uuid(media)
-        return not encoding.features or (loses_uuid and encoding.uuid is not None)
+        is_raw = self._forms[media.modality] is Form.RAW
+        return not encoding.features or (is_raw and self.raw_uuid(media) != encoding.uuid)

@@ -8,6 +8,7 @@ from epd_proxy.wire.body import Buffer, Json, Spliced
 
 Modality = Literal["image", "video", "audio"]
 
+UNKNOWN_TYPE = "application/octet-stream"
 FRAMES_TYPE = "video/jpeg"  # JPEG frames joined by commas, which selects another decoder
 
 _DATA_URL = re.compile(
@@ -38,6 +39,10 @@ class Media:
     def is_reference(self) -> bool:
         """Whether the client sent nothing but a uuid."""
         return self.data is None and self.url is None
+
+    @property
+    def is_file(self) -> bool:
+        return self.url is not None and self.url[:5].lower() == "file:"
 
     @property
     def has_stable_uuid(self) -> bool:

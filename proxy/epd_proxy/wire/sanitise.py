@@ -27,6 +27,8 @@ INTERNAL_KEYS = frozenset(
     {
         *TRANSFER_KEYS,
         *("bootstrap_host", "bootstrap_port", "bootstrap_room"),
+        *("bootstrap_pair_key", "decode_tp_size", "http_worker_ipc", "encoder_urls"),
+        *("num_items_assigned", "need_wait_for_mm_inputs", "mm_hashes", "mm_content_hashes"),
         *("data_parallel_rank", "routed_dp_rank", "disagg_prefill_dp_rank"),
     }
 )
@@ -89,7 +91,7 @@ class Scan:
 
     def features(self, features: Any) -> None:
         """Media that the client has preprocessed itself, under hashes of its own choice."""
-        self._require_embeds_allowed("features")
+        self.require_embeds_allowed("features")
         hashes = features.get("mm_hashes") if isinstance(features, dict) else None
         for names in hashes.values() if isinstance(hashes, dict) else ():
             for index in range(len(names)) if isinstance(names, list) else ():
@@ -124,6 +126,7 @@ class Scan:
     def add(self, parent: Any, slot: str | int, media: Media) -> None:
         """Record `media`, whose source is set, as standing at `parent[slot]`."""
         uuid = media.part.pop("uuid", None)
+        media.holder.pop("content_hash", None)  # SGLang may trust it in place of the media
         if uuid is not None and self._trusts_uuids:
             media.client_uuid = self.text(str(uuid))
         if media.is_reference and media.client_uuid is None:
@@ -146,6 +149,9 @@ class Scan:
         if not isinstance(value, str):
             raise bad_request(where, "expected a string")
         return self.body.claim(value) or value
+
+    def is_inline(self, value: object) -> bool:
+        return isinstance(value, str) and (value.startswith("data:") or self.body.is_mark(value))
 
     def text(self, value: str) -> str:
         view = self.body.claim(value)
@@ -186,12 +192,12 @@ class Scan:
             media.set_source(source)
         return media
 
-    def _require_embeds_allowed(self, where: str) -> None:
+    def require_embeds_allowed(self, where: str) -> None:
         if self._rules.client_embeds != "allow":
             raise bad_request(where, "embeddings need media.client_embeds: allow")
 
     def _client_embeds(self, part: Json, key: str, where: str) -> None:
-        self._require_embeds_allowed(f"{where}.{key}")
+        self.require_embeds_allowed(f"{where}.{key}")
         if any(part.get(media_key) is not None for media_key in _MEDIA_KEYS):
             raise bad_request(where, "a part holds either media or embeddings, not both")
         for media_key in _MEDIA_KEYS:

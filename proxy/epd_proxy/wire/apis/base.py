@@ -18,10 +18,12 @@ _ERROR_TYPES = {
 }
 # Only the decoder may see these: a minimum above prefill's one token is a 400.
 _DECODE_ONLY_KEYS = ("stream_options", "min_tokens")
+_STOP_KEYS = ("stop", "stop_token_ids", "stop_sequences")
 
 
 class Api:
     path = ""
+    engines: tuple[str, ...] = ("vllm", "sglang")
     is_disaggregated = True  # else one decode worker does it all
     is_form = False
     takes_metadata = False
@@ -32,11 +34,11 @@ class Api:
         """Check the body's shape, and show `scan` every place where workers read parts."""
         raise NotImplementedError
 
-    def opening(self, tree: Json) -> Any:
-        """What stays the same in every turn of a conversation and tells it from others."""
-        return None
+    def opening(self, tree: Json) -> list[Any]:
+        """What stays the same in every turn of a conversation, ending with the user's own part."""
+        return []
 
-    def raw_part(self, media: Media, uuid: str | None) -> Json:
+    def raw_part(self, media: Media, uuid: str | None) -> Any:
         return media.chat_part(uuid)
 
     def can_hand_off(self, tree: Json) -> bool:
@@ -53,6 +55,9 @@ class Api:
         if "max_completion_tokens" in body:
             body["max_completion_tokens"] = 1
         return body
+
+    def without_stops(self, tree: Json) -> Json:
+        return {k: v for k, v in tree.items() if k not in _STOP_KEYS} | {"ignore_eos": True}
 
     def unstreamed(self, tree: Json) -> Json:
         return {k: v for k, v in tree.items() if k not in _DECODE_ONLY_KEYS} | {"stream": False}

@@ -19,7 +19,7 @@ class Chat(Api):
         for index, message in enumerate(messages):
             scan_message(scan, message, f"messages[{index}]")
 
-    def opening(self, tree: Json) -> Any:
+    def opening(self, tree: Json) -> list[Any]:
         return through_first_user_message(tree["messages"])
 
     def is_preamble(self, event: Json) -> bool:

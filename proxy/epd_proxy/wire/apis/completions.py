@@ -21,9 +21,9 @@ class Completions(Api):
         elif embeds is not None:
             scan.prompt_embeds(tree, "prompt_embeds", "prompt_embeds")
 
-    def opening(self, tree: Json) -> Any:
+    def opening(self, tree: Json) -> list[Any]:
         prompt = tree.get("prompt") or tree.get("prompt_embeds")
-        return prompt[:_OPENING_LENGTH] if isinstance(prompt, str | list) else None
+        return [prompt[:_OPENING_LENGTH]] if isinstance(prompt, str | list) else []
 
     def can_hand_off(self, tree: Json) -> bool:
         prompts = _count(tree.get("prompt")) + _count(tree.get("prompt_embeds"))

@@ -18,6 +18,7 @@ _OPENING_TOKENS = 512
 
 class Generate(Api):
     path = "/inference/v1/generate"
+    engines = ("vllm",)
     encoder_keys = ("model", "priority")  # it has no processing options
 
     def scan(self, scan: Scan) -> None:
@@ -39,7 +40,7 @@ class Generate(Api):
                 media.set_source(source)
             scan.add(parts, index, media)
 
-    def opening(self, tree: Json) -> Any:
+    def opening(self, tree: Json) -> list[Any]:
         tokens, parts = tree.get("token_ids"), tree.get("content_parts") or []
         return [tokens[:_OPENING_TOKENS] if isinstance(tokens, list) else None, parts[:1]]
 
@@ -48,6 +49,9 @@ class Generate(Api):
 
     def can_hand_off(self, tree: Json) -> bool:
         return super().can_hand_off(tree["sampling_params"])
+
+    def without_stops(self, tree: Json) -> Json:
+        return {**tree, "sampling_params": super().without_stops(tree["sampling_params"])}
 
     def for_prefill(self, tree: Json) -> Json:
         sampling = {**tree["sampling_params"], "max_tokens": 1}

@@ -33,7 +33,7 @@ class Messages(Api):
         for index, message in enumerate(messages):
             _scan_blocks(scan, message.get("content"), f"messages[{index}].content")
 
-    def opening(self, tree: Json) -> Any:
+    def opening(self, tree: Json) -> list[Any]:
         # Clients move their cache markers to the latest turn, so only the text counts.
         def texts(content: Any) -> Any:
             if not isinstance(content, list):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from epd_proxy.errors import bad_request
 from epd_proxy.wire.apis.base import Api
 from epd_proxy.wire.apis.chat import scan_message
 from epd_proxy.wire.sanitise import Scan
@@ -22,12 +23,18 @@ class PassedThrough(Api):
         self.is_form = is_form
 
     def scan(self, scan: Scan) -> None:
+        for key in ("image_data", "video_data", "audio_data"):
+            if scan.body.tree.get(key) is not None:
+                raise bad_request(key, "media in this form is taken only by /generate")
         for key in _INPUT_KEYS:
             _scan_input(scan, scan.body.tree.get(key), key)
 
 
 def _scan_input(scan: Scan, value: Any, where: str) -> None:
     if isinstance(value, dict):
+        for key in ("image", "video"):  # SGLang's embeddings would load these as paths or URLs
+            if value.get(key) is not None and not scan.is_inline(value[key]):
+                raise bad_request(f"{where}.{key}", "expected a data URL")
         scan_message(scan, value, where)
     elif isinstance(value, list):
         for index, item in enumerate(value):

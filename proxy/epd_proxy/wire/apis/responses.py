@@ -34,7 +34,7 @@ class Responses(Api):
                 if isinstance(item.get("output"), list):  # a tool's result
                     scan.parts(item["output"], f"{key}[{index}].output")
 
-    def opening(self, tree: Json) -> Any:
+    def opening(self, tree: Json) -> list[Any]:
         items = tree["input"]
         first = through_first_user_message(items) if isinstance(items, list) else items
         return [tree.get("instructions"), first]

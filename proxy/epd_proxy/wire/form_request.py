@@ -7,7 +7,9 @@ from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from epd_proxy.errors import ProxyError, bad_request
-from epd_proxy.wire.body import Buffer, dumps, loads_object
+from epd_proxy.wire.apis import Api
+from epd_proxy.wire.body import Buffer, Json, dumps, loads_object
+from epd_proxy.wire.request import Leg, Request, Rewrite
 from epd_proxy.wire.sanitise import INTERNAL_KEYS
 
 _MAX_PARTS = 1000
@@ -26,12 +28,12 @@ class _Part:
         return b"".join(self.pieces)
 
 
-class Form:
-    def __init__(self, raw: bytes, content_type: str) -> None:
+class FormRequest(Request):
+    def __init__(self, api: Api, raw: bytes, content_type: str) -> None:
+        super().__init__(api, None, len(raw))
         boundary = os.urandom(16).hex().encode()
-        self.content_type = f"multipart/form-data; boundary={boundary.decode()}"
-        self.model: str | None = None
-        self.pieces: list[Buffer] = []
+        self.headers["Content-Type"] = f"multipart/form-data; boundary={boundary.decode()}"
+        self._pieces: list[Buffer] = []
         for part in _parse(raw, content_type):
             options = parse_options_header(part.headers.get(b"content-disposition"))[1]
             name = options.get(b"name", b"").decode("utf-8", "replace")
@@ -43,8 +45,11 @@ class Form:
                 given = loads_object(part.field_value(name))
                 part.pieces = [dumps({k: v for k, v in given.items() if k not in INTERNAL_KEYS})]
             head = b"".join(b"%b: %b\r\n" % header for header in part.headers.items())
-            self.pieces += [b"--%b\r\n%b\r\n" % (boundary, head), *part.pieces, b"\r\n"]
-        self.pieces.append(b"--%b--\r\n" % boundary)
+            self._pieces += [b"--%b\r\n%b\r\n" % (boundary, head), *part.pieces, b"\r\n"]
+        self._pieces.append(b"--%b--\r\n" % boundary)
+
+    def body(self, rewrite: Rewrite, added: Json, leg: Leg) -> list[Buffer]:
+        return self._pieces
 
 
 def _parse(raw: bytes, content_type: str) -> list[_Part]:

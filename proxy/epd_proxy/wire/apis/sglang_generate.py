@@ -1,0 +1,88 @@
+"""SGLang's /generate."""
+
+import re
+from typing import Any
+
+from epd_proxy.errors import bad_request
+from epd_proxy.wire.apis.base import Api
+from epd_proxy.wire.apis.sglang_precomputed import check_precomputed
+from epd_proxy.wire.body import Json
+from epd_proxy.wire.media import UNKNOWN_TYPE, Media, Modality
+from epd_proxy.wire.sanitise import Scan
+
+_MEDIA_FIELDS: dict[str, Modality] = {
+    "image_data": "image",
+    "video_data": "video",
+    "audio_data": "audio",
+}
+_OPENING_LENGTH = 2048
+
+
+class SglangGenerate(Api):
+    path = "/generate"
+    engines = ("sglang",)
+    takes_uuid = False
+    encoder_keys = ("model",)
+
+    def scan(self, scan: Scan) -> None:
+        tree = scan.body.tree
+        for key in ("input_embeds", "positional_embed_overrides"):
+            if tree.get(key) is not None:
+                scan.require_embeds_allowed(key)
+        ids = tree.get("input_ids")
+        is_batch = isinstance(ids, list) and bool(ids) and isinstance(ids[0], list)
+        for key, modality in _MEDIA_FIELDS.items():
+            if isinstance(tree.get(key), list) and is_batch and isinstance(ids, list):
+                for index in range(len(tree[key])):  # one entry per prompt
+                    prompt = ids[index] if index < len(ids) else None
+                    _scan_entry(scan, tree[key], index, f"{key}[{index}]", modality, prompt)
+            elif key in tree:
+                _scan_entry(scan, tree, key, key, modality, ids[0] if is_batch and ids else ids)
+
+    def opening(self, tree: Json) -> list[Any]:
+        entries = [entry for key in _MEDIA_FIELDS for entry in _flat(tree.get(key))]
+        if hashes := [e["hash"] for e in entries if isinstance(e, dict) and "hash" in e]:
+            return hashes[:1]
+        prompt = tree.get("text") or tree.get("input_ids")
+        return [prompt[:_OPENING_LENGTH] if isinstance(prompt, str | list) else None, entries[:1]]
+
+    def raw_part(self, media: Media, uuid: str | None) -> Any:
+        return {**media.holder, "url": media.as_url()} if media.holder else media.as_url()
+
+    def error_status(self, event: Json) -> int | None:
+        match event:
+            case {"meta_info": {"finish_reason": {"type": "abort"} as reason}}:
+                return super().error_status({"error": {"code": reason.get("status_code")}})
+        return super().error_status(event)
+
+
+def _flat(value: Any) -> list[Any]:
+    if isinstance(value, list):
+        return [entry for item in value for entry in _flat(item)]
+    return [] if value is None else [value]
+
+
+def _scan_entry(
+    scan: Scan, parent: Any, slot: str | int, where: str, modality: Modality, prompt: object
+) -> None:
+    entry = parent[slot]
+    if isinstance(entry, list):
+        for index in range(len(entry)):
+            _scan_entry(scan, entry, index, f"{where}[{index}]", modality, prompt)
+        if len(entry) > 1 and any(isinstance(item, dict) and "format" in item for item in entry):
+            raise bad_request(where, "precomputed input must be the only entry of its modality")
+    elif isinstance(entry, dict) and ("format" in entry or "url" not in entry):
+        scan.require_embeds_allowed(where)
+        check_precomputed(entry, where, prompt)
+    elif entry is not None:
+        media = Media(where, modality, f"{modality}_url", {})
+        if isinstance(entry, dict):
+            media.holder, entry = entry, entry["url"]
+            media.holder["url"] = None
+        source = scan.source(entry, where)
+        if isinstance(source, str) and not re.match(r"\w{1,16}:", source):
+            # SGLang would open it as a path; as a data URL it can only be base64.
+            media.set_data(UNKNOWN_TYPE, source)
+        elif source is not None:
+            media.set_source(source)
+        scan.add(parent, slot, media)

@@ -1,0 +1,1 @@
+"""vLLM's gRPC messages. Only gRPC users import this."""

@@ -1,0 +1,59 @@
+"""The message classes of inference.proto, and what the proxy reads from a worker's replies."""
+
+from importlib.resources import files
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, struct_pb2
+from google.protobuf.message import DecodeError
+
+from epd_proxy.wire.body import Json
+from epd_proxy.wire.scrub import TRANSFER_KEYS
+
+SERVICE = "vllm.Inference"
+
+
+def _message_class(name: str) -> Any:
+    # From a descriptor and not generated code, which would tie us to one release of protobuf.
+    compiled = files(__package__).joinpath("inference.binpb").read_bytes()
+    (file,) = descriptor_pb2.FileDescriptorSet.FromString(compiled).file
+    file.name = "epd_proxy/inference.proto"
+    added = descriptor_pool.Default().AddSerializedFile(file.SerializeToString())
+    return message_factory.GetMessageClass(added.message_types_by_name[name])
+
+
+GenerateRequest = _message_class("GenerateRequest")
+GenerateResponse = _message_class("GenerateResponse")
+
+
+def from_struct(value: Any) -> Any:
+    """A Struct holds only doubles, and workers tell 2 from 2.0."""
+    if isinstance(value, struct_pb2.Struct):
+        return {key: from_struct(item) for key, item in sorted(value.items())}
+    if isinstance(value, struct_pb2.ListValue):
+        return [from_struct(item) for item in value.items()]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _parsed(reply: bytes) -> Any:
+    try:
+        return GenerateResponse.FromString(reply)
+    except DecodeError:
+        return GenerateResponse()
+
+
+def has_output(reply: bytes) -> bool:
+    """A stream opens with the prompt's details alone, and can still fail after them."""
+    return bool(_parsed(reply).HasField("outputs"))
+
+
+def read_handoff(reply: bytes) -> Json | None:
+    return from_struct(_parsed(reply).outputs.finish_info.kv_transfer_params) or None
+
+
+def scrub(reply: bytes) -> bytes:
+    message = _parsed(reply)
+    finish = message.outputs.finish_info
+    filled = [key for key in TRANSFER_KEYS if finish.HasField(key)]
+    for key in filled:
+        finish.ClearField(key)
+    return bytes(message.SerializeToString()) if filled else reply

@@ -1,0 +1,133 @@
+"""A GenerateRequest, as a request like any other."""
+
+import re
+from typing import Any
+
+import filetype
+import pybase64
+from google.protobuf.message import DecodeError
+
+from epd_proxy.config import Config
+from epd_proxy.errors import ProxyError, bad_request
+from epd_proxy.wire.apis import Api
+from epd_proxy.wire.body import Buffer, Json
+from epd_proxy.wire.grpc.messages import GenerateRequest, from_struct
+from epd_proxy.wire.identity import digest, embeds_uuid
+from epd_proxy.wire.media import FRAMES_TYPE, UNKNOWN_TYPE, Media, Modality
+from epd_proxy.wire.request import Leg, Request, Rewrite
+from epd_proxy.wire.scrub import TRANSFER_KEYS
+
+_MODALITIES: dict[int, Modality] = {1: "image", 2: "video", 3: "audio"}
+_OPENING_TOKENS = 512
+_OPENING_CHARACTERS = 2048
+
+
+class _Grpc(Api):
+    engines = ("vllm",)
+
+
+_API = _Grpc()
+
+
+class GrpcRequest(Request):
+    def __init__(self, raw: bytes, request_id: str, config: Config) -> None:
+        """`request_id` serves if the message has none."""
+        try:
+            message = self._message = GenerateRequest.FromString(raw)
+        except DecodeError:
+            raise ProxyError(400, "The message is not a GenerateRequest") from None
+        super().__init__(_API, message.model or None, len(raw))
+        self.request_id: str = message.request_id or request_id
+        message.request_id = self.request_id
+        for key in TRANSFER_KEYS if message.HasField("kv") else ():
+            message.kv.ClearField(key)
+        self._cache_salt = message.kv.cache_salt or None
+        self._session = message.session_id
+        if len(message.media) > config.limits.max_media_items:
+            limit = config.limits.max_media_items
+            raise bad_request("media", f"more than {limit} items (limits.max_media_items)")
+        if message.media and not message.HasField("token_ids"):
+            raise bad_request("media", "needs a token_ids prompt, with a marker for each item")
+        self._places: dict[Media, int] = {}
+        for index, item in enumerate(message.media):
+            if media := _read_item(item, f"media[{index}]", config):
+                media.index, self._places[media] = len(self.media), index
+                self.media.append(media)
+        fields = {
+            "model": message.lora_name or message.model,
+            "media_io_kwargs": from_struct(message.media_io_kwargs),
+            "priority": message.priority,
+            "session_id": message.session_id,
+        }
+        self._set_encoder_fields({key: value for key, value in fields.items() if value})
+
+    def can_hand_off(self) -> bool:
+        return not self._message.response.prompt_logprobs
+
+    def body(self, rewrite: Rewrite, added: Json, leg: Leg) -> list[Buffer]:
+        message = GenerateRequest()
+        message.CopyFrom(self._message)
+        for media, index in self._places.items():
+            item = message.media[index]
+            item.uuid = rewrite.raw_uuid(media) or ""
+            if media.data is not None and not item.HasField("raw_bytes"):
+                item.data_uri = f"data:{media.mime};base64,{str(media.data, 'ascii')}"
+        for key, params in added.items():
+            getattr(message.kv, key).update(params)
+        if leg is not Leg.WHOLE:
+            message.stopping.max_new_tokens, message.stopping.min_new_tokens = 1, 0
+        if leg is Leg.PREFILL_TO_LENGTH:
+            message.stopping.ignore_eos = True
+            del message.stopping.stop_token_ids[:], message.stopping.stop_strings[:]
+        return [message.SerializeToString()]
+
+    def _opening_key(self) -> str | None:
+        message = self._message
+        tokens = str(message.token_ids.ids[:_OPENING_TOKENS])
+        first = [media.url or media.uuid for media in self.media[:1]]
+        return digest(message.text[:_OPENING_CHARACTERS], tokens, *first)
+
+    def _has_embeds(self) -> bool:
+        return len(self._message.media) > len(self.media)
+
+    def _name_embeds(self, scope: str, client_key: str) -> None:
+        for item in self._message.media:
+            if item.HasField("features"):
+                features = item.features
+                features.identifier = embeds_uuid(features.identifier, scope, client_key)
+                if features.HasField("mm_hash"):
+                    features.mm_hash = embeds_uuid(features.mm_hash, scope, client_key)
+                item.uuid = ""
+
+
+def _read_item(item: Any, where: str, config: Config) -> Media | None:
+    """None for a client's own features."""
+    source = item.WhichOneof("source")
+    if item.modality not in _MODALITIES:
+        raise bad_request(where, "modality must be image, video or audio")
+    if source is None:
+        raise bad_request(where, "needs a source: url, data_uri or raw_bytes")
+    if source == "features":
+        if config.media.client_embeds != "allow":
+            raise bad_request(where, "features need media.client_embeds: allow")
+        return None
+    modality = _MODALITIES[item.modality]
+    media = Media(where, modality, f"{modality}_url", {})
+    if config.media.client_uuids == "trust":
+        media.client_uuid = item.uuid or None
+    if source == "raw_bytes":
+        content = item.raw_bytes
+        if not item.mime_type:
+            item.mime_type = filetype.guess_mime(content[:8192]) or ""
+        mime = item.mime_type.partition(";")[0].strip().lower()
+        # Bytes are one file, never a list of frames.
+        mime = UNKNOWN_TYPE if mime in ("", FRAMES_TYPE) else mime
+        media.set_data(mime, memoryview(pybase64.b64encode(content)))
+    elif re.match("https?:" if source == "url" else "data:", text := getattr(item, source), re.I):
+        media.set_source(text)
+        if source == "data_uri":
+            item.data_uri = ""  # the media holds it now
+    else:
+        schemes = "http or https" if source == "url" else "data"
+        raise bad_request(where, f"{source} must use the {schemes} scheme")
+    return media
