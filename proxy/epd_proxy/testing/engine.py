@@ -16,9 +16,9 @@ from .job import Feature, Job, Json, Prompt, Result, Stats, digest
 from .options import Role, Settings
 from .processor import Processor
 from .store import Lru, Store
+from .tokens import TOKEN_BYTES
 
 DEFAULT_MAX_TOKENS = 16
-_TOKEN_BYTES = 4
 _BLOCK_TOKENS = 16
 _LETTERS = bytes(ord("a") + byte % 26 for byte in range(256))
 
@@ -71,7 +71,7 @@ class Engine:
         if not 0 <= job.min_tokens <= (job.max_tokens or limit):
             raise WorkerError("min_tokens must be from 0 to max_tokens.", param="min_tokens")
         prompt = await self._processor.process(job)
-        if _length(prompt) + (job.max_tokens or 1) > limit:
+        if prompt_length(prompt) + (job.max_tokens or 1) > limit:
             raise WorkerError(f"The request does not fit in a context of {limit} tokens.")
         return prompt
 
@@ -107,8 +107,8 @@ class Engine:
             entry = {"modality": feature.modality, "item_indices": [], "metadata": metadata}
             entries.setdefault(feature.identifier, {**entry, **(handle or {})})
             entries[feature.identifier]["item_indices"].append(index)
-        self._stats.prompt_tokens += _length(prompt)
-        return Result([""] * job.choices, _length(prompt), "stop", ec_params=entries or None)
+        self._stats.prompt_tokens += prompt_length(prompt)
+        return Result([""] * job.choices, prompt_length(prompt), "stop", ec_params=entries or None)
 
     async def _encode(self, feature: Feature) -> None:
         name, timing = feature.identifier, self._settings.timing
@@ -132,7 +132,7 @@ class Engine:
     async def _generate(self, job: Job, prompt: Prompt, rank: int) -> Result:
         if any(feature.is_fatal for feature in _features(prompt)):
             raise self._die()
-        length = _length(prompt)
+        length = prompt_length(prompt)
         outline = _outline(prompt)
         kv_params = None
         if self._role == "decode" and job.kv_params.get("do_remote_prefill"):
@@ -177,13 +177,13 @@ class Engine:
     async def _prefill(self, job: Job, prompt: Prompt, rank: int) -> int:
         """Pay for the tokens that are not in the prefix cache; return how many were."""
         tokens = b"".join(map(_token_bytes, prompt))
-        size = _BLOCK_TOKENS * _TOKEN_BYTES
+        size = _BLOCK_TOKENS * TOKEN_BYTES
         key, keys = hash((job.cache_salt, rank)), []
         for end in range(size, len(tokens), size):  # The last token is always computed.
             keys.append(key := hash((key, tokens[end - size : end])))
         cached = _BLOCK_TOKENS * sum(1 for _ in itertools.takewhile(self._blocks.get, keys))
         self._stats.prefix_hit_tokens += cached
-        await pause(self._settings.timing.prefill_token * (_length(prompt) - cached))
+        await pause(self._settings.timing.prefill_token * (prompt_length(prompt) - cached))
         for key in reversed(keys):  # So that a prefix outlives its continuations.
             self._blocks.put(key, True)
         return cached
@@ -203,17 +203,17 @@ def _features(prompt: Prompt) -> list[Feature]:
 
 
 def _tokens(piece: bytes | Feature) -> int:
-    return piece.tokens if isinstance(piece, Feature) else -(-len(piece) // _TOKEN_BYTES)
+    return piece.tokens if isinstance(piece, Feature) else -(-len(piece) // TOKEN_BYTES)
 
 
-def _length(prompt: Prompt) -> int:
+def prompt_length(prompt: Prompt) -> int:
     return sum(map(_tokens, prompt))
 
 
 def _token_bytes(piece: bytes | Feature) -> bytes:
     if isinstance(piece, Feature):
-        return bytes.fromhex(digest(piece.identifier))[:_TOKEN_BYTES] * piece.tokens
-    return piece.ljust(_tokens(piece) * _TOKEN_BYTES)
+        return bytes.fromhex(digest(piece.identifier))[:TOKEN_BYTES] * piece.tokens
+    return piece.ljust(_tokens(piece) * TOKEN_BYTES)
 
 
 def _outline(prompt: Prompt) -> str:

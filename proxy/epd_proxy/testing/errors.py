@@ -26,6 +26,10 @@ class WorkerError(Exception):
         }
 
 
+class SchemaError(WorkerError):
+    """Raised before a route's own code runs, so its body is the same on every API."""
+
+
 def transfer_failed() -> WorkerError:
     # vLLM does not say whether an embedding or a KV block was missing, so a router cannot know.
     return WorkerError("Internal server error", 500)

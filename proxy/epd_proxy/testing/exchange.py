@@ -5,17 +5,18 @@ import json
 import socket
 import struct
 import time
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 import msgspec
 from aiohttp import web
 
-from .chat import Chat
-from .engine import Engine, pause
+from .dialects import Dialect
+from .engine import Engine, pause, prompt_length
 from .errors import WorkerError
-from .job import Prompt
+from .job import Job, Prompt, Result
 from .options import Fault, Settings
 
 
@@ -38,6 +39,20 @@ def parse_json(raw: bytes) -> Any:
         raise WorkerError("The body is not JSON.") from None
 
 
+@asynccontextmanager
+async def _run(
+    engine: Engine, jobs: list[Job], prompts: list[Prompt], rank: int
+) -> AsyncIterator[Result]:
+    """One result for all prompts. Holding only the last one's slot rules out a deadlock."""
+    choices: list[str] = []
+    for job, prompt in zip(jobs[:-1], prompts, strict=False):
+        async with engine.run(job, prompt, rank) as result:
+            choices += result.choices
+    async with engine.run(jobs[-1], prompts[-1], rank) as result:
+        length = sum(map(prompt_length, prompts))
+        yield replace(result, choices=choices + result.choices, prompt_tokens=length)
+
+
 class Exchange:
     def __init__(self, request: web.Request, request_id: str, fault: Fault) -> None:
         self.stream: web.StreamResponse | None = None
@@ -58,7 +73,7 @@ class Exchange:
             await self._strike()
 
     async def generate(
-        self, dialect: type[Chat], raw: bytes, engine: Engine, settings: Settings
+        self, dialect: type[Dialect], raw: bytes, engine: Engine, settings: Settings
     ) -> web.StreamResponse:
         body = parse_json(raw)
         if not isinstance(body, dict):
@@ -67,11 +82,11 @@ class Exchange:
             await self.suffer(streamed=bool(body.get("stream")))
             api = dialect(body, self._id, settings.model)
             rank = engine.rank(self._request.headers.get("X-data-parallel-rank"))
-            prompt = await engine.admit(api.job)
+            prompts = [await engine.admit(job) for job in api.jobs]
             pace = settings.timing.decode_token
-            if api.job.stream:
-                return await self._stream(api, engine, prompt, rank, pace)
-            async with engine.run(api.job, prompt, rank) as result:
+            if api.jobs[0].stream:
+                return await self._stream(api, engine, prompts, rank, pace)
+            async with _run(engine, api.jobs, prompts, rank) as result:
                 await pause(pace * len(result.choices[0]))
             engine.check_alive()
             reply = msgspec.json.encode(api.whole(result))
@@ -80,14 +95,14 @@ class Exchange:
             engine.release(body.get("kv_transfer_params"))
 
     async def _stream(
-        self, api: Chat, engine: Engine, prompt: Prompt, rank: int, pace: float
+        self, api: Dialect, engine: Engine, prompts: list[Prompt], rank: int, pace: float
     ) -> web.StreamResponse:
         headers = {"Content-Type": "text/event-stream; charset=utf-8", "X-Request-Id": self._id}
         self.stream = stream = web.StreamResponse(headers=headers)
         await stream.prepare(self._request)
-        opening = api.opening()
+        opening = api.opening(sum(map(prompt_length, prompts)))
         try:
-            async with engine.run(api.job, prompt, rank) as result:
+            async with _run(engine, api.jobs, prompts, rank) as result:
                 await stream.write(opening)
                 opening = b""
                 began = time.monotonic()
@@ -100,15 +115,23 @@ class Exchange:
                 await self._strike()
             await stream.write(api.closing(result))
         except WorkerError as error:
-            await stream.write(opening + api.failure(error))
+            ending = api.failure(error)
+            await stream.write(opening + (ending or b""))
+            if ending is None:
+                await self._drop()
         return stream
+
+    async def _drop(self) -> None:
+        if self._request.transport:
+            self.dropped = True
+            self._request.transport.close()  # Not a reset, which could discard the tokens sent.
+        await asyncio.Event().wait()  # Until the connection's end cancels the handler.
 
     async def _strike(self) -> None:
         fault = self._fault
-        if fault.drop and self._request.transport:
-            self.dropped = True
-            self._request.transport.close()  # Not a reset, which could discard the tokens sent.
-        if fault.drop or fault.hang:
-            await asyncio.Event().wait()  # Until the connection's end cancels the handler.
+        if fault.drop:
+            await self._drop()
+        if fault.hang:
+            await asyncio.Event().wait()
         if fault.stream_error:
             raise WorkerError(fault.message, 500)

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
 
-from .chat import Chat
+from .dialects import DIALECTS, Dialect
 from .engine import Engine, replicas
 from .errors import WorkerError
 from .exchange import Exchange, reset
 from .job import Json, Stats
 from .options import Fault, Role, Settings
 from .records import Record, Records
+from .side_routes import SIDE_ROUTES, Call
 from .store import Store
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 HOST = "127.0.0.1"
 MAX_BODY_BYTES = 1 << 30
-_DIALECTS = {"/v1/chat/completions": Chat}
+_GUARDED = ("/v1", "/v2", "/inference")
 _NO_FAULT = Fault()
 
 
@@ -146,7 +147,7 @@ class SimulatedWorker:
         (self.requests if is_post else self.probes).add(record)
         key = self._settings.api_key
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-        if key and request.path.startswith("/v1") and (scheme.lower(), token) != ("bearer", key):
+        if key and request.path.startswith(_GUARDED) and (scheme.lower(), token) != ("bearer", key):
             record.status = 401
             return web.json_response({"error": "Unauthorized"}, status=401)
         request_id = request.headers.get("X-Request-Id") or secrets.token_hex(16)
@@ -155,7 +156,8 @@ class SimulatedWorker:
         try:
             response = await self._route(request, exchange, record.raw, engine)
         except WorkerError as error:
-            response = web.json_response(error.body(), status=error.status)
+            dialect = DIALECTS.get(request.path.removesuffix("/count_tokens"), Dialect)
+            response = web.json_response(dialect.error_body(error), status=error.status)
         except (asyncio.CancelledError, ConnectionError) as error:
             record.disconnected = not exchange.dropped and self._running is not None
             record.status = None if exchange.stream is None else 200
@@ -184,9 +186,12 @@ class SimulatedWorker:
     async def _route(
         self, request: web.Request, exchange: Exchange, raw: bytes, engine: Engine
     ) -> web.StreamResponse:
-        if request.method == "POST" and (dialect := _DIALECTS.get(request.path)):
+        if request.method == "POST" and (dialect := DIALECTS.get(request.path)):
             return await exchange.generate(dialect, raw, engine, self._settings)
         await exchange.suffer()
+        if request.method == "POST" and (answer := SIDE_ROUTES.get(request.path)):
+            call = Call(raw, request.headers.get("Content-Type", ""), engine, self._settings)
+            return web.json_response(await answer(call))
         match request.method, request.path:
             case "GET", "/health":
                 return web.Response(status=503 if engine.dead else 200)

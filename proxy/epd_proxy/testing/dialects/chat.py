@@ -7,10 +7,22 @@ from typing import Annotated, Any
 
 import msgspec
 
-from .errors import WorkerError
-from .job import Job, Json, Media, Result
+from ..errors import WorkerError
+from ..job import Json, Media, Result
+from .base import (
+    DONE,
+    FINGERPRINT,
+    Choices,
+    Dialect,
+    Request,
+    StreamOptions,
+    event,
+    hand_off,
+    stream_options,
+    usage,
+    validated,
+)
 
-_FINGERPRINT = "vllm-0.35.0-simulated"
 # In the order in which key presence is tested.
 _MODALITIES = {
     "image_url": "image",
@@ -32,61 +44,39 @@ _TEXT_KEYS = {
 }
 
 
-class _Message(msgspec.Struct):
+class Message(msgspec.Struct):
     role: str
     content: str | list[str | Json] | None = None
     reasoning: str | Json | None = None
     tool_calls: list[Any] | None = None
 
 
-class _StreamOptions(msgspec.Struct):
-    include_usage: bool | None = False
-    continuous_usage_stats: bool | None = False
-
-
-class _Request(msgspec.Struct):
-    messages: Annotated[list[_Message], msgspec.Meta(min_length=1)]
-    model: str | None = None
-    stream: bool | None = False
-    stream_options: _StreamOptions | None = None
-    n: Annotated[int, msgspec.Meta(ge=1, le=128)] | None = 1
-    temperature: Annotated[float, msgspec.Meta(ge=0)] | None = None
+class _Request(Request):
+    messages: Annotated[list[Message], msgspec.Meta(min_length=1)]
+    stream_options: StreamOptions | None = None
+    n: Choices | None = 1
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     min_tokens: int = 0
     tools: list[Any] | None = None
-    cache_salt: Annotated[str, msgspec.Meta(min_length=1)] | None = None
     mm_processor_kwargs: Json | None = None
     media_io_kwargs: dict[str, Json] | None = None
-    ec_transfer_params: Json | None = None
-    kv_transfer_params: Json | None = None
 
 
-class Chat:
-    """One exchange. Another API needs a class with the same members, and a route."""
-
+class Chat(Dialect):
     def __init__(self, body: object, request_id: str, model: str) -> None:
-        try:
-            request = msgspec.convert(body, _Request, strict=False)
-        except (msgspec.ValidationError, UnicodeError) as error:
-            raise WorkerError(str(error)) from None
-        if request.stream_options and not request.stream:
-            raise WorkerError("stream_options needs stream: true.", param="stream_options")
+        request = validated(body, _Request)
+        self._options = stream_options(request.stream_options, request.stream)
         limit = request.max_completion_tokens
-        self.job = Job(
-            parts=list(_parts(request)),
-            model=request.model,
-            stream=bool(request.stream),
+        job = request.job(
+            list(conversation(request.messages, request.tools)),
             choices=request.n or 1,
             max_tokens=request.max_tokens if limit is None else limit,
             min_tokens=request.min_tokens,
-            cache_salt=request.cache_salt,
             processor_options=request.mm_processor_kwargs or {},
             io_options=request.media_io_kwargs or {},
-            ec_params=request.ec_transfer_params or {},
-            kv_params=request.kv_transfer_params or {},
         )
-        self._options = request.stream_options or _StreamOptions()
+        self.jobs = [job]
         self._head = {
             "id": f"chatcmpl-{request_id}",
             "object": "chat.completion.chunk",
@@ -110,30 +100,28 @@ class Chat:
             **self._head,
             "object": "chat.completion",
             "choices": choices,
-            "system_fingerprint": _FINGERPRINT,
-            "usage": {**_usage(result), "completion_tokens_details": None},
+            "system_fingerprint": FINGERPRINT,
+            "usage": {**usage(result), "completion_tokens_details": None},
             **dict.fromkeys(("service_tier", "prompt_logprobs", "prompt_token_ids", "prompt_text")),
-            "kv_transfer_params": result.kv_params,
-            "ec_transfer_params": result.ec_params,
+            **hand_off(result),
             "metrics": None,
         }
 
-    def opening(self) -> bytes:
+    def opening(self, prompt_tokens: int) -> bytes:
         delta = {"role": "assistant", "content": ""}
         return b"".join(
             self._chunk(index, delta, {}, {"prompt_token_ids": None, "prompt_text": None})
-            for index in range(self.job.choices)
+            for index in range(self.jobs[0].choices)
         )
 
     def token(self, result: Result, position: int) -> bytes:
-        """One token of every choice."""
         last = position + 1 >= len(result.choices[0])
         ending = _finish(result) if last else {"token_ids": None}
         extra: Json = {"kv_transfer_params": result.kv_params if last else None}
         if last and not self._options.include_usage:
-            extra["system_fingerprint"] = _FINGERPRINT
+            extra["system_fingerprint"] = FINGERPRINT
         if self._options.include_usage and self._options.continuous_usage_stats:
-            extra["usage"] = _usage(result, position + 1)
+            extra["usage"] = usage(result, position + 1)
         return b"".join(
             self._chunk(index, {"content": text[position]} if text else {}, ending, extra)
             for index, text in enumerate(result.choices)
@@ -143,20 +131,13 @@ class Chat:
         # An encoder has no last token to carry the finish reason.
         events = b"" if result.choices[0] else self.token(result, 0)
         if self._options.include_usage:
-            usage = {"choices": [], "usage": _usage(result), "system_fingerprint": _FINGERPRINT}
-            events += _event({**self._head, **usage})
-        return events + b"data: [DONE]\n\n"
-
-    def failure(self, error: WorkerError) -> bytes:
-        return _event(error.body()) + b"data: [DONE]\n\n"
+            last = {"choices": [], "usage": usage(result), "system_fingerprint": FINGERPRINT}
+            events += event({**self._head, **last})
+        return events + DONE
 
     def _chunk(self, index: int, delta: Json, ending: Json, extra: Json) -> bytes:
         choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None, **ending}
-        return _event({**self._head, "choices": [choice], **extra})
-
-
-def _event(value: Json) -> bytes:
-    return b"data: " + msgspec.json.encode(value) + b"\n\n"
+        return event({**self._head, "choices": [choice], **extra})
 
 
 def _finish(result: Result) -> Json:
@@ -164,21 +145,17 @@ def _finish(result: Result) -> Json:
     return {"finish_reason": result.finish_reason, **unused}
 
 
-def _usage(result: Result, tokens: int | None = None) -> Json:
-    made = sum(map(len, result.choices)) if tokens is None else tokens
-    prompt = result.prompt_tokens
-    return {"prompt_tokens": prompt, "total_tokens": prompt + made, "completion_tokens": made}
-
-
-def _parts(request: _Request) -> Iterator[str | Media]:
-    if request.tools:
-        yield json.dumps(request.tools)
-    for message in request.messages:
+def conversation(messages: list[Message], tools: list[Any] | None = None) -> Iterator[str | Media]:
+    """The prompt. As in vLLM, the other APIs turn their input into chat messages first."""
+    if tools:
+        yield json.dumps(tools)
+    for message in messages:
         yield f"<{message.role}>"
         content = message.content or []
         yield from map(_part, [content] if isinstance(content, str) else content)
-        if message.reasoning:
-            yield _part(message.reasoning)
+        reasoning = message.reasoning
+        if reasoning and (isinstance(reasoning, str) or reasoning.get("type") == "prompt_embeds"):
+            yield _part(reasoning)
         if message.tool_calls:
             yield json.dumps(message.tool_calls)
 

@@ -1,0 +1,18 @@
+"""One module for each API that generates. All of them run on the same engine."""
+
+from .base import Dialect
+from .chat import Chat
+from .completions import Completions
+from .generate import Generate
+from .messages import Messages
+from .responses import Responses
+
+DIALECTS: dict[str, type[Dialect]] = {
+    "/v1/chat/completions": Chat,
+    "/v1/completions": Completions,
+    "/v1/responses": Responses,
+    "/v1/messages": Messages,
+    "/inference/v1/generate": Generate,
+}
+
+__all__ = ["DIALECTS", "Dialect"]

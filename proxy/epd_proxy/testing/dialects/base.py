@@ -1,0 +1,102 @@
+"""What an exchange needs from an API, and the fields that the APIs share."""
+
+from abc import ABC, abstractmethod
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from ..errors import SchemaError, WorkerError
+from ..job import Job, Json, Media, Result
+
+DONE = b"data: [DONE]\n\n"
+FINGERPRINT = "vllm-0.35.0-simulated"
+T = TypeVar("T")
+Choices = Annotated[int, msgspec.Meta(ge=1, le=128)]
+Temperature = Annotated[float, msgspec.Meta(ge=0)]
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = False
+    continuous_usage_stats: bool | None = False
+
+
+class Request(msgspec.Struct, kw_only=True):
+    model: str | None = None
+    stream: bool | None = False
+    temperature: Temperature | None = None
+    cache_salt: Annotated[str, msgspec.Meta(min_length=1)] | None = None
+    ec_transfer_params: Json | None = None
+    kv_transfer_params: Json | None = None
+
+    def job(self, parts: list[str | Media], **fields: Any) -> Job:
+        return Job(
+            parts,
+            model=self.model,
+            stream=bool(self.stream),
+            cache_salt=self.cache_salt,
+            ec_params=self.ec_transfer_params or {},
+            kv_params=self.kv_transfer_params or {},
+            **fields,
+        )
+
+
+class Dialect(ABC):
+    """One exchange: a request becomes a job for each prompt, and their result a reply."""
+
+    jobs: list[Job]
+
+    @abstractmethod
+    def __init__(self, body: object, request_id: str, model: str) -> None: ...
+
+    @abstractmethod
+    def whole(self, result: Result) -> Json: ...
+
+    def opening(self, prompt_tokens: int) -> bytes:
+        """What a stream holds even if the engine then fails."""
+        return b""
+
+    @abstractmethod
+    def token(self, result: Result, position: int) -> bytes:
+        """One token of every choice."""
+
+    @abstractmethod
+    def closing(self, result: Result) -> bytes: ...
+
+    def failure(self, error: WorkerError) -> bytes | None:
+        """The end of a stream that failed; None cuts the connection instead."""
+        return event(error.body()) + DONE
+
+    @staticmethod
+    def error_body(error: WorkerError) -> Json:
+        return error.body()
+
+
+def validated(body: object, schema: type[T]) -> T:
+    try:
+        return msgspec.convert(body, schema, strict=False)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise SchemaError(str(error)) from None
+
+
+def stream_options(options: StreamOptions | None, stream: bool | None) -> StreamOptions:
+    if options and not stream:
+        raise WorkerError("stream_options needs stream: true.", param="stream_options")
+    return options or StreamOptions()
+
+
+def event(value: Json) -> bytes:
+    return b"data: " + msgspec.json.encode(value) + b"\n\n"
+
+
+def named_event(kind: str, **fields: object) -> bytes:
+    return f"event: {kind}\n".encode() + event({"type": kind, **fields})
+
+
+def hand_off(result: Result) -> Json:
+    return {"kv_transfer_params": result.kv_params, "ec_transfer_params": result.ec_params}
+
+
+def usage(result: Result, tokens: int | None = None) -> Json:
+    made = sum(map(len, result.choices)) if tokens is None else tokens
+    prompt = result.prompt_tokens
+    return {"prompt_tokens": prompt, "total_tokens": prompt + made, "completion_tokens": made}

@@ -1,0 +1,84 @@
+"""The Completions dialect: text or token ids, one prompt or a list of them."""
+
+import time
+
+from ..errors import WorkerError
+from ..job import Json, Result
+from ..tokens import Token, detokenize
+from .base import (
+    DONE,
+    FINGERPRINT,
+    Choices,
+    Dialect,
+    Request,
+    StreamOptions,
+    event,
+    hand_off,
+    stream_options,
+    usage,
+    validated,
+)
+
+
+class _Request(Request):
+    prompt: str | list[str | Token | list[Token]] = ""
+    prompt_embeds: str | list[str] | None = None
+    stream_options: StreamOptions | None = None
+    n: Choices = 1
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+
+
+class Completions(Dialect):
+    def __init__(self, body: object, request_id: str, model: str) -> None:
+        request = validated(body, _Request)
+        if request.prompt_embeds is not None:
+            raise WorkerError("This worker does not accept prompt_embeds.", param="prompt_embeds")
+        self._options = stream_options(request.stream_options, request.stream)
+        limits = {"max_tokens": request.max_tokens, "min_tokens": request.min_tokens}
+        self.jobs = [request.job([text], choices=request.n, **limits) for text in _texts(request)]
+        self._head = {
+            "id": f"cmpl-{request_id}",
+            "object": "text_completion",
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    def whole(self, result: Result) -> Json:
+        choices = [_choice(*each, result.finish_reason) for each in enumerate(result.choices)]
+        return {
+            **self._head,
+            "choices": choices,
+            "system_fingerprint": FINGERPRINT,
+            "usage": usage(result),
+            **hand_off(result),
+        }
+
+    def token(self, result: Result, position: int) -> bytes:
+        reason = result.finish_reason if position + 1 == len(result.choices[0]) else None
+        head = {**self._head, "kv_transfer_params": result.kv_params if reason else None}
+        return b"".join(
+            event({**head, "choices": [_choice(index, text[position], reason)]})
+            for index, text in enumerate(result.choices)
+        )
+
+    def closing(self, result: Result) -> bytes:
+        last = event({**self._head, "choices": [], "usage": usage(result)})
+        return last + DONE if self._options.include_usage else DONE
+
+
+def _choice(index: int, text: str, reason: str | None) -> Json:
+    unused = dict.fromkeys(("logprobs", "stop_reason", "token_ids", "prompt_token_ids"))
+    return {"index": index, "text": text, "finish_reason": reason, **unused}
+
+
+def _texts(request: _Request) -> list[str]:
+    prompt = request.prompt
+    if not prompt:
+        raise WorkerError("The prompt is empty.", param="prompt")
+    if isinstance(prompt, str):
+        return [prompt]
+    if isinstance(prompt[0], int):
+        return [detokenize(validated(prompt, list[Token]))]
+    prompts = validated(prompt, list[str | list[Token]])
+    return [each if isinstance(each, str) else detokenize(each) for each in prompts]

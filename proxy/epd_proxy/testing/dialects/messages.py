@@ -1,0 +1,143 @@
+"""Anthropic's Messages dialect. It reads neither uuids nor processing options."""
+
+import json
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from ..errors import SchemaError, WorkerError
+from ..job import Json, Media, Result
+from .base import Dialect, Request, hand_off, named_event, validated
+from .chat import Message, conversation
+
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
+
+class _Source(msgspec.Struct):
+    type: str = "base64"
+    media_type: str = "image/jpeg"
+    data: str = ""
+    url: str = ""
+
+
+class _Block(msgspec.Struct):
+    type: Literal[
+        "text",
+        "image",
+        "tool_use",
+        "tool_result",
+        "tool_reference",
+        "thinking",
+        "redacted_thinking",
+    ]
+    text: str | None = None
+    thinking: str | None = None
+    source: _Source | None = None
+    name: str | None = None
+    input: Json | None = None
+    content: "str | list[_Block] | None" = None
+
+
+class _Turn(msgspec.Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[_Block]
+
+
+class CountRequest(Request):
+    messages: Annotated[list[_Turn], msgspec.Meta(min_length=1)]
+    system: str | list[_Block] | None = None
+    tools: list[Any] | None = None
+
+    def parts(self) -> list[str | Media]:
+        turns = [_Turn("system", self.system), *self.messages] if self.system else self.messages
+        messages = [Message(turn.role, list(_content(turn.content))) for turn in turns]
+        return list(conversation(messages, self.tools))
+
+
+class _Request(CountRequest, kw_only=True):
+    max_tokens: Annotated[int, msgspec.Meta(ge=1)]
+
+
+class Messages(Dialect):
+    def __init__(self, body: object, request_id: str, model: str) -> None:
+        request = validated(body, _Request)
+        self.jobs = [request.job(request.parts(), max_tokens=request.max_tokens)]
+        self._head = {
+            "id": f"chatcmpl-{request_id}",
+            "type": "message",
+            "role": "assistant",
+            "model": model,
+        }
+
+    def whole(self, result: Result) -> Json:
+        return {
+            **self._head,
+            "content": [{"type": "text", "text": result.choices[0]}],
+            "stop_reason": _stop_reason(result),
+            "usage": _usage(result),
+            **{key: value for key, value in hand_off(result).items() if value},
+        }
+
+    def opening(self, prompt_tokens: int) -> bytes:
+        usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        return named_event("message_start", message=self._head | empty)
+
+    def token(self, result: Result, position: int) -> bytes:
+        delta = {"type": "text_delta", "text": result.choices[0][position]}
+        events = named_event("content_block_delta", delta=delta, index=0)
+        if position:
+            return events
+        block = {"type": "text", "text": ""}
+        return named_event("content_block_start", content_block=block, index=0) + events
+
+    def closing(self, result: Result) -> bytes:
+        delta = {"stop_reason": _stop_reason(result), "stop_sequence": None}
+        return (
+            (named_event("content_block_stop", index=0) if result.choices[0] else b"")
+            + named_event("message_delta", delta=delta, usage=_usage(result))
+            + named_event("message_stop")
+        )
+
+    def failure(self, error: WorkerError) -> bytes:
+        return named_event("error", error=self.error_body(error)["error"])
+
+    @staticmethod
+    def error_body(error: WorkerError) -> Json:
+        if isinstance(error, SchemaError):
+            return error.body()
+        usual = "invalid_request_error" if error.status < 500 else "api_error"
+        kind = _ERROR_TYPES.get(error.status, usual)
+        return {"type": "error", "error": {"type": kind, "message": str(error)}}
+
+
+def _stop_reason(result: Result) -> str:
+    return "max_tokens" if result.finish_reason == "length" else "end_turn"
+
+
+def _usage(result: Result) -> Json:
+    return {"input_tokens": result.prompt_tokens, "output_tokens": len(result.choices[0])}
+
+
+def _content(blocks: str | list[_Block]) -> Iterator[str | Json]:
+    if isinstance(blocks, str):
+        yield blocks
+        return
+    for block in blocks:
+        if block.type == "tool_result":
+            yield from _content(block.content or "")
+        elif block.type == "tool_use":
+            yield json.dumps([block.name, block.input])
+        elif block.type == "image" and (source := block.source):
+            inline = f"data:{source.media_type};base64,{source.data}"
+            yield {"image_url": source.url if source.type == "url" else inline}
+        else:
+            yield block.text or block.thinking or ""

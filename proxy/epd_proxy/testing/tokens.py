@@ -1,0 +1,27 @@
+"""The tokenizer: an id is up to four bytes of text, so an answer's letter has its ASCII code."""
+
+from typing import Annotated
+
+import msgspec
+
+from .job import Prompt
+
+TOKEN_BYTES = 4
+PLACEHOLDER = 0
+Token = Annotated[int, msgspec.Meta(ge=0, lt=256**TOKEN_BYTES)]
+
+
+def tokenize(prompt: Prompt) -> list[int]:
+    ids: list[int] = []
+    for piece in prompt:
+        if isinstance(piece, bytes):
+            starts = range(0, len(piece), TOKEN_BYTES)
+            ids += (int.from_bytes(piece[at : at + TOKEN_BYTES], "little") for at in starts)
+        else:
+            ids += [PLACEHOLDER] * piece.tokens
+    return ids
+
+
+def detokenize(ids: list[int]) -> str:
+    data = b"".join(token.to_bytes(TOKEN_BYTES, "little").rstrip(b"\0") for token in ids)
+    return data.decode(errors="replace")
