@@ -11,7 +11,10 @@ from epd_proxy.errors import ConfigError
 # Only the chosen command's module is imported.
 _COMMANDS = {
     "serve": ("commands.serve", "run the proxy"),
+    "check": ("commands.check", "validate a configuration, and with --live its workers"),
     "demo": ("commands.demo", "send a picture through a simulated fleet and show each stage"),
+    "worker": ("commands.worker", "run a real encoder or decoder on Transformers"),
+    "bench": ("commands.bench", "measure an OpenAI-compatible server under a load of pictures"),
     "sim": ("testing.command", "run simulated workers, which need no GPU"),
 }
 

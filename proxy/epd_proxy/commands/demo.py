@@ -13,6 +13,8 @@ import aiohttp
 import pybase64
 import uvloop
 
+from epd_proxy.commands.model_demo import real_fleet, stream_answer
+from epd_proxy.commands.worker import json_object
 from epd_proxy.config import load_config
 from epd_proxy.errors import ConfigError
 from epd_proxy.front.embedded import Proxy
@@ -24,13 +26,22 @@ _QUESTION = "What is in this picture?"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--image", metavar="FILE", type=Path, help="a picture of your own")
+    parser.add_argument("--model", metavar="NAME_OR_DIR", help="run this model, not a simulation")
+    parser.add_argument(
+        "--mm-processor-kwargs", metavar="JSON", type=json_object, help="for the model's workers"
+    )
     parser.add_argument("--keep", action="store_true", help="go on serving until Ctrl-C")
     parser.add_argument("--port", type=int, default=0, help="the proxy's port (any free one)")
 
 
 def run(args: argparse.Namespace) -> int:
     image = _data_url(args.image) if args.image else picture(width=512, height=384)
-    return uvloop.run(_demo(image, args.port, keep=args.keep))
+    if not args.model:
+        return uvloop.run(_demo(image, args.port, keep=args.keep))
+    try:
+        return uvloop.run(_model_demo(image, args))
+    except asyncio.CancelledError:
+        return 128 + signal.SIGTERM
 
 
 def _data_url(file: Path) -> str:
@@ -58,6 +69,15 @@ async def _demo(image: str, port: int, *, keep: bool) -> int:
             if keep:
                 await _keep_serving(proxy.url)
     return 0 if is_right else 1
+
+
+async def _model_demo(image: str, args: argparse.Namespace) -> int:
+    async with real_fleet(args.model, args.mm_processor_kwargs, args.port) as url:
+        print(f"\n{_QUESTION}", flush=True)
+        is_served = await stream_answer(url, _chat(image))
+        if args.keep:
+            await _keep_serving(url)
+    return 0 if is_served else 1
 
 
 async def _show_request(

@@ -1,0 +1,101 @@
+"""epd-proxy demo --model: a real encoder and decoder, each in its own process, behind the proxy."""
+
+import asyncio
+import contextlib
+import json
+import signal
+import sys
+import tempfile
+from collections.abc import AsyncIterator
+from typing import Any
+
+import aiohttp
+
+from epd_proxy.commands.worker import READY, require_extra
+from epd_proxy.config import load_config
+from epd_proxy.errors import ConfigError
+from epd_proxy.front.embedded import Proxy
+from epd_proxy.wire.body import Json
+
+_START_SECONDS = 3600  # with the download
+_STOP_SECONDS = 10
+_ANSWER_SECONDS = 900
+
+
+@contextlib.asynccontextmanager
+async def real_fleet(model: str, options: dict[str, Any] | None, port: int) -> AsyncIterator[str]:
+    """Gives the proxy's URL."""
+    require_extra()
+    if task := asyncio.current_task():  # or the workers would outlive us
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    if options is None:
+        # Splitting makes up to 17 tiles of a picture, which is minutes on a small CPU.
+        options = {"do_image_splitting": False} if "smolvlm" in model.lower() else {}
+    async with contextlib.AsyncExitStack() as stack:
+        store = stack.enter_context(tempfile.TemporaryDirectory(prefix="epd-store-"))
+        flags = [f"--model={model}", f"--store={store}", "--served-model-name=m"]
+        flags.append(f"--mm-processor-kwargs={json.dumps(options)}")
+        # In turn, so that there is one download and at most one error.
+        pools = {
+            role: {"workers": [await stack.enter_async_context(_worker(role, flags))]}
+            for role in ("encode", "decode")
+        }
+        config = load_config(
+            {"listen": {"host": "127.0.0.1", "port": port}, "fleets": {"m": pools}}
+        )
+        yield (await stack.enter_async_context(Proxy(config))).url
+
+
+async def stream_answer(url: str, chat: Json) -> bool:
+    options = {"stream": True, "stream_options": {"include_usage": True}}
+    body = json.dumps(chat | options | {"temperature": 0, "max_tokens": 64}).encode()
+    payload = aiohttp.BytesPayload(body, content_type="application/json")
+    async with (
+        aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_ANSWER_SECONDS)) as session,
+        session.post(f"{url}/v1/chat/completions", data=payload) as response,
+    ):
+        if not response.ok:
+            return _show(await response.json())
+        async for line in response.content:
+            if line.startswith(b"data: {") and not _show(json.loads(line[6:])):
+                return False
+    return True
+
+
+def _show(event: Json) -> bool:
+    if "error" in event:
+        print(f"\nThe request failed: {event['error']['message']}")
+        return False
+    for choice in event["choices"]:
+        print(choice["delta"].get("content") or "", end="", flush=True)
+    if usage := event.get("usage"):
+        print(f"\n\n{usage['prompt_tokens']} tokens in, {usage['completion_tokens']} out.")
+    return True
+
+
+@contextlib.asynccontextmanager
+async def _worker(role: str, flags: list[str]) -> AsyncIterator[str]:
+    print(f"Starting the {role}r...", flush=True)
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "epd_proxy", "worker", f"--role={role}", *flags),
+        stdout=asyncio.subprocess.PIPE,
+    )
+    try:
+        yield await _ready(process, role)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            process.terminate()
+        try:
+            await asyncio.wait_for(process.wait(), _STOP_SECONDS)
+        except TimeoutError:
+            process.kill()
+            await process.wait()
+
+
+async def _ready(process: asyncio.subprocess.Process, role: str) -> str:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_START_SECONDS):
+            while process.stdout and (line := (await process.stdout.readline()).decode()):
+                if line.startswith(READY):
+                    return line.removeprefix(READY).strip()
+    raise ConfigError(f"the {role}r did not start")

@@ -1,0 +1,1 @@
+"""A real encoder and decoder on Transformers that speak vLLM's protocol. Only this needs torch."""

@@ -1,0 +1,126 @@
+"""A chat request as typed values: its settings, its messages and the media items in them."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import msgspec
+from blake3 import blake3
+from msgspec import Meta
+
+from epd_proxy.errors import ProxyError, bad_request
+from epd_proxy.wire.body import Json
+from epd_proxy.workers.options import MODALITIES
+
+_UUID = re.compile(r"[\w.:=-]{1,128}", re.ASCII)  # it becomes the name of a folder
+_RAW_KEYS = {f"{modality}_url": modality for modality in MODALITIES} | {"input_audio": "audio"}
+_EMBEDS_KEYS = {f"{modality}_embeds": modality for modality in MODALITIES}
+# Ignoring one of these would answer another question than was asked.
+_UNSUPPORTED = (
+    *("tools", "structured_outputs", "logit_bias", "presence_penalty", "frequency_penalty"),
+    *("min_p", "min_tokens", "bad_words", "stop_token_ids", "use_beam_search", "echo"),
+    *("chat_template", "chat_template_kwargs", "continue_final_message", "truncate_prompt_tokens"),
+    *("mm_processor_kwargs", "media_io_kwargs", "kv_transfer_params"),
+)
+
+_Count = Annotated[int, Meta(ge=1)]
+_Stop = Annotated[str, Meta(min_length=1, max_length=256)]
+
+
+class _Message(msgspec.Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Json | str] | None = None
+
+
+class _StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class Chat(msgspec.Struct):
+    messages: Annotated[list[_Message], Meta(min_length=1, max_length=4096)]
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    max_tokens: _Count | None = None
+    max_completion_tokens: _Count | None = None
+    n: Annotated[int, Meta(ge=1, le=1)] | None = None
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    stop: _Stop | Annotated[list[_Stop], Meta(max_length=16)] | None = None
+    ignore_eos: bool | None = None
+    logprobs: bool | None = None
+    top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+    return_token_ids: bool | None = None
+
+
+@dataclass(frozen=True)
+class Item:
+    """Either `url` holds the media, or `embeds` its metadata as it was sent."""
+
+    where: str
+    modality: str
+    identifier: str
+    url: str | None = None
+    embeds: Any = None
+
+
+@dataclass(frozen=True)
+class Request:
+    chat: Chat
+    conversation: list[Json]  # for the chat template
+    items: list[Item]
+
+
+def parse(body: bytes) -> Request:
+    try:
+        fields = msgspec.json.decode(body, type=Json)
+        chat = msgspec.convert(fields, Chat)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        # Only the message about an enum quotes the input.
+        cause = re.sub(r"(?s)enum value .* - at", "value - at", str(error))
+        raise ProxyError(400, f"invalid request: {cause[:200]}") from None
+    for key in _UNSUPPORTED:
+        if fields.get(key):
+            raise bad_request(key, "the built-in workers do not support this")
+    if fields.get("response_format") not in (None, {"type": "text"}):
+        raise bad_request("response_format", "the built-in workers write only text")
+    conversation, items = [], []
+    for number, message in enumerate(chat.messages):
+        content = []
+        parts = message.content if isinstance(message.content, list) else [message.content or ""]
+        for index, part in enumerate(parts or [""]):
+            read = _read_part(part, f"messages[{number}].content[{index}]")
+            if isinstance(read, Item):
+                items.append(read)
+                content.append({"type": read.modality})
+            else:
+                content.append({"type": "text", "text": read})
+        conversation.append({"role": message.role, "content": content})
+    return Request(chat, conversation, items)
+
+
+def _read_part(part: Json | str, where: str) -> Item | str:
+    if isinstance(part, str):
+        return part
+    if part.get("type") in ("text", "input_text") and isinstance(text := part.get("text"), str):
+        return text
+    uuid = part.get("uuid")
+    if uuid is not None and not (isinstance(uuid, str) and _UUID.fullmatch(uuid)):
+        raise bad_request(where, "a uuid is 1 to 128 letters, digits or any of _.:=-")
+    for key, modality in _RAW_KEYS.items():
+        if key in part:
+            value = part[key]
+            url = value.get("url", value.get("data")) if isinstance(value, dict) else value
+            if not isinstance(url, str):
+                raise bad_request(where, f"{key} holds no media")
+            identifier = f"uuid:{uuid}" if uuid else f"content:{blake3(url.encode()).hexdigest()}"
+            return Item(where, modality, identifier, url=url)
+    for key, modality in _EMBEDS_KEYS.items():
+        if key in part:
+            if not uuid:
+                raise bad_request(where, "metadata needs the uuid that the encoder was given")
+            return Item(where, modality, f"uuid:{uuid}", embeds=part[key])
+    raise bad_request(where, "not a text, media or embeds part")

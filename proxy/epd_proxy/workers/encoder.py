@@ -1,0 +1,51 @@
+"""The encode role: media in, embeddings into the store, metadata out."""
+
+import json
+from collections.abc import Collection
+
+import torch
+from blake3 import blake3
+
+from epd_proxy.errors import bad_request
+from epd_proxy.workers import media, weights
+from epd_proxy.workers.chat import Item
+from epd_proxy.workers.metadata import describe
+from epd_proxy.workers.model import Model, blank
+from epd_proxy.workers.options import Options
+from epd_proxy.workers.store import Described, Store
+
+
+class Encoder:
+    def __init__(self, model: Model, store: Store, options: Options) -> None:
+        self._model = model
+        self._store = store
+        settings = [options.model, str(model.dtype), options.mm_processor_kwargs]
+        self._maker = blake3(json.dumps(settings, sort_keys=True).encode()).hexdigest(16)
+        if options.compile:
+            for tower in weights.towers(model.module, model.modalities):
+                tower.compile(dynamic=True)
+            # Compiling happens at the first call, which should not be a client's.
+            for modality in model.modalities:
+                self._embed(modality, model.preprocess(modality, blank(modality))[0])
+
+    def encode(self, item: Item, keep: Collection[str]) -> Described:
+        """Only the store is trusted to say what exists, so a lost entry is published again."""
+        if item.url is None:
+            raise bad_request(item.where, "an encoder takes media, not metadata")
+        maker = f"{self._maker}:{item.modality}"
+        if (described := self._store.find(item.identifier, maker)) is not None:
+            return described
+        inputs, metadata = self._model.preprocess(item.modality, media.decode(item))
+        rows = self._model.rows(item.modality, metadata)
+        embedding = self._embed(item.modality, inputs)
+        if len(embedding) != rows:
+            raise bad_request(item.where, f"{len(embedding)} rows for {rows} placeholders")
+        self._store.publish(item.identifier, embedding, describe(metadata), maker, keep)
+        return describe(metadata)
+
+    def _embed(self, modality: str, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+        features = getattr(self._model.module.base_model, f"get_{modality}_features")
+        with torch.inference_mode():
+            on_device = {key: value.to(self._model.device) for key, value in inputs.items()}
+            [embedding] = features(**on_device, return_dict=True).pooler_output
+        return embedding

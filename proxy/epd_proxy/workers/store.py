@@ -1,0 +1,103 @@
+"""Embeddings in a shared folder, laid out as by vLLM 0.35's ec_connector/example_connector.py."""
+
+import contextlib
+import json
+import os
+import secrets
+import time
+from collections.abc import Collection
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+
+from epd_proxy.errors import ProxyError, bad_request
+
+_FILE = "encoder_cache.safetensors"
+_TENSOR = "ec_cache"
+_ABANDONED_AFTER_SECONDS = 3600
+
+# An item's metadata as JSON holds it. It is kept in the file's header, which vLLM ignores.
+Described = dict[str, list[float]]
+
+
+class Store:
+    def __init__(self, folder: Path, limit_bytes: int) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder = folder
+        self._limit = limit_bytes
+
+    def find(self, identifier: str, maker: str) -> Described | None:
+        """The metadata of an entry that is whole and was made with the same settings."""
+        path = self._folder / identifier / _FILE
+        try:
+            with safe_open(path, "pt") as file:
+                header = file.metadata() or {}
+            if header.get("maker") != maker:
+                return None
+            os.utime(path)
+            return dict(json.loads(header["metadata"]))
+        except (OSError, SafetensorError):
+            return None
+
+    def read(self, identifier: str) -> tuple[torch.Tensor, Described | None]:
+        path = self._folder / identifier / _FILE
+        try:
+            with safe_open(path, "pt") as file:
+                described = (file.metadata() or {}).get("metadata")
+                embedding = file.get_tensor(_TENSOR).clone()
+        except (OSError, SafetensorError):
+            raise ProxyError(500, "an embedding is missing from the store") from None
+        with contextlib.suppress(OSError):  # a decoder may have the store read-only
+            os.utime(path)
+        return embedding, json.loads(described) if described else None
+
+    def publish(
+        self,
+        identifier: str,
+        embedding: torch.Tensor,
+        metadata: Described,
+        maker: str,
+        keep: Collection[str],
+    ) -> None:
+        """`keep` names the request's other entries, which must not make room for this one."""
+        header = {"metadata": json.dumps(metadata), "maker": maker}
+        content = safetensors.torch.save({_TENSOR: embedding.cpu().contiguous()}, header)
+        self._make_room(len(content), keep)
+        entry = self._folder / identifier
+        partial = self._folder / f".{secrets.token_hex(8)}.partial"
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            partial.write_bytes(content)
+            entry.mkdir(exist_ok=True)
+            partial.replace(entry / _FILE)
+        except OSError as error:
+            raise ProxyError(500, f"the store cannot be written: {error.strerror}") from None
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def _make_room(self, size: int, keep: Collection[str]) -> None:
+        """The folder is the only record, so that encoders can share it and be restarted."""
+        for path, stat in self._list(".*.partial"):
+            if time.time() - stat.st_mtime > _ABANDONED_AFTER_SECONDS:
+                path.unlink(missing_ok=True)
+        entries = self._list(f"*/{_FILE}")
+        excess = size + sum(stat.st_size for _, stat in entries) - self._limit
+        spare = [(path, stat) for path, stat in entries if path.parent.name not in keep]
+        if excess > sum(stat.st_size for _, stat in spare):
+            raise bad_request("messages", "the embeddings are larger than the worker's --store-mib")
+        for path, stat in sorted(spare, key=lambda entry: entry[1].st_mtime_ns):
+            if excess <= 0:
+                break
+            excess -= stat.st_size
+            with contextlib.suppress(OSError):  # another encoder was first
+                path.unlink()
+                path.parent.rmdir()
+
+    def _list(self, pattern: str) -> list[tuple[Path, os.stat_result]]:
+        found = []
+        for path in self._folder.glob(pattern):
+            with contextlib.suppress(FileNotFoundError):
+                found.append((path, path.stat()))
+        return found
