@@ -43,7 +43,7 @@ async def test_the_example_proxys_command_line():
         flags = [f"--{stage}-servers-urls={workers[0].url}" for stage, workers in pools.items()]
         async with serving(*flags, "--log-requests") as (process, client):
             await assert_right(client, fleet, chat(image()))
-            assert '"status":200' in (await logged(process, CHAT)).replace(" ", "")
+            assert json.loads(await logged(process, CHAT))["status"] == 200
 
 
 @pytest.mark.parametrize("processes", [1, 2])
@@ -110,11 +110,15 @@ async def test_restarted_processes_have_the_registrations(monkeypatch):
         )
         assert refusal.status == 409
         assert {(await client.post(chat(), headers=CLOSE)).status for _ in range(20)} == {200}
+        counted = b'epd_requests_total{route="/v1/chat/completions",status="200"} %d.0'
+        admin = {"X-API-Key": "a", **CLOSE}
+        assert counted % 20 in (await client.get("/metrics", headers=admin)).raw
         for child in psutil.Process(process.pid).children():
             child.kill()
         await logged(process, "restarting")
         await logged(process, "restarting")
         assert {(await client.post(chat(), headers=CLOSE)).status for _ in range(20)} == {200}
+        assert counted % 40 in (await client.get("/metrics", headers=admin)).raw
         children = psutil.Process(process.pid).children()
         assert len(children) == 2
         process.kill()

@@ -10,8 +10,10 @@ from tests.support import (
     assert_right,
     calls,
     chat,
+    configured,
     fleet_of,
     image,
+    merged,
     open_stream,
     parts_of,
     plain_answer,
@@ -282,3 +284,46 @@ async def test_one_failure_in_every_stage_still_succeeds():
         for worker in fleet.encoders + fleet.prefills + fleet.decoders:
             worker.inject(Fault(drop=True))
         await assert_right(client, fleet, chat(image()))
+
+
+async def test_a_prefill_worker_whose_hand_offs_are_useless_is_ejected():
+    async def useless(request):
+        return web.json_response({"kv_transfer_params": {"do_remote_prefill": True}})
+
+    async with SimulatedFleet(prefills=1, decoders=2) as fleet, scripted(useless) as url:
+        settings = fleet.config()
+        pool = settings["fleets"]["sim"]["prefill"]
+        pool |= {"workers": [url, *pool["workers"]], "policy": "round_robin"}
+        async with proxy_for(settings) as client:
+            for _ in range(10):
+                await assert_right(client, fleet, chat())
+            assert await evicted(client) == [url]
+
+
+async def test_repairs_on_one_broken_consumer_do_not_use_up_the_budget():
+    async with rig({"retries": {"budget": 5}}, DECODE_IN_TURN, decoders=2) as (client, fleet):
+        fleet.decoders[0].inject(Fault(status=500), times=None)
+        await asyncio.gather(*(assert_right(client, fleet, chat(image(n))) for n in range(30)))
+
+
+async def test_a_worker_that_breaks_every_stream_is_ejected():
+    async with rig(fleet=DECODE_IN_TURN, decoders=2) as (client, fleet):
+        fleet.decoders[0].inject(Fault(drop=True, after_tokens=1), times=None)
+        for _ in range(8):
+            await client.post(chat(stream=True))
+            await client.get("/v1/models")
+        assert await evicted(client) == [fleet.decoders[0].url]
+
+
+async def test_requests_leave_a_frozen_worker_that_was_removed():
+    probes = {"probes": {"interval": 0.05, "timeout": 0.5, "fail_threshold": 2}}
+    async with SimulatedFleet(decoders=2) as fleet:
+        frozen, new = fleet.decoders
+        async with proxy_for(fleet_of(decode=frozen.url) | probes) as client:
+            frozen.inject(Fault(hang=True, health=True), times=None)
+            request = client.start(chat())
+            await until(lambda: frozen.active)
+            settings = merged(fleet_of(decode=new.url), {"fleets": {"f": {"api_key": "new"}}})
+            await client.proxy.reload(configured(settings | probes))
+            assert (await request).status == 200
+            assert new.requests[0].headers["Authorization"] == "Bearer new"

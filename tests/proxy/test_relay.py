@@ -187,3 +187,16 @@ async def test_the_body_is_freed_at_the_first_token():
         tracemalloc.stop()
         writer.close()
         assert held < len(raw) / 2
+
+
+async def test_a_large_reply_counts_as_running_until_it_is_written():
+    async def decoder(request):
+        return web.json_response({"text": "x" * 2**26})
+
+    async with (
+        scripted(decoder) as url,
+        proxy_for(fleet_of(decode=url)) as client,
+        client.session.post(client.url + CHAT, json=chat()) as response,
+    ):
+        assert (await client.load())["in_flight"] == 1
+        assert len(await response.read()) > 2**26

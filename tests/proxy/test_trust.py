@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import calls, chat, data_url, image, parts_of, plain_answer, rig
+from tests.support import calls, chat, data_url, image, parts_of, plain_answer, rig, video
 
 GRID = {"image_grid_thw": [1.0, 4.0, 4.0]}
 
@@ -98,3 +98,9 @@ async def test_media_under_reasoning_loses_its_uuid_and_is_not_encoded():
         await client.post({"model": "m", "messages": [message]})
         assert not calls(fleet.encoders)
         assert fleet.decoders[0].requests[0].body["messages"][0]["reasoning"] == image()
+
+
+async def test_a_media_part_cannot_carry_prompt_embeds_past_the_checks():
+    async with rig(encoders=0) as (client, fleet):
+        await client.post(chat({**video(), "prompt_embeds": None, "data": "AAAA"}))
+        assert "prompt_embeds" not in parts_of(fleet.decoders[0].requests[0])[0]

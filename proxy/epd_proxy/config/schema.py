@@ -82,6 +82,7 @@ def _listed(value: object) -> object:
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 SecondsOrOff = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+FileName = Annotated[str, Field(pattern=r"^[^\x00]+$")]
 Key = Annotated[str, AfterValidator(_key)]
 WorkerUrl = Annotated[str, AfterValidator(_worker_url)]
 ZmqAddresses = Annotated[
@@ -122,9 +123,9 @@ class Auth(Section):
 
 
 class Tls(Section):
-    cert_file: str | None = None
-    key_file: str | None = None  # may be left out if the certificate's file holds it
-    worker_ca_file: str | None = None
+    cert_file: FileName | None = None
+    key_file: FileName | None = None  # may be left out if the certificate's file holds it
+    worker_ca_file: FileName | None = None
 
     @model_validator(mode="after")
     def _key_has_a_certificate(self) -> Self:

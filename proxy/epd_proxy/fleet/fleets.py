@@ -29,10 +29,6 @@ class Fleet:
             if pool is not None and not pool.up:
                 raise NoWorkerError(pool.stage)
 
-    def authorization(self, clients: str | None = None) -> dict[str, str]:
-        value = f"Bearer {self.config.api_key}" if self.config.api_key else clients
-        return {"Authorization": value} if value else {}
-
 
 class Fleets:
     def __init__(self) -> None:
@@ -48,20 +44,18 @@ class Fleets:
             for stage, pool_config in settings.pools().items():
                 pool = pools[stage] = kept.get(stage) or Pool(name, stage)
                 workers = self.discovery.expand(pool_config.workers)
-                pool.configure(pool_config, workers, config.probes)
+                pool.configure(pool_config, workers, config.probes, settings.api_key)
             self._fleets[name] = Fleet(name, settings, pools)
         self._by_model = {model: fleet for fleet in self for model in fleet.config.models or [None]}
 
     def __iter__(self) -> Iterator[Fleet]:
         return iter(self._fleets.values())
 
-    def workers(self) -> list[tuple[Fleet, Worker]]:
-        return [
-            (fleet, worker)
-            for fleet in self
-            for pool in fleet.pools.values()
-            for worker in pool.workers.values()
-        ]
+    def pools(self) -> list[Pool]:
+        return [pool for fleet in self for pool in fleet.pools.values()]
+
+    def workers(self) -> list[Worker]:
+        return [worker for pool in self.pools() for worker in pool.workers.values()]
 
     def routes_to(self, model: str, fleet_name: str) -> bool:
         fleet = self._by_model.get(model) or self._by_model.get(None)

@@ -11,6 +11,7 @@ from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.health import Strike
 from epd_proxy.fleet.transport import Endpoint, Response, Transport, TransportError
 from epd_proxy.fleet.worker import Lease, Worker
+from epd_proxy.telemetry.trace import Call, Trace
 from epd_proxy.wire.body import Buffer, Json, loads_object
 from epd_proxy.wire.worker_errors import read_error
 
@@ -55,19 +56,25 @@ def worker_failed(worker: Worker, cause: Cause, what: str, status: int = 502) ->
 class Hop:
     """Owns the response until the block ends, unless `keep` hands it on."""
 
-    def __init__(self, transport: Transport, lease: Lease, seconds: float) -> None:
+    def __init__(
+        self, transport: Transport, lease: Lease, seconds: float, trace: Trace | None = None
+    ) -> None:
         self.worker = lease.worker
         self._transport = transport
         self._lease = lease
         self._deadline = asyncio.timeout(seconds)
         self._response: _Closable | None = None
         self._key: str | None = None
+        self._trace = trace
+        self._call: Call | None = None
 
     async def __aenter__(self) -> Self:
         if not self.worker.health.is_up:  # ejected since it was chosen
             raise HopError(self.worker, Cause.UNREACHED, 503, "The worker is out of service")
         await self._deadline.__aenter__()
         self.worker.deadlines.add(self._deadline)
+        if self._trace is not None:
+            self._call = self._trace.call(self.worker.labels)
         return self
 
     async def send(
@@ -83,7 +90,10 @@ class Hop:
         return response
 
     def headers(self, headers: Mapping[str, str]) -> Mapping[str, str]:
+        headers = self.worker.with_key(headers)
         self._key = headers.get("Authorization", "").partition(" ")[2]
+        if self._call is not None and self._call.headers:
+            headers = {**headers, **self._call.headers}
         rank = self._lease.rank
         return headers if rank is None else {**headers, "X-data-parallel-rank": str(rank)}
 
@@ -120,23 +130,39 @@ class Hop:
         worker.deadlines.discard(self._deadline)
         if self._response is not None:
             self._response.close()
+        failure = None
         try:
             await self._deadline.__aexit__(kind, error, traceback)
         except TimeoutError:
             worker.pool.strike(worker, Strike.TIMEOUT)
-            raise worker_failed(worker, Cause.TIMEOUT, "did not answer in time", 504) from None
+            failure = worker_failed(worker, Cause.TIMEOUT, "did not answer in time", 504)
         if error is None:
             worker.health.call_succeeded()
         elif isinstance(error, TransportError):
-            raise connection_failed(worker, error) from None
+            failure = _connection_failed(worker, error)
+        if self._call is not None:
+            self._call.end(_outcome(failure or error))
+        if failure is not None:
+            raise failure.copy() from None  # a copy, which this frame does not refer back to
+
+
+def _outcome(error: BaseException | None) -> str:
+    if isinstance(error, HopError):
+        return error.cause.name.lower()
+    return "ok" if error is None else "cancelled"
 
 
 def fell_silent(worker: Worker) -> HopError:
-    worker.pool.strike(worker, Strike.TIMEOUT)
+    worker.pool.strike(worker, Strike.STREAM)
     return worker_failed(worker, Cause.TIMEOUT, "fell silent", 504)
 
 
-def connection_failed(worker: Worker, error: TransportError) -> HopError:
+def stream_broke(worker: Worker) -> HopError:
+    worker.pool.strike(worker, Strike.STREAM)
+    return worker_failed(worker, Cause.BROKEN, "dropped the connection")
+
+
+def _connection_failed(worker: Worker, error: TransportError) -> HopError:
     worker.pool.strike(worker, Strike.CONNECTION)
     if error.delivered:
         return worker_failed(worker, Cause.BROKEN, "dropped the connection")

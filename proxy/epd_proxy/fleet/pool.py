@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from epd_proxy.config.schema import PoolConfig, Probes, Stage, WorkerConfig
 from epd_proxy.errors import ProxyError
-from epd_proxy.fleet.health import QUARANTINED, Strike
+from epd_proxy.fleet.health import CIRCUMSTANTIAL, QUARANTINED, Strike
 from epd_proxy.fleet.policies import POLICIES, Job, affinity, rendezvous, replica
 from epd_proxy.fleet.worker import Lease, Worker
 
@@ -28,12 +28,17 @@ class Pool:
         self.stage = stage
         self.workers: dict[str, Worker] = {}
         self.up: list[Worker] = []
+        self._leaving: list[Worker] = []
         self._policy = POLICIES["affinity"]
         self._probes = Probes()
         self._turn = 0
 
     def configure(
-        self, config: PoolConfig, workers: Iterable[WorkerConfig], probes: Probes
+        self,
+        config: PoolConfig,
+        workers: Iterable[WorkerConfig],
+        probes: Probes,
+        api_key: str | None = None,
     ) -> None:
         """Workers that stay keep their state; those that go finish the requests they have."""
         self._policy, self._probes = POLICIES[config.policy], probes
@@ -42,11 +47,18 @@ class Pool:
             worker = self.workers.get(entry.url) or before.pop(entry.url, None)
             worker = self.workers[entry.url] = worker or Worker(self, entry)
             worker.config = entry
+            worker.authorization = f"Bearer {api_key}" if api_key else None
             if not probes.interval:
                 worker.health.restore()
         for gone in before.values():
             gone.assume_restarted()
+        self._leaving = [*self.leaving(), *before.values()]
         self._list_up()
+
+    def leaving(self) -> list[Worker]:
+        """Workers that were removed, and that requests still depend on."""
+        self._leaving = [worker for worker in self._leaving if worker.load]
+        return self._leaving
 
     def candidates(
         self, unreachable: Collection[Worker] = (), failed: Collection[Worker] = ()
@@ -87,9 +99,9 @@ class Pool:
             worker.assume_restarted()
         is_long_run = worker.health.count(strike) >= self._probes.fail_threshold
         # Without probes nothing would bring it back.
-        if not (is_long_run or decisive) or worker not in self.up or not self._probes.interval:
+        if not (is_long_run or decisive) or not worker.health.is_up or not self._probes.interval:
             return
-        if strike is not Strike.ERROR or len(self.up) > 1:
+        if strike not in CIRCUMSTANTIAL or len(self.up) > 1:
             self._eject(worker, strike)
 
     def probe_passed(self, worker: Worker) -> None:

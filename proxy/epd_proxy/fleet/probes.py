@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from epd_proxy.config.schema import Probes
-from epd_proxy.fleet.fleets import Fleet, Fleets
+from epd_proxy.fleet.fleets import Fleets
 from epd_proxy.fleet.health import Strike
 from epd_proxy.fleet.transport import Transport, TransportError
 from epd_proxy.fleet.worker import Worker
@@ -27,23 +27,24 @@ class Prober:
         """A worker that fails the first probe it ever gets is out at once: it is still starting."""
         if not probes.interval:
             return
-        now, workers = time.monotonic(), self._fleets.workers()
-        last = self._last_asked
+        # A worker that froze as it was removed would otherwise keep its requests waiting.
+        leaving = [worker for pool in self._fleets.pools() for worker in pool.leaving()]
+        now, workers, last = time.monotonic(), self._fleets.workers() + leaving, self._last_asked
         due = [
-            (fleet, worker)
-            for fleet, worker in workers
+            worker
+            for worker in workers
             if worker not in last
             or not worker.health.is_up
             or now - last[worker] >= probes.interval
         ]
-        self._last_asked = {worker: last.get(worker, now) for _, worker in workers}
-        self._last_asked.update((worker, now) for _, worker in due)
-        await asyncio.gather(*(self._probe(f, w, probes, is_first=w not in last) for f, w in due))
+        self._last_asked = {worker: last.get(worker, now) for worker in workers}
+        self._last_asked.update(dict.fromkeys(due, now))
+        await asyncio.gather(*(self._probe(w, probes, is_first=w not in last) for w in due))
 
-    async def _probe(self, fleet: Fleet, worker: Worker, probes: Probes, *, is_first: bool) -> None:
+    async def _probe(self, worker: Worker, probes: Probes, *, is_first: bool) -> None:
         try:
             async with asyncio.timeout(probes.timeout):
-                url, headers = worker.endpoint("/health"), fleet.authorization()
+                url, headers = worker.endpoint("/health"), worker.with_key({})
                 response = await self._transport.send(url, headers, None, fresh=True)
             response.close()
             # With clients' keys passed on we have none, and a refusal still shows a live server.

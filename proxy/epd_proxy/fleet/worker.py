@@ -1,6 +1,7 @@
 """One worker of any stage, and a request's claim on it."""
 
 import asyncio
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from epd_proxy.config.schema import WorkerConfig
@@ -17,6 +18,8 @@ class Worker:
         self.pool = pool
         self.config = config
         self.url = config.url
+        self.labels = (pool.fleet, pool.stage, config.url)
+        self.authorization: str | None = None  # kept here, so that a reload changes both at once
         self.health = Health()
         self.forms = FormMemory()
         self.load = 0  # pending work: pixels on an encoder, requests elsewhere
@@ -33,6 +36,9 @@ class Worker:
         if path not in self._endpoints:
             self._endpoints[path] = Endpoint(self.url + path)
         return self._endpoints[path]
+
+    def with_key(self, headers: Mapping[str, str]) -> Mapping[str, str]:
+        return {**headers, "Authorization": self.authorization} if self.authorization else headers
 
     def assume_restarted(self) -> None:
         self.incarnation += 1

@@ -1,5 +1,6 @@
 """Who may call what."""
 
+import base64
 import hmac
 import ipaddress
 from collections.abc import Iterable, Mapping
@@ -23,6 +24,16 @@ def may_observe(auth: Auth, headers: Mapping[str, str], peer: str | None) -> boo
     if auth.admin_key:
         return has_admin_key(auth, headers)
     return not auth.api_keys or is_loopback(peer)
+
+
+def with_password_as_key(headers: Mapping[str, str]) -> Mapping[str, str]:
+    """For reading only, since a browser would add its password to another site's forms too."""
+    try:
+        scheme, encoded = headers.get("authorization", "").split()
+        password = base64.b64decode(encoded).decode().partition(":")[2]
+    except ValueError:
+        return headers
+    return {"x-api-key": password} if scheme.lower() == "basic" else headers
 
 
 def has_admin_key(auth: Auth, headers: Mapping[str, str]) -> bool:

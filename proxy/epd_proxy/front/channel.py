@@ -1,62 +1,95 @@
 """Messages between the supervisor and a serving process, over a socket pair of their own."""
 
 import asyncio
+import itertools
 import pickle
 import socket
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
-from epd_proxy.fleet.roster import Change, Roster
+from epd_proxy.errors import ProxyError
 
+SNAPSHOT = "snapshot"  # the other questions are a Roster to apply and a Change to make
 
-@dataclass
-class Publish:
-    version: int
-    roster: Roster
+_UNANSWERED = (503, "Another process of the proxy did not answer", None)
 
 
 @dataclass
-class Applied:
-    version: int
-
-
-@dataclass
-class Ask:
+class _Ask:
     number: int
-    change: Change
+    question: object
 
 
 @dataclass
-class Answer:
+class _Answer:
     number: int
-    is_news: bool
+    value: object
     refusal: tuple[int, str, str | None] | None  # the arguments of a ProxyError
 
 
-Message = Publish | Applied | Ask | Answer
-
-
 class Channel:
+    """Either side may ask, and the other's `serve` answers."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
+        self._numbers = itertools.count()
+        self._asked: dict[int, asyncio.Future[_Answer]] = {}
 
     @classmethod
     async def open(cls, end: socket.socket) -> Self:
         return cls(*await asyncio.open_unix_connection(sock=end))
 
-    def send(self, message: Message) -> None:
+    async def ask(self, question: object, seconds: float) -> Any:
+        """Raises the other side's ProxyError, or a 503 if it does not answer."""
+        number = next(self._numbers)
+        asked = self._asked[number] = asyncio.Future()
+        try:
+            if self._writer.is_closing():
+                raise TimeoutError
+            self._send(_Ask(number, question))
+            answer = await asyncio.wait_for(asked, seconds)
+        except TimeoutError:
+            raise ProxyError(*_UNANSWERED) from None
+        finally:
+            del self._asked[number]
+        if answer.refusal:
+            raise ProxyError(*answer.refusal)
+        return answer.value
+
+    async def serve(self, answer: Callable[[Any], Awaitable[object]]) -> None:
+        """Returns once the other side has gone, and closes ours."""
+        async with asyncio.TaskGroup() as answering:
+            try:
+                while (message := await self._receive()) is not None:
+                    if isinstance(message, _Ask):
+                        answering.create_task(self._answer(message, answer))
+                    else:
+                        self._settle(message)
+            finally:
+                self._writer.close()
+                for number in self._asked:
+                    self._settle(_Answer(number, None, _UNANSWERED))
+
+    async def _answer(self, ask: _Ask, answer: Callable[[Any], Awaitable[object]]) -> None:
+        try:
+            self._send(_Answer(ask.number, await answer(ask.question), None))
+        except ProxyError as error:
+            self._send(_Answer(ask.number, None, (error.status, error.message, error.param)))
+
+    def _settle(self, answer: _Answer) -> None:
+        if (asked := self._asked.get(answer.number)) is not None and not asked.done():
+            asked.set_result(answer)
+
+    def _send(self, message: _Ask | _Answer) -> None:
         if not self._writer.is_closing():
             data = pickle.dumps(message)
             self._writer.write(len(data).to_bytes(4) + data)
 
-    async def receive(self) -> Message | None:
-        """None once the other side has gone."""
+    async def _receive(self) -> _Ask | _Answer | None:
         try:
             size = int.from_bytes(await self._reader.readexactly(4))
-            message: Message = pickle.loads(await self._reader.readexactly(size))
+            message: _Ask | _Answer = pickle.loads(await self._reader.readexactly(size))
         except (asyncio.IncompleteReadError, ConnectionError):
             return None
         return message
-
-    def close(self) -> None:
-        self._writer.close()

@@ -1,66 +1,60 @@
 """One serving process under the supervisor. It drains when the supervisor lets go, or dies."""
 
 import asyncio
-import itertools
 import signal
 import socket
 import sys
 
 import uvloop
 
-from epd_proxy.errors import ProxyError
-from epd_proxy.fleet.roster import Change
-from epd_proxy.front.channel import Answer, Applied, Ask, Channel, Publish
+from epd_proxy.fleet.roster import Change, Roster
+from epd_proxy.front.channel import SNAPSHOT, Channel
 from epd_proxy.front.process import prepare_process
 from epd_proxy.front.server import Server
+from epd_proxy.telemetry.recorder import Snapshot
 
 _ANSWER_SECONDS = 60
 
 
 class _Child:
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Channel, listener: socket.socket) -> None:
         self._channel = channel
-        self._numbers = itertools.count()
-        self._asked: dict[int, asyncio.Future[Answer]] = {}
+        self._listener = listener
+        self._server: Server | None = None
+        self._turn = asyncio.Lock()
 
-    async def run(self, listener: socket.socket) -> None:
-        first = await self._channel.receive()
-        if not isinstance(first, Publish):
-            return
-        server = Server(first.roster, self._change)
+    async def run(self) -> None:
         try:
-            await server.start(listener)
-            self._channel.send(Applied(first.version))
-            while (message := await self._channel.receive()) is not None:
-                if isinstance(message, Publish):
-                    await server.apply(message.roster)
-                    self._channel.send(Applied(message.version))
-                elif isinstance(message, Answer):
-                    asked = self._asked.get(message.number)
-                    if asked is not None and not asked.done():
-                        asked.set_result(message)
-            await server.drain()
+            await self._channel.serve(self._answer)
+            if self._server is not None:
+                await self._server.drain()
         finally:
-            await server.close()
+            if self._server is not None:
+                await self._server.close()
 
-    async def _change(self, change: Change) -> bool:
-        number = next(self._numbers)
-        asked = self._asked[number] = asyncio.Future[Answer]()
-        self._channel.send(Ask(number, change))
-        try:
-            answer = await asyncio.wait_for(asked, _ANSWER_SECONDS)
-        except TimeoutError:
-            raise ProxyError(503, "The supervising process did not answer") from None
-        finally:
-            del self._asked[number]
-        if answer.refusal:
-            raise ProxyError(*answer.refusal)
-        return answer.is_news
+    async def change(self, change: Change) -> bool:
+        return bool(await self._channel.ask(change, _ANSWER_SECONDS))
+
+    async def snapshot(self) -> Snapshot:
+        snapshot: Snapshot = await self._channel.ask(SNAPSHOT, _ANSWER_SECONDS)
+        return snapshot
+
+    async def _answer(self, question: object) -> Snapshot | None:
+        if not isinstance(question, Roster):
+            return self._server.shared.snapshot() if self._server else Snapshot({}, [])
+        async with self._turn:
+            if self._server is None:
+                self._server = Server(question, self)
+                await self._server.start(self._listener)
+            else:
+                await self._server.apply(question)
+        return None
 
 
 async def _main(listener: int, channel: int) -> None:
-    child = _Child(await Channel.open(socket.socket(fileno=channel)))
-    await child.run(socket.socket(fileno=listener))
+    await _Child(
+        await Channel.open(socket.socket(fileno=channel)), socket.socket(fileno=listener)
+    ).run()
 
 
 if __name__ == "__main__":

@@ -3,18 +3,35 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from typing import Protocol
 
 from epd_proxy.config import Config
 from epd_proxy.fleet.roster import Change, Roster
+from epd_proxy.telemetry.recorder import Snapshot
 
 log = logging.getLogger(__name__)
 
 
+class Owner(Protocol):
+    """What a server asks of whoever runs it, who may be running others too."""
+
+    async def change(self, change: Change) -> bool: ...
+
+    async def snapshot(self) -> Snapshot:
+        """Of all the servers together."""
+
+
 class Control:
-    def __init__(self, config: Config, publish: Callable[[Roster], Awaitable[None]]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        publish: Callable[[Roster], Awaitable[None]],
+        snapshot: Callable[[], Awaitable[Snapshot]],
+    ) -> None:
         self.roster = Roster(config)
         self._started_with = config
         self._publish = publish
+        self._snapshot = snapshot
         self._turn = asyncio.Lock()
 
     async def change(self, change: Change) -> bool:
@@ -23,6 +40,9 @@ class Control:
             # A caller that hangs up must not leave the servers behind the roster.
             await asyncio.shield(self._publish(self.roster))
         return is_news
+
+    async def snapshot(self) -> Snapshot:
+        return await self._snapshot()
 
     async def reload(self, config: Config) -> None:
         before, after = _fixed_at_start(self._started_with), _fixed_at_start(config)

@@ -6,6 +6,7 @@ from epd_proxy.config import Config
 from epd_proxy.fleet.roster import Roster
 from epd_proxy.front.control import Control
 from epd_proxy.front.server import Server, bind, url_of
+from epd_proxy.telemetry.recorder import Snapshot
 
 
 class Proxy:
@@ -20,13 +21,13 @@ class Proxy:
     _server: Server
 
     def __init__(self, config: Config) -> None:
-        self._control = Control(config, self._apply)
+        self._control = Control(config, self._apply, self._snapshot)
 
     async def __aenter__(self) -> Self:
         listen = self._control.roster.config.listen
         listener = bind(listen, listen.port)
         self.url = url_of(listener, self._control.roster.config)
-        self._server = Server(self._control.roster, self._control.change)
+        self._server = Server(self._control.roster, self._control)
         try:
             await self._server.start(listener)
         except BaseException:
@@ -46,6 +47,9 @@ class Proxy:
     async def reload(self, config: Config) -> None:
         """Switch to `config` without dropping a request."""
         await self._control.reload(config)
+
+    async def _snapshot(self) -> Snapshot:
+        return self._server.shared.snapshot()
 
     async def _apply(self, roster: Roster) -> None:
         await self._server.apply(roster)

@@ -17,7 +17,6 @@ from epd_proxy.fleet.transport.grpc_client import GrpcClient
 from epd_proxy.front.auth import authenticate
 from epd_proxy.front.headers import passed_on, request_id_from
 from epd_proxy.front.replies import as_proxy_error
-from epd_proxy.pipeline.admission import Ticket
 from epd_proxy.pipeline.context import Caller
 from epd_proxy.pipeline.grpc_link import GrpcLink, status_code
 from epd_proxy.pipeline.link import Reply
@@ -75,42 +74,45 @@ class GrpcServer:
         headers = CIMultiDict(
             (k, v) for k, v in call.invocation_metadata() or () if isinstance(v, str)
         )
+        request_id = request_id_from(headers.get("X-Request-Id"))
+        route = f"/{SERVICE}/Generate{'Stream' if is_stream else ''}"
+        trace = self._shared.telemetry.begin(route, request_id, passed_on(headers))
         try:
             authorization = authenticate(self._shared.config.auth, headers)
-            ticket = await self._shared.admission.admit(0)
+            with trace.timing("queue"):
+                ticket = await self._shared.admission.admit(0)
             try:
-                reply = await self._serve(call, headers, authorization, ticket, is_stream)
+                link = GrpcLink(self._client, self._shared.config, is_stream=is_stream)
+                caller = Caller(trace, authorization, passed_on(headers), link, ticket.grow_to)
+                reply = await self._serve(call, caller)
                 ticket.free_body()
                 with contextlib.closing(reply):
                     await _send(reply, call)
+                    reply.delivered()
+                trace.status = 200
             finally:
                 ticket.release()
+                timing = ("server-timing", trace.server_timing())
+                call.set_trailing_metadata((("x-request-id", trace.request_id), timing))
         except TimeoutError:
             await call.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "The client was too slow")
         except grpc.aio.BaseError:
             return  # the client has gone
         except Exception as fault:
             error = as_proxy_error(fault)
+            trace.status = error.status
             await call.abort(status_code(error), error.message.encode("utf-8", "replace").decode())
+        finally:
+            trace.end()
 
-    async def _serve(
-        self,
-        call: CallContext,
-        headers: CIMultiDict[str],
-        key: str | None,
-        ticket: Ticket,
-        is_stream: bool,
-    ) -> Reply:
-        config = self._shared.config
+    async def _serve(self, call: CallContext, caller: Caller) -> Reply:
+        config, trace = self._shared.config, caller.trace
         raw = await asyncio.wait_for(call.read(), config.timeouts.upload)
         if not isinstance(raw, bytes):
             raise ProxyError(413, "No message came, or one over limits.max_grpc_message_bytes")
-        ticket.grow_to(len(raw))
-        request = GrpcRequest(raw, request_id_from(headers.get("X-Request-Id")), config)
-        request_id = request_id_from(request.request_id)
-        call.set_trailing_metadata((("x-request-id", request_id),))
-        link = GrpcLink(self._client, config, is_stream=is_stream)
-        caller = Caller(request_id, key, passed_on(headers), link, ticket.grow_to)
+        caller.hold_bytes(len(raw))
+        request = GrpcRequest(raw, trace.request_id, config)
+        trace.request_id = request_id_from(request.request_id)
         return await serve(self._shared, request, caller)
 
     async def _watch(self) -> None:

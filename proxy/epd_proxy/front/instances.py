@@ -1,7 +1,6 @@
 """/instances: workers that register themselves, as with vLLM's example proxy."""
 
 import time
-from collections.abc import Awaitable, Callable
 
 from pydantic import ValidationError
 
@@ -9,17 +8,17 @@ from epd_proxy.config.loading import describe, dotted, require_mooncake_extra
 from epd_proxy.config.schema import DNS_PREFIX, WorkerConfig
 from epd_proxy.errors import ConfigError, ProxyError, bad_request
 from epd_proxy.fleet.fleets import Fleets
-from epd_proxy.fleet.roster import ROLES, Change, Registration, Removal, Roster, role_of
+from epd_proxy.fleet.roster import ROLES, Registration, Removal, Roster, role_of
 from epd_proxy.wire.body import Json, loads_object
-
-MakeChange = Callable[[Change], Awaitable[bool]]
 
 
 def list_instances(fleets: Fleets) -> Json:
     listing: Json = {role: {"live": [], "evicted": []} for role in ROLES}
-    for fleet, worker in fleets.workers():
-        role = role_of(worker.pool.stage, fleet.config)
-        listing[role]["live" if worker.health.is_up else "evicted"].append(worker.url)
+    for fleet in fleets:
+        for stage, pool in fleet.pools.items():
+            lists = listing[role_of(stage, fleet.config)]
+            for worker in pool.workers.values():
+                lists["live" if worker.health.is_up else "evicted"].append(worker.url)
     return listing
 
 
@@ -50,7 +49,7 @@ def long_dead(roster: Roster, fleets: Fleets) -> list[Removal]:
     registered = {registration.worker.url for registration in roster.registrations}
     return [
         Removal(worker.url)
-        for _, worker in fleets.workers()
+        for worker in fleets.workers()
         if ttl and worker.url in registered and now - (worker.health.ejected_at or now) >= ttl
     ]
 

@@ -8,6 +8,9 @@ import resource
 
 def prepare_process() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    requests = logging.getLogger("epd_proxy.requests")
+    requests.addHandler(logging.StreamHandler())  # with no prefix, so that each line is JSON
+    requests.propagate = False
     # Every stream takes two descriptors, and the usual soft limit is 1,024.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):

@@ -9,11 +9,14 @@ from epd_proxy.config.schema import STAGES
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.roster import Roster
 from epd_proxy.front import auth, instances
+from epd_proxy.front.control import Owner
 from epd_proxy.front.inference import handle_inference
 from epd_proxy.front.replies import OPENAI, as_proxy_error, error_reply, json_reply
 from epd_proxy.front.upload import announced_size, read_body
 from epd_proxy.pipeline import broadcast
 from epd_proxy.pipeline.shared import Shared
+from epd_proxy.telemetry import status
+from epd_proxy.telemetry.metrics import EXPOSITION_TYPE, exposition
 from epd_proxy.wire.apis import APIS
 from epd_proxy.wire.apis.responses import NOT_STORED
 from epd_proxy.wire.body import Json
@@ -24,11 +27,11 @@ _MAX_ADMIN_BODY_BYTES = 64 * 1024
 
 
 class Routes:
-    def __init__(self, shared: Shared, roster: Roster, change: instances.MakeChange) -> None:
+    def __init__(self, shared: Shared, roster: Roster, owner: Owner) -> None:
         self.roster = roster
         self.is_draining = False
         self._shared = shared
-        self._change = change
+        self._owner = owner
         self._table: dict[str, dict[str, Handler]] = {
             **{
                 path: {"POST": functools.partial(handle_inference, shared, api)}
@@ -38,6 +41,8 @@ class Routes:
             "/version": {"GET": self._version},
             "/health": {"GET": self._health},
             "/livez": {"GET": self._livez},
+            "/metrics": {"GET": self._metrics},
+            "/status": {"GET": self._status},
             "/instances": {"GET": self._list, "POST": self._register, "DELETE": self._remove},
             "/start_profile": {"POST": self._profile},
             "/stop_profile": {"POST": self._profile},
@@ -100,6 +105,22 @@ class Routes:
         can_serve = self._is_dynamic() or any(fleet.can_serve for fleet in self._shared.fleets)
         return can_serve and not self.is_draining
 
+    async def _metrics(self, request: web.BaseRequest) -> web.Response:
+        _require(self._may_observe(request))
+        text = exposition((await self._owner.snapshot()).series)
+        return web.Response(body=text, headers={"Content-Type": EXPOSITION_TYPE})
+
+    async def _status(self, request: web.BaseRequest) -> web.Response:
+        if not self._may_observe(request) and self._shared.config.auth.admin_key:
+            # A browser then asks for it; any user name will do.
+            response = error_reply(ProxyError(401, "Give the admin key as the password"))
+            response.headers["WWW-Authenticate"] = 'Basic realm="epd-proxy admin key"'
+            return response
+        _require(self._may_observe(request))
+        if "data" in request.query:
+            return json_reply(status.page_data(await self._owner.snapshot()))
+        return web.Response(body=status.page(), headers=status.PAGE_HEADERS)
+
     async def _list(self, request: web.BaseRequest) -> web.Response:
         _require(self._may_list(request))
         return json_reply(instances.list_instances(self._shared.fleets))
@@ -107,12 +128,12 @@ class Routes:
     async def _register(self, request: web.BaseRequest) -> web.Response:
         self._check_may_change(request)
         registration = instances.read_registration(await self._small_body(request), self.roster)
-        return json_reply({"registered": await self._change(registration)})
+        return json_reply({"registered": await self._owner.change(registration)})
 
     async def _remove(self, request: web.BaseRequest) -> web.Response:
         self._check_may_change(request)
         removal = instances.read_removal(request.query.get("url"))
-        return json_reply({"removed": await self._change(removal)})
+        return json_reply({"removed": await self._owner.change(removal)})
 
     async def _profile(self, request: web.BaseRequest) -> web.Response:
         _require(self._may_observe(request))
@@ -123,7 +144,12 @@ class Routes:
         return any(fleet.config.dynamic_registration for fleet in self._shared.fleets)
 
     def _may_observe(self, request: web.BaseRequest) -> bool:
-        return auth.may_observe(self._shared.config.auth, request.headers, request.remote)
+        headers = (
+            auth.with_password_as_key(request.headers)
+            if request.method == "GET"
+            else request.headers
+        )
+        return auth.may_observe(self._shared.config.auth, headers, request.remote)
 
     def _may_list(self, request: web.BaseRequest) -> bool:
         # The example proxy lists its registrations to anyone, and launch scripts count on that.

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import logging
 import socket
 import time
@@ -15,6 +14,7 @@ from epd_proxy.config.tls import listener_context
 from epd_proxy.errors import ConfigError, ProxyError
 from epd_proxy.fleet.roster import Roster
 from epd_proxy.front import instances
+from epd_proxy.front.control import Owner
 from epd_proxy.front.cors import cors_headers
 from epd_proxy.front.routes import Routes
 from epd_proxy.pipeline.shared import Shared
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from epd_proxy.front.grpc_server import GrpcServer
 
 log = logging.getLogger(__name__)
-request_log = logging.getLogger("epd_proxy.requests")
 # aiohttp would log a malformed request's own bytes, which may be a key or a prompt.
 _silent = logging.Logger("silent", logging.CRITICAL)
 
@@ -57,10 +56,10 @@ def url_of(listener: socket.socket, config: Config) -> str:
 
 
 class Server:
-    def __init__(self, roster: Roster, change: instances.MakeChange) -> None:
+    def __init__(self, roster: Roster, owner: Owner) -> None:
         self.shared = Shared(roster.effective())
-        self._routes = Routes(self.shared, roster, change)
-        self._change = change
+        self._routes = Routes(self.shared, roster, owner)
+        self._owner = owner
         self._active = 0
         self._tls = listener_context(roster.config.tls)
         self._runner = web.ServerRunner(
@@ -120,30 +119,20 @@ class Server:
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         self._active += 1
-        started, status = time.monotonic(), 499  # as nginx calls a client that hung up
         try:
             response = await self._routes.dispatch(request)
-            status = response.status
-            if (origins := self.shared.config.cors_origins) and not response.prepared:
-                response.headers.update(cors_headers(origins, request))
-            # After a body that was not read, nothing tells where the next request would begin.
-            if (
-                self._routes.is_draining
-                or not request.content.is_eof()
-                or request.content.exception()
-            ):
-                response.force_close()
-            return response
         finally:
             self._active -= 1
-            if self.shared.config.log_requests and request.method == "POST":
-                milliseconds = round((time.monotonic() - started) * 1000, 1)
-                line = {"route": request.path[:64], "status": status, "ms": milliseconds}
-                request_log.info(json.dumps(line))
+        if (origins := self.shared.config.cors_origins) and not response.prepared:
+            response.headers.update(cors_headers(origins, request))
+        # After a body that was not read, nothing tells where the next request would begin.
+        if self._routes.is_draining or not request.content.is_eof() or request.content.exception():
+            response.force_close()
+        return response
 
     async def _forget_dead_workers(self) -> None:
         while True:
             await asyncio.sleep(1)
             for removal in instances.long_dead(self._routes.roster, self.shared.fleets):
                 with contextlib.suppress(ProxyError):
-                    await self._change(removal)
+                    await self._owner.change(removal)

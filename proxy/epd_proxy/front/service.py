@@ -63,6 +63,8 @@ async def _watch(
                 await reload(load())
             except ConfigError as error:
                 log.error("not reloaded, nothing has changed: %s", error)
+            except Exception:  # or no later file would be read, with nothing to show for it
+                log.exception("not reloaded")
             else:
                 log.info("reloaded")
 

@@ -9,15 +9,16 @@ from typing import Self
 
 from epd_proxy.config import Config
 from epd_proxy.errors import ConfigError, ProxyError
-from epd_proxy.fleet.roster import Roster
-from epd_proxy.front.channel import Answer, Applied, Ask, Channel, Publish
+from epd_proxy.fleet.roster import Change, Roster
+from epd_proxy.front.channel import SNAPSHOT, Channel
 from epd_proxy.front.control import Control
 from epd_proxy.front.server import bind, url_of
+from epd_proxy.telemetry.recorder import Snapshot, counted_only, merge
 
 log = logging.getLogger(__name__)
 
-_START_SECONDS = 60
-_APPLY_SECONDS = 20
+_APPLY_SECONDS = 60
+_SNAPSHOT_SECONDS = 2
 _RESTART_PAUSE_SECONDS = 0.5
 _EXIT_SECONDS = 15
 
@@ -26,7 +27,7 @@ class _Child:
     def __init__(self, process: asyncio.subprocess.Process, channel: Channel) -> None:
         self.process = process
         self.channel = channel
-        self.version = -1  # of the roster that it has applied
+        self.snapshot = Snapshot({}, [])  # its latest
 
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -37,10 +38,10 @@ class Supervisor:
     url: str
 
     def __init__(self, config: Config) -> None:
-        self._control = Control(config, self._publish)
-        self._version = 0
+        self._control = Control(config, self._publish, self._snapshot)
+        self._departed = Snapshot({}, [])  # what dead processes had counted, so that no sum falls
         self._children: set[_Child] = set()
-        self._progress = asyncio.Condition()
+        self._started = asyncio.Semaphore(0)
         self._listeners: list[socket.socket] = []
         self._keepers: list[asyncio.Task[None]] = []
 
@@ -55,10 +56,9 @@ class Supervisor:
         self._listeners = [bind(config.listen, port, shared=True) for _ in range(config.processes)]
         self._keepers = [asyncio.create_task(self._keep(each)) for each in self._listeners]
         try:
-            async with asyncio.timeout(_START_SECONDS), self._progress:
-                await self._progress.wait_for(
-                    lambda: sum(child.version >= 0 for child in self._children) == config.processes
-                )
+            async with asyncio.timeout(_APPLY_SECONDS):
+                for _ in range(config.processes):
+                    await self._started.acquire()
         except BaseException as error:
             await self.__aexit__(type(error))
             if isinstance(error, TimeoutError):
@@ -87,19 +87,23 @@ class Supervisor:
 
     async def _publish(self, roster: Roster) -> None:
         """Returns when every process has it, so that no later request can meet the old one."""
-        version = self._version = self._version + 1
-        for child in self._children:
-            child.channel.send(Publish(version, roster))
+        await asyncio.gather(*(self._apply(child, roster) for child in self._children))
 
-        def behind() -> list[_Child]:
-            return [child for child in self._children if child.version < version]
-
+    async def _apply(self, child: _Child, roster: Roster) -> bool:
         try:
-            async with asyncio.timeout(_APPLY_SECONDS), self._progress:
-                await self._progress.wait_for(lambda: not behind())
-        except TimeoutError:
-            for child in behind():
-                child.kill()
+            await child.channel.ask(roster, _APPLY_SECONDS)
+        except ProxyError:
+            child.kill()
+            return False
+        return True
+
+    async def _snapshot(self) -> Snapshot:
+        async def refresh(child: _Child) -> None:
+            with contextlib.suppress(ProxyError):  # a busy process counts as it last did
+                child.snapshot = await child.channel.ask(SNAPSHOT, _SNAPSHOT_SECONDS)
+
+        await asyncio.gather(*map(refresh, self._children))
+        return merge([self._departed, *(child.snapshot for child in self._children)])
 
     async def _keep(self, listener: socket.socket) -> None:
         while True:
@@ -127,27 +131,19 @@ class Supervisor:
 
     async def _attend(self, child: _Child) -> None:
         self._children.add(child)
-        child.channel.send(Publish(self._version, self._control.roster))
-        async with asyncio.TaskGroup() as answers:
-            try:
-                while (message := await child.channel.receive()) is not None:
-                    if isinstance(message, Ask):
-                        answers.create_task(self._answer(child, message))
-                    elif isinstance(message, Applied):
-                        child.version = message.version
-                        await self._notify()
-            finally:
-                self._children.discard(child)
-                child.channel.close()
-            await self._notify()
-
-    async def _answer(self, child: _Child, ask: Ask) -> None:
+        starting = asyncio.create_task(self._start(child))
         try:
-            answer = Answer(ask.number, await self._control.change(ask.change), None)
-        except ProxyError as error:
-            answer = Answer(ask.number, False, (error.status, error.message, error.param))
-        child.channel.send(answer)
+            await child.channel.serve(self._answer)
+        finally:
+            starting.cancel()
+            self._children.discard(child)
+            self._departed = counted_only(merge([self._departed, child.snapshot]))
 
-    async def _notify(self) -> None:
-        async with self._progress:
-            self._progress.notify_all()
+    async def _start(self, child: _Child) -> None:
+        if await self._apply(child, self._control.roster):
+            self._started.release()
+
+    async def _answer(self, question: Change | str) -> bool | Snapshot:
+        if isinstance(question, str):
+            return await self._snapshot()
+        return await self._control.change(question)

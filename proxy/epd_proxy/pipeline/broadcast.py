@@ -45,7 +45,7 @@ async def _ask(
     for worker in fleet.decode.up:
         try:
             async with Hop(shared.transport, Lease(worker, 0, None), _MODELS_SECONDS) as hop:
-                response = await hop.send(path, fleet.authorization(authorization), None)
+                response = await hop.send(path, _headers(authorization), None)
                 return loads_object(await response.read())
         except HopError as failure:
             if failure.cause is Cause.REJECTED:
@@ -53,20 +53,19 @@ async def _ask(
     return NoWorkerError("decode")
 
 
+def _headers(authorization: str | None) -> dict[str, str]:
+    return {"Authorization": authorization} if authorization else {}
+
+
 async def profile(shared: Shared, path: str, body: bytes) -> Json:
     """Send `body` to every worker. The result has a list per stage, with null for a refusal."""
-    key = os.environ.get("OPENAI_API_KEY")
-    workers = shared.fleets.workers()
-    results = await asyncio.gather(
-        *(
-            _profile(shared, worker, path, fleet.authorization(key and f"Bearer {key}"), [body])
-            for fleet, worker in workers
-        )
-    )
+    key, workers = os.environ.get("OPENAI_API_KEY"), shared.fleets.workers()
+    headers = _headers(key and f"Bearer {key}")
+    results = await asyncio.gather(*(_profile(shared, w, path, headers, [body]) for w in workers))
     if all(result is None for result in results):
         raise ProxyError(503, "No worker has profiling enabled")
     by_stage: dict[str, list[Any]] = {stage: [] for stage in STAGES}
-    for (_, worker), result in zip(workers, results, strict=True):
+    for worker, result in zip(workers, results, strict=True):
         by_stage[worker.pool.stage].append(result)
     return {stage: found or None for stage, found in by_stage.items()}
 
@@ -76,7 +75,9 @@ async def _profile(
 ) -> Json | None:
     try:
         async with asyncio.timeout(_PROFILE_SECONDS if worker.health.is_up else _MODELS_SECONDS):
-            response = await shared.transport.send(worker.endpoint(path), headers, body, fresh=True)
+            response = await shared.transport.send(
+                worker.endpoint(path), worker.with_key(headers), body, fresh=True
+            )
             try:
                 return loads_object(await response.read()) if response.status < 300 else None
             finally:

@@ -9,8 +9,10 @@ from epd_proxy.fleet.fleets import Fleet
 from epd_proxy.fleet.hop import Hop
 from epd_proxy.fleet.pool import Pool
 from epd_proxy.fleet.worker import Lease, Worker
+from epd_proxy.pipeline.budget import RetryBudget
 from epd_proxy.pipeline.link import Link
 from epd_proxy.pipeline.shared import Shared
+from epd_proxy.telemetry.trace import Trace
 from epd_proxy.wire.request import Request
 
 
@@ -18,7 +20,7 @@ from epd_proxy.wire.request import Request
 class Caller:
     """The client, whatever protocol it came by."""
 
-    request_id: str
+    trace: Trace
     authorization: str | None
     headers: dict[str, str]  # passed on to every hop
     link: Link
@@ -30,6 +32,7 @@ class Context:
     shared: Shared
     config: Config
     fleet: Fleet
+    budget: RetryBudget
     request: Request
     caller: Caller
     headers: dict[str, str]
@@ -52,4 +55,4 @@ class Context:
 
     def hop(self, lease: Lease) -> Hop:
         seconds: float = getattr(self.config.timeouts, lease.worker.pool.stage)
-        return Hop(self.shared.transport, lease, seconds)
+        return Hop(self.shared.transport, lease, seconds, self.caller.trace)

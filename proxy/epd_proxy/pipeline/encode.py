@@ -141,6 +141,7 @@ class Encodes:
             flight.leases.append(lease)
             calls.setdefault(flight, []).append(item)
             self._book(item, flight, index, is_own=True)
+            self._note(item, "encoded", lease.worker.url)
             if not self._push_to:
                 own[item.key] = (flight, index)
                 self._shared.flights.offer(item.key, flight, index)
@@ -150,13 +151,20 @@ class Encodes:
     def _reuse(self, item: _Item, own: dict[ItemKey, tuple[Flight, int]]) -> bool:
         if seat := own.get(item.key):
             self._book(item, *seat, is_own=True)
+            self._note(item, "repeated")
             return True
         item.encoding = self._shared.replies.get(item.key)
         if not item.encoding and item.may_join and (seat := self._shared.flights.find(item.key)):
             self._book(item, *seat, is_own=False)
         is_reused = bool(item.encoding or item.flight)
-        self.relies_on_others |= is_reused
+        if is_reused:
+            self.relies_on_others = True
+            self._note(item, "cached" if item.encoding else "shared")
         return is_reused
+
+    def _note(self, item: _Item, outcome: str, encoder: str | None = None) -> None:
+        media = item.media
+        self._context.caller.trace.items[media.where] = (outcome, encoder, len(media.data or b""))
 
     def _lease(self, media: Media) -> Lease:
         candidates = self._context.candidates(self._pool)

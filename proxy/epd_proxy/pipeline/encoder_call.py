@@ -41,7 +41,7 @@ class EncoderCall:
             push_to,
             transfer_ids,
         )
-        child_id = f"{context.caller.request_id}:{first.index}:{os.urandom(3).hex()}"
+        child_id = f"{context.caller.trace.request_id}:{first.index}:{os.urandom(3).hex()}"
         self._headers = {**context.headers, "X-Request-Id": child_id}
         self._hop = context.hop(lease)
         self._worker = lease.worker
@@ -56,6 +56,7 @@ class EncoderCall:
             except UnreadableReplyError as error:
                 what = f"sent an unusable reply ({error})"
                 raise worker_failed(self._worker, Cause.FAILED, what) from None
+        self._worker.health.work_succeeded()
         for key, encoding in zip(self._cache_keys, encodings, strict=True):
             if key is not None:
                 self._replies.put(key, encoding, self._worker)

@@ -22,7 +22,8 @@ async def settle_urls(context: Context) -> None:
         if media.url is not None and not media.is_file:
             by_url.setdefault(media.url, []).append(media)
     if by_url:
-        await _Urls(context).settle(by_url)
+        with context.caller.trace.timing("fetch"):
+            await _Urls(context).settle(by_url)
 
 
 class _Urls:

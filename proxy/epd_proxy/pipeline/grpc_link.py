@@ -7,7 +7,7 @@ from grpc import StatusCode
 
 from epd_proxy.config import Config
 from epd_proxy.errors import ProxyError
-from epd_proxy.fleet.hop import Cause, Hop, HopError, connection_failed, fell_silent, worker_failed
+from epd_proxy.fleet.hop import Cause, Hop, HopError, fell_silent, stream_broke, worker_failed
 from epd_proxy.fleet.transport import TransportError
 from epd_proxy.fleet.transport.grpc_client import GrpcCall, GrpcClient, GrpcStatusError
 from epd_proxy.pipeline.link import Reply, Sink
@@ -117,6 +117,6 @@ class _MessageStream:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self._idle_seconds):
                     return await _read(self._hop, self._call)
-        except TransportError as error:
-            raise connection_failed(self._hop.worker, error) from None
+        except TransportError:
+            raise stream_broke(self._hop.worker) from None
         raise fell_silent(self._hop.worker)

@@ -3,8 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from epd_proxy.errors import ProxyError
-from epd_proxy.fleet.hop import Cause, Hop, connection_failed, fell_silent, worker_failed
+from epd_proxy.fleet.hop import Cause, Hop, fell_silent, stream_broke, worker_failed
 from epd_proxy.fleet.transport import Response, SilenceError, TransportError
 from epd_proxy.fleet.worker import Worker
 from epd_proxy.pipeline.link import Reply, Sink
@@ -41,7 +40,7 @@ class HttpLink:
         framer = sse.Framer()
         first = await self._until_first_token(hop, response, framer)
         hop.keep()
-        stream = _EventStream(first, response, framer, hop.worker, self._api, self._idle_seconds)
+        stream = _EventStream(first, response, framer, hop.worker, self._idle_seconds)
         return Reply(response.status, content_type, stream=stream)
 
     async def _until_first_token(self, hop: Hop, response: Response, framer: sse.Framer) -> bytes:
@@ -77,14 +76,12 @@ class _EventStream:
         response: Response,
         framer: sse.Framer,
         worker: Worker,
-        api: Api,
         idle_seconds: float,
     ) -> None:
         self._first = first
         self._response = response
         self._framer = framer
         self._worker = worker
-        self._api = api
         self._idle_seconds = idle_seconds
 
     async def relay(self, sink: Sink) -> bytes:
@@ -100,14 +97,12 @@ class _EventStream:
             while not await self._response.forward(deliver, self._idle_seconds):
                 async with asyncio.timeout(self._idle_seconds):
                     await sink.drain()
-        except TransportError as error:
-            return self._ending(connection_failed(self._worker, error))
-        except SilenceError:
-            return self._ending(fell_silent(self._worker))
+        except (TransportError, SilenceError) as error:
+            if framer.mid_event:
+                sink.write(b"\n\n")  # or the error event would become part of it
+            blame = stream_broke if isinstance(error, TransportError) else fell_silent
+            raise blame(self._worker) from None
         return sse.scrub_events(framer.flush())
 
     def close(self) -> None:
         self._response.close()
-
-    def _ending(self, error: ProxyError) -> bytes:
-        return (b"\n\n" if self._framer.mid_event else b"") + self._api.error_events(error)

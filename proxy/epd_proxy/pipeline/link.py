@@ -1,10 +1,10 @@
 """How prefill and decode workers are spoken to: in the protocol that the client came by."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 from epd_proxy.fleet.hop import Hop
+from epd_proxy.fleet.worker import Lease
 from epd_proxy.wire.body import Buffer, Json
 
 
@@ -20,7 +20,10 @@ class Stream(Protocol):
     """The decoder's output from its start. Must be closed; holds nothing of the request."""
 
     async def relay(self, sink: Sink) -> bytes:
-        """Write it all, and return its last bytes. Raises TimeoutError if the client stalls."""
+        """Write it all, and return its last bytes.
+
+        Raises ProxyError if it breaks, and TimeoutError if the client stalls.
+        """
 
     def close(self) -> None: ...
 
@@ -31,13 +34,17 @@ class Reply:
     content_type: str
     body: bytes = b""
     stream: Stream | None = None
-    on_close: Callable[[], None] | None = None
+    lease: Lease | None = None  # the decoder's, until the reply is closed
+
+    def delivered(self) -> None:
+        if self.lease is not None:
+            self.lease.worker.health.work_succeeded()
 
     def close(self) -> None:
         if self.stream is not None:
             self.stream.close()
-        if self.on_close is not None:
-            self.on_close()
+        if self.lease is not None:
+            self.lease.release()
 
 
 class Link(Protocol):

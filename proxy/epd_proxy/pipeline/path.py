@@ -27,11 +27,13 @@ async def serve(shared: Shared, request: Request, caller: Caller) -> Reply:
     config, api = shared.config, request.api
     fleet = shared.fleets.for_model(request.model, api.engines)
     request.bind_to(fleet.config)
-    passed_on = None if config.auth.api_keys else caller.authorization
-    headers = {**caller.headers, **request.headers, **fleet.authorization(passed_on)}
-    headers["X-Request-Id"] = caller.request_id
-    context = Context(shared, config, fleet, request, caller, headers)
+    headers = {**caller.headers, **request.headers, "X-Request-Id": caller.trace.request_id}
+    if caller.authorization and not config.auth.api_keys:
+        headers["Authorization"] = caller.authorization
+    caller.trace.fleet = fleet.name
+    context = Context(shared, config, fleet, shared.budgets[fleet.name], request, caller, headers)
     if request.media:
+        caller.trace.media_count = len(request.media)
         fleet.check_can_serve(needs_prefill=api.is_disaggregated)
         await settle_urls(context)
     request.name_media(fleet.name, fleet.config.cache_epoch, caller.authorization or "")
@@ -46,6 +48,7 @@ class _Prefilled(NamedTuple):
 class _Journey:
     def __init__(self, context: Context) -> None:
         self._context = context
+        self._trace = context.caller.trace
         fleet, request = context.fleet, context.request
         # Without a hand-off decode does it all, and behind a prefill pool it loads no embeddings.
         # SGLang gives each sequence its own, and its decoders cannot prefill.
@@ -72,9 +75,10 @@ class _Journey:
                     if failure.cause is not Cause.UNREACHED:
                         self._prefilled = None  # a hand-off is good for one use
                     self._recovery.mend(failure, self._consumer)
-            decoder = self._route.hand_over(self._context.fleet.decode)
-            reply.on_close = decoder.release
+                    self._trace.retried(failure.worker.labels, failure.cause.name.lower())
+            decoder = reply.lease = self._route.hand_over(self._context.fleet.decode)
             self._recovery.succeeded(self._consumer, decoder.worker)
+            self._trace.first_token(decoder.worker.labels)
             return reply
         finally:
             self._route.close()
@@ -104,7 +108,8 @@ class _Journey:
         if self._encodes is None or self._recovery.repair is Repair.RAW:
             return {}
         try:
-            encodings = await self._encodes.run(consumer.push_address)
+            with self._trace.timing("encode"):
+                encodings = await self._encodes.run(consumer.push_address)
         except NoWorkerError:
             settings = self._context.fleet.config.encode
             if settings is None or settings.when_down != "raw":
@@ -139,6 +144,10 @@ class _Journey:
         return reply
 
     def _accepted(self, worker: Worker, body: ConsumerBody) -> None:
+        if not self._context.request.media:
+            return
         self._ladder.accepted_by(worker)
+        for modality, form in body.forms.items():
+            self._trace.accepted(worker.labels, modality, form.name.lower(), body.spared(modality))
         if self._encodes and worker is self._consumer and body.has_handles:
             self._encodes.pushes_claimed()

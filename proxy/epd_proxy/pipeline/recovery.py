@@ -28,7 +28,7 @@ class Recovery:
         self._route = route
         self._ladder = ladder
         self._encodes = encodes
-        self._budget = context.shared.budgets[context.fleet.name]
+        self._budget = context.budget
         self.repair = Repair.NONE
         self._repaired_on: Worker | None = None
         # Workers that answered 500, each with the prefill worker that it depended on.
@@ -63,6 +63,8 @@ class Recovery:
         self._budget.request_succeeded()
         if self._encodes and self.repair is Repair.RENAMED and consumer is self._repaired_on:
             self._encodes.keep_names()
+        if prefiller is not None:
+            prefiller.health.work_succeeded()
         for worker, depended_on in self._suspects.items():
             # A suspect that is still a candidate had no stand-in, and did the work itself.
             was_replaced = worker not in (
@@ -97,6 +99,7 @@ class Recovery:
             self._move_on(failure, None)
         else:
             encodes.forget()
+            self._budget.retry_failed()
             if not (context.config.retries.per_request and self._budget.allows_retry()):
                 raise failure
             self.repair = Repair.RAW
@@ -109,11 +112,14 @@ class Recovery:
         if failure.cause is Cause.FAILED:
             if depended_on is not None and depended_on in self._suspects.values():
                 self._context.failed.add(depended_on)  # its second hand-off to fail
+                self._suspects[depended_on] = None
             self._suspects[failure.worker] = depended_on
 
     def _take_retry(self, worker: Worker) -> bool:
         retries, stage = self._context.retries, worker.pool.stage
-        if taken := retries.get(stage, 0):
+        taken = retries.get(stage, 0)
+        # A repair that fails on the same worker says nothing about the rest of the fleet.
+        if taken and self.repair is not Repair.RENAMED:
             self._budget.retry_failed()
         if taken >= self._context.config.retries.per_request or not self._budget.allows_retry():
             return False

@@ -12,6 +12,8 @@ from epd_proxy.pipeline.admission import Admission
 from epd_proxy.pipeline.budget import RetryBudget
 from epd_proxy.pipeline.flights import Flights
 from epd_proxy.pipeline.reuse import Renames, ReplyCache
+from epd_proxy.telemetry.metrics import Series
+from epd_proxy.telemetry.recorder import Snapshot, Telemetry
 from epd_proxy.wire.addresses import host_rules
 
 _DNS_SECONDS = 5
@@ -28,6 +30,7 @@ class Shared:
         self.replies = ReplyCache(config.cache)
         self.renames = Renames()
         self.pushes = PushCanceller()
+        self.telemetry = Telemetry()
         self.budgets: dict[str, RetryBudget] = {}
         self._prober = Prober(self.fleets, self.transport)
         self._configuring = asyncio.Lock()
@@ -44,7 +47,8 @@ class Shared:
             await self.fleets.discovery.refresh(config)
             self.config = config
             self.transport.trust(config.tls.worker_ca_file)
-            self.fleets.configure(config)
+            self._list_workers()
+            self.telemetry.logs_requests = config.log_requests
             self.admission.configure(config)
             self.replies.configure(config.cache)
             size = config.retries.budget
@@ -58,9 +62,21 @@ class Shared:
             "queued": self.admission.queued,
             "held_bytes": self.admission.held_bytes,
             "encoder_calls": len(self.flights),
-            "worker_load": sum(worker.load for _, worker in self.fleets.workers()),
+            "worker_load": sum(worker.load for worker in self.fleets.workers()),
             "push_cancellations": self.pushes.pending,
         }
+
+    def snapshot(self) -> Snapshot:
+        admission = self.admission
+        gauges: Series = {
+            ("epd_in_flight", ()): admission.in_flight,
+            ("epd_queued", ()): admission.queued,
+            ("epd_held_bytes", ()): admission.held_bytes,
+        }
+        for worker in self.fleets.workers():
+            gauges["epd_worker_up", worker.labels] = worker.health.is_up
+            gauges["epd_worker_load", worker.labels] = worker.load
+        return self.telemetry.snapshot(gauges)
 
     async def close(self) -> None:
         for task in self._upkeep:
@@ -70,6 +86,7 @@ class Shared:
         await self.pushes.close()
         await self.downloader.close()
         self.transport.close()
+        await self.telemetry.close()
 
     async def _probe(self) -> None:
         while True:
@@ -81,4 +98,8 @@ class Shared:
             await asyncio.sleep(self.config.probes.interval or _DNS_SECONDS)
             async with self._configuring:
                 if await self.fleets.discovery.refresh(self.config):
-                    self.fleets.configure(self.config)
+                    self._list_workers()
+
+    def _list_workers(self) -> None:
+        self.fleets.configure(self.config)
+        self.telemetry.metrics.keep_workers({worker.labels for worker in self.fleets.workers()})

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from epd_proxy.wire.body import Buffer, Json
 from epd_proxy.wire.encoder import Encoding
-from epd_proxy.wire.media import Media
+from epd_proxy.wire.media import Media, Modality
 from epd_proxy.wire.request import Leg, Request
 from epd_proxy.wire.rewrite import Form, Forms, ec_transfer_params, embeds_part
 
@@ -19,7 +19,7 @@ class ConsumerBody:
     ) -> None:
         self._request = request
         self._encodings = encodings
-        self._forms = forms
+        self.forms = forms
         # Under Mooncake, a consumer that is given any handle awaits a push for every item.
         self.has_handles = bool(encodings) and not (
             transfer_ids and any(map(self._misses_its_push, encodings))
@@ -35,7 +35,7 @@ class ConsumerBody:
         return self._request.body(self, handoff or self._handles, Leg.WHOLE)
 
     def embeds_part(self, media: Media) -> Json | None:
-        form = self._forms.get(media.modality, Form.RAW)
+        form = self.forms.get(media.modality, Form.RAW)
         return None if form is Form.RAW else embeds_part(media, self._encodings[media], form)
 
     def raw_uuid(self, media: Media) -> str | None:
@@ -43,7 +43,13 @@ class ConsumerBody:
             return None
         return self._encodings[media].uuid if self._encodings else media.uuid
 
+    def spared(self, modality: Modality) -> int:
+        """Bytes of media that this body leaves out."""
+        if self.forms[modality] is Form.RAW:
+            return 0
+        return sum([len(m.data) for m in self._encodings if m.modality == modality and m.data])
+
     def _misses_its_push(self, media: Media) -> bool:
         encoding = self._encodings[media]
-        is_raw = self._forms[media.modality] is Form.RAW
+        is_raw = self.forms[media.modality] is Form.RAW
         return not encoding.features or (is_raw and self.raw_uuid(media) != encoding.uuid)

@@ -173,7 +173,7 @@ class Scan:
 
     def _chat_media(self, part: Json, key: str, where: str) -> Media:
         media = Media(where, _MEDIA_KEYS[key], key, part)
-        for other in _MEDIA_KEYS:
+        for other in (*_MEDIA_KEYS, "prompt_embeds"):  # once it has our uuid, any would count
             if other != key:
                 part.pop(other, None)
         holder, field = part.get(key), "data" if key == "input_audio" else "url"

@@ -1,0 +1,1 @@
+"""`epd-proxy check --live`: whether the workers of a fleet can work together."""

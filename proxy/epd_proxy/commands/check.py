@@ -1,0 +1,59 @@
+"""epd-proxy check"""
+
+import argparse
+import logging
+import textwrap
+from functools import partial
+
+import uvloop
+
+from epd_proxy.checking.diagnosis import Diagnosis, Finding
+from epd_proxy.config import Config
+from epd_proxy.config.flags import add_serve_flags, apply_flags
+from epd_proxy.config.loading import load_with_overlay
+from epd_proxy.fleet.roster import Roster
+from epd_proxy.pipeline.shared import Shared
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--live", action="store_true", help="send pictures through the workers")
+    add_serve_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    config = load_with_overlay(args.config or {}, partial(apply_flags, args))
+    print("The configuration is valid.")
+    for name, fleet in config.fleets.items():
+        sizes = [f"{len(pool.workers)} {stage}" for stage, pool in fleet.pools().items()]
+        print(f"Fleet {name}: {', '.join(sizes)}", flush=True)
+    if not args.live:
+        return 0
+    logging.getLogger("epd_proxy").setLevel(logging.ERROR)  # the table says it all
+    # Without probes no worker is ejected, so each shows its own error.
+    probes = config.probes.model_copy(update={"interval": 0})
+    return uvloop.run(_check(Roster(config.model_copy(update={"probes": probes})).effective()))
+
+
+async def _check(config: Config) -> int:
+    has_failed = False
+    for name in config.fleets:
+        shared = Shared(config)
+        try:
+            await shared.configure(config)
+            (fleet,) = (fleet for fleet in shared.fleets if fleet.name == name)
+            findings = [finding async for finding in Diagnosis(shared, config, fleet).run()]
+        finally:
+            await shared.close()
+        _print_table(name, findings)
+        has_failed |= any(finding.verdict == "FAIL" for finding in findings)
+    return int(has_failed)
+
+
+def _print_table(fleet: str, findings: list[Finding]) -> None:
+    width = max(len(finding.subject) for finding in findings)
+    print(f"\nFleet {fleet}")
+    for subject, verdict, result, advice in findings:
+        printable = "".join(c if c.isprintable() else " " for c in result[:200])
+        print(f"{verdict:<7}{subject:<{width}}  {printable}")
+        if advice:
+            print(textwrap.fill(advice, 100, initial_indent=" " * 9, subsequent_indent=" " * 9))

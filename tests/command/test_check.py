@@ -1,0 +1,78 @@
+"""`epd-proxy check`, on simulated fleets that are set up rightly and wrongly."""
+
+import asyncio
+import json
+
+import pytest
+
+from epd_proxy.cli import main
+from epd_proxy.testing import SimulatedFleet
+from tests.support import fleet_of, merged
+
+
+@pytest.fixture
+def check(tmp_path, capsys, monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+
+    async def run(settings, *flags):
+        (tmp_path / "p.yaml").write_text(json.dumps(settings))
+        status = await asyncio.to_thread(main, ["check", "-c", f"{tmp_path}/p.yaml", *flags])
+        return status, " ".join(" ".join(capsys.readouterr()).split())
+
+    return run
+
+
+async def test_a_file_alone(check):
+    assert await check(fleet_of(decode="http://d")) == (
+        0,
+        "The configuration is valid. Fleet f: 1 decode",
+    )
+    assert (await check({"fleet": {}}))[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"prefills": 2}, "takes json, base64, raw"),
+        ({"connector": "mooncake"}, "takes json, base64, raw"),
+        ({"connector": "pull", "forms": ("base64",)}, "takes base64, raw"),
+        ({"forms": ()}, "takes raw; uses the stored embedding"),
+        ({"metadata": False}, "(the model has no metadata); uses the stored embedding"),
+    ],
+)
+async def test_a_sound_fleet(check, options, expected):
+    async with SimulatedFleet(encoders=2, decoders=2, **options) as fleet:
+        status, output = await check(fleet.config(), "--live")
+        assert (status, output.count(expected)) == (0, 3), output
+        assert all(len(w.requests) for w in fleet.encoders + fleet.prefills + fleet.decoders)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "expected"),
+    [
+        ({}, {}, "does not find the embedding Give both the same shared_storage_path"),
+        ({"metadata": False}, {"metadata": False}, "encodes raw media a second time"),
+        ({}, {"model": "other"}, "serves other, not m"),
+        ({}, {"api_key": "k"}, "api_key"),
+    ],
+)
+async def test_an_encoder_that_does_not_belong(check, ours, theirs, expected):
+    async with SimulatedFleet(**ours) as fleet, SimulatedFleet(**theirs) as other:
+        pools = fleet_of(encode=other.encoders[0].url, decode=fleet.decoders[0].url)
+        status, output = await check(pools, "--live")
+        assert (status, expected in output) == (1, True), output
+
+
+async def test_workers_in_the_wrong_role_or_down(check):
+    async with SimulatedFleet(forms=()) as fleet:
+        plain, decoder, encoder = fleet.plain.url, fleet.decoders[0].url, fleet.encoders[0]
+        fixed = merged(fleet.config(), {"fleets": {"sim": {"metadata_format": "json"}}})
+        for settings, expected in (
+            (fleet_of(encode=plain, decode=decoder), "publishes nothing"),
+            (fleet_of(prefill=plain, decode=decoder), "hands nothing over"),
+            (fixed, "refuses json"),
+        ):
+            status, output = await check(settings, "--live")
+            assert (status, expected in output) == (1, True), output
+        await encoder.stop()
+        assert "could not be reached" in (await check(fleet.config(), "--live"))[1]
