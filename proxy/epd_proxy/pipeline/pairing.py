@@ -7,7 +7,7 @@ from typing import Any
 
 from yarl import URL
 
-from epd_proxy.fleet.hop import Cause, worker_failed
+from epd_proxy.fleet.hop import Cause, HopError, worker_failed
 from epd_proxy.fleet.transport import Endpoint
 from epd_proxy.fleet.worker import Lease
 from epd_proxy.pipeline.context import Context
@@ -24,9 +24,13 @@ async def pair(context: Context, prefiller: Lease) -> Pairing:
         return sglang_pairing(host, port)
     bootstrap = str(URL.build(scheme="http", host=host, port=port))
     if not (engine_ids := worker.engine_ids):
-        async with context.hop(prefiller) as hop:
-            response = await hop.send(Endpoint(f"{bootstrap}/query"), {}, None)
-            engine_ids = worker.engine_ids = read_engine_ids(await response.read())
+        try:
+            async with context.hop(prefiller) as hop:
+                response = await hop.send(Endpoint(f"{bootstrap}/query"), {}, None)
+                engine_ids = worker.engine_ids = read_engine_ids(await response.read())
+        except HopError as error:
+            if error.cause is not Cause.REJECTED:  # a 404 here is no fault of the client's
+                raise
     if prefiller.rank is None and engine_ids:  # with no dp_size given, any of those it has
         prefiller.pin(random.choice(list(engine_ids)))
     if prefiller.rank not in engine_ids:

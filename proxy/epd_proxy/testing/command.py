@@ -8,7 +8,7 @@ import sys
 from dataclasses import fields
 from pathlib import Path
 
-from .options import CONNECTORS, FORMS, ROLES, Settings, Timing
+from .options import CONNECTORS, ENGINES, FORMS, KV_CONNECTORS, ROLES, Settings, Timing
 
 _TIMING_HELP = {
     "encode_item": "seconds to encode one item",
@@ -38,6 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("behaviour").add_argument
     add("--model", default=Settings.model)
     add("--connector", choices=CONNECTORS, default=Settings.connector)
+    add("--engine", choices=ENGINES, default=Settings.engine)
+    add("--kv-connector", choices=KV_CONNECTORS, default=Settings.kv_connector)
+    add("--grpc", action="store_true", help="also serve vllm.Inference, on a free port")
     add("--no-metadata", dest="metadata", action="store_false", help="a model that reports none")
     add("--forms", nargs="*", choices=FORMS, default=list(FORMS), help="metadata forms accepted")
     add("--api-key", help="required on /v1 paths")
@@ -96,6 +99,9 @@ async def _serve(args: argparse.Namespace) -> None:
         if args.api_key:
             lines.append(f"    api_key: {json.dumps(args.api_key)}")
         for name, pool in fleet.config()["fleets"]["sim"].items():
+            if isinstance(pool, str):
+                lines.append(f"    {name}: {pool}")
+                continue
             lines += [f"    {name}:", "      workers:"]
             lines += [f"        - {json.dumps(entry)}" for entry in pool["workers"]]
         print(*lines, "...", sep="\n", flush=True)  # YAML's end marker tells a pipe it is whole.

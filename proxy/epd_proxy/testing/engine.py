@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 
 from blake3 import blake3
 
-from . import connectors, leases
+from . import connectors, leases, rooms
 from .errors import WorkerError, engine_dead, transfer_failed
 from .job import Feature, Job, Json, Prompt, Result, Stats, digest
 from .options import Role, Settings
@@ -28,6 +28,7 @@ class Engine:
         timing = settings.timing
         self.id = str(uuid.uuid4())
         self.dead = False
+        self.bootstrap = ""  # host:port, on a prefill worker whose decoder starts with it
         self._role = role
         self._settings = settings
         self._store = store
@@ -59,6 +60,9 @@ class Engine:
         if not 0 <= rank < self._replicas:
             raise WorkerError(f"The data-parallel rank must be below {self._replicas}.")
         return rank
+
+    def rank_id(self, rank: int) -> str:
+        return f"{self.id}_dp{rank}"
 
     async def admit(self, job: Job) -> Prompt:
         """Everything that vLLM checks before it sends a status line."""
@@ -135,23 +139,61 @@ class Engine:
         length = prompt_length(prompt)
         outline = _outline(prompt)
         kv_params = None
-        if self._role == "decode" and job.kv_params.get("do_remote_prefill"):
-            lease = leases.claim(self._store, job.kv_params)
+        if self._role == "decode" and (lease := await self._take_over(job)):
             # Nothing compares the two hops' prompts; a mismatch just spoils the answer.
             state = lease["state"] if lease["outline"] == outline else digest(lease, outline)
             # The blocks are freed after one read. vLLM then errs now and again; this always does.
             states = [state, *(digest(state, index) for index in range(1, job.choices))]
+            if self._settings.engine == "sglang":  # It hands each sequence over on its own.
+                states = [state] * job.choices
         else:
             state = digest(outline, await self._embeddings(job, _features(prompt), rank))
             states = [state] * job.choices
             cached = await self._prefill(job, prompt, rank)
-            if self._role == "prefill" and job.kv_params.get("do_remote_decode"):
+            if self._role == "prefill":
                 kept = {"state": state, "outline": outline}
-                kv_params = leases.grant(self._store, self.id, kept, length, cached)
+                if self._settings.engine == "sglang":
+                    await self._meet_decoder(job, kept)
+                    return Result([_letters(state, 1)] * job.choices, length)
+                if job.kv_params.get("do_remote_decode"):
+                    if self._settings.kv_connector == "mooncake":
+                        return self._leave_for_decoder(job, kept, length, rank)
+                    kv_params = leases.grant(self._store, self.id, kept, length, cached)
         self._stats.prompt_tokens += length
         count = job.max_tokens or max(DEFAULT_MAX_TOKENS, job.min_tokens)
-        texts = [blake3(s.encode()).digest(count).translate(_LETTERS).decode() for s in states]
-        return Result(texts, length, kv_params=kv_params)
+        return Result([_letters(state, count) for state in states], length, kv_params=kv_params)
+
+    async def _take_over(self, job: Job) -> Json | None:
+        """What a prefill worker kept for this request, if it went through one."""
+        if self._settings.engine == "sglang":
+            return await rooms.take(self._store, _room(job))
+        if not job.kv_params.get("do_remote_prefill"):
+            return None
+        if self._settings.kv_connector == "mooncake":
+            owner = str(job.kv_params.get("remote_engine_id")).rpartition("_dp")[0]
+            if not self._store.engines.get(owner):
+                raise transfer_failed()
+            return await rooms.take(self._store, rooms.mooncake_room(job.kv_params))
+        return leases.claim(self._store, job.kv_params)
+
+    async def _meet_decoder(self, job: Job, kept: Json) -> None:
+        room = f"{self.bootstrap}/{_room(job).rpartition('/')[2]}"
+        rooms.leave(self._store, room, self.id, kept)
+        await rooms.wait_until_taken(self._store, room)
+
+    def _leave_for_decoder(self, job: Job, kept: Json, length: int, rank: int) -> Result:
+        """Mooncake keeps the blocks only of a request that ends on the length limit."""
+        text = _letters(kept["state"], job.max_tokens or DEFAULT_MAX_TOKENS)
+        if any(
+            stop in text if isinstance(stop, str) else stop in map(ord, text) for stop in job.stops
+        ):
+            return Result([text] * job.choices, length, "stop")
+        own = {
+            "remote_bootstrap_addr": f"http://{self.bootstrap}",
+            "remote_engine_id": self.rank_id(rank),
+        }
+        rooms.leave(self._store, rooms.mooncake_room(job.kv_params | own), self.id, kept)
+        return Result([text] * job.choices, length)
 
     async def _embeddings(self, job: Job, features: list[Feature], rank: int) -> list[str | None]:
         """What the model really sees for each feature."""
@@ -196,6 +238,16 @@ def replicas(role: Role, settings: Settings) -> int:
 async def pause(seconds: float) -> None:
     if seconds > 0:
         await asyncio.sleep(seconds)
+
+
+def _letters(state: str, count: int) -> str:
+    return blake3(state.encode()).digest(count).translate(_LETTERS).decode()
+
+
+def _room(job: Job) -> str:
+    if job.room is None:
+        raise WorkerError("A disaggregated request needs a bootstrap_room.")
+    return job.room
 
 
 def _features(prompt: Prompt) -> list[Feature]:

@@ -5,6 +5,7 @@ import json
 import socket
 import struct
 import time
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
@@ -53,12 +54,11 @@ async def _run(
         yield replace(result, choices=choices + result.choices, prompt_tokens=length)
 
 
-class Exchange:
-    def __init__(self, request: web.Request, request_id: str, fault: Fault) -> None:
-        self.stream: web.StreamResponse | None = None
+class BaseExchange(ABC):
+    """What a fault does to a request, whatever its protocol."""
+
+    def __init__(self, fault: Fault) -> None:
         self.dropped = False
-        self._request = request
-        self._id = request_id
         self._fault = fault
 
     async def suffer(self, streamed: bool = False) -> None:
@@ -71,6 +71,41 @@ class Exchange:
             self._fault = replace(fault, after_tokens=0)
         elif not streamed or fault.after_tokens is None:
             await self._strike()
+
+    async def _paced(self, result: Result, engine: Engine, pace: float) -> AsyncIterator[int]:
+        """The position of each token of a stream, when it is due."""
+        began = time.monotonic()
+        for position in range(len(result.choices[0][: self._fault.after_tokens])):
+            # Paced from the start, so that the timer's coarseness does not add up.
+            await asyncio.sleep(max(0, began + pace * (position + 1) - time.monotonic()))
+            engine.check_alive()
+            yield position
+        await self._strike()
+
+    async def _strike(self) -> None:
+        fault = self._fault
+        if fault.drop:
+            await self._drop()
+        if fault.hang:
+            await asyncio.Event().wait()
+        if fault.stream_error:
+            raise WorkerError(fault.message, 500)
+
+    async def _drop(self) -> None:
+        self.dropped = True
+        await self._disconnect()
+        await asyncio.Event().wait()  # Until the connection's end cancels the handler.
+
+    @abstractmethod
+    async def _disconnect(self) -> None: ...
+
+
+class Exchange(BaseExchange):
+    def __init__(self, request: web.Request, request_id: str, fault: Fault) -> None:
+        super().__init__(fault)
+        self.stream: web.StreamResponse | None = None
+        self._request = request
+        self._id = request_id
 
     async def generate(
         self, dialect: type[Dialect], raw: bytes, engine: Engine, settings: Settings
@@ -105,14 +140,8 @@ class Exchange:
             async with _run(engine, api.jobs, prompts, rank) as result:
                 await stream.write(opening)
                 opening = b""
-                began = time.monotonic()
-                cut = self._fault.after_tokens
-                for position in range(len(result.choices[0][:cut])):
-                    # Paced from the start, so that the timer's coarseness does not add up.
-                    await asyncio.sleep(max(0, began + pace * (position + 1) - time.monotonic()))
-                    engine.check_alive()
+                async for position in self._paced(result, engine, pace):
                     await stream.write(api.token(result, position))
-                await self._strike()
             await stream.write(api.closing(result))
         except WorkerError as error:
             ending = api.failure(error)
@@ -121,17 +150,6 @@ class Exchange:
                 await self._drop()
         return stream
 
-    async def _drop(self) -> None:
+    async def _disconnect(self) -> None:
         if self._request.transport:
-            self.dropped = True
             self._request.transport.close()  # Not a reset, which could discard the tokens sent.
-        await asyncio.Event().wait()  # Until the connection's end cancels the handler.
-
-    async def _strike(self) -> None:
-        fault = self._fault
-        if fault.drop:
-            await self._drop()
-        if fault.hang:
-            await asyncio.Event().wait()
-        if fault.stream_error:
-            raise WorkerError(fault.message, 500)

@@ -26,8 +26,11 @@ class SimulatedFleet:
         timing: Timing | None = None,
         max_model_len: int = Settings.max_model_len,
         max_items: int | None = None,
+        grpc: bool = False,
+        engine: str = Settings.engine,
+        kv_connector: str = Settings.kv_connector,
     ) -> None:
-        settings = Settings(
+        self._settings = settings = Settings(
             model=model,
             connector=connector,
             metadata=metadata,
@@ -37,13 +40,16 @@ class SimulatedFleet:
             timing=timing or Timing(),
             max_model_len=max_model_len,
             max_items=max_items,
+            grpc=grpc,
+            engine=engine,
+            kv_connector=kv_connector,
         )
         self.store = Store()
 
         def pool(role: Role, size: int) -> list[SimulatedWorker]:
             return [SimulatedWorker(role, settings, self.store) for _ in range(size)]
 
-        self.encoders = pool("encode", encoders)
+        self.encoders = pool("encode", encoders if engine == "vllm" else 0)
         self.prefills = pool("prefill", prefills)
         self.decoders = pool("decode" if prefills else "prefill_decode", decoders)
         self.plain = SimulatedWorker("plain", settings, self.store)
@@ -65,11 +71,14 @@ class SimulatedFleet:
     def config(self) -> Json:
         """A proxy configuration for this fleet."""
         pools = {"encode": self.encoders, "prefill": self.prefills, "decode": self.decoders}
-        fleet = {
+        fleet: Json = {
             name: {"workers": [worker.config() for worker in workers]}
             for name, workers in pools.items()
             if workers
         }
+        for key in ("engine", "kv_connector"):
+            if (value := getattr(self._settings, key)) != getattr(Settings, key):
+                fleet[key] = value
         return {"fleets": {"sim": fleet}}
 
     def stranded(self) -> int:

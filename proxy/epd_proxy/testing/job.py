@@ -38,6 +38,8 @@ class Job:
     io_options: Json = field(default_factory=dict)
     ec_params: Json = field(default_factory=dict)
     kv_params: Json = field(default_factory=dict)
+    stops: list[str | int] = field(default_factory=list)
+    room: str | None = None  # SGLang's bootstrap address and room
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ from typing import Literal, get_args
 Role = Literal["encode", "prefill", "decode", "prefill_decode", "plain"]
 ROLES: tuple[Role, ...] = get_args(Role)
 CONNECTORS = ("shared_storage", "pull", "mooncake")
+ENGINES = ("vllm", "sglang")
+KV_CONNECTORS = ("nixl", "mooncake")
 FORMS = ("json", "base64")
 
 
@@ -52,10 +54,19 @@ class Settings:
     timing: Timing = field(default_factory=Timing)
     max_model_len: int = 262_144
     max_items: int | None = None
+    grpc: bool = False
+    engine: str = "vllm"
+    kv_connector: str = "nixl"
 
     def __post_init__(self) -> None:
         if self.connector not in CONNECTORS:
             raise ValueError(f"connector must be one of {CONNECTORS}")
+        if self.engine not in ENGINES:
+            raise ValueError(f"engine must be one of {ENGINES}")
+        if self.kv_connector not in KV_CONNECTORS:
+            raise ValueError(f"kv_connector must be one of {KV_CONNECTORS}")
+        if self.engine == "sglang" and (self.grpc or self.kv_connector != "nixl"):
+            raise ValueError("grpc and kv_connector are for vLLM")
         if not set(self.forms) <= set(FORMS):
             raise ValueError(f"forms must be a subset of {FORMS}")
         if self.dp_size < 1:

@@ -4,7 +4,8 @@ import asyncio
 import secrets
 import time
 from collections import deque
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -22,11 +23,13 @@ from .store import Store
 
 if TYPE_CHECKING:
     from .control import ControlSockets
+    from .grpc_port import GrpcPort
 
 HOST = "127.0.0.1"
 MAX_BODY_BYTES = 1 << 30
 _GUARDED = ("/v1", "/v2", "/inference")
 _NO_FAULT = Fault()
+_LACKS = {"vllm": "/generate", "sglang": "/inference/v1/generate"}
 
 
 class SimulatedWorker:
@@ -37,6 +40,7 @@ class SimulatedWorker:
     ) -> None:
         self.role = role
         self.port = port
+        self.grpc_port = self.bootstrap_port = 0  # until it listens on them
         self.dp_size = replicas(role, settings)
         self.requests = Records()
         self.probes = Records()
@@ -49,6 +53,8 @@ class SimulatedWorker:
         self._running: tuple[asyncio.Server, web.AppRunner] | None = None
         self._engine: Engine | None = None
         self._control: ControlSockets | None = None
+        self._grpc: GrpcPort | None = None
+        self._bootstrap: asyncio.Server | None = None
         receives = settings.connector == "mooncake" and role in ("prefill", "prefill_decode")
         ranks = range(self.dp_size if receives else 0)
         self._zmq_ports = [zmq_port and zmq_port + rank for rank in ranks]
@@ -59,6 +65,10 @@ class SimulatedWorker:
     @property
     def url(self) -> str:
         return f"http://{HOST}:{self.port}"
+
+    @property
+    def grpc_url(self) -> str:
+        return f"{HOST}:{self.grpc_port}"
 
     @property
     def ec_zmq_addrs(self) -> list[str]:
@@ -73,6 +83,10 @@ class SimulatedWorker:
         extra: Json = {"dp_size": self.dp_size} if self.dp_size > 1 else {}
         if self._zmq_ports:
             extra["ec_zmq_addrs"] = self.ec_zmq_addrs
+        if self.grpc_port:
+            extra["grpc_url"] = self.grpc_url
+        if self.bootstrap_port:
+            extra["bootstrap_port"] = self.bootstrap_port
         return {"url": self.url, **extra} if extra else self.url
 
     def inject(self, fault: Fault, times: int | None = 1) -> None:
@@ -118,6 +132,17 @@ class SimulatedWorker:
         listener = await loop.create_server(runner.server, HOST, self.port, backlog=4096)
         self._running = listener, runner
         self.port = listener.sockets[0].getsockname()[1]
+        settings = self._settings
+        if self.role == "prefill" and (settings.engine, settings.kv_connector) != ("vllm", "nixl"):
+            self._bootstrap = await loop.create_server(runner.server, HOST, self.bootstrap_port)
+            self.bootstrap_port = self._bootstrap.sockets[0].getsockname()[1]
+            engine.bootstrap = f"{HOST}:{self.bootstrap_port}"
+        if settings.grpc and self.role != "encode":
+            from .grpc_port import GrpcPort
+
+            server = GrpcPort(engine, settings, self._serving_grpc)
+            self.grpc_port = await server.start(HOST, self.grpc_port)
+            self._grpc = server
         if self._zmq_ports:
             from .control import ControlSockets
 
@@ -127,8 +152,13 @@ class SimulatedWorker:
     async def _stop(self) -> None:
         running, self._running = self._running, None
         control, self._control = self._control, None
+        grpc, self._grpc = self._grpc, None
+        if self._bootstrap:
+            self._bootstrap.close()
         if self._engine:
             self._engine.retire()
+        if grpc:
+            await grpc.close()
         if running:
             listener, runner = running
             assert runner.server is not None
@@ -171,10 +201,22 @@ class SimulatedWorker:
             response.headers["X-Request-Id"] = request_id
         return response
 
+    @contextmanager
+    def _serving_grpc(self, record: Record) -> Iterator[Fault]:
+        self.requests.add(record)
+        self.active += 1
+        try:
+            yield self._next_fault()
+        finally:
+            self.active -= 1
+
     def _draw_fault(self, request: web.Request) -> Fault:
         if request.path == "/health":
             return next((fault for fault, _ in list(self._faults) if fault.health), _NO_FAULT)
-        if request.method != "POST" or not self._faults:
+        return self._next_fault() if request.method == "POST" else _NO_FAULT
+
+    def _next_fault(self) -> Fault:
+        if not self._faults:
             return _NO_FAULT
         fault, times = self._faults[0]
         if times == 1:
@@ -186,7 +228,8 @@ class SimulatedWorker:
     async def _route(
         self, request: web.Request, exchange: Exchange, raw: bytes, engine: Engine
     ) -> web.StreamResponse:
-        if request.method == "POST" and (dialect := DIALECTS.get(request.path)):
+        dialect = DIALECTS.get(request.path)
+        if request.method == "POST" and dialect and request.path != _LACKS[self._settings.engine]:
             return await exchange.generate(dialect, raw, engine, self._settings)
         await exchange.suffer()
         if request.method == "POST" and (answer := SIDE_ROUTES.get(request.path)):
@@ -199,6 +242,9 @@ class SimulatedWorker:
                 return web.json_response({"version": "0.35.0"})
             case "GET", "/v1/models":
                 return web.json_response({"object": "list", "data": [self._model_card()]})
+            case "GET", "/query" if request.host == engine.bootstrap:
+                ranks = range(self.dp_size)
+                return web.json_response({r: {"engine_id": engine.rank_id(r)} for r in ranks})
             case "GET", "/sim/stats":
                 return web.json_response(asdict(self.stats))
             case "POST", "/start_profile" | "/stop_profile":

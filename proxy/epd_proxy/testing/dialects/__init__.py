@@ -6,6 +6,7 @@ from .completions import Completions
 from .generate import Generate
 from .messages import Messages
 from .responses import Responses
+from .sglang import SglangGenerate
 
 DIALECTS: dict[str, type[Dialect]] = {
     "/v1/chat/completions": Chat,
@@ -13,6 +14,7 @@ DIALECTS: dict[str, type[Dialect]] = {
     "/v1/responses": Responses,
     "/v1/messages": Messages,
     "/inference/v1/generate": Generate,
+    "/generate": SglangGenerate,
 }
 
 __all__ = ["DIALECTS", "Dialect"]

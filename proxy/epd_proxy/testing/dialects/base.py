@@ -27,8 +27,15 @@ class Request(msgspec.Struct, kw_only=True):
     cache_salt: Annotated[str, msgspec.Meta(min_length=1)] | None = None
     ec_transfer_params: Json | None = None
     kv_transfer_params: Json | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    bootstrap_host: str | None = None
+    bootstrap_port: int | None = None
+    bootstrap_room: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)] | None = None
 
     def job(self, parts: list[str | Media], **fields: Any) -> Job:
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        room = f"{self.bootstrap_host}:{self.bootstrap_port}/{self.bootstrap_room}"
         return Job(
             parts,
             model=self.model,
@@ -36,6 +43,8 @@ class Request(msgspec.Struct, kw_only=True):
             cache_salt=self.cache_salt,
             ec_params=self.ec_transfer_params or {},
             kv_params=self.kv_transfer_params or {},
+            stops=[*stops, *(self.stop_token_ids or ())],
+            room=None if self.bootstrap_room is None else room,
             **fields,
         )
 

@@ -29,19 +29,21 @@ class SglangGenerate(Api):
         for key in ("input_embeds", "positional_embed_overrides"):
             if tree.get(key) is not None:
                 scan.require_embeds_allowed(key)
-        ids = tree.get("input_ids")
-        is_batch = isinstance(ids, list) and bool(ids) and isinstance(ids[0], list)
+        given = tree.get("input_ids") or tree.get("text")
+        is_batch = isinstance(given, list) and bool(given) and isinstance(given[0], list | str)
+        prompts: Any = given if is_batch else [given]
         for key, modality in _MEDIA_FIELDS.items():
-            if isinstance(tree.get(key), list) and is_batch and isinstance(ids, list):
+            if is_batch and isinstance(tree.get(key), list):
                 for index in range(len(tree[key])):  # one entry per prompt
-                    prompt = ids[index] if index < len(ids) else None
-                    _scan_entry(scan, tree[key], index, f"{key}[{index}]", modality, prompt)
+                    own = prompts[index : index + 1] or [None]
+                    _scan_entry(scan, tree[key], index, f"{key}[{index}]", modality, own)
             elif key in tree:
-                _scan_entry(scan, tree, key, key, modality, ids[0] if is_batch and ids else ids)
+                _scan_entry(scan, tree, key, key, modality, prompts)
 
     def opening(self, tree: Json) -> list[Any]:
         entries = [entry for key in _MEDIA_FIELDS for entry in _flat(tree.get(key))]
-        if hashes := [e["hash"] for e in entries if isinstance(e, dict) and "hash" in e]:
+        given = [entry.get("hash") for entry in entries if isinstance(entry, dict)]
+        if hashes := [value for value in given if value is not None]:
             return hashes[:1]
         prompt = tree.get("text") or tree.get("input_ids")
         return [prompt[:_OPENING_LENGTH] if isinstance(prompt, str | list) else None, entries[:1]]
@@ -63,17 +65,18 @@ def _flat(value: Any) -> list[Any]:
 
 
 def _scan_entry(
-    scan: Scan, parent: Any, slot: str | int, where: str, modality: Modality, prompt: object
+    scan: Scan, parent: Any, slot: str | int, where: str, modality: Modality, prompts: list[Any]
 ) -> None:
     entry = parent[slot]
     if isinstance(entry, list):
         for index in range(len(entry)):
-            _scan_entry(scan, entry, index, f"{where}[{index}]", modality, prompt)
+            _scan_entry(scan, entry, index, f"{where}[{index}]", modality, prompts)
         if len(entry) > 1 and any(isinstance(item, dict) and "format" in item for item in entry):
             raise bad_request(where, "precomputed input must be the only entry of its modality")
     elif isinstance(entry, dict) and ("format" in entry or "url" not in entry):
         scan.require_embeds_allowed(where)
-        check_precomputed(entry, where, prompt)
+        for length in {len(ids) if isinstance(ids, list) else None for ids in prompts}:
+            check_precomputed(entry, where, length)
     elif entry is not None:
         media = Media(where, modality, f"{modality}_url", {})
         if isinstance(entry, dict):

@@ -10,9 +10,9 @@ from epd_proxy.wire.body import Json
 _FORMATS = ("processor_output", "precomputed_embedding")
 
 
-def check_precomputed(entry: Json, where: str, prompt: object) -> None:
+def check_precomputed(entry: Json, where: str, length: int | None) -> None:
+    """`length` is that of the prompt's input_ids, if it has them."""
     given = {key: value for key, value in entry.items() if value is not None}
-    length = len(prompt) if isinstance(prompt, list) else None
 
     def require(key: str, holds: object, cause: str) -> None:
         if key in given and not holds:

@@ -26,12 +26,13 @@ GenerateResponse = _message_class("GenerateResponse")
 
 
 def from_struct(value: Any) -> Any:
-    """A Struct holds only doubles, and workers tell 2 from 2.0."""
+    """A Struct holds only doubles, and workers tell 2 from 2.0. An unset value is a ValueError."""
     if isinstance(value, struct_pb2.Struct):
         return {key: from_struct(item) for key, item in sorted(value.items())}
     if isinstance(value, struct_pb2.ListValue):
         return [from_struct(item) for item in value.items()]
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**63
+    return int(value) if is_whole else value
 
 
 def _parsed(reply: bytes) -> Any:

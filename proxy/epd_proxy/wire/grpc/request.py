@@ -53,9 +53,13 @@ class GrpcRequest(Request):
             if media := _read_item(item, f"media[{index}]", config):
                 media.index, self._places[media] = len(self.media), index
                 self.media.append(media)
+        try:
+            io_options = from_struct(message.media_io_kwargs)
+        except ValueError:
+            raise bad_request("media_io_kwargs", "holds a value of no kind") from None
         fields = {
             "model": message.lora_name or message.model,
-            "media_io_kwargs": from_struct(message.media_io_kwargs),
+            "media_io_kwargs": io_options,
             "priority": message.priority,
             "session_id": message.session_id,
         }

@@ -1,0 +1,69 @@
+"""SGLang's /generate, for one prompt."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from ..errors import WorkerError
+from ..job import Json, Media, Result, digest
+from ..tokens import Token, detokenize
+from .base import DONE, Dialect, Request, event, validated
+
+_Entries = str | Json | list[str | Json] | None
+
+
+class _Sampling(msgspec.Struct):
+    max_new_tokens: int | None = None
+    min_new_tokens: int = 0
+
+
+class _Request(Request):
+    text: str | None = None
+    input_ids: list[Token] | None = None
+    sampling_params: _Sampling | None = None
+    image_data: _Entries = None
+    video_data: _Entries = None
+    audio_data: _Entries = None
+
+
+class SglangGenerate(Dialect):
+    def __init__(self, body: object, request_id: str, model: str) -> None:
+        request = validated(body, _Request)
+        if (request.text is None) == (request.input_ids is None):
+            raise WorkerError("Give either text or input_ids.")
+        parts = [*_media(request), request.text or detokenize(request.input_ids or [])]
+        sampling = request.sampling_params or _Sampling()
+        limits = {"max_tokens": sampling.max_new_tokens, "min_tokens": sampling.min_new_tokens}
+        self.jobs = [request.job(parts, **limits)]
+        self._id = request_id
+
+    def whole(self, result: Result) -> Json:
+        return self._so_far(result, len(result.choices[0]))
+
+    def token(self, result: Result, position: int) -> bytes:
+        return event(self._so_far(result, position + 1))
+
+    def closing(self, result: Result) -> bytes:
+        return DONE
+
+    def failure(self, error: WorkerError) -> bytes:
+        reason = {"type": "abort", "message": str(error), "status_code": error.status}
+        return event({"text": "", "meta_info": {"id": self._id, "finish_reason": reason}}) + DONE
+
+    def _so_far(self, result: Result, count: int) -> Json:
+        text = result.choices[0][:count]
+        reason = {"type": "length", "length": count} if text == result.choices[0] else None
+        counts = {"prompt_tokens": result.prompt_tokens, "completion_tokens": count}
+        meta = {"id": self._id, "finish_reason": reason, **counts}
+        return {"text": text, "output_ids": list(text.encode()), "meta_info": meta}
+
+
+def _media(request: _Request) -> Iterator[str | Media]:
+    for modality in ("image", "video", "audio"):
+        given = getattr(request, f"{modality}_data") or []
+        for entry in given if isinstance(given, list) else [given]:
+            if isinstance(entry, dict) and "format" in entry:
+                yield digest(entry)  # So that any change to precomputed input changes the answer.
+            else:
+                url = str(entry.get("url") if isinstance(entry, dict) else entry)
+                yield Media(modality, url=url if ":" in url else f"data:;base64,{url}")

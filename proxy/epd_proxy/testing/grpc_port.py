@@ -1,0 +1,189 @@
+"""The gRPC port of vLLM's Rust frontend. With `grpc_messages`, all that needs the `grpc` extra."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from functools import partial
+from typing import Any
+
+import grpc
+from google.protobuf.json_format import MessageToDict
+from multidict import CIMultiDict
+
+from .engine import Engine, prompt_length
+from .errors import WorkerError
+from .exchange import BaseExchange, reset
+from .grpc_messages import GenerateRequest, GenerateResponse
+from .job import Job, Json, Media, Result
+from .options import Fault, Settings
+from .records import Record
+from .tokens import detokenize
+
+_MODALITIES = {1: "image", 2: "video", 3: "audio"}
+_CODES = {
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    401: grpc.StatusCode.UNAUTHENTICATED,
+    404: grpc.StatusCode.NOT_FOUND,
+    412: grpc.StatusCode.FAILED_PRECONDITION,
+    422: grpc.StatusCode.INVALID_ARGUMENT,
+    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    503: grpc.StatusCode.UNAVAILABLE,
+}
+_LENGTH = 1
+_FLUSH_SECONDS = 0.05
+
+
+class GrpcPort:
+    """grpcio can only end a connection politely, so clients come through a relay that can reset."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        settings: Settings,
+        serving: Callable[[Record], AbstractContextManager[Fault]],
+    ) -> None:
+        self._engine = engine
+        self._settings = settings
+        self._serving = serving
+        self._clients: dict[str, Any] = {}  # transports, by the port that grpcio sees them on
+        self._is_open = True
+        methods: dict[str, Any] = {
+            name: grpc.unary_stream_rpc_method_handler(partial(self._handle, name))
+            for name in ("Generate", "GenerateStream")
+        }
+        self._server = grpc.aio.server(
+            handlers=[grpc.method_handlers_generic_handler("vllm.Inference", methods)],
+            options=[("grpc.max_receive_message_length", 32 << 20), ("grpc.so_reuseport", 0)],
+        )
+
+    async def start(self, host: str, port: int) -> int:
+        self._inner = host, self._server.add_insecure_port(f"{host}:0")
+        await self._server.start()
+        self._listener = await asyncio.start_server(self._relay, host, port)
+        return int(self._listener.sockets[0].getsockname()[1])
+
+    async def close(self) -> None:
+        self._is_open = False
+        self._listener.close()
+        for transport in self._clients.values():
+            reset(transport)
+        await self._server.stop(None)
+
+    async def _relay(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with suppress(OSError, asyncio.CancelledError):
+            replies, requests = await asyncio.open_connection(*self._inner)
+            name = str(requests.get_extra_info("sockname")[1])
+            self._clients[name] = writer.transport
+            await asyncio.gather(_pipe(reader, requests), _pipe(replies, writer))
+            del self._clients[name]
+        writer.close()
+
+    async def _handle(self, method: str, raw: bytes, call: Any) -> None:
+        message = GenerateRequest.FromString(raw)
+        record = Record(f"/vllm.Inference/{method}", CIMultiDict(call.invocation_metadata()), raw)
+        record.body = MessageToDict(message, preserving_proto_field_name=True)
+        client = self._clients.get(call.peer().rpartition(":")[2])
+        with self._serving(record) as fault:
+            exchange = _Exchange(call, client, fault)
+            try:
+                key = self._settings.api_key
+                if key and record.headers.get("authorization") != f"Bearer {key}":
+                    raise WorkerError("Unauthorized", 401)
+                await exchange.generate(record, self._engine, self._settings.timing.decode_token)
+                record.status = 200
+            except WorkerError as error:
+                record.status = error.status
+                await call.abort(_CODES.get(error.status, grpc.StatusCode.INTERNAL), str(error))
+            except (asyncio.CancelledError, grpc.aio.BaseError):
+                record.disconnected = self._is_open and not exchange.dropped
+
+
+async def _pipe(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    with suppress(OSError):
+        while (data := await reader.read(1 << 20)) and not writer.is_closing():
+            writer.write(data)
+            await writer.drain()
+    writer.close()
+
+
+class _Exchange(BaseExchange):
+    def __init__(self, call: Any, client: asyncio.Transport | None, fault: Fault) -> None:
+        super().__init__(fault)
+        self._call = call
+        self._client = client
+
+    async def generate(self, record: Record, engine: Engine, pace: float) -> None:
+        is_stream = record.path.endswith("Stream")
+        try:
+            await self.suffer(is_stream)
+            job = _job(record.body)
+            rank = engine.rank(record.headers.get("x-data-parallel-rank"))
+            prompt = await engine.admit(job)
+            opening = {"prompt_info": {"num_prompt_tokens": prompt_length(prompt)}}
+            if is_stream:
+                await self._write(**opening)
+            async with engine.run(job, prompt, rank) as result:
+                if is_stream:
+                    async for position in self._paced(result, engine, pace):
+                        await self._write(outputs=_output(result, position, position + 1))
+                else:
+                    await asyncio.sleep(pace * len(result.choices[0]))
+                    engine.check_alive()
+                    await self._write(**opening, outputs=_output(result, 0, len(result.choices[0])))
+        finally:
+            engine.release(record.body.get("kv", {}).get("kv_transfer_params"))
+
+    async def _write(self, **fields: object) -> None:
+        await self._call.write(GenerateResponse(**fields).SerializeToString())
+
+    async def _disconnect(self) -> None:
+        await asyncio.sleep(_FLUSH_SECONDS)  # For the tokens that are still in the relay.
+        if self._client is not None:
+            self._client.close()
+
+
+def _job(body: Json) -> Job:
+    media = [_media(item) for item in body.get("media", ())]
+    if "token_ids" not in body and (media or "text" not in body):
+        raise WorkerError("The request needs a prompt, and with media one of token ids.")
+    if body.get("sampling", {}).get("num_sequences", 0) > 1:
+        raise WorkerError("num_sequences must be 1.")
+    text = body.get("text") or detokenize(body.get("token_ids", {}).get("ids", []))
+    stopping, kv = body.get("stopping", {}), body.get("kv", {})
+    return Job(
+        [*media, text],
+        model=body.get("model"),
+        max_tokens=stopping.get("max_new_tokens") or None,
+        min_tokens=stopping.get("min_new_tokens", 0),
+        stops=[*stopping.get("stop_strings", ()), *stopping.get("stop_token_ids", ())],
+        cache_salt=kv.get("cache_salt"),
+        io_options=_whole(body.get("media_io_kwargs", {})),
+        ec_params=_whole(kv.get("ec_transfer_params", {})),
+        kv_params=_whole(kv.get("kv_transfer_params", {})),
+    )
+
+
+def _media(item: Json) -> Media:
+    inline = item.get("raw_bytes") and f"data:;base64,{item['raw_bytes']}"
+    url = item.get("url") or item.get("data_uri") or inline
+    if item.get("modality") not in _MODALITIES or not url:
+        raise WorkerError("A media item needs a modality, and a url, data_uri or raw_bytes.")
+    return Media(_MODALITIES[item["modality"]], item.get("uuid") or None, url)
+
+
+def _whole(value: Any) -> Any:
+    """A Struct holds only doubles."""
+    if isinstance(value, dict):
+        return {key: _whole(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_whole, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _output(result: Result, start: int, end: int) -> Json:
+    text = result.choices[0][start:end]
+    output: Json = {"text": text, "num_tokens": len(text), "token_ids": list(text.encode())}
+    if end == len(result.choices[0]):
+        finish = {"num_output_tokens": end, "finish_reason": _LENGTH}
+        output["finish_info"] = {**finish, "kv_transfer_params": result.kv_params}
+    return output

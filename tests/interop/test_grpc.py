@@ -1,0 +1,148 @@
+"""A client generated from vLLM's own inference.proto, through the proxy to Rust frontends."""
+
+import importlib
+import secrets
+import shutil
+import subprocess
+import sys
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import grpc
+import pytest
+from aiohttp import web
+from yarl import URL
+
+from tests.interop.parts import b64, picture
+from tests.interop.rig import MODEL, only, serving, setting
+from tests.interop.test_store import zero
+from tests.support import proxy_for
+
+pytestmark = only("rust")
+PICTURE_MARKER = [259, 261, 260]  # the tiny model's vision start, image and vision end
+BOTH_WAYS = pytest.mark.parametrize("stream", [False, True], ids=["unary", "streamed"])
+
+
+@pytest.fixture(scope="module")
+def vllm(tmp_path_factory):
+    """The generated messages and stub."""
+    folder = tmp_path_factory.mktemp("generated")
+    shutil.copy(setting("EPD_VLLM_PROTO"), folder / "inference.proto")
+    flags = ["-I.", "--python_out=.", "--grpc_python_out=.", "inference.proto"]
+    subprocess.run([sys.executable, "-m", "grpc_tools.protoc", *flags], cwd=folder, check=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        messages = importlib.import_module("inference_pb2")
+        messages.Stub = importlib.import_module("inference_pb2_grpc").InferenceStub
+    return messages
+
+
+def grpc_address(name):
+    url = URL(setting(name))
+    return f"{url.host}:{url.port + 10}"
+
+
+@asynccontextmanager
+async def through_proxy(decoder=None):
+    """The gRPC address of a new proxy, whose uuids no store or cache has seen."""
+    worker = {
+        "url": setting("EPD_PREFILL_DECODE_URL"),
+        "grpc_url": decoder or grpc_address("EPD_PREFILL_DECODE_URL"),
+    }
+    fleet = {
+        "encode": {"workers": setting("EPD_ENCODER_URLS").split(",")},
+        "decode": {"workers": [worker]},
+        "cache_epoch": secrets.token_hex(8),
+    }
+    settings = {"listen": {"grpc_port": 0}, "media": {"allowed_hosts": "127.0.0.1"}}
+    async with proxy_for(settings | {"fleets": {"real": fleet}}) as client:
+        yield client.proxy.grpc_url
+
+
+async def ask(vllm, address, *sources, stream=False, **fields):
+    """Token ids, and log probabilities since a few tokens can agree by chance."""
+    request = vllm.GenerateRequest(
+        token_ids={"ids": [*PICTURE_MARKER * len(sources), *b"What do you see?"]},
+        media=[{"modality": "MODALITY_IMAGE", **source} for source in sources],
+        temperature=0,
+        stopping={"max_new_tokens": 8, "ignore_eos": True},
+        response={"output_token_ids": True, "output_logprobs": True},
+        **{"model": MODEL} | fields,
+    )
+    async with grpc.aio.insecure_channel(address) as channel:
+        stub = vllm.Stub(channel)
+        if stream:
+            replies = [reply async for reply in stub.GenerateStream(request)]
+        else:
+            replies = [await stub.Generate(request)]
+    assert replies[0].prompt_info.num_prompt_tokens
+    ids = [token for reply in replies for token in reply.outputs.token_ids]
+    logprobs = [value for reply in replies for value in reply.outputs.logprobs]
+    assert len(ids) == len(logprobs) == 8
+    return ids + logprobs
+
+
+async def plain(vllm, *sources):
+    return pytest.approx(await ask(vllm, grpc_address("EPD_PLAIN_URL"), *sources), abs=2e-3)
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize("pictures", [0, 2])
+async def test_answers_equal_the_plain_servers(vllm, pictures, stream):
+    sources = [{"raw_bytes": picture(), "mime_type": "image/png"} for _ in range(pictures)]
+    async with through_proxy() as address:
+        assert await ask(vllm, address, *sources, stream=stream) == await plain(vllm, *sources)
+
+
+@asynccontextmanager
+async def tapped(vllm, on_request):
+    """The consumer's gRPC address, with `on_request` called just before it gets a message."""
+    async with grpc.aio.insecure_channel(grpc_address("EPD_PREFILL_DECODE_URL")) as channel:
+
+        def relay(name):
+            async def handle(raw, _):
+                on_request(vllm.GenerateRequest.FromString(raw))
+                async for reply in channel.unary_stream(f"/vllm.Inference/{name}")(raw):
+                    yield reply
+
+            return grpc.unary_stream_rpc_method_handler(handle)
+
+        methods = {name: relay(name) for name in ("Generate", "GenerateStream")}
+        server = grpc.aio.server(
+            handlers=[grpc.method_handlers_generic_handler("vllm.Inference", methods)]
+        )
+        port = server.add_insecure_port("127.0.0.1:0")
+        await server.start()
+        try:
+            yield f"127.0.0.1:{port}"
+        finally:
+            await server.stop(None)
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize("kind", ["raw_bytes", "data_uri", "url"])
+async def test_the_answer_is_right_and_comes_from_the_stored_embedding(vllm, kind, stream):
+    store, content = Path(setting("EPD_STORE_DIR")), picture()
+
+    def zero_embedding(request):
+        zero(store / f"uuid:{request.media[0].uuid}" / "encoder_cache.safetensors")
+
+    async def download(_):
+        return web.Response(body=content, content_type="image/png")
+
+    async with serving(download) as site:
+        uri = f"data:image/png;base64,{b64(content)}"
+        source = {kind: {"raw_bytes": content, "data_uri": uri, "url": f"{site}/a.png"}[kind]}
+        expected = await plain(vllm, {"data_uri": uri})  # vLLM refuses loopback URLs
+        async with through_proxy() as address:
+            assert await ask(vllm, address, source, stream=stream) == expected
+        async with tapped(vllm, zero_embedding) as tap, through_proxy(tap) as address:
+            assert await ask(vllm, address, source, stream=stream) != expected
+
+
+@BOTH_WAYS
+async def test_a_workers_status_passes_through(vllm, stream):
+    async with through_proxy() as address:
+        with pytest.raises(grpc.aio.AioRpcError) as caught:
+            await ask(vllm, address, stream=stream, model="other")
+    assert caught.value.code() is grpc.StatusCode.NOT_FOUND
