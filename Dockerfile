@@ -1,0 +1,16 @@
+FROM python:3.11-slim AS build
+ARG EXTRAS=grpc,mooncake,otel
+WORKDIR /src
+COPY pyproject.toml README.md ./
+COPY proxy proxy
+RUN python -m venv /opt/epd && /opt/epd/bin/pip install --no-cache-dir ".[${EXTRAS}]"
+
+FROM python:3.11-slim
+COPY --from=build /opt/epd /opt/epd
+ENV PATH=/opt/epd/bin:$PATH
+# A number, so that Kubernetes can verify runAsNonRoot.
+USER 10001:10001
+EXPOSE 8000
+# No shell in between, so that SIGTERM reaches the proxy and it drains.
+ENTRYPOINT ["epd-proxy"]
+CMD ["serve", "--config", "/etc/epd-proxy/proxy.yaml"]

@@ -1,0 +1,37 @@
+# For Prometheus's rule_files. The thresholds are starting points.
+groups:
+  - name: epd-proxy
+    rules:
+      - alert: EpdPoolDown
+        expr: max by (fleet, stage) (epd_worker_up) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No {{ $labels.stage }} worker of fleet {{ $labels.fleet }} is up
+      - alert: EpdWorkerDown
+        expr: min by (fleet, stage, worker) (epd_worker_up) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The {{ $labels.stage }} worker {{ $labels.worker }} is ejected
+      - alert: EpdRequestsFailing
+        expr: sum(rate(epd_requests_total{status=~"5.."}[5m])) / sum(rate(epd_requests_total[5m])) > 0.02
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests end in a server error"
+      - alert: EpdSheddingLoad
+        expr: sum(rate(epd_requests_total{status="429"}[5m])) / sum(rate(epd_requests_total[5m])) > 0.02
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests get a 429"
+      - alert: EpdWorkerRetried
+        expr: |
+          sum by (fleet, stage, worker) (rate(epd_retries_total{cause="failed"}[10m]))
+            / sum by (fleet, stage, worker) (rate(epd_call_seconds_count[10m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Retries hide many 500s from {{ $labels.worker }}
+          description: It may not find its embeddings. Run epd-proxy check --live.
