@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from .processes import HOST, BenchError, Server, serve
+from .processes import HOST, BenchError, Server, free_ports, serve
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "epd-proxy" / "peers"
 
@@ -30,6 +30,8 @@ class Peer:
     #: Installs what is missing and returns the start of the command line.
     install: Callable[[], list[str]]
     flags: Callable[[int, list[str], list[str]], list[str]] = example_flags
+    #: Whether it calls encoders and rewrites, or makes one plain hop to a decoder.
+    disaggregates: bool = True
 
     def serve(
         self, encoders: list[str], decoders: list[str], *extra: str
@@ -76,5 +78,50 @@ def _install_example() -> list[str]:
     return [str(home / "bin/python"), str(script)]
 
 
+def _router_flags(port: int, _: list[str], decoders: list[str]) -> list[str]:
+    (metrics_port,) = free_ports(1)
+    return [
+        *("--host", HOST, "--port", str(port), "--worker-urls", *decoders),
+        *("--prometheus-host", HOST, "--prometheus-port", str(metrics_port)),
+        *("--policy", "round_robin", "--log-level", "warning"),  # its cheapest
+    ]
+
+
+def _find_nginx() -> list[str]:
+    if not (program := shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")):
+        raise BenchError("nginx is not installed; install it, or leave it out with --peers")
+    return [program]
+
+
+def _nginx_flags(port: int, _: list[str], decoders: list[str]) -> list[str]:
+    home = CACHE / "nginx"
+    home.mkdir(parents=True, exist_ok=True)
+    servers = "".join(f"server {url.removeprefix('http://')};" for url in decoders)
+    kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    (home / "nginx.conf").write_text(f"""
+        daemon off; master_process off; pid nginx.pid; events {{ worker_connections 8192; }}
+        http {{
+            access_log off; client_max_body_size 0; client_body_buffer_size 256k;
+            {"".join(f"{kind}_temp_path {kind};" for kind in kinds)}
+            upstream decoders {{ {servers} keepalive 64; }}
+            server {{
+                listen {HOST}:{port};
+                location / {{
+                    proxy_pass http://decoders; proxy_http_version 1.1;
+                    proxy_set_header Connection "";
+                    proxy_buffering off; proxy_request_buffering off;
+                }}
+            }}
+        }}""")
+    return ["-p", str(home), "-c", "nginx.conf", "-e", "stderr"]
+
+
 OURS = Peer("epd-proxy", lambda: [sys.executable, "-m", "epd_proxy", "serve"])
 VLLM_EXAMPLE = Peer("vllm-example", _install_example)
+VLLM_ROUTER = Peer(
+    "vllm-router",
+    lambda: [str(environment("vllm-router-0.1.17", "vllm-router==0.1.17") / "bin/vllm-router")],
+    _router_flags,
+    disaggregates=False,  # its wheel cannot start in EPD mode
+)
+NGINX = Peer("nginx", _find_nginx, _nginx_flags, disaggregates=False)

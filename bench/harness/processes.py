@@ -55,10 +55,10 @@ def free_ports(count: int) -> list[int]:
         return [sock.getsockname()[1] for sock in sockets]
 
 
-def healthy(port: int) -> bool:
+def healthy(port: int, timeout: float = 2) -> bool:
     with (
         suppress(OSError, http.client.HTTPException),
-        closing(http.client.HTTPConnection(HOST, port, timeout=2)) as connection,
+        closing(http.client.HTTPConnection(HOST, port, timeout=timeout)) as connection,
     ):
         connection.request("GET", "/health")
         return connection.getresponse().status == 200

@@ -5,6 +5,7 @@ proxy did its job.
 """
 
 import asyncio
+import resource
 import sys
 from typing import Any
 
@@ -33,6 +34,7 @@ class Chat(msgspec.Struct):
     messages: list[Message]
     stream: bool = False
     max_tokens: int = 1
+    hold: bool = False  # keeps a stream open
 
     @property
     def parts(self) -> list[Part]:
@@ -83,10 +85,12 @@ async def encode(request: web.Request) -> web.Response:
 async def decode(request: web.Request) -> web.StreamResponse:
     chat = msgspec.json.decode(await request.read(), type=Chat)
     if not chat.stream:
-        return _completion(answer(len({p.uuid for p in chat.parts if p.image_embeds == GRID})))
+        return _completion(answer(len({p.uuid for p in chat.parts if p.image_embeds})))
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
     await response.prepare(request)
     for event in events(chat.max_tokens):
+        if chat.hold and event is _LAST:
+            await asyncio.Event().wait()  # until the proxy hangs up
         await response.write(event)
         await asyncio.sleep(TOKEN_GAP_S)
     return response
@@ -105,12 +109,25 @@ def command(role: str, port: int) -> list[str]:
 
 
 def main(role: str, port: str) -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     app = web.Application(client_max_size=1 << 30)
     app.router.add_post("/v1/chat/completions", {"encode": encode, "decode": decode}[role])
     app.router.add_get("/v1/models", models)
     app.router.add_get("/health", health)
+    # Many workers are one process under many prefixes.
+    app.router.add_post("/{worker}/v1/chat/completions", {"encode": encode, "decode": decode}[role])
+    app.router.add_get("/{worker}/health", health)
     loop = uvloop.new_event_loop()
-    web.run_app(app, host="127.0.0.1", port=int(port), access_log=None, loop=loop)
+    web.run_app(
+        app,
+        host="127.0.0.1",
+        port=int(port),
+        access_log=None,
+        loop=loop,
+        backlog=4096,
+        handler_cancellation=True,
+    )
 
 
 if __name__ == "__main__":
