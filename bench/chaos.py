@@ -24,13 +24,15 @@ from statistics import median
 
 import aiohttp
 import uvloop
-from harness.chat import Json, Reply, answer, ask, client, get, user
+from harness.chat import answer, get
 from harness.peers import OURS, VLLM_EXAMPLE, Peer
 from harness.pictures import stand_in
 from harness.processes import BenchError, Child, Server, serve
 from harness.simulated import Fleet, simulate
 from harness.tables import table
 
+from epd_proxy.loadgen.client import Json, Reply, ask, client
+from epd_proxy.loadgen.workload import user
 from epd_proxy.testing.store import Store
 
 FORMAT_VERSION = 1

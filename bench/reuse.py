@@ -22,7 +22,7 @@ from statistics import mean, median
 
 import psutil
 import uvloop
-from harness.chat import Json, answer, client, get, user
+from harness.chat import answer, get
 from harness.peers import OURS, VLLM_EXAMPLE, Peer
 from harness.pictures import stand_in
 from harness.processes import BenchError
@@ -30,23 +30,14 @@ from harness.relay import Call, relay
 from harness.simulated import Fleet, simulate
 from harness.tables import table
 
+from epd_proxy.loadgen.client import Json, client
+from epd_proxy.loadgen.simulated import LATENCY_MODEL
+from epd_proxy.loadgen.summary import percentile
+from epd_proxy.loadgen.workload import prompts
 from epd_proxy.testing import picture
 
 FORMAT_VERSION = 1
 POOLS = {"encode": 4, "prefill_decode": 4}
-#: Round figures for a 7B vision-language model on one data-centre GPU. They are assumptions, fixed
-#: before the first run: do not tune them to a target.
-MODEL = {
-    "encode_item": 0.005,
-    "encode_megapixel": 0.06,
-    "receive_megabyte": 0.03,
-    "prefill_token": 0.0001,
-    "decode_token": 0.015,
-    "encoder_slots": 1,
-    "consumer_slots": 4,
-    "encoder_cache_items": 128,
-    "prefix_cache_tokens": 131_072,
-}
 BYTES_PER_PIXEL = 0.25  # As in a good JPEG.
 OUTPUT_TOKENS = 16
 TURNS = 8
@@ -77,17 +68,8 @@ class Workload:
         self.clock += self.rng.expovariate(rate)
         pauses = [self.clock, *(self.rng.uniform(0.5, 1.5) for _ in pictures_by_turn[1:])]
         question = f"Case {len(self.conversations)}, turn {{}}: what is this?"
-        prompts = turns(question, pictures_by_turn)
-        self.conversations.append(list(zip(pauses, prompts, strict=True)))
-
-
-def turns(question: str, pictures_by_turn: list[list[str]]) -> list[list[Json]]:
-    """The assistant's part is scripted, so that every proxy is sent the same text."""
-    history, prompts = [SYSTEM], []
-    for turn, pictures in enumerate(pictures_by_turn, 1):
-        prompts.append([*history, user(question.format(turn), *pictures)])
-        history = [*prompts[-1], {"role": "assistant", "content": "A picture."}]
-    return prompts
+        turns = prompts(question, pictures_by_turn, SYSTEM)
+        self.conversations.append(list(zip(pauses, turns, strict=True)))
 
 
 def chat(load: Workload, count: int) -> None:
@@ -160,7 +142,7 @@ async def drive(url: str, fleet: Fleet, load: Workload) -> Json:
         "encoder_imbalance": imbalance(received),
         "consumer_imbalance": imbalance(prompted),
         "ttft_p50_ms": median(ttfts),
-        "ttft_p99_ms": sorted(ttfts)[math.ceil(0.99 * len(ttfts)) - 1],
+        "ttft_p99_ms": percentile(ttfts, 99),
         "machine_cpu_percent": cpu,
     }
 
@@ -173,7 +155,7 @@ def measure_workload(name: str, peers: list[Peer], args: argparse.Namespace) -> 
     for peer in peers:
         print(f"Running {name} through {peer.name}", file=sys.stderr)
         with (
-            simulate(POOLS, **MODEL) as fleet,
+            simulate(POOLS, **LATENCY_MODEL) as fleet,
             peer.serve(fleet.urls("encode"), fleet.urls("prefill_decode")) as proxy,
         ):
             runs[peer.name] = uvloop.run(drive(proxy.url, fleet, load))
@@ -201,7 +183,7 @@ def measure_simulated(peers: list[Peer], args: argparse.Namespace) -> Json:
         "mode": "simulated",
         "seed": args.seed,
         "pools": POOLS,
-        "latency_model": MODEL,
+        "latency_model": LATENCY_MODEL,
         "workloads": results,
         "met": all(target["met"] for result in results for target in result["targets"]),
     }
@@ -254,7 +236,7 @@ async def measure_real(peers: list[Peer], args: argparse.Namespace) -> Json:
         # Never seeded: the workers' caches outlive a run, and no proxy may warm another's.
         pictures = [[picture(secrets.randbits(64), 1024, 1024)] for _ in range(length)]
         # A terse question, so that eight turns fit the context of a tiny test model.
-        bodies = [body(messages, args.model) for messages in turns("And {}?", pictures)]
+        bodies = [body(messages, args.model) for messages in prompts("And {}?", pictures, SYSTEM)]
         results = []
         for turn, request in enumerate(bodies, 1):
             calls.clear()

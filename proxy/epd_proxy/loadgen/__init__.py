@@ -1,0 +1,1 @@
+"""The load generator behind `epd-proxy bench`, for any OpenAI-compatible server."""

@@ -1,0 +1,69 @@
+"""One run: conversations sent by a fixed number of users, or on a schedule."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import aiohttp
+
+from epd_proxy.loadgen.client import Reply, send
+from epd_proxy.loadgen.workload import Conversation, serialise
+
+
+@dataclass
+class Run:
+    replies: list[Reply] = field(default_factory=list)
+    duration: float = 0
+    #: The longest that a request left after its scheduled start: the generator's own delay.
+    max_lag: float = 0
+
+
+class Driver:
+    def __init__(
+        self, session: aiohttp.ClientSession, url: str, on_reply: Callable[[Reply], object]
+    ) -> None:
+        self._session, self._url, self._on_reply = session, url, on_reply
+        self._run = Run()
+        self._start = time.monotonic()
+
+    async def with_users(self, conversations: Sequence[Conversation], users: int) -> Run:
+        waiting = iter(conversations)
+
+        async def work() -> None:
+            for conversation in waiting:
+                await self._converse(conversation)
+
+        async with asyncio.TaskGroup() as tasks:
+            for _ in range(min(users, len(conversations))):
+                tasks.create_task(work())
+        return self._run
+
+    async def on_schedule(
+        self, conversations: Sequence[Conversation], arrivals: Sequence[float]
+    ) -> Run:
+        async with asyncio.TaskGroup() as tasks:
+            for (first, *rest), arrival in zip(conversations, arrivals, strict=True):
+                data, due = serialise(first), self._start + arrival
+                await asyncio.sleep(due - time.monotonic())
+                tasks.create_task(self._begin(data, due, rest))
+                await asyncio.sleep(0)  # It leaves before the next body is put together.
+        return self._run
+
+    async def _begin(self, data: bytes, due: float, rest: Conversation) -> None:
+        now = time.monotonic()
+        self._run.max_lag = max(self._run.max_lag, now - due)
+        # Timed from when it was due, or a stalled generator would hide a slow server.
+        await self._send(data, min(due, now))
+        await self._converse(rest)
+
+    async def _converse(self, turns: Conversation) -> None:
+        for body in turns:
+            data = serialise(body)
+            await self._send(data, time.monotonic())
+
+    async def _send(self, data: bytes, start: float) -> None:
+        reply = await send(self._session, self._url, data, start)
+        self._run.replies.append(reply)
+        self._run.duration = time.monotonic() - self._start
+        self._on_reply(reply)
