@@ -1,9 +1,13 @@
 """Settings of a whole serving process."""
 
 import contextlib
+import ctypes
 import gc
 import logging
 import resource
+
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def prepare_process() -> None:
@@ -15,5 +19,10 @@ def prepare_process() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    # glibc returns a freed body's pages to the kernel, and faulting them in again for the next
+    # took a quarter of the CPU for large requests.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
     gc.freeze()  # so that collections skip all that importing made
     gc.set_threshold(20_000)  # requests leave few cycles, and the default collects every few

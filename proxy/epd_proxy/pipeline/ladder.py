@@ -19,6 +19,9 @@ class Ladder:
 
     def choose(self, encodings: Mapping[Media, Encoding], workers: list[Worker]) -> Forms:
         """The highest form of each modality that none of `workers` is known to refuse."""
+        if not encodings:
+            self._forms = {}
+            return self._forms
         modalities = {media.modality for media in encodings}
         wanted = {modality: self._highest(modality, workers) for modality in modalities}
         self._forms = possible_forms(encodings, wanted)

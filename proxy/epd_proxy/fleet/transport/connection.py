@@ -12,6 +12,7 @@ from epd_proxy.wire.body import Buffer
 
 # TLS, and event loops other than uvloop, copy all that they are given.
 _WRITE_BYTES = 2**20
+_JOINED_BYTES = 64 * 1024  # copying this much costs less than a gathering write
 _MAX_HEAD_BYTES = 2**20
 
 
@@ -37,6 +38,8 @@ class Connection(asyncio.Protocol):
         self.has_answered, self._head_bytes = False, 0
         if not self.is_open or self._transport.is_closing():
             self.abort("connection closed")
+        elif size <= _JOINED_BYTES:
+            self._transport.write(b"".join(pieces))
         elif size <= _WRITE_BYTES:
             self._transport.writelines(pieces)
         else:
