@@ -16,6 +16,7 @@ from aiohttp import web
 #: Long enough for a proxy to relay one token before the next arrives, as with a real decoder.
 TOKEN_GAP_S = 0.004
 GRID = {"image_grid_thw": [1, 28, 28]}
+_LAST_SIZE = web.AppKey("last_size", list[int])
 _ENVELOPE = {"id": "chatcmpl-0123456789abcdef", "created": 1_700_000_000, "model": "m"}
 
 
@@ -84,6 +85,7 @@ async def encode(request: web.Request) -> web.Response:
 
 async def decode(request: web.Request) -> web.StreamResponse:
     chat = msgspec.json.decode(await request.read(), type=Chat)
+    request.app[_LAST_SIZE][0] = request.content_length or 0
     if not chat.stream:
         return _completion(answer(len({p.uuid for p in chat.parts if p.image_embeds})))
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
@@ -94,6 +96,10 @@ async def decode(request: web.Request) -> web.StreamResponse:
         await response.write(event)
         await asyncio.sleep(TOKEN_GAP_S)
     return response
+
+
+async def last_size(request: web.Request) -> web.Response:
+    return web.Response(text=str(request.app[_LAST_SIZE][0]))
 
 
 async def health(_: web.Request) -> web.Response:
@@ -115,6 +121,8 @@ def main(role: str, port: str) -> None:
     app.router.add_post("/v1/chat/completions", {"encode": encode, "decode": decode}[role])
     app.router.add_get("/v1/models", models)
     app.router.add_get("/health", health)
+    app.router.add_get("/last_size", last_size)
+    app[_LAST_SIZE] = [0]
     # Many workers are one process under many prefixes.
     app.router.add_post("/{worker}/v1/chat/completions", {"encode": encode, "decode": decode}[role])
     app.router.add_get("/{worker}/health", health)

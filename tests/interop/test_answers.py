@@ -131,6 +131,7 @@ async def test_media_in_any_role(proxy, plain, role):
     await agreed(proxy, plain, [earlier, *user(image())])
 
 
+@python_frontend  # the Rust one refuses loopback URLs
 async def test_a_url_whose_picture_changes(proxy, plain, pools):
     if "//127.0.0.1:" not in pools["encode"][0]:
         pytest.skip("the workers cannot reach this machine's loopback")

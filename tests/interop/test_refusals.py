@@ -56,6 +56,7 @@ async def test_client_uuids_are_ignored(proxy, plain, assert_unharmed, uuid):
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_the_decoders_400_arrives(proxy, plain, stream):
+    await ask(proxy, user(image()))  # until a format has worked, its refusal would come first
     messages, options = user(image()), {"top_p": 7, "stream": stream}
     assert await refusal(proxy, messages, **options) == await refusal(plain, messages, **options)
 

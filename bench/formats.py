@@ -1,0 +1,85 @@
+#!/usr/bin/env python3
+"""The json, base64 and raw formats: the consumer's body, proxy CPU, and real throughput.
+
+Without flags it uses zero-latency workers. Given real ones, it starts a proxy per format in front
+of them and runs `epd-proxy bench`, which gets any further flags.
+"""
+
+import argparse
+import asyncio
+import json
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import aiohttp
+import uvloop
+from harness.overhead import KIB, Workload, canned_workers, cpu_per_request, shown, spread
+from harness.peers import OURS
+from harness.processes import HOST, BenchError, Server, serve
+from harness.tables import table
+
+FORMATS = ("json", "base64", "raw")
+WORKLOAD = Workload("4x256KiB", requests=200, images=4, image_bytes=256 * KIB)
+
+
+@contextmanager
+def proxy_with(form: str, encoders: list[str], consumers: list[str]) -> Iterator[Server]:
+    pools = {"encode": {"workers": encoders}, "decode": {"workers": consumers}}
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+        json.dump({"fleets": {"f": {"metadata_format": form, **pools}}}, file)
+        file.flush()
+        command = [*OURS.install(), "--config", file.name, "--host", HOST]
+        with serve(form, lambda port: [*command, "--port", str(port)]) as proxy:
+            yield proxy
+
+
+async def last_body_size(consumer: Server) -> int:
+    async with asyncio.timeout(10), aiohttp.request("GET", f"{consumer.url}/last_size") as reply:
+        return int(await reply.text())
+
+
+def costs(rounds: int) -> str:
+    cpu: dict[str, list[float]] = {form: [] for form in FORMATS}
+    sizes = {}
+    with canned_workers() as (encoder, consumer):
+        for form in FORMATS * rounds:
+            with proxy_with(form, [encoder.url], [consumer.url]) as proxy:
+                run = cpu_per_request(proxy, WORKLOAD, WORKLOAD.requests, form != "raw")
+                cpu[form].append(uvloop.run(run))
+            sizes[form] = uvloop.run(last_body_size(consumer))
+    rows = [[form, f"{sizes[form]:,}", shown(spread(cpu[form]), 0)] for form in FORMATS]
+    return table([WORKLOAD.name, "consumer's body, bytes", "proxy CPU, us (min-max)"], rows)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5, help="default: 5")
+    parser.add_argument("--encoders", nargs="+", metavar="URL", help="real workers")
+    parser.add_argument("--consumers", nargs="+", metavar="URL")
+    args, bench_flags = parser.parse_known_args()
+    if bool(args.encoders) != bool(args.consumers) or (bench_flags and not args.encoders):
+        parser.error("real workers, and flags for `epd-proxy bench`, need both pools")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
+    try:
+        if not args.encoders:
+            print(costs(args.rounds))
+            return 0
+        with ExitStack() as stack:
+            urls = [
+                stack.enter_context(proxy_with(f, args.encoders, args.consumers)).url
+                for f in FORMATS
+            ]
+            print(*map("{}: {}".format, FORMATS, urls), sep="\n", file=sys.stderr)
+            bench = [sys.executable, "-m", "epd_proxy", "bench", "--rounds", str(args.rounds)]
+            return subprocess.call([*bench, *bench_flags, "--url", *urls])
+    except BenchError as error:
+        print(error, file=sys.stderr)
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
