@@ -65,7 +65,8 @@ class Worker:
             try:
                 await web.TCPSite(runner, host, port).start()
             except OSError as error:
-                cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error.strerror
+                number = error.errno or 0
+                cause = os.strerror(number) if number > 0 else error.strerror
                 raise ConfigError(f"cannot listen on {host}:{port}: {cause}") from None
             yield f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}"
         finally:
