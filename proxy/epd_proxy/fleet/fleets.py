@@ -51,6 +51,10 @@ class Fleets:
     def __iter__(self) -> Iterator[Fleet]:
         return iter(self._fleets.values())
 
+    @property
+    def is_dynamic(self) -> bool:
+        return any(fleet.config.dynamic_registration for fleet in self)
+
     def pools(self) -> list[Pool]:
         return [pool for fleet in self for pool in fleet.pools.values()]
 

@@ -6,7 +6,6 @@ import gc
 import logging
 import resource
 
-
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 

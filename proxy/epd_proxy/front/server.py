@@ -14,6 +14,7 @@ from epd_proxy.config.tls import listener_context
 from epd_proxy.errors import ConfigError, ProxyError
 from epd_proxy.fleet.roster import Roster
 from epd_proxy.front import instances
+from epd_proxy.front.admin import Admin
 from epd_proxy.front.control import Owner
 from epd_proxy.front.cors import cors_headers
 from epd_proxy.front.routes import Routes
@@ -58,7 +59,8 @@ def url_of(listener: socket.socket, config: Config) -> str:
 class Server:
     def __init__(self, roster: Roster, owner: Owner) -> None:
         self.shared = Shared(roster.effective())
-        self._routes = Routes(self.shared, roster, owner)
+        self._admin = Admin(self.shared, roster, owner)
+        self._routes = Routes(self.shared, self._admin)
         self._owner = owner
         self._active = 0
         self._tls = listener_context(roster.config.tls)
@@ -90,7 +92,7 @@ class Server:
         if self._tls is not None:
             listener_context(roster.config.tls, self._tls)
         await self.shared.configure(roster.effective())
-        self._routes.roster = roster
+        self._admin.roster = roster
 
     async def drain(self) -> None:
         """Take no new connections, and give running requests `timeouts.drain` to finish."""
@@ -133,6 +135,6 @@ class Server:
     async def _forget_dead_workers(self) -> None:
         while True:
             await asyncio.sleep(1)
-            for removal in instances.long_dead(self._routes.roster, self.shared.fleets):
+            for removal in instances.long_dead(self._admin.roster, self.shared.fleets):
                 with contextlib.suppress(ProxyError):
                     await self._owner.change(removal)

@@ -91,7 +91,7 @@ def _picture(scan: Scan, block: Json, where: str) -> Media:
     media, source = Media(where, "image", "image_url", block), block.get("source")
     if not isinstance(source, dict):
         raise bad_request(f"{where}.source", "expected an object")
-    media.holder, block["source"] = source, None
+    media.holder = source
     url, data = source.pop("url", None), source.pop("data", None)
     if source.get("type") == "url":
         if given := scan.source(url, f"{where}.source.url"):
