@@ -35,7 +35,7 @@ def test_the_demo_runs_from_a_wheel_without_torch(installed):
     assert all(word in done.stdout for word in ("simulated", "image/jpeg", "image_embeds", "%"))
 
 
-def test_the_demo_keeps_serving_and_its_curl_line_works(installed):
+def test_the_demo_keeps_serving_and_its_command_lines_work(installed):
     command = [installed / "bin/epd-proxy", "demo", "--keep"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=installed) as demo:
         try:
@@ -45,6 +45,11 @@ def test_the_demo_keeps_serving_and_its_curl_line_works(installed):
                 urllib.request.Request(words[1], words[5].encode(), headers)
             ) as reply:
                 assert json.load(reply)["choices"][0]["message"]["content"]
+            bench, kill = next(demo.stdout), next(demo.stdout)
+            run(kill, shell=True, check=True)
+            assert next(demo.stdout).endswith("is dead\n")
+            result = json.loads(run(*shlex.split(bench), "--requests=20", "--json").stdout)
+            assert (result["completed"], result["failed"]) == (20, 0)
         finally:
             demo.terminate()
     assert demo.returncode == 0

@@ -2,11 +2,14 @@
 
 import argparse
 import asyncio
+import itertools
 import json
 import mimetypes
+import os
 import re
 import shlex
 import signal
+import sys
 from pathlib import Path
 
 import aiohttp
@@ -67,7 +70,13 @@ async def _demo(image: str, port: int, *, keep: bool) -> int:
         async with Proxy(config) as proxy, aiohttp.ClientSession() as session:
             is_right = await _show_request(session, proxy.url, fleet, json.dumps(_chat(image)))
             if keep:
-                await _keep_serving(proxy.url)
+                switching = asyncio.create_task(_switch_on_signal(fleet.decoders[0]))
+                try:
+                    await _keep_serving(
+                        proxy.url, f"kill -USR1 {os.getpid()}  # kills a worker, or revives it"
+                    )
+                finally:
+                    switching.cancel()
     return 0 if is_right else 1
 
 
@@ -117,13 +126,24 @@ def _show_stage(name: str, workers: list[SimulatedWorker]) -> int:
     return len(record.raw)
 
 
-async def _keep_serving(url: str) -> None:
+async def _switch_on_signal(worker: SimulatedWorker) -> None:
+    asked = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, asked.set)
+    for switch, state in itertools.cycle([(worker.stop, "dead"), (worker.start, "back")]):
+        await asked.wait()
+        asked.clear()
+        await switch()
+        print(f"{worker.url} is {state}", flush=True)
+
+
+async def _keep_serving(url: str, *more_commands: str) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     body = shlex.quote(json.dumps(_chat(picture(width=4, height=4))))
-    print(f"\nServing at {url} until Ctrl-C. Try:\n")
-    print(
-        f"curl {url}/v1/chat/completions -H 'Content-Type: application/json' -d {body}", flush=True
-    )
+    curl = f"curl {url}/v1/chat/completions -H 'Content-Type: application/json' -d {body}"
+    bench = f"{shlex.quote(sys.executable)} -m epd_proxy bench --url {url}"
+    await asyncio.sleep(0)  # so that every signal named below is being handled
+    print(f"\nServing at {url} until Ctrl-C. Watch {url}/status and /metrics, and try:")
+    print("", curl, bench, *more_commands, sep="\n", flush=True)
     await stop.wait()

@@ -59,7 +59,7 @@ class Trace:
         self.stages[stage] = self.stages.get(stage, 0) + seconds
 
     def call(self, worker: Labels) -> "Call":
-        return Call(self, self._metrics, worker, self._span and self._span.child(worker))
+        return Call(self, self._metrics, worker, self._span.child(worker) if self._span else None)
 
     def retried(self, worker: Labels, cause: str) -> None:
         self.retries += 1
@@ -126,7 +126,7 @@ class Call:
     __slots__ = ("_metrics", "_span", "_started", "_trace", "_worker", "headers")
 
     def __init__(self, trace: Trace, metrics: Metrics, worker: Labels, span: "Span | None") -> None:
-        self.headers = span and span.headers()
+        self.headers = span.headers() if span else None
         self._trace = trace
         self._metrics = metrics
         self._worker = worker
