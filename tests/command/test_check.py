@@ -4,10 +4,11 @@ import asyncio
 import json
 
 import pytest
+from aiohttp import web
 
 from epd_proxy.cli import main
 from epd_proxy.testing import SimulatedFleet
-from tests.support import fleet_of, merged
+from tests.support import client_of, fleet_of, merged, scripted
 
 
 @pytest.fixture
@@ -61,6 +62,28 @@ async def test_an_encoder_that_does_not_belong(check, ours, theirs, expected):
         pools = fleet_of(encode=other.encoders[0].url, decode=fleet.decoders[0].url)
         status, output = await check(pools, "--live")
         assert (status, expected in output) == (1, True), output
+
+
+async def test_a_consumer_that_sizes_pictures_differently_is_spared(check):
+    async with SimulatedFleet() as fleet, client_of(fleet.decoders[0].url) as decoder:
+        raw_requests = []
+
+        async def with_more_pixels(request):
+            if request.method == "GET":
+                return web.json_response((await decoder.get(request.path)).json)
+            body = await request.read()
+            reply = (await decoder.post(body)).json
+            if b"image_url" in body:
+                raw_requests.append(body)
+                reply["usage"]["prompt_tokens"] += 100
+            return web.json_response(reply)
+
+        async with scripted(with_more_pixels) as url:
+            pools = fleet_of(encode=fleet.encoders[0].url, decode=url)
+            status, output = await check(pools, "--live")
+        assert (status, "the same --mm-processor-kwargs" in output) == (1, True), output
+        # It encoded every raw picture itself, so none met a stored embedding.
+        assert fleet.decoders[0].stats.encodes == len(raw_requests) == 1
 
 
 async def test_workers_in_the_wrong_role_or_down(check):

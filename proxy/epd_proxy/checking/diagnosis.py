@@ -21,7 +21,17 @@ _NO_STORE = (
     "Give both the same shared_storage_path on storage that both can see, and the consumer "
     "ec_role ec_consumer. A --media-io-kwargs that only the consumer has looks the same from here."
 )
-_OWN_OPTIONS = "The encoder has --media-io-kwargs. Give the consumer the same, and the same model path and store."
+_OWN_OPTIONS = (
+    "The encoder has --media-io-kwargs. Give the consumer the same, and the same model path and "
+    "store."
+)
+_OTHER_MODEL = (
+    "Load one model everywhere. No picture was sent: another model's embedding can kill an engine."
+)
+_OWN_SIZES = (
+    "Give both the same --mm-processor-kwargs. Metadata works, but a fallback to raw media would "
+    "meet an embedding of the wrong size, which can kill the consumer's engine."
+)
 
 
 class Finding(NamedTuple):
@@ -99,8 +109,9 @@ class Diagnosis:
             next(iter(self._weights.values()), ""),
         )
         if weights and others and weights != others:
-            advice = "Load one model everywhere. No picture was sent: another model's embedding can kill an engine."
-            return Finding(_name(worker), "FAIL", f"loaded {root}, but others {others}", advice)
+            return Finding(
+                _name(worker), "FAIL", f"loaded {root}, but others {others}", _OTHER_MODEL
+            )
         self._weights[worker] = weights
         return Finding(_name(worker), "ok", f"serves {wanted[0]}")
 
@@ -142,13 +153,17 @@ class Diagnosis:
             return "FAIL", "the encoder publishes nothing", advice
         not_found = _OWN_OPTIONS if identifiers[0].startswith("content:") else _NO_STORE
         has_metadata = "image_embeds" in encoded.sent["messages"][0]["content"][0]
-        taken = []
+        taken, tokens = [], 0
         for form in ("json", "base64") if has_metadata else ():
             outcome = await trials.send(route, form, new_picture(_RED))
             if outcome.error is None:
                 taken.append(form)
+                tokens = outcome.prompt_tokens
             elif outcome.error.status not in (400, 422):
                 return "FAIL", "the consumer does not find the embedding", not_found
+        if tokens and (own := await _own_tokens(trials, route)) not in (0, tokens):
+            result = f"a prompt has {tokens} tokens by the encoder's sizes, {own} by the consumer's"
+            return "FAIL", result, _OWN_SIZES
         verdict, result, advice = await _try_raw(trials, route, not_found)
         fixed = self._fleet.config.metadata_format
         if verdict != "FAIL" and has_metadata and fixed not in ("auto", "raw", *taken):
@@ -161,6 +176,13 @@ class Diagnosis:
         return (
             ("ok", f"takes {forms}", "") if taken else (verdict, f"takes {forms}; {result}", advice)
         )
+
+
+async def _own_tokens(trials: Trials, route: dict[Stage, Worker]) -> int:
+    """The prompt's length when the consumer sizes a picture itself. No embedding is stored."""
+    alone = dict(route)
+    del alone["encode"]
+    return (await trials.send(alone, "raw", new_picture(_RED))).prompt_tokens
 
 
 async def _try_raw(
@@ -179,7 +201,7 @@ async def _try_raw(
         return "FAIL", f"raw media fails: {error.message}", advice
     to_red, to_blue = disguised.distance(as_red), disguised.distance(as_blue)
     if as_red.distance(as_blue) < _SAME_LOGPROBS or to_red == to_blue:
-        advice = "The model's answers do not tell two pictures apart. Compare the workers' flags by hand."
+        advice = "The model answers two pictures alike. Compare the workers' flags by hand."
         return "unsure", "cannot tell whether the stored embedding is used", advice
     if to_blue < to_red:
         return "FAIL", "the consumer encodes raw media a second time", not_found

@@ -44,6 +44,7 @@ class Outcome:
     logprobs: list[float] = field(default_factory=list)
     sent: Json = field(default_factory=dict)  # to the consumer
     had_handoff: bool = False
+    prompt_tokens: int = 0
 
     def distance(self, other: "Outcome") -> float:
         if self.text != other.text:
@@ -135,6 +136,9 @@ class Trials:
 
 
 def _read_answer(reply: Json, outcome: Outcome) -> None:
+    match reply:
+        case {"usage": {"prompt_tokens": int(count)}}:
+            outcome.prompt_tokens = count
     match reply:
         case {"choices": [{"message": dict(message)} as choice, *_]}:
             outcome.text = str(message.get("content") or message.get("reasoning") or "")
