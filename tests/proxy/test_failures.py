@@ -275,6 +275,7 @@ async def test_raw_media_is_the_last_try_and_lost_embeddings_eject_nobody():
                 await assert_right(client, fleet, chat(image(seed)))
             served = [record for record in calls(fleet.decoders) if record.status == 200]
             assert {parts_of(record)[0]["type"] for record in served} == {"image_url"}
+            assert not any(b"uuid" in record.raw for record in served)
             assert not any("ec_transfer_params" in record.body for record in served)
             assert await evicted(client) == []
 

@@ -142,7 +142,7 @@ async def _keep_serving(url: str, *more_commands: str) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     body = shlex.quote(json.dumps(_chat(picture(width=4, height=4))))
     curl = f"curl {url}/v1/chat/completions -H 'Content-Type: application/json' -d {body}"
-    bench = f"{shlex.quote(sys.executable)} -m epd_proxy bench --url {url}"
+    bench = f"{shlex.quote(sys.executable)} -m epd_proxy bench --url {url} --repeat-share 0.5"
     await asyncio.sleep(0)  # so that every signal named below is being handled
     print(f"\nServing at {url} until Ctrl-C. Watch {url}/status and /metrics, and try:")
     print("", curl, bench, *more_commands, sep="\n", flush=True)

@@ -124,7 +124,8 @@ class _Journey:
     ) -> ConsumerBody:
         forms = self._ladder.choose(encodings, [consumer.worker, decoder.worker])
         transfer_ids = self._encodes.transfer_ids() if self._encodes else {}
-        return ConsumerBody(self._context.request, encodings, forms, transfer_ids)
+        request, is_last_try = self._context.request, self._recovery.repair is Repair.RAW
+        return ConsumerBody(request, encodings, forms, transfer_ids, shuns_store=is_last_try)
 
     async def _prefill(self, lease: Lease, body: ConsumerBody, pairing: Pairing) -> Json | None:
         """The fields that decode needs from it."""

@@ -16,7 +16,10 @@ class ConsumerBody:
         encodings: Mapping[Media, Encoding],
         forms: Forms,
         transfer_ids: Mapping[Media, list[str]],
+        *,
+        shuns_store: bool = False,
     ) -> None:
+        self._shuns_store = shuns_store  # as when what is stored under our uuids has failed
         self._request = request
         self._encodings = encodings
         self.forms = forms
@@ -39,7 +42,7 @@ class ConsumerBody:
         return None if form is Form.RAW else embeds_part(media, self._encodings[media], form)
 
     def raw_uuid(self, media: Media) -> str | None:
-        if not self._request.shows_uuid(media):
+        if not self._request.shows_uuid(media) or (self._shuns_store and not media.is_reference):
             return None
         return self._encodings[media].uuid if self._encodings else media.uuid
 
