@@ -10,7 +10,7 @@ PACKAGE = Path(__file__).parents[1] / "proxy/epd_proxy"
 LAYERS = ["errors", "config", "telemetry", "wire", "fleet", "pipeline", "front"]
 MAY_IMPORT = {name: set(LAYERS[: index + 1]) for index, name in enumerate(LAYERS)} | {
     "wire": {"errors", "config", "wire"},
-    "checking": {*LAYERS[:-1], "checking"},
+    "checking": {*LAYERS[:-1], "checking", "loadgen"},
     "workers": {"errors", "config", "wire", "workers"},
     "testing": {"testing"},  # a judge of the rest
 }

@@ -136,7 +136,10 @@ async def test_a_forwarded_url_is_never_taken_for_its_earlier_content(metadata, 
         downloads.append(request.path)
         return web.Response(body=base64.b64decode(picture(shown[0])[22:]))
 
-    settings, fleet_settings = {"media": {"urls": "forward", "allowed_hosts": "127.0.0.1"}}, {"metadata_format": form}
+    settings, fleet_settings = (
+        {"media": {"urls": "forward", "allowed_hosts": "127.0.0.1"}},
+        {"metadata_format": form},
+    )
     async with (
         scripted(serve_picture) as site,
         rig(settings, fleet_settings, metadata=metadata, prefills=1) as (client, fleet),

@@ -136,3 +136,14 @@ async def test_spans_reach_a_collector_and_are_the_workers_parents(monkeypatch):
 def test_the_manual_lists_every_metric():
     text = (Path(__file__).parents[2] / "docs/monitoring.md").read_text()
     assert set(re.findall(r"`(epd_\w+)`", text)) == METRICS.keys()
+
+
+async def test_a_stream_that_fails_after_its_first_token_names_the_worker():
+    async with rig() as (client, fleet):
+        for fault in (Fault(stream_error=True, after_tokens=1), Fault(drop=True, after_tokens=1)):
+            fleet.decoders[0].inject(fault)
+            await client.post(chat(stream=True))
+        await client.settle()
+        total = await scrape(client)
+        assert [total("epd_requests_total", status=s) for s in ("200", "500", "502")] == [0, 1, 1]
+        assert [total("epd_call_failures_total", cause=c) for c in ("failed", "broken")] == [1, 1]

@@ -9,7 +9,7 @@ from epd_proxy.checking.trials import Outcome, Trials, new_picture
 from epd_proxy.config.schema import Config, Stage
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.fleets import Fleet
-from epd_proxy.fleet.hop import Hop
+from epd_proxy.fleet.hop import Cause, Hop, HopError
 from epd_proxy.fleet.worker import Lease, Worker
 from epd_proxy.pipeline.shared import Shared
 from epd_proxy.wire.body import Json, loads_object
@@ -159,8 +159,10 @@ class Diagnosis:
             if outcome.error is None:
                 taken.append(form)
                 tokens = outcome.prompt_tokens
-            elif outcome.error.status not in (400, 422):
+            elif _failed_with_500(outcome.error, route.get("prefill") or route["decode"]):
                 return "FAIL", "the consumer does not find the embedding", not_found
+            elif outcome.error.status not in (400, 422):
+                return "FAIL", outcome.error.message, "See that worker's log."
         if tokens and (own := await _own_tokens(trials, route)) not in (0, tokens):
             result = f"a prompt has {tokens} tokens by the encoder's sizes, {own} by the consumer's"
             return "FAIL", result, _OWN_SIZES
@@ -206,6 +208,15 @@ async def _try_raw(
     if to_blue < to_red:
         return "FAIL", "the consumer encodes raw media a second time", not_found
     return "ok", "uses the stored embedding", ""
+
+
+def _failed_with_500(error: ProxyError, worker: Worker) -> bool:
+    # By URL, since each trial has workers of its own.
+    return (
+        isinstance(error, HopError)
+        and error.cause is Cause.FAILED
+        and error.worker.url == worker.url
+    )
 
 
 def _judge_handoff(route: dict[Stage, Worker], outcome: Outcome) -> Finding:

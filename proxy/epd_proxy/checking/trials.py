@@ -11,6 +11,7 @@ from epd_proxy.config.schema import Auth, Cache, Config, FleetConfig, Retries, S
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.hop import Hop
 from epd_proxy.fleet.worker import Worker
+from epd_proxy.loadgen.pictures import png_chunk
 from epd_proxy.pipeline.context import Caller
 from epd_proxy.pipeline.http_link import HttpLink
 from epd_proxy.pipeline.link import Reply
@@ -26,14 +27,14 @@ _API = Chat()
 
 def new_picture(colour: tuple[int, int, int]) -> str:
     """One colour, with a few random pixels so that no cache has seen it."""
-
-    def chunk(kind: bytes, data: bytes) -> bytes:
-        return struct.pack(">I", len(data)) + kind + data + zlib.crc32(kind + data).to_bytes(4)
-
     row = b"\0" + bytes(colour) * _SIDE
     pixels = row * (_SIDE - 1) + row[:-12] + os.urandom(12)
     header = struct.pack(">IIBBBBB", _SIDE, _SIDE, 8, 2, 0, 0, 0)
-    chunks = chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(pixels)) + chunk(b"IEND", b"")
+    chunks = (
+        png_chunk(b"IHDR", header)
+        + png_chunk(b"IDAT", zlib.compress(pixels))
+        + png_chunk(b"IEND", b"")
+    )
     return "data:image/png;base64," + pybase64.b64encode_as_string(b"\x89PNG\r\n\x1a\n" + chunks)
 
 

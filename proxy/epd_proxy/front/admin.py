@@ -1,6 +1,5 @@
 """The routes that operators use, and who may."""
 
-
 from aiohttp import web
 
 from epd_proxy.errors import ProxyError

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from epd_proxy.errors import ProxyError
+from epd_proxy.front.replies import as_proxy_error
 
 SNAPSHOT = "snapshot"  # the other questions are a Roster to apply and a Change to make
 
@@ -74,7 +75,8 @@ class Channel:
     async def _answer(self, ask: _Ask, answer: Callable[[Any], Awaitable[object]]) -> None:
         try:
             self._send(_Answer(ask.number, await answer(ask.question), None))
-        except ProxyError as error:
+        except Exception as fault:
+            error = as_proxy_error(fault)
             self._send(_Answer(ask.number, None, (error.status, error.message, error.param)))
 
     def _settle(self, answer: _Answer) -> None:

@@ -62,7 +62,8 @@ class Client:
         self.stop_heartbeat()
         if reply.stream is not None:
             stream = await self._open_stream(reply.content_type)
-            await self._end(stream, await reply.stream.relay(_Socket(self._request)))
+            last = await reply.relay(reply.stream, _Socket(self._request), self._trace)
+            await self._end(stream, last)
             return stream
         headers = self._headers(reply.content_type)
         response = web.Response(body=reply.body, status=reply.status, headers=headers)

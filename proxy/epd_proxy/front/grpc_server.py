@@ -22,6 +22,7 @@ from epd_proxy.pipeline.grpc_link import GrpcLink, status_code
 from epd_proxy.pipeline.link import Reply
 from epd_proxy.pipeline.path import serve
 from epd_proxy.pipeline.shared import Shared
+from epd_proxy.telemetry.trace import Trace
 from epd_proxy.wire.grpc.messages import SERVICE
 from epd_proxy.wire.grpc.request import GrpcRequest
 
@@ -87,7 +88,7 @@ class GrpcServer:
                 reply = await self._serve(call, caller)
                 ticket.free_body()
                 with contextlib.closing(reply):
-                    await _send(reply, call)
+                    await _send(reply, call, trace)
                     reply.delivered()
                 trace.status = 200
             finally:
@@ -145,11 +146,11 @@ class _Messages:
         await self._call.write(self._message)
 
 
-async def _send(reply: Reply, call: CallContext) -> None:
+async def _send(reply: Reply, call: CallContext, trace: Trace) -> None:
     if reply.stream is None:
         await call.write(reply.body)
     else:
-        await reply.stream.relay(_Messages(call))
+        await reply.relay(reply.stream, _Messages(call), trace)
 
 
 def _listen(server: Any, config: Config) -> str:

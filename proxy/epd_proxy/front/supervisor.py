@@ -13,7 +13,7 @@ from epd_proxy.fleet.roster import Change, Roster
 from epd_proxy.front.channel import SNAPSHOT, Channel
 from epd_proxy.front.control import Control
 from epd_proxy.front.server import bind, url_of
-from epd_proxy.telemetry.recorder import Snapshot, counted_only, merge
+from epd_proxy.telemetry.recorder import Snapshot, counted_only, merge, within
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +103,10 @@ class Supervisor:
                 child.snapshot = await child.channel.ask(SNAPSHOT, _SNAPSHOT_SECONDS)
 
         await asyncio.gather(*map(refresh, self._children))
-        return merge([self._departed, *(child.snapshot for child in self._children)])
+        living = merge([child.snapshot for child in self._children])
+        if living.series:
+            self._departed = within(self._departed, living)
+        return merge([self._departed, living])
 
     async def _keep(self, listener: socket.socket) -> None:
         while True:

@@ -31,12 +31,12 @@ def generated(rng: random.Random, width: int, height: int) -> Iterator[Picture]:
 
     Each has its own palette, so that their pixels differ although they share the pixel data.
     """
-    start = b"\x89PNG\r\n\x1a\n" + _chunk(
+    start = b"\x89PNG\r\n\x1a\n" + png_chunk(
         b"IHDR", struct.pack(">IIBBBBB", width, height, 2, 3, 0, 0, 0)
     )
     while True:
         # 57 bytes: a multiple of three, so more base64 can follow.
-        head = b64encode(start + _chunk(b"PLTE", rng.randbytes(12)))
+        head = b64encode(start + png_chunk(b"PLTE", rng.randbytes(12)))
         yield Picture(b"data:image/png;base64," + head, _noise(width, height))
 
 
@@ -44,10 +44,10 @@ def generated(rng: random.Random, width: int, height: int) -> Iterator[Picture]:
 def _noise(width: int, height: int) -> bytes:
     rng = random.Random(0)
     rows = b"".join(b"\0" + rng.randbytes((width + 3) // 4) for _ in range(height))
-    return b64encode(_chunk(b"IDAT", zlib.compress(rows, 0)) + _chunk(b"IEND", b""))
+    return b64encode(png_chunk(b"IDAT", zlib.compress(rows, 0)) + png_chunk(b"IEND", b""))
 
 
-def _chunk(kind: bytes, data: bytes) -> bytes:
+def png_chunk(kind: bytes, data: bytes) -> bytes:
     return len(data).to_bytes(4) + kind + data + zlib.crc32(kind + data).to_bytes(4)
 
 

@@ -96,6 +96,8 @@ async def _required(hop: Hop, call: GrpcCall) -> bytes:
 
 
 class _MessageStream:
+    error_status: int | None = None  # errors end the call here
+
     def __init__(self, held: list[bytes], hop: Hop, call: GrpcCall, config: Config) -> None:
         self._held = held
         self._hop = hop

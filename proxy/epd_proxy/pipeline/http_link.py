@@ -40,7 +40,7 @@ class HttpLink:
         framer = sse.Framer()
         first = await self._until_first_token(hop, response, framer)
         hop.keep()
-        stream = _EventStream(first, response, framer, hop.worker, self._idle_seconds)
+        stream = _EventStream(first, response, framer, hop.worker, self._api, self._idle_seconds)
         return Reply(response.status, content_type, stream=stream)
 
     async def _until_first_token(self, hop: Hop, response: Response, framer: sse.Framer) -> bytes:
@@ -76,12 +76,15 @@ class _EventStream:
         response: Response,
         framer: sse.Framer,
         worker: Worker,
+        api: Api,
         idle_seconds: float,
     ) -> None:
         self._first = first
         self._response = response
         self._framer = framer
         self._worker = worker
+        self._api = api
+        self.error_status: int | None = None
         self._idle_seconds = idle_seconds
 
     async def relay(self, sink: Sink) -> bytes:
@@ -89,9 +92,9 @@ class _EventStream:
 
         def deliver(chunk: bytes) -> bool:
             events = framer.feed(chunk)
-            return not events or sink.write(sse.scrub_events(events))
+            return not events or sink.write(self._checked(events))
 
-        sink.write(sse.scrub_events(self._first))
+        sink.write(self._checked(self._first))
         self._first = b""
         try:
             while not await self._response.forward(deliver, self._idle_seconds):
@@ -102,7 +105,13 @@ class _EventStream:
                 sink.write(b"\n\n")  # or the error event would become part of it
             blame = stream_broke if isinstance(error, TransportError) else fell_silent
             raise blame(self._worker) from None
-        return sse.scrub_events(framer.flush())
+        return self._checked(framer.flush())
 
     def close(self) -> None:
         self._response.close()
+
+    def _checked(self, events: bytes) -> bytes:
+        if b'"error":{' in events or b'"error": {' in events:
+            statuses = (self._api.error_status(loads_object(each)) for each in sse.payloads(events))
+            self.error_status = next(filter(None, statuses), self.error_status)
+        return sse.scrub_events(events)

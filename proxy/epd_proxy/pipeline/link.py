@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from epd_proxy.fleet.hop import Hop
+from epd_proxy.fleet.hop import Hop, HopError
 from epd_proxy.fleet.worker import Lease
+from epd_proxy.telemetry.trace import Trace
 from epd_proxy.wire.body import Buffer, Json
 
 
@@ -18,6 +19,8 @@ class Sink(Protocol):
 
 class Stream(Protocol):
     """The decoder's output from its start. Must be closed; holds nothing of the request."""
+
+    error_status: int | None  # of an error event from the worker, which was passed on
 
     async def relay(self, sink: Sink) -> bytes:
         """Write it all, and return its last bytes.
@@ -36,8 +39,19 @@ class Reply:
     stream: Stream | None = None
     lease: Lease | None = None  # the decoder's, until the reply is closed
 
+    async def relay(self, stream: Stream, sink: Sink, trace: Trace) -> bytes:
+        try:
+            last = await stream.relay(sink)
+        except HopError as failure:
+            trace.stream_failed(failure.worker.labels, failure.cause.name.lower())
+            raise
+        if stream.error_status and self.lease is not None:
+            self.status = stream.error_status
+            trace.stream_failed(self.lease.worker.labels, "failed")
+        return last
+
     def delivered(self) -> None:
-        if self.lease is not None:
+        if self.lease is not None and self.status < 400:
             self.lease.worker.health.work_succeeded()
 
     def close(self) -> None:

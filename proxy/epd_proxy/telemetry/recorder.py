@@ -45,7 +45,8 @@ class Telemetry:
 
     def snapshot(self, gauges: Series) -> Snapshot:
         series = {key: copy.copy(value) for key, value in self.metrics.series.items()}
-        return merge([Snapshot(series | gauges, [trace.summary() for trace in self._recent])])
+        snapshot = Snapshot(series | gauges, [trace.summary() for trace in reversed(self._recent)])
+        return within(snapshot, snapshot)
 
     async def close(self) -> None:
         if self._spans is not None:
@@ -67,10 +68,15 @@ def merge(snapshots: Sequence[Snapshot]) -> Snapshot:
                 total[key] = list(map(operator.add, total[key], value))
             else:
                 total[key] = (min if key[0] == "epd_worker_up" else operator.add)(total[key], value)
-    workers = {labels for name, labels in total if name == "epd_worker_up"}
     recent = [summary for snapshot in snapshots for summary in snapshot.recent]
     recent.sort(key=lambda summary: -summary["time"])
-    return Snapshot(of_workers(total, workers), recent[:_RECENT])
+    return Snapshot(total, recent[:_RECENT])
+
+
+def within(snapshot: Snapshot, current: Snapshot) -> Snapshot:
+    """Without the series of workers that `current` no longer has."""
+    workers = {labels for name, labels in current.series if name == "epd_worker_up"}
+    return Snapshot(of_workers(snapshot.series, workers), snapshot.recent)
 
 
 def counted_only(snapshot: Snapshot) -> Snapshot:

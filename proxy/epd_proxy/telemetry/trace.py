@@ -65,6 +65,9 @@ class Trace:
         self.retries += 1
         self._metrics.count("epd_retries_total", (*worker, cause))
 
+    def stream_failed(self, worker: Labels, cause: str) -> None:
+        self._metrics.count("epd_call_failures_total", (*worker, cause))
+
     def accepted(self, worker: Labels, modality: str, form: str, spared_bytes: int) -> None:
         self.formats[modality] = form
         self._metrics.count("epd_metadata_format_total", (*worker, modality, form))

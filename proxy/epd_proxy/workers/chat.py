@@ -20,8 +20,13 @@ _UNSUPPORTED = (
     *("tools", "structured_outputs", "logit_bias", "presence_penalty", "frequency_penalty"),
     *("min_p", "min_tokens", "bad_words", "stop_token_ids", "use_beam_search", "echo"),
     *("chat_template", "chat_template_kwargs", "continue_final_message", "truncate_prompt_tokens"),
-    *("mm_processor_kwargs", "media_io_kwargs", "kv_transfer_params"),
+    *("mm_processor_kwargs", "media_io_kwargs", "kv_transfer_params", "allowed_token_ids"),
 )
+_ONLY_AS_USUAL = {
+    "add_generation_prompt": True,
+    "skip_special_tokens": True,
+    "prompt_logprobs": None,
+}
 
 _Count = Annotated[int, Meta(ge=1)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=256)]
@@ -85,6 +90,11 @@ def parse(body: bytes) -> Request:
     for key in _UNSUPPORTED:
         if fields.get(key):
             raise bad_request(key, "the built-in workers do not support this")
+    for key, usual in _ONLY_AS_USUAL.items():
+        if fields.get(key) not in (None, usual):
+            raise bad_request(key, "the built-in workers do not support this")
+    if any(message.get("tool_calls") for message in fields["messages"]):
+        raise bad_request("messages", "the built-in workers do not support tool calls")
     if fields.get("response_format") not in (None, {"type": "text"}):
         raise bad_request("response_format", "the built-in workers write only text")
     conversation, items = [], []

@@ -52,7 +52,7 @@ class GrpcCall:
 class GrpcClient:
     def __init__(self) -> None:
         # A channel that is dropped from here closes when its last call has ended.
-        self._channels: dict[tuple[str, bool], grpc.aio.Channel] = {}
+        self._channels: dict[tuple[str, bool, str | None], grpc.aio.Channel] = {}
 
     async def call(
         self,
@@ -77,11 +77,12 @@ class GrpcClient:
             await channel.close(None)
 
     async def _connected(self, target: tuple[str, bool], config: Config) -> grpc.aio.Channel:
-        if target not in self._channels:
+        key = (*target, config.tls.worker_ca_file)
+        if key not in self._channels:
             if len(self._channels) >= _MAX_CHANNELS:
                 del self._channels[next(iter(self._channels))]
-            self._channels[target] = _open(*target, config.tls.worker_ca_file)
-        channel = self._channels[target]
+            self._channels[key] = _open(*key)
+        channel = self._channels[key]
         try:
             async with asyncio.timeout(config.timeouts.connect):
                 while (state := channel.get_state(try_to_connect=True)) != _READY:
@@ -89,7 +90,7 @@ class GrpcClient:
                         raise ConnectionRefusedError
                     await channel.wait_for_state_change(state)
         except OSError as error:
-            self._channels.pop(target, None)
+            self._channels.pop(key, None)
             raise TransportError(type(error).__name__, delivered=False) from None
         return channel
 
