@@ -20,8 +20,8 @@ async def test_a_deleted_embedding_is_repaired(proxy, plain, stream):
     store, picture = Path(setting("EPD_STORE_DIR")), image()
     before = set(store.iterdir())
     # The encoder publishes it, and the consumer refuses the request before loading anything.
-    with pytest.raises(openai.BadRequestError, match="max_tokens"):
-        await ask(proxy, user(picture), max_tokens=10**6)
+    with pytest.raises(openai.BadRequestError, match="top_p"):
+        await ask(proxy, user(picture), top_p=7)
     (entry,) = set(store.iterdir()) - before
     shutil.rmtree(entry)
     assert await ask(proxy, user(picture), stream=stream) == await ask(plain, user(picture))
