@@ -1,14 +1,28 @@
 """Errors have OpenAI's shape, name their cause and give nothing away."""
 
+import gc
 import gzip
 import json
 import logging
 import random
+import tracemalloc
 
 import pytest
+from aiohttp import web
 
 from epd_proxy.testing import Fault, picture
-from tests.support import calls, chat, data_url, image, rig, until, video
+from tests.support import (
+    calls,
+    chat,
+    data_url,
+    fleet_of,
+    image,
+    proxy_for,
+    rig,
+    scripted,
+    until,
+    video,
+)
 
 
 @pytest.mark.parametrize(
@@ -148,3 +162,22 @@ async def test_other_routes_methods_and_encodings():
         assert (await client.get("/v1/chat/completions")).error["code"] == 405
         assert (await client.post(b"junk" * 9, headers={"Content-Encoding": "gzip"})).status == 400
         assert (await client.post(chat(), headers={"Content-Encoding": "lz4"})).status == 415
+
+
+async def test_a_failed_requests_body_is_freed_without_a_collection():
+    async def refusing(request):
+        while await request.content.readany():
+            pass
+        return web.json_response({}, status=404)
+
+    raw = json.dumps(chat(image(0, 1000))).encode()
+    async with scripted(refusing) as url, proxy_for(fleet_of(encode=url, decode=url)) as client:
+        gc.disable()
+        tracemalloc.start()
+        try:
+            assert [(await client.post(raw)).status for _ in range(4)] == [404] * 4
+            held, _ = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+            gc.enable()
+        assert held < len(raw)

@@ -86,7 +86,7 @@ class Hop:
         if not 200 <= response.status < 300:
             error = self.refusal(response.status, loads_object(await response.read()))
             error.retry_after = response.header(b"retry-after") or error.retry_after
-            raise error
+            raise error.copy()  # which this frame does not refer back to
         return response
 
     def headers(self, headers: Mapping[str, str]) -> Mapping[str, str]:
@@ -136,6 +136,7 @@ class Hop:
         except TimeoutError:
             worker.pool.strike(worker, Strike.TIMEOUT)
             failure = worker_failed(worker, Cause.TIMEOUT, "did not answer in time", 504)
+        del self._deadline  # it refers to the task, whose traceback refers to us and the body
         if error is None:
             worker.health.call_succeeded()
         elif isinstance(error, TransportError):
@@ -143,7 +144,7 @@ class Hop:
         if self._call is not None:
             self._call.end(_outcome(failure or error))
         if failure is not None:
-            raise failure.copy() from None  # a copy, which this frame does not refer back to
+            raise failure.copy() from None
 
 
 def _outcome(error: BaseException | None) -> str:

@@ -18,28 +18,35 @@ class Prober:
         self._fleets = fleets
         self._transport = transport
         self._last_asked: dict[Worker, float] = {}
+        # Each on its own, so that a frozen worker delays no other's probe.
+        self._running: dict[Worker, asyncio.Task[None]] = {}
 
     @staticmethod
     def tick_seconds(probes: Probes) -> float:
         return min(probes.interval or _EJECTED_INTERVAL, _EJECTED_INTERVAL)
 
-    async def probe_due(self, probes: Probes) -> None:
+    def probe_due(self, probes: Probes) -> None:
         """A worker that fails the first probe it ever gets is out at once: it is still starting."""
         if not probes.interval:
             return
         # A worker that froze as it was removed would otherwise keep its requests waiting.
         leaving = [worker for pool in self._fleets.pools() for worker in pool.leaving()]
         now, workers, last = time.monotonic(), self._fleets.workers() + leaving, self._last_asked
-        due = [
-            worker
-            for worker in workers
-            if worker not in last
-            or not worker.health.is_up
-            or now - last[worker] >= probes.interval
-        ]
         self._last_asked = {worker: last.get(worker, now) for worker in workers}
-        self._last_asked.update(dict.fromkeys(due, now))
-        await asyncio.gather(*(self._probe(w, probes, is_first=w not in last) for w in due))
+        self._running = {worker: task for worker, task in self._running.items() if not task.done()}
+        for worker in workers:
+            is_first = worker not in last
+            is_due = is_first or not worker.health.is_up or now - last[worker] >= probes.interval
+            if is_due and worker not in self._running:
+                self._last_asked[worker] = now
+                self._running[worker] = asyncio.create_task(
+                    self._probe(worker, probes, is_first=is_first)
+                )
+
+    async def finish(self, *, cancel: bool = False) -> None:
+        for task in self._running.values() if cancel else ():
+            task.cancel()
+        await asyncio.gather(*self._running.values(), return_exceptions=True)
 
     async def _probe(self, worker: Worker, probes: Probes, *, is_first: bool) -> None:
         try:

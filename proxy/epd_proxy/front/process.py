@@ -24,4 +24,4 @@ def prepare_process() -> None:
         mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
     gc.freeze()  # so that collections skip all that importing made
-    gc.set_threshold(20_000)  # requests leave few cycles, and the default collects every few
+    gc.set_threshold(3000)  # requests leave few cycles, and the default collects every few

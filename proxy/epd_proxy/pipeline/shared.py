@@ -38,7 +38,8 @@ class Shared:
 
     async def start(self) -> None:
         await self.configure(self.config)
-        await self._prober.probe_due(self.config.probes)
+        self._prober.probe_due(self.config.probes)
+        await self._prober.finish()
         self._upkeep = [asyncio.create_task(self._probe()), asyncio.create_task(self._follow_dns())]
 
     async def configure(self, config: Config) -> None:
@@ -82,6 +83,7 @@ class Shared:
         for task in self._upkeep:
             task.cancel()
         await asyncio.gather(*self._upkeep, return_exceptions=True)
+        await self._prober.finish(cancel=True)
         await self.flights.close()
         await self.pushes.close()
         await self.downloader.close()
@@ -91,7 +93,7 @@ class Shared:
     async def _probe(self) -> None:
         while True:
             await asyncio.sleep(Prober.tick_seconds(self.config.probes))
-            await self._prober.probe_due(self.config.probes)
+            self._prober.probe_due(self.config.probes)
 
     async def _follow_dns(self) -> None:
         while True:
