@@ -1,14 +1,12 @@
 import argparse
 import codecs
 import re
-from functools import partial
 from pathlib import Path
 
 import pytest
 
 from epd_proxy import Config, ConfigError, load_config
-from epd_proxy.config.flags import add_serve_flags, apply_flags
-from epd_proxy.config.loading import load_with_overlay
+from epd_proxy.config.flags import add_serve_flags, load_from_flags
 from epd_proxy.config.schema import Section
 
 ROOT = Path(__file__).parents[2]
@@ -74,7 +72,7 @@ def from_flags(line):
     parser = argparse.ArgumentParser()
     add_serve_flags(parser)
     args = parser.parse_args(line.split())
-    return load_with_overlay(args.config or {}, partial(apply_flags, args))
+    return load_from_flags(args)
 
 
 def test_the_example_proxys_flags_and_variables(monkeypatch):

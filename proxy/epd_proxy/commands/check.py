@@ -3,14 +3,12 @@
 import argparse
 import logging
 import textwrap
-from functools import partial
 
 import uvloop
 
 from epd_proxy.checking.diagnosis import Diagnosis, Finding
 from epd_proxy.config import Config
-from epd_proxy.config.flags import add_serve_flags, apply_flags
-from epd_proxy.config.loading import load_with_overlay
+from epd_proxy.config.flags import add_serve_flags, load_from_flags
 from epd_proxy.fleet.roster import Roster
 from epd_proxy.pipeline.shared import Shared
 
@@ -21,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    config = load_with_overlay(args.config or {}, partial(apply_flags, args))
+    config = load_from_flags(args)
     print("The configuration is valid.")
     for name, fleet in config.fleets.items():
         sizes = [f"{len(pool.workers)} {stage}" for stage, pool in fleet.pools().items()]

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import uvloop
 
-from epd_proxy.config.flags import add_serve_flags, apply_flags
-from epd_proxy.config.loading import load_with_overlay
+from epd_proxy.config.flags import add_serve_flags, load_from_flags
 from epd_proxy.front.process import prepare_process
 from epd_proxy.front.service import run_service
 
@@ -18,6 +17,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     prepare_process()
-    load = partial(load_with_overlay, args.config or {}, partial(apply_flags, args))
+    load = partial(load_from_flags, args)
     uvloop.run(run_service(load, Path(args.config) if args.config else None))
     return 0

@@ -3,8 +3,11 @@
 import argparse
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from epd_proxy.config.loading import load_with_overlay
+from epd_proxy.config.schema import Config
 from epd_proxy.errors import ConfigError
 
 
@@ -44,6 +47,10 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     add("--enable-per-video-kwargs-slicing", action="store_true", help="always on")
     for flag, key, kind, text in _KEY_FLAGS:
         add(flag, dest=key, type=kind, metavar=key.rpartition(".")[2].upper(), help=text)
+
+
+def load_from_flags(args: argparse.Namespace) -> Config:
+    return load_with_overlay(args.config or {}, partial(apply_flags, args))
 
 
 def apply_flags(args: argparse.Namespace, settings: dict[str, Any]) -> None:

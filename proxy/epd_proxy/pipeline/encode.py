@@ -96,8 +96,8 @@ class Encodes:
 
     def rename(self) -> None:
         """Encode again under new names. The consumer does not say which embedding it lacks."""
+        self.forget()
         for item in self._items:
-            self._shared.replies.drop(item.key)
             if not item.media.is_reference and self._context.request.api.takes_uuid:
                 name = self._shared.renames.propose(item.media.uuid, item.key.name)
                 item.key = msgspec.structs.replace(item.key, name=name)

@@ -8,6 +8,11 @@ from epd_proxy.wire.encoder import OPTION_KEYS
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.sanitise import Scan
 
+# What a prompt without messages is routed by: long enough to get past most shared preambles,
+# short enough to stay the same as the prompt grows.
+OPENING_CHARACTERS = 2048
+OPENING_TOKENS = 512
+
 _ERROR_TYPES = {
     401: "AuthenticationError",
     403: "PermissionDeniedError",

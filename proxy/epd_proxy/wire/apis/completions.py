@@ -2,12 +2,9 @@
 
 from typing import Any
 
-from epd_proxy.wire.apis.base import Api
+from epd_proxy.wire.apis.base import OPENING_CHARACTERS, Api
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.sanitise import Scan
-
-# Long enough to get past most shared preambles, short enough to stay as a prompt grows.
-_OPENING_LENGTH = 2048
 
 
 class Completions(Api):
@@ -23,7 +20,7 @@ class Completions(Api):
 
     def opening(self, tree: Json) -> list[Any]:
         prompt = tree.get("prompt") or tree.get("prompt_embeds")
-        return [prompt[:_OPENING_LENGTH]] if isinstance(prompt, str | list) else []
+        return [prompt[:OPENING_CHARACTERS]] if isinstance(prompt, str | list) else []
 
     def can_hand_off(self, tree: Json) -> bool:
         prompts = _count(tree.get("prompt")) + _count(tree.get("prompt_embeds"))

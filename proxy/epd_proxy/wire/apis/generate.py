@@ -3,7 +3,7 @@
 from typing import Any
 
 from epd_proxy.errors import bad_request
-from epd_proxy.wire.apis.base import Api
+from epd_proxy.wire.apis.base import OPENING_TOKENS, Api
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.media import Media, Modality
 from epd_proxy.wire.sanitise import Scan
@@ -13,7 +13,6 @@ _MODALITIES: dict[str, Modality] = {
     "video_url": "video",
     "audio_url": "audio",
 }
-_OPENING_TOKENS = 512
 
 
 class Generate(Api):
@@ -42,7 +41,7 @@ class Generate(Api):
 
     def opening(self, tree: Json) -> list[Any]:
         tokens, parts = tree.get("token_ids"), tree.get("content_parts") or []
-        return [tokens[:_OPENING_TOKENS] if isinstance(tokens, list) else None, parts[:1]]
+        return [tokens[:OPENING_TOKENS] if isinstance(tokens, list) else None, parts[:1]]
 
     def raw_part(self, media: Media, uuid: str | None) -> Json:
         return {**media.part, "url": media.as_url(), **({"uuid": uuid} if uuid else {})}

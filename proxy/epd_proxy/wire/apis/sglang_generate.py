@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from epd_proxy.errors import bad_request
-from epd_proxy.wire.apis.base import Api
+from epd_proxy.wire.apis.base import OPENING_CHARACTERS, Api
 from epd_proxy.wire.apis.sglang_precomputed import check_precomputed
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.media import UNKNOWN_TYPE, Media, Modality
@@ -15,7 +15,6 @@ _MEDIA_FIELDS: dict[str, Modality] = {
     "video_data": "video",
     "audio_data": "audio",
 }
-_OPENING_LENGTH = 2048
 
 
 class SglangGenerate(Api):
@@ -46,7 +45,10 @@ class SglangGenerate(Api):
         if hashes := [value for value in given if value is not None]:
             return hashes[:1]
         prompt = tree.get("text") or tree.get("input_ids")
-        return [prompt[:_OPENING_LENGTH] if isinstance(prompt, str | list) else None, entries[:1]]
+        return [
+            prompt[:OPENING_CHARACTERS] if isinstance(prompt, str | list) else None,
+            entries[:1],
+        ]
 
     def raw_part(self, media: Media, uuid: str | None) -> Any:
         return {**media.holder, "url": media.as_url()} if media.holder else media.as_url()

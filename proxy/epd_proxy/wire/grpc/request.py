@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from epd_proxy.config import Config
 from epd_proxy.errors import ProxyError, bad_request
-from epd_proxy.wire.apis import Api
+from epd_proxy.wire.apis.base import OPENING_CHARACTERS, OPENING_TOKENS, Api
 from epd_proxy.wire.body import Buffer, Json
 from epd_proxy.wire.grpc.messages import GenerateRequest, from_struct
 from epd_proxy.wire.identity import digest, embeds_uuid
@@ -18,8 +18,6 @@ from epd_proxy.wire.request import Leg, Request, Rewrite
 from epd_proxy.wire.scrub import TRANSFER_KEYS
 
 _MODALITIES: dict[int, Modality] = {1: "image", 2: "video", 3: "audio"}
-_OPENING_TOKENS = 512
-_OPENING_CHARACTERS = 2048
 
 
 class _Grpc(Api):
@@ -87,9 +85,9 @@ class GrpcRequest(Request):
 
     def _opening_key(self) -> str | None:
         message = self._message
-        tokens = str(message.token_ids.ids[:_OPENING_TOKENS])
+        tokens = str(message.token_ids.ids[:OPENING_TOKENS])
         first = [media.url or media.uuid for media in self.media[:1]]
-        return digest(message.text[:_OPENING_CHARACTERS], tokens, *first)
+        return digest(message.text[:OPENING_CHARACTERS], tokens, *first)
 
     def _has_embeds(self) -> bool:
         return len(self._message.media) > len(self.media)
