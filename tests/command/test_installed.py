@@ -57,7 +57,11 @@ def test_the_demo_keeps_serving_and_its_command_lines_work(installed):
 
 @pytest.mark.parametrize(
     ("words", "expected"),
-    [(["serve", "-c", "bad.yaml"], "line 1"), (["demo", "--image", "no.png"], "No such file")],
+    [
+        (["serve", "-c", "bad.yaml"], "line 1"),
+        (["demo", "--image", "no.png"], "No such file"),
+        (["demo", "--mm-processor-kwargs", "{}"], "needs --model"),
+    ],
 )
 def test_a_mistake_is_one_line_and_no_traceback(installed, words, expected):
     (installed / "bad.yaml").write_text("fleet: {}")

@@ -13,16 +13,16 @@ from pathlib import Path
 
 import uvloop
 
+from epd_proxy.commands.bench_flags import add_bench_flags
 from epd_proxy.errors import ConfigError
 from epd_proxy.front.process import prepare_process
-from epd_proxy.loadgen.client import Json
 from epd_proxy.loadgen.experiment import Experiment
-from epd_proxy.loadgen.flags import add_bench_flags, checked_key
 from epd_proxy.loadgen.pictures import read_folder
 from epd_proxy.loadgen.simulated import LATENCY_MODEL, POOLS, simulated_url
 from epd_proxy.loadgen.summary import Objective
 from epd_proxy.loadgen.text import render
 from epd_proxy.loadgen.workload import Workload
+from epd_proxy.wire.body import Json
 
 FORMAT_VERSION = 1
 _WORKLOAD_FLAGS = (
@@ -66,9 +66,16 @@ def _experiment(args: argparse.Namespace, urls: list[str]) -> Experiment:
         warmup=args.warmup,
         objective=Objective(args.slo_ttft, args.slo_tpot),
         model=args.model,
-        api_key=checked_key(args.api_key or os.environ.get("OPENAI_API_KEY")) if urls else None,
+        api_key=_api_key(args) if urls else None,
         timeout=args.timeout,
     )
+
+
+def _api_key(args: argparse.Namespace) -> str | None:
+    key: str | None = args.api_key or os.environ.get("OPENAI_API_KEY")
+    if key and not (key.isascii() and key.isprintable()):
+        raise ConfigError("the API key holds a character that a header cannot carry")
+    return key
 
 
 async def _simulate(experiment: Experiment) -> list[Json]:

@@ -17,7 +17,7 @@ import pybase64
 import uvloop
 
 from epd_proxy.commands.model_demo import real_fleet, stream_answer
-from epd_proxy.commands.worker import json_object
+from epd_proxy.commands.values import json_object
 from epd_proxy.config import load_config
 from epd_proxy.errors import ConfigError
 from epd_proxy.front.embedded import Proxy
@@ -38,6 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.mm_processor_kwargs is not None and not args.model:
+        raise ConfigError("--mm-processor-kwargs is for real workers, so it needs --model")
     image = _data_url(args.image) if args.image else picture(width=512, height=384)
     if not args.model:
         return uvloop.run(_demo(image, args.port, keep=args.keep))

@@ -7,7 +7,6 @@ import signal
 import sys
 import tempfile
 from collections.abc import AsyncIterator
-from typing import Any
 
 import aiohttp
 
@@ -23,7 +22,7 @@ _ANSWER_SECONDS = 900
 
 
 @contextlib.asynccontextmanager
-async def real_fleet(model: str, options: dict[str, Any] | None, port: int) -> AsyncIterator[str]:
+async def real_fleet(model: str, options: Json | None, port: int) -> AsyncIterator[str]:
     """Gives the proxy's URL."""
     require_extra()
     if task := asyncio.current_task():  # or the workers would outlive us

@@ -3,16 +3,14 @@
 import argparse
 import asyncio
 import importlib.util
-import json
 import logging
 import signal
-from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import Any
 
 import uvloop
 
+from epd_proxy.commands.values import json_object, number
 from epd_proxy.errors import ConfigError
 from epd_proxy.workers.options import DEFAULT_ITEM_LIMIT, MODALITIES, Options
 
@@ -25,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", required=True, metavar="NAME_OR_DIR", help="a SmolVLM or Qwen2.5-VL checkpoint")
     add("--store", required=True, metavar="DIR", type=Path, help="the folder both roles share")
     add("--host", default="127.0.0.1", help="(%(default)s)")
-    add("--port", type=_between(0, 65535), default=0, help="(any free one)")
+    add("--port", type=number(int, 0, 65535), default=0, help="(any free one)")
     add("--served-model-name", metavar="NAME", help="the name in requests (that of --model)")
     add("--device", default=Options.device, help="a torch device (%(default)s)")
     add("--dtype", default=Options.dtype, choices=["auto", "float32", "bfloat16", "float16"])
@@ -38,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--max-requests", Options.max_requests, "running and waiting; more get a 503"),
         ("--request-timeout", Options.request_timeout, "in seconds"),
     ):
-        kind = _between(1, 10**9)
+        kind = number(int, 1, 10**9)
         add(flag, metavar="N", type=kind, default=default, help=f"{summary} (%(default)s)")
 
 
@@ -61,21 +59,11 @@ def require_extra() -> None:
 
 async def _serve(serving: AbstractAsyncContextManager[str]) -> None:
     stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    for ending in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(ending, stop.set)
     async with serving as url:
         print(READY + url, flush=True)
         await stop.wait()
-
-
-def json_object(text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except ValueError:
-        value = None
-    if not isinstance(value, dict):
-        raise argparse.ArgumentTypeError("not a JSON object")
-    return value
 
 
 def _limits(text: str) -> dict[str, int]:
@@ -83,12 +71,3 @@ def _limits(text: str) -> dict[str, int]:
     if not all(key in MODALITIES and type(n) is int and n >= 0 for key, n in limits.items()):
         raise argparse.ArgumentTypeError(f"needs a count for any of {', '.join(MODALITIES)}")
     return limits
-
-
-def _between(least: int, most: int) -> Callable[[str], int]:
-    def integer(text: str) -> int:
-        if not least <= int(text) <= most:
-            raise argparse.ArgumentTypeError(f"must be from {least} to {most}")
-        return int(text)
-
-    return integer

@@ -9,9 +9,9 @@ import aiohttp
 import msgspec
 
 from epd_proxy.errors import ConfigError
+from epd_proxy.wire.body import Json
 from epd_proxy.wire.sse import Framer, payloads
 
-Json = dict[str, Any]
 _STAGE = re.compile(r"(?:^|,)\s*([\w.-]+)\s*;(?:[^,]*;)?\s*dur=(\d+(?:\.\d+)?)")
 _LOOKUP_TIMEOUT = aiohttp.ClientTimeout(total=10)
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, replace
 import aiohttp
 from tqdm import tqdm
 
-from epd_proxy.loadgen.client import Json, Reply, client, find_model
+from epd_proxy.loadgen.client import Reply, client, find_model
 from epd_proxy.loadgen.driver import Driver, Run
 from epd_proxy.loadgen.summary import Objective, summarise
 from epd_proxy.loadgen.workload import Workload
+from epd_proxy.wire.body import Json
 
 
 @dataclass(frozen=True)

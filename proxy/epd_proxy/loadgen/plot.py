@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from epd_proxy.loadgen.client import Json
+from epd_proxy.wire.body import Json
 
 #: Each panel's title, unit, and the keys of its solid and its dashed line.
 _PANELS = (

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
 
-from epd_proxy.loadgen.client import Json, Reply
+from epd_proxy.loadgen.client import Reply
 from epd_proxy.loadgen.driver import Run
+from epd_proxy.wire.body import Json
 
 PERCENTILES = (50, 90, 99)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from epd_proxy.loadgen.client import Json
+from epd_proxy.wire.body import Json
 
 _RATES = {"requests_per_s": "req/s", "output_tokens_per_s": "tok/s", "goodput_per_s": "good/s"}
 _TIMES = {

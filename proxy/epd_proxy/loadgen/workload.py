@@ -7,8 +7,8 @@ from itertools import accumulate
 
 import msgspec
 
-from epd_proxy.loadgen.client import Json
 from epd_proxy.loadgen.pictures import Picture, dealt, generated
+from epd_proxy.wire.body import Json
 
 #: The body of each turn. Pictures stay in pieces until `serialise`.
 Conversation = list[Json]

@@ -1,16 +1,12 @@
 """The flags of `epd-proxy bench`, and the values that each accepts."""
 
 import argparse
-import json
-import math
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 from urllib.parse import urlsplit
 
-from epd_proxy.errors import ConfigError
-from epd_proxy.loadgen.client import Json
+from epd_proxy.commands.values import json_object, number
 
 _MAX_SIDE = 16_384
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -21,8 +17,8 @@ def add_bench_flags(parser: argparse.ArgumentParser) -> None:
         parser.exit(2, f"epd-proxy: {message}\n")  # The usage text would bury it.
 
     parser.error = refuse  # type: ignore[method-assign]
-    count, many = _number(int, 1), _number(int, 0)
-    positive = _number(float, 0.001)
+    count, many = number(int, 1), number(int, 0)
+    positive = number(float, 0.001)
 
     add = parser.add_argument_group("server").add_argument
     add("--url", type=_url, nargs="+", action="extend", help="servers to compare (simulated)")
@@ -45,11 +41,11 @@ def add_bench_flags(parser: argparse.ArgumentParser) -> None:
     add("--image-dir", type=Path, metavar="DIR", help="send the pictures in this folder")
     add = group.add_argument
     add("--images", type=many, default=1, metavar="N", help="pictures added in each turn (1)")
-    share = _number(float, 0, 1)
+    share = number(float, 0, 1)
     add("--repeat-share", type=share, default=0, metavar="P", help="of pictures, 0 to 1 (0)")
     add("--turns", type=count, default=1, metavar="N", help="requests in a conversation (1)")
     add("--max-tokens", type=count, default=32, metavar="N", help="of each answer (32)")
-    add("--extra-body", type=_object, default={}, metavar="JSON", help="more request fields")
+    add("--extra-body", type=json_object, default={}, metavar="JSON", help="more request fields")
     add("--seed", type=int, metavar="N", help="repeats a workload (a new one each time)")
 
     add = parser.add_argument_group("results").add_argument
@@ -57,26 +53,6 @@ def add_bench_flags(parser: argparse.ArgumentParser) -> None:
     add("--slo-tpot", type=positive, default=50, metavar="MS", help="good time per token (50)")
     add("--json", action="store_true", help="print JSON, and the tables on standard error")
     add("--plot", type=_plot_file, metavar="FILE", help="draw a sweep over rates")
-
-
-def checked_key(key: str | None) -> str | None:
-    if key and not (key.isascii() and key.isprintable()):
-        raise ConfigError("the API key holds a character that a header cannot carry")
-    return key
-
-
-def _number(kind: type[float], low: float, high: float = math.inf) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        try:
-            if low <= (value := kind(text)) <= high and value != math.inf:
-                return value
-        except ValueError:
-            pass
-        noun = "a whole number" if kind is int else "a number"
-        limits = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise argparse.ArgumentTypeError(f"{text!r} is not {noun} {limits}")
-
-    return parse
 
 
 def _url(text: str) -> str:
@@ -97,15 +73,6 @@ def _size(text: str) -> tuple[int, int]:
         if max(size) <= _MAX_SIDE:
             return size
     raise argparse.ArgumentTypeError(f"{text!r} is not WIDTHxHEIGHT, each 1 to {_MAX_SIDE}")
-
-
-def _object(text: str) -> Json:
-    try:
-        if isinstance(value := json.loads(text), dict):
-            return value
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError("expected a JSON object")
 
 
 def _plot_file(text: str) -> Path:
