@@ -16,9 +16,8 @@ async def test_responses_and_messages_see_what_chat_sees():
     part = {"type": "input_image", "image_url": picture()}
     async with SimulatedFleet() as fleet:
         text = (await ask(fleet.plain, raw(picture()))).text
-        assert (await call(fleet.plain, "/v1/messages", messages)).body["content"][0][
-            "text"
-        ] == text
+        [block] = (await call(fleet.plain, "/v1/messages", messages)).body["content"]
+        assert block["text"] == text
         body = {"input": [{"role": "user", "content": [part]}]}
         [item] = (await call(fleet.plain, "/v1/responses", body)).body["output"]
         assert item["content"][0]["text"] == text

@@ -11,13 +11,9 @@ import aiohttp
 import pytest
 import yaml
 
+from epd_proxy.cli import main
 from epd_proxy.testing import Fault, SimulatedFleet, Timing, picture
 from tests.simulated.client import CHAT, PREFILL, ask, call, embeds, raw, request
-
-SIM = (
-    "import argparse, sys; from epd_proxy.testing import command; p = argparse.ArgumentParser();"
-    "command.add_arguments(p); sys.exit(command.run(p.parse_args()))"
-)
 
 
 @pytest.fixture
@@ -129,7 +125,7 @@ def test_importing_the_plugin_loads_no_server():
 
 @contextmanager
 def sim(*flags):
-    command = [sys.executable, "-c", SIM, *map(str, flags)]
+    command = [sys.executable, "-m", "epd_proxy", "sim", *map(str, flags)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield process
@@ -148,6 +144,22 @@ async def test_the_command_prints_a_configuration():
         await ask(encoder, raw(picture()))
         assert (await call(encoder, "/sim/stats")).body["encodes"] == 1
     assert process.returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--role plain --port 70000", "at most 65535"),
+        ("--encoders -1", "--encoders"),
+        ("--decode-token nan", "--decode-token"),
+        ("--port 1", "need --role"),
+        ("--role encode", "needs --store"),
+    ],
+)
+def test_a_mistake_is_one_line(capsys, flags, words):
+    assert main(["sim", *flags.split()]) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert words in line
 
 
 async def test_separate_processes_share_a_folder(tmp_path, worker):

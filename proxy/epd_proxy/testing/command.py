@@ -3,12 +3,20 @@
 import argparse
 import asyncio
 import json
+import math
 import signal
 import sys
 from dataclasses import fields
 from pathlib import Path
 
+import uvloop
+import yaml
+
+from .fleet import SimulatedFleet
+from .job import Json
 from .options import CONNECTORS, ENGINES, FORMS, KV_CONNECTORS, ROLES, Settings, Timing
+from .store import Store
+from .worker import SimulatedWorker
 
 _TIMING_HELP = {
     "encode_item": "seconds to encode one item",
@@ -55,13 +63,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    import uvloop
-
     try:
-        if args.role is None and (args.port or args.zmq_port or args.store):
-            raise ValueError("--port, --zmq-port and --store need --role")
-        if args.role not in (None, "plain") and args.store is None:
-            raise ValueError(f"--role {args.role} needs --store")
+        _check(args)
         uvloop.run(_serve(args))
     except (ValueError, OSError, ImportError) as error:
         print(f"epd-proxy sim: {error}", file=sys.stderr)
@@ -69,40 +72,46 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-async def _serve(args: argparse.Namespace) -> None:
-    # Imported here so that building the parser does not load aiohttp.
-    from .fleet import SimulatedFleet
-    from .store import Store
-    from .worker import SimulatedWorker
+def _check(args: argparse.Namespace) -> None:
+    for name, value in vars(args).items():
+        if isinstance(value, int | float) and not 0 <= value < math.inf:
+            raise ValueError(f"--{name.replace('_', '-')} must be a finite number of at least 0")
+    if max(args.port, args.zmq_port) > 65535:  # which would wrap around to another port
+        raise ValueError("a port is at most 65535")
+    if args.role is None and (args.port or args.zmq_port or args.store):
+        raise ValueError("--port, --zmq-port and --store need --role")
+    if args.role not in (None, "plain") and args.store is None:
+        raise ValueError(f"--role {args.role} needs --store")
 
+
+async def _serve(args: argparse.Namespace) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     timing = Timing(**{field.name: getattr(args, field.name) for field in fields(Timing)})
     given = {**vars(args), "timing": timing}
     options = {field.name: given[field.name] for field in fields(Settings)}
+    await (_serve_worker if args.role else _serve_fleet)(args, options, stop)
 
-    if args.role:
-        store = Store(args.store)
-        worker = SimulatedWorker(args.role, Settings(**options), store, args.port, args.zmq_port)
-        try:
-            await worker.start()
-            entry = worker.config()
-            print(entry if isinstance(entry, str) else json.dumps(entry), flush=True)
-            await stop.wait()
-        finally:
-            await worker.stop()
-        return
 
+async def _serve_worker(args: argparse.Namespace, options: Json, stop: asyncio.Event) -> None:
+    store = Store(args.store)
+    worker = SimulatedWorker(args.role, Settings(**options), store, args.port, args.zmq_port)
+    try:
+        await worker.start()
+        entry = worker.config()
+        print(entry if isinstance(entry, str) else json.dumps(entry), flush=True)
+        await stop.wait()
+    finally:
+        await worker.stop()
+
+
+async def _serve_fleet(args: argparse.Namespace, options: Json, stop: asyncio.Event) -> None:
     async with SimulatedFleet(args.encoders, args.prefills, args.decoders, **options) as fleet:
-        lines = [f"# Simulated workers. A plain server: {fleet.plain.url}", "fleets:", "  sim:"]
+        config = fleet.config()
         if args.api_key:
-            lines.append(f"    api_key: {json.dumps(args.api_key)}")
-        for name, pool in fleet.config()["fleets"]["sim"].items():
-            if isinstance(pool, str):
-                lines.append(f"    {name}: {pool}")
-                continue
-            lines += [f"    {name}:", "      workers:"]
-            lines += [f"        - {json.dumps(entry)}" for entry in pool["workers"]]
-        print(*lines, "...", sep="\n", flush=True)  # YAML's end marker tells a pipe it is whole.
+            config["fleets"]["sim"]["api_key"] = args.api_key
+        print(f"# Simulated workers. A plain server: {fleet.plain.url}")
+        # YAML's end marker tells a pipe that it is whole.
+        print(yaml.safe_dump(config, sort_keys=False, explicit_end=True), end="", flush=True)
         await stop.wait()

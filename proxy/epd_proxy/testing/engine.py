@@ -16,7 +16,7 @@ from .job import Feature, Job, Json, Prompt, Result, Stats, digest
 from .options import Role, Settings
 from .processor import Processor
 from .store import Lru, Store
-from .tokens import TOKEN_BYTES
+from .tokens import TOKEN_BYTES, prompt_length, token_bytes
 
 DEFAULT_MAX_TOKENS = 16
 _BLOCK_TOKENS = 16
@@ -218,7 +218,7 @@ class Engine:
 
     async def _prefill(self, job: Job, prompt: Prompt, rank: int) -> int:
         """Pay for the tokens that are not in the prefix cache; return how many were."""
-        tokens = b"".join(map(_token_bytes, prompt))
+        tokens = b"".join(map(token_bytes, prompt))
         size = _BLOCK_TOKENS * TOKEN_BYTES
         key, keys = hash((job.cache_salt, rank)), []
         for end in range(size, len(tokens), size):  # The last token is always computed.
@@ -252,20 +252,6 @@ def _room(job: Job) -> str:
 
 def _features(prompt: Prompt) -> list[Feature]:
     return [piece for piece in prompt if isinstance(piece, Feature)]
-
-
-def _tokens(piece: bytes | Feature) -> int:
-    return piece.tokens if isinstance(piece, Feature) else -(-len(piece) // TOKEN_BYTES)
-
-
-def prompt_length(prompt: Prompt) -> int:
-    return sum(map(_tokens, prompt))
-
-
-def _token_bytes(piece: bytes | Feature) -> bytes:
-    if isinstance(piece, Feature):
-        return bytes.fromhex(digest(piece.identifier))[:TOKEN_BYTES] * piece.tokens
-    return piece.ljust(_tokens(piece) * TOKEN_BYTES)
 
 
 def _outline(prompt: Prompt) -> str:

@@ -15,10 +15,11 @@ import msgspec
 from aiohttp import web
 
 from .dialects import Dialect
-from .engine import Engine, pause, prompt_length
+from .engine import Engine, pause
 from .errors import WorkerError
 from .job import Job, Prompt, Result
 from .options import Fault, Settings
+from .tokens import prompt_length
 
 
 def reset(transport: asyncio.Transport | None) -> None:

@@ -10,14 +10,14 @@ import grpc
 from google.protobuf.json_format import MessageToDict
 from multidict import CIMultiDict
 
-from .engine import Engine, prompt_length
+from .engine import Engine
 from .errors import WorkerError
 from .exchange import BaseExchange, reset
 from .grpc_messages import GenerateRequest, GenerateResponse
 from .job import Job, Json, Media, Result
 from .options import Fault, Settings
 from .records import Record
-from .tokens import detokenize
+from .tokens import detokenize, prompt_length
 
 _MODALITIES = {1: "image", 2: "video", 3: "audio"}
 _CODES = {

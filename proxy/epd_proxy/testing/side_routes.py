@@ -12,12 +12,12 @@ import pybase64
 from .dialects.base import Request, validated
 from .dialects.chat import Message, conversation
 from .dialects.messages import CountRequest
-from .engine import Engine, prompt_length
+from .engine import Engine
 from .errors import WorkerError
 from .exchange import parse_json
 from .job import Job, Json, Media, Result
 from .options import Settings
-from .tokens import Token, detokenize, tokenize
+from .tokens import Token, detokenize, prompt_length, tokenize
 
 
 @dataclass(frozen=True)

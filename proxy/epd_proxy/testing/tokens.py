@@ -4,11 +4,26 @@ from typing import Annotated
 
 import msgspec
 
-from .job import Prompt
+from .job import Feature, Prompt, digest
 
 TOKEN_BYTES = 4
 PLACEHOLDER = 0
 Token = Annotated[int, msgspec.Meta(ge=0, lt=256**TOKEN_BYTES)]
+
+
+def prompt_length(prompt: Prompt) -> int:
+    return sum(map(_length, prompt))
+
+
+def _length(piece: bytes | Feature) -> int:
+    return piece.tokens if isinstance(piece, Feature) else -(-len(piece) // TOKEN_BYTES)
+
+
+def token_bytes(piece: bytes | Feature) -> bytes:
+    """As the prefix cache sees it: placeholders differ from one identifier to the next."""
+    if isinstance(piece, Feature):
+        return bytes.fromhex(digest(piece.identifier))[:TOKEN_BYTES] * piece.tokens
+    return piece.ljust(_length(piece) * TOKEN_BYTES)
 
 
 def tokenize(prompt: Prompt) -> list[int]:
