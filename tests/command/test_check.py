@@ -2,12 +2,13 @@
 
 import asyncio
 import json
+from contextlib import AsyncExitStack
 
 import pytest
 from aiohttp import web
 
 from epd_proxy.cli import main
-from epd_proxy.testing import SimulatedFleet
+from epd_proxy.testing import Fault, SimulatedFleet
 from tests.support import client_of, fleet_of, merged, scripted
 
 
@@ -84,6 +85,39 @@ async def test_a_consumer_that_sizes_pictures_differently_is_spared(check):
         assert (status, "the same --mm-processor-kwargs" in output) == (1, True), output
         # It encoded every raw picture itself, so none met a stored embedding.
         assert fleet.decoders[0].stats.encodes == len(raw_requests) == 1
+
+
+def listing(data):
+    async def answer(request):
+        return web.json_response({"data": data})
+
+    return scripted(answer)
+
+
+async def test_other_weights_are_found_though_the_first_worker_names_none(check):
+    async with AsyncExitStack() as stack:
+        urls = [
+            await stack.enter_async_context(listing([{"id": "m", "root": root}]))
+            for root in (None, "/a/one", "/b/one/", "/a/two")
+        ]
+        status, output = await check({"fleets": {"f": {"decode": {"workers": urls}}}}, "--live")
+    assert (status, output.count("FAIL")) == (1, 1), output
+    assert f"{urls[3]} loaded /a/two, but others one" in output
+
+
+@pytest.mark.parametrize("data", [[], 5])
+async def test_a_server_that_lists_no_model(check, data):
+    async with listing(data) as url:
+        status, output = await check(fleet_of(decode=url), "--live")
+    assert (status, "lists no model" in output) == (1, True), output
+
+
+async def test_decoders_are_tried_before_any_encoder_has_registered(check):
+    async with SimulatedFleet(encoders=0) as fleet:
+        dynamic = {"auth": {"admin_key": "k"}, "fleets": {"sim": {"dynamic_registration": True}}}
+        fleet.decoders[0].inject(Fault(status=500))
+        status, output = await check(merged(fleet.config(), dynamic), "--live")
+    assert (status, "unsure encode" in output, "status 500" in output) == (1, True, True), output
 
 
 async def test_workers_in_the_wrong_role_or_down(check):

@@ -1,17 +1,13 @@
 """Single requests through chosen workers, on the proxy's own request path."""
 
 import os
-import struct
-import zlib
 from dataclasses import dataclass, field
-
-import pybase64
+from typing import Literal, NamedTuple
 
 from epd_proxy.config.schema import Auth, Cache, Config, FleetConfig, Retries, Stage
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.hop import Hop
 from epd_proxy.fleet.worker import Worker
-from epd_proxy.loadgen.pictures import png_chunk
 from epd_proxy.pipeline.context import Caller
 from epd_proxy.pipeline.http_link import HttpLink
 from epd_proxy.pipeline.link import Reply
@@ -21,21 +17,15 @@ from epd_proxy.wire.apis.chat import Chat
 from epd_proxy.wire.body import Buffer, Json, dumps, loads_object
 from epd_proxy.wire.json_request import JsonRequest
 
-_SIDE = 448
+Route = dict[Stage, Worker]
+
 _API = Chat()
 
 
-def new_picture(colour: tuple[int, int, int]) -> str:
-    """One colour, with a few random pixels so that no cache has seen it."""
-    row = b"\0" + bytes(colour) * _SIDE
-    pixels = row * (_SIDE - 1) + row[:-12] + os.urandom(12)
-    header = struct.pack(">IIBBBBB", _SIDE, _SIDE, 8, 2, 0, 0, 0)
-    chunks = (
-        png_chunk(b"IHDR", header)
-        + png_chunk(b"IDAT", zlib.compress(pixels))
-        + png_chunk(b"IEND", b"")
-    )
-    return "data:image/png;base64," + pybase64.b64encode_as_string(b"\x89PNG\r\n\x1a\n" + chunks)
+class Verdict(NamedTuple):
+    mark: Literal["ok", "FAIL", "unsure"]
+    result: str
+    advice: str = ""
 
 
 @dataclass
@@ -89,7 +79,7 @@ class Trials:
 
     async def send(
         self,
-        workers: dict[Stage, Worker],
+        route: Route,
         form: str = "raw",
         picture: str | None = None,
         name: str | None = None,
@@ -98,7 +88,7 @@ class Trials:
     ) -> Outcome:
         """Pictures with one `name` get one uuid."""
         shared, outcome = self._shared, Outcome()
-        await shared.configure(self._narrowed(workers, form))
+        await shared.configure(self._narrowed(route, form))
         parts: list[Json] = [{"type": "text", "text": "What colour is this picture?"}]
         if picture:
             parts.insert(0, {"type": "image_url", "image_url": {"url": picture}, "uuid": name})
@@ -119,10 +109,10 @@ class Trials:
             _read_answer(loads_object(reply.body), outcome)
         return outcome
 
-    def _narrowed(self, workers: dict[Stage, Worker], form: str) -> Config:
+    def _narrowed(self, route: Route, form: str) -> Config:
         """One worker per stage, with no retry, repair or fallback to hide a fault."""
         config, fleet = self._config, self._config.fleets[self._fleet]
-        pools = {stage: {"workers": [worker.config]} for stage, worker in workers.items()}
+        pools = {stage: {"workers": [worker.config]} for stage, worker in route.items()}
         kept = fleet.model_dump(exclude={"encode", "prefill", "decode", "models"})
         narrowed = FleetConfig.model_validate({**kept, **pools, "metadata_format": form})
         return config.model_copy(

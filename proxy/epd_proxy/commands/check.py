@@ -43,15 +43,15 @@ async def _check(config: Config) -> int:
         finally:
             await shared.close()
         _print_table(name, findings)
-        has_failed |= any(finding.verdict == "FAIL" for finding in findings)
+        has_failed |= any(verdict.mark == "FAIL" for _, verdict in findings)
     return int(has_failed)
 
 
 def _print_table(fleet: str, findings: list[Finding]) -> None:
-    width = max(len(finding.subject) for finding in findings)
+    width = max(len(subject) for subject, _ in findings)
     print(f"\nFleet {fleet}")
-    for subject, verdict, result, advice in findings:
+    for subject, (mark, result, advice) in findings:
         printable = "".join(c if c.isprintable() else " " for c in result[:200])
-        print(f"{verdict:<7}{subject:<{width}}  {printable}")
+        print(f"{mark:<7}{subject:<{width}}  {printable}")
         if advice:
             print(textwrap.fill(advice, 100, initial_indent=" " * 9, subsequent_indent=" " * 9))

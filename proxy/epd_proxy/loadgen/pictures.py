@@ -31,9 +31,7 @@ def generated(rng: random.Random, width: int, height: int) -> Iterator[Picture]:
 
     Each has its own palette, so that their pixels differ although they share the pixel data.
     """
-    start = b"\x89PNG\r\n\x1a\n" + png_chunk(
-        b"IHDR", struct.pack(">IIBBBBB", width, height, 2, 3, 0, 0, 0)
-    )
+    start = png_start(width, height, bit_depth=2, colour_type=3)
     while True:
         # 57 bytes: a multiple of three, so more base64 can follow.
         head = b64encode(start + png_chunk(b"PLTE", rng.randbytes(12)))
@@ -45,6 +43,11 @@ def _noise(width: int, height: int) -> bytes:
     rng = random.Random(0)
     rows = b"".join(b"\0" + rng.randbytes((width + 3) // 4) for _ in range(height))
     return b64encode(png_chunk(b"IDAT", zlib.compress(rows, 0)) + png_chunk(b"IEND", b""))
+
+
+def png_start(width: int, height: int, *, bit_depth: int, colour_type: int) -> bytes:
+    header = struct.pack(">IIBBBBB", width, height, bit_depth, colour_type, 0, 0, 0)
+    return b"\x89PNG\r\n\x1a\n" + png_chunk(b"IHDR", header)
 
 
 def png_chunk(kind: bytes, data: bytes) -> bytes:

@@ -1,0 +1,116 @@
+"""Whether a consumer uses what an encoder makes of a picture, and in which forms."""
+
+import os
+import zlib
+
+import pybase64
+
+from epd_proxy.checking.trials import Route, Trials, Verdict
+from epd_proxy.errors import ProxyError
+from epd_proxy.fleet.hop import Cause, HopError
+from epd_proxy.loadgen.pictures import png_chunk, png_start
+
+_SIDE = 448
+_RED, _BLUE = (220, 30, 30), (30, 30, 220)
+_SAME_LOGPROBS = 1e-4
+_NO_STORE = (
+    "Give both the same shared_storage_path on storage that both can see, and the consumer "
+    "ec_role ec_consumer. A --media-io-kwargs that only the consumer has looks the same from here."
+)
+_OWN_OPTIONS = (
+    "The encoder has --media-io-kwargs. Give the consumer the same, and the same model path and "
+    "store."
+)
+_OWN_SIZES = (
+    "Give both the same --mm-processor-kwargs. Metadata works, but a fallback to raw media would "
+    "meet an embedding of the wrong size, which can kill the consumer's engine."
+)
+
+
+async def try_pictures(trials: Trials, route: Route, metadata_format: str) -> Verdict:
+    encoded = await trials.send(route, "json", _new_picture(_RED), only_encode=True)
+    if encoded.error:
+        return Verdict("FAIL", encoded.error.message, "See the encoder's log.")
+    identifiers = [key for key in encoded.sent.get("ec_transfer_params", {}) if key != "ec_items"]
+    if not identifiers:
+        advice = "Give the encoder an --ec-transfer-config with ec_role ec_producer."
+        return Verdict("FAIL", "the encoder publishes nothing", advice)
+    not_found = _OWN_OPTIONS if identifiers[0].startswith("content:") else _NO_STORE
+    has_metadata = "image_embeds" in encoded.sent["messages"][0]["content"][0]
+    taken = await _try_metadata(trials, route, not_found) if has_metadata else []
+    if isinstance(taken, Verdict):
+        return taken
+    raw = await _try_raw(trials, route, not_found)
+    if raw.mark == "FAIL":
+        return raw._replace(result=raw.result + (f"; {' and '.join(taken)} work" if taken else ""))
+    if has_metadata and metadata_format not in ("auto", "raw", *taken):
+        advice = "Set metadata_format: auto."
+        return Verdict("FAIL", f"the consumer refuses {metadata_format}", advice)
+    if taken:
+        return Verdict("ok", f"takes {', '.join(taken)}, raw")
+    why = "" if has_metadata else " (the model has no metadata)"
+    return raw._replace(result=f"takes raw{why}; {raw.result}")
+
+
+async def _try_metadata(trials: Trials, route: Route, not_found: str) -> list[str] | Verdict:
+    """The forms that the consumer takes, or a failure after which raw media must not be tried."""
+    taken, tokens = [], 0
+    for form in ("json", "base64"):
+        outcome = await trials.send(route, form, _new_picture(_RED))
+        if outcome.error is None:
+            taken.append(form)
+            tokens = outcome.prompt_tokens
+        elif _consumer_failed(outcome.error, route):
+            return Verdict("FAIL", "the consumer does not find the embedding", not_found)
+        elif outcome.error.status not in (400, 422):
+            return Verdict("FAIL", outcome.error.message, "See that worker's log.")
+    if tokens and (own := await _own_tokens(trials, route)) not in (0, tokens):
+        result = f"a prompt has {tokens} tokens by the encoder's sizes, {own} by the consumer's"
+        return Verdict("FAIL", result, _OWN_SIZES)
+    return taken
+
+
+async def _own_tokens(trials: Trials, route: Route) -> int:
+    """The prompt's length when the consumer sizes a picture itself. No embedding is stored."""
+    alone = dict(route)
+    del alone["encode"]
+    return (await trials.send(alone, "raw", _new_picture(_RED))).prompt_tokens
+
+
+async def _try_raw(trials: Trials, route: Route, not_found: str) -> Verdict:
+    """A consumer that lacks an embedding encodes raw media itself, and says nothing.
+
+    So it is sent a blue picture under the uuid of a red one. Its answer shows which it used.
+    """
+    name, red, blue = os.urandom(16).hex(), _new_picture(_RED), _new_picture(_BLUE)
+    await trials.send(route, "raw", red, name, only_encode=True)
+    disguised = await trials.send(route, "raw", blue, name)
+    as_red, as_blue = [await trials.send(route, "raw", picture) for picture in (red, blue)]
+    if error := as_red.error or as_blue.error or disguised.error:
+        advice = "Give both the same --mm-processor-kwargs, and see the consumer's log."
+        return Verdict("FAIL", f"raw media fails: {error.message}", advice)
+    to_red, to_blue = disguised.distance(as_red), disguised.distance(as_blue)
+    if as_red.distance(as_blue) < _SAME_LOGPROBS or to_red == to_blue:
+        advice = "The model answers two pictures alike. Compare the workers' flags by hand."
+        return Verdict("unsure", "cannot tell whether the stored embedding is used", advice)
+    if to_blue < to_red:
+        return Verdict("FAIL", "the consumer encodes raw media a second time", not_found)
+    return Verdict("ok", "uses the stored embedding")
+
+
+def _consumer_failed(error: ProxyError, route: Route) -> bool:
+    # By URL, since each trial has workers of its own.
+    return (
+        isinstance(error, HopError)
+        and error.cause is Cause.FAILED
+        and error.worker.url == (route.get("prefill") or route["decode"]).url
+    )
+
+
+def _new_picture(colour: tuple[int, int, int]) -> str:
+    """One colour, with a few random pixels so that no cache has seen it."""
+    row = b"\0" + bytes(colour) * _SIDE
+    pixels = row * (_SIDE - 1) + row[:-12] + os.urandom(12)
+    start = png_start(_SIDE, _SIDE, bit_depth=8, colour_type=2)
+    png = start + png_chunk(b"IDAT", zlib.compress(pixels)) + png_chunk(b"IEND", b"")
+    return "data:image/png;base64," + pybase64.b64encode_as_string(png)
