@@ -88,13 +88,15 @@ async def test_smolvlm_equals_generate_and_names_colours(small_smolvlm):
     assert "blue" in blue.text.lower()
 
 
-@thorough
-async def test_smolvlm_with_a_picture_split_into_tiles(tmp_path):
-    options, picture = {"size": {"longest_edge": 1024}}, noise(1, (200, 90))
-    async with fleet(pair(SMOLVLM, tmp_path, mm_processor_kwargs=options)) as client:
-        reply = await client.post(greedy(part(picture)))
-    assert answer(reply) == Whole(SMOLVLM, **options).generate([picture])
-    assert answer(reply)["usage"][0] > 3 * 64
+@pytest.mark.timeout(600)
+async def test_smolvlm_with_a_picture_split_into_tiles(small_smolvlm):
+    options = {"size": {"longest_edge": 512}, "max_image_size": {"longest_edge": 256}}
+    workers = pair(small_smolvlm, small_smolvlm / "store", mm_processor_kwargs=options)
+    picture = noise(1, (200, 90))
+    async with fleet(workers) as client:
+        reply = await client.post(greedy(part(picture), max_tokens=4))
+    assert answer(reply) == Whole(small_smolvlm, **options).generate([picture], max_tokens=4)
+    assert answer(reply)["usage"][0] > 3 * 16  # two tiles and the whole picture
 
 
 @thorough

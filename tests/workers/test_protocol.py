@@ -52,6 +52,11 @@ async def test_the_encoder_publishes_in_the_layout_of_vllm(client, store):
     assert load_file(store / "uuid:a" / FILE)["ec_cache"].shape == (6, 64)
 
 
+async def test_a_worker_names_its_weights(client, qwen):
+    [card] = (await client.get(f"{client.encoder}/v1/models")).json["data"]
+    assert (card["id"], card["root"]) == ("m", str(qwen))
+
+
 @pytest.mark.parametrize("damage", [os.remove, lambda file: os.truncate(file, 200)])
 async def test_a_lost_embedding_is_a_500_until_it_is_published_again(client, store, damage):
     expected = answer(await client.decode(greedy(embeds())))

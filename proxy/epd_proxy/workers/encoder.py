@@ -40,8 +40,9 @@ class Encoder:
         embedding = self._embed(item.modality, inputs)
         if len(embedding) != rows:
             raise bad_request(item.where, f"{len(embedding)} rows for {rows} placeholders")
-        self._store.publish(item.identifier, embedding, describe(metadata), maker, keep)
-        return describe(metadata)
+        described = describe(metadata)
+        self._store.publish(item.identifier, embedding, described, maker, keep)
+        return described
 
     def _embed(self, modality: str, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
         features = getattr(self._model.module.base_model, f"get_{modality}_features")

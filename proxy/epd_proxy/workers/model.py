@@ -17,11 +17,6 @@ from epd_proxy.workers.families import FAMILIES, Metadata
 from epd_proxy.workers.options import DEFAULT_ITEM_LIMIT, Options
 
 _log = logging.getLogger(__name__)
-_SUBPROCESSORS = {
-    "image": "image_processor",
-    "video": "video_processor",
-    "audio": "feature_extractor",
-}
 
 
 class Model:
@@ -59,7 +54,7 @@ class Model:
         limits = {
             modality: given.get(modality, DEFAULT_ITEM_LIMIT)
             for modality in self.family.metadata_keys
-            if _SUBPROCESSORS[modality] in self.processor.get_attributes()
+            if f"{modality}_processor" in self.processor.get_attributes()
         }
         for modality, limit in given.items():
             if limit and modality not in limits:

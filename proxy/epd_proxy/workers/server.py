@@ -78,7 +78,9 @@ class Worker:
 
     async def _models(self, _: web.Request) -> web.Response:
         card = {"id": self._name, "object": "model", "created": 0, "owned_by": "epd-proxy"}
-        return _json({"object": "list", "data": [card | {"max_model_len": self.model.context}]})
+        # `epd-proxy check` tells weights apart by the root.
+        card |= {"root": self._options.model, "max_model_len": self.model.context}
+        return _json({"object": "list", "data": [card]})
 
     async def _unknown(self, _: web.Request) -> web.Response:
         return _refusal(ProxyError(404, "the built-in workers serve only /v1/chat/completions"))
