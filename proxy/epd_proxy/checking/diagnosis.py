@@ -55,7 +55,7 @@ class Diagnosis:
         transport = self._shared.transport
         try:
             for path in ("/health", "/v1/models"):
-                async with Hop(transport, Lease(worker, 0, None), _REACH_SECONDS) as hop:
+                with Hop(transport, Lease(worker, 0, None), _REACH_SECONDS) as hop:
                     reply = await (await hop.send(path, headers, None)).read()
         except ProxyError as error:
             return error

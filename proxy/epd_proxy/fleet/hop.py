@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from types import TracebackType
-from typing import Protocol, Self, TypeVar
+from typing import Protocol, Self, TypeVar, cast
 
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.health import Strike
@@ -62,17 +62,17 @@ class Hop:
         self.worker = lease.worker
         self._transport = transport
         self._lease = lease
-        self._deadline = asyncio.timeout(seconds)
+        self._seconds = seconds
         self._response: _Closable | None = None
         self._key: str | None = None
         self._trace = trace
         self._call: Call | None = None
 
-    async def __aenter__(self) -> Self:
+    def __enter__(self) -> Self:
         if not self.worker.health.is_up:  # ejected since it was chosen
             raise HopError(self.worker, Cause.UNREACHED, 503, "The worker is out of service")
-        await self._deadline.__aenter__()
-        self.worker.deadlines.add(self._deadline)
+        self._task = cast("asyncio.Task[object]", asyncio.current_task())
+        self.worker.deadlines.start(self._task, self._seconds)
         if self._trace is not None:
             self._call = self._trace.call(self.worker.labels)
         return self
@@ -120,25 +120,23 @@ class Hop:
     def keep(self) -> None:
         self._response = None
 
-    async def __aexit__(
+    def __exit__(
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
         worker = self.worker
-        worker.deadlines.discard(self._deadline)
+        is_overdue = worker.deadlines.end(self._task)
+        del self._task  # its traceback would refer back to us, and to the body
         if self._response is not None:
             self._response.close()
         failure = None
-        try:
-            await self._deadline.__aexit__(kind, error, traceback)
-        except TimeoutError:
-            worker.pool.strike(worker, Strike.TIMEOUT)
-            failure = worker_failed(worker, Cause.TIMEOUT, "did not answer in time", 504)
-        del self._deadline  # it refers to the task, whose traceback refers to us and the body
         if error is None:
             worker.health.call_succeeded()
+        elif is_overdue and isinstance(error, asyncio.CancelledError):
+            worker.pool.strike(worker, Strike.TIMEOUT)
+            failure = worker_failed(worker, Cause.TIMEOUT, "did not answer in time", 504)
         elif isinstance(error, TransportError):
             failure = _connection_failed(worker, error)
         if self._call is not None:

@@ -1,6 +1,5 @@
 """The workers of one stage of one fleet."""
 
-import asyncio
 import logging
 import time
 from collections.abc import Callable, Collection, Iterable
@@ -124,9 +123,7 @@ class Pool:
     def stop_waiting_on(self, worker: Worker) -> None:
         """A frozen worker keeps its connections open; its calls are better off elsewhere."""
         if self.up and not worker.health.is_up:
-            for deadline in worker.deadlines:
-                if not deadline.expired():
-                    deadline.reschedule(asyncio.get_running_loop().time())
+            worker.deadlines.expire_all()
 
     def _list_up(self) -> None:
         self.up = [worker for worker in self.workers.values() if worker.health.is_up]

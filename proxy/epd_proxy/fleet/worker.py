@@ -1,10 +1,10 @@
 """One worker of any stage, and a request's claim on it."""
 
-import asyncio
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from epd_proxy.config.schema import WorkerConfig
+from epd_proxy.fleet.deadlines import Deadlines
 from epd_proxy.fleet.forms import FormMemory
 from epd_proxy.fleet.health import Health
 from epd_proxy.fleet.transport import Endpoint
@@ -28,7 +28,7 @@ class Worker:
         self.incarnation = 0
         self.peer_port: object = None
         self.engine_ids: dict[int, str] = {}  # by rank, for Mooncake's KV hand-off
-        self.deadlines: set[asyncio.Timeout] = set()  # of the calls that wait on it
+        self.deadlines = Deadlines()
         self._endpoints: dict[str, Endpoint] = {}
 
     def endpoint(self, path: str) -> Endpoint:

@@ -24,7 +24,7 @@ async def handle_inference(
     config, headers = shared.config, request.headers
     request_id, passed = request_id_from(headers.get("X-Request-Id")), passed_on(headers)
     trace = shared.telemetry.begin(api.path, request_id, passed)
-    client, ticket = Client(request, api, trace, config), None
+    client, ticket = Client(request, api, trace, shared), None
     try:
         authorization = authenticate(config.auth, headers)
         with trace.timing("queue"):

@@ -9,6 +9,7 @@ from epd_proxy.config.schema import STAGES
 from epd_proxy.errors import ProxyError
 from epd_proxy.front import auth, instances
 from epd_proxy.front.admin import Admin
+from epd_proxy.front.cors import cors_headers
 from epd_proxy.front.inference import handle_inference
 from epd_proxy.front.replies import OPENAI, as_proxy_error, error_reply, json_reply
 from epd_proxy.pipeline import broadcast
@@ -22,7 +23,7 @@ Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 class Routes:
     def __init__(self, shared: Shared, admin: Admin) -> None:
-        self.is_draining = False
+        self.active = 0  # requests of any route
         self._shared = shared
         self._admin = admin
         self._table: dict[str, dict[str, Handler]] = {
@@ -42,26 +43,36 @@ class Routes:
         }
 
     async def dispatch(self, request: web.BaseRequest) -> web.StreamResponse:
+        self.active += 1
+        try:
+            methods = self._table.get(request.path, {})
+            response = await methods.get(request.method, self._unrouted)(request)
+        except Exception as fault:
+            response = _refusal(request, as_proxy_error(fault))
+        finally:
+            self.active -= 1
+        if not response.prepared:
+            response.headers.update(cors_headers(self._shared.config.cors_origins, request))
+            # After a body that was not read, nothing tells where the next request would begin.
+            content = request.content
+            if self._shared.is_draining or not content.is_eof() or content.exception():
+                response.force_close()
+        return response
+
+    async def _unrouted(self, request: web.BaseRequest) -> web.StreamResponse:
         methods = self._table.get(request.path)
         if methods is None and request.path.startswith("/v1/responses/"):
             return error_reply(ProxyError(404, NOT_STORED.capitalize()))
         if methods is None:
             return error_reply(ProxyError(404, "No such route; chat is at /v1/chat/completions"))
+        if request.method == "HEAD" and "GET" in methods:
+            return await methods["GET"](request)
         if request.method == "OPTIONS":  # a browser's preflight, which carries no key
-            return web.Response(status=204, headers={"Allow": ", ".join(methods)})
-        handler = methods.get("GET" if request.method == "HEAD" else request.method)
-        if handler is None:
+            response = web.Response(status=204)
+        else:
             response = error_reply(ProxyError(405, f"This route takes {' or '.join(methods)}"))
-            response.headers["Allow"] = ", ".join(methods)
-            return response
-        try:
-            return await handler(request)
-        except Exception as fault:
-            error = as_proxy_error(fault)
-            if request.path.startswith("/v1/"):
-                return error_reply(error)
-            # Scripts written for vLLM's example proxy read `detail`.
-            return json_reply({**OPENAI.error_body(error), "detail": error.message}, error.status)
+        response.headers["Allow"] = ", ".join(methods)
+        return response
 
     async def _models(self, request: web.BaseRequest) -> web.Response:
         models = await broadcast.list_models(self._shared, self._key_for_workers(request))
@@ -83,7 +94,7 @@ class Routes:
 
     async def _health(self, request: web.BaseRequest) -> web.Response:
         fleets = self._shared.fleets
-        report: Json = {"proxy": "draining" if self.is_draining else "healthy"}
+        report: Json = {"proxy": "draining" if self._shared.is_draining else "healthy"}
         for stage in STAGES:
             pools = [fleet.pools[stage] for fleet in fleets if stage in fleet.pools]
             state = "healthy" if all(pool.up for pool in pools) else "unhealthy"
@@ -98,4 +109,11 @@ class Routes:
         can_serve = self._shared.fleets.is_dynamic or any(
             fleet.can_serve for fleet in self._shared.fleets
         )
-        return can_serve and not self.is_draining
+        return can_serve and not self._shared.is_draining
+
+
+def _refusal(request: web.BaseRequest, error: ProxyError) -> web.Response:
+    if request.path.startswith("/v1/"):
+        return error_reply(error)
+    # Scripts written for vLLM's example proxy read `detail`.
+    return json_reply({**OPENAI.error_body(error), "detail": error.message}, error.status)

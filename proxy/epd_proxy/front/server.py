@@ -16,7 +16,6 @@ from epd_proxy.fleet.roster import Roster
 from epd_proxy.front import instances
 from epd_proxy.front.admin import Admin
 from epd_proxy.front.control import Owner
-from epd_proxy.front.cors import cors_headers
 from epd_proxy.front.routes import Routes
 from epd_proxy.pipeline.shared import Shared
 
@@ -62,11 +61,10 @@ class Server:
         self._admin = Admin(self.shared, roster, owner)
         self._routes = Routes(self.shared, self._admin)
         self._owner = owner
-        self._active = 0
         self._tls = listener_context(roster.config.tls)
         self._runner = web.ServerRunner(
             web.Server(
-                self._handle,
+                self._routes.dispatch,
                 handler_cancellation=True,  # a hang-up cancels whichever stage is running
                 access_log=None,
                 logger=_silent,
@@ -96,7 +94,7 @@ class Server:
 
     async def drain(self) -> None:
         """Take no new connections, and give running requests `timeouts.drain` to finish."""
-        self._routes.is_draining = True
+        self.shared.is_draining = True
         for site in self._runner.sites:
             await site.stop()
         give_up_at = time.monotonic() + self.shared.config.timeouts.drain
@@ -104,10 +102,10 @@ class Server:
             await self.grpc.drain(self.shared.config.timeouts.drain)
         # Connections that were accepted a moment ago have yet to show their request.
         await asyncio.sleep(0.05)
-        while self._active and time.monotonic() < give_up_at:
+        while self._routes.active and time.monotonic() < give_up_at:
             await asyncio.sleep(0.05)
-        if self._active:
-            log.warning("timeouts.drain has passed; cutting off %d requests", self._active)
+        if self._routes.active:
+            log.warning("timeouts.drain has passed; cutting off %d requests", self._routes.active)
 
     async def close(self) -> None:
         if self._forgetting is not None:
@@ -118,19 +116,6 @@ class Server:
         if self._runner.server is not None:
             await self._runner.cleanup()
         await self.shared.close()
-
-    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        self._active += 1
-        try:
-            response = await self._routes.dispatch(request)
-        finally:
-            self._active -= 1
-        if (origins := self.shared.config.cors_origins) and not response.prepared:
-            response.headers.update(cors_headers(origins, request))
-        # After a body that was not read, nothing tells where the next request would begin.
-        if self._routes.is_draining or not request.content.is_eof() or request.content.exception():
-            response.force_close()
-        return response
 
     async def _forget_dead_workers(self) -> None:
         while True:

@@ -44,7 +44,7 @@ async def _ask(
 ) -> Json | ProxyError:
     for worker in fleet.decode.up:
         try:
-            async with Hop(shared.transport, Lease(worker, 0, None), _MODELS_SECONDS) as hop:
+            with Hop(shared.transport, Lease(worker, 0, None), _MODELS_SECONDS) as hop:
                 response = await hop.send(path, _headers(authorization), None)
                 return loads_object(await response.read())
         except HopError as failure:

@@ -49,7 +49,7 @@ class EncoderCall:
         self._replies = context.shared.replies
 
     async def send(self) -> list[Encoding]:
-        async with self._hop as hop:
+        with self._hop as hop:
             response = await hop.send(ENCODER_PATH, self._headers, self._body)
             try:
                 encodings = read_reply(await response.read(), self._modality, self._uuids)

@@ -66,7 +66,8 @@ class HttpLink:
 
 
 def _content_type(response: Response) -> str:
-    return response.header(b"content-type") or "application/json"
+    given = response.header(b"content-type")
+    return given if given and given.isprintable() else "application/json"
 
 
 class _EventStream:

@@ -25,7 +25,7 @@ async def pair(context: Context, prefiller: Lease) -> Pairing:
     bootstrap = str(URL.build(scheme="http", host=host, port=port))
     if not (engine_ids := worker.engine_ids):
         try:
-            async with context.hop(prefiller) as hop:
+            with context.hop(prefiller) as hop:
                 response = await hop.send(Endpoint(f"{bootstrap}/query"), {}, None)
                 engine_ids = worker.engine_ids = read_engine_ids(await response.read())
         except HopError as error:

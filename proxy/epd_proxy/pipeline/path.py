@@ -131,7 +131,7 @@ class _Journey:
         """The fields that decode needs from it."""
         context, pieces = self._context, body.for_prefill(pairing.leg, pairing.to_prefill)
         self._route.prefiller = lease.worker
-        async with context.hop(lease) as hop:
+        with context.hop(lease) as hop:
             params = await context.caller.link.prefill(hop, context.headers, pieces)
         self._accepted(lease.worker, body)
         self._route.drop(lease.worker)
@@ -139,7 +139,7 @@ class _Journey:
 
     async def _decode(self, lease: Lease, body: ConsumerBody, handoff: Json | None) -> Reply:
         context = self._context
-        async with context.hop(lease) as hop:
+        with context.hop(lease) as hop:
             reply = await context.caller.link.decode(hop, context.headers, body.for_decode(handoff))
         self._accepted(lease.worker, body)
         return reply

@@ -22,6 +22,7 @@ _DNS_SECONDS = 5
 class Shared:
     def __init__(self, config: Config) -> None:
         self.config = config
+        self.is_draining = False
         self.transport = Transport(config.timeouts)
         self.downloader = Downloader(lambda: host_rules(self.config.media.allowed_hosts))
         self.fleets = Fleets()
@@ -88,6 +89,8 @@ class Shared:
         await self.pushes.close()
         await self.downloader.close()
         self.transport.close()
+        for worker in self.fleets.workers():
+            worker.deadlines.close()
         await self.telemetry.close()
 
     async def _probe(self) -> None:

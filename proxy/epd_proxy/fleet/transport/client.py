@@ -53,21 +53,23 @@ class Transport:
         """POST the pieces, or GET if there are none. `fresh` takes a connection of its own."""
         size = sum(map(len, pieces or ()))
         message = [_head(endpoint, headers, None if pieces is None else size), *(pieces or ())]
-        used = None if fresh else self._take_idle(endpoint.origin)
-        if used is not None:
+        kept = None if fresh else self._take_idle(endpoint.origin)
+        # If the worker died under a first try, it may have used what that try carried.
+        was_delivered = kept is not None
+        while True:
+            connection = kept or await self._connect(endpoint.origin, fresh, was_delivered)
+            response = connection.exchange(message, size)
             try:
-                return await _exchange(used, message, size)
-            except TransportError:
-                waited = self._loop.time() - used.last_write_at
-                if used.has_answered or waited > _STALE_WITHIN_SECONDS:
-                    raise
-        try:
-            async with asyncio.timeout(self._connect_seconds):
-                connection = await self._connect(endpoint.origin, keep=not fresh)
-        except (OSError, UnicodeError) as error:
-            # If the worker died under the first try, it may have used what that try carried.
-            raise TransportError(type(error).__name__, delivered=used is not None) from None
-        return await _exchange(connection, message, size)
+                await response.head
+            except BaseException:
+                response.close()
+                raise
+            if response.status:
+                return response
+            waited = self._loop.time() - connection.last_write_at
+            if kept is None or connection.has_answered or waited > _STALE_WITHIN_SECONDS:
+                raise TransportError(str(response.failure))
+            kept = None
 
     def close(self) -> None:
         self._keep_seconds = 0
@@ -79,16 +81,20 @@ class Transport:
         """The authority for new connections; None for the system's."""
         self._tls = worker_context(ca_file) if ca_file else None
 
-    async def _connect(self, origin: _Origin, *, keep: bool) -> Connection:
-        if origin.is_tls and self._tls is None:
-            self._tls = worker_context(None)  # only now, as it takes a while to load
-        on_idle = functools.partial(self._keep, origin if keep else None)
-        _, connection = await self._loop.create_connection(
-            lambda: Connection(on_idle),
-            origin.host,
-            origin.port,
-            ssl=self._tls if origin.is_tls else None,
-        )
+    async def _connect(self, origin: _Origin, fresh: bool, was_delivered: bool) -> Connection:
+        on_idle = functools.partial(self._keep, None if fresh else origin)
+        try:
+            if origin.is_tls and self._tls is None:
+                self._tls = worker_context(None)  # only now, as it takes a while to load
+            async with asyncio.timeout(self._connect_seconds):
+                _, connection = await self._loop.create_connection(
+                    lambda: Connection(on_idle),
+                    origin.host,
+                    origin.port,
+                    ssl=self._tls if origin.is_tls else None,
+                )
+        except (OSError, UnicodeError) as error:
+            raise TransportError(type(error).__name__, delivered=was_delivered) from None
         return connection
 
     def _take_idle(self, origin: _Origin) -> Connection | None:
@@ -119,16 +125,6 @@ class Transport:
         self._sweep = None
         if self._idle:
             self._sweep = self._loop.call_later(self._keep_seconds, self._close_expired)
-
-
-async def _exchange(connection: Connection, message: list[Buffer], size: int) -> Response:
-    response = connection.exchange(message, size)
-    try:
-        await response.until_head()
-    except BaseException:
-        response.close()
-        raise
-    return response
 
 
 def _head(endpoint: Endpoint, headers: Mapping[str, str], size: int | None) -> bytes:

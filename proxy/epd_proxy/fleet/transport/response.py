@@ -26,20 +26,6 @@ class Source(Protocol):
 class Response:
     """Must be closed. Closing it before its end closes the connection, which aborts the work."""
 
-    __slots__ = (
-        "_buffered",
-        "_chunks",
-        "_deliver",
-        "_failure",
-        "_loop",
-        "_received_at",
-        "_source",
-        "_waiter",
-        "_wants_all",
-        "headers",
-        "status",
-    )
-
     def __init__(self, source: Source, loop: asyncio.AbstractEventLoop) -> None:
         self.status = 0
         self.headers: dict[bytes, bytes] = {}  # names in lower case
@@ -47,8 +33,9 @@ class Response:
         self._loop = loop
         self._chunks: list[bytes] = []
         self._buffered = 0
-        self._failure: str | None = None
-        self._waiter: asyncio.Future[None] | None = None
+        self.failure: str | None = None
+        # Done when the status is known, or the connection has failed without one.
+        self.head = self._waiter = loop.create_future()
         self._wants_all = False
         self._deliver: Callable[[bytes], bool] | None = None
         self._received_at = 0.0
@@ -102,12 +89,6 @@ class Response:
 
     # The rest is for the connection.
 
-    async def until_head(self) -> None:
-        while not self.status and self._source is not None:
-            await self._wait()
-        if not self.status:
-            self._raise_failure()
-
     def on_head(self, status: int) -> None:
         self.status = status
         self._wake()
@@ -129,7 +110,7 @@ class Response:
             self._source.abort("reply too large")
 
     def on_end(self, failure: str | None) -> None:
-        self._source, self._failure = None, failure
+        self._source, self.failure = None, failure
         self._wake()
 
     def _take(self) -> bytes:
@@ -145,9 +126,9 @@ class Response:
         return self._waiter
 
     def _wake(self) -> None:
-        if self._waiter is not None and not self._waiter.done():
+        if not self._waiter.done():
             self._waiter.set_result(None)
 
     def _raise_failure(self) -> None:
-        if self._failure is not None:
-            raise TransportError(self._failure)
+        if self.failure is not None:
+            raise TransportError(self.failure)

@@ -1,0 +1,95 @@
+"""Frames an inference reply onto the client's socket.
+
+aiohttp's responses would wake a task for every token, and took a tenth of a small request's CPU.
+"""
+
+import functools
+import time
+from email.utils import formatdate
+
+from aiohttp import HttpVersion11, web
+
+
+class _Written(web.StreamResponse):
+    """Leaves aiohttp nothing to do but keep or close the connection."""
+
+    prepared = True
+
+    def __init__(self, *, keep_alive: bool) -> None:
+        super().__init__()
+        self._stays_open = keep_alive
+
+    @property
+    def keep_alive(self) -> bool:
+        return self._stays_open
+
+    async def prepare(self, request: web.BaseRequest) -> None:
+        pass
+
+    async def write_eof(self, data: bytes = b"") -> None:
+        pass
+
+
+_STAY_OPEN, _CLOSE = _Written(keep_alive=True), _Written(keep_alive=False)
+
+
+@functools.lru_cache(maxsize=1)
+def _date(second: int) -> str:
+    return formatdate(second, usegmt=True)
+
+
+class ReplyWriter:
+    """`headers` are whole lines. Writes say whether there is room for more."""
+
+    def __init__(self, request: web.BaseRequest, *, is_last: bool) -> None:
+        self._transport = request.transport  # None if the client has gone
+        self._request = request
+        self._protocol = request.protocol
+        self._is_modern = request.version >= HttpVersion11
+        self._stays_open = request.keep_alive and not is_last
+
+    def whole(self, status: int, headers: str, body: bytes) -> bool:
+        return self._send(self._head(status, f"{headers}Content-Length: {len(body)}\r\n") + body)
+
+    def begin_stream(self, headers: str) -> None:
+        if self._is_modern:
+            headers += "Transfer-Encoding: chunked\r\n"
+        else:
+            self._stays_open = False  # nothing else can mark its end
+        self._send(self._head(200, headers))
+
+    def write(self, data: bytes) -> bool:
+        """`data` must not be empty, as an empty chunk ends a stream."""
+        return self._send(b"%x\r\n%b\r\n" % (len(data), data) if self._is_modern else data)
+
+    def end_stream(self, last: bytes) -> bool:
+        if last:
+            self.write(last)
+        return self._send(b"0\r\n\r\n" if self._is_modern else b"")
+
+    async def drain(self) -> None:
+        if self._transport is None or self._transport.is_closing():
+            raise ConnectionResetError
+        await self._request.writer.drain()
+
+    def abort(self) -> None:
+        if self._transport is not None:
+            self._transport.abort()
+
+    def response(self, *, is_last: bool) -> web.StreamResponse:
+        """What the handler returns to aiohttp."""
+        return _STAY_OPEN if self._stays_open and not is_last else _CLOSE
+
+    def _head(self, status: int, headers: str) -> bytes:
+        if not self._stays_open:
+            headers += "Connection: close\r\n"
+        elif not self._is_modern:
+            headers += "Connection: keep-alive\r\n"
+        head = f"HTTP/1.1 {status} OK\r\n{headers}Date: {_date(int(time.time()))}\r\n\r\n"
+        return head.encode("utf-8", "surrogateescape")
+
+    def _send(self, data: bytes) -> bool:
+        if self._transport is None or self._transport.is_closing():
+            return False
+        self._transport.write(data)
+        return not self._protocol.writing_paused
