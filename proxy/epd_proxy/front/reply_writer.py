@@ -44,28 +44,33 @@ class ReplyWriter:
     def __init__(self, request: web.BaseRequest, *, is_last: bool) -> None:
         self._transport = request.transport  # None if the client has gone
         self._request = request
-        self._protocol = request.protocol
         self._is_modern = request.version >= HttpVersion11
+        self._is_chunked = False
         self._stays_open = request.keep_alive and not is_last
 
     def whole(self, status: int, headers: str, body: bytes) -> bool:
-        return self._send(self._head(status, f"{headers}Content-Length: {len(body)}\r\n") + body)
+        return self.write(self._head(status, f"{headers}Content-Length: {len(body)}\r\n") + body)
 
     def begin_stream(self, headers: str) -> None:
         if self._is_modern:
             headers += "Transfer-Encoding: chunked\r\n"
         else:
             self._stays_open = False  # nothing else can mark its end
-        self._send(self._head(200, headers))
+        self.write(self._head(200, headers))
+        self._is_chunked = self._is_modern
 
     def write(self, data: bytes) -> bool:
-        """`data` must not be empty, as an empty chunk ends a stream."""
-        return self._send(b"%x\r\n%b\r\n" % (len(data), data) if self._is_modern else data)
+        """An empty chunk ends a stream."""
+        transport = self._transport
+        if transport is None or transport.is_closing():
+            return False
+        transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._is_chunked else data)
+        return not transport.get_write_buffer_size() or not self._request.protocol.writing_paused
 
     def end_stream(self, last: bytes) -> bool:
         if last:
             self.write(last)
-        return self._send(b"0\r\n\r\n" if self._is_modern else b"")
+        return self.write(b"")
 
     async def drain(self) -> None:
         if self._transport is None or self._transport.is_closing():
@@ -87,9 +92,3 @@ class ReplyWriter:
             headers += "Connection: keep-alive\r\n"
         head = f"HTTP/1.1 {status} OK\r\n{headers}Date: {_date(int(time.time()))}\r\n\r\n"
         return head.encode("utf-8", "surrogateescape")
-
-    def _send(self, data: bytes) -> bool:
-        if self._transport is None or self._transport.is_closing():
-            return False
-        self._transport.write(data)
-        return not self._protocol.writing_paused

@@ -1,6 +1,7 @@
 """Reads a request's body, within its size and time limits."""
 
 import asyncio
+import ctypes
 import io
 from collections.abc import Callable
 
@@ -11,6 +12,10 @@ from epd_proxy.config import Config
 from epd_proxy.errors import ProxyError
 
 _ENCODINGS = frozenset({"", "identity", "gzip", "deflate"})
+# `bytes(size)` would write zeros first, which took a twentieth of a large request's CPU.
+_unfilled_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
 
 
 def announced_size(request: web.BaseRequest, max_bytes: int) -> int:
@@ -45,8 +50,11 @@ async def _receive(
         # Only now, so that a request that is refused need not send its body.
         await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         request.writer.output_size = 0
+    announced = request.content_length or 0
+    if "Content-Encoding" not in request.headers:
+        content.set_read_chunk_size(announced)  # it has been admitted whole, so need not pause
     # Filled in place and handed over as it is, so that the body never exists twice.
-    buffer = io.BytesIO(bytes(request.content_length or 0))
+    buffer = io.BytesIO(_unfilled_bytes(None, announced))
     timeouts, clock = config.timeouts, asyncio.get_running_loop().time
     give_up_at, renew_at = clock() + timeouts.upload, 0.0
     try:
@@ -62,7 +70,7 @@ async def _receive(
     except TimeoutError:
         setting = "upload" if deadline.when() == give_up_at else "upload_idle"
         raise ProxyError(408, f"The request body came too slowly (timeouts.{setting})") from None
-    buffer.truncate()
+    buffer.truncate()  # so that nothing unfilled is ever read
     return buffer.getvalue()
 
 

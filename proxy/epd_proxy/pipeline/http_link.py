@@ -90,10 +90,13 @@ class _EventStream:
 
     async def relay(self, sink: Sink) -> bytes:
         framer = self._framer
+        held, needs_a_look, write = framer.held, sse.NEEDS_A_LOOK.search, sink.write
 
         def deliver(chunk: bytes) -> bool:
+            if not held and chunk[-2:] == b"\n\n" and not needs_a_look(chunk):
+                return write(chunk)  # nearly every token
             events = framer.feed(chunk)
-            return not events or sink.write(self._checked(events))
+            return not events or write(self._checked(events))
 
         sink.write(self._checked(self._first))
         self._first = b""

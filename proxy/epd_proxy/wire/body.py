@@ -26,6 +26,7 @@ MIN_LIFTED_BYTES = 1024
 _OPENING = re.compile(rb'"(?=data:)|"data"\s*:\s*"')
 _ENDS_A_KEY = re.compile(rb'"\s*:')
 _BACKSLASH = ord("\\")
+_BLOCK_BYTES = 128 * 1024
 # Never leaves `dump`, so no client can learn it.
 _SPLICE_MARK = os.urandom(16).hex()
 _SPLICE_BYTES = _SPLICE_MARK.encode()
@@ -135,28 +136,41 @@ class Body:
                     node[key] = texts[value]
 
     def _lift(self) -> bytes:
-        raw, pieces, copied, position, secret = self.raw, [], 0, 0, ""
+        pieces: list[bytes] = []
+        raw, copied, position, secret = self.raw, 0, 0, ""
         while (at := raw.find(b'"data', position)) >= 0:
             opening = _OPENING.match(raw, at)
             if opening is None or raw[at - 1] == _BACKSLASH:
                 position = at + 1
                 continue
             start = opening.end()
-            end = position = raw.find(b'"', start)
+            end, has_escape = _next_quote(raw, start)
             if end < 0:
                 break
+            position = end
             if (
                 end - start >= MIN_LIFTED_BYTES
-                and raw.find(b"\\", start, end) < 0
+                and not has_escape
                 and raw.find(b"\n", start, start + 256) < 0  # `base64` output pasted into JSON
                 and not _ENDS_A_KEY.match(raw, end)
             ):
                 secret = secret or os.urandom(12).hex()  # so that no client can forge a mark
                 mark = f"@{secret}{len(self._lifted)}"
                 self._lifted[mark] = memoryview(raw)[start:end]
-                pieces += [raw[copied:start], mark.encode()]
+                pieces += (raw[copied:start], mark.encode())
                 copied = end
         return b"".join([*pieces, raw[copied:]]) if pieces else raw
+
+
+def _next_quote(raw: bytes, start: int) -> tuple[int, bool]:
+    """Its place or -1, and whether a backslash comes before it."""
+    # Block by block, so that the second search finds its bytes in the processor's cache.
+    while (stop := start + _BLOCK_BYTES) < len(raw) and raw.find(b'"', start, stop) < 0:
+        if raw.find(b"\\", start, stop) >= 0:
+            return raw.find(b'"', stop), True
+        start = stop
+    end = raw.find(b'"', start)
+    return end, raw.find(b"\\", start, end) >= 0
 
 
 def _is_deeper_than(limit: int, tree: Json) -> bool:
@@ -204,8 +218,9 @@ def dump(tree: Any, render: Callable[[Any], Any] | None = None) -> list[Buffer]:
         text = re.sub(rb'"%b=([^"]*)"' % _SPLICE_BYTES, rb"\1", text)
     if not spliced:
         return [text]
-    *between, last = text.split(_SPLICE_BYTES)
-    return [*(piece for pair in zip(between, spliced, strict=True) for piece in pair), last]
+    pieces: list[Buffer] = [b""] * (2 * len(spliced) + 1)
+    pieces[::2], pieces[1::2] = text.split(_SPLICE_BYTES), spliced
+    return pieces
 
 
 def dumps(tree: Any) -> bytes:

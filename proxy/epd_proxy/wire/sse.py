@@ -6,6 +6,8 @@ from epd_proxy.wire.scrub import holds_transfer_params, scrub_reply
 
 COMMENT = b": keep-alive\n\n"
 MAX_HELD_BYTES = 2**20
+# An error or transfer parameters, in one search that starts with plain letters and so is quick.
+NEEDS_A_LOOK = re.compile(rb'er(?:ror|_params)"')
 
 _BOUNDARIES = (b"\n\n", b"\n\r\n", b"\r\r")
 _BOUNDARY = re.compile(rb"(?:\r\n|\n|\r(?!\n)){2}")
@@ -19,14 +21,11 @@ class Framer:
     """
 
     def __init__(self) -> None:
-        self._held = bytearray()
+        self.held = bytearray()  # the start of an unfinished event
         self.mid_event = False  # whether part of an unfinished event has gone out
 
     def feed(self, chunk: bytes) -> bytes:
-        held = self._held
-        if not held and chunk.endswith(b"\n\n"):
-            self.mid_event = False
-            return chunk
+        held = self.held
         start = max(len(held) - 2, 0)
         held += chunk
         found = [(held.rfind(boundary, start), len(boundary)) for boundary in _BOUNDARIES]
@@ -41,8 +40,8 @@ class Framer:
         return ready
 
     def flush(self) -> bytes:
-        rest = bytes(self._held)
-        self._held.clear()
+        rest = bytes(self.held)
+        self.held.clear()
         return rest
 
 

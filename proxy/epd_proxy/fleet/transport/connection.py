@@ -25,6 +25,9 @@ class Connection(asyncio.Protocol):
         self._on_idle = on_idle
         self._loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport
+        # The parser collects the body's pieces itself, and each read hands them on together.
+        self._pieces: list[bytes] = []
+        self.on_body = self._pieces.append
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._response: Response | None = None
         self._unsent: deque[Buffer] = deque()
@@ -99,6 +102,8 @@ class Connection(asyncio.Protocol):
                 self._on_idle(self)
             else:
                 self.abort("finished")
+        elif self._pieces:
+            response.on_body(self._pieces)
         elif not response.status:
             self._head_bytes += len(data)
             if self._head_bytes > _MAX_HEAD_BYTES:
@@ -132,11 +137,9 @@ class Connection(asyncio.Protocol):
             else:
                 self._response.headers.clear()
 
-    def on_body(self, chunk: bytes) -> None:
-        if self._response is not None:
-            self._response.on_chunk(chunk)
-
     def on_message_complete(self) -> None:
+        if self._response is not None and self._pieces:
+            self._response.on_body(self._pieces)
         if self._response is not None and self._response.status and self._parser is not None:
             # A reply may come before the upload has ended, as a 413 does.
             self._is_reusable = (

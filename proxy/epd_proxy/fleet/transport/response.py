@@ -93,7 +93,10 @@ class Response:
         self.status = status
         self._wake()
 
-    def on_chunk(self, chunk: bytes) -> None:
+    def on_body(self, pieces: list[bytes]) -> None:
+        """Empties `pieces`."""
+        chunk = b"".join(pieces)
+        pieces.clear()
         if self._deliver is not None:
             self._received_at = self._loop.time()
             if not self._deliver(chunk):
