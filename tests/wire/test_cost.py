@@ -26,6 +26,11 @@ def test_a_pictures_cost_is_its_pixels(kind):
     assert cost(saved(kind)) == 700_000
 
 
+@pytest.mark.parametrize("options", [{"progressive": True}, {"exif": Image.Exif()}, {"dpi": (9, 9)}])
+def test_every_kind_of_jpeg(options):
+    assert cost(saved("JPEG", **options)) == 700_000
+
+
 def test_a_jpeg_whose_size_comes_late_and_frames_of_it():
     assert cost(saved("JPEG", icc_profile=bytes(50_000))) == 700_000
     assert cost(saved("JPEG"), "video", "video/jpeg", frames=5) == 3_500_000

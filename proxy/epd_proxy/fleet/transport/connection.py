@@ -11,7 +11,7 @@ from epd_proxy.fleet.transport.response import Response
 from epd_proxy.wire.body import Buffer
 
 # TLS, and event loops other than uvloop, copy all that they are given.
-_WRITE_BYTES = 2**20
+_WRITE_BYTES = 2 * 2**20
 _JOINED_BYTES = 64 * 1024  # copying this much costs less than a gathering write
 _MAX_HEAD_BYTES = 2**20
 
@@ -43,12 +43,8 @@ class Connection(asyncio.Protocol):
             self.abort("connection closed")
         elif size <= _JOINED_BYTES:
             self._transport.write(b"".join(pieces))
-        elif size <= _WRITE_BYTES:
-            self._transport.writelines(pieces)
         else:
-            for piece in pieces:
-                view, starts = memoryview(piece), range(0, len(piece), _WRITE_BYTES)
-                self._unsent.extend(view[start : start + _WRITE_BYTES] for start in starts)
+            self._unsent.extend(pieces)
             self._write_more()
         self.last_write_at = self._loop.time()
         return response
@@ -70,8 +66,16 @@ class Connection(asyncio.Protocol):
             self._response = None
 
     def _write_more(self) -> None:
-        while self._unsent and self._may_write and not self._transport.is_closing():
-            self._transport.write(self._unsent.popleft())
+        unsent = self._unsent
+        while unsent and self._may_write and not self._transport.is_closing():
+            batch, room = [], _WRITE_BYTES
+            while unsent and room:
+                piece = memoryview(unsent.popleft())
+                if len(piece) > room:
+                    unsent.appendleft(piece[room:])
+                batch.append(piece[:room])
+                room -= len(batch[-1])
+            self._transport.writelines(batch)
             self.last_write_at = self._loop.time()
 
     # Called by the event loop.
