@@ -55,19 +55,21 @@ class Lease:
         addresses = worker.config.ec_zmq_addrs
         self.push_address = addresses[rank or 0] if addresses else None
         self._cost = cost
-        self._count(cost)
+        worker.load += cost
+        if rank is not None:
+            self._count_rank(rank, cost)
 
     def pin(self, rank: int) -> None:
-        self._count(-self._cost)
+        """For a lease that has no rank yet."""
         self.rank = rank
-        self._count(self._cost)
+        self._count_rank(rank, self._cost)
 
     def release(self) -> None:
-        self._count(-self._cost)
+        self.worker.load -= self._cost
+        if self.rank is not None:
+            self._count_rank(self.rank, -self._cost)
         self._cost = 0
 
-    def _count(self, cost: int) -> None:
-        self.worker.load += cost
-        if self.rank is not None:
-            loads = self.worker.rank_loads
-            loads[self.rank] = loads.get(self.rank, 0) + cost
+    def _count_rank(self, rank: int, cost: int) -> None:
+        loads = self.worker.rank_loads
+        loads[rank] = loads.get(rank, 0) + cost

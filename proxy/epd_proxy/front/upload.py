@@ -56,7 +56,7 @@ async def _receive(
     # Filled in place and handed over as it is, so that the body never exists twice.
     buffer = io.BytesIO(_unfilled_bytes(None, announced))
     timeouts, clock = config.timeouts, asyncio.get_running_loop().time
-    give_up_at, renew_at = clock() + timeouts.upload, 0.0
+    give_up_at, renew_at, size = clock() + timeouts.upload, 0.0, 0
     try:
         async with asyncio.timeout(None) as deadline:
             while not content.at_eof():
@@ -64,8 +64,9 @@ async def _receive(
                     renew_at = now + timeouts.upload_idle / 20
                     deadline.reschedule(min(give_up_at, renew_at + timeouts.upload_idle))
                 chunk, _ = await content.readchunk()
-                _check_size(size := buffer.tell() + len(chunk), max_bytes)
-                on_growth(size)
+                if (size := size + len(chunk)) > announced:
+                    _check_size(size, max_bytes)
+                    on_growth(size)
                 buffer.write(chunk)
     except TimeoutError:
         setting = "upload" if deadline.when() == give_up_at else "upload_idle"

@@ -1,7 +1,8 @@
 """What every stage knows about the request that it works on."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from epd_proxy.config import Config
 from epd_proxy.config.schema import Stage
@@ -16,8 +17,7 @@ from epd_proxy.telemetry.trace import Trace
 from epd_proxy.wire.request import Request
 
 
-@dataclass(slots=True)
-class Caller:
+class Caller(Struct):
     """The client, whatever protocol it came by."""
 
     trace: Trace
@@ -27,8 +27,7 @@ class Caller:
     hold_bytes: Callable[[int], None]  # raises if the request may not hold this many
 
 
-@dataclass(slots=True)
-class Context:
+class Context(Struct):
     shared: Shared
     config: Config
     fleet: Fleet

@@ -2,24 +2,22 @@
 
 import asyncio
 import os
-from dataclasses import dataclass, field
 
-import msgspec
+from msgspec import Struct, field, structs
 
 from epd_proxy.fleet.hop import Cause, HopError
 from epd_proxy.fleet.pool import Pool
 from epd_proxy.fleet.worker import Lease, Worker
 from epd_proxy.pipeline.context import Context
 from epd_proxy.pipeline.encoder_call import EncoderCall
-from epd_proxy.pipeline.flights import Flight, Outcome
+from epd_proxy.pipeline.flights import Flight, Outcome, Seat
 from epd_proxy.pipeline.reuse import ItemKey
 from epd_proxy.wire.cost import encoding_cost
 from epd_proxy.wire.encoder import Encoding, loads_audio_track
 from epd_proxy.wire.media import Media
 
 
-@dataclass(slots=True, eq=False)
-class _Item:
+class _Item(Struct, eq=False):
     """One occurrence of a media item."""
 
     media: Media
@@ -30,8 +28,7 @@ class _Item:
     may_join: bool = True  # other requests' flights
 
 
-@dataclass(slots=True)
-class _Booking:
+class _Booking(Struct):
     """This request's part in a flight."""
 
     is_own: bool
@@ -46,17 +43,13 @@ class Encodes:
         self._context = context
         self._pool = pool
         self._shared = shared = context.shared
-        request = context.request
+        self._noted = context.caller.trace.items
+        settings, request = context.fleet.config.encode, context.request
+        self._batch_limit = settings.max_batch_images if settings else 0
         options = request.options_digest()
+        current_name, partitions = shared.renames.current, request.partitions
         self._items = [
-            _Item(
-                media,
-                ItemKey(
-                    shared.renames.current(media.uuid),
-                    options,
-                    request.partitions.get(media),
-                ),
-            )
+            _Item(media, ItemKey(current_name(media.uuid), options, partitions.get(media)))
             for media in request.media
         ]
         self._bookings: dict[Flight, _Booking] = {}
@@ -75,9 +68,8 @@ class Encodes:
         while True:
             if self._failures:
                 failure, booking = self._failures.pop(0)
-                self.failure_is_new = booking.retries_before == self._context.retries.get(
-                    "encode", 0
-                )
+                retries = self._context.retries.get("encode", 0)
+                self.failure_is_new = booking.retries_before == retries
                 raise failure.copy() if isinstance(failure, HopError) else failure
             self._dispatch()
             if not self._bookings:
@@ -100,7 +92,7 @@ class Encodes:
         for item in self._items:
             if not item.media.is_reference and self._context.request.api.takes_uuid:
                 name = self._shared.renames.propose(item.media.uuid, item.key.name)
-                item.key = msgspec.structs.replace(item.key, name=name)
+                item.key = structs.replace(item.key, name=name)
         self.discard()
 
     def keep_names(self) -> None:
@@ -131,67 +123,60 @@ class Encodes:
     def _dispatch(self) -> None:
         batches: dict[Worker, Flight] = {}
         calls: dict[Flight, list[_Item]] = {}
-        own: dict[ItemKey, tuple[Flight, int]] = {}
+        own: dict[ItemKey, Seat] = {}
+        candidates = self._context.candidates(self._pool)
         for item in self._items:
             if item.encoding or item.flight or (not self._push_to and self._reuse(item, own)):
                 continue
-            lease = self._lease(item.media)
+            lease = self._lease(item.media, candidates)
             flight = self._flight_for(item.media, lease.worker, batches)
-            index = len(flight.leases)
+            seat = (flight, len(flight.leases))
             flight.leases.append(lease)
             calls.setdefault(flight, []).append(item)
-            self._book(item, flight, index, is_own=True)
-            self._note(item, "encoded", lease.worker.url)
+            self._book(item, seat, "encoded", lease.worker.url)
             if not self._push_to:
-                own[item.key] = (flight, index)
-                self._shared.flights.offer(item.key, flight, index)
+                own[item.key] = seat
+                self._shared.flights.offer(item.key, seat)
         for flight, items in calls.items():
             self._shared.flights.start(flight, self._prepare_call(flight.leases[0], items).send)
 
-    def _reuse(self, item: _Item, own: dict[ItemKey, tuple[Flight, int]]) -> bool:
+    def _reuse(self, item: _Item, own: dict[ItemKey, Seat]) -> bool:
         if seat := own.get(item.key):
-            self._book(item, *seat, is_own=True)
-            self._note(item, "repeated")
+            self._book(item, seat, "repeated")
             return True
-        item.encoding = self._shared.replies.get(item.key)
-        if not item.encoding and item.may_join and (seat := self._shared.flights.find(item.key)):
-            self._book(item, *seat, is_own=False)
-        is_reused = bool(item.encoding or item.flight)
-        if is_reused:
-            self.relies_on_others = True
-            self._note(item, "cached" if item.encoding else "shared")
-        return is_reused
+        if encoding := self._shared.replies.get(item.key):
+            item.encoding = encoding
+            self._noted[item.media.where] = ("cached", None, len(item.media.data or b""))
+        elif item.may_join and (seat := self._shared.flights.find(item.key)):
+            self._book(item, seat, "shared")
+        else:
+            return False
+        self.relies_on_others = True
+        return True
 
-    def _note(self, item: _Item, outcome: str, encoder: str | None = None) -> None:
-        media = item.media
-        self._context.caller.trace.items[media.where] = (outcome, encoder, len(media.data or b""))
-
-    def _lease(self, media: Media) -> Lease:
-        candidates = self._context.candidates(self._pool)
+    def _lease(self, media: Media, candidates: list[Worker]) -> Lease:
+        cost = encoding_cost(media) if len(self._pool.workers) > 1 else 1
         # A later part with only the client's uuid must find the encoder that saw the media.
-        return self._pool.lease(
-            candidates,
-            lambda: media.uuid,
-            encoding_cost(media) if len(self._pool.workers) > 1 else 1,
-            never_spill=media.client_uuid is not None,
-        )
+        is_pinned = media.client_uuid is not None
+        return self._pool.lease(candidates, lambda: media.uuid, cost, never_spill=is_pinned)
 
     def _flight_for(self, media: Media, worker: Worker, batches: dict[Worker, Flight]) -> Flight:
         # Positions in a reply follow part order only within a modality, and a bare uuid may miss.
         if media.modality != "image" or media.is_reference:
             return Flight()
-        settings = self._context.fleet.config.encode
-        limit = settings.max_batch_images if settings else 0
-        if worker not in batches or len(batches[worker].leases) == limit:
+        if worker not in batches or len(batches[worker].leases) == self._batch_limit:
             batches[worker] = Flight()
         return batches[worker]
 
-    def _book(self, item: _Item, flight: Flight, index: int, *, is_own: bool) -> None:
+    def _book(self, item: _Item, seat: Seat, outcome: str, encoder: str | None = None) -> None:
+        flight, index = seat
+        item.flight = flight
         if flight not in self._bookings:
-            self._bookings[flight] = _Booking(is_own, self._context.retries.get("encode", 0))
+            retries = self._context.retries.get("encode", 0)
+            self._bookings[flight] = _Booking(outcome != "shared", retries)
             flight.waiters.add(self._landed)
         self._bookings[flight].seats.append((item, index))
-        item.flight = flight
+        self._noted[item.media.where] = (outcome, encoder, len(item.media.data or b""))
 
     def _prepare_call(self, lease: Lease, items: list[_Item]) -> EncoderCall:
         if self._push_to:

@@ -1,6 +1,6 @@
 """One call to an encoder. It holds no reference to its request, which may end before it does."""
 
-import os
+import random
 
 from epd_proxy.fleet.hop import Cause, worker_failed
 from epd_proxy.fleet.worker import Lease
@@ -28,20 +28,17 @@ class EncoderCall:
         first = next(iter(items))
         # Where the consumer will get no uuid, the encoder too must hash the content.
         goes_raw, shows_uuid = context.metadata_format == "raw", context.request.shows_uuid
-        self._uuids = [
-            None if goes_raw and not shows_uuid(media) else key.name for media, key in items.items()
-        ]
-        self._cache_keys = [
-            key if media.has_stable_uuid and not push_to else None for media, key in items.items()
-        ]
-        self._body = encoder_call(
-            context.request.encoder_fields,
-            [media.encoder_part(uuid) for media, uuid in zip(items, self._uuids, strict=True)],
-            context.request.partitions.get(first),
-            push_to,
-            transfer_ids,
-        )
-        child_id = f"{context.caller.trace.request_id}:{first.index}:{os.urandom(3).hex()}"
+        self._uuids: list[str | None] = []
+        self._cache_keys: list[ItemKey | None] = []
+        parts = []
+        for media, key in items.items():
+            uuid = None if goes_raw and not shows_uuid(media) else key.name
+            self._uuids.append(uuid)
+            self._cache_keys.append(key if media.has_stable_uuid and not push_to else None)
+            parts.append(media.encoder_part(uuid))
+        fields, partition = context.request.encoder_fields, context.request.partitions.get(first)
+        self._body = encoder_call(fields, parts, partition, push_to, transfer_ids)
+        child_id = f"{context.caller.trace.request_id}:{first.index}:{random.getrandbits(24):06x}"
         self._headers = {**context.headers, "X-Request-Id": child_id}
         self._hop = context.hop(lease)
         self._worker = lease.worker

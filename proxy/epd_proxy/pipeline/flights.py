@@ -11,6 +11,7 @@ from epd_proxy.pipeline.reuse import ItemKey
 from epd_proxy.wire.encoder import Encoding
 
 Outcome = list[Encoding] | Exception
+Seat = tuple["Flight", int]  # an item's flight, and its place in it
 Waiter = Callable[["Flight", Outcome], None]
 
 
@@ -26,19 +27,18 @@ class Flight:
 
 class Flights:
     def __init__(self) -> None:
-        self._joinable: dict[ItemKey, tuple[Flight, int]] = {}
+        self._joinable: dict[ItemKey, Seat] = {}
         self._running: set[asyncio.Task[None]] = set()
 
     def __len__(self) -> int:
         return len(self._running)
 
-    def find(self, key: ItemKey) -> tuple[Flight, int] | None:
-        """The flight that carries this item, and the item's place in it."""
+    def find(self, key: ItemKey) -> Seat | None:
         return self._joinable.get(key)
 
-    def offer(self, key: ItemKey, flight: Flight, index: int) -> None:
-        if self._joinable.setdefault(key, (flight, index))[0] is flight:
-            flight.keys.append(key)
+    def offer(self, key: ItemKey, seat: Seat) -> None:
+        if self._joinable.setdefault(key, seat) is seat:
+            seat[0].keys.append(key)
 
     def start(
         self, flight: Flight, call: Callable[[], Coroutine[Any, Any, list[Encoding]]]

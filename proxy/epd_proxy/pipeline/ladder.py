@@ -17,13 +17,15 @@ class Ladder:
         self._first_errors: dict[Worker, HopError] = {}
         self._forms: Forms = {}
 
-    def choose(self, encodings: Mapping[Media, Encoding], workers: list[Worker]) -> Forms:
+    def choose(self, encodings: Mapping[Media, Encoding], workers: set[Worker]) -> Forms:
         """The highest form of each modality that none of `workers` is known to refuse."""
         if not encodings:
             self._forms = {}
             return self._forms
-        modalities = {media.modality for media in encodings}
-        wanted = {modality: self._highest(modality, workers) for modality in modalities}
+        wanted: Forms = {}
+        for media in encodings:
+            if media.modality not in wanted:
+                wanted[media.modality] = self._highest(media.modality, workers)
         self._forms = possible_forms(encodings, wanted)
         return self._forms
 
@@ -49,11 +51,11 @@ class Ladder:
             if self._steps.get((worker, modality)) is form:
                 worker.forms.remember_step(modality, form, now)
 
-    def _highest(self, modality: Modality, workers: list[Worker]) -> Form:
+    def _highest(self, modality: Modality, workers: set[Worker]) -> Form:
         if self._fixed is not None:
             return self._fixed
-        now = time.monotonic()
-        return max(
-            self._steps.get((worker, modality)) or worker.forms.first_form(modality, now)
-            for worker in workers
-        )
+        now, highest = time.monotonic(), Form.JSON
+        for worker in workers:
+            form = self._steps.get((worker, modality)) or worker.forms.first_form(modality, now)
+            highest = max(highest, form)
+        return highest

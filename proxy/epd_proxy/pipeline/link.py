@@ -1,7 +1,8 @@
 """How prefill and decode workers are spoken to: in the protocol that the client came by."""
 
-from dataclasses import dataclass
 from typing import Protocol
+
+from msgspec import Struct
 
 from epd_proxy.fleet.hop import Hop, HopError
 from epd_proxy.fleet.worker import Lease
@@ -31,8 +32,7 @@ class Stream(Protocol):
     def close(self) -> None: ...
 
 
-@dataclass(slots=True)
-class Reply:
+class Reply(Struct):
     status: int
     content_type: str
     body: bytes = b""

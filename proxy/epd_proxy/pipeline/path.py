@@ -122,7 +122,7 @@ class _Journey:
     def _rewrite(
         self, encodings: dict[Media, Encoding], consumer: Lease, decoder: Lease
     ) -> ConsumerBody:
-        forms = self._ladder.choose(encodings, [consumer.worker, decoder.worker])
+        forms = self._ladder.choose(encodings, {consumer.worker, decoder.worker})
         transfer_ids = self._encodes.transfer_ids() if self._encodes else {}
         request, is_last_try = self._context.request, self._recovery.repair is Repair.RAW
         return ConsumerBody(request, encodings, forms, transfer_ids, shuns_store=is_last_try)

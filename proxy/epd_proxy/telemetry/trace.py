@@ -78,7 +78,11 @@ class Trace:
         self._metrics.observe("epd_time_to_first_token_seconds", worker, self._ttft)
 
     def server_timing(self) -> str:
-        return ", ".join([f"{stage};dur={took * 1000:.1f}" for stage, took in self.stages.items()])
+        entries = []
+        for stage, took in self.stages.items():
+            tenths = round(took * 10_000)  # as whole numbers are far quicker to format
+            entries.append(f"{stage};dur={tenths // 10}.{tenths % 10}")
+        return ", ".join(entries)
 
     def end(self) -> None:
         metrics = self._metrics

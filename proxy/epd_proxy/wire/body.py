@@ -22,8 +22,7 @@ Buffer = bytes | memoryview
 
 MIN_LIFTED_BYTES = 1024
 
-# A string that starts with `data:`, or the value of a key named `data`.
-_OPENING = re.compile(rb'"(?=data:)|"data"\s*:\s*"')
+_DATA_KEY = re.compile(rb'"data"\s*:\s*"')
 _ENDS_A_KEY = re.compile(rb'"\s*:')
 _BACKSLASH = ord("\\")
 _BLOCK_BYTES = 128 * 1024
@@ -136,14 +135,17 @@ class Body:
                     node[key] = texts[value]
 
     def _lift(self) -> bytes:
+        """Looks at strings that start with `data:`, and at the values of keys named `data`."""
         pieces: list[bytes] = []
         raw, copied, position, secret = self.raw, 0, 0, ""
         while (at := raw.find(b'"data', position)) >= 0:
-            opening = _OPENING.match(raw, at)
-            if opening is None or raw[at - 1] == _BACKSLASH:
-                position = at + 1
+            start = position = at + 1
+            if raw[at - 1] == _BACKSLASH:
                 continue
-            start = opening.end()
+            if raw[at + 5 : at + 6] != b":":
+                if not (key := _DATA_KEY.match(raw, at)):
+                    continue
+                start = key.end()
             end, has_escape = _next_quote(raw, start)
             if end < 0:
                 break

@@ -1,7 +1,6 @@
 """The call to an encoder, and what its reply says about each item."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 
@@ -132,19 +131,15 @@ def _video_with_audio(entries: dict[str, Json], placed: dict[int, str]) -> tuple
 
 
 def _feature(identifier: str, entry: Json, modality: str, position: int) -> Feature:
-    metadata = _numeric(entry.get("metadata"))
+    given = entry.get("metadata")
+    metadata: dict[str, Array] = {}
+    for name, value in given.items() if isinstance(given, dict) else ():
+        if (array := to_array(value)) is None:
+            metadata.clear()  # a consumer cannot size a placeholder from a part
+            break
+        metadata[name] = array
     if not metadata:
         entry = {**entry, "metadata": {}}
     modality = str(entry.get("modality") or modality)
     has_handle = not _NOT_HANDLE_KEYS.issuperset(entry)
     return Feature(identifier, modality, position, metadata, entry, has_handle)
-
-
-def _numeric(metadata: Any) -> dict[str, Array]:
-    """All of it or none: a consumer cannot size a placeholder from a part."""
-    arrays = {}
-    for name, value in metadata.items() if isinstance(metadata, dict) else ():
-        if (array := to_array(value)) is None:
-            return {}
-        arrays[name] = array
-    return arrays

@@ -4,8 +4,10 @@ import functools
 
 from blake3 import blake3
 
-from epd_proxy.wire.body import Buffer
+from epd_proxy.wire.body import Buffer, dumps
 from epd_proxy.wire.media import FRAMES_TYPE, Media
+
+_MAX_REMEMBERED_MODEL = 256  # characters; the name is a client's text
 
 
 def digest(*fields: str | Buffer) -> str:
@@ -14,8 +16,23 @@ def digest(*fields: str | Buffer) -> str:
 
 
 def _framed(*fields: str | Buffer) -> bytes:
-    encoded = [f.encode("utf-8", "surrogatepass") if isinstance(f, str) else f for f in fields]
-    return b"".join([len(data).to_bytes(8) + data for data in encoded])
+    framed: list[Buffer] = []
+    for field in fields:
+        data = field.encode("utf-8", "surrogatepass") if isinstance(field, str) else field
+        framed += (len(data).to_bytes(8), data)
+    return b"".join(framed)
+
+
+def scope_of(fleet: str, model: str, epoch: str, salt: object) -> str:
+    """Stands for all but the media that sets one uuid apart from another."""
+    if salt is None and len(model) <= _MAX_REMEMBERED_MODEL:
+        return _unsalted_scope(fleet, model, epoch)
+    return digest(fleet, model, epoch, dumps(salt))
+
+
+@functools.lru_cache(maxsize=64)
+def _unsalted_scope(fleet: str, model: str, epoch: str) -> str:
+    return digest(fleet, model, epoch, dumps(None))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -24,7 +41,7 @@ def _content_prefix(scope: str, modality: str, is_frames: bool) -> bytes:
 
 
 def media_uuid(media: Media, scope: str, client_key: str, nonce: str) -> str:
-    """`scope` covers fleet, model, epoch and salt; `nonce` is new in every request."""
+    """`nonce` is new in every request that has a URL."""
     if media.client_uuid is not None:
         return digest(scope, media.modality, "client", client_key, media.client_uuid)
     if media.data is None:

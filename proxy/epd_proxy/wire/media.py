@@ -60,12 +60,15 @@ class Media:
         header = _DATA_URL.match(encoded)
         if header is None:
             raise bad_request(self.where, "expected a data URL like data:image/png;base64,...")
-        self.set_data(header[1].decode().lower(), encoded[header.end() :])
+        self._take(header[1].decode().lower(), encoded[header.end() :])
 
     def set_data(self, mime: object, data: str | Buffer) -> None:
         # Workers paste it into a data URL, where a comma would begin another payload.
         if not (isinstance(mime, str) and _MIME.fullmatch(mime)):
             raise bad_request(self.where, "expected a media type or format like image/png or wav")
+        self._take(mime, data)
+
+    def _take(self, mime: str, data: str | Buffer) -> None:
         if not isinstance(data, memoryview):
             # Not lifted, so it may hold line breaks, which workers refuse, or a quote.
             data = data.encode("ascii", "replace") if isinstance(data, str) else data
@@ -83,10 +86,8 @@ class Media:
     def encoder_part(self, uuid: str | None) -> Json:
         if self.key == "input_audio":
             return self.chat_part(uuid)
-        part: Json = {
-            "type": self.key,
-            self.key: None if self.is_reference else {"url": self.as_url()},
-        }
+        url = self.as_url()
+        part: Json = {"type": self.key, self.key: None if url is None else {"url": url}}
         if uuid is not None:
             part["uuid"] = uuid
         return part

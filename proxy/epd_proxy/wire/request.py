@@ -9,7 +9,7 @@ from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.wire.apis import Api
 from epd_proxy.wire.body import Buffer, Json, dumps
 from epd_proxy.wire.encoder import OPTION_KEYS
-from epd_proxy.wire.identity import digest, media_uuid
+from epd_proxy.wire.identity import digest, media_uuid, scope_of
 from epd_proxy.wire.media import Media
 
 _MAX_COPIED_BYTES = 64 * 1024
@@ -63,9 +63,10 @@ class Request:
         if not (self.media or self._has_embeds()):
             return
         model = self.encoder_fields.get("model") or ""
-        scope = digest(fleet, model, epoch, dumps(self._cache_salt))
-        nonce = os.urandom(16).hex()
+        scope, nonce = scope_of(fleet, model, epoch, self._cache_salt), ""
         for media in self.media:
+            if media.data is None:
+                nonce = nonce or os.urandom(16).hex()
             media.uuid = media_uuid(media, scope, client_key, nonce)
         self._name_embeds(scope, client_key)
 
@@ -77,6 +78,8 @@ class Request:
         """Stands for the options that make one media item give another embedding."""
         if not self.api.takes_uuid:
             return "hashed by the workers"  # which gives it another identifier
+        if self.encoder_fields.keys().isdisjoint(OPTION_KEYS):
+            return ""
         options = [self.encoder_fields.get(key) or None for key in OPTION_KEYS]
         return digest(dumps(options)) if any(options) else ""
 

@@ -6,7 +6,6 @@ from enum import IntEnum
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.encoder import Encoding
 from epd_proxy.wire.media import Media, Modality
-from epd_proxy.wire.tensors import Array
 
 
 class Form(IntEnum):
@@ -48,14 +47,13 @@ def embeds_part(media: Media, encoding: Encoding, form: Form) -> Json:
     part.pop(media.key, None)  # even a null one would make it a raw part again
     for feature in encoding.features:
         key = "audio_embeds" if feature.modality == "audio" else kind
-        part[key] = {name: _value(array, form) for name, array in feature.metadata.items()}
+        values = part[key] = {}
+        for name, array in feature.metadata.items():
+            # A flat array would lose a second dimension.
+            is_flat = form is Form.JSON and len(array.shape) == 1
+            values[name] = array.values if is_flat else array.base64()
     part["uuid"] = encoding.uuid
     return part
-
-
-def _value(array: Array, form: Form) -> object:
-    # A flat array would lose a second dimension.
-    return array.values if form is Form.JSON and len(array.shape) == 1 else array.base64()
 
 
 def ec_transfer_params(

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import pybase64
 
-_INT64 = range(-(2**63), 2**63)
+_MAX_INT64 = 2**63 - 1
 
 
 class Array(msgspec.Struct, frozen=True, gc=False):
@@ -23,15 +23,17 @@ class Array(msgspec.Struct, frozen=True, gc=False):
 def is_number(value: object) -> bool:
     if isinstance(value, float):
         return math.isfinite(value)
-    return type(value) is int and value in _INT64
+    return type(value) is int and ~_MAX_INT64 <= value <= _MAX_INT64
 
 
 def to_array(value: Any) -> Array | None:
     """A rectangle of finite numbers without its batch dimension, or None for anything else."""
-    if type(value) is list and {*map(type, value)} == {int}:  # a grid, nearly always
-        return (
-            Array(value, (len(value),)) if min(value) in _INT64 and max(value) in _INT64 else None
-        )
+    if type(value) is list and value:
+        for number in value:
+            if type(number) is not int or not 0 <= number <= _MAX_INT64:
+                break
+        else:
+            return Array(value, (len(value),))  # a grid, as it nearly always is
     values = value if isinstance(value, list) else [value]
     shape = [len(values)]
     while values and isinstance(values[0], list):
