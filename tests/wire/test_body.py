@@ -67,6 +67,18 @@ def test_a_damaged_body_is_refused_exactly_when_json_loads_refuses_it(seed):
             assert round_trip(bytes(raw)) == expected
 
 
+@pytest.mark.parametrize("oddity", ["", '"', "\\", "\n"])
+@pytest.mark.parametrize("blocks", [1, 2])
+def test_a_long_string_is_read_rightly_around_the_edges_of_its_blocks(oddity, blocks):
+    for length in range(blocks * 128 * 1024 - 9, blocks * 128 * 1024 + 3):
+        for rest in ("", "A" * 200_000):
+            tree = {"url": f"data:{'A' * length}{oddity}{rest}", "next": "\\"}
+            raw = json.dumps(tree).encode()
+            body = Body(raw, Limits())
+            assert body.is_mark(body.tree["url"]) == (not oddity)
+            assert round_trip(raw) == json.dumps(tree)
+
+
 def test_media_is_a_view_of_the_bytes_that_came():
     raw = json.dumps({"url": f"data:image/png;base64,{LONG}"}).encode()
     body = Body(raw, Limits())

@@ -26,7 +26,9 @@ def test_a_pictures_cost_is_its_pixels(kind):
     assert cost(saved(kind)) == 700_000
 
 
-@pytest.mark.parametrize("options", [{"progressive": True}, {"exif": Image.Exif()}, {"dpi": (9, 9)}])
+@pytest.mark.parametrize(
+    "options", [{"progressive": True}, {"exif": Image.Exif()}, {"dpi": (9, 9)}]
+)
 def test_every_kind_of_jpeg(options):
     assert cost(saved("JPEG", **options)) == 700_000
 

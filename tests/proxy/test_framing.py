@@ -1,0 +1,172 @@
+"""The bytes of replies and the life of connections, as a client's own parser sees them."""
+
+import asyncio
+import gzip
+import json
+from contextlib import asynccontextmanager
+from email.utils import parsedate_to_datetime
+
+import h11
+import pytest
+from aiohttp import web
+
+from epd_proxy import Proxy
+from tests.support import (
+    CHAT,
+    Client,
+    chat,
+    configured,
+    fleet_of,
+    open_stream,
+    proxy_for,
+    scripted,
+    token,
+    until,
+)
+
+WHOLE, STREAM = b'{"choices":[]}', token("a") + token("b")
+
+
+async def decoder(request):
+    if not (await request.json()).get("stream"):
+        return web.Response(body=WHOLE, content_type="application/json")
+    response = await open_stream(request)
+    await response.write(token("a"))
+    await response.write(token("b"))
+    return response
+
+
+def message(*, stream=False, version="1.1", headers=""):
+    body = json.dumps(chat(stream=stream))
+    head = f"POST {CHAT} HTTP/{version}\r\nHost: x\r\nContent-Length: {len(body)}\r\n{headers}"
+    return f"{head}\r\n{body}".encode()
+
+
+async def read_replies(reader, count):
+    """The headers and body of each, by a strict parser that is not the server's."""
+    replies, unread = [], b""
+    for _ in range(count):
+        parser, body = h11.Connection(h11.CLIENT), b""
+        parser.send(h11.Request(method="POST", target="/", headers=[("Host", "x")]))
+        if unread:
+            parser.receive_data(unread)
+        while not isinstance(event := parser.next_event(), h11.EndOfMessage):
+            if event is h11.NEED_DATA:
+                parser.receive_data(await reader.read(65536))
+            elif isinstance(event, h11.Response):
+                assert event.status_code == 200
+                headers = {name.decode(): value.decode() for name, value in event.headers}
+            else:
+                body += event.data
+        replies.append((headers, body))
+        unread = parser.trailing_data[0]
+    assert not unread
+    return replies
+
+
+@asynccontextmanager
+async def connected(handler=decoder, **settings):
+    async with scripted(handler) as url, proxy_for(fleet_of(decode=url) | settings) as client:
+        reader, writer = await client.connect()
+        yield reader, writer
+        writer.close()
+
+
+async def test_pipelined_replies_of_both_kinds_share_a_connection():
+    async with connected() as (reader, writer):
+        kinds = [False, True, True, False]
+        writer.write(b"".join(message(stream=stream) for stream in kinds))
+        replies = await read_replies(reader, len(kinds))
+        assert [body for _, body in replies] == [STREAM if stream else WHOLE for stream in kinds]
+        assert all(parsedate_to_datetime(headers["date"]) for headers, _ in replies)
+
+
+@pytest.mark.parametrize(
+    ("version", "asked", "stream", "told"),
+    [
+        ("1.1", "Connection: close\r\n", False, "close"),
+        ("1.1", "Connection: close\r\n", True, "close"),
+        ("1.0", "", False, "close"),
+        ("1.0", "", True, "close"),
+        ("1.0", "Connection: keep-alive\r\n", False, "keep-alive"),
+        ("1.0", "Connection: keep-alive\r\n", True, "close"),
+    ],
+)
+async def test_a_connection_does_as_its_reply_says(version, asked, stream, told):
+    async with connected() as (reader, writer):
+        writer.write(message(stream=stream, version=version, headers=asked))
+        ((headers, body),) = await read_replies(reader, 1)
+        assert (headers["connection"], body) == (told, STREAM if stream else WHOLE)
+        assert ("transfer-encoding" in headers) == (stream and version == "1.1")
+        if told == "close":
+            assert await reader.read() == b""
+        else:
+            writer.write(message())
+            assert (await read_replies(reader, 1))[0][1] == WHOLE
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_reply_during_a_drain_is_its_connections_last(stream):
+    arrived, go_on = asyncio.Event(), asyncio.Event()
+
+    async def slow(request):
+        arrived.set()
+        await go_on.wait()
+        return await decoder(request)
+
+    async def is_refused():
+        try:
+            (await client.connect())[1].close()
+        except ConnectionError:
+            return True
+        return False
+
+    async with scripted(slow) as url:
+        proxy = Proxy(configured(fleet_of(decode=url)))
+        client = Client(None, (await proxy.__aenter__()).url)
+        reader, writer = await client.connect()
+        writer.write(message(stream=stream))
+        await arrived.wait()
+        draining = asyncio.create_task(proxy.__aexit__(None))
+        await until(is_refused)
+        go_on.set()
+        ((headers, body),) = await read_replies(reader, 1)
+        await draining
+        writer.close()
+        assert (headers["connection"], body) == ("close", STREAM if stream else WHOLE)
+
+
+async def test_a_whole_reply_after_the_commitment_to_a_stream_is_an_error_event():
+    commented, calls = asyncio.Event(), []
+
+    async def fickle(request):
+        calls.append(request)
+        if len(calls) > 1:
+            return web.Response(body=WHOLE, content_type="application/json")
+        response = await open_stream(request)
+        await commented.wait()
+        return response
+
+    async with connected(fickle, timeouts={"stream_heartbeat": 0.02}) as (reader, writer):
+        writer.write(message(stream=True, headers="Connection: close\r\n"))
+        await reader.readuntil(b": keep-alive")
+        commented.set()
+        rest = await reader.read()
+        assert b"did not stream" in rest
+        assert b"HTTP/1.1" not in rest
+        assert rest.endswith(b"[DONE]\n\n\r\n0\r\n\r\n")
+
+
+async def test_a_body_shorter_than_announced_reaches_the_worker_with_nothing_added():
+    """Stored rather than compressed, it leaves the end of its buffer unfilled."""
+    body, seen = json.dumps(chat(text="x" * 600_000)).encode(), []
+
+    async def recording(request):
+        seen.append(await request.read())
+        return await decoder(request)
+
+    packed = gzip.compress(body, compresslevel=0)
+    async with scripted(recording) as url, proxy_for(fleet_of(decode=url)) as client:
+        await client.post(packed, headers={"Content-Encoding": "gzip"})
+    assert len(packed) > len(body)
+    assert seen == [body]
