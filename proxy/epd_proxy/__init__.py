@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from epd_proxy.config import Config, load_config
     from epd_proxy.errors import ConfigError
-    from epd_proxy.front.embedded import Proxy
+    from epd_proxy.front.lifecycle.embedded import Proxy
 
 __all__ = ["Config", "ConfigError", "Proxy", "load_config"]
 
 _HOMES = {
     "Config": "config",
     "ConfigError": "errors",
-    "Proxy": "front.embedded",
+    "Proxy": "front.lifecycle.embedded",
     "load_config": "config",
 }
 

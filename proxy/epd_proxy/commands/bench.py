@@ -15,7 +15,7 @@ import uvloop
 
 from epd_proxy.commands.bench_flags import add_bench_flags
 from epd_proxy.errors import ConfigError
-from epd_proxy.front.process import prepare_process
+from epd_proxy.front.lifecycle.process import prepare_process
 from epd_proxy.loadgen.experiment import Experiment
 from epd_proxy.loadgen.pictures import read_folder
 from epd_proxy.loadgen.simulated import LATENCY_MODEL, POOLS, simulated_url

@@ -20,7 +20,7 @@ from epd_proxy.commands.model_demo import real_fleet, stream_answer
 from epd_proxy.commands.values import json_object
 from epd_proxy.config import load_config
 from epd_proxy.errors import ConfigError
-from epd_proxy.front.embedded import Proxy
+from epd_proxy.front.lifecycle.embedded import Proxy
 from epd_proxy.testing import SimulatedFleet, SimulatedWorker, picture
 from epd_proxy.wire.body import Json
 

@@ -13,7 +13,7 @@ import aiohttp
 from epd_proxy.commands.worker import READY, require_extra
 from epd_proxy.config import load_config
 from epd_proxy.errors import ConfigError
-from epd_proxy.front.embedded import Proxy
+from epd_proxy.front.lifecycle.embedded import Proxy
 from epd_proxy.wire.body import Json
 
 _START_SECONDS = 3600  # with the download

@@ -7,8 +7,8 @@ from pathlib import Path
 import uvloop
 
 from epd_proxy.config.flags import add_serve_flags, load_from_flags
-from epd_proxy.front.process import prepare_process
-from epd_proxy.front.service import run_service
+from epd_proxy.front.lifecycle.process import prepare_process
+from epd_proxy.front.lifecycle.service import run_service
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -33,7 +33,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--mm-processor-kwargs", metavar="JSON", type=json_object, default={})
     for flag, default, summary in (
         ("--store-mib", Options.store_bytes // 2**20, "the store's size limit"),
-        ("--max-requests", Options.max_requests, "running and waiting; more get a 503"),
         ("--request-timeout", Options.request_timeout, "in seconds"),
     ):
         kind = number(int, 1, 10**9)

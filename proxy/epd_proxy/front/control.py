@@ -59,6 +59,4 @@ def _fixed_at_start(config: Config) -> dict[str, object]:
         "whether there is TLS": config.tls.cert_file is None,
         "limits.max_grpc_message_bytes": config.limits.max_grpc_message_bytes,
         "processes": config.processes,
-        "timeouts.connect": config.timeouts.connect,
-        "timeouts.worker_keep_alive": config.timeouts.worker_keep_alive,
     }

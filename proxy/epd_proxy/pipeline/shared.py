@@ -48,7 +48,7 @@ class Shared:
         async with self._configuring:
             await self.fleets.discovery.refresh(config)
             self.config = config
-            self.transport.trust(config.tls.worker_ca_file)
+            self.transport.configure(config.timeouts, config.tls.worker_ca_file)
             self._list_workers()
             self.telemetry.logs_requests = config.log_requests
             self.admission.configure(config)

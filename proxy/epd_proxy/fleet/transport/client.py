@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import ssl
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -35,12 +34,16 @@ class Endpoint:
 
 class Transport:
     def __init__(self, timeouts: Timeouts) -> None:
-        self._connect_seconds = timeouts.connect
-        self._keep_seconds = timeouts.worker_keep_alive
         self._loop = asyncio.get_running_loop()
         self._idle: dict[_Origin, deque[Connection]] = {}
-        self._tls: ssl.SSLContext | None = None
         self._sweep: asyncio.TimerHandle | None = None
+        self.configure(timeouts, None)
+
+    def configure(self, timeouts: Timeouts, ca_file: str | None) -> None:
+        """`ca_file` is the authority for new connections; None for the system's."""
+        self._tls = worker_context(ca_file) if ca_file else None
+        self._connect_seconds = timeouts.connect
+        self._keep_seconds = timeouts.worker_keep_alive
 
     async def send(
         self,
@@ -76,10 +79,6 @@ class Transport:
         if self._sweep is not None:
             self._sweep.cancel()
         self._close_expired()
-
-    def trust(self, ca_file: str | None) -> None:
-        """The authority for new connections; None for the system's."""
-        self._tls = worker_context(ca_file) if ca_file else None
 
     async def _connect(self, origin: _Origin, fresh: bool, was_delivered: bool) -> Connection:
         on_idle = functools.partial(self._keep, None if fresh else origin)

@@ -10,8 +10,8 @@ from typing import Self
 from epd_proxy.config import Config
 from epd_proxy.errors import ConfigError, ProxyError
 from epd_proxy.fleet.roster import Change, Roster
-from epd_proxy.front.channel import SNAPSHOT, Channel
 from epd_proxy.front.control import Control
+from epd_proxy.front.lifecycle.channel import SNAPSHOT, Channel
 from epd_proxy.front.server import bind, url_of
 from epd_proxy.telemetry.recorder import Snapshot, counted_only, merge, within
 
@@ -126,7 +126,7 @@ class Supervisor:
         descriptors = (listener.fileno(), theirs.fileno())
         with theirs:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", "epd_proxy.front.child", *map(str, descriptors)),
+                *(sys.executable, "-m", "epd_proxy.front.lifecycle.child", *map(str, descriptors)),
                 pass_fds=descriptors,
                 start_new_session=True,  # a terminal's Ctrl-C is for the supervisor alone
             )

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from epd_proxy.config import Config
 from epd_proxy.errors import ConfigError
-from epd_proxy.front.embedded import Proxy
-from epd_proxy.front.supervisor import Supervisor
+from epd_proxy.front.lifecycle.embedded import Proxy
+from epd_proxy.front.lifecycle.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 

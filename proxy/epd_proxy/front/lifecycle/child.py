@@ -8,8 +8,8 @@ import sys
 import uvloop
 
 from epd_proxy.fleet.roster import Change, Roster
-from epd_proxy.front.channel import SNAPSHOT, Channel
-from epd_proxy.front.process import prepare_process
+from epd_proxy.front.lifecycle.channel import SNAPSHOT, Channel
+from epd_proxy.front.lifecycle.process import prepare_process
 from epd_proxy.front.server import Server
 from epd_proxy.telemetry.recorder import Snapshot
 
