@@ -24,18 +24,19 @@ from statistics import median
 
 import aiohttp
 import uvloop
+from harness import script
 from harness.chat import answer, get
 from harness.peers import OURS, VLLM_EXAMPLE, Peer
 from harness.pictures import stand_in
-from harness.processes import BenchError, Child, Server, serve
+from harness.processes import Child, Server, serve
 from harness.simulated import Fleet, simulate
 from harness.tables import table
 
-from epd_proxy.loadgen.client import Json, Reply, ask, client
+from epd_proxy.loadgen.client import Reply, ask, client
 from epd_proxy.loadgen.workload import user
 from epd_proxy.testing.store import Store
+from epd_proxy.wire.body import Json
 
-FORMAT_VERSION = 1
 POOLS = {"encode": 2, "prefill": 2, "decode": 2}
 TIMING = {"encode_item": 0.02, "prefill_token": 0.0005, "decode_token": 0.02}
 OUTAGES = ("kill", "freeze", "freeze, then kill")
@@ -306,7 +307,6 @@ def measure(args: argparse.Namespace) -> Json:
         name = f"memory levels off (last quarter at most {MAX_GROWTH:.0%} above the second)"
         checks[name] = last <= second * (1 + MAX_GROWTH)
     return {
-        "format_version": FORMAT_VERSION,
         **{name: getattr(args, name) for name in ("seed", "requests", "rate", "outage")},
         "pools": POOLS,
         "settings": settings(args.slack),
@@ -358,18 +358,11 @@ def main() -> int:
     args = parser.parse_args()
     if args.requests < 4 or min(args.rate, args.outage, args.slack) <= 0:
         parser.error("--requests must be at least 4; --rate, --outage and --slack positive")
-    # The servers have their own process groups, so they are only stopped by unwinding.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        report = measure(args)
-    except BenchError as error:
-        print(error, file=sys.stderr)
-        return 1
+    report = measure(args)
     print(render(report))
-    if args.json:
-        args.json.write_text(json.dumps(report, indent=2) + "\n")
+    script.save(report, args.json)
     return int(not report["met"])
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    script.run(main)

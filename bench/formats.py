@@ -8,7 +8,6 @@ of them and runs `epd-proxy bench`, which gets any further flags.
 import argparse
 import asyncio
 import json
-import signal
 import subprocess
 import sys
 import tempfile
@@ -17,9 +16,10 @@ from contextlib import ExitStack, contextmanager
 
 import aiohttp
 import uvloop
+from harness import script
 from harness.overhead import KIB, Workload, canned_workers, cpu_per_request, shown, spread
 from harness.peers import OURS
-from harness.processes import HOST, BenchError, Server, serve
+from harness.processes import HOST, Server, serve
 from harness.tables import table
 
 FORMATS = ("json", "base64", "raw")
@@ -63,23 +63,17 @@ def main() -> int:
     args, bench_flags = parser.parse_known_args()
     if bool(args.encoders) != bool(args.consumers) or (bench_flags and not args.encoders):
         parser.error("real workers, and flags for `epd-proxy bench`, need both pools")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
-    try:
-        if not args.encoders:
-            print(costs(args.rounds))
-            return 0
-        with ExitStack() as stack:
-            urls = [
-                stack.enter_context(proxy_with(f, args.encoders, args.consumers)).url
-                for f in FORMATS
-            ]
-            print(*map("{}: {}".format, FORMATS, urls), sep="\n", file=sys.stderr)
-            bench = [sys.executable, "-m", "epd_proxy", "bench", "--rounds", str(args.rounds)]
-            return subprocess.call([*bench, *bench_flags, "--url", *urls])
-    except BenchError as error:
-        print(error, file=sys.stderr)
-        return 1
+    if not args.encoders:
+        print(costs(args.rounds))
+        return 0
+    with ExitStack() as stack:
+        urls = [
+            stack.enter_context(proxy_with(f, args.encoders, args.consumers)).url for f in FORMATS
+        ]
+        print(*map("{}: {}".format, FORMATS, urls), sep="\n", file=sys.stderr)
+        bench = [sys.executable, "-m", "epd_proxy", "bench", "--rounds", str(args.rounds)]
+        return subprocess.call([*bench, *bench_flags, "--url", *urls])
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    script.run(main)

@@ -3,14 +3,12 @@
 
 Workers answer at once and every request carries new media, so no cache helps. The proxies take
 turns within each round, and ratios are taken round by round, so a noisy machine affects all.
-vllm-router and nginx make one plain hop and do no EPD work.
+vllm-router, nginx and a bare aiohttp server make one plain hop and do no EPD work.
 Exits 1 if a reply is wrong or, with --check, if a target is missed.
 """
 
 import argparse
 import asyncio
-import json
-import signal
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -20,6 +18,7 @@ from statistics import median
 from typing import Any
 
 import uvloop
+from harness import script
 from harness.overhead import (
     KIB,
     MIB,
@@ -31,12 +30,11 @@ from harness.overhead import (
     shown,
     spread,
 )
-from harness.peers import NGINX, OURS, VLLM_EXAMPLE, VLLM_ROUTER, Peer
-from harness.processes import BenchError, Server
+from harness.peers import BARE, NGINX, OURS, VLLM_EXAMPLE, VLLM_ROUTER, Peer
+from harness.processes import Server
 from harness.tables import table
 
-FORMAT_VERSION = 1
-PEERS = {peer.name: peer for peer in (VLLM_EXAMPLE, VLLM_ROUTER, NGINX)}
+PEERS = {peer.name: peer for peer in (VLLM_EXAMPLE, VLLM_ROUTER, BARE, NGINX)}
 #: Peak memory may exceed the idle size by this many times the bodies in flight.
 MEMORY_FACTOR = 2.5
 
@@ -123,7 +121,6 @@ def measure(
                     memory.append(uvloop.run(measure_memory(proxy, batch_size(LARGE, scale))))
     verdicts = [ratio for row in cpu for ratio in row["cost_over_ours"].values()] + memory[:1]
     return {
-        "format_version": FORMAT_VERSION,
         "machine": machine(),
         "rounds": rounds,
         "scale": scale,
@@ -200,25 +197,18 @@ def main() -> int:
     args = parser.parse_args()
     if args.rounds < 1 or args.scale <= 0:
         parser.error("--rounds and --scale must be positive")
-    # The servers have their own process groups, so they are only stopped by unwinding.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        report = measure(
-            [PEERS[name] for name in args.peers],
-            [w for w in TARGETS if w.name in args.workloads],
-            args.rounds,
-            args.scale,
-        )
-    except BenchError as error:
-        print(error, file=sys.stderr)
-        return 1
+    report = measure(
+        [PEERS[name] for name in args.peers],
+        [w for w in TARGETS if w.name in args.workloads],
+        args.rounds,
+        args.scale,
+    )
     print(render(report))
-    if args.json:
-        args.json.write_text(json.dumps(report, indent=2) + "\n")
+    script.save(report, args.json)
     if args.plot:
         plot(report, args.plot)
     return int(args.check and not report["met"])
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    script.run(main)

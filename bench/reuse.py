@@ -8,11 +8,9 @@ Exits 1 if a request fails, an answer differs or, with --check, a target is miss
 
 import argparse
 import asyncio
-import json
 import math
 import random
 import secrets
-import signal
 import sys
 from collections.abc import Callable
 from contextlib import AsyncExitStack
@@ -22,21 +20,21 @@ from statistics import mean, median
 
 import psutil
 import uvloop
+from harness import script
 from harness.chat import answer, get
 from harness.peers import OURS, VLLM_EXAMPLE, Peer
 from harness.pictures import stand_in
-from harness.processes import BenchError
 from harness.relay import Call, relay
 from harness.simulated import Fleet, simulate
 from harness.tables import table
 
-from epd_proxy.loadgen.client import Json, client
+from epd_proxy.loadgen.client import client
 from epd_proxy.loadgen.simulated import LATENCY_MODEL
 from epd_proxy.loadgen.summary import percentile
 from epd_proxy.loadgen.workload import prompts
 from epd_proxy.testing import picture
+from epd_proxy.wire.body import Json
 
-FORMAT_VERSION = 1
 POOLS = {"encode": 4, "prefill_decode": 4}
 BYTES_PER_PIXEL = 0.25  # As in a good JPEG.
 OUTPUT_TOKENS = 16
@@ -332,22 +330,13 @@ def main() -> int:
     if args.scale <= 0 or args.conversations < 1:
         parser.error("--scale and --conversations must be positive")
     peers = [OURS] if args.ours_only else [OURS, VLLM_EXAMPLE]
-    # The servers have their own process groups, so they are only stopped by unwinding.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        if args.plain:
-            report = uvloop.run(measure_real(peers, args))
-        else:
-            report = measure_simulated(peers, args)
-    except BenchError as error:
-        print(error, file=sys.stderr)
-        return 1
-    print(render_real(report) if args.plain else render_simulated(report))
-    if args.json:
-        versioned = {"format_version": FORMAT_VERSION, **report}
-        args.json.write_text(json.dumps(versioned, indent=2) + "\n")
+    if args.plain:
+        print(render_real(report := uvloop.run(measure_real(peers, args))))
+    else:
+        print(render_simulated(report := measure_simulated(peers, args)))
+    script.save(report, args.json)
     return int(bool(args.check or args.plain) and not report["met"])
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    script.run(main)

@@ -6,10 +6,7 @@ All on zero-latency workers, in interleaved rounds with a new proxy process for 
 
 import argparse
 import asyncio
-import json
 import resource
-import signal
-import sys
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
@@ -19,6 +16,7 @@ from statistics import median, quantiles
 
 import aiohttp
 import uvloop
+from harness import script
 from harness.overhead import (
     KIB,
     MIB,
@@ -34,7 +32,6 @@ from harness.peers import OURS, VLLM_EXAMPLE, Peer
 from harness.processes import BenchError, Server, healthy
 from harness.tables import table
 
-FORMAT_VERSION = 1
 TEXT = Workload("text", 300, concurrency=1)
 PICTURES = Workload("4x256KiB", 100, concurrency=1, images=4, image_bytes=256 * KIB)
 
@@ -151,18 +148,13 @@ def main() -> int:
     parser.add_argument("--ours-only", action="store_true")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     args = parser.parse_args()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     runs: dict[Peer, list[Figures]] = {p: [] for p in (OURS, VLLM_EXAMPLE)[: 2 - args.ours_only]}
-    try:
-        with canned_workers() as workers:
-            for _ in range(args.rounds):
-                for peer, rounds in runs.items():
-                    rounds.append(Trials(peer, *workers, args.scale).run())
-    except BenchError as error:
-        print(error, file=sys.stderr)
-        return 1
+    with canned_workers() as workers:
+        for _ in range(args.rounds):
+            for peer, rounds in runs.items():
+                rounds.append(Trials(peer, *workers, args.scale).run())
     figures = {
         name: {peer.name: spread([run[name] for run in rounds]) for peer, rounds in runs.items()}
         for name in runs[OURS][0]
@@ -170,11 +162,9 @@ def main() -> int:
     print(f"Median (min-max) of {args.rounds} rounds\n")
     rows = [[name, *(shown(each, 1) for each in peers.values())] for name, peers in figures.items()]
     print(table(["figure", *(peer.name for peer in runs)], rows))
-    if args.json:
-        report = {"format_version": FORMAT_VERSION, "machine": machine(), "figures": figures}
-        args.json.write_text(json.dumps(report, indent=2) + "\n")
+    script.save({"machine": machine(), "figures": figures}, args.json)
     return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    script.run(main)

@@ -2,7 +2,8 @@
 
 import aiohttp
 
-from epd_proxy.loadgen.client import Json, Reply, ask
+from epd_proxy.loadgen.client import Reply, ask
+from epd_proxy.wire.body import Json
 
 from .processes import BenchError
 

@@ -124,4 +124,10 @@ VLLM_ROUTER = Peer(
     _router_flags,
     disaggregates=False,  # its wheel cannot start in EPD mode
 )
+BARE = Peer(
+    "bare-aiohttp",
+    lambda: [sys.executable, str(Path(__file__).with_name("bare.py"))],
+    lambda port, _, decoders: [str(port), decoders[0].rpartition(":")[2]],
+    disaggregates=False,
+)
 NGINX = Peer("nginx", _find_nginx, _nginx_flags, disaggregates=False)
