@@ -47,9 +47,9 @@ def run(*command: str | Path) -> None:
 
 
 def environment(name: str, *requirements: str) -> Path:
-    """A cached virtual environment, rebuilt when its requirements change."""
+    """A cached virtual environment, rebuilt when its requirements or our Python change."""
     home = CACHE / name
-    stamp, wanted = home / "installed", "\n".join(requirements)
+    stamp, wanted = home / "installed", "\n".join([sys.version, *requirements])
     if not stamp.exists() or stamp.read_text() != wanted:
         print(f"Installing {name} in {home}", file=sys.stderr)
         shutil.rmtree(home, ignore_errors=True)
