@@ -1,11 +1,11 @@
-FROM python:3.11-slim AS build
+FROM python:3.14-slim AS build
 ARG EXTRAS=grpc,mooncake,otel
 WORKDIR /src
 COPY pyproject.toml README.md ./
 COPY proxy proxy
 RUN python -m venv /opt/epd && /opt/epd/bin/pip install --no-cache-dir ".[${EXTRAS}]"
 
-FROM python:3.11-slim
+FROM python:3.14-slim
 COPY --from=build /opt/epd /opt/epd
 ENV PATH=/opt/epd/bin:$PATH
 # A number, so that Kubernetes can verify runAsNonRoot.

@@ -3,11 +3,13 @@
 import asyncio
 import base64
 import json
+import ssl
 import time
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 import aiohttp
+import trustme
 from aiohttp import web
 from yarl import URL
 
@@ -202,3 +204,11 @@ async def open_stream(request):
 
 def token(text):
     return b"data: %b\n\n" % json.dumps({"choices": [{"delta": {"content": text}}]}).encode()
+
+
+def authority(folder, name="127.0.0.1"):
+    """Writes ca.pem and server.pem, and returns a client's context that trusts them."""
+    ca = trustme.CA()
+    ca.cert_pem.write_to_path(folder / "ca.pem")
+    ca.issue_cert(name).private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
+    return ssl.create_default_context(cafile=folder / "ca.pem")

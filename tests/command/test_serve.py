@@ -8,9 +8,20 @@ from contextlib import asynccontextmanager
 
 import psutil
 import pytest
+from aiohttp import web
 
 from epd_proxy.testing import Fault, SimulatedFleet
-from tests.support import CHAT, assert_right, chat, client_of, fleet_of, image, until
+from tests.support import (
+    CHAT,
+    assert_right,
+    authority,
+    chat,
+    client_of,
+    fleet_of,
+    image,
+    scripted,
+    until,
+)
 
 CLOSE = {"Connection": "close"}  # so that each request may meet another process
 
@@ -95,6 +106,27 @@ async def test_sigterm_finishes_requests_and_uploads(processes):
             go_on.set()
             assert (await uploading).text
             assert await process.wait() == 0
+
+
+@pytest.mark.parametrize("has_tls", [False, True])
+async def test_sigterm_lets_a_slow_client_read_a_large_reply_to_its_end(tmp_path, has_tls):
+    async def decoder(request):
+        return web.Response(body=bytes(20_000_000))
+
+    context, size = authority(tmp_path), 0
+    async with scripted(decoder) as url:
+        tls = {"cert_file": f"{tmp_path}/server.pem"} if has_tls else {}
+        (tmp_path / "p.yaml").write_text(json.dumps(fleet_of(decode=url) | {"tls": tls}))
+        async with (
+            serving("-c", tmp_path / "p.yaml") as (process, client),
+            client.session.post(client.url + CHAT, json=chat(), ssl=context) as response,
+        ):
+            process.terminate()
+            await logged(process, "draining")
+            async for chunk in response.content.iter_any():
+                size += len(chunk)
+                await asyncio.sleep(0.02)
+    assert size == 20_000_000
 
 
 async def test_restarted_processes_have_the_registrations(monkeypatch):

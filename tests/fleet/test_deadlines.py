@@ -16,14 +16,14 @@ def deadlines():
 
 async def call(deadlines, seconds, answer=None):
     task = asyncio.current_task()
-    deadlines.start(task, seconds)
+    cancels = deadlines.start(task, seconds)
     try:
         await (answer or asyncio.Event()).wait()
     except asyncio.CancelledError:
-        if deadlines.end(task):
+        if deadlines.end(task, cancels):
             return "overdue"
         raise
-    return "overdue" if deadlines.end(task) else "answered"
+    return "overdue" if deadlines.end(task, cancels) else "answered"
 
 
 async def started(coroutine):

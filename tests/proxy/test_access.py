@@ -1,10 +1,8 @@
 """Keys, TLS and CORS."""
 
-import ssl
 
 import aiohttp
 import pytest
-import trustme
 from aiohttp import web
 
 from epd_proxy import ConfigError, Proxy
@@ -13,6 +11,7 @@ from epd_proxy.front.auth import may_observe
 from epd_proxy.wire.apis import APIS
 from tests.support import (
     CHAT,
+    authority,
     calls,
     chat,
     client_of,
@@ -92,14 +91,6 @@ async def test_cors(stream):
         assert "Access-Control-Allow-Origin" not in other.headers
 
 
-def authority(folder, name="127.0.0.1"):
-    """Writes ca.pem and server.pem, and returns a client's context that trusts them."""
-    ca = trustme.CA()
-    ca.cert_pem.write_to_path(folder / "ca.pem")
-    ca.issue_cert(name).private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
-    return ssl.create_default_context(cafile=folder / "ca.pem")
-
-
 @pytest.mark.parametrize(
     ("name", "is_trusted", "status"),
     [("127.0.0.1", True, 200), ("127.0.0.1", False, 503), ("other", True, 503)],
@@ -141,3 +132,18 @@ async def test_a_reload_renews_the_listeners_certificate(tmp_path):
         (tmp_path / "server.pem").write_text("junk")
         with pytest.raises(ConfigError, match="cert_file"):
             configured(settings)
+
+
+async def test_a_large_reply_over_tls_counts_as_running_until_it_is_written(tmp_path):
+    async def decoder(request):
+        return web.json_response({"text": "x" * 2**26})
+
+    context, tls = authority(tmp_path), {"tls": {"cert_file": f"{tmp_path}/server.pem"}}
+    async with (
+        scripted(decoder) as url,
+        Proxy(configured(fleet_of(decode=url) | tls)) as proxy,
+        client_of(proxy.url) as client,
+        client.session.post(proxy.url + CHAT, json=chat(), ssl=context) as response,
+    ):
+        assert (await client.get("/health", ssl=context)).json["load"]["in_flight"] == 1
+        assert len(await response.read()) > 2**26

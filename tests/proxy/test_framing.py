@@ -170,3 +170,49 @@ async def test_a_body_shorter_than_announced_reaches_the_worker_with_nothing_add
         await client.post(packed, headers={"Content-Encoding": "gzip"})
     assert len(packed) > len(body)
     assert seen == [body]
+
+
+@asynccontextmanager
+async def worker_that_sends(*parts, between):
+    """The URL of a server that answers a request for a stream with exactly these bytes."""
+
+    async def serve(reader, writer):
+        await reader.readuntil(b"true}")
+        for part in parts:
+            writer.write(part)
+            await between.wait()
+        writer.close()
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+        yield f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+
+
+def chunk(data):
+    return b"%x\r\n%b\r\n" % (len(data), data)
+
+
+async def test_a_stream_is_scrubbed_and_relayed_up_to_a_fault_in_its_framing():
+    head = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream;\tcharset=utf-8\r\n"
+    head += b"Transfer-Encoding: chunked\r\n\r\n"
+    second = chunk(b'data: {"kv_transfer_params":{"host":"w"}}\n\n') + b"garbage"
+    go_on = asyncio.Event()
+    async with (
+        worker_that_sends(head + chunk(token("a")), second, between=go_on) as url,
+        proxy_for(fleet_of(decode=url) | {"probes": {"interval": 0}}) as client,
+        client.session.post(client.url + CHAT, json=chat(stream=True)) as response,
+    ):
+        assert await response.content.readuntil(b"\n\n") == token("a")
+        go_on.set()
+        scrubbed, error, *_ = (await response.read()).split(b"\n\n")
+    assert scrubbed == b'data: {"kv_transfer_params":null}'
+    assert json.loads(error[6:])["error"]["code"] == 502
+
+
+@pytest.mark.parametrize(("status", "length"), [(202, "0"), (204, None)])
+async def test_other_successes_keep_their_status(status, length):
+    async def terse(request):
+        return web.Response(status=status)
+
+    async with scripted(terse) as url, proxy_for(fleet_of(decode=url)) as client:
+        reply = await client.post(chat())
+    assert (reply.status, reply.headers.get("Content-Length")) == (status, length)

@@ -1,9 +1,24 @@
 """`kv_connector: mooncake`, where prefill and decode start together."""
 
+import asyncio
+
 import pytest
+from aiohttp import web
+from yarl import URL
 
 from epd_proxy.testing import Fault, SimulatedFleet
-from tests.support import assert_right, calls, chat, image, plain_answer, proxy_for, until
+from tests.support import (
+    assert_right,
+    calls,
+    chat,
+    fleet_of,
+    image,
+    merged,
+    plain_answer,
+    proxy_for,
+    scripted,
+    until,
+)
 from tests.support import rig as any_rig
 
 
@@ -78,3 +93,26 @@ async def test_a_wrong_bootstrap_port_is_not_the_clients_fault():
             reply = await client.post(chat())
         assert reply.status == 502
         assert "bootstrap_port" in reply.error["message"]
+
+
+async def test_a_query_that_hangs_after_a_failed_pair_is_a_time_out_and_is_retried():
+    asked = []
+
+    async def prefiller(request):
+        if request.path != "/query":
+            return web.json_response({}, status=500 if len(asked) == 1 else 200)
+        asked.append(request)
+        if len(asked) == 2:
+            await asyncio.Event().wait()
+        return web.json_response({"0": {"engine_id": "e"}})
+
+    async def decoder(request):
+        await until(lambda: len(asked) == 3)
+        return web.json_response({})
+
+    async with scripted(prefiller) as p, scripted(decoder) as d:
+        worker = {"url": p, "bootstrap_port": URL(p).port}
+        fleet = {"kv_connector": "mooncake", "prefill": {"workers": [worker]}}
+        settings = merged(fleet_of(decode=d), {"fleets": {"f": fleet}, "timeouts": {"prefill": 2}})
+        async with proxy_for(settings) as client:
+            assert (await client.post(chat())).status == 200

@@ -33,6 +33,18 @@ def test_every_kind_of_jpeg(options):
     assert cost(saved("JPEG", **options)) == 700_000
 
 
+@pytest.mark.parametrize("inserted", [b"\xff", b"\xff\xfe\x00\x02" * 100])
+def test_a_jpeg_with_a_fill_byte_or_many_segments(inserted):
+    jpeg = saved("JPEG")
+    assert cost(jpeg[:2] + inserted + jpeg[2:]) == 700_000
+
+
+def test_a_png_that_starts_with_another_chunk_goes_by_its_size():
+    png = saved("PNG")
+    odd = png[:8] + b"\0\0\0\4CgBI\x50\0\x20\6\x2c\xb8\x77\x66" + png[8:]
+    assert cost(odd) == cost(bytes(len(odd)))
+
+
 def test_a_jpeg_whose_size_comes_late_and_frames_of_it():
     assert cost(saved("JPEG", icc_profile=bytes(50_000))) == 700_000
     assert cost(saved("JPEG"), "video", "video/jpeg", frames=5) == 3_500_000

@@ -11,7 +11,7 @@ _GRAIN_SECONDS = 0.01
 class Deadlines:
     """Cancels the task of an overdue call, as `asyncio.timeout` would.
 
-    All calls share one timer, since one apiece took a fifteenth of a small request's CPU.
+    All calls share one timer, since making and cancelling one apiece is dear.
     """
 
     def __init__(self) -> None:
@@ -19,15 +19,17 @@ class Deadlines:
         self._timer: asyncio.TimerHandle | None = None
         self._rings_at = math.inf
 
-    def start(self, task: asyncio.Task[Any], seconds: float) -> None:
+    def start(self, task: asyncio.Task[Any], seconds: float) -> int:
+        """Returns the task's count of cancels, which a failed TaskGroup can leave above zero."""
         loop = task.get_loop()
         due = self._due[task] = loop.time() + seconds
         if due < self._rings_at:
             self._ring_at(loop, due)
+        return task.cancelling()
 
-    def end(self, task: asyncio.Task[Any]) -> bool:
+    def end(self, task: asyncio.Task[Any], cancels_at_start: int) -> bool:
         """Whether the deadline, and nothing else, has cancelled the task."""
-        return self._due.pop(task, None) is None and task.uncancel() == 0
+        return self._due.pop(task, None) is None and task.uncancel() <= cancels_at_start
 
     def expire_all(self) -> None:
         self._expire(math.inf)

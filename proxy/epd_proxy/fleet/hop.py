@@ -72,7 +72,7 @@ class Hop:
         if not self.worker.health.is_up:  # ejected since it was chosen
             raise HopError(self.worker, Cause.UNREACHED, 503, "The worker is out of service")
         self._task = cast("asyncio.Task[object]", asyncio.current_task())
-        self.worker.deadlines.start(self._task, self._seconds)
+        self._cancels = self.worker.deadlines.start(self._task, self._seconds)
         if self._trace is not None:
             self._call = self._trace.call(self.worker.labels)
         return self
@@ -127,7 +127,7 @@ class Hop:
         traceback: TracebackType | None,
     ) -> None:
         worker = self.worker
-        is_overdue = worker.deadlines.end(self._task)
+        is_overdue = worker.deadlines.end(self._task, self._cancels)
         del self._task  # its traceback would refer back to us, and to the body
         if self._response is not None:
             self._response.close()

@@ -22,7 +22,7 @@ class Worker:
         self.authorization: str | None = None  # kept here, so that a reload changes both at once
         self.health = Health()
         self.forms = FormMemory()
-        self.load = 0  # pending work: pixels on an encoder, requests elsewhere
+        self.load = 0  # pending work: pixels or items on an encoder, requests elsewhere
         self.rank_loads: dict[int, int] = {}
         # Goes up when the process may have been replaced, which voids the handles it gave out.
         self.incarnation = 0

@@ -4,8 +4,8 @@ from aiohttp import web
 
 from epd_proxy.config import Config
 from epd_proxy.front.auth import authenticate
-from epd_proxy.front.client import Client
 from epd_proxy.front.headers import passed_on, request_id_from
+from epd_proxy.front.responder import Responder
 from epd_proxy.front.upload import announced_size, read_body
 from epd_proxy.pipeline.admission import Ticket
 from epd_proxy.pipeline.context import Caller
@@ -24,28 +24,28 @@ async def handle_inference(
     config, headers = shared.config, request.headers
     request_id, passed = request_id_from(headers.get("X-Request-Id")), passed_on(headers)
     trace = shared.telemetry.begin(api.path, request_id, passed)
-    client, ticket = Client(request, api, trace, shared), None
+    responder, ticket = Responder(request, api, trace, shared), None
     try:
         authorization = authenticate(config.auth, headers)
         with trace.timing("queue"):
             ticket = await shared.admission.admit(
                 announced_size(request, config.limits.max_body_bytes)
             )
-        link = HttpLink(api, config.timeouts.stream_idle, client.accepted)
+        link = HttpLink(api, config.timeouts.stream_idle, responder.accepted)
         caller = Caller(trace, authorization, passed, link, ticket.grow_to)
         reply = await serve(shared, await _parse(api, request, config, ticket), caller)
         ticket.free_body()
         try:
-            response = await client.send(reply)
+            response = await responder.send(reply)
             reply.delivered()
         finally:
             reply.close()
         trace.status = reply.status
         return response
     except Exception as error:
-        return await client.fail(error)
+        return await responder.fail(error)
     finally:
-        client.stop_heartbeat()
+        responder.stop_heartbeat()
         if ticket is not None:
             ticket.release()
         trace.end()

@@ -1,4 +1,4 @@
-"""The one place where values and errors become HTTP replies."""
+"""The proxy's own JSON replies and errors."""
 
 import logging
 import traceback

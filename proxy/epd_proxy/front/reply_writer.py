@@ -1,6 +1,6 @@
 """Frames an inference reply onto the client's socket.
 
-aiohttp's responses would wake a task for every token, and took a tenth of a small request's CPU.
+aiohttp's responses would wake a task for every token, and are dear even for a small reply.
 """
 
 import functools
@@ -48,8 +48,10 @@ class ReplyWriter:
         self._is_chunked = False
         self._stays_open = request.keep_alive and not is_last
 
-    def whole(self, status: int, headers: str, body: bytes) -> bool:
-        return self.write(self._head(status, f"{headers}Content-Length: {len(body)}\r\n") + body)
+    def begin_whole(self, status: int, headers: str, size: int, first: bytes) -> bool:
+        if status != 204:
+            headers += f"Content-Length: {size}\r\n"
+        return self.write(self._head(status, headers) + first)
 
     def begin_stream(self, headers: str) -> None:
         if self._is_modern:
@@ -90,5 +92,6 @@ class ReplyWriter:
             headers += "Connection: close\r\n"
         elif not self._is_modern:
             headers += "Connection: keep-alive\r\n"
-        head = f"HTTP/1.1 {status} OK\r\n{headers}Date: {_date(int(time.time()))}\r\n\r\n"
+        reason = "OK" if status == 200 else ""
+        head = f"HTTP/1.1 {status} {reason}\r\n{headers}Date: {_date(int(time.time()))}\r\n\r\n"
         return head.encode("utf-8", "surrogateescape")

@@ -102,7 +102,7 @@ class Server:
             await self.grpc.drain(self.shared.config.timeouts.drain)
         # Connections that were accepted a moment ago have yet to show their request.
         await asyncio.sleep(0.05)
-        while self._routes.active and time.monotonic() < give_up_at:
+        while (self._routes.active or self._has_unsent_bytes()) and time.monotonic() < give_up_at:
             await asyncio.sleep(0.05)
         if self._routes.active:
             log.warning("timeouts.drain has passed; cutting off %d requests", self._routes.active)
@@ -116,6 +116,12 @@ class Server:
         if self._runner.server is not None:
             await self._runner.cleanup()
         await self.shared.close()
+
+    def _has_unsent_bytes(self) -> bool:
+        """A reply's end may still wait for a slow client, under TLS in a buffer that is hidden."""
+        server = self._runner.server
+        transports = [each.transport for each in server.connections] if server else []
+        return any(t.is_closing() or t.get_write_buffer_size() for t in transports if t)
 
     async def _forget_dead_workers(self) -> None:
         while True:

@@ -12,7 +12,7 @@ from epd_proxy.config import Config
 from epd_proxy.errors import ProxyError
 
 _ENCODINGS = frozenset({"", "identity", "gzip", "deflate"})
-# `bytes(size)` would write zeros first, which took a twentieth of a large request's CPU.
+# `bytes(size)` would write zeros first, which is one more pass over a large body.
 _unfilled_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
     ("PyBytes_FromStringAndSize", ctypes.pythonapi)
 )

@@ -16,10 +16,10 @@ _UNSEEN_PIXELS = 1024 * 1024
 _PIXELS_PER_BYTE = 4  # typical of a photograph in JPEG
 _MAX_ITEM_PIXELS = 16 * _MAX_PIXELS
 # Only raster formats: the library would hand an SVG to an XML parser.
-_OTHER_RASTER = re.compile(rb"GIF8|RIFF|BM|II\*|MM\x00|....ftyp", flags=re.DOTALL)
+_RASTER = re.compile(rb"\x89PNG|\xff\xd8|GIF8|RIFF|BM|II\*|MM\x00|....ftyp", flags=re.DOTALL)
 # A JPEG's size comes after its EXIF block and thumbnail.
 _HEADER_SIZES = (1024, 128 * 1024)
-_MAX_JPEG_SEGMENTS = 64
+_USUAL_JPEG_SEGMENTS = 64
 _JPEG_FRAME_MARKERS = frozenset(range(0xFFC0, 0xFFD0)) - {0xFFC4, 0xFFC8, 0xFFCC}
 _FRAME_END = re.compile(rb",")
 
@@ -50,14 +50,15 @@ def _pixels(data: Buffer) -> int:
 
 
 def _dimensions(header: bytes) -> tuple[int, int]:
-    """The two common formats are read here, as the library took a tenth of a request's CPU."""
-    if header[:4] == b"\x89PNG":
+    """Ordinary PNG and JPEG are read here, as each call of the library costs far more."""
+    if header[:4] == b"\x89PNG" and header[12:16] == b"IHDR":
         return struct.unpack_from(">II", header, 16)
-    if header[:2] == b"\xff\xd8":
-        at = 2
-        for _ in range(_MAX_JPEG_SEGMENTS):
-            marker, length, height, width = struct.unpack_from(">HHxHH", header, at)
-            if marker in _JPEG_FRAME_MARKERS:
-                return width, height
-            at += 2 + length
-    return imagesize.get(io.BytesIO(header)) if _OTHER_RASTER.match(header) else (0, 0)
+    at = 2
+    for _ in range(_USUAL_JPEG_SEGMENTS if header[:2] == b"\xff\xd8" else 0):
+        marker, length, height, width = struct.unpack_from(">HHxHH", header, at)
+        if marker in _JPEG_FRAME_MARKERS:
+            return width, height
+        if not 0xFFC0 <= marker < 0xFFFF:
+            break
+        at += 2 + length
+    return imagesize.get(io.BytesIO(header)) if _RASTER.match(header) else (0, 0)

@@ -29,7 +29,7 @@ class Endpoint:
         parsed = URL(url)
         self.origin = _Origin(parsed.raw_host or "", parsed.port or 0, parsed.scheme == "https")
         self.address = parsed.host_port_subcomponent or ""
-        self.head = f" {parsed.raw_path} HTTP/1.1\r\nHost: {self.address}\r\n"
+        self.opening = f" {parsed.raw_path} HTTP/1.1\r\nHost: {self.address}\r\n"
 
 
 class Transport:
@@ -131,8 +131,8 @@ def _head(endpoint: Endpoint, headers: Mapping[str, str], size: int | None) -> b
     if lines.count("\n") != len(headers) or lines.count("\r") != len(headers):
         raise ValueError("a header holds a line break")
     if size is None:
-        head = f"GET{endpoint.head}{lines}\r\n"
+        head = f"GET{endpoint.opening}{lines}\r\n"
     else:
         kind = "" if "Content-Type" in headers else "Content-Type: application/json\r\n"
-        head = f"POST{endpoint.head}{lines}{kind}Content-Length: {size}\r\n\r\n"
+        head = f"POST{endpoint.opening}{lines}{kind}Content-Length: {size}\r\n\r\n"
     return head.encode("utf-8", "surrogateescape")

@@ -98,6 +98,8 @@ class Connection(asyncio.Protocol):
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            if self._pieces and self._response is not None:  # what came before was sound
+                response.on_body(self._pieces)
             return self.abort("not valid HTTP")
         if self._response is None:
             # Only now, as stray bytes after the reply would spoil the next exchange.

@@ -17,9 +17,11 @@ from epd_proxy.wire.apis import Api
 
 # The second is for an nginx in front.
 _UNBUFFERED = "Cache-Control: no-cache\r\nX-Accel-Buffering: no\r\n"
+# TLS takes a write of any size, and reports a slow client only at the next.
+_SLICE_BYTES = 256 * 1024
 
 
-class Client:
+class Responder:
     """The status line waits for the first token, unless a stream is very slow to begin."""
 
     def __init__(self, request: web.BaseRequest, api: Api, trace: Trace, shared: Shared) -> None:
@@ -51,7 +53,12 @@ class Client:
         else:
             self.stop_heartbeat()
             writer = self._writer = ReplyWriter(self._request, is_last=self._shared.is_draining)
-            has_room = writer.whole(reply.status, self._headers(reply.content_type), reply.body)
+            headers, body = self._headers(reply.content_type), reply.body
+            has_room = writer.begin_whole(reply.status, headers, len(body), body[:_SLICE_BYTES])
+            for start in range(_SLICE_BYTES, len(body), _SLICE_BYTES):
+                if not has_room:
+                    await self._drain(writer)
+                has_room = writer.write(body[start : start + _SLICE_BYTES])
         if not has_room:  # it counts as running until it is written
             await self._drain(writer)
         return writer.response(is_last=self._shared.is_draining)
