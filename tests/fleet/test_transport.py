@@ -5,7 +5,6 @@ import socket
 from contextlib import asynccontextmanager
 
 import pytest
-import uvloop
 
 from epd_proxy.config.schema import Timeouts
 from epd_proxy.fleet.transport import Endpoint, Transport, TransportError
@@ -20,12 +19,6 @@ FRAMINGS = {
     "until close": b"HTTP/1.0 200 OK\r\nx-a: b\r\n\r\nhello",
     "after 100": b"HTTP/1.1 100 Continue\r\nContent-Length: 0\r\n\r\n" + SIZED,
 }
-
-
-@pytest.fixture(params=[uvloop.new_event_loop, asyncio.new_event_loop], ids=["uvloop", "asyncio"])
-def run(request):
-    with asyncio.Runner(loop_factory=request.param) as runner:
-        yield runner.run
 
 
 @asynccontextmanager

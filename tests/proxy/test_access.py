@@ -1,6 +1,5 @@
 """Keys, TLS and CORS."""
 
-
 import aiohttp
 import pytest
 from aiohttp import web

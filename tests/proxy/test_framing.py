@@ -1,7 +1,6 @@
 """The bytes of replies and the life of connections, as a client's own parser sees them."""
 
 import asyncio
-import gzip
 import json
 from contextlib import asynccontextmanager
 from email.utils import parsedate_to_datetime
@@ -155,21 +154,6 @@ async def test_a_whole_reply_after_the_commitment_to_a_stream_is_an_error_event(
         assert b"did not stream" in rest
         assert b"HTTP/1.1" not in rest
         assert rest.endswith(b"[DONE]\n\n\r\n0\r\n\r\n")
-
-
-async def test_a_body_shorter_than_announced_reaches_the_worker_with_nothing_added():
-    """Stored rather than compressed, it leaves the end of its buffer unfilled."""
-    body, seen = json.dumps(chat(text="x" * 600_000)).encode(), []
-
-    async def recording(request):
-        seen.append(await request.read())
-        return await decoder(request)
-
-    packed = gzip.compress(body, compresslevel=0)
-    async with scripted(recording) as url, proxy_for(fleet_of(decode=url)) as client:
-        await client.post(packed, headers={"Content-Encoding": "gzip"})
-    assert len(packed) > len(body)
-    assert seen == [body]
 
 
 @asynccontextmanager

@@ -30,6 +30,9 @@ _BACKLOG = 4096
 # Longer than the 60 s for which load balancers commonly keep an idle connection.
 _CLIENT_KEEP_ALIVE_SECONDS = 75
 _LAST_WRITES_SECONDS = 1
+# Reading pauses here until a request is admitted. Just under one full read, so that nearly all of a
+# large body is left for `direct_read`.
+_UNADMITTED_BYTES = 240 * 1024
 
 
 def bind(listen: Listen, port: int, *, shared: bool = False) -> socket.socket:
@@ -67,6 +70,7 @@ class Server:
                 self._routes.dispatch,
                 handler_cancellation=True,  # a hang-up cancels whichever stage is running
                 access_log=None,
+                read_bufsize=_UNADMITTED_BYTES // 2,
                 logger=_silent,
                 keepalive_timeout=_CLIENT_KEEP_ALIVE_SECONDS,
             ),

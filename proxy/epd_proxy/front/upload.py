@@ -8,10 +8,12 @@ from collections.abc import Callable
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from epd_proxy.config import Config
+from epd_proxy.config.schema import Config, Timeouts
 from epd_proxy.errors import ProxyError
+from epd_proxy.front.direct_read import read_into
 
 _ENCODINGS = frozenset({"", "identity", "gzip", "deflate"})
+_DIRECT_BYTES = 256 * 1024  # the least that is worth reading past aiohttp
 # `bytes(size)` would write zeros first, which is one more pass over a large body.
 _unfilled_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
     ("PyBytes_FromStringAndSize", ctypes.pythonapi)
@@ -45,34 +47,54 @@ async def read_body(
 async def _receive(
     request: web.BaseRequest, config: Config, max_bytes: int, on_growth: Callable[[int], None]
 ) -> bytes:
-    content = request.content
+    content, announced, size = request.content, request.content_length or 0, 0
     if request.headers.get("Expect", "").lower() == "100-continue":
         # Only now, so that a request that is refused need not send its body.
         await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         request.writer.output_size = 0
-    announced = request.content_length or 0
-    if "Content-Encoding" not in request.headers:
-        content.set_read_chunk_size(announced)  # it has been admitted whole, so need not pause
+    content.set_read_chunk_size(_DIRECT_BYTES)  # it is admitted, so it need not pause as often
+    is_verbatim = "Content-Encoding" not in request.headers and not request.secure
     # Filled in place and handed over as it is, so that the body never exists twice.
     buffer = io.BytesIO(_unfilled_bytes(None, announced))
-    timeouts, clock = config.timeouts, asyncio.get_running_loop().time
-    give_up_at, renew_at, size = clock() + timeouts.upload, 0.0, 0
+    pace = _Pace(config.timeouts)
     try:
-        async with asyncio.timeout(None) as deadline:
+        async with pace.deadline:
             while not content.at_eof():
-                if (now := clock()) >= renew_at:  # not at every chunk, as timers are dear
-                    renew_at = now + timeouts.upload_idle / 20
-                    deadline.reschedule(min(give_up_at, renew_at + timeouts.upload_idle))
+                pace.renew()
+                if is_verbatim and size == content.total_bytes <= announced - _DIRECT_BYTES:
+                    with buffer.getbuffer() as whole, whole[size:] as rest:
+                        await read_into(request, rest, pace.renew)
+                    return buffer.getvalue()
                 chunk, _ = await content.readchunk()
                 if (size := size + len(chunk)) > announced:
                     _check_size(size, max_bytes)
                     on_growth(size)
                 buffer.write(chunk)
     except TimeoutError:
-        setting = "upload" if deadline.when() == give_up_at else "upload_idle"
-        raise ProxyError(408, f"The request body came too slowly (timeouts.{setting})") from None
+        cause = f"came too slowly (timeouts.{pace.setting_at_fault()})"
+        raise ProxyError(408, f"The request body {cause}") from None
     buffer.truncate()  # so that nothing unfilled is ever read
     return buffer.getvalue()
+
+
+class _Pace:
+    """Limits an upload's pauses and its whole time."""
+
+    def __init__(self, timeouts: Timeouts) -> None:
+        self.deadline = asyncio.timeout(None)
+        self._clock = asyncio.get_running_loop().time
+        self._idle_seconds = timeouts.upload_idle
+        self._give_up_at = self._clock() + timeouts.upload
+        self._renew_at = 0.0
+
+    def renew(self) -> None:
+        # Not at every chunk, as timers are dear.
+        if (now := self._clock()) >= self._renew_at and not self.deadline.expired():
+            self._renew_at = now + self._idle_seconds / 20
+            self.deadline.reschedule(min(self._give_up_at, self._renew_at + self._idle_seconds))
+
+    def setting_at_fault(self) -> str:
+        return "upload" if self.deadline.when() == self._give_up_at else "upload_idle"
 
 
 def _check_size(size: int, max_bytes: int) -> None:
