@@ -1,10 +1,10 @@
 """Bodies large enough to be read past aiohttp, on both event loops."""
 
 import asyncio
+import contextlib
 import gzip
 import json
 import random
-from contextlib import asynccontextmanager
 
 import pytest
 from aiohttp import web
@@ -12,7 +12,7 @@ from aiohttp import web
 from tests.support import CHAT, chat, fleet_of, proxy_for, scripted, until
 
 
-@asynccontextmanager
+@contextlib.asynccontextmanager
 async def recording(**settings):
     """A client, and the bodies that have reached the worker."""
     seen = []
@@ -121,3 +121,40 @@ async def test_a_body_shorter_than_announced_reaches_the_worker_with_nothing_add
         await client.post(packed, headers={"Content-Encoding": "gzip"})
     assert len(packed) > len(body)
     assert seen == [body]
+
+
+async def test_a_trailer_of_one_request_cannot_move_the_end_of_the_next():
+    small, large = body_of(10), body_of(2_000_000)
+    first = b"POST %b HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\n" % CHAT.encode()
+    first += b"%x\r\n%b\r\n0\r\nContent-Encoding: gzip\r\nA: b\r\n\r\n" % (len(small), small)
+    packed = gzip.compress(large, compresslevel=0)
+    async with recording() as (client, seen):
+        reader, writer = await client.connect()
+        writer.write(first + message(packed))
+        await reader.readuntil(b"true}")
+        reply = await reader.readuntil(b"}")
+        writer.close()
+    # aiohttp may inflate it or not, but it gets an answer, and is never half of each.
+    assert seen == [small, large] or (seen == [small] and reply.startswith(b"HTTP/1.1 400"))
+
+
+async def test_a_body_that_the_parser_has_lost_track_of_is_not_forwarded(monkeypatch):
+    """As at shutdown, when aiohttp drops what it reads."""
+    sent, dropped = message(body_of(2_000_000)), []
+    receive = web.RequestHandler.data_received
+
+    def lossy(handler, data):
+        if data[:1] == b"\0" and not dropped:
+            dropped.append(data)
+        else:
+            receive(handler, data)
+
+    monkeypatch.setattr(web.RequestHandler, "data_received", lossy)
+    async with recording() as (client, seen):
+        reader, writer = await client.connect()
+        writer.write(sent)
+        with contextlib.suppress(ConnectionError):
+            assert await reader.read() == b""
+        writer.close()
+    assert dropped
+    assert not seen

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from aiohttp import web
 
 _ZEROS = bytes(128 * 1024)  # few enough to stay in the processor's cache
+_TURN_BYTES = 2**20
 
 
 async def read_into(
@@ -28,10 +29,20 @@ async def read_into(
         if not transport.is_closing():
             transport.set_protocol(owner)
             transport.resume_reading()
-        for start in range(0, borrower.size, len(_ZEROS)):
-            owner.data_received(_ZEROS[: borrower.size - start])
-            if not request.content.exception():
-                request.content.read_nowait()
+        _feed_zeros(request, min(borrower.size, len(rest) - 1))
+    # The parser must end the body at the same byte as we did, or neither can be trusted.
+    ended_early = request.content.is_eof()
+    _feed_zeros(request, 1)
+    if ended_early or not request.content.is_eof():
+        transport.abort()
+        raise ConnectionResetError
+
+
+def _feed_zeros(request: web.BaseRequest, count: int) -> None:
+    for start in range(0, count, len(_ZEROS)):
+        request.protocol.data_received(_ZEROS[: count - start])
+        if not request.content.exception():
+            request.content.read_nowait()
 
 
 class _Borrower(asyncio.BufferedProtocol):
@@ -50,7 +61,7 @@ class _Borrower(asyncio.BufferedProtocol):
         self._on_progress = on_progress
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._rest[self.size :]
+        return self._rest[self.size : self.size + _TURN_BYTES]
 
     def buffer_updated(self, nbytes: int) -> None:
         self.size += nbytes
@@ -60,6 +71,13 @@ class _Borrower(asyncio.BufferedProtocol):
                 self.filled.set_result(None)
         elif not self.filled.done():
             self._on_progress()
+            if nbytes == _TURN_BYTES:  # or the loop would go on reading while others wait
+                self._transport.pause_reading()
+                self.filled.get_loop().call_soon(self._read_on)
+
+    def _read_on(self) -> None:
+        if not (self.filled.done() or self._transport.is_closing()):
+            self._transport.resume_reading()
 
     # aiohttp still looks after the connection, and cancels the request if it is lost.
 

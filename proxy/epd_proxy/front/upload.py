@@ -53,7 +53,8 @@ async def _receive(
         await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         request.writer.output_size = 0
     content.set_read_chunk_size(_DIRECT_BYTES)  # it is admitted, so it need not pause as often
-    is_verbatim = "Content-Encoding" not in request.headers and not request.secure
+    # By what aiohttp does, not by the headers: a trailer can make it inflate the next request.
+    is_verbatim = announced > 0 and content.total_compressed_bytes is None and not request.secure
     # Filled in place and handed over as it is, so that the body never exists twice.
     buffer = io.BytesIO(_unfilled_bytes(None, announced))
     pace = _Pace(config.timeouts)

@@ -1,5 +1,6 @@
 """The request path: fetch, encode, rewrite, prefill, decode, under one retry loop."""
 
+import asyncio
 from typing import NamedTuple
 
 from epd_proxy.fleet.hop import Cause, HopError
@@ -21,6 +22,9 @@ from epd_proxy.wire.media import Media
 from epd_proxy.wire.prefill import Pairing
 from epd_proxy.wire.request import Request
 
+# The hash releases the interpreter, and from here on it would hold others up for milliseconds.
+_HASHED_IN_A_THREAD_BYTES = 4 * 2**20
+
 
 async def serve(shared: Shared, request: Request, caller: Caller) -> Reply:
     """Returns at the first token, holding nothing of `request`. Raises ProxyError."""
@@ -36,7 +40,11 @@ async def serve(shared: Shared, request: Request, caller: Caller) -> Reply:
         caller.trace.media_count = len(request.media)
         fleet.check_can_serve(needs_prefill=api.is_disaggregated)
         await settle_urls(context)
-    request.name_media(fleet.name, fleet.config.cache_epoch, caller.authorization or "")
+    naming = (fleet.name, fleet.config.cache_epoch, caller.authorization or "")
+    if request.media and request.size > _HASHED_IN_A_THREAD_BYTES:
+        await asyncio.to_thread(request.name_media, *naming)
+    else:
+        request.name_media(*naming)
     return await _Journey(context).run()
 
 
