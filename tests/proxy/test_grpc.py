@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -15,11 +16,22 @@ from grpc import StatusCode
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from epd_proxy import Proxy
+from epd_proxy.pipeline.grpc_link import _MessageStream
 from epd_proxy.testing import Fault, SimulatedFleet, Timing, picture
 from epd_proxy.testing.grpc_messages import GenerateRequest, GenerateResponse
 from epd_proxy.wire.grpc import messages
 from tests import support
-from tests.support import calls, chat, configured, image, merged, parts_of, scripted, until
+from tests.support import (
+    calls,
+    chat,
+    configured,
+    fleet_of,
+    image,
+    merged,
+    parts_of,
+    scripted,
+    until,
+)
 
 BOTH_WAYS = pytest.mark.parametrize("stream", [False, True], ids=["unary", "streamed"])
 URI = picture()
@@ -453,3 +465,23 @@ async def test_odd_struct_values_are_no_internal_error():
         message.media_io_kwargs["video"].fields.get_or_create("unset")
         details = await caller.refusal(StatusCode.INVALID_ARGUMENT, message)
         assert "media_io_kwargs" in details
+
+
+@pytest.mark.parametrize("turns", range(4))
+async def test_a_cancel_that_comes_as_a_write_ends_is_not_lost(turns):
+    class Sink:
+        def write(self, data):
+            return False
+
+        async def drain(self):
+            await written.wait()
+
+    written, worker = asyncio.Event(), SimpleNamespace(read=asyncio.Event().wait)
+    stream = _MessageStream([b""], None, worker, configured(fleet_of(decode="http://d:1")))
+    relaying = asyncio.create_task(stream.relay(Sink()))
+    await asyncio.sleep(0.01)
+    written.set()
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    relaying.cancel()
+    await until(relaying.cancelled)

@@ -108,7 +108,8 @@ class GrpcServer:
 
     async def _serve(self, call: CallContext, caller: Caller) -> Reply:
         config, trace = self._shared.config, caller.trace
-        raw = await asyncio.wait_for(call.read(), config.timeouts.upload)
+        async with asyncio.timeout(config.timeouts.upload):
+            raw = await call.read()
         if not isinstance(raw, bytes):
             raise ProxyError(413, "No message came, or one over limits.max_grpc_message_bytes")
         caller.hold_bytes(len(raw))

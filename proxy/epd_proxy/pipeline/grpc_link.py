@@ -108,7 +108,8 @@ class _MessageStream:
         """Raises ProxyError if the stream breaks."""
         while (message := self._held.pop(0) if self._held else await self._next()) is not None:
             if not sink.write(messages.scrub(message)):
-                await asyncio.wait_for(sink.drain(), self._idle_seconds)
+                async with asyncio.timeout(self._idle_seconds):
+                    await sink.drain()
         return b""
 
     def close(self) -> None:

@@ -49,7 +49,8 @@ class Channel:
             if self._writer.is_closing():
                 raise TimeoutError
             self._send(_Ask(number, question))
-            answer = await asyncio.wait_for(asked, seconds)
+            async with asyncio.timeout(seconds):
+                answer = await asked
         except TimeoutError:
             raise ProxyError(*_UNANSWERED) from None
         finally:

@@ -53,7 +53,8 @@ async def _watch(
     seen = loaded
     while True:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(hang_up.wait(), _WATCH_SECONDS)
+            async with asyncio.timeout(_WATCH_SECONDS):
+                await hang_up.wait()
         before, seen = seen, _content(file)
         # The same content twice in a row, since half a file can be valid too.
         if hang_up.is_set() or (seen == before and seen != loaded):
