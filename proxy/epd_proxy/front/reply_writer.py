@@ -79,9 +79,10 @@ class ReplyWriter:
             raise ConnectionResetError
         await self._request.writer.drain()
 
-    def abort(self) -> None:
+    def abort(self) -> web.StreamResponse:
         if self._transport is not None:
             self._transport.abort()
+        return _CLOSE
 
     def response(self, *, is_last: bool) -> web.StreamResponse:
         """What the handler returns to aiohttp."""

@@ -1,7 +1,6 @@
 """Answers one inference request of an HTTP client."""
 
 import asyncio
-import contextlib
 
 from aiohttp import web
 
@@ -44,14 +43,13 @@ class Responder:
             self._heartbeat = None
 
     async def send(self, reply: Reply) -> web.StreamResponse:
+        self.stop_heartbeat()
         if reply.stream is not None:
-            self.stop_heartbeat()
             writer = self._open_stream(reply.content_type)
             has_room = writer.end_stream(await reply.relay(reply.stream, writer, self._trace))
         elif self._writer is not None:
             raise ProxyError(502, "The decode worker did not stream its reply")
         else:
-            self.stop_heartbeat()
             writer = self._writer = ReplyWriter(self._request, is_last=self._shared.is_draining)
             headers, body = self._headers(reply.content_type), reply.body
             has_room = writer.begin_whole(reply.status, headers, len(body), body[:_SLICE_BYTES])
@@ -65,23 +63,23 @@ class Responder:
 
     async def fail(self, fault: Exception) -> web.StreamResponse:
         self.stop_heartbeat()
-        if (writer := self._writer) is None:
-            error = as_proxy_error(fault)
-            self._trace.status = error.status
+        writer = self._writer
+        if writer is not None and isinstance(fault, ConnectionError | TimeoutError):
+            return writer.abort()  # the client's own
+        error = as_proxy_error(fault)
+        self._trace.status = error.status
+        if writer is None:
             response = error_reply(error, self._api)
             response.headers["X-Request-Id"] = self._trace.request_id
             if timing := self._trace.server_timing():
                 response.headers["Server-Timing"] = timing
             return response
-        if not isinstance(fault, ConnectionError | TimeoutError):  # which are the client's own
-            error = as_proxy_error(fault)
-            self._trace.status = error.status
-            with contextlib.suppress(ConnectionError, TimeoutError):
-                if not writer.end_stream(self._api.error_events(error)):
-                    await self._drain(writer)
-                return writer.response(is_last=self._shared.is_draining)
-        writer.abort()
-        return writer.response(is_last=True)
+        try:
+            if not writer.end_stream(self._api.error_events(error)):
+                await self._drain(writer)
+        except (ConnectionError, TimeoutError):
+            return writer.abort()
+        return writer.response(is_last=self._shared.is_draining)
 
     def _headers(self, content_type: str) -> str:
         trace = self._trace

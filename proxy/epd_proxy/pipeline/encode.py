@@ -43,7 +43,6 @@ class Encodes:
         self._context = context
         self._pool = pool
         self._shared = shared = context.shared
-        self._noted = context.caller.trace.items
         settings, request = context.fleet.config.encode, context.request
         self._batch_limit = settings.max_batch_images if settings else 0
         options = request.options_digest()
@@ -133,7 +132,8 @@ class Encodes:
             seat = (flight, len(flight.leases))
             flight.leases.append(lease)
             calls.setdefault(flight, []).append(item)
-            self._book(item, seat, "encoded", lease.worker.url)
+            self._book(item, seat, is_own=True)
+            self._note(item, "encoded", lease.worker.url)
             if not self._push_to:
                 own[item.key] = seat
                 self._shared.flights.offer(item.key, seat)
@@ -142,13 +142,15 @@ class Encodes:
 
     def _reuse(self, item: _Item, own: dict[ItemKey, Seat]) -> bool:
         if seat := own.get(item.key):
-            self._book(item, seat, "repeated")
+            self._book(item, seat, is_own=True)
+            self._note(item, "repeated")
             return True
         if encoding := self._shared.replies.get(item.key):
             item.encoding = encoding
-            self._noted[item.media.where] = ("cached", None, len(item.media.data or b""))
+            self._note(item, "cached")
         elif item.may_join and (seat := self._shared.flights.find(item.key)):
-            self._book(item, seat, "shared")
+            self._book(item, seat, is_own=False)
+            self._note(item, "shared")
         else:
             return False
         self.relies_on_others = True
@@ -168,15 +170,18 @@ class Encodes:
             batches[worker] = Flight()
         return batches[worker]
 
-    def _book(self, item: _Item, seat: Seat, outcome: str, encoder: str | None = None) -> None:
+    def _book(self, item: _Item, seat: Seat, *, is_own: bool) -> None:
         flight, index = seat
         item.flight = flight
         if flight not in self._bookings:
             retries = self._context.retries.get("encode", 0)
-            self._bookings[flight] = _Booking(outcome != "shared", retries)
+            self._bookings[flight] = _Booking(is_own, retries)
             flight.waiters.add(self._landed)
         self._bookings[flight].seats.append((item, index))
-        self._noted[item.media.where] = (outcome, encoder, len(item.media.data or b""))
+
+    def _note(self, item: _Item, outcome: str, encoder: str | None = None) -> None:
+        media = item.media
+        self._context.caller.trace.items[media.where] = (outcome, encoder, len(media.data or b""))
 
     def _prepare_call(self, lease: Lease, items: list[_Item]) -> EncoderCall:
         if self._push_to:
