@@ -27,10 +27,11 @@ from harness.overhead import (
     cpu_per_request,
     drive,
     machine,
+    pool,
     shown,
     spread,
 )
-from harness.peers import BARE, NGINX, OURS, VLLM_EXAMPLE, VLLM_ROUTER, Peer
+from harness.peers import BARE, NGINX, OURS, VLLM_EXAMPLE, VLLM_ROUTER, Peer, earlier
 from harness.processes import Server
 from harness.tables import table
 
@@ -107,11 +108,13 @@ async def measure_memory(proxy: Server, requests: int) -> dict[str, Any]:
 
 
 def measure(
-    peers: list[Peer], workloads: list[Workload], rounds: int, scale: float
+    peers: list[Peer], workloads: list[Workload], rounds: int, scale: float, workers: int
 ) -> dict[str, Any]:
     cpu, memory = [], []
     with canned_workers() as (encoder, decoder):
-        start = partial(Peer.serve, encoders=[encoder.url], decoders=[decoder.url])
+        start = partial(
+            Peer.serve, encoders=pool(encoder, workers), decoders=pool(decoder, workers)
+        )
         for workload in workloads:
             print(f"Measuring {workload.name}", file=sys.stderr)
             cpu.append(measure_cpu(start, peers, workload, rounds, batch_size(workload, scale)))
@@ -124,6 +127,7 @@ def measure(
         "machine": machine(),
         "rounds": rounds,
         "scale": scale,
+        "workers": workers,
         "cpu": cpu,
         "memory": memory,
         "met": all(verdict["met"] for verdict in verdicts),
@@ -191,18 +195,19 @@ def main() -> int:
     parser.add_argument("--scale", type=float, default=1, help="multiplies the requests per round")
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     parser.add_argument("--peers", nargs="*", choices=list(PEERS), default=list(PEERS))
+    parser.add_argument("--against", metavar="COMMIT", help="also run this project at that commit")
+    parser.add_argument("--workers", type=int, default=1, help="in each pool; default: 1")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw a chart (needs matplotlib)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     parser.add_argument("--check", action="store_true", help="exit 1 if a target is missed")
     args = parser.parse_args()
-    if args.rounds < 1 or args.scale <= 0:
-        parser.error("--rounds and --scale must be positive")
-    report = measure(
-        [PEERS[name] for name in args.peers],
-        [w for w in TARGETS if w.name in args.workloads],
-        args.rounds,
-        args.scale,
-    )
+    if min(args.rounds, args.scale, args.workers) <= 0:
+        parser.error("--rounds, --scale and --workers must be positive")
+    peers = [PEERS[name] for name in args.peers] + ([earlier(args.against)] if args.against else [])
+    if args.workers > 1 and not all(peer.disaggregates for peer in peers):
+        parser.error("--workers needs peers that call encoders: give --peers vllm-example, or none")
+    workloads = [workload for workload in TARGETS if workload.name in args.workloads]
+    report = measure(peers, workloads, args.rounds, args.scale, args.workers)
     print(render(report))
     script.save(report, args.json)
     if args.plot:

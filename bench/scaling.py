@@ -25,6 +25,7 @@ from harness.overhead import (
     cpu_per_request,
     drive,
     machine,
+    pool,
     shown,
     spread,
 )
@@ -61,9 +62,7 @@ class Trials:
         return figures
 
     def _on(self, trial: Callable[[Server], Awaitable[Figures]], workers: int = 1) -> Figures:
-        pools = [
-            [f"{each.url}/w{n}" for n in range(workers)] for each in (self._encoder, self._decoder)
-        ]
+        pools = [pool(server, workers) for server in (self._encoder, self._decoder)]
         with self._peer.serve(*pools) as proxy:
             return uvloop.run(trial(proxy))
 

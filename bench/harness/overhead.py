@@ -67,6 +67,11 @@ def canned_workers() -> Iterator[tuple[Server, Server]]:
         yield encoder, decoder
 
 
+def pool(server: Server, size: int) -> list[str]:
+    """The URLs of that many workers, which are one process under several prefixes."""
+    return [server.url] if size == 1 else [f"{server.url}/w{n}" for n in range(size)]
+
+
 async def drive(
     proxy: Server, workload: Workload, requests: int, rewritten: bool = True
 ) -> list[float]:

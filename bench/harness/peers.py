@@ -40,10 +40,11 @@ class Peer:
         return serve(self.name, lambda port: program + self.flags(port, encoders, decoders))
 
 
-def run(*command: str | Path) -> None:
+def run(*command: str | Path) -> str:
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise BenchError(f"{' '.join(map(str, command))} failed:\n{done.stderr[-2000:]}")
+    return done.stdout
 
 
 def environment(name: str, *requirements: str) -> Path:
@@ -114,6 +115,22 @@ def _nginx_flags(port: int, _: list[str], decoders: list[str]) -> list[str]:
             }}
         }}""")
     return ["-p", str(home), "-c", "nginx.conf", "-e", "stderr"]
+
+
+def earlier(revision: str) -> Peer:
+    """This project at another commit, on the same interpreter and libraries."""
+    root = Path(__file__).parents[2]
+    commit = run("git", "-C", root, "rev-parse", "--short", f"{revision}^{{commit}}").strip()
+    home = CACHE / f"epd-proxy-{commit}"
+
+    def install() -> list[str]:
+        if not (home / "proxy").exists():
+            home.mkdir(parents=True, exist_ok=True)
+            run("git", "-C", root, "archive", "-o", home / "source.tar", commit, "proxy")
+            shutil.unpack_archive(home / "source.tar", home, filter="data")
+        return ["env", f"PYTHONPATH={home / 'proxy'}", *OURS.install()]
+
+    return Peer(commit, install)
 
 
 OURS = Peer("epd-proxy", lambda: [sys.executable, "-m", "epd_proxy", "serve"])
