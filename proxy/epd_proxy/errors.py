@@ -13,10 +13,15 @@ class ProxyError(Exception):
     ) -> None:
         super().__init__(message)
         self.status = status
-        self.message = message
-        self.param = param
+        self.message = well_formed(message)
+        self.param = param and well_formed(param)
         self.retry_after = retry_after
-        self.kind: str | None = None  # a worker's own `type`, when the error is relayed
+        self.kind: str | None = None  # The worker's own `type`, when its error is passed on.
+
+
+def well_formed(text: str) -> str:
+    """An error may quote half a surrogate pair, which neither UTF-8 nor gRPC can carry."""
+    return text.encode("utf-8", "replace").decode()
 
 
 def bad_request(param: str, cause: str) -> ProxyError:

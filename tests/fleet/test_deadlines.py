@@ -4,26 +4,50 @@ import asyncio
 
 import pytest
 
-from epd_proxy.fleet.deadlines import Deadlines
+from epd_proxy.config.schema import PoolConfig, Probes
+from epd_proxy.fleet.calls import Call, Calls
+from epd_proxy.fleet.failures import WorkerError
+from epd_proxy.fleet.pool import Pool
+from epd_proxy.fleet.scheduler import Lease
+
+CONFIG = PoolConfig(workers=["http://w:1"])
 
 
 @pytest.fixture
-def deadlines():
-    table = Deadlines()
-    yield table
-    table.close()
+def calls():
+    calls = Calls(None, None)
+    calls.pool = Pool("f", "decode")
+    calls.pool.configure(CONFIG, CONFIG.workers, Probes(interval=0))
+    yield calls
+    calls.close()
 
 
-async def call(deadlines, seconds, answer=None):
-    task = asyncio.current_task()
-    cancels = deadlines.start(task, seconds)
+class Upstream:
+    def __init__(self, answer):
+        self.answer, self.failure = answer, None
+        self.waiting = asyncio.ensure_future(answer.wait())
+
+    def fail(self, failure):
+        self.failure = failure
+        self.waiting.cancel()
+
+    def close(self):
+        self.waiting.cancel()
+
+    async def read(self):
+        await asyncio.wait([self.waiting])
+        if self.failure:
+            raise self.failure
+
+
+async def call(calls, seconds, answer=None):
     try:
-        await (answer or asyncio.Event()).wait()
-    except asyncio.CancelledError:
-        if deadlines.end(task, cancels):
-            return "overdue"
-        raise
-    return "overdue" if deadlines.end(task, cancels) else "answered"
+        with Call(calls, Lease(calls.pool, calls.pool.up[0], None, 0), seconds, None) as made:
+            made.adopt(upstream := Upstream(answer or asyncio.Event()))
+            await upstream.read()
+    except WorkerError as error:
+        return {"timeout": "overdue"}[error.cause]
+    return "answered"
 
 
 async def started(coroutine):
@@ -32,31 +56,31 @@ async def started(coroutine):
     return task
 
 
-async def test_each_call_keeps_its_own_deadline_in_any_order(deadlines):
+async def test_each_call_keeps_its_own_deadline_in_any_order(calls):
     answer = asyncio.Event()
     limits = [3600, 0.06, 0.02, 3600, 0.04, 0.041]
-    calls = [await started(call(deadlines, seconds, answer)) for seconds in limits]
-    await asyncio.wait([task for task, seconds in zip(calls, limits, strict=True) if seconds < 1])
+    tasks = [await started(call(calls, seconds, answer)) for seconds in limits]
+    await asyncio.wait([task for task, seconds in zip(tasks, limits, strict=True) if seconds < 1])
     answer.set()
     expected = ["overdue" if seconds < 1 else "answered" for seconds in limits]
-    assert await asyncio.gather(*calls) == expected
+    assert await asyncio.gather(*tasks) == expected
 
 
-async def test_a_call_that_has_ended_leaves_the_next_its_full_time(deadlines):
+async def test_a_call_that_has_ended_leaves_the_next_its_full_time(calls):
     answered, later = asyncio.Event(), asyncio.Event()
     answered.set()
-    assert await call(deadlines, 0.01, answered) == "answered"
-    asyncio.get_running_loop().call_later(0.05, later.set)
-    assert await call(deadlines, 3600, later) == "answered"
-    assert await call(deadlines, 0.01) == "overdue"
+    assert await call(calls, 1, answered) == "answered"
+    asyncio.get_running_loop().call_later(1.05, later.set)
+    assert await call(calls, 3600, later) == "answered"
+    assert await call(calls, 0.01) == "overdue"
     assert not asyncio.current_task().cancelling()
 
 
 @pytest.mark.parametrize("expires_too", [False, True])
-async def test_a_hang_up_is_never_taken_for_a_time_out(deadlines, expires_too):
-    task = await started(call(deadlines, 3600))
+async def test_a_hang_up_is_never_taken_for_a_time_out(calls, expires_too):
+    task = await started(call(calls, 3600))
     if expires_too:
-        deadlines.expire_all()
+        calls.abandon(calls.pool.up[0])
     task.cancel()
     await asyncio.wait([task])
     assert task.cancelled()

@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 
 from epd_proxy.config.schema import PoolConfig, Probes
+from epd_proxy.fleet import scheduler
 from epd_proxy.fleet.pool import Pool
 from epd_proxy.wire.identity import digest
 
@@ -15,7 +16,8 @@ def pool_of(weights, policy="affinity"):
 
 
 def choose(pool, key, release=True):
-    lease = pool.lease(pool.up, lambda: digest(str(key)))
+    choice = scheduler.choose(pool, pool.up, lambda: int(digest(str(key))[:16], 16))
+    lease = scheduler.Lease(pool, *choice, 1)
     if release:
         lease.release()
     return lease.worker.url
@@ -42,3 +44,10 @@ def test_a_hot_key_spills_at_the_bound_and_an_idle_pool_never():
     (home,) = {choose(pool, "hot") for _ in range(50)}
     loads = Counter(choose(pool, "hot", release=False) for _ in range(400))
     assert loads[home] == max(loads.values()) == 125
+
+
+def test_keys_spread_evenly_over_a_large_pool():
+    pool = pool_of([1] * 200)
+    shares = Counter(choose(pool, key) for key in range(20_000))
+    assert len(shares) == 200
+    assert 60 < min(shares.values()) <= max(shares.values()) < 140

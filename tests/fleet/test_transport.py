@@ -7,7 +7,8 @@ from contextlib import asynccontextmanager
 import pytest
 
 from epd_proxy.config.schema import Timeouts
-from epd_proxy.fleet.transport import Endpoint, Transport, TransportError
+from epd_proxy.fleet.transport.errors import TransportError
+from epd_proxy.fleet.transport.http import Endpoint, Transport
 from tests.support import until
 
 SIZED = b"HTTP/1.1 200 OK\r\nContent-Length: 5\r\nX-A: b\r\n\r\nhello"

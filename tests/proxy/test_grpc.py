@@ -16,7 +16,7 @@ from grpc import StatusCode
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from epd_proxy import Proxy
-from epd_proxy.pipeline.grpc_link import _MessageStream
+from epd_proxy.pipeline.links.grpc import _MessageStream
 from epd_proxy.testing import Fault, SimulatedFleet, Timing, picture
 from epd_proxy.testing.grpc_messages import GenerateRequest, GenerateResponse
 from epd_proxy.wire.grpc import messages
@@ -25,7 +25,6 @@ from tests.support import (
     calls,
     chat,
     configured,
-    fleet_of,
     image,
     merged,
     parts_of,
@@ -477,8 +476,8 @@ async def test_a_cancel_that_comes_as_a_write_ends_is_not_lost(turns):
             await written.wait()
 
     written, worker = asyncio.Event(), SimpleNamespace(read=asyncio.Event().wait)
-    stream = _MessageStream([b""], None, worker, configured(fleet_of(decode="http://d:1")))
-    relaying = asyncio.create_task(stream.relay(Sink()))
+    stream = _MessageStream([b""], None, worker)
+    relaying = asyncio.create_task(stream.relay(Sink(), 120))
     await asyncio.sleep(0.01)
     written.set()
     for _ in range(turns):

@@ -1,4 +1,4 @@
-"""Bodies large enough to be read past aiohttp, on both event loops."""
+"""Bodies that arrive in many reads, on both event loops."""
 
 import asyncio
 import contextlib
@@ -136,25 +136,3 @@ async def test_a_trailer_of_one_request_cannot_move_the_end_of_the_next():
         writer.close()
     # aiohttp may inflate it or not, but it gets an answer, and is never half of each.
     assert seen == [small, large] or (seen == [small] and reply.startswith(b"HTTP/1.1 400"))
-
-
-async def test_a_body_that_the_parser_has_lost_track_of_is_not_forwarded(monkeypatch):
-    """As at shutdown, when aiohttp drops what it reads."""
-    sent, dropped = message(body_of(2_000_000)), []
-    receive = web.RequestHandler.data_received
-
-    def lossy(handler, data):
-        if data[:1] == b"\0" and not dropped:
-            dropped.append(data)
-        else:
-            receive(handler, data)
-
-    monkeypatch.setattr(web.RequestHandler, "data_received", lossy)
-    async with recording() as (client, seen):
-        reader, writer = await client.connect()
-        writer.write(sent)
-        with contextlib.suppress(ConnectionError):
-            assert await reader.read() == b""
-        writer.close()
-    assert dropped
-    assert not seen

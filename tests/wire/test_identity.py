@@ -6,7 +6,7 @@ import pytest
 
 from epd_proxy import load_config
 from epd_proxy.wire.apis.chat import Chat
-from epd_proxy.wire.json_request import JsonRequest
+from epd_proxy.wire.request import JsonRequest
 
 CONFIG = load_config({"fleets": {"f": {"decode": {"workers": ["http://d:1"]}}}})
 

@@ -1,37 +1,34 @@
 """Tries a fleet's workers alone and in pairs, and says what to change."""
 
 import asyncio
-import os
 from collections.abc import AsyncIterator
 
 from epd_proxy.checking.pictures import try_pictures
 from epd_proxy.checking.trials import Outcome, Route, Trials, Verdict
 from epd_proxy.config.schema import Config, Stage
 from epd_proxy.errors import ProxyError
+from epd_proxy.fleet import broadcast
 from epd_proxy.fleet.fleets import Fleet
-from epd_proxy.fleet.hop import Hop
-from epd_proxy.fleet.worker import Lease, Worker
-from epd_proxy.pipeline.shared import Shared
-from epd_proxy.wire.body import loads_object
+from epd_proxy.fleet.worker import WorkerState
+from epd_proxy.pipeline.runtime import Runtime
 
 Finding = tuple[str, Verdict]  # with the workers that it is about
 
-_REACH_SECONDS = 10
 _OTHER_MODEL = (
     "Load one model everywhere. No picture was sent: another model's embedding can kill an engine."
 )
 
 
 class Diagnosis:
-    def __init__(self, shared: Shared, config: Config, fleet: Fleet) -> None:
-        self._shared = shared
+    def __init__(self, runtime: Runtime, config: Config, fleet: Fleet) -> None:
+        self._runtime = runtime
         self._config = config
         self._fleet = fleet
         self._model = next(iter(fleet.config.models), "")
         self._weights = ""  # of the first worker that names its own
 
     async def run(self) -> AsyncIterator[Finding]:
-        usable: dict[Stage, list[Worker]] = {}
+        usable: dict[Stage, list[WorkerState]] = {}
         # Decode first: its model is the one that clients are offered.
         for stage, pool in reversed(self._fleet.pools.items()):
             workers, usable[stage] = list(pool.workers.values()), []
@@ -48,18 +45,15 @@ class Diagnosis:
         async for finding in self._try_routes(usable):
             yield finding
 
-    async def _models(self, worker: Worker) -> dict[str, str] | ProxyError:
+    async def _models(self, worker: WorkerState) -> dict[str, str] | ProxyError:
         """The path of each model that the worker serves, by name; empty if it gives none."""
-        key = os.environ.get("OPENAI_API_KEY")
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
-        transport = self._shared.transport
+        pool, key = self._fleet.pools[worker.stage], broadcast.key_from_environment()
         try:
             for path in ("/health", "/v1/models"):
-                with Hop(transport, Lease(worker, 0, None), _REACH_SECONDS) as hop:
-                    reply = await (await hop.send(path, headers, None)).read()
+                reply = await broadcast.get(self._runtime.calls, pool, worker, path, key)
         except ProxyError as error:
             return error
-        cards = loads_object(reply).get("data")
+        cards = reply.get("data")
         return {
             str(card.get("id")): str(card.get("root") or "")
             for card in (cards if isinstance(cards, list) else ())
@@ -88,10 +82,10 @@ class Diagnosis:
             return Verdict("FAIL", f"loaded {root}, but others {self._weights}", _OTHER_MODEL)
         return Verdict("ok", f"serves {self._model}")
 
-    async def _try_routes(self, usable: dict[Stage, list[Worker]]) -> AsyncIterator[Finding]:
-        trials = Trials(self._shared, self._config, self._fleet.name, self._model)
+    async def _try_routes(self, usable: dict[Stage, list[WorkerState]]) -> AsyncIterator[Finding]:
+        trials = Trials(self._runtime, self._config, self._fleet.name, self._model)
         encoders = usable.get("encode", [])
-        routes: dict[Worker, Route] = {}  # by consumer
+        routes: dict[WorkerState, Route] = {}  # by consumer
         if "prefill" in usable:
             for prefiller, decoder in _covering(usable["prefill"], usable["decode"]):
                 route: Route = {"prefill": prefiller, "decode": decoder}
@@ -110,8 +104,8 @@ class Diagnosis:
             yield _names(encoder, consumer), verdict
 
 
-def _names(*workers: Worker) -> str:
-    return " -> ".join(f"{worker.pool.stage} {worker.url}" for worker in workers)
+def _names(*workers: WorkerState) -> str:
+    return " -> ".join(f"{worker.stage} {worker.url}" for worker in workers)
 
 
 def _judge_text(outcome: Outcome) -> Verdict:
@@ -129,7 +123,9 @@ def _judge_handoff(outcome: Outcome) -> Verdict:
     return Verdict("ok", "hands over")
 
 
-def _covering(senders: list[Worker], takers: list[Worker]) -> list[tuple[Worker, Worker]]:
+def _covering(
+    senders: list[WorkerState], takers: list[WorkerState]
+) -> list[tuple[WorkerState, WorkerState]]:
     """Every sender with the first taker, and every taker with the first sender."""
     if not (senders and takers):
         return []

@@ -7,7 +7,7 @@ import pybase64
 
 from epd_proxy.checking.trials import Route, Trials, Verdict
 from epd_proxy.errors import ProxyError
-from epd_proxy.fleet.hop import Cause, HopError
+from epd_proxy.fleet.failures import Cause, WorkerError
 from epd_proxy.loadgen.pictures import png_chunk, png_start
 
 _SIDE = 448
@@ -101,7 +101,7 @@ async def _try_raw(trials: Trials, route: Route, not_found: str) -> Verdict:
 def _consumer_failed(error: ProxyError, route: Route) -> bool:
     # By URL, since each trial has workers of its own.
     return (
-        isinstance(error, HopError)
+        isinstance(error, WorkerError)
         and error.cause is Cause.FAILED
         and error.worker.url == (route.get("prefill") or route["decode"]).url
     )

@@ -1,23 +1,27 @@
 """Single requests through chosen workers, on the proxy's own request path."""
 
 import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+import orjson
+
 from epd_proxy.config.schema import Auth, Cache, Config, FleetConfig, Retries, Stage
 from epd_proxy.errors import ProxyError
-from epd_proxy.fleet.hop import Hop
-from epd_proxy.fleet.worker import Worker
-from epd_proxy.pipeline.context import Caller
-from epd_proxy.pipeline.http_link import HttpLink
-from epd_proxy.pipeline.link import Reply
-from epd_proxy.pipeline.path import serve
-from epd_proxy.pipeline.shared import Shared
+from epd_proxy.fleet.broadcast import key_from_environment
+from epd_proxy.fleet.calls import Call
+from epd_proxy.fleet.worker import WorkerState
+from epd_proxy.pipeline.exchange import Exchange
+from epd_proxy.pipeline.links.base import Reply
+from epd_proxy.pipeline.links.http import HttpLink
+from epd_proxy.pipeline.runtime import Runtime
 from epd_proxy.wire.apis.chat import Chat
-from epd_proxy.wire.body import Buffer, Json, dumps, loads_object
-from epd_proxy.wire.json_request import JsonRequest
+from epd_proxy.wire.body import Buffer, Json
+from epd_proxy.wire.replies import loads_object
+from epd_proxy.wire.request import JsonRequest
 
-Route = dict[Stage, Worker]
+Route = dict[Stage, WorkerState]
 
 _API = Chat()
 
@@ -45,18 +49,26 @@ class Outcome:
 
 class _Watching(HttpLink):
     def __init__(self, outcome: Outcome, *, stops_after_encoding: bool) -> None:
-        super().__init__(_API, 0, lambda: None)
+        super().__init__(_API)
         self._outcome = outcome
         self._stops = stops_after_encoding
 
-    async def prefill(self, hop: Hop, headers: dict[str, str], body: list[Buffer]) -> Json | None:
+    async def prefill(
+        self, call: Call, headers: Mapping[str, str], body: list[Buffer]
+    ) -> Json | None:
         self._see(body)
-        return await super().prefill(hop, headers, body)
+        return await super().prefill(call, headers, body)
 
-    async def decode(self, hop: Hop, headers: dict[str, str], body: list[Buffer]) -> Reply:
+    async def decode(
+        self,
+        call: Call,
+        headers: Mapping[str, str],
+        body: list[Buffer],
+        on_accepted: Callable[[], None],
+    ) -> Reply:
         sent = self._see(body)
         self._outcome.had_handoff = "kv_transfer_params" in sent or "bootstrap_room" in sent
-        return await super().decode(hop, headers, body)
+        return await super().decode(call, headers, body, on_accepted)
 
     def _see(self, body: list[Buffer]) -> Json:
         sent = loads_object(b"".join(body))
@@ -70,9 +82,34 @@ class _EncodedError(Exception):
     pass
 
 
+class _Trial(Exchange):
+    """An exchange whose client is the check itself."""
+
+    def __init__(self, config: Config, body: Json, outcome: Outcome, *, only_encode: bool) -> None:
+        headers = {"X-Request-Id": f"check-{os.urandom(8).hex()}"}
+        if key := key_from_environment():
+            headers["authorization"] = key
+        link = _Watching(outcome, stops_after_encoding=only_encode)
+        super().__init__(config, _API.path, headers, link)
+        self._body = body
+        self._outcome = outcome
+
+    async def read(self, hold_bytes: Callable[[int], None]) -> JsonRequest:
+        return JsonRequest(_API, orjson.dumps(self._body), self.config)
+
+    async def send(self, reply: Reply) -> None:
+        _read_answer(loads_object(reply.body), self._outcome)
+
+    async def fail(self, fault: Exception) -> None:
+        if isinstance(fault, ProxyError):
+            self._outcome.error = fault
+        elif not isinstance(fault, _EncodedError):
+            raise fault
+
+
 class Trials:
-    def __init__(self, shared: Shared, config: Config, fleet: str, model: str) -> None:
-        self._shared = shared
+    def __init__(self, runtime: Runtime, config: Config, fleet: str, model: str) -> None:
+        self._runtime = runtime
         self._config = config
         self._fleet = fleet
         self._model = model
@@ -87,26 +124,14 @@ class Trials:
         only_encode: bool = False,
     ) -> Outcome:
         """Pictures with one `name` get one uuid."""
-        shared, outcome = self._shared, Outcome()
-        await shared.configure(self._narrowed(route, form))
+        runtime, outcome = self._runtime, Outcome()
+        await runtime.configure(self._narrowed(route, form))
         parts: list[Json] = [{"type": "text", "text": "What colour is this picture?"}]
         if picture:
             parts.insert(0, {"type": "image_url", "image_url": {"url": picture}, "uuid": name})
         body = {"model": self._model, "messages": [{"role": "user", "content": parts}]}
-        raw = dumps({**body, "max_tokens": 4, "temperature": 0, "logprobs": True})
-        key = os.environ.get("OPENAI_API_KEY")
-        trace = shared.telemetry.begin(_API.path, f"check-{os.urandom(8).hex()}", {})
-        link = _Watching(outcome, stops_after_encoding=only_encode)
-        caller = Caller(trace, key and f"Bearer {key}", {}, link, lambda size: None)
-        try:
-            reply = await serve(shared, JsonRequest(_API, raw, shared.config), caller)
-        except ProxyError as error:
-            outcome.error = error
-        except _EncodedError:
-            pass
-        else:
-            reply.close()
-            _read_answer(loads_object(reply.body), outcome)
+        asked = {**body, "max_tokens": 4, "temperature": 0, "logprobs": True}
+        await runtime.driver.serve(_Trial(runtime.config, asked, outcome, only_encode=only_encode))
         return outcome
 
     def _narrowed(self, route: Route, form: str) -> Config:

@@ -10,7 +10,7 @@ from epd_proxy.checking.diagnosis import Diagnosis, Finding
 from epd_proxy.config import Config
 from epd_proxy.config.flags import add_serve_flags, load_from_flags
 from epd_proxy.fleet.roster import Roster
-from epd_proxy.pipeline.shared import Shared
+from epd_proxy.pipeline.runtime import Runtime
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,13 +35,13 @@ def run(args: argparse.Namespace) -> int:
 async def _check(config: Config) -> int:
     has_failed = False
     for name in config.fleets:
-        shared = Shared(config)
+        runtime = Runtime(config)
         try:
-            await shared.configure(config)
-            (fleet,) = (fleet for fleet in shared.fleets if fleet.name == name)
-            findings = [finding async for finding in Diagnosis(shared, config, fleet).run()]
+            await runtime.configure(config)
+            (fleet,) = (fleet for fleet in runtime.fleets if fleet.name == name)
+            findings = [finding async for finding in Diagnosis(runtime, config, fleet).run()]
         finally:
-            await shared.close()
+            await runtime.close()
         _print_table(name, findings)
         has_failed |= any(verdict.mark == "FAIL" for _, verdict in findings)
     return int(has_failed)

@@ -19,9 +19,15 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 from yarl import URL
 
+from epd_proxy.config.engines import ENGINES
+
 Stage = Literal["encode", "prefill", "decode"]
 STAGES: tuple[Stage, ...] = ("encode", "prefill", "decode")
 DNS_PREFIX = "dns+"
+# Each name is that of a module in fleet/policies/.
+PolicyName = Literal["affinity", "least_loaded", "round_robin"]
+# Each name is that of a module in pipeline/connectors/.
+KvConnectorName = Literal["nixl", "mooncake"]
 
 
 def _worker_url(text: str) -> str:
@@ -217,7 +223,7 @@ class PoolConfig(Section):
     workers: Annotated[
         tuple[Annotated[WorkerConfig, BeforeValidator(_worker)], ...], BeforeValidator(_listed)
     ] = ()
-    policy: Literal["affinity", "least_loaded", "round_robin"] = "affinity"
+    policy: PolicyName = "affinity"
 
     @model_validator(mode="after")
     def _distinct_workers(self) -> Self:
@@ -237,7 +243,7 @@ class FleetConfig(Section):
     api_key: Key | None = Field(default=None, repr=False)
     metadata_format: Literal["auto", "json", "base64", "raw"] = "auto"
     cache_epoch: str = ""
-    kv_connector: Literal["nixl", "mooncake"] = "nixl"
+    kv_connector: KvConnectorName = "nixl"
     dynamic_registration: bool = False
     encode: EncodePoolConfig | None = None
     prefill: PoolConfig | None = None
@@ -249,18 +255,17 @@ class FleetConfig(Section):
     @model_validator(mode="after")
     def _pools_can_work(self) -> Self:
         consumer = "prefill" if self.prefill else "decode"
-        if self.engine == "sglang":
-            if self.encode:
-                raise ValueError(
-                    "SGLang's servers call encoders themselves: leave the encode pool out, "
-                    "and give them --encoder-urls"
-                )
-            if any(
-                w.dp_size > 1 or w.ec_zmq_addrs for p in self.pools().values() for w in p.workers
-            ):
-                raise ValueError(
-                    "dp_size and ec_zmq_addrs are for vLLM; SGLang picks its own ranks"
-                )
+        engine = ENGINES[self.engine]
+        if engine.calls_own_encoders and self.encode:
+            raise ValueError(
+                f"{engine.title}'s servers call encoders themselves: leave the encode pool out, "
+                "and give them --encoder-urls"
+            )
+        workers = [worker for pool in self.pools().values() for worker in pool.workers]
+        if engine.picks_own_ranks and any(w.dp_size > 1 or w.ec_zmq_addrs for w in workers):
+            raise ValueError(
+                f"dp_size and ec_zmq_addrs are for vLLM; {engine.title} picks its own ranks"
+            )
         for stage, pool in self.pools().items():
             if not pool.workers and not self.dynamic_registration:
                 raise ValueError(f"{stage}.workers needs at least one URL")

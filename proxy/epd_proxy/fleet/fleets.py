@@ -1,20 +1,32 @@
 """The fleets that the configuration describes, kept in step with it."""
 
+import time
 from collections.abc import Iterator
 
+from epd_proxy.config.engines import ENGINES
 from epd_proxy.config.schema import Config, FleetConfig, Stage
 from epd_proxy.errors import ProxyError, bad_request
+from epd_proxy.fleet.budget import RetryBudget
 from epd_proxy.fleet.discovery import Discovery
-from epd_proxy.fleet.pool import NoWorkerError, Pool
-from epd_proxy.fleet.worker import Worker
+from epd_proxy.fleet.failures import NoWorkerError
+from epd_proxy.fleet.pool import Pool
+from epd_proxy.fleet.worker import WorkerState
 
 
 class Fleet:
-    """Never changes: a reload makes a new one over the same pools, and requests keep theirs."""
+    """The pools that serve one model.
 
-    def __init__(self, name: str, config: FleetConfig, pools: dict[Stage, Pool]) -> None:
+    A reload makes a new fleet over the same pools, so a running request keeps its settings.
+    """
+
+    def __init__(
+        self, name: str, config: FleetConfig, pools: dict[Stage, Pool], budget: RetryBudget
+    ) -> None:
         self.name = name
         self.config = config
+        self.engine = ENGINES[config.engine]
+        self.kv_connector = self.engine.kv_connector or config.kv_connector
+        self.budget = budget
         self.pools = pools
         self.encode = pools.get("encode")
         self.prefill = pools.get("prefill")
@@ -45,7 +57,10 @@ class Fleets:
                 pool = pools[stage] = kept.get(stage) or Pool(name, stage)
                 workers = self.discovery.expand(pool_config.workers)
                 pool.configure(pool_config, workers, config.probes, settings.api_key)
-            self._fleets[name] = Fleet(name, settings, pools)
+            budget = before[name].budget if name in before else None
+            if budget is None or budget.size != config.retries.budget:
+                budget = RetryBudget(config.retries.budget, time.monotonic())
+            self._fleets[name] = Fleet(name, settings, pools, budget)
         self._by_model = {model: fleet for fleet in self for model in fleet.config.models or [None]}
 
     def __iter__(self) -> Iterator[Fleet]:
@@ -58,7 +73,7 @@ class Fleets:
     def pools(self) -> list[Pool]:
         return [pool for fleet in self for pool in fleet.pools.values()]
 
-    def workers(self) -> list[Worker]:
+    def workers(self) -> list[WorkerState]:
         return [worker for pool in self.pools() for worker in pool.workers.values()]
 
     def routes_to(self, model: str, fleet_name: str) -> bool:

@@ -18,11 +18,11 @@ class FormMemory:
     def has_accepted(self, modality: Modality, form: Form, now: float) -> bool:
         return now < self._accepted_until.get((modality, form), 0)
 
-    def accept(self, modality: Modality, form: Form, now: float) -> None:
+    def accept(self, modality: Modality, form: Form, now: float, *, after_refusal: bool) -> None:
+        """With `after_refusal`, it refused a better form first, so later requests start here."""
         self._accepted_until[modality, form] = now + REMEMBERED_SECONDS
-
-    def remember_step(self, modality: Modality, form: Form, now: float) -> None:
-        self._steps[modality] = (form, now + REMEMBERED_SECONDS)
+        if after_refusal:
+            self._steps[modality] = (form, now + REMEMBERED_SECONDS)
 
     def forget_acceptance(self) -> None:
         self._accepted_until.clear()

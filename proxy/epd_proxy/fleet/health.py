@@ -1,10 +1,10 @@
-"""Whether a worker takes requests. It flips only after failures in a row."""
+"""Whether a worker takes requests. It is ejected only after several failures in a row."""
 
 from enum import Enum
 
 
 class Strike(Enum):
-    """What counts against a worker. 4xx, overload and lost embeddings never do."""
+    """What counts against a worker. A 4xx, an overload and a lost embedding never do."""
 
     PROBE = "failed probes"
     CONNECTION = "failed connections"
@@ -13,46 +13,43 @@ class Strike(Enum):
     STREAM = "streams that broke"
 
 
-# A worker that fails this way still passes its probes, so they cannot vouch for it at once.
+# A worker that fails in these ways still passes its probes, so a probe cannot bring it back early.
 QUARANTINED = frozenset({Strike.TIMEOUT, Strike.ERROR, Strike.STREAM})
-# These show only in a whole request, and may have other causes, so the last worker stays.
+# These may have a cause outside the worker, so they never eject the last worker of a pool.
 CIRCUMSTANTIAL = frozenset({Strike.ERROR, Strike.STREAM})
 
 
 class Health:
+    """Each counter holds failures in a row, and a success of its kind sets it to zero."""
+
+    __slots__ = (
+        *("ejected_at", "failed_calls", "failed_probes", "failed_requests", "is_up"),
+        "quarantined_until",
+    )
+
     def __init__(self) -> None:
+        self.is_up = True
         self.ejected_at: float | None = None
         self.quarantined_until = 0.0
-        self._probe_run = 0
-        self._call_run = 0
-        self._request_run = 0
-
-    @property
-    def is_up(self) -> bool:
-        return self.ejected_at is None
+        self.failed_probes = 0
+        self.failed_calls = 0
+        self.failed_requests = 0
 
     def count(self, strike: Strike) -> int:
-        """The length of the run that this strike extends."""
+        """Returns how many failures of this kind there have now been in a row."""
         if strike is Strike.PROBE:
-            self.quarantined_until = 0  # it is plainly down, so its next good probe is news
-            self._probe_run += 1
-            return self._probe_run
+            self.quarantined_until = 0  # It is plainly down, so a good probe will mean a restart.
+            self.failed_probes += 1
+            return self.failed_probes
         if strike in CIRCUMSTANTIAL:
-            self._request_run += 1
-            return self._request_run
-        self._call_run += 1
-        return self._call_run
+            self.failed_requests += 1
+            return self.failed_requests
+        self.failed_calls += 1
+        return self.failed_calls
 
-    def call_succeeded(self) -> None:
-        self._call_run = 0
-
-    def work_succeeded(self) -> None:
-        """Its part of a request has proved good to the end."""
-        self._request_run = 0
-
-    def probe_succeeded(self) -> None:
-        self._probe_run = 0
+    def eject(self, now: float, quarantine: float) -> None:
+        self.is_up, self.ejected_at, self.quarantined_until = False, now, now + quarantine
 
     def restore(self) -> None:
-        self.ejected_at = None
-        self._call_run = self._request_run = 0
+        self.is_up, self.ejected_at = True, None
+        self.failed_calls = self.failed_requests = 0

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from epd_proxy.config.engines import ENGINES
 from epd_proxy.config.schema import (
     Config,
     EncodePoolConfig,
@@ -55,8 +56,9 @@ class Roster:
             kept = tuple(r for r in self.registrations if r.worker.url != change.url)
             return Roster(self.config, kept), len(kept) < len(self.registrations)
         url, roles = change.worker.url, self._roles(change.fleet)
-        if change.role == "encode" and self.config.fleets[change.fleet].engine == "sglang":
-            raise bad_request("role", "SGLang's servers call encoders themselves")
+        engine = ENGINES[self.config.fleets[change.fleet].engine]
+        if change.role == "encode" and engine.calls_own_encoders:
+            raise bad_request("role", f"{engine.title}'s servers call encoders themselves")
         if roles.get(url, change.role) != change.role:
             raise ProxyError(409, "role: remove the worker before changing its role", "role")
         present = {*roles.values(), change.role}
@@ -100,7 +102,7 @@ class Roster:
     def _with_registered(self, name: str, fleet: FleetConfig) -> FleetConfig:
         registered = [r for r in self.registrations if r.fleet == name]
         pools = fleet.pools()
-        if fleet.engine == "vllm":
+        if not ENGINES[fleet.engine].calls_own_encoders:
             pools.setdefault("encode", EncodePoolConfig())
         if any(r.role in ("prefill", "decode") for r in registered):
             pools.setdefault("prefill", PoolConfig())

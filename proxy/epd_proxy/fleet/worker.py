@@ -1,75 +1,56 @@
-"""One worker of any stage, and a request's claim on it."""
+"""What is known of one worker, of any stage."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from hashlib import blake2b
+from typing import Any
 
-from epd_proxy.config.schema import WorkerConfig
-from epd_proxy.fleet.deadlines import Deadlines
+from epd_proxy.config.schema import Stage, WorkerConfig
 from epd_proxy.fleet.forms import FormMemory
 from epd_proxy.fleet.health import Health
-from epd_proxy.fleet.transport import Endpoint
-
-if TYPE_CHECKING:
-    from epd_proxy.fleet.pool import Pool
+from epd_proxy.fleet.transport.http import Endpoint
 
 
-class Worker:
-    def __init__(self, pool: "Pool", config: WorkerConfig) -> None:
-        self.pool = pool
+class _Endpoints(dict[str, Endpoint]):
+    """By path. Paths are our own routes and never a client's text, which bounds the table."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+
+    def __missing__(self, path: str) -> Endpoint:
+        endpoint = self[path] = Endpoint(self._url + path)
+        return endpoint
+
+
+class WorkerState:
+    """Plain values with no connection or timer, so that decisions can be tested on them."""
+
+    __slots__ = (
+        *("authorization", "config", "endpoints", "fleet", "forms", "health", "incarnation"),
+        *("labels", "load", "notes", "rank_loads", "seed", "stage", "url"),
+    )
+
+    def __init__(self, fleet: str, stage: Stage, config: WorkerConfig) -> None:
+        self.fleet = fleet
+        self.stage = stage
         self.config = config
         self.url = config.url
-        self.labels = (pool.fleet, pool.stage, config.url)
-        self.authorization: str | None = None  # kept here, so that a reload changes both at once
+        self.labels = (fleet, stage, config.url)
+        self.endpoints = _Endpoints(config.url)
+        # The key is kept with the worker, so that a reload changes both in one step.
+        self.authorization: dict[str, str] = {}
+        self.seed = int.from_bytes(blake2b(config.url.encode(), digest_size=8).digest()) | 1
         self.health = Health()
         self.forms = FormMemory()
-        self.load = 0  # pending work: pixels or items on an encoder, requests elsewhere
+        self.load = 0  # Pending work: pixels or items on an encoder, and requests elsewhere.
         self.rank_loads: dict[int, int] = {}
-        # Goes up when the process may have been replaced, which voids the handles it gave out.
+        # It goes up whenever the worker's process may have been replaced.
         self.incarnation = 0
-        self.peer_port: object = None
-        self.engine_ids: dict[int, str] = {}  # by rank, for Mooncake's KV hand-off
-        self.deadlines = Deadlines()
-        self._endpoints: dict[str, Endpoint] = {}
+        # What connectors have learned about this incarnation, each under a key of its own.
+        self.notes: dict[str, Any] = {}
 
-    def endpoint(self, path: str) -> Endpoint:
-        """`path` is one of our own routes, never a client's text, which bounds the table."""
-        if path not in self._endpoints:
-            self._endpoints[path] = Endpoint(self.url + path)
-        return self._endpoints[path]
-
-    def with_key(self, headers: Mapping[str, str]) -> Mapping[str, str]:
-        return {**headers, "Authorization": self.authorization} if self.authorization else headers
+    def __repr__(self) -> str:
+        return f"{self.fleet} {self.stage} worker {self.url}"
 
     def assume_restarted(self) -> None:
         self.incarnation += 1
-        self.engine_ids = {}
+        self.notes.clear()
         self.forms.forget_acceptance()
-
-
-class Lease:
-    """Counts as load from the moment of the choice until `release`, which may be repeated."""
-
-    def __init__(self, worker: Worker, cost: int, rank: int | None) -> None:
-        self.worker = worker
-        self.rank = rank
-        addresses = worker.config.ec_zmq_addrs
-        self.push_address = addresses[rank or 0] if addresses else None
-        self._cost = cost
-        worker.load += cost
-        if rank is not None:
-            self._count_rank(rank, cost)
-
-    def pin(self, rank: int) -> None:
-        """For a lease that has no rank yet."""
-        self.rank = rank
-        self._count_rank(rank, self._cost)
-
-    def release(self) -> None:
-        self.worker.load -= self._cost
-        if self.rank is not None:
-            self._count_rank(self.rank, -self._cost)
-        self._cost = 0
-
-    def _count_rank(self, rank: int, cost: int) -> None:
-        loads = self.worker.rank_loads
-        loads[rank] = loads.get(rank, 0) + cost

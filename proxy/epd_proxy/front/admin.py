@@ -3,13 +3,13 @@
 from aiohttp import web
 
 from epd_proxy.errors import ProxyError
+from epd_proxy.fleet import broadcast
 from epd_proxy.fleet.roster import Roster
 from epd_proxy.front import auth, instances
 from epd_proxy.front.control import Owner
 from epd_proxy.front.replies import error_reply, json_reply
 from epd_proxy.front.upload import announced_size, read_body
-from epd_proxy.pipeline import broadcast
-from epd_proxy.pipeline.shared import Shared
+from epd_proxy.pipeline.runtime import Runtime
 from epd_proxy.telemetry import status
 from epd_proxy.telemetry.metrics import EXPOSITION_TYPE, exposition
 
@@ -17,9 +17,9 @@ _MAX_BODY_BYTES = 64 * 1024
 
 
 class Admin:
-    def __init__(self, shared: Shared, roster: Roster, owner: Owner) -> None:
+    def __init__(self, runtime: Runtime, roster: Roster, owner: Owner) -> None:
         self.roster = roster
-        self._shared = shared
+        self._runtime = runtime
         self._owner = owner
 
     async def metrics(self, request: web.BaseRequest) -> web.Response:
@@ -28,7 +28,7 @@ class Admin:
         return web.Response(body=text, headers={"Content-Type": EXPOSITION_TYPE})
 
     async def status(self, request: web.BaseRequest) -> web.Response:
-        if not self._may_observe(request) and self._shared.config.auth.admin_key:
+        if not self._may_observe(request) and self._runtime.config.auth.admin_key:
             # A browser then asks for it; any user name will do.
             response = error_reply(ProxyError(401, "Give the admin key as the password"))
             response.headers["WWW-Authenticate"] = 'Basic realm="epd-proxy admin key"'
@@ -40,7 +40,7 @@ class Admin:
 
     async def list(self, request: web.BaseRequest) -> web.Response:
         _require(self.may_list(request))
-        return json_reply(instances.list_instances(self._shared.fleets))
+        return json_reply(instances.list_instances(self._runtime.fleets))
 
     async def register(self, request: web.BaseRequest) -> web.Response:
         self._check_may_change(request)
@@ -55,7 +55,8 @@ class Admin:
     async def profile(self, request: web.BaseRequest) -> web.Response:
         _require(self._may_observe(request))
         body = await self._small_body(request) or b"{}"
-        return json_reply(await broadcast.profile(self._shared, request.path, body))
+        calls, fleets = self._runtime.calls, self._runtime.fleets
+        return json_reply(await broadcast.profile(calls, fleets, request.path, body))
 
     def _may_observe(self, request: web.BaseRequest) -> bool:
         headers = (
@@ -63,21 +64,21 @@ class Admin:
             if request.method == "GET"
             else request.headers
         )
-        return auth.may_observe(self._shared.config.auth, headers, request.remote)
+        return auth.may_observe(self._runtime.config.auth, headers, request.remote)
 
     def may_list(self, request: web.BaseRequest) -> bool:
         # The example proxy lists its registrations to anyone, and launch scripts count on that.
-        is_open = self._shared.fleets.is_dynamic and not self._shared.config.auth.api_keys
+        is_open = self._runtime.fleets.is_dynamic and not self._runtime.config.auth.api_keys
         return is_open or self._may_observe(request)
 
     def _check_may_change(self, request: web.BaseRequest) -> None:
-        if not self._shared.fleets.is_dynamic:
+        if not self._runtime.fleets.is_dynamic:
             raise ProxyError(404, "Workers can register only with --dynamic-registration")
-        _require(auth.has_admin_key(self._shared.config.auth, request.headers))
+        _require(auth.has_admin_key(self._runtime.config.auth, request.headers))
 
     async def _small_body(self, request: web.BaseRequest) -> bytes:
         announced_size(request, _MAX_BODY_BYTES)
-        return await read_body(request, self._shared.config, _MAX_BODY_BYTES, lambda _: None)
+        return await read_body(request, self._runtime.config, _MAX_BODY_BYTES, lambda _: None)
 
 
 def _require(is_allowed: bool) -> None:

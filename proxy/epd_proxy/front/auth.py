@@ -1,22 +1,11 @@
-"""Who may call what."""
+"""Who may use the admin routes."""
 
 import base64
-import hmac
 import ipaddress
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from epd_proxy.config.schema import Auth
-from epd_proxy.errors import ProxyError
-
-
-def authenticate(auth: Auth, headers: Mapping[str, str]) -> str | None:
-    """The client's key as an Authorization value. Raises 401 if keys are set and it has none."""
-    if not auth.api_keys:
-        key = headers.get("x-api-key")
-        return headers.get("authorization") or (f"Bearer {key}" if key else None)
-    if key := _matching_key(headers, auth.api_keys):
-        return f"Bearer {key}"
-    raise ProxyError(401, "Send a valid API key, as a bearer token or in x-api-key")
+from epd_proxy.pipeline.admission import matching_key
 
 
 def may_observe(auth: Auth, headers: Mapping[str, str], peer: str | None) -> bool:
@@ -37,7 +26,7 @@ def with_password_as_key(headers: Mapping[str, str]) -> Mapping[str, str]:
 
 
 def has_admin_key(auth: Auth, headers: Mapping[str, str]) -> bool:
-    return bool(auth.admin_key and _matching_key(headers, [auth.admin_key]))
+    return bool(auth.admin_key and matching_key(headers, [auth.admin_key]))
 
 
 def is_loopback(peer: str | None) -> bool:
@@ -46,16 +35,3 @@ def is_loopback(peer: str | None) -> bool:
     except ValueError:
         return False
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
-
-
-def _matching_key(headers: Mapping[str, str], keys: Iterable[str]) -> str | None:
-    scheme, _, token = headers.get("authorization", "").partition(" ")
-    offered = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-    # Every pair is compared, so that timing shows nothing about which came close.
-    matches = [
-        key
-        for key in keys
-        for text in offered
-        if hmac.compare_digest(key.encode(), text.encode("utf-8", "replace"))
-    ]
-    return matches[0] if matches else None

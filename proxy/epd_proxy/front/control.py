@@ -7,7 +7,7 @@ from typing import Protocol
 
 from epd_proxy.config import Config
 from epd_proxy.fleet.roster import Change, Roster
-from epd_proxy.telemetry.recorder import Snapshot
+from epd_proxy.telemetry.snapshots import Snapshot
 
 log = logging.getLogger(__name__)
 

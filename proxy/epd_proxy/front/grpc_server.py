@@ -1,7 +1,6 @@
 """vllm.Inference and the standard health service. Imported only when `listen.grpc_port` is set."""
 
 import asyncio
-import contextlib
 import functools
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
@@ -13,16 +12,12 @@ from multidict import CIMultiDict
 
 from epd_proxy.config import Config
 from epd_proxy.errors import ConfigError, ProxyError
-from epd_proxy.fleet.transport.grpc_client import GrpcClient
-from epd_proxy.front.auth import authenticate
-from epd_proxy.front.headers import passed_on, request_id_from
+from epd_proxy.fleet.transport.grpc import GrpcClient
 from epd_proxy.front.replies import as_proxy_error
-from epd_proxy.pipeline.context import Caller
-from epd_proxy.pipeline.grpc_link import GrpcLink, status_code
-from epd_proxy.pipeline.link import Reply
-from epd_proxy.pipeline.path import serve
-from epd_proxy.pipeline.shared import Shared
-from epd_proxy.telemetry.trace import Trace
+from epd_proxy.pipeline.exchange import Exchange, request_id_from
+from epd_proxy.pipeline.links.base import Reply
+from epd_proxy.pipeline.links.grpc import GrpcLink, status_code
+from epd_proxy.pipeline.runtime import Runtime
 from epd_proxy.wire.grpc.messages import SERVICE
 from epd_proxy.wire.grpc.request import GrpcRequest
 
@@ -32,9 +27,9 @@ _HEALTH_SECONDS = 0.25
 
 
 class GrpcServer:
-    def __init__(self, shared: Shared, is_ready: Callable[[], bool]) -> None:
-        config = shared.config
-        self._shared = shared
+    def __init__(self, runtime: Runtime, is_ready: Callable[[], bool]) -> None:
+        config = runtime.config
+        self._runtime = runtime
         self._is_ready = is_ready
         self._client = GrpcClient()
         self._health = health.aio.HealthServicer()
@@ -72,50 +67,8 @@ class GrpcServer:
         await self._client.close()
 
     async def _handle(self, is_stream: bool, _: AsyncIterator[bytes], call: CallContext) -> None:
-        headers = CIMultiDict(
-            (k, v) for k, v in call.invocation_metadata() or () if isinstance(v, str)
-        )
-        request_id = request_id_from(headers.get("X-Request-Id"))
-        route = f"/{SERVICE}/Generate{'Stream' if is_stream else ''}"
-        trace = self._shared.telemetry.begin(route, request_id, passed_on(headers))
-        try:
-            authorization = authenticate(self._shared.config.auth, headers)
-            with trace.timing("queue"):
-                ticket = await self._shared.admission.admit(0)
-            try:
-                link = GrpcLink(self._client, self._shared.config, is_stream=is_stream)
-                caller = Caller(trace, authorization, passed_on(headers), link, ticket.grow_to)
-                reply = await self._serve(call, caller)
-                ticket.free_body()
-                with contextlib.closing(reply):
-                    await _send(reply, call, trace)
-                    reply.delivered()
-                trace.status = 200
-            finally:
-                ticket.release()
-                timing = ("server-timing", trace.server_timing())
-                call.set_trailing_metadata((("x-request-id", trace.request_id), timing))
-        except TimeoutError:
-            await call.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "The client was too slow")
-        except grpc.aio.BaseError:
-            return  # the client has gone
-        except Exception as fault:
-            error = as_proxy_error(fault)
-            trace.status = error.status
-            await call.abort(status_code(error), error.message.encode("utf-8", "replace").decode())
-        finally:
-            trace.end()
-
-    async def _serve(self, call: CallContext, caller: Caller) -> Reply:
-        config, trace = self._shared.config, caller.trace
-        async with asyncio.timeout(config.timeouts.upload):
-            raw = await call.read()
-        if not isinstance(raw, bytes):
-            raise ProxyError(413, "No message came, or one over limits.max_grpc_message_bytes")
-        caller.hold_bytes(len(raw))
-        request = GrpcRequest(raw, trace.request_id, config)
-        trace.request_id = request_id_from(request.request_id)
-        return await serve(self._shared, request, caller)
+        exchange = GrpcExchange(self._runtime.config, call, self._client, is_stream=is_stream)
+        await self._runtime.driver.serve(exchange)
 
     async def _watch(self) -> None:
         while True:
@@ -132,26 +85,59 @@ class GrpcServer:
                 await self._health.set(name, status)
 
 
-class _Messages:
-    """A sink with room for one message."""
+class GrpcExchange(Exchange):
+    """It is also the sink of its own stream, with room for one message."""
 
-    def __init__(self, call: CallContext) -> None:
+    __slots__ = ("_call", "_unsent")
+
+    def __init__(
+        self, config: Config, call: CallContext, client: GrpcClient, *, is_stream: bool
+    ) -> None:
+        headers = CIMultiDict(
+            (k, v) for k, v in call.invocation_metadata() or () if isinstance(v, str)
+        )
+        route = f"/{SERVICE}/Generate{'Stream' if is_stream else ''}"
+        super().__init__(config, route, headers, GrpcLink(client, config, is_stream=is_stream))
         self._call = call
-        self._message = b""
+        self._unsent = b""
+
+    async def read(self, hold_bytes: Callable[[int], None]) -> GrpcRequest:
+        async with asyncio.timeout(self.config.timeouts.upload):
+            raw = await self._call.read()
+        if not isinstance(raw, bytes):
+            raise ProxyError(413, "No message came, or one over limits.max_grpc_message_bytes")
+        hold_bytes(len(raw))
+        request = GrpcRequest(raw, self.trace.request_id, self.config)
+        self.trace.request_id = request_id_from(request.request_id)
+        return request
+
+    async def send(self, reply: Reply) -> None:
+        self._set_trailers()
+        if reply.stream is None:
+            await self._call.write(reply.body)
+        else:
+            await reply.stream.relay(self, self.config.timeouts.stream_idle)
+
+    async def fail(self, fault: Exception) -> None:
+        if isinstance(fault, grpc.aio.BaseError):
+            return  # The client has gone.
+        self._set_trailers()
+        if isinstance(fault, TimeoutError):
+            await self._call.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "The client was too slow")
+        error = as_proxy_error(fault)
+        self.trace.status = error.status
+        await self._call.abort(status_code(error), error.message)
 
     def write(self, data: bytes) -> bool:
-        self._message = data
+        self._unsent = data
         return False
 
     async def drain(self) -> None:
-        await self._call.write(self._message)
+        await self._call.write(self._unsent)
 
-
-async def _send(reply: Reply, call: CallContext, trace: Trace) -> None:
-    if reply.stream is None:
-        await call.write(reply.body)
-    else:
-        await reply.relay(reply.stream, _Messages(call), trace)
+    def _set_trailers(self) -> None:
+        timing = ("server-timing", self.trace.server_timing())
+        self._call.set_trailing_metadata((("x-request-id", self.trace.request_id), timing))
 
 
 def _listen(server: Any, config: Config) -> str:

@@ -1,58 +1,141 @@
-"""The HTTP side of an inference request: admit it, read it, and write what comes back."""
+"""The HTTP side of an inference request: reading it, and writing what comes back."""
+
+import asyncio
+from collections.abc import Callable
 
 from aiohttp import web
 
-from epd_proxy.config import Config
-from epd_proxy.front.auth import authenticate
-from epd_proxy.front.headers import passed_on, request_id_from
-from epd_proxy.front.responder import Responder
+from epd_proxy.errors import ProxyError
+from epd_proxy.front.cors import cors_headers
+from epd_proxy.front.replies import as_proxy_error, error_reply
+from epd_proxy.front.reply_writer import ReplyWriter
 from epd_proxy.front.upload import announced_size, read_body
-from epd_proxy.pipeline.admission import Ticket
-from epd_proxy.pipeline.context import Caller
-from epd_proxy.pipeline.http_link import HttpLink
-from epd_proxy.pipeline.path import serve
-from epd_proxy.pipeline.shared import Shared
-from epd_proxy.wire.apis import Api
+from epd_proxy.pipeline.exchange import Exchange
+from epd_proxy.pipeline.links.base import Reply
+from epd_proxy.pipeline.links.http import HttpLink
+from epd_proxy.pipeline.runtime import Runtime
+from epd_proxy.wire import sse
 from epd_proxy.wire.form_request import FormRequest
-from epd_proxy.wire.json_request import JsonRequest
-from epd_proxy.wire.request import Request
+from epd_proxy.wire.request import JsonRequest, Request
+
+# The second header stops an nginx in front of us from buffering the stream.
+_UNBUFFERED = "Cache-Control: no-cache\r\nX-Accel-Buffering: no\r\n"
+# TLS takes a write of any size, and reports a slow client only at the next one.
+_SLICE_BYTES = 256 * 1024
 
 
 async def handle_inference(
-    shared: Shared, api: Api, request: web.BaseRequest
+    runtime: Runtime, link: HttpLink, request: web.BaseRequest
 ) -> web.StreamResponse:
-    config, headers = shared.config, request.headers
-    request_id, passed = request_id_from(headers.get("X-Request-Id")), passed_on(headers)
-    trace = shared.telemetry.begin(api.path, request_id, passed)
-    responder, ticket = Responder(request, api, trace, shared), None
+    exchange = HttpExchange(runtime, link, request)
     try:
-        authorization = authenticate(config.auth, headers)
-        with trace.timing("queue"):
-            ticket = await shared.admission.admit(
-                announced_size(request, config.limits.max_body_bytes)
-            )
-        link = HttpLink(api, config.timeouts.stream_idle, responder.accepted)
-        caller = Caller(trace, authorization, passed, link, ticket.grow_to)
-        reply = await serve(shared, await _parse(api, request, config, ticket), caller)
-        ticket.free_body()
-        try:
-            response = await responder.send(reply)
-            reply.delivered()
-        finally:
-            reply.close()
-        trace.status = reply.status
-        return response
-    except Exception as error:
-        return await responder.fail(error)
+        await runtime.driver.serve(exchange)
     finally:
-        responder.stop_heartbeat()
-        if ticket is not None:
-            ticket.release()
-        trace.end()
+        if exchange.heartbeat is not None:
+            exchange.heartbeat.cancel()
+    return exchange.response
 
 
-async def _parse(api: Api, request: web.BaseRequest, config: Config, ticket: Ticket) -> Request:
-    raw = await read_body(request, config, config.limits.max_body_bytes, ticket.grow_to)
-    if api.is_form:
-        return FormRequest(api, raw, request.headers.get("Content-Type", ""))
-    return JsonRequest(api, raw, config)
+class HttpExchange(Exchange):
+    """The status line waits for the first token, unless a stream is very slow to begin."""
+
+    __slots__ = ("_api", "_http", "_runtime", "_writer", "heartbeat", "response")
+    response: web.StreamResponse  # What the handler returns to aiohttp.
+
+    def __init__(self, runtime: Runtime, link: HttpLink, request: web.BaseRequest) -> None:
+        super().__init__(runtime.config, link.api.path, request.headers, link)
+        self.heartbeat: asyncio.TimerHandle | None = None
+        self._runtime = runtime
+        self._api = link.api
+        self._http = request
+        self._writer: ReplyWriter | None = None  # It is set once the status line has gone out.
+
+    def announced_size(self) -> int:
+        return announced_size(self._http, self.config.limits.max_body_bytes)
+
+    async def read(self, hold_bytes: Callable[[int], None]) -> Request:
+        config = self.config
+        raw = await read_body(self._http, config, config.limits.max_body_bytes, hold_bytes)
+        if self._api.is_form:
+            return FormRequest(self._api, raw, self.client_headers.get("Content-Type", ""))
+        return JsonRequest(self._api, raw, config)
+
+    def stream_accepted(self) -> None:
+        if self.heartbeat is None:
+            seconds = self.config.timeouts.stream_heartbeat
+            self.heartbeat = asyncio.get_running_loop().call_later(seconds, self._beat)
+
+    async def send(self, reply: Reply) -> None:
+        if reply.stream is not None:
+            self._stop_heartbeat()
+            writer = self._open_stream(reply.content_type)
+            last = await reply.stream.relay(writer, self.config.timeouts.stream_idle)
+            has_room = writer.end_stream(last)
+        elif self._writer is not None:
+            raise ProxyError(502, "The decode worker did not stream its reply")
+        else:
+            if self.heartbeat is not None:
+                self._stop_heartbeat()
+            writer = self._writer = ReplyWriter(self._http, self._runtime.is_draining)
+            headers, body = self._headers(reply.content_type), reply.body
+            has_room = writer.begin_whole(reply.status, headers, len(body), body[:_SLICE_BYTES])
+            for start in range(_SLICE_BYTES, len(body), _SLICE_BYTES):
+                if not has_room:
+                    await self._drain(writer)
+                has_room = writer.write(body[start : start + _SLICE_BYTES])
+        if not has_room:  # A request counts as running until its reply has been written.
+            await self._drain(writer)
+        self.response = writer.response(self._runtime.is_draining)
+
+    async def fail(self, fault: Exception) -> None:
+        self._stop_heartbeat()
+        writer = self._writer
+        if writer is not None and isinstance(fault, ConnectionError | TimeoutError):
+            self.response = writer.abort()  # The client has gone, or has stopped reading.
+            return
+        error = as_proxy_error(fault)
+        self.trace.status = error.status
+        if writer is None:
+            self.response = error_reply(error, self._api)
+            self.response.headers["X-Request-Id"] = self.trace.request_id
+            if timing := self.trace.server_timing():
+                self.response.headers["Server-Timing"] = timing
+            return
+        try:
+            if not writer.end_stream(self._api.error_events(error)):
+                await self._drain(writer)
+            self.response = writer.response(self._runtime.is_draining)
+        except (ConnectionError, TimeoutError):
+            self.response = writer.abort()
+
+    def _headers(self, content_type: str) -> str:
+        trace = self.trace
+        lines = (
+            f"Content-Type: {content_type}\r\nX-Request-Id: {trace.request_id}\r\n"
+            f"Server-Timing: {trace.server_timing()}\r\n"
+        )
+        if origins := self.config.cors_origins:
+            for name, value in cors_headers(origins, self._http).items():
+                lines += f"{name}: {value}\r\n"
+        return lines
+
+    def _open_stream(self, content_type: str) -> ReplyWriter:
+        if self._writer is None:
+            self._writer = ReplyWriter(self._http, self._runtime.is_draining)
+            self._writer.begin_stream(self._headers(content_type) + _UNBUFFERED)
+        return self._writer
+
+    async def _drain(self, writer: ReplyWriter) -> None:
+        async with asyncio.timeout(self.config.timeouts.stream_idle):
+            await writer.drain()
+
+    def _beat(self) -> None:
+        """Commit to 200, so that nothing between us and the client gives up on a silent line."""
+        self.heartbeat = None
+        if self._open_stream("text/event-stream; charset=utf-8").write(sse.COMMENT):
+            self.stream_accepted()
+
+    def _stop_heartbeat(self) -> None:
+        if self.heartbeat is not None:
+            self.heartbeat.cancel()
+            self.heartbeat = None

@@ -9,7 +9,8 @@ from epd_proxy.config.schema import DNS_PREFIX, WorkerConfig
 from epd_proxy.errors import ConfigError, ProxyError, bad_request
 from epd_proxy.fleet.fleets import Fleets
 from epd_proxy.fleet.roster import ROLES, Registration, Removal, Roster, role_of
-from epd_proxy.wire.body import Json, loads_object
+from epd_proxy.wire.body import Json
+from epd_proxy.wire.replies import loads_object
 
 
 def list_instances(fleets: Fleets) -> Json:

@@ -3,11 +3,11 @@
 import logging
 import traceback
 
+import orjson
 from aiohttp import web
 
 from epd_proxy.errors import ProxyError
 from epd_proxy.wire.apis import Api
-from epd_proxy.wire.body import dumps
 
 log = logging.getLogger(__name__)
 
@@ -15,7 +15,7 @@ OPENAI = Api()  # for the errors of routes that belong to no API
 
 
 def json_reply(value: object, status: int = 200) -> web.Response:
-    return web.Response(body=dumps(value), status=status, content_type="application/json")
+    return web.Response(body=orjson.dumps(value), status=status, content_type="application/json")
 
 
 def error_reply(error: ProxyError, api: Api = OPENAI) -> web.Response:

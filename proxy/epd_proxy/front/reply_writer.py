@@ -1,6 +1,8 @@
-"""Frames an inference reply onto the client's socket.
+"""Writes an inference reply straight to the client's socket.
 
-aiohttp's responses would wake a task for every token, and are dear even for a small reply.
+aiohttp's own responses would wake a task for every token, and cost much even for a small reply.
+This is the only module that relies on more than aiohttp documents. `tests/front/test_aiohttp.py`
+fails if any of that changes, and pyproject.toml allows only the minor release that was tested.
 """
 
 import functools
@@ -38,10 +40,18 @@ def _date(second: int) -> str:
     return formatdate(second, usegmt=True)
 
 
+def has_unsent_bytes(server: web.Server) -> bool:
+    """Whether a reply's end still waits for a slow client. TLS hides it while it is closing."""
+    transports = [handler.transport for handler in server.connections]
+    return any(t.is_closing() or t.get_write_buffer_size() for t in transports if t)
+
+
 class ReplyWriter:
     """`headers` are whole lines. Writes say whether there is room for more."""
 
-    def __init__(self, request: web.BaseRequest, *, is_last: bool) -> None:
+    __slots__ = ("_is_chunked", "_is_modern", "_request", "_stays_open", "_transport")
+
+    def __init__(self, request: web.BaseRequest, is_last: bool) -> None:
         self._transport = request.transport  # None if the client has gone
         self._request = request
         self._is_modern = request.version >= HttpVersion11
@@ -84,7 +94,7 @@ class ReplyWriter:
             self._transport.abort()
         return _CLOSE
 
-    def response(self, *, is_last: bool) -> web.StreamResponse:
+    def response(self, is_last: bool) -> web.StreamResponse:
         """What the handler returns to aiohttp."""
         return _STAY_OPEN if self._stays_open and not is_last else _CLOSE
 

@@ -7,13 +7,15 @@ from aiohttp import web
 
 from epd_proxy.config.schema import STAGES
 from epd_proxy.errors import ProxyError
-from epd_proxy.front import auth, instances
+from epd_proxy.fleet import broadcast
+from epd_proxy.front import instances
 from epd_proxy.front.admin import Admin
 from epd_proxy.front.cors import cors_headers
 from epd_proxy.front.inference import handle_inference
 from epd_proxy.front.replies import OPENAI, as_proxy_error, error_reply, json_reply
-from epd_proxy.pipeline import broadcast
-from epd_proxy.pipeline.shared import Shared
+from epd_proxy.pipeline.admission import authenticate
+from epd_proxy.pipeline.links.http import HttpLink
+from epd_proxy.pipeline.runtime import Runtime
 from epd_proxy.wire.apis import APIS
 from epd_proxy.wire.apis.responses import NOT_STORED
 from epd_proxy.wire.body import Json
@@ -22,13 +24,13 @@ Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 
 class Routes:
-    def __init__(self, shared: Shared, admin: Admin) -> None:
+    def __init__(self, runtime: Runtime, admin: Admin) -> None:
         self.active = 0  # requests of any route
-        self._shared = shared
+        self._runtime = runtime
         self._admin = admin
         self._table: dict[str, dict[str, Handler]] = {
             **{
-                path: {"POST": functools.partial(handle_inference, shared, api)}
+                path: {"POST": functools.partial(handle_inference, runtime, HttpLink(api))}
                 for path, api in APIS.items()
             },
             "/v1/models": {"GET": self._models},
@@ -52,10 +54,10 @@ class Routes:
         finally:
             self.active -= 1
         if not response.prepared:
-            response.headers.update(cors_headers(self._shared.config.cors_origins, request))
+            response.headers.update(cors_headers(self._runtime.config.cors_origins, request))
             # After a body that was not read, nothing tells where the next request would begin.
             content = request.content
-            if self._shared.is_draining or not content.is_eof() or content.exception():
+            if self._runtime.is_draining or not content.is_eof() or content.exception():
                 response.force_close()
         return response
 
@@ -75,41 +77,45 @@ class Routes:
         return response
 
     async def _models(self, request: web.BaseRequest) -> web.Response:
-        models = await broadcast.list_models(self._shared, self._key_for_workers(request))
+        calls, fleets = self._runtime.calls, self._runtime.fleets
+        models = await broadcast.list_models(calls, fleets, self._key_for_workers(request))
         return json_reply({"object": "list", "data": models})
 
     async def _version(self, request: web.BaseRequest) -> web.Response:
-        answers = await broadcast.ask_fleets(
-            self._shared, "/version", self._key_for_workers(request)
+        calls, fleets, key = (
+            self._runtime.calls,
+            self._runtime.fleets,
+            self._key_for_workers(request),
         )
+        answers = await broadcast.ask_fleets(calls, fleets, "/version", key)
         return json_reply(next(iter(answers.values())))
 
     def _key_for_workers(self, request: web.BaseRequest) -> str | None:
-        settings = self._shared.config.auth
-        authorization = auth.authenticate(settings, request.headers)
+        settings = self._runtime.config.auth
+        authorization = authenticate(settings, request.headers)
         return None if settings.api_keys else authorization
 
     async def _livez(self, request: web.BaseRequest) -> web.Response:
         return json_reply({"proxy": "healthy"})
 
     async def _health(self, request: web.BaseRequest) -> web.Response:
-        fleets = self._shared.fleets
-        report: Json = {"proxy": "draining" if self._shared.is_draining else "healthy"}
+        fleets = self._runtime.fleets
+        report: Json = {"proxy": "draining" if self._runtime.is_draining else "healthy"}
         for stage in STAGES:
             pools = [fleet.pools[stage] for fleet in fleets if stage in fleet.pools]
             state = "healthy" if all(pool.up for pool in pools) else "unhealthy"
             report[f"{stage}_cluster"] = state if any(pool.workers for pool in pools) else "empty"
-        if self._shared.fleets.is_dynamic and self._admin.may_list(request):
+        if self._runtime.fleets.is_dynamic and self._admin.may_list(request):
             report["instances"] = instances.list_instances(fleets)
-        report["load"] = self._shared.load()
+        report["load"] = self._runtime.load()
         return json_reply(report, 200 if self.is_ready() else 503)
 
     def is_ready(self) -> bool:
         # Workers cannot register with a proxy that is held back until it has workers.
-        can_serve = self._shared.fleets.is_dynamic or any(
-            fleet.can_serve for fleet in self._shared.fleets
+        can_serve = self._runtime.fleets.is_dynamic or any(
+            fleet.can_serve for fleet in self._runtime.fleets
         )
-        return can_serve and not self._shared.is_draining
+        return can_serve and not self._runtime.is_draining
 
 
 def _refusal(request: web.BaseRequest, error: ProxyError) -> web.Response:

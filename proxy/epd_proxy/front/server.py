@@ -16,8 +16,9 @@ from epd_proxy.fleet.roster import Roster
 from epd_proxy.front import instances
 from epd_proxy.front.admin import Admin
 from epd_proxy.front.control import Owner
+from epd_proxy.front.reply_writer import has_unsent_bytes
 from epd_proxy.front.routes import Routes
-from epd_proxy.pipeline.shared import Shared
+from epd_proxy.pipeline.runtime import Runtime
 
 if TYPE_CHECKING:
     from epd_proxy.front.grpc_server import GrpcServer
@@ -30,9 +31,8 @@ _BACKLOG = 4096
 # Longer than the 60 s for which load balancers commonly keep an idle connection.
 _CLIENT_KEEP_ALIVE_SECONDS = 75
 _LAST_WRITES_SECONDS = 1
-# Reading pauses here until a request is admitted. Just under one full read, so that nearly all of a
-# large body is left for `direct_read`.
-_UNADMITTED_BYTES = 240 * 1024
+# aiohttp stops reading a body at twice this size, until the request is admitted and takes it.
+_READ_BUFFER_BYTES = 256 * 1024
 
 
 def bind(listen: Listen, port: int, *, shared: bool = False) -> socket.socket:
@@ -60,9 +60,9 @@ def url_of(listener: socket.socket, config: Config) -> str:
 
 class Server:
     def __init__(self, roster: Roster, owner: Owner) -> None:
-        self.shared = Shared(roster.effective())
-        self._admin = Admin(self.shared, roster, owner)
-        self._routes = Routes(self.shared, self._admin)
+        self.runtime = Runtime(roster.effective())
+        self._admin = Admin(self.runtime, roster, owner)
+        self._routes = Routes(self.runtime, self._admin)
         self._owner = owner
         self._tls = listener_context(roster.config.tls)
         self._runner = web.ServerRunner(
@@ -70,7 +70,7 @@ class Server:
                 self._routes.dispatch,
                 handler_cancellation=True,  # a hang-up cancels whichever stage is running
                 access_log=None,
-                read_bufsize=_UNADMITTED_BYTES // 2,
+                read_bufsize=_READ_BUFFER_BYTES,
                 logger=_silent,
                 keepalive_timeout=_CLIENT_KEEP_ALIVE_SECONDS,
             ),
@@ -80,30 +80,30 @@ class Server:
         self.grpc: GrpcServer | None = None
 
     async def start(self, listener: socket.socket) -> None:
-        await self.shared.start()
+        await self.runtime.start()
         await self._runner.setup()
         await web.SockSite(self._runner, listener, backlog=_BACKLOG, ssl_context=self._tls).start()
-        if self.shared.config.listen.grpc_port is not None:
+        if self.runtime.config.listen.grpc_port is not None:
             from epd_proxy.front.grpc_server import GrpcServer
 
-            self.grpc = GrpcServer(self.shared, self._routes.is_ready)
+            self.grpc = GrpcServer(self.runtime, self._routes.is_ready)
             await self.grpc.start()
         self._forgetting = asyncio.create_task(self._forget_dead_workers())
 
     async def apply(self, roster: Roster) -> None:
         if self._tls is not None:
             listener_context(roster.config.tls, self._tls)
-        await self.shared.configure(roster.effective())
+        await self.runtime.configure(roster.effective())
         self._admin.roster = roster
 
     async def drain(self) -> None:
         """Take no new connections, and give running requests `timeouts.drain` to finish."""
-        self.shared.is_draining = True
+        self.runtime.is_draining = True
         for site in self._runner.sites:
             await site.stop()
-        give_up_at = time.monotonic() + self.shared.config.timeouts.drain
+        give_up_at = time.monotonic() + self.runtime.config.timeouts.drain
         if self.grpc is not None:
-            await self.grpc.drain(self.shared.config.timeouts.drain)
+            await self.grpc.drain(self.runtime.config.timeouts.drain)
         # Connections that were accepted a moment ago have yet to show their request.
         await asyncio.sleep(0.05)
         while (self._routes.active or self._has_unsent_bytes()) and time.monotonic() < give_up_at:
@@ -119,17 +119,14 @@ class Server:
             await self.grpc.close()
         if self._runner.server is not None:
             await self._runner.cleanup()
-        await self.shared.close()
+        await self.runtime.close()
 
     def _has_unsent_bytes(self) -> bool:
-        """A reply's end may still wait for a slow client, under TLS in a buffer that is hidden."""
-        server = self._runner.server
-        transports = [each.transport for each in server.connections] if server else []
-        return any(t.is_closing() or t.get_write_buffer_size() for t in transports if t)
+        return self._runner.server is not None and has_unsent_bytes(self._runner.server)
 
     async def _forget_dead_workers(self) -> None:
         while True:
             await asyncio.sleep(1)
-            for removal in instances.long_dead(self._admin.roster, self.shared.fleets):
+            for removal in instances.long_dead(self._admin.roster, self.runtime.fleets):
                 with contextlib.suppress(ProxyError):
                     await self._owner.change(removal)

@@ -1,7 +1,6 @@
 """Reads a request's body, within its size and time limits."""
 
 import asyncio
-import ctypes
 import io
 from collections.abc import Callable
 
@@ -10,14 +9,8 @@ from aiohttp.http import HttpProcessingError
 
 from epd_proxy.config.schema import Config, Timeouts
 from epd_proxy.errors import ProxyError
-from epd_proxy.front.direct_read import read_into
 
 _ENCODINGS = frozenset({"", "identity", "gzip", "deflate"})
-_DIRECT_BYTES = 256 * 1024  # the least that is worth reading past aiohttp
-# `bytes(size)` would write zeros first, which is one more pass over a large body.
-_unfilled_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
-    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
-)
 
 
 def announced_size(request: web.BaseRequest, max_bytes: int) -> int:
@@ -48,24 +41,15 @@ async def _receive(
     request: web.BaseRequest, config: Config, max_bytes: int, on_growth: Callable[[int], None]
 ) -> bytes:
     content, announced, size = request.content, request.content_length or 0, 0
-    if request.headers.get("Expect", "").lower() == "100-continue":
-        # Only now, so that a request that is refused need not send its body.
-        await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        request.writer.output_size = 0
-    content.set_read_chunk_size(_DIRECT_BYTES)  # it is admitted, so it need not pause as often
-    # By what aiohttp does, not by the headers: a trailer can make it inflate the next request.
-    is_verbatim = announced > 0 and content.total_compressed_bytes is None and not request.secure
-    # Filled in place and handed over as it is, so that the body never exists twice.
-    buffer = io.BytesIO(_unfilled_bytes(None, announced))
-    pace = _Pace(config.timeouts)
+    if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
+        # It is sent only now, so that a request that is refused need not send its body.
+        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+    # The buffer is handed over as it is, so the body never exists twice.
+    buffer, pace = io.BytesIO(), _Pace(config.timeouts)
     try:
         async with pace.deadline:
             while not content.at_eof():
                 pace.renew()
-                if is_verbatim and size == content.total_bytes <= announced - _DIRECT_BYTES:
-                    with buffer.getbuffer() as whole, whole[size:] as rest:
-                        await read_into(request, rest, pace.renew)
-                    return buffer.getvalue()
                 chunk, _ = await content.readchunk()
                 if (size := size + len(chunk)) > announced:
                     _check_size(size, max_bytes)
@@ -74,7 +58,6 @@ async def _receive(
     except TimeoutError:
         cause = f"came too slowly (timeouts.{pace.setting_at_fault()})"
         raise ProxyError(408, f"The request body {cause}") from None
-    buffer.truncate()  # so that nothing unfilled is ever read
     return buffer.getvalue()
 
 

@@ -1,1 +1,1 @@
-"""The stages of a request, and what requests share: admission, retries and reuse."""
+"""The request path. Start with `driver.py`, which runs the stages in order."""

@@ -1,218 +1,217 @@
-"""The encode stage: every item from the cache, from a call in progress, or from a new call."""
+"""The encode stage: every item comes from the cache, a call in progress or a new call."""
 
 import asyncio
-import os
+from collections.abc import Mapping
 
-from msgspec import Struct, field, structs
-
-from epd_proxy.fleet.hop import Cause, HopError
-from epd_proxy.fleet.pool import Pool
-from epd_proxy.fleet.worker import Lease, Worker
-from epd_proxy.pipeline.context import Context
-from epd_proxy.pipeline.encoder_call import EncoderCall
-from epd_proxy.pipeline.flights import Flight, Outcome, Seat
+from epd_proxy.fleet.failures import Cause, NoWorkerError, WorkerError
+from epd_proxy.fleet.fleets import Fleet
+from epd_proxy.fleet.scheduler import Lease, candidates, choose_encoder
+from epd_proxy.fleet.worker import WorkerState
+from epd_proxy.pipeline.connectors.base import Push
+from epd_proxy.pipeline.encoder_calls import EncoderCall, EncoderCalls, Outcome
+from epd_proxy.pipeline.history import History
 from epd_proxy.pipeline.reuse import ItemKey
+from epd_proxy.telemetry.recorder import Trace
 from epd_proxy.wire.cost import encoding_cost
-from epd_proxy.wire.encoder import Encoding, loads_audio_track
+from epd_proxy.wire.encoder import Encoding, encoder_body, loads_audio_track
 from epd_proxy.wire.media import Media
+from epd_proxy.wire.request import Request
+from epd_proxy.wire.rewrite import Encodings
+
+_Items = list[tuple[Media, int]]  # Items of this request, each with its place in a call.
 
 
-class _Item(Struct, eq=False):
-    """One occurrence of a media item."""
+class EncodeJob:
+    """One request's media. It outlasts an attempt, so a failed item does not redo its siblings."""
 
-    media: Media
-    key: ItemKey
-    encoding: Encoding | None = None
-    flight: Flight | None = None
-    transfer_ids: list[str] = field(default_factory=list)
-    may_join: bool = True  # other requests' flights
+    __slots__ = (
+        *("_avoided", "_encodings", "_failures", "_fleet", "_headers", "_is_pushed", "_joined"),
+        *("_keys", "_may_join", "_pending", "_request", "_seconds", "_shared", "_trace"),
+        *("_waiting", "_wake", "has_reused", "push"),
+    )
 
-
-class _Booking(Struct):
-    """This request's part in a flight."""
-
-    is_own: bool
-    retries_before: int
-    seats: list[tuple[_Item, int]] = field(default_factory=list)
-
-
-class Encodes:
-    """Lasts through a request's retries, so that one failed item does not redo its siblings."""
-
-    def __init__(self, context: Context, pool: Pool) -> None:
-        self._context = context
-        self._pool = pool
-        self._shared = shared = context.shared
-        settings, request = context.fleet.config.encode, context.request
-        self._batch_limit = settings.max_batch_images if settings else 0
-        options = request.options_digest()
-        current_name, partitions = shared.renames.current, request.partitions
-        self._items = [
-            _Item(media, ItemKey(current_name(media.uuid), options, partitions.get(media)))
+    def __init__(
+        self,
+        shared: EncoderCalls,
+        request: Request,
+        fleet: Fleet,
+        headers: Mapping[str, str],
+        seconds: float,
+        trace: Trace,
+    ) -> None:
+        self.has_reused = False  # Whether it relies on the cache or on another request's call.
+        self.push: Push | None = None
+        self._shared = shared
+        self._request = request
+        self._fleet = fleet
+        self._headers = headers
+        self._seconds = seconds
+        self._trace = trace
+        options, current = request.options_digest(), shared.renames.current
+        self._keys: dict[Media, ItemKey] = {
+            media: (current(media.uuid), options, request.partitions.get(media))
             for media in request.media
-        ]
-        self._bookings: dict[Flight, _Booking] = {}
-        self._failures: list[tuple[Exception, _Booking]] = []
+        }
+        self._pending = list(request.media)  # Items with neither an encoding nor a call.
+        self._waiting: dict[EncoderCall, _Items] = {}
+        self._encodings: dict[Media, Encoding] = {}
+        self._failures: list[BaseException] = []
+        self._joined: tuple[EncoderCall, ...] = ()  # Other requests' calls among those waited on.
+        self._may_join = True
+        self._avoided: frozenset[WorkerState] = frozenset()  # These failed a call that it joined.
+        self._is_pushed = False
         self._wake: asyncio.Future[None] | None = None
-        self._push_to: str | None = None
-        self._pushes_offered = False
-        self.relies_on_others = False  # on a cached reply, or on another request's call
-        self.failure_is_new = True  # the failed call began after the last retry was counted
 
-    async def run(self, push_to: str | None) -> dict[Media, Encoding]:
-        """Raises the first failure; calls for other items go on until `discard`."""
-        if push_to != self._push_to or self._pushes_offered:
-            self.discard()  # a push serves one try on one replica
-            self._push_to = push_to
+    async def run(self, consumer: Lease, history: History) -> Encodings:
+        """The encoding of every item, in order, or none at all if the media should go raw.
+
+        It raises the first failure, while calls for other items go on until `discard`.
+        """
+        self._aim_at(consumer)
         while True:
             if self._failures:
-                failure, booking = self._failures.pop(0)
-                retries = self._context.retries.get("encode", 0)
-                self.failure_is_new = booking.retries_before == retries
-                raise failure.copy() if isinstance(failure, HopError) else failure
-            self._dispatch()
-            if not self._bookings:
-                self._pushes_offered = push_to is not None
-                return {item.media: item.encoding for item in self._items if item.encoding}
+                raise self._failures.pop(0)
+            try:
+                self._dispatch(history)
+            except NoWorkerError:
+                settings = self._fleet.config.encode
+                if settings is None or settings.when_down != "raw":
+                    raise
+                self.discard()
+                return {}
+            if not self._waiting:
+                self._is_pushed = self.push is not None
+                return {media: self._encodings[media] for media in self._keys}
             self._wake = asyncio.get_running_loop().create_future()
-            await self._wake  # every flight has a deadline
+            await self._wake  # Every call has a deadline.
 
-    def transfer_ids(self) -> dict[Media, list[str]]:
-        return {item.media: item.transfer_ids for item in self._items} if self._push_to else {}
-
-    def pushes_claimed(self) -> None:
-        for item in self._items if self._push_to else ():
-            used = {feature.position for feature in item.encoding.features} if item.encoding else ()
-            item.transfer_ids = [id_ for i, id_ in enumerate(item.transfer_ids) if i not in used]
-
-    def rename(self) -> None:
-        """Encode again under new names. The consumer does not say which embedding it lacks."""
-        self.forget()
-        for item in self._items:
-            if not item.media.is_reference and self._context.request.api.takes_uuid:
-                name = self._shared.renames.propose(item.media.uuid, item.key.name)
-                item.key = structs.replace(item.key, name=name)
+    def forget(self, *, rename: bool) -> None:
+        """Distrust every encoding, since a consumer does not say which embedding it lacks."""
+        for media, key in self._keys.items():
+            self._shared.cache.drop(key)
+            if rename and not media.is_reference and self._request.api.takes_uuid:
+                self._keys[media] = (self._shared.renames.propose(media.uuid, key[0]), *key[1:])
         self.discard()
 
     def keep_names(self) -> None:
-        for item in self._items:
-            if item.media.has_stable_uuid:
-                self._shared.renames.confirm(item.media.uuid, item.key.name)
-
-    def forget(self) -> None:
-        for item in self._items:
-            self._shared.replies.drop(item.key)
+        """The new uuids have worked, so later requests should use them too."""
+        for media, (name, *_) in self._keys.items():
+            if media.has_stable_uuid:
+                self._shared.renames.confirm(media.uuid, name)
 
     def discard(self) -> None:
-        """Leave the calls in progress, and give up what no consumer has claimed."""
-        for flight in self._bookings:
-            self._shared.flights.leave(flight, self._landed)
-        self._bookings.clear()
-        self._failures.clear()
-        self._reset(self._items)
-        self._pushes_offered = False
+        """Leave the calls in progress, and give up what no consumer has taken."""
+        for call in self._waiting:
+            call.leave(self._call_ended)
+        if self.push is not None:
+            self.push.cancel(self._keys)
+        self._waiting, self._encodings, self._failures, self._joined = {}, {}, [], ()
+        self._pending, self._is_pushed = list(self._keys), False
 
-    def _reset(self, items: list[_Item]) -> None:
-        if self._push_to:
-            abandoned = [id_ for item in items for id_ in item.transfer_ids]
-            self._shared.pushes.abandon(self._push_to, abandoned)
-        for item in items:
-            item.encoding, item.flight, item.transfer_ids = None, None, []
+    def _aim_at(self, consumer: Lease) -> None:
+        """A push serves one attempt on one consumer, so anything else starts from the beginning."""
+        push = None
+        for connector in self._shared.connectors:
+            push = push or connector.push_to(consumer)
+        if self._is_pushed or (push and push.destination) != (self.push and self.push.destination):
+            self.discard()
+            self.push = push
 
-    def _dispatch(self) -> None:
-        batches: dict[Worker, Flight] = {}
-        calls: dict[Flight, list[_Item]] = {}
-        own: dict[ItemKey, Seat] = {}
-        candidates = self._context.candidates(self._pool)
-        for item in self._items:
-            if item.encoding or item.flight or (not self._push_to and self._reuse(item, own)):
+    def _dispatch(self, history: History) -> None:
+        if not self._pending:
+            return
+        pool, notes = self._fleet.pools["encode"], self._trace.items
+        workers = candidates(pool, history.unreachable, history.failed | self._avoided)
+        has_choice = len(pool.workers) > 1
+        new: dict[EncoderCall, list[Media]] = {}
+        batches: dict[WorkerState, EncoderCall] = {}
+        sent: dict[ItemKey, tuple[EncoderCall, int]] = {}
+        limit = self._fleet.config.encode.max_batch_images if self._fleet.config.encode else 0
+        for media in self._pending:
+            key, size = self._keys[media], len(media.data or b"")
+            if self.push is None and (how := self._reuse(media, key, sent)):
+                notes[media.where] = (how, None, size)
                 continue
-            lease = self._lease(item.media, candidates)
-            flight = self._flight_for(item.media, lease.worker, batches)
-            seat = (flight, len(flight.leases))
-            flight.leases.append(lease)
-            calls.setdefault(flight, []).append(item)
-            self._book(item, seat, is_own=True)
-            self._note(item, "encoded", lease.worker.url)
-            if not self._push_to:
-                own[item.key] = seat
-                self._shared.flights.offer(item.key, seat)
-        for flight, items in calls.items():
-            self._shared.flights.start(flight, self._prepare_call(flight.leases[0], items).send)
+            cost = encoding_cost(media) if has_choice else 1
+            # A later part with only the client's uuid must find the encoder that saw the media.
+            is_pinned = media.client_uuid is not None
+            worker = choose_encoder(pool, workers, media.uuid, cost, is_pinned=is_pinned)
+            # A reply's positions follow the parts only within a modality, and a bare uuid may miss.
+            may_batch = media.modality == "image" and (size or media.url)
+            call = batches.get(worker) if may_batch else None
+            if call is None or len(new[call]) == limit:
+                lease = Lease(pool, worker, None, 0)
+                call = EncoderCall(self._shared, lease, media.modality, self._call_ended)
+                new[call], self._waiting[call] = [], []
+                if may_batch:
+                    batches[worker] = call
+            call.lease.add(cost)
+            place = len(new[call])
+            sent[key] = (call, place)
+            new[call].append(media)
+            self._waiting[call].append((media, place))
+            notes[media.where] = ("encoded", worker.url, size)
+        self._pending = []
+        for call, items in new.items():
+            self._start(call, items)
 
-    def _reuse(self, item: _Item, own: dict[ItemKey, Seat]) -> bool:
-        if seat := own.get(item.key):
-            self._book(item, seat, is_own=True)
-            self._note(item, "repeated")
-            return True
-        if encoding := self._shared.replies.get(item.key):
-            item.encoding = encoding
-            self._note(item, "cached")
-        elif item.may_join and (seat := self._shared.flights.find(item.key)):
-            self._book(item, seat, is_own=False)
-            self._note(item, "shared")
-        else:
-            return False
-        self.relies_on_others = True
-        return True
+    def _reuse(
+        self, media: Media, key: ItemKey, sent: Mapping[ItemKey, tuple[EncoderCall, int]]
+    ) -> str | None:
+        """How the item is served without a call of its own, if it can be."""
+        if key in sent:
+            call, place = sent[key]
+            self._waiting[call].append((media, place))
+            return "repeated"
+        if (encoding := self._shared.cache.get(key)) is not None:
+            self._encodings[media], self.has_reused = encoding, True
+            return "cached"
+        if not self._may_join or key not in self._shared.in_progress:
+            return None
+        call, place = self._shared.in_progress[key]
+        if call not in self._waiting:
+            self._waiting[call], self._joined = [], (*self._joined, call)
+            call.waiters.append(self._call_ended)
+        self._waiting[call].append((media, place))
+        self.has_reused = True
+        return "shared"
 
-    def _lease(self, media: Media, candidates: list[Worker]) -> Lease:
-        cost = encoding_cost(media) if len(self._pool.workers) > 1 else 1
-        # A later part with only the client's uuid must find the encoder that saw the media.
-        is_pinned = media.client_uuid is not None
-        return self._pool.lease(candidates, lambda: media.uuid, cost, never_spill=is_pinned)
+    def _start(self, call: EncoderCall, items: list[Media]) -> None:
+        request, push, parts = self._request, self.push, []
+        has_metadata = request.api.takes_metadata and self._fleet.config.metadata_format != "raw"
+        for media in items:
+            key = self._keys[media]
+            # Where the consumer will get no uuid, the encoder too must hash the content.
+            uuid = key[0] if has_metadata or media.shows_uuid else None
+            call.uuids.append(uuid)
+            call.keys.append(key if media.has_stable_uuid and push is None else None)
+            parts.append(media.encoder_part(uuid))
+        fields = request.encoder_fields
+        if push is not None:
+            fields = {**fields, **push.encoder_fields(items, loads_audio_track(fields))}
+        body = encoder_body(fields, parts, request.partitions.get(items[0]))
+        call.start(self._headers, body, items[0].index, self._seconds, self._trace)
 
-    def _flight_for(self, media: Media, worker: Worker, batches: dict[Worker, Flight]) -> Flight:
-        # Positions in a reply follow part order only within a modality, and a bare uuid may miss.
-        if media.modality != "image" or media.is_reference:
-            return Flight()
-        if worker not in batches or len(batches[worker].leases) == self._batch_limit:
-            batches[worker] = Flight()
-        return batches[worker]
-
-    def _book(self, item: _Item, seat: Seat, *, is_own: bool) -> None:
-        flight, index = seat
-        item.flight = flight
-        if flight not in self._bookings:
-            retries = self._context.retries.get("encode", 0)
-            self._bookings[flight] = _Booking(is_own, retries)
-            flight.waiters.add(self._landed)
-        self._bookings[flight].seats.append((item, index))
-
-    def _note(self, item: _Item, outcome: str, encoder: str | None = None) -> None:
-        media = item.media
-        self._context.caller.trace.items[media.where] = (outcome, encoder, len(media.data or b""))
-
-    def _prepare_call(self, lease: Lease, items: list[_Item]) -> EncoderCall:
-        if self._push_to:
-            has_track = loads_audio_track(self._context.request.encoder_fields)
-            for item in items:
-                count = 2 if has_track and item.media.modality == "video" else 1
-                item.transfer_ids = [os.urandom(16).hex() for _ in range(count)]
-        return EncoderCall(
-            self._context,
-            lease,
-            {item.media: item.key for item in items},
-            self._push_to,
-            [id_ for item in items for id_ in item.transfer_ids],
-        )
-
-    def _landed(self, flight: Flight, outcome: Outcome) -> None:
-        booking = self._bookings.pop(flight)
-        items = [item for item, _ in booking.seats]
+    def _call_ended(self, call: EncoderCall, outcome: Outcome) -> None:
+        items = self._waiting.pop(call)
         if isinstance(outcome, list):
-            for item, index in booking.seats:
-                item.encoding, item.flight = outcome[index], None
+            for media, place in items:
+                self._encodings[media] = outcome[place]
+            if self._waiting:
+                return
         else:
-            self._reset(items)
-            if booking.is_own:
-                self._failures.append((outcome, booking))
-            else:
-                # Another request's item or key may be to blame, so ask for ourselves.
-                for item in items:
-                    item.may_join = False
-                if isinstance(outcome, HopError) and outcome.cause is not Cause.REJECTED:
-                    self._context.failed.add(outcome.worker)
-        is_settled = not self._bookings or not isinstance(outcome, list)
-        if is_settled and self._wake is not None and not self._wake.done():
+            self._call_failed(call, [media for media, _ in items], outcome)
+        if self._wake is not None and not self._wake.done():
             self._wake.set_result(None)
+
+    def _call_failed(self, call: EncoderCall, items: list[Media], error: BaseException) -> None:
+        self._pending += items
+        if self.push is not None:
+            self.push.cancel(items)
+        if call not in self._joined:
+            self._failures.append(error)
+            return
+        # Another request's item or key may be to blame, so this one asks for itself.
+        self._may_join = False
+        if isinstance(error, WorkerError) and error.cause is not Cause.REJECTED:
+            self._avoided |= {error.worker}

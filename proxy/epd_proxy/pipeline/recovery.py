@@ -1,127 +1,158 @@
-"""What to do about a failure before the first token: mend something and try again, or give up."""
+"""Decides what follows a failed attempt: another one, with something changed, or an error.
 
-from enum import Enum, auto
+Nothing here does I/O, reads a clock or changes its arguments.
+"""
 
-from epd_proxy.fleet.health import Strike
-from epd_proxy.fleet.hop import Cause, HopError
-from epd_proxy.fleet.worker import Worker
-from epd_proxy.pipeline.context import Context
-from epd_proxy.pipeline.encode import Encodes
-from epd_proxy.pipeline.ladder import Ladder
-from epd_proxy.pipeline.route import Route
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
-
-class Repair(Enum):
-    """How far the cure for a lost embedding has gone."""
-
-    NONE = auto()
-    RENAMED = auto()
-    MOVED = auto()
-    RAW = auto()
+from epd_proxy.config.schema import Stage
+from epd_proxy.fleet.failures import Cause, WorkerError
+from epd_proxy.fleet.scheduler import Choice
+from epd_proxy.fleet.worker import WorkerState
+from epd_proxy.pipeline.history import History, Repair
+from epd_proxy.wire.rewrite import Form, Forms
 
 
-class Recovery:
-    def __init__(
-        self, context: Context, route: Route, ladder: Ladder, encodes: Encodes | None
-    ) -> None:
-        self._context = context
-        self._route = route
-        self._ladder = ladder
-        self._encodes = encodes
-        self._budget = context.budget
-        self.repair = Repair.NONE
-        self._repaired_on: Worker | None = None
-        # Workers that answered 500, each with the prefill worker that it depended on.
-        self._suspects: dict[Worker, Worker | None] = {}
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """A worker's error, with the facts of the attempt that it ended."""
 
-    def mend(self, failure: HopError, consumer: Worker | None) -> None:
-        """Returns if another try is in order. `consumer` is the worker given embeddings, if any."""
-        context, worker = self._context, failure.worker
-        is_encoder = worker.pool.stage == "encode"
-        if self._route.prefiller is not None:
-            self._route.prefiller.engine_ids = {}  # it may have restarted unnoticed
-        if failure.cause is Cause.REJECTED:
-            if is_encoder:
-                raise failure
-            self._ladder.step_down(failure)
-        elif failure.cause is Cause.UNREACHED:
-            context.unreachable.add(worker)
-            self._route.drop(worker)
-        elif failure.cause is Cause.FAILED and worker is consumer and self._encodes:
-            self._repair(failure, self._encodes)
-        elif failure.cause is Cause.OVERLOADED and not context.has_other_than(worker):
-            raise failure
-        else:
-            # Calls that went out together and fail together make one retry.
-            is_counted = not (is_encoder and self._encodes and not self._encodes.failure_is_new)
-            if is_counted and not self._take_retry(worker):
-                raise failure
-            self._move_on(failure, self._route.prefiller if worker.pool.stage == "decode" else None)
+    error: WorkerError
+    now: float
+    peers: Sequence[WorkerState]  # The workers that are up in the same pool.
+    workers: Mapping[Stage, Choice]  # The attempt's prefill and decode workers.
+    max_retries: int  # For each stage.
+    budget: float  # How many more retries may fail in this fleet.
+    forms: Forms = field(default_factory=dict)  # Of the embeddings sent; empty if there were none.
+    is_form_fixed: bool = False
+    reused_encodings: bool = False  # From the cache, or from another request's encoder call.
+    has_handoff: bool = False  # Whether prefill had finished.
+    has_answered: bool = False  # Whether the client has had its first token.
 
-    def succeeded(self, consumer: Worker | None, decoder: Worker) -> None:
-        prefiller = self._route.prefiller
-        self._budget.request_succeeded()
-        if self._encodes and self.repair is Repair.RENAMED and consumer is self._repaired_on:
-            self._encodes.keep_names()
-        if prefiller is not None:
-            prefiller.health.work_succeeded()
-        for worker, depended_on in self._suspects.items():
-            # A suspect that is still a candidate had no stand-in, and did the work itself.
-            was_replaced = worker not in (
-                decoder,
-                prefiller,
-                *self._context.candidates(worker.pool),
-            )
-            # A decoder also fails when the prefill worker that it reads from has died.
-            if was_replaced and depended_on in (None, prefiller):
-                worker.pool.strike(worker, Strike.ERROR)
 
-    def _repair(self, failure: HopError, encodes: Encodes) -> None:
-        """A 500 from a consumer reads the same for a lost embedding and for a broken worker.
+@dataclass(frozen=True, slots=True)
+class Action:
+    history: History  # For the next attempt.
+    error: WorkerError | None = None  # If set, there is no next attempt and the client gets this.
+    # Whether the encoders' replies can stay, or must be forgotten, or be made under new uuids.
+    encodings: Literal["keep", "forget", "rename"] = "keep"
+    charge: int = 0  # Failed retries to take from the fleet's budget.
 
-        So: a new encoding on the same worker, then that encoding on another, then raw media.
-        Only success at the second step shows that the first worker was at fault.
-        """
-        context, worker = self._context, failure.worker
-        if self.repair is Repair.NONE:
-            # An embedding that we chose not to ask for was our guess, so its repair is free.
-            if not (encodes.relies_on_others or self._take_retry(worker)):
-                encodes.forget()
-                raise failure
-            self.repair, self._repaired_on = Repair.RENAMED, worker
-            encodes.rename()
-        elif (
-            self.repair is Repair.RENAMED
-            and context.has_other_than(worker)
-            and self._take_retry(worker)
-        ):
-            self.repair = Repair.MOVED
-            self._move_on(failure, None)
-        else:
-            encodes.forget()
-            self._budget.retry_failed()
-            if not (context.config.retries.per_request and self._budget.allows_retry()):
-                raise failure
-            self.repair = Repair.RAW
-            self._suspects.clear()
-            encodes.discard()
 
-    def _move_on(self, failure: HopError, depended_on: Worker | None) -> None:
-        self._context.failed.add(failure.worker)
-        self._route.drop(failure.worker)
-        if failure.cause is Cause.FAILED:
-            if depended_on is not None and depended_on in self._suspects.values():
-                self._context.failed.add(depended_on)  # its second hand-off to fail
-                self._suspects[depended_on] = None
-            self._suspects[failure.worker] = depended_on
+def decide(history: History, failure: Failure) -> Action:
+    error, worker = failure.error, failure.error.worker
+    history = replace(
+        history, attempts=history.attempts + 1, kept=failure.workers, has_handoff=False
+    )
+    if failure.has_answered:
+        return Action(history, error)
+    if error.cause is Cause.REJECTED:
+        return _lower_forms(history, failure)
+    if error.cause is Cause.UNREACHED:
+        # The worker saw nothing, so this costs no retry and a finished prefill is still good.
+        unreachable = history.unreachable | {worker}
+        return Action(replace(history, unreachable=unreachable, has_handoff=failure.has_handoff))
+    if error.cause is Cause.FAILED and failure.forms and worker is _consumer(failure):
+        return _repair(history, failure)
+    if error.cause is Cause.OVERLOADED and not _has_stand_in(history, failure):
+        return Action(history, error)
+    # Encoder calls that went out together and fail together count as one retry.
+    is_counted = worker.stage != "encode" or error.began_at >= history.encode_retried_at
+    retry = _take_retry(history, failure) if is_counted else Action(history)
+    return retry if retry.error else replace(retry, history=_move_on(retry.history, failure))
 
-    def _take_retry(self, worker: Worker) -> bool:
-        retries, stage = self._context.retries, worker.pool.stage
-        taken = retries.get(stage, 0)
-        # A repair that fails on the same worker says nothing about the rest of the fleet.
-        if taken and self.repair is not Repair.RENAMED:
-            self._budget.retry_failed()
-        if taken >= self._context.config.retries.per_request or not self._budget.allows_retry():
-            return False
-        retries[stage] = taken + 1
-        return True
+
+def culprits(
+    history: History, served_by: Mapping[Stage, Choice], candidates: Sequence[WorkerState]
+) -> list[WorkerState]:
+    """The workers whose 500 was their own fault, now that the request has succeeded elsewhere.
+
+    `candidates` are the workers that the request could still be sent to. A suspect among them had
+    no stand-in, so nothing has been shown about it.
+    """
+    used = {stage: worker for stage, (worker, _) in served_by.items()}
+    return [
+        worker
+        for worker, prefiller in history.suspects.items()
+        if worker not in (*used.values(), *candidates)
+        # A decoder also fails when the prefill worker that it reads from has died.
+        and prefiller in (None, used.get("prefill"))
+    ]
+
+
+def _lower_forms(history: History, failure: Failure) -> Action:
+    """A 400 may be about the form of the metadata, unless the worker has taken that form before."""
+    error, worker = failure.error, failure.error.worker
+    if worker.stage == "encode" or failure.is_form_fixed or error.status not in (400, 422):
+        return Action(history, error)
+    refusals = {worker: error, **history.first_refusals}
+    lower = {
+        (worker, modality): Form(form + 1)
+        for modality, form in failure.forms.items()
+        if form is not Form.RAW and not worker.forms.has_accepted(modality, form, failure.now)
+    }
+    if not lower:
+        return Action(history, refusals[worker])
+    return Action(replace(history, forms={**history.forms, **lower}, first_refusals=refusals))
+
+
+def _repair(history: History, failure: Failure) -> Action:
+    """A consumer answers the same 500 when an embedding is lost as when it is itself broken.
+
+    Only a success on another consumer, with the same embeddings, shows that it was broken.
+    """
+    error = failure.error
+    if history.repair is Repair.NONE:
+        # A reused reply may be stale, so encoding again does not count as a retry.
+        retry = Action(history) if failure.reused_encodings else _take_retry(history, failure)
+        if retry.error:
+            return replace(retry, encodings="forget")
+        history = replace(retry.history, repair=Repair.RENAMED, repaired_on=error.worker)
+        return Action(history, encodings="rename", charge=retry.charge)
+    if history.repair is Repair.RENAMED and _has_stand_in(history, failure):
+        retry = _take_retry(history, failure)
+        if not retry.error:
+            return Action(_move_on(replace(retry.history, repair=Repair.MOVED), failure))
+    may_go_raw = failure.max_retries and failure.budget - 1 >= 1
+    history = replace(history, repair=Repair.RAW, suspects={})
+    return Action(history, None if may_go_raw else error, "forget", charge=1)
+
+
+def _take_retry(history: History, failure: Failure) -> Action:
+    stage = failure.error.worker.stage
+    taken = history.retries.get(stage, 0)
+    # A repair that fails on the same worker says nothing about the rest of the fleet.
+    charge = int(taken > 0 and history.repair is not Repair.RENAMED)
+    if taken >= failure.max_retries or failure.budget - charge < 1:
+        return Action(history, failure.error, charge=charge)
+    history = replace(history, retries={**history.retries, stage: taken + 1})
+    if stage == "encode":
+        history = replace(history, encode_retried_at=failure.now)
+    return Action(history, charge=charge)
+
+
+def _move_on(history: History, failure: Failure) -> History:
+    """Prefer another worker next time, and remember who may be to blame."""
+    worker = failure.error.worker
+    failed, suspects = {*history.failed, worker}, dict(history.suspects)
+    if failure.error.cause is Cause.FAILED:
+        prefill = failure.workers.get("prefill") if worker.stage == "decode" else None
+        prefiller = prefill[0] if prefill else None
+        # When two decoders cannot use its hand-offs, the prefill worker is the likelier culprit.
+        if prefiller is not None and prefiller in suspects.values():
+            failed.add(prefiller)
+            suspects[prefiller] = None
+        suspects[worker] = prefiller
+    kept = {stage: choice for stage, choice in history.kept.items() if stage != worker.stage}
+    return replace(history, failed=frozenset(failed), suspects=suspects, kept=kept)
+
+
+def _consumer(failure: Failure) -> WorkerState:
+    return (failure.workers.get("prefill") or failure.workers["decode"])[0]
+
+
+def _has_stand_in(history: History, failure: Failure) -> bool:
+    tried = {failure.error.worker, *history.unreachable, *history.failed}
+    return any(peer not in tried for peer in failure.peers)

@@ -1,123 +1,92 @@
-"""What lets a repeated item skip the encoder. A wrong entry costs one repair and no more."""
+"""What lets a repeated item skip the encoder. A stale entry costs one repair and no more."""
 
 import os
-import time
 from collections import OrderedDict
-from typing import Generic, TypeVar
-
-import msgspec
+from collections.abc import Sequence
+from time import monotonic
 
 from epd_proxy.config.schema import Cache
-from epd_proxy.fleet.worker import Worker
+from epd_proxy.fleet.worker import WorkerState
+from epd_proxy.pipeline.connectors.base import EmbeddingConnector
 from epd_proxy.wire.encoder import Encoding
 
-K = TypeVar("K")
-V = TypeVar("V")
+# An item's uuid, a digest of the request's options, and a video's place in per-video options.
+ItemKey = tuple[str, str, tuple[int, int] | None]
+# The reply, when it expires, and the encoder's incarnation if the embedding dies with that.
+_Entry = tuple[Encoding, float, WorkerState | None, int]
 
 _MAX_RENAMED = 50_000
 _SHARED_REPAIR_SECONDS = 5
 
 
-class ItemKey(msgspec.Struct, frozen=True, gc=False, cache_hash=True):
-    name: str  # covers the fleet, model, modality and content
-    options: str
-    partition: tuple[int, int] | None
-
-
-class _Entry(msgspec.Struct, gc=False):
-    encoding: Encoding
-    expires: float
-    peer: Worker | None  # the encoder that holds the embedding, unless a store does
-    incarnation: int
-
-
-class _Lru(Generic[K, V]):
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._values: OrderedDict[K, V] = OrderedDict()
-
-    def get(self, key: K) -> V | None:
-        if (value := self._values.get(key)) is not None:
-            self._values.move_to_end(key)
-        return value
-
-    def put(self, key: K, value: V) -> None:
-        self._values[key] = value
-        self._values.move_to_end(key)
-        if len(self._values) > self._size:
-            self._values.popitem(last=False)
-
-    def drop(self, key: K) -> None:
-        self._values.pop(key, None)
-
-    def resize(self, size: int) -> None:
-        self._size = size
-        while len(self._values) > size:
-            self._values.popitem(last=False)
-
-
 class ReplyCache:
-    def __init__(self, config: Cache) -> None:
-        self._entries: _Lru[ItemKey, _Entry] = _Lru(config.max_items)
-        self._config = config
+    """Encoders' replies. The least recently used one is dropped first."""
 
-    def configure(self, config: Cache) -> None:
-        self._config = config
-        self._entries.resize(config.max_items)
+    def __init__(self, settings: Cache, connectors: Sequence[EmbeddingConnector]) -> None:
+        self._entries: OrderedDict[ItemKey, _Entry] = OrderedDict()
+        self._connectors = connectors
+        self.configure(settings)
+
+    def configure(self, settings: Cache) -> None:
+        self._settings, self._size = settings, settings.max_items
+        while len(self._entries) > self._size:
+            self._entries.popitem(last=False)
 
     def get(self, key: ItemKey) -> Encoding | None:
-        entry = self._entries.get(key)
-        if entry is None:
+        if key not in self._entries:
             return None
-        peer_is_gone = entry.peer is not None and entry.peer.incarnation != entry.incarnation
-        if peer_is_gone or time.monotonic() >= entry.expires:
-            self._entries.drop(key)
+        encoding, expires_at, holder, incarnation = self._entries[key]
+        if (holder is not None and holder.incarnation != incarnation) or monotonic() >= expires_at:
+            del self._entries[key]
             return None
-        return entry.encoding
+        self._entries.move_to_end(key)
+        return encoding
 
-    def put(self, key: ItemKey, encoding: Encoding, encoder: Worker) -> None:
-        """The reply shows the connector: no handle means shared storage."""
-        seconds, peer = self._config.ttl, None
+    def put(self, key: ItemKey, encoding: Encoding, encoder: WorkerState) -> None:
+        """The connector that the reply came from says how long it can be kept."""
+        seconds, is_held = 0.0, False
         for feature in encoding.features:
-            if feature.has_handle:
-                # Without metadata the peer has evicted it; with a transfer id it was a push.
-                if not feature.metadata or "transfer_id" in feature.entry:
-                    return
-                seconds, peer = self._config.peer_ttl, encoder
-                _notice_restart(encoder, feature.entry.get("peer_port"))
-        if encoding.features:
-            entry = _Entry(encoding, time.monotonic() + seconds, peer, encoder.incarnation)
-            self._entries.put(key, entry)
+            for connector in self._connectors:
+                if (reuse := connector.reuse(feature, encoder, self._settings)) is not None:
+                    seconds, is_held = reuse
+                    break
+            if not seconds:
+                break
+        if seconds:
+            entries, holder = self._entries, encoder if is_held else None
+            entries[key] = (encoding, monotonic() + seconds, holder, encoder.incarnation)
+            if len(entries) > self._size:
+                entries.popitem(last=False)
 
     def drop(self, key: ItemKey) -> None:
-        self._entries.drop(key)
-
-
-def _notice_restart(encoder: Worker, peer_port: object) -> None:
-    # An encoder picks a new side-channel port at each start; replicas have one each.
-    if encoder.peer_port not in (None, peer_port) and encoder.config.dp_size == 1:
-        encoder.assume_restarted()
-    encoder.peer_port = peer_port
+        self._entries.pop(key, None)
 
 
 class Renames:
-    """New names for lost embeddings: an encoder never republishes a name that it knows."""
+    """New uuids for lost embeddings, since an encoder never publishes one uuid twice."""
 
     def __init__(self) -> None:
-        self._proven: _Lru[str, str] = _Lru(_MAX_RENAMED)
-        self._proposed: _Lru[str, tuple[str, float]] = _Lru(_MAX_RENAMED)
+        self._proven: OrderedDict[str, str] = OrderedDict()
+        self._proposed: OrderedDict[str, tuple[str, float]] = OrderedDict()
 
     def current(self, uuid: str) -> str:
-        return self._proven.get(uuid) or uuid
+        if uuid not in self._proven:
+            return uuid
+        self._proven.move_to_end(uuid)
+        return self._proven[uuid]
 
     def propose(self, uuid: str, lost_name: str) -> str:
-        """Requests that lose one embedding together get one name, and so one encoder call."""
-        now = time.monotonic()
+        """Requests that lose one embedding together get one name, and so share one call."""
+        now = monotonic()
         name, until = self._proposed.get(lost_name) or ("", 0)
         if now >= until:
             name = f"{uuid}-{os.urandom(4).hex()}"
-            self._proposed.put(lost_name, (name, now + _SHARED_REPAIR_SECONDS))
+            self._proposed[lost_name] = (name, now + _SHARED_REPAIR_SECONDS)
+            if len(self._proposed) > _MAX_RENAMED:
+                self._proposed.popitem(last=False)
         return name
 
     def confirm(self, uuid: str, name: str) -> None:
-        self._proven.put(uuid, name)
+        self._proven[uuid] = name
+        if len(self._proven) > _MAX_RENAMED:
+            self._proven.popitem(last=False)

@@ -1,6 +1,5 @@
 """Every metric. They are plain numbers in a dict: cheap to count, easy to sum over processes."""
 
-from bisect import bisect_left
 from collections.abc import Collection, Iterator
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -52,24 +51,6 @@ METRICS = {
         "counter", (*_WORKER, "modality", "format"), "Requests accepted in each format"
     ),
 }
-
-
-class Metrics:
-    def __init__(self) -> None:
-        self.series: Series = {}
-
-    def count(self, name: str, labels: Labels, amount: int = 1) -> None:
-        key = (name, labels)
-        self.series[key] = self.series.get(key, 0) + amount
-
-    def observe(self, name: str, labels: Labels, seconds: float) -> None:
-        if (values := self.series.get((name, labels))) is None:
-            values = self.series[name, labels] = [0] * (len(BUCKETS) + 2)
-        values[bisect_left(BUCKETS, seconds)] += 1
-        values[-1] += seconds
-
-    def keep_workers(self, workers: Collection[Labels]) -> None:
-        self.series = of_workers(self.series, workers)
 
 
 def of_workers(series: Series, workers: Collection[Labels]) -> Series:

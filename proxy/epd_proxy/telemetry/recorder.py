@@ -1,25 +1,28 @@
-"""One process's telemetry, and snapshots of it that can be summed over processes."""
+"""Records each request and each call to a worker when it ends. No prompt or media is kept."""
 
 import asyncio
 import copy
-import json
 import logging
-import operator
 import os
+import time
+from bisect import bisect_left
 from collections import deque
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Collection
+from time import monotonic
+from typing import TYPE_CHECKING, Any
 
-from epd_proxy.telemetry.metrics import METRICS, Metrics, Series, of_workers
-from epd_proxy.telemetry.trace import Trace
+import orjson
+
+from epd_proxy.telemetry.metrics import BUCKETS, Labels, Series, of_workers
+from epd_proxy.telemetry.snapshots import RECENT_REQUESTS, Snapshot, within
 
 if TYPE_CHECKING:
-    from epd_proxy.telemetry.spans import Spans
+    from epd_proxy.telemetry.spans import Span, Spans
 
 log = logging.getLogger(__name__)
 request_log = logging.getLogger("epd_proxy.requests")
 
-_RECENT = 30
+HUNG_UP = 499  # The status that nginx logs for a client that left.
 _ASK_FOR_SPANS = (
     "OTEL_TRACES_EXPORTER",
     "OTEL_EXPORTER_OTLP_ENDPOINT",
@@ -27,61 +30,130 @@ _ASK_FOR_SPANS = (
 )
 
 
-class Snapshot(NamedTuple):
-    series: Series
-    recent: list[dict[str, Any]]  # newest first
+class Trace:
+    """The account of one request: where each item went, and how long each stage took."""
+
+    __slots__ = (
+        *("began_at", "fleet", "formats", "items", "media_count", "request_id", "retries"),
+        *("route", "span", "stages", "status", "took", "ttft", "workers"),
+    )
+    took: float
+
+    def __init__(self, route: str, request_id: str) -> None:
+        self.route = route
+        self.request_id = request_id
+        self.began_at = monotonic()
+        self.status = HUNG_UP
+        self.fleet: str | None = None
+        self.ttft: float | None = None
+        self.stages: dict[str, float] = {}  # Seconds, with retries included.
+        self.workers: dict[str, str] = {}  # The last worker of each stage.
+        self.retries = 0
+        self.media_count = 0
+        # By the item's place in the body: how it was served, its encoder, and its size.
+        self.items: dict[str, tuple[str, str | None, int]] = {}
+        self.formats: dict[str, str] = {}
+        self.span: Span | None = None
+
+    def add_time(self, stage: str, since: float) -> None:
+        self.stages[stage] = self.stages.get(stage, 0) + monotonic() - since
+
+    def server_timing(self) -> str:
+        text = ""
+        for stage, took in self.stages.items():
+            tenths = int(took * 10_000 + 0.5)  # Whole numbers are far quicker to format.
+            text += f", {stage};dur={tenths // 10}.{tenths % 10}"
+        return text[2:]
+
+    def summary(self) -> dict[str, Any]:
+        """The request log's line for a request that has ended."""
+        return {
+            "time": round(time.time() - (monotonic() - self.began_at), 3),
+            "request_id": self.request_id,
+            "route": self.route,
+            "status": self.status,
+            "fleet": self.fleet,
+            "ms": round(self.took * 1000, 1),
+            "first_token_ms": self.ttft and round(self.ttft * 1000, 1),
+            "stages_ms": {stage: round(took * 1000, 1) for stage, took in self.stages.items()},
+            "workers": self.workers,
+            "retries": self.retries,
+            "formats": self.formats,
+            "media": self.media_count,
+            "items": [
+                {"part": where, "outcome": outcome, "encoder": encoder, "bytes": size}
+                for where, (outcome, encoder, size) in self.items.items()
+            ],
+        }
 
 
 class Telemetry:
-    def __init__(self) -> None:
-        self.metrics = Metrics()
-        self.logs_requests = False
-        self._recent: deque[Trace] = deque(maxlen=_RECENT)
-        self._spans = _spans_if_asked_for()
+    """One process's metrics, request log and spans."""
 
-    def begin(self, route: str, request_id: str, headers: Mapping[str, str]) -> Trace:
-        span = self._spans.request(route, request_id, headers) if self._spans else None
-        return Trace(route, request_id, self.metrics, span, self._ended)
+    def __init__(self) -> None:
+        self.logs_requests = False
+        self.spans = _spans_if_asked_for()
+        self._series: Series = {}
+        self._recent: deque[Trace] = deque(maxlen=RECENT_REQUESTS)
+
+    def count(self, name: str, labels: Labels, amount: int = 1) -> None:
+        key = (name, labels)
+        self._series[key] = self._series.get(key, 0) + amount
+
+    def observe(self, name: str, labels: Labels, seconds: float) -> None:
+        if (values := self._series.get((name, labels))) is None:
+            values = self._series[name, labels] = [0] * (len(BUCKETS) + 2)
+        values[bisect_left(BUCKETS, seconds)] += 1
+        values[-1] += seconds
+
+    def call_ended(self, trace: Trace, worker: Labels, outcome: str, took: float) -> None:
+        if outcome == "ok":
+            self.observe("epd_call_seconds", worker, took)
+        else:
+            self.count("epd_call_failures_total", (*worker, outcome))
+        _, stage, url = worker
+        if stage != "encode":  # Encoder calls overlap, so their stage is timed as a whole.
+            trace.stages[stage] = trace.stages.get(stage, 0) + took
+            trace.workers[stage] = url
+
+    def request_ended(self, trace: Trace) -> None:
+        trace.took = monotonic() - trace.began_at
+        self.count("epd_requests_total", (trace.route, str(trace.status)))
+        self.observe("epd_request_seconds", (trace.route,), trace.took)
+        if (queued := trace.stages.get("queue")) is not None:
+            self.observe("epd_queue_seconds", (), queued)
+        if trace.media_count and trace.fleet is not None:
+            self._count_items(trace, trace.fleet)
+        if trace.span is not None:
+            trace.span.end_request(trace.status, trace.fleet)
+        self._recent.append(trace)
+        if self.logs_requests:
+            request_log.info(orjson.dumps(trace.summary()).decode())
+
+    def keep_workers(self, workers: Collection[Labels]) -> None:
+        self._series = of_workers(self._series, workers)
 
     def snapshot(self, gauges: Series) -> Snapshot:
-        series = {key: copy.copy(value) for key, value in self.metrics.series.items()}
+        series = {key: copy.copy(value) for key, value in self._series.items()}
         snapshot = Snapshot(series | gauges, [trace.summary() for trace in reversed(self._recent)])
         return within(snapshot, snapshot)
 
     async def close(self) -> None:
-        if self._spans is not None:
-            await asyncio.to_thread(self._spans.close)
+        if self.spans is not None:
+            await asyncio.to_thread(self.spans.close)
 
-    def _ended(self, trace: Trace) -> None:
-        self._recent.append(trace)
-        if self.logs_requests:
-            request_log.info(json.dumps(trace.summary(), separators=(",", ":")))
-
-
-def merge(snapshots: Sequence[Snapshot]) -> Snapshot:
-    total: Series = {}
-    for snapshot in snapshots:
-        for key, value in snapshot.series.items():
-            if key not in total:
-                total[key] = value
-            elif isinstance(value, list):
-                total[key] = list(map(operator.add, total[key], value))
+    def _count_items(self, trace: Trace, fleet: str) -> None:
+        encoded = 0
+        for outcome, _, size in trace.items.values():
+            if outcome == "encoded":
+                encoded += 1
             else:
-                total[key] = (min if key[0] == "epd_worker_up" else operator.add)(total[key], value)
-    recent = [summary for snapshot in snapshots for summary in snapshot.recent]
-    recent.sort(key=lambda summary: -summary["time"])
-    return Snapshot(total, recent[:_RECENT])
-
-
-def within(snapshot: Snapshot, current: Snapshot) -> Snapshot:
-    """Without the series of workers that `current` no longer has."""
-    workers = {labels for name, labels in current.series if name == "epd_worker_up"}
-    return Snapshot(of_workers(snapshot.series, workers), snapshot.recent)
-
-
-def counted_only(snapshot: Snapshot) -> Snapshot:
-    series = {key: v for key, v in snapshot.series.items() if METRICS[key[0]].kind != "gauge"}
-    return Snapshot(series, snapshot.recent)
+                self.count("epd_media_items_total", (fleet, outcome))
+                self.count("epd_spared_bytes_total", (fleet, "encode"), size)
+        if encoded:
+            self.count("epd_media_items_total", (fleet, "encoded"), encoded)
+        if (bypassed := trace.media_count - len(trace.items)) and trace.ttft is not None:
+            self.count("epd_media_items_total", (fleet, "bypassed"), bypassed)
 
 
 def _spans_if_asked_for() -> "Spans | None":

@@ -4,7 +4,7 @@ from collections import Counter
 from importlib.resources import files
 from typing import Any
 
-from epd_proxy.telemetry.recorder import Snapshot
+from epd_proxy.telemetry.snapshots import Snapshot
 
 PAGE_HEADERS = {
     "Content-Type": "text/html; charset=utf-8",

@@ -69,18 +69,6 @@ def plain_number(value: Any) -> Any:
     return float(bytes(value)) if isinstance(value, msgspec.Raw) else value
 
 
-def loads_object(data: Buffer) -> Json:
-    """A worker's reply, with fractions as floats; empty if it is anything but a JSON object."""
-    try:
-        try:
-            value = msgspec.json.decode(data)
-        except msgspec.DecodeError:
-            value = json.loads(bytes(data))
-    except (ValueError, RecursionError):
-        return {}
-    return value if isinstance(value, dict) else {}
-
-
 class Body:
     """A client's body. Long media-like strings are marks in `tree` until claimed or restored."""
 

@@ -1,13 +1,14 @@
 """The call to an encoder, and what its reply says about each item."""
 
-from collections.abc import Sequence
-
-import msgspec
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from epd_proxy.errors import bad_request
-from epd_proxy.wire.body import Buffer, Json, dump, loads_object
+from epd_proxy.wire.body import Buffer, Json, dump
 from epd_proxy.wire.media import Media
-from epd_proxy.wire.tensors import Array, to_array
+from epd_proxy.wire.replies import loads_object
+from epd_proxy.wire.tensors import is_grid, to_array
 
 ENCODER_PATH = "/v1/chat/completions"
 OPTION_KEYS = ("mm_processor_kwargs", "media_io_kwargs")
@@ -17,19 +18,28 @@ _PER_VIDEO_KEYS = ("fps", "num_frames")
 _NOT_HANDLE_KEYS = frozenset({"modality", "item_indices", "metadata"})
 
 
-class Feature(msgspec.Struct, frozen=True, gc=False):
+Metadata = dict[str, list[int | float] | str]
+
+
+@dataclass(slots=True)
+class Feature:
     """One embedding. An item has one, or two if it is a video with its audio track."""
 
-    identifier: str  # the engine's own hash; never to be used as a uuid
+    identifier: str  # The engine's own hash, which must never be sent as a uuid.
     modality: str
-    position: int  # among the features of its item
-    metadata: dict[str, Array]  # empty when there is none that can be used
-    entry: Json  # what the consumer is given under the identifier
-    has_handle: bool
+    position: int  # Its place among the features of its item.
+    # Flat arrays, and tensors in base64 where a flat one would lose a dimension. It is empty if
+    # the encoder gave none that can be used.
+    metadata: Metadata
+    entry: Json  # What the consumer is given under the identifier.
+    has_handle: bool  # Whether the entry says where the embedding is.
 
 
-class Encoding(msgspec.Struct, frozen=True, gc=False):
-    uuid: str | None  # the one that the encoder saw
+@dataclass(slots=True)
+class Encoding:
+    """An encoder's reply about one item."""
+
+    uuid: str | None  # The uuid that the encoder saw.
     features: tuple[Feature, ...]
 
 
@@ -37,7 +47,7 @@ class UnreadableReplyError(ValueError):
     """An encoder answered 200 with something that cannot be trusted."""
 
 
-def loads_audio_track(fields: Json) -> bool:
+def loads_audio_track(fields: Mapping[str, Any]) -> bool:
     options = fields.get("mm_processor_kwargs")
     if not isinstance(options, dict):
         return False
@@ -45,7 +55,9 @@ def loads_audio_track(fields: Json) -> bool:
     return bool(options.get("use_audio_in_video") if wanted is None else wanted)
 
 
-def video_partitions(fields: Json, videos: Sequence[Media | None]) -> dict[Media, tuple[int, int]]:
+def video_partitions(
+    fields: Mapping[str, Any], videos: Sequence[Media | None]
+) -> dict[Media, tuple[int, int]]:
     """Each video's place in the request, if the options hold one value per video."""
     options = fields.get("mm_processor_kwargs")
     if not isinstance(options, dict):
@@ -68,22 +80,15 @@ def video_partitions(fields: Json, videos: Sequence[Media | None]) -> dict[Media
     return {video: (i, len(videos)) for i, video in enumerate(videos) if video and has_lists}
 
 
-def encoder_call(
-    fields: Json,
-    parts: list[Json],
-    partition: tuple[int, int] | None,
-    push_to: str | None,
-    transfer_ids: list[str],
+def encoder_body(
+    fields: Mapping[str, Any], parts: list[Json], partition: tuple[int, int] | None
 ) -> list[Buffer]:
-    # One token at most, or a worker that can also generate would do so.
-    call = {**fields, "messages": [{"role": "user", "content": parts}], "max_tokens": 1}
-    call["stream"] = False
+    # Without the limit of one token, a worker that can also generate would do so.
+    messages = [{"role": "user", "content": parts}]
+    body = {**fields, "messages": messages, "max_tokens": 1, "stream": False}
     if partition:
-        call["mm_processor_kwargs"] = {**call["mm_processor_kwargs"], _PARTITION_KEY: partition}
-    if push_to:
-        items = [{"transfer_id": transfer_id} for transfer_id in transfer_ids]
-        call["ec_transfer_params"] = {"consumer_zmq": push_to, "ec_items": items}
-    return dump(call)
+        body["mm_processor_kwargs"] = {**body["mm_processor_kwargs"], _PARTITION_KEY: partition}
+    return dump(body)
 
 
 def read_reply(reply: bytes, modality: str, uuids: Sequence[str | None]) -> list[Encoding]:
@@ -131,15 +136,20 @@ def _video_with_audio(entries: dict[str, Json], placed: dict[int, str]) -> tuple
 
 
 def _feature(identifier: str, entry: Json, modality: str, position: int) -> Feature:
-    given = entry.get("metadata")
-    metadata: dict[str, Array] = {}
-    for name, value in given.items() if isinstance(given, dict) else ():
-        if (array := to_array(value)) is None:
-            metadata.clear()  # a consumer cannot size a placeholder from a part
-            break
-        metadata[name] = array
-    if not metadata:
-        entry = {**entry, "metadata": {}}
+    metadata: Any = entry.get("metadata")
+    if type(metadata) is not dict or not all(map(is_grid, metadata.values())):
+        metadata = _usable_metadata(metadata)
+        if not metadata:
+            entry = {**entry, "metadata": {}}
     modality = str(entry.get("modality") or modality)
     has_handle = not _NOT_HANDLE_KEYS.issuperset(entry)
     return Feature(identifier, modality, position, metadata, entry, has_handle)
+
+
+def _usable_metadata(given: object) -> Metadata:
+    metadata: Metadata = {}
+    for name, value in given.items() if isinstance(given, dict) else ():
+        if (array := to_array(value)) is None:
+            return {}  # A consumer needs every value to size the item's placeholder.
+        metadata[name] = array.values if len(array.shape) == 1 else array.base64()
+    return metadata

@@ -8,8 +8,9 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 
 from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.wire.apis import Api
-from epd_proxy.wire.body import Buffer, Json, dumps, loads_object
-from epd_proxy.wire.request import Leg, Request, Rewrite
+from epd_proxy.wire.body import Buffer, Json, dumps, loads
+from epd_proxy.wire.request import Output, Request
+from epd_proxy.wire.rewrite import Rewrite
 from epd_proxy.wire.sanitise import INTERNAL_KEYS
 
 _MAX_PARTS = 1000
@@ -32,7 +33,7 @@ class FormRequest(Request):
     def __init__(self, api: Api, raw: bytes, content_type: str) -> None:
         super().__init__(api, None, len(raw))
         boundary = os.urandom(16).hex().encode()
-        self.headers["Content-Type"] = f"multipart/form-data; boundary={boundary.decode()}"
+        self.content_type = f"multipart/form-data; boundary={boundary.decode()}"
         self._pieces: list[Buffer] = []
         for part in _parse(raw, content_type):
             options = parse_options_header(part.headers.get(b"content-disposition"))[1]
@@ -42,14 +43,20 @@ class FormRequest(Request):
             if name == "model":
                 self.model = part.field_value(name).decode("utf-8", "replace")
             elif name == "vllm_xargs":
-                given = loads_object(part.field_value(name))
-                part.pieces = [dumps({k: v for k, v in given.items() if k not in INTERNAL_KEYS})]
+                part.pieces = [_without_internal_keys(part.field_value(name))]
             head = b"".join(b"%b: %b\r\n" % header for header in part.headers.items())
             self._pieces += [b"--%b\r\n%b\r\n" % (boundary, head), *part.pieces, b"\r\n"]
         self._pieces.append(b"--%b--\r\n" % boundary)
 
-    def body(self, rewrite: Rewrite, added: Json, leg: Leg) -> list[Buffer]:
+    def body(self, rewrite: Rewrite | None, added: Json | None, output: Output) -> list[Buffer]:
         return self._pieces
+
+
+def _without_internal_keys(text: bytes) -> bytes:
+    try:
+        return dumps({key: v for key, v in loads(text).items() if key not in INTERNAL_KEYS})
+    except (ValueError, RecursionError, AttributeError):
+        return b"{}"
 
 
 def _parse(raw: bytes, content_type: str) -> list[_Part]:

@@ -22,18 +22,26 @@ _LOADED_BY_WORKERS = re.compile(r"(https?|file):", flags=re.IGNORECASE)
 class Media:
     """Takes the place of its part in the request's tree, and is rendered anew for each hop."""
 
+    __slots__ = (
+        *("client_uuid", "data", "has_stable_uuid", "holder", "index", "key", "mime", "modality"),
+        *("part", "shows_uuid", "url", "uuid", "where"),
+    )
+    index: int  # Its place among the request's media.
+    # These three are set when the request names its media.
+    uuid: str
+    has_stable_uuid: bool  # Whether the uuid stands for one content. A URL's content may change.
+    shows_uuid: bool  # Whether the part may carry the uuid when it goes raw.
+
     def __init__(self, where: str, modality: Modality, key: str, part: Json) -> None:
-        self.where = where  # the part's path, for errors
+        self.where = where  # The part's path in the body, for errors.
         self.modality = modality
-        self.key = key  # the key of a chat part that holds it, such as image_url
-        self.part = part  # what else the client's part held
-        self.holder: Json = {}  # what else stood beside the URL or data
+        self.key = key  # The key that holds it in a chat part, such as image_url.
+        self.part = part  # Whatever else the client's part held.
+        self.holder: Json = {}  # Whatever else stood beside the URL or the data.
         self.mime = ""
-        self.data: Buffer | None = None  # base64
-        self.url: str | None = None  # for workers to load
-        self.client_uuid: str | None = None  # only when trusted
-        self.uuid = ""
-        self.index = 0  # among the request's media
+        self.data: Buffer | None = None  # In base64.
+        self.url: str | None = None  # Only if workers are to load it.
+        self.client_uuid: str | None = None  # Only if clients' uuids are trusted.
 
     @property
     def is_reference(self) -> bool:
@@ -43,11 +51,6 @@ class Media:
     @property
     def is_file(self) -> bool:
         return self.url is not None and self.url[:5].lower() == "file:"
-
-    @property
-    def has_stable_uuid(self) -> bool:
-        """Whether the uuid stands for one content. A URL's content may change."""
-        return self.url is None or self.client_uuid is not None
 
     def set_source(self, source: str | memoryview) -> None:
         """Take a URL of any scheme: text, or a view that was lifted out of the body."""

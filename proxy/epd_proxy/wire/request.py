@@ -1,103 +1,167 @@
-"""A client's request in any protocol: parsed, cleaned, and unaltered once its media is named."""
+"""A client's request: parsed, cleaned, and never altered once its media has been named."""
 
 import os
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
-from typing import Protocol
+from typing import Any
 
-from epd_proxy.config.schema import FleetConfig
+from blake3 import blake3
+
+from epd_proxy.config import Config
+from epd_proxy.config.engines import ENGINES, Engine
 from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.wire.apis import Api
-from epd_proxy.wire.body import Buffer, Json, dumps
-from epd_proxy.wire.encoder import OPTION_KEYS
-from epd_proxy.wire.identity import digest, media_uuid, scope_of
+from epd_proxy.wire.body import Body, Buffer, Json, dump, dumps
+from epd_proxy.wire.encoder import OPTION_KEYS, video_partitions
+from epd_proxy.wire.identity import digest, embeds_uuid, media_uuid, scope_of
 from epd_proxy.wire.media import Media
+from epd_proxy.wire.rewrite import Rewrite
+from epd_proxy.wire.sanitise import Scan
 
 _MAX_COPIED_BYTES = 64 * 1024
 
 
-class Leg(Enum):
-    WHOLE = auto()  # with the client's own limits
-    PREFILL = auto()
-    PREFILL_TO_LENGTH = auto()  # Mooncake keeps its blocks only if nothing else ends the request
+class Output(Enum):
+    """How much a worker is asked to generate."""
 
-
-class Rewrite(Protocol):
-    def embeds_part(self, media: Media) -> Json | None:
-        """None if it goes raw."""
-
-    def raw_uuid(self, media: Media) -> str | None: ...
+    AS_ASKED = auto()
+    ONE_TOKEN = auto()
+    EXACTLY_ONE_TOKEN = auto()  # No stop condition may end the request before its length does.
 
 
 class Request:
+    """What the request path needs from a request in any protocol."""
+
+    # These defaults are those of a request without media, which most requests keep.
+    media: Sequence[Media] = ()
+    has_own_embeds = False  # Whether the client sent embeddings under names of its own choice.
+    content_type: str | None = None  # Of the body that workers get, if it is not JSON.
+    encoder_fields: Mapping[str, Any] = {}
+    partitions: Mapping[Media, tuple[int, int]] = {}
+    engine = ENGINES["vllm"]
+    _session_header: str | None = None
+    _cache_salt: object = None
+
     def __init__(self, api: Api, model: object, size: int) -> None:
-        if not isinstance(model, str | None):
+        if model is not None and not isinstance(model, str):
             raise bad_request("model", "expected a string")
         self.api = api
         self.model = model
         self.size = size
-        self.headers: dict[str, str] = {}  # that its body needs
-        self.media: list[Media] = []
-        self.encoder_fields: Json = {}
-        self.partitions: dict[Media, tuple[int, int]] = {}
-        self._cache_salt: object = None
-        self._session: object = None
-        self._is_for_sglang = False
 
-    def body(self, rewrite: Rewrite, added: Json, leg: Leg) -> list[Buffer]:
+    def body(self, rewrite: Rewrite | None, added: Json | None, output: Output) -> list[Buffer]:
+        """What a prefill or decode worker is sent. A request with media needs a `rewrite`."""
         raise NotImplementedError
 
     def can_hand_off(self) -> bool:
+        """Whether a decoder gives the right answer from another worker's prefill."""
         return False
 
-    def bind_to(self, fleet: FleetConfig) -> None:
-        if fleet.engine not in self.api.engines:
-            raise ProxyError(404, f"This model is served by {fleet.engine}, which lacks this API")
-        self._is_for_sglang = fleet.engine == "sglang"
-        for media in self.media if self._is_for_sglang else ():
-            if media.is_reference:
-                raise bad_request(media.where, "SGLang cannot find media by a uuid")
-            if media.is_file:  # no setting of SGLang's confines them
-                raise bad_request(media.where, "file: URLs are not passed to SGLang")
+    def bind(self, engine: Engine, session_header: str | None) -> None:
+        """Refuse what the fleet's engine cannot serve."""
+        if engine.name not in self.api.engines:
+            raise ProxyError(404, f"This model is served by {engine.name}, which lacks this API")
+        self.engine, self._session_header = engine, session_header
+        for media in () if engine.takes_uuids and engine.confines_files else self.media:
+            if media.is_reference and not engine.takes_uuids:
+                raise bad_request(media.where, f"{engine.title} cannot find media by a uuid")
+            if media.is_file and not engine.confines_files:
+                raise bad_request(media.where, f"file: URLs are not passed to {engine.title}")
 
     def name_media(self, fleet: str, epoch: str, client_key: str) -> None:
-        if not (self.media or self._has_embeds()):
-            return
         model = self.encoder_fields.get("model") or ""
         scope, nonce = scope_of(fleet, model, epoch, self._cache_salt), ""
+        takes_uuids = self.api.takes_uuid and self.engine.takes_uuids
         for media in self.media:
             if media.data is None:
                 nonce = nonce or os.urandom(16).hex()
             media.uuid = media_uuid(media, scope, client_key, nonce)
-        self._name_embeds(scope, client_key)
-
-    def shows_uuid(self, media: Media) -> bool:
-        """Whether raw media may carry a uuid. A worker's download may differ from another's."""
-        return self.api.takes_uuid and media.has_stable_uuid and not self._is_for_sglang
+            media.has_stable_uuid = media.url is None or media.client_uuid is not None
+            media.shows_uuid = takes_uuids and media.has_stable_uuid
+        if self.has_own_embeds:
+            self._name_embeds(scope, client_key)
 
     def options_digest(self) -> str:
         """Stands for the options that make one media item give another embedding."""
         if not self.api.takes_uuid:
-            return "hashed by the workers"  # which gives it another identifier
+            return "hashed by the workers"  # They then give the item another identifier.
         if self.encoder_fields.keys().isdisjoint(OPTION_KEYS):
             return ""
         options = [self.encoder_fields.get(key) or None for key in OPTION_KEYS]
         return digest(dumps(options)) if any(options) else ""
 
-    def conversation_key(self, session_header: str | None) -> str | None:
-        session = self._session or session_header
-        return digest(dumps(session)) if session else self._opening_key()
+    def conversation_key(self) -> int | None:
+        """A number that is the same for every turn of one conversation."""
+        if not (pieces := self._conversation()):
+            return None
+        return int.from_bytes(blake3(b"".join(pieces)).digest(8))
 
-    def _opening_key(self) -> str | None:
-        return None
-
-    def _has_embeds(self) -> bool:
-        return False
+    def _conversation(self) -> list[Buffer]:
+        return dump(self._session_header) if self._session_header else []
 
     def _name_embeds(self, scope: str, client_key: str) -> None:
         """Replace the names that the client gave its own embeddings."""
 
     def _set_encoder_fields(self, fields: Json) -> None:
-        if len(self.media) > 1 and len(dumps(fields)) > _MAX_COPIED_BYTES:
+        if len(self.media) > 1 and len(dump(fields)[0]) > _MAX_COPIED_BYTES:
             largest = max(fields, key=lambda key: len(dumps(fields[key])))
             raise bad_request(largest, "too large to copy into every encoder call (64 KiB in all)")
         self.encoder_fields = fields
+
+
+class JsonRequest(Request):
+    def __init__(self, api: Api, raw: bytes, config: Config) -> None:
+        body = Body(raw, config.limits)
+        scan = Scan(body, config, api.takes_uuid)
+        api.scan(scan)
+        scan.finish()
+        tree = self._tree = body.tree
+        super().__init__(api, tree.get("model"), len(raw))
+        self._unchanged = None if scan.changed or scan.media else body.raw
+        if scan.media or scan.embeds_names or "mm_processor_kwargs" in tree:
+            self.media, self._embeds_names = scan.media, scan.embeds_names
+            self.has_own_embeds, self._cache_salt = bool(scan.embeds_names), tree.get("cache_salt")
+            self._set_encoder_fields({key: tree[key] for key in api.encoder_keys if key in tree})
+            self.partitions = video_partitions(self.encoder_fields, scan.videos)
+
+    def can_hand_off(self) -> bool:
+        return self.api.can_hand_off(self._tree)
+
+    def body(self, rewrite: Rewrite | None, added: Json | None, output: Output) -> list[Buffer]:
+        if self._unchanged is not None and not added:
+            return [self._unchanged]
+        api = self.api
+        tree = self._tree if output is Output.AS_ASKED else api.for_prefill(self._tree)
+        if output is Output.EXACTLY_ONE_TOKEN:
+            tree = api.without_stops(tree)
+        if added:
+            tree = {**tree, **added}
+        if rewrite is None:
+            return dump(tree)
+        parts, uuid_of = rewrite.embeds_parts, rewrite.raw_uuid
+        return dump(tree, lambda media: parts.get(media) or api.raw_part(media, uuid_of(media)))
+
+    def _conversation(self) -> list[Buffer]:
+        tree = self._tree
+        if (
+            session := tree.get("session_id")
+            or self._session_header
+            or tree.get("prompt_cache_key")
+        ):
+            return dump(session)
+        if not (opening := self.api.opening(tree)):
+            return []
+        names: list[str] = []
+
+        def name(media: Media) -> str:
+            names.append(media.url or media.uuid)  # A forwarded URL's uuid is new in every turn.
+            return names[-1]
+
+        # A server that calls its own encoders keeps what they made, so a picture stays with it.
+        if self.engine.calls_own_encoders and dump(opening[-1], name) and names:
+            return dump(names[0])
+        return dump(opening, name)
+
+    def _name_embeds(self, scope: str, client_key: str) -> None:
+        for parent, slot in self._embeds_names:
+            parent[slot] = embeds_uuid(str(parent[slot]), scope, client_key)

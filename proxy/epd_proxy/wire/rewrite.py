@@ -1,4 +1,4 @@
-"""What a consumer gets in place of each media item."""
+"""What a prefill or decode worker gets in place of each media item."""
 
 from collections.abc import Mapping
 from enum import IntEnum
@@ -6,10 +6,11 @@ from enum import IntEnum
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.encoder import Encoding
 from epd_proxy.wire.media import Media, Modality
+from epd_proxy.wire.tensors import Array
 
 
 class Form(IntEnum):
-    """The rungs of the format ladder, from the top down."""
+    """How an encoded item is written. A worker that refuses one form is tried with the next."""
 
     JSON = 0
     BASE64 = 1
@@ -17,9 +18,45 @@ class Form(IntEnum):
 
 
 Forms = dict[Modality, Form]
+Encodings = Mapping[Media, Encoding]
 
 
-def possible_forms(encodings: Mapping[Media, Encoding], wanted: Forms) -> Forms:
+class Rewrite:
+    """The media of one attempt. With no encodings, all of it goes raw."""
+
+    __slots__ = ("_hides_uuids", "embeds_parts", "encodings", "forms", "handles")
+
+    def __init__(self, encodings: Encodings, wanted: Forms, hides_uuids: bool) -> None:
+        self.encodings = encodings
+        self._hides_uuids = hides_uuids
+        forms = self.forms = _possible_forms(encodings, wanted) if encodings else {}
+        self.embeds_parts: dict[Media, Json] = {}  # Items that go raw are left out.
+        params: Json = {}
+        items = []
+        for media, encoding in encodings.items():
+            if (form := forms[media.modality]) is not Form.RAW:
+                self.embeds_parts[media] = _embeds_part(media, encoding, form)
+            for feature in encoding.features:
+                params[feature.identifier] = feature.entry
+                items.append({"mm_hash": feature.identifier})
+                if "transfer_id" in feature.entry:
+                    items[-1]["transfer_id"] = feature.entry["transfer_id"]
+        params["ec_items"] = items
+        # The fields that tell the consumer where its embeddings are.
+        self.handles: Json = {"ec_transfer_params": params} if items else {}
+
+    def raw_uuid(self, media: Media) -> str | None:
+        """The uuid for an item that goes raw, by which the worker finds its embedding."""
+        if not media.shows_uuid or (self._hides_uuids and not media.is_reference):
+            return None
+        return self.encodings[media].uuid if self.encodings else media.uuid
+
+    def spared_bytes(self) -> int:
+        """The size of the media that metadata stands in for."""
+        return sum([len(media.data) for media in self.embeds_parts if media.data])
+
+
+def _possible_forms(encodings: Encodings, wanted: Forms) -> Forms:
     """`wanted`, lowered to raw wherever workers would refuse metadata."""
     forms = dict(wanted)
     names: dict[tuple[Modality, str], object] = {}
@@ -41,34 +78,17 @@ def possible_forms(encodings: Mapping[Media, Encoding], wanted: Forms) -> Forms:
     return forms
 
 
-def embeds_part(media: Media, encoding: Encoding, form: Form) -> Json:
+def _embeds_part(media: Media, encoding: Encoding, form: Form) -> Json:
     kind = f"{media.modality}_embeds"
     part = {**media.part, "type": kind}
-    part.pop(media.key, None)  # even a null one would make it a raw part again
+    part.pop(media.key, None)  # Even a null one would make it a raw part again.
     for feature in encoding.features:
-        key = "audio_embeds" if feature.modality == "audio" else kind
-        values = part[key] = {}
-        for name, array in feature.metadata.items():
-            # A flat array would lose a second dimension.
-            is_flat = form is Form.JSON and len(array.shape) == 1
-            values[name] = array.values if is_flat else array.base64()
+        values = feature.metadata
+        if form:
+            values = {
+                name: value if isinstance(value, str) else Array(value, (len(value),)).base64()
+                for name, value in values.items()
+            }
+        part["audio_embeds" if feature.modality == "audio" else kind] = values
     part["uuid"] = encoding.uuid
     return part
-
-
-def ec_transfer_params(
-    encodings: Mapping[Media, Encoding], transfer_ids: Mapping[Media, list[str]]
-) -> Json:
-    params: Json = {}
-    items = []
-    for media, encoding in encodings.items():
-        pushed = transfer_ids.get(media, [])
-        for feature in encoding.features:
-            params[feature.identifier] = feature.entry
-            item = {"mm_hash": feature.identifier}
-            if feature.position < len(pushed):
-                item["transfer_id"] = pushed[feature.position]
-            elif "transfer_id" in feature.entry:
-                item["transfer_id"] = feature.entry["transfer_id"]
-            items.append(item)
-    return {**params, "ec_items": items} if items else {}

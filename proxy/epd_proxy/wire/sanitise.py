@@ -12,7 +12,7 @@ from epd_proxy.errors import bad_request
 from epd_proxy.wire.body import Body, Json
 from epd_proxy.wire.client_tensors import check_media_embeds, check_prompt_embeds
 from epd_proxy.wire.media import Media, Modality
-from epd_proxy.wire.scrub import TRANSFER_KEYS
+from epd_proxy.wire.replies import TRANSFER_KEYS
 
 # In the order that vLLM tests them.
 _MEDIA_KEYS: dict[str, Modality] = {
@@ -37,7 +37,7 @@ INTERNAL_KEYS = frozenset(
 class Scan:
     """One pass over a body. An API's module shows it each place where workers read parts."""
 
-    def __init__(self, body: Body, config: Config, *, takes_uuid: bool) -> None:
+    def __init__(self, body: Body, config: Config, takes_uuid: bool) -> None:
         self.body = body
         self.media: list[Media] = []
         self.embeds_names: list[tuple[Any, str | int]] = []  # where clients name their embeddings

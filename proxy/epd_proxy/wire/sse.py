@@ -2,7 +2,7 @@
 
 import re
 
-from epd_proxy.wire.scrub import holds_transfer_params, scrub_reply
+from epd_proxy.wire.replies import FILLED_TRANSFER_KEY, scrub_reply
 
 COMMENT = b": keep-alive\n\n"
 MAX_HELD_BYTES = 2**20
@@ -52,6 +52,6 @@ def payloads(events: bytes) -> list[bytes]:
 
 
 def scrub_events(events: bytes) -> bytes:
-    if not holds_transfer_params(events):
+    if FILLED_TRANSFER_KEY.search(events) is None:
         return events
     return _DATA_LINE.sub(lambda line: line[0].replace(line[1], scrub_reply(line[1])), events)

@@ -4,15 +4,14 @@ import io
 import math
 import struct
 import zipfile
-from typing import Any
+from typing import Any, NamedTuple
 
-import msgspec
 import pybase64
 
 _MAX_INT64 = 2**63 - 1
 
 
-class Array(msgspec.Struct, frozen=True, gc=False):
+class Array(NamedTuple):
     values: list[int | float]  # flat; 2 and 2.0 stay apart, as they select the worker's dtype
     shape: tuple[int, ...]
 
@@ -26,14 +25,18 @@ def is_number(value: object) -> bool:
     return type(value) is int and ~_MAX_INT64 <= value <= _MAX_INT64
 
 
+def is_grid(value: Any) -> bool:
+    """Whether it is a flat list of whole numbers, as nearly all metadata is."""
+    if type(value) is not list or not value:
+        return False
+    for number in value:  # noqa: SIM110 (a generator would take three times as long)
+        if type(number) is not int or not 0 <= number <= _MAX_INT64:
+            return False
+    return True
+
+
 def to_array(value: Any) -> Array | None:
     """A rectangle of finite numbers without its batch dimension, or None for anything else."""
-    if type(value) is list and value:
-        for number in value:
-            if type(number) is not int or not 0 <= number <= _MAX_INT64:
-                break
-        else:
-            return Array(value, (len(value),))  # a grid, as it nearly always is
     values = value if isinstance(value, list) else [value]
     shape = [len(values)]
     while values and isinstance(values[0], list):

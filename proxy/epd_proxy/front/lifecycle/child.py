@@ -11,7 +11,7 @@ from epd_proxy.fleet.roster import Change, Roster
 from epd_proxy.front.lifecycle.channel import SNAPSHOT, Channel
 from epd_proxy.front.lifecycle.process import prepare_process
 from epd_proxy.front.server import Server
-from epd_proxy.telemetry.recorder import Snapshot
+from epd_proxy.telemetry.snapshots import Snapshot
 
 _ANSWER_SECONDS = 60
 
@@ -41,7 +41,7 @@ class _Child:
 
     async def _answer(self, question: object) -> Snapshot | None:
         if not isinstance(question, Roster):
-            return self._server.shared.snapshot() if self._server else Snapshot({}, [])
+            return self._server.runtime.snapshot() if self._server else Snapshot({}, [])
         async with self._turn:
             if self._server is None:
                 self._server = Server(question, self)

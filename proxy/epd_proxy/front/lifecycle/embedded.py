@@ -6,7 +6,7 @@ from epd_proxy.config import Config
 from epd_proxy.fleet.roster import Roster
 from epd_proxy.front.control import Control
 from epd_proxy.front.server import Server, bind, url_of
-from epd_proxy.telemetry.recorder import Snapshot
+from epd_proxy.telemetry.snapshots import Snapshot
 
 
 class Proxy:
@@ -49,7 +49,7 @@ class Proxy:
         await self._control.reload(config)
 
     async def _snapshot(self) -> Snapshot:
-        return self._server.shared.snapshot()
+        return self._server.runtime.snapshot()
 
     async def _apply(self, roster: Roster) -> None:
         await self._server.apply(roster)

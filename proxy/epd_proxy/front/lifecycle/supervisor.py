@@ -13,7 +13,7 @@ from epd_proxy.fleet.roster import Change, Roster
 from epd_proxy.front.control import Control
 from epd_proxy.front.lifecycle.channel import SNAPSHOT, Channel
 from epd_proxy.front.server import bind, url_of
-from epd_proxy.telemetry.recorder import Snapshot, counted_only, merge, within
+from epd_proxy.telemetry.snapshots import Snapshot, counted_only, merge, within
 
 log = logging.getLogger(__name__)
 

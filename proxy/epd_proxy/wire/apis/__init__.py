@@ -1,21 +1,24 @@
-"""One module per API: where its media stands, and how its prefill, events and errors look."""
+"""One module per API: where its media stands, and how its prefill, events and errors look.
+
+A module offers its routes as `APIS`.
+"""
+
+from importlib import import_module
 
 from epd_proxy.wire.apis.base import Api
-from epd_proxy.wire.apis.chat import Chat
-from epd_proxy.wire.apis.completions import Completions
-from epd_proxy.wire.apis.generate import Generate
-from epd_proxy.wire.apis.messages import CountTokens, Messages
-from epd_proxy.wire.apis.passed_through import PASSED_THROUGH
-from epd_proxy.wire.apis.responses import Responses
-from epd_proxy.wire.apis.sglang_generate import SglangGenerate
+
+_MODULES = (
+    "chat",
+    "completions",
+    "responses",
+    "messages",
+    "generate",
+    "sglang_generate",
+    "passed_through",
+)
 
 APIS: dict[str, Api] = {
-    api.path: api
-    for api in (
-        *(Chat(), Completions(), Responses(), Messages(), Generate(), CountTokens()),
-        SglangGenerate(),
-        *PASSED_THROUGH,
-    )
+    api.path: api for name in _MODULES for api in import_module(f"{__name__}.{name}").APIS
 }
 
 __all__ = ["APIS", "Api"]

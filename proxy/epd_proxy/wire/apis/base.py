@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import orjson
+
 from epd_proxy.errors import ProxyError
-from epd_proxy.wire.body import Json, dumps
+from epd_proxy.wire.body import Json
 from epd_proxy.wire.encoder import OPTION_KEYS
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.sanitise import Scan
@@ -86,4 +88,4 @@ class Api:
         return {"error": {**fields, "code": error.status}}
 
     def error_events(self, error: ProxyError) -> bytes:
-        return b"data: %b\n\ndata: [DONE]\n\n" % dumps(self.error_body(error))
+        return b"data: %b\n\ndata: [DONE]\n\n" % orjson.dumps(self.error_body(error))

@@ -53,3 +53,6 @@ def _holds_only_a_role(choice: object) -> bool:
         return False
     delta = choice.get("delta")
     return isinstance(delta, dict) and not any(v for key, v in delta.items() if key != "role")
+
+
+APIS = [Chat()]

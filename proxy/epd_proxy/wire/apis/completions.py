@@ -30,3 +30,6 @@ class Completions(Api):
 def _count(prompt: object) -> int:
     is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
     return len(prompt) if is_batch and isinstance(prompt, list) else int(bool(prompt))
+
+
+APIS = [Completions()]

@@ -56,3 +56,6 @@ class Generate(Api):
         sampling = {**tree["sampling_params"], "max_tokens": 1}
         sampling.pop("min_tokens", None)
         return {**self.unstreamed(tree), "sampling_params": sampling}
+
+
+APIS = [Generate()]

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import orjson
+
 from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.wire.apis.base import Api
 from epd_proxy.wire.apis.chat import through_first_user_message
-from epd_proxy.wire.body import Json, Spliced, dumps
+from epd_proxy.wire.body import Json, Spliced
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.sanitise import Scan
 
@@ -64,7 +66,7 @@ class Messages(Api):
         return {"type": "error", "error": fields}
 
     def error_events(self, error: ProxyError) -> bytes:
-        return b"event: error\ndata: %b\n\n" % dumps(self.error_body(error))
+        return b"event: error\ndata: %b\n\n" % orjson.dumps(self.error_body(error))
 
 
 class CountTokens(Messages):
@@ -99,3 +101,6 @@ def _picture(scan: Scan, block: Json, where: str) -> Media:
     elif given := scan.source(data, f"{where}.source.data"):
         media.set_data(source.get("media_type", "image/jpeg"), given)
     return media
+
+
+APIS = [Messages(), CountTokens()]

@@ -42,7 +42,7 @@ def _scan_input(scan: Scan, value: Any, where: str) -> None:
                 _scan_input(scan, item, f"{where}[{index}]")
 
 
-PASSED_THROUGH = [
+APIS = [
     *map(PassedThrough, ("/tokenize", "/detokenize", "/v1/embeddings", "/score", "/v1/score")),
     *map(PassedThrough, ("/rerank", "/v1/rerank", "/v2/rerank")),
     PassedThrough("/v1/audio/transcriptions", is_form=True),

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import orjson
+
 from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.wire.apis.base import Api
 from epd_proxy.wire.apis.chat import scan_message, through_first_user_message
-from epd_proxy.wire.body import Json, dumps
+from epd_proxy.wire.body import Json
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.sanitise import Scan
 
@@ -58,4 +60,7 @@ class Responses(Api):
         # The nested copy is what makes OpenAI's clients raise.
         fields = {"code": str(error.status), "message": error.message, "param": error.param}
         event = {"type": "error", **fields, **self.error_body(error)}
-        return b"event: error\ndata: %b\n\n" % dumps(event)
+        return b"event: error\ndata: %b\n\n" % orjson.dumps(event)
+
+
+APIS = [Responses()]

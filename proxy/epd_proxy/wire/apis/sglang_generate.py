@@ -91,3 +91,6 @@ def _scan_entry(
         elif source is not None:
             media.set_source(source)
         scan.add(parent, slot, media)
+
+
+APIS = [SglangGenerate()]

@@ -7,7 +7,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, st
 from google.protobuf.message import DecodeError
 
 from epd_proxy.wire.body import Json
-from epd_proxy.wire.scrub import TRANSFER_KEYS
+from epd_proxy.wire.replies import TRANSFER_KEYS
 
 SERVICE = "vllm.Inference"
 

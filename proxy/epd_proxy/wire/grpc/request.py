@@ -10,12 +10,13 @@ from google.protobuf.message import DecodeError
 from epd_proxy.config import Config
 from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.wire.apis.base import OPENING_CHARACTERS, OPENING_TOKENS, Api
-from epd_proxy.wire.body import Buffer, Json
+from epd_proxy.wire.body import Buffer, Json, dump
 from epd_proxy.wire.grpc.messages import GenerateRequest, from_struct
-from epd_proxy.wire.identity import digest, embeds_uuid
+from epd_proxy.wire.identity import embeds_uuid
 from epd_proxy.wire.media import FRAMES_TYPE, UNKNOWN_TYPE, Media, Modality
-from epd_proxy.wire.request import Leg, Request, Rewrite
-from epd_proxy.wire.scrub import TRANSFER_KEYS
+from epd_proxy.wire.replies import TRANSFER_KEYS
+from epd_proxy.wire.request import Output, Request
+from epd_proxy.wire.rewrite import Rewrite
 
 _MODALITIES: dict[int, Modality] = {1: "image", 2: "video", 3: "audio"}
 
@@ -40,7 +41,6 @@ class GrpcRequest(Request):
         for key in TRANSFER_KEYS if message.HasField("kv") else ():
             message.kv.ClearField(key)
         self._cache_salt = message.kv.cache_salt or None
-        self._session = message.session_id
         if len(message.media) > config.limits.max_media_items:
             limit = config.limits.max_media_items
             raise bad_request("media", f"more than {limit} items (limits.max_media_items)")
@@ -49,8 +49,9 @@ class GrpcRequest(Request):
         self._places: dict[Media, int] = {}
         for index, item in enumerate(message.media):
             if media := _read_item(item, f"media[{index}]", config):
-                media.index, self._places[media] = len(self.media), index
-                self.media.append(media)
+                media.index, self._places[media] = len(self._places), index
+        self.media = list(self._places)
+        self.has_own_embeds = len(message.media) > len(self.media)
         try:
             io_options = from_struct(message.media_io_kwargs)
         except ValueError:
@@ -66,31 +67,30 @@ class GrpcRequest(Request):
     def can_hand_off(self) -> bool:
         return not self._message.response.prompt_logprobs
 
-    def body(self, rewrite: Rewrite, added: Json, leg: Leg) -> list[Buffer]:
+    def body(self, rewrite: Rewrite | None, added: Json | None, output: Output) -> list[Buffer]:
         message = GenerateRequest()
         message.CopyFrom(self._message)
         for media, index in self._places.items():
             item = message.media[index]
-            item.uuid = rewrite.raw_uuid(media) or ""
+            item.uuid = (rewrite and rewrite.raw_uuid(media)) or ""
             if media.data is not None and not item.HasField("raw_bytes"):
                 item.data_uri = f"data:{media.mime};base64,{str(media.data, 'ascii')}"
-        for key, params in added.items():
+        for key, params in (added or {}).items():
             getattr(message.kv, key).update(params)
-        if leg is not Leg.WHOLE:
+        if output is not Output.AS_ASKED:
             message.stopping.max_new_tokens, message.stopping.min_new_tokens = 1, 0
-        if leg is Leg.PREFILL_TO_LENGTH:
+        if output is Output.EXACTLY_ONE_TOKEN:
             message.stopping.ignore_eos = True
             del message.stopping.stop_token_ids[:], message.stopping.stop_strings[:]
         return [message.SerializeToString()]
 
-    def _opening_key(self) -> str | None:
+    def _conversation(self) -> list[Buffer]:
         message = self._message
-        tokens = str(message.token_ids.ids[:OPENING_TOKENS])
+        if session := message.session_id or self._session_header:
+            return dump(session)
         first = [media.url or media.uuid for media in self.media[:1]]
-        return digest(message.text[:OPENING_CHARACTERS], tokens, *first)
-
-    def _has_embeds(self) -> bool:
-        return len(self._message.media) > len(self.media)
+        tokens = message.token_ids.ids[:OPENING_TOKENS]
+        return dump([message.text[:OPENING_CHARACTERS], tokens, first])
 
     def _name_embeds(self, scope: str, client_key: str) -> None:
         for item in self._message.media:

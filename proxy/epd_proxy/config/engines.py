@@ -1,0 +1,38 @@
+"""How the inference engines differ, as far as the proxy must know."""
+
+from typing import NamedTuple
+
+
+class Engine(NamedTuple):
+    name: str  # As the configuration spells it.
+    title: str
+    takes_uuids: bool  # Whether a media part can carry the name of its embedding.
+    confines_files: bool  # Whether a worker's flag limits the files that a file: URL may read.
+    calls_own_encoders: bool
+    picks_own_ranks: bool
+    decoder_can_prefill: bool
+    kv_connector: str | None  # Its only one; None if the configuration chooses.
+
+
+ENGINES = {
+    "vllm": Engine(
+        "vllm",
+        "vLLM",
+        takes_uuids=True,
+        confines_files=True,
+        calls_own_encoders=False,
+        picks_own_ranks=False,
+        decoder_can_prefill=True,
+        kv_connector=None,
+    ),
+    "sglang": Engine(
+        "sglang",
+        "SGLang",
+        takes_uuids=False,
+        confines_files=False,
+        calls_own_encoders=True,
+        picks_own_ranks=True,
+        decoder_can_prefill=False,
+        kv_connector="sglang",
+    ),
+}

@@ -1,0 +1,198 @@
+"""One call to one worker: its deadline, its metrics, and what its failure says of the worker."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from time import monotonic
+from typing import TYPE_CHECKING, Protocol, Self
+
+from epd_proxy.fleet.failures import Cause, WorkerError
+from epd_proxy.fleet.health import Strike
+from epd_proxy.fleet.scheduler import Lease
+from epd_proxy.fleet.transport.errors import SilenceError, TransportError
+from epd_proxy.fleet.transport.http import Endpoint, Response, Transport
+from epd_proxy.fleet.worker import WorkerState
+from epd_proxy.telemetry.recorder import Telemetry, Trace
+from epd_proxy.wire.body import Buffer, Json
+from epd_proxy.wire.replies import loads_object, read_error
+
+if TYPE_CHECKING:
+    from epd_proxy.telemetry.spans import Span
+
+log = logging.getLogger(__name__)
+
+# Calls that fall due in close succession are ended together, in one pass over the table.
+_GRAIN_SECONDS = 0.01
+
+
+def worker_failed(
+    worker: WorkerState, cause: Cause, what: str, status: int = 502, began_at: float = 0
+) -> WorkerError:
+    """Logs the failure with the worker's address, which the client's message leaves out."""
+    log.warning("%s %s", worker, what)
+    return WorkerError(worker, cause, status, f"The {worker.stage} worker {what}", began_at)
+
+
+class Upstream(Protocol):
+    """A reply in progress, over HTTP or gRPC."""
+
+    def fail(self, failure: TransportError) -> None:
+        """End it now, so that whoever waits for it gets `failure`."""
+
+    def close(self) -> None: ...
+
+
+class Calls:
+    """The calls in progress. They share one timer, which is far cheaper than one each."""
+
+    def __init__(self, transport: Transport, telemetry: Telemetry) -> None:
+        self.transport = transport
+        self.telemetry = telemetry
+        self.due: dict[Call, float] = {}
+        self.rings_at = math.inf
+        self._timer: asyncio.TimerHandle | None = None
+
+    def abandon(self, worker: WorkerState) -> None:
+        """End the calls that wait on `worker`, as if their time were up."""
+        self._expire([call for call in self.due if call.worker is worker])
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer, self.rings_at = None, math.inf
+
+    def ring_at(self, when: float) -> None:
+        self.close()
+        self._timer = asyncio.get_running_loop().call_later(when - monotonic(), self._ring)
+        self.rings_at = when
+
+    def _ring(self) -> None:
+        now = max(monotonic(), self.rings_at)  # An event loop may round its timers down.
+        self.close()
+        self._expire([call for call, due in self.due.items() if due <= now])
+        if self.due:
+            self.ring_at(max(min(self.due.values()), now + _GRAIN_SECONDS))
+
+    def _expire(self, calls: list["Call"]) -> None:
+        for call in calls:
+            if self.due.pop(call, None) is not None and call.upstream is not None:
+                call.upstream.fail(SilenceError())
+
+
+class Call:
+    """Lasts until the whole reply or a stream's first token. Use `with`, or call `end`."""
+
+    __slots__ = ("_began_at", "_calls", "_key", "_span", "_trace", "lease", "upstream", "worker")
+
+    def __init__(self, calls: Calls, lease: Lease, seconds: float, trace: Trace | None) -> None:
+        worker = self.worker = lease.worker
+        now = self._began_at = monotonic()
+        if not worker.health.is_up:  # It was ejected after it was chosen.
+            raise WorkerError(worker, Cause.UNREACHED, 503, "The worker is out of service", now)
+        self.lease = lease
+        self.upstream: Upstream | None = None  # `end` closes it, unless a stream takes it over.
+        self._calls = calls
+        self._trace = trace
+        self._key: str | None = None
+        self._span: Span | None = trace.span.child(worker.labels) if trace and trace.span else None
+        due = calls.due[self] = now + seconds
+        if due < calls.rings_at:
+            calls.ring_at(due)
+
+    def headers(self, headers: Mapping[str, str]) -> Mapping[str, str]:
+        """The request's headers, with those that belong to this worker and this call."""
+        if self.worker.authorization:
+            headers = {**headers, **self.worker.authorization}
+        self._key = headers.get("Authorization")
+        if self._span is not None:
+            headers = {**headers, **self._span.headers()}
+        rank = self.lease.rank
+        return headers if rank is None else {**headers, "X-data-parallel-rank": str(rank)}
+
+    def start(
+        self, to: Endpoint, headers: Mapping[str, str], pieces: Sequence[Buffer] | None
+    ) -> Response:
+        response = self.upstream = self._calls.transport.start(to, self.headers(headers), pieces)
+        return response
+
+    async def send(
+        self, to: Endpoint, headers: Mapping[str, str], pieces: Sequence[Buffer] | None
+    ) -> Response:
+        """Waits for the status, and raises unless it is a success."""
+        response = self.start(to, headers, pieces)
+        await response.changed()
+        if not 200 <= response.status < 300:
+            raise self.refusal_in(response, await response.read())
+        return response
+
+    def adopt(self, upstream: Upstream) -> None:
+        """Put a reply that did not come from `start` under this call's deadline."""
+        self.upstream = upstream
+        if self not in self._calls.due:
+            upstream.fail(SilenceError())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if (failure := self.end(error)) is not error and failure is not None:
+            raise failure from None
+
+    def end(self, error: BaseException | None) -> BaseException | None:
+        """Returns `error`, as a WorkerError if it is the worker's doing."""
+        worker, calls, outcome = self.worker, self._calls, "ok"
+        calls.due.pop(self, None)
+        if self.upstream is not None:
+            self.upstream.close()
+            self.upstream = None
+        if error is None:
+            worker.health.failed_calls = 0
+        else:
+            error = self._blame(error) if isinstance(error, TransportError) else error
+            outcome = error.cause.value if isinstance(error, WorkerError) else "cancelled"
+        if self._trace is not None:
+            took = monotonic() - self._began_at
+            calls.telemetry.call_ended(self._trace, worker.labels, outcome, took)
+        if self._span is not None:
+            self._span.end_call(outcome)
+        return error
+
+    def failure(self, cause: Cause, what: str, status: int = 502) -> WorkerError:
+        return worker_failed(self.worker, cause, what, status, self._began_at)
+
+    def refusal(self, status: int, reply: Json) -> WorkerError:
+        """For an error that the worker itself reported."""
+        worker, is_overload = self.worker, status in (429, 503)
+        if not (is_overload or 400 <= status < 500 or status == 501):
+            return self.failure(Cause.FAILED, f"failed with status {status}")
+        key = self._key and self._key.partition(" ")[2]
+        secrets = (worker.url, worker.endpoints[""].address, worker.config.grpc_url, key)
+        told = read_error(reply, secrets)
+        cause = Cause.OVERLOADED if is_overload else Cause.REJECTED
+        message = told.message or f"The {worker.stage} worker answered {status}"
+        error = WorkerError(worker, cause, status, message, self._began_at)
+        error.kind, error.param = told.kind, told.param
+        error.retry_after = "1" if is_overload else None
+        return error
+
+    def refusal_in(self, response: Response, body: bytes) -> WorkerError:
+        error = self.refusal(response.status, loads_object(body))
+        error.retry_after = response.header(b"retry-after") or error.retry_after
+        return error
+
+    def stream_broke(self, error: TransportError) -> WorkerError:
+        """For a connection that fails after the first token."""
+        self.lease.pool.strike(self.worker, Strike.STREAM)
+        if isinstance(error, SilenceError):
+            return self.failure(Cause.TIMEOUT, "fell silent", 504)
+        return self.failure(Cause.BROKEN, "dropped the connection")
+
+    def _blame(self, error: TransportError) -> WorkerError:
+        if isinstance(error, SilenceError):
+            self.lease.pool.strike(self.worker, Strike.TIMEOUT)
+            return self.failure(Cause.TIMEOUT, "did not answer in time", 504)
+        self.lease.pool.strike(self.worker, Strike.CONNECTION)
+        if error.delivered:
+            return self.failure(Cause.BROKEN, "dropped the connection")
+        return self.failure(Cause.UNREACHED, f"could not be reached ({error})", 503)

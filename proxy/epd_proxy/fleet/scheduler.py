@@ -1,0 +1,106 @@
+"""Chooses a worker from a pool, and counts the load that the choice puts on it.
+
+Choosing changes nothing. A `Lease` makes the choice count, and must follow it with no `await` in
+between, or other requests would choose on figures that are out of date.
+"""
+
+from collections.abc import Callable, Collection
+
+from epd_proxy.fleet.failures import NoWorkerError
+from epd_proxy.fleet.policies import POLICIES, Job
+from epd_proxy.fleet.policies.affinity import LOAD_BOUND, rendezvous
+from epd_proxy.fleet.policies.base import GOLDEN_RATIO
+from epd_proxy.fleet.pool import Pool
+from epd_proxy.fleet.worker import WorkerState
+
+Choice = tuple[WorkerState, int | None]  # A worker, and its data-parallel rank if it has several.
+
+# An engine batches a few requests at no cost, while moving one away loses its cached prefix.
+_SLACK_REQUESTS = 4
+
+
+def candidates(
+    pool: Pool, unreachable: Collection[WorkerState], failed: Collection[WorkerState]
+) -> list[WorkerState]:
+    """Never a worker that was unreachable, and one that failed only if there is no other."""
+    if not (unreachable or failed):
+        return pool.up
+    reachable = [worker for worker in pool.up if worker not in unreachable]
+    return [worker for worker in reachable if worker not in failed] or reachable
+
+
+def choose(pool: Pool, workers: list[WorkerState], key: Callable[[], int | None] | None) -> Choice:
+    """A prefill or decode worker. `key` gives the conversation, if the choice should follow it."""
+    if not workers:
+        raise NoWorkerError(pool.stage)
+    if len(workers) == 1 and workers[0].config.dp_size == 1:
+        return workers[0], None
+    policy = POLICIES[pool.policy]
+    job = Job(
+        key() if key and policy.USES_KEY else None, 1, pool.turn, _SLACK_REQUESTS, pool.is_weighted
+    )
+    worker = policy.pick(workers, job)
+    return worker, _rank(worker, job) if worker.config.dp_size > 1 else None
+
+
+def choose_encoder(
+    pool: Pool, workers: list[WorkerState], uuid: str, cost: int, *, is_pinned: bool
+) -> WorkerState:
+    """An item that is pinned always goes to the same encoder, whatever the policy and load."""
+    if len(workers) == 1:
+        return workers[0]
+    if not workers:
+        raise NoWorkerError(pool.stage)
+    key = int(uuid[:16], 16)
+    if is_pinned:
+        return rendezvous(workers, key, pool.is_weighted)
+    return POLICIES[pool.policy].pick(workers, Job(key, cost, pool.turn, 1, pool.is_weighted))
+
+
+def _rank(worker: WorkerState, job: Job) -> int:
+    """Each rank has a prefix cache of its own, so keys and the load bound apply here too."""
+    size, loads = worker.config.dp_size, worker.rank_loads
+    if job.key is not None:
+        favourite = (job.key >> 32) % size
+        load = loads.get(favourite, 0)
+        if load < job.slack or load + job.cost <= LOAD_BOUND * (worker.load + job.cost) / size:
+            return favourite
+    # The turn itself could meet this worker at the same rank every time.
+    start = int(job.turn * GOLDEN_RATIO % 1 * size)
+    return min(range(size), key=lambda rank: (loads.get(rank, 0), (rank - start) % size))
+
+
+class Lease:
+    """Work that counts as a worker's load until it is released. Releasing it twice is safe."""
+
+    __slots__ = ("_cost", "pool", "rank", "worker")
+
+    def __init__(self, pool: Pool, worker: WorkerState, rank: int | None, cost: int) -> None:
+        self.pool = pool
+        self.worker = worker
+        self.rank = rank
+        self._cost = 0
+        if cost:
+            self.add(cost)
+
+    def add(self, cost: int) -> None:
+        self._cost += cost
+        self.worker.load += cost
+        self.pool.turn += 1
+        if self.rank is not None:
+            self._count_rank(self.rank, cost)
+
+    def pin(self, rank: int) -> None:
+        """Give a rank to a lease that has none yet."""
+        self.rank = rank
+        self._count_rank(rank, self._cost)
+
+    def release(self) -> None:
+        self.worker.load -= self._cost
+        if self.rank is not None:
+            self._count_rank(self.rank, -self._cost)
+        self._cost = 0
+
+    def _count_rank(self, rank: int, cost: int) -> None:
+        loads = self.worker.rank_loads
+        loads[rank] = loads.get(rank, 0) + cost

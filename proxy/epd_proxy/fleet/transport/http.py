@@ -1,0 +1,453 @@
+"""A keep-alive HTTP/1.1 client for workers.
+
+It is our own because a general client took about a third of the proxy's CPU. It runs on the event
+loop's callbacks, so neither a token nor an encoder's reply has to wake a task.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from time import monotonic
+from typing import NamedTuple, cast
+
+import httptools
+from yarl import URL
+
+from epd_proxy.config.schema import Timeouts
+from epd_proxy.config.tls import worker_context
+from epd_proxy.fleet.transport.errors import SilenceError, TransportError
+from epd_proxy.wire.body import Buffer
+
+# A connection that the worker had already closed fails within one round trip.
+_STALE_WITHIN_SECONDS = 1
+# TLS, and event loops other than uvloop, copy all that they are given.
+_WRITE_BYTES = 2 * 2**20
+# Copying a message of this size costs less than writing its pieces separately.
+_JOINED_BYTES = 64 * 1024
+_PAUSE_ABOVE_BYTES = 256 * 1024
+_MAX_HEAD_BYTES = 2**20
+_MAX_REPLY_BYTES = 2**30
+
+
+class _Origin(NamedTuple):
+    host: str
+    port: int
+    is_tls: bool
+
+
+class Endpoint:
+    def __init__(self, url: str) -> None:
+        parsed = URL(url)
+        self.origin = _Origin(parsed.raw_host or "", parsed.port or 0, parsed.scheme == "https")
+        self.address = parsed.host_port_subcomponent or ""
+        self.opening = f" {parsed.raw_path} HTTP/1.1\r\nHost: {self.address}\r\n"
+
+
+class Response:
+    """A reply as it arrives. Closing it early closes the connection, which aborts the work."""
+
+    __slots__ = (
+        *("_buffered", "_chunks", "_connecting", "_connection", "_deliver", "_headers", "_loop"),
+        *("_on_end", "_received_at", "_waiter", "_wants_all", "failure", "has_ended", "status"),
+    )
+    _headers: dict[bytes, bytes]
+    _received_at: float
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.status = 0
+        self.has_ended = False
+        self.failure: TransportError | None = None
+        self._loop = loop
+        self._connection: _Connection | None = None
+        self._connecting: asyncio.Task[None] | None = None
+        self._chunks: list[bytes] = []
+        self._buffered = 0
+        self._wants_all = False
+        self._waiter: asyncio.Future[None] | None = None
+        self._deliver: Callable[[bytes], bool] | None = None
+        self._on_end: Callable[[], None] | None = None
+
+    def header(self, name: bytes) -> str | None:
+        """`name` is in lower case."""
+        for key, value in self._headers.items():
+            if key.lower() == name:
+                return value.decode("latin-1")
+        return None
+
+    def changed(self) -> asyncio.Future[None]:
+        """Done when the status, more of the body or the end has arrived."""
+        waiter = self._waiter = self._loop.create_future()
+        return waiter
+
+    def when_ended(self, callback: Callable[[], None]) -> None:
+        """Collect the whole body, then call back. It is not called after `close`."""
+        self._wants_all, self._on_end = True, callback
+
+    def body(self) -> bytes:
+        """The body of a response that has ended. Raises TransportError if it ended badly."""
+        if self.failure is not None:
+            raise self.failure
+        return self._take()
+
+    async def read(self) -> bytes:
+        self._wants_all = True
+        while self._connection is not None:
+            self._connection.set_reading(True)
+            await self.changed()
+        return self.body()
+
+    async def chunk(self) -> bytes:
+        """What has arrived since the last call; empty at the end."""
+        while not self._chunks and not self.has_ended:
+            await self.changed()
+        return self._take() if self._chunks else self.body()
+
+    async def forward(self, deliver: Callable[[bytes], bool], idle_seconds: float) -> bool:
+        """Call `deliver` from the read callback. True at the end; False if it says stop."""
+        if self._chunks and not deliver(self._take()):
+            return False
+        self._deliver, self._received_at = deliver, monotonic()
+        try:
+            while not self.has_ended and self._deliver is not None:
+                # One timer serves a whole idle period, however many chunks arrive in it.
+                left = self._received_at + idle_seconds - monotonic()
+                if left <= 0.001:
+                    raise SilenceError
+                timer = self._loop.call_later(left, self._wake)
+                try:
+                    await self.changed()
+                finally:
+                    timer.cancel()
+            if self._deliver is None:
+                return False
+        finally:
+            self._deliver = None
+        if self.failure is not None:
+            raise self.failure
+        return True
+
+    def fail(self, failure: TransportError) -> None:
+        """End it now, so that whoever waits for it gets `failure`."""
+        if self.has_ended:
+            return
+        if self._connecting is not None:
+            self._connecting.cancel()
+        if self._connection is not None:
+            self._connection.discard()
+        self._end(failure)
+
+    def close(self) -> None:
+        self._on_end = None
+        if not self.has_ended:
+            self.fail(TransportError("closed"))
+        self.failure = None  # Its traceback refers back to this object.
+
+    def _receive(self, pieces: list[bytes]) -> None:
+        """Empties `pieces`."""
+        chunk = b"".join(pieces)
+        pieces.clear()
+        if self._deliver is not None:
+            self._received_at = monotonic()
+            if not self._deliver(chunk):
+                self._deliver = None
+                self._wake()
+            return
+        self._chunks.append(chunk)
+        self._buffered += len(chunk)
+        if not self._wants_all:
+            self._wake()
+            if self._buffered > _PAUSE_ABOVE_BYTES and self._connection is not None:
+                self._connection.set_reading(False)
+        elif self._buffered > _MAX_REPLY_BYTES:
+            self.fail(TransportError("reply too large"))
+
+    def _end(self, failure: TransportError | None) -> None:
+        self.has_ended, self.failure = True, failure
+        self._connection = self._connecting = None
+        if (on_end := self._on_end) is not None:
+            self._on_end = None
+            on_end()
+        else:
+            self._wake()
+
+    def _take(self) -> bytes:
+        data = b"".join(self._chunks)
+        self._chunks.clear()
+        self._buffered = 0
+        if self._connection is not None:
+            self._connection.set_reading(True)
+        return data
+
+    def _wake(self) -> None:
+        if (waiter := self._waiter) is not None:
+            self._waiter = None
+            if not waiter.done():
+                waiter.set_result(None)
+
+
+class Transport:
+    """Sends each request on an idle connection or a new one."""
+
+    def __init__(self, timeouts: Timeouts) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._idle: dict[_Origin, deque[_Connection]] = {}
+        self._sweep: asyncio.TimerHandle | None = None
+        self.configure(timeouts, None)
+
+    def configure(self, timeouts: Timeouts, ca_file: str | None) -> None:
+        """`ca_file` is the authority for new connections; None for the system's."""
+        self._tls = worker_context(ca_file) if ca_file else None
+        self._connect_seconds = timeouts.connect
+        self._keep_seconds = timeouts.worker_keep_alive
+
+    def start(
+        self,
+        endpoint: Endpoint,
+        headers: Mapping[str, str],
+        pieces: Sequence[Buffer] | None,
+        fresh: bool = False,
+    ) -> Response:
+        """POST the pieces, or GET if there are none. The response must be closed.
+
+        With `fresh`, the request gets a connection of its own, which is closed afterwards.
+        """
+        lines = ""
+        for name, value in headers.items():
+            if "\n" in value or "\r" in value:
+                raise ValueError("a header holds a line break")
+            lines += f"{name}: {value}\r\n"
+        if pieces is None:
+            size, pieces, head = 0, (), f"GET{endpoint.opening}{lines}\r\n"
+        else:
+            size = sum(map(len, pieces))
+            kind = "" if "Content-Type" in headers else "Content-Type: application/json\r\n"
+            head = f"POST{endpoint.opening}{lines}{kind}Content-Length: {size}\r\n\r\n"
+        message = [head.encode("utf-8", "surrogateescape"), *pieces]
+        response, now = Response(self._loop), monotonic()
+        idle = None if fresh else self._idle.get(endpoint.origin)
+        # The newest is taken first, so that the others expire when there are more than enough.
+        while idle and idle[-1].idle_since > now - self._keep_seconds:
+            connection = idle.pop()
+            if not connection.socket.is_closing():
+                connection.send(message, size, response, now)
+                connection.unanswered = message
+                return response
+        self._send_on_new_connection(response, endpoint.origin, message, fresh, False)
+        return response
+
+    async def send(
+        self,
+        endpoint: Endpoint,
+        headers: Mapping[str, str],
+        pieces: Sequence[Buffer] | None,
+        *,
+        fresh: bool = False,
+    ) -> Response:
+        """As `start`, but waits for the status. Raises TransportError."""
+        response = self.start(endpoint, headers, pieces, fresh)
+        try:
+            await response.changed()
+            if not response.status:
+                response.body()
+        except BaseException:
+            response.close()
+            raise
+        return response
+
+    def close(self) -> None:
+        self._keep_seconds = 0
+        if self._sweep is not None:
+            self._sweep.cancel()
+        self._close_expired()
+
+    def _send_on_new_connection(
+        self, response: Response, origin: _Origin, message: list[Buffer], fresh: bool, again: bool
+    ) -> None:
+        async def connect() -> None:
+            try:
+                if origin.is_tls and self._tls is None:
+                    self._tls = worker_context(None)  # It is slow to load, so not at the start.
+                async with asyncio.timeout(self._connect_seconds):
+                    _, connection = await self._loop.create_connection(
+                        lambda: _Connection(self, origin, fresh),
+                        origin.host,
+                        origin.port,
+                        ssl=self._tls if origin.is_tls else None,
+                    )
+            except (OSError, UnicodeError) as error:
+                # A worker that died after the first sending may have acted on it.
+                response._end(TransportError(type(error).__name__, delivered=again))
+                return
+            response._connecting = None
+            if connection.socket.is_closing():
+                response._end(TransportError("connection closed"))
+            else:
+                connection.send(message, sum(map(len, message)), response, monotonic())
+
+        response._connection, response._connecting = None, self._loop.create_task(connect())
+
+    def _keep(self, connection: "_Connection") -> None:
+        if not self._keep_seconds:
+            connection.discard()
+            return
+        connection.idle_since = monotonic()
+        if (idle := self._idle.get(connection.origin)) is None:
+            idle = self._idle[connection.origin] = deque()
+        idle.append(connection)
+        if self._sweep is None:
+            self._sweep = self._loop.call_later(self._keep_seconds, self._close_expired)
+
+    def _close_expired(self) -> None:
+        oldest = monotonic() - self._keep_seconds
+        for idle in self._idle.values():
+            while idle and idle[0].idle_since <= oldest:
+                idle.popleft().discard()
+        self._idle = {origin: idle for origin, idle in self._idle.items() if idle}
+        self._sweep = None
+        if self._idle:
+            self._sweep = self._loop.call_later(self._keep_seconds, self._close_expired)
+
+
+class _Connection(asyncio.Protocol):
+    """Carries one request at a time."""
+
+    socket: asyncio.Transport
+
+    def __init__(self, transport: Transport, origin: _Origin, is_single_use: bool) -> None:
+        self.origin = origin
+        self.idle_since = 0.0
+        # A request on a reused connection, kept until the first byte of its reply.
+        self.unanswered: list[Buffer] | None = None
+        self._transport = transport
+        self._is_single_use = is_single_use
+        # The parser fills these two itself, without a call into Python.
+        self._pieces: list[bytes] = []
+        self._headers: dict[bytes, bytes] = {}
+        self.on_body, self.on_header = self._pieces.append, self._headers.__setitem__
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        self._response: Response | None = None
+        self._unsent: deque[Buffer] = deque()
+        self._written_at = 0.0
+        self._head_bytes = 0
+        self._may_write = self._is_reading = True
+        self._is_complete = self._is_reusable = False
+
+    def send(self, message: list[Buffer], size: int, response: Response, now: float) -> None:
+        self._response, response._connection = response, self
+        self._head_bytes, self._written_at, self._is_complete = 0, now, False
+        if size <= _JOINED_BYTES:
+            self.socket.write(b"".join(message))
+        else:
+            self._unsent.extend(message)
+            self._write_more()
+
+    def set_reading(self, is_reading: bool) -> None:
+        if is_reading != self._is_reading and not self.socket.is_closing():
+            self._is_reading = is_reading
+            (self.socket.resume_reading if is_reading else self.socket.pause_reading)()
+
+    def discard(self) -> None:
+        """Close it without telling the response."""
+        self._response = self.unanswered = self._parser = None  # The parser refers back to us.
+        self._unsent.clear()
+        self.socket.abort()
+
+    def _write_more(self) -> None:
+        unsent = self._unsent
+        while unsent and self._may_write and not self.socket.is_closing():
+            batch, room = [], _WRITE_BYTES
+            while unsent and room:
+                piece = memoryview(unsent.popleft())
+                if len(piece) > room:
+                    unsent.appendleft(piece[room:])
+                batch.append(piece[:room])
+                room -= len(batch[-1])
+            self.socket.writelines(batch)
+            self._written_at = monotonic()
+
+    # The event loop calls these.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.socket = cast(asyncio.Transport, transport)
+
+    def pause_writing(self) -> None:
+        self._may_write = False
+
+    def resume_writing(self) -> None:
+        self._may_write = True
+        self._write_more()
+
+    def data_received(self, data: bytes) -> None:
+        response, parser = self._response, self._parser
+        if response is None or parser is None:  # Nothing was asked.
+            return self.discard()
+        self.unanswered, is_valid = None, True
+        try:
+            parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            is_valid = False
+        if self._is_complete:
+            # Stray bytes after the reply would spoil the next one, so this waits for the read.
+            self._response = None
+            if is_valid and self._is_reusable:
+                if not self._is_reading:
+                    self.set_reading(True)
+                self._transport._keep(self)
+            else:
+                self.discard()
+            if not response.has_ended:
+                response._end(None)
+        elif self._pieces:
+            response._receive(self._pieces)
+        elif response.status:
+            self._headers.clear()  # These are trailers.
+        else:
+            self._head_bytes += len(data)
+            is_valid = is_valid and self._head_bytes <= _MAX_HEAD_BYTES
+        if not is_valid:
+            response.fail(TransportError("not valid HTTP"))
+        return None
+
+    def connection_lost(self, error: Exception | None) -> None:
+        response, message = self._response, self.unanswered
+        self.discard()
+        if response is None:
+            return
+        if message is not None and monotonic() - self._written_at <= _STALE_WITHIN_SECONDS:
+            self._transport._send_on_new_connection(response, self.origin, message, False, True)
+            return
+        ends_at_close = (
+            response.status
+            and response.header(b"content-length") is None
+            and "chunked" not in (response.header(b"transfer-encoding") or "").lower()
+        )
+        is_whole = ends_at_close and error is None
+        response._end(None if is_whole else TransportError("connection closed"))
+
+    # The parser calls these.
+
+    def on_message_begin(self) -> None:
+        self._headers.clear()
+        self._is_reusable = False
+
+    def on_headers_complete(self) -> None:
+        response, parser = self._response, self._parser
+        if response is None or parser is None or self._is_complete:
+            return
+        if (status := parser.get_status_code()) >= 200:
+            response.status, response._headers = status, self._headers.copy()
+            response._wake()
+
+    def on_message_complete(self) -> None:
+        response, parser = self._response, self._parser
+        if response is None or parser is None or self._is_complete or not response.status:
+            return
+        self._is_complete = True
+        if self._pieces:
+            response._receive(self._pieces)
+        # A reply may come before the upload has ended, as a 413 does.
+        self._is_reusable = (
+            parser.should_keep_alive()
+            and not (self._is_single_use or self._unsent or response.has_ended)
+            and not self.socket.get_write_buffer_size()
+        )

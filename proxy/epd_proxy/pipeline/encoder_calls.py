@@ -1,0 +1,116 @@
+"""Calls to encoders. They belong to no request, so that several can wait on one (single-flight)."""
+
+import random
+from collections.abc import Callable, Mapping, Sequence
+
+from epd_proxy.fleet.calls import Call, Calls
+from epd_proxy.fleet.failures import Cause
+from epd_proxy.fleet.scheduler import Lease
+from epd_proxy.fleet.transport.http import Response
+from epd_proxy.pipeline.connectors.base import EmbeddingConnector
+from epd_proxy.pipeline.reuse import ItemKey, Renames, ReplyCache
+from epd_proxy.telemetry.recorder import Trace
+from epd_proxy.wire.body import Buffer
+from epd_proxy.wire.encoder import ENCODER_PATH, Encoding, UnreadableReplyError, read_reply
+
+Outcome = list[Encoding] | BaseException
+Waiter = Callable[["EncoderCall", Outcome], None]
+
+
+class EncoderCalls:
+    """What the requests of one process share in the encode stage."""
+
+    def __init__(
+        self, calls: Calls, connectors: Sequence[EmbeddingConnector], cache: ReplyCache
+    ) -> None:
+        self.calls = calls
+        self.connectors = connectors
+        self.cache = cache
+        self.renames = Renames()
+        # The items that are being encoded now, each with its call and its place in that call.
+        self.in_progress: dict[ItemKey, tuple[EncoderCall, int]] = {}
+        self.running = 0
+
+
+class EncoderCall:
+    """One call to one encoder, for one or more items of one modality.
+
+    It runs on the connection's callbacks, with no task, and ends early when its last waiter leaves.
+    """
+
+    __slots__ = (
+        *("_call", "_modality", "_response", "_shared", "keys", "lease", "uuids", "waiters"),
+    )
+    _response: Response
+
+    def __init__(self, shared: EncoderCalls, lease: Lease, modality: str, waiter: Waiter) -> None:
+        self.lease = lease
+        self.waiters = [waiter]
+        self.uuids: list[str | None] = []  # As the encoder is sent them.
+        self.keys: list[ItemKey | None] = []  # None for an item that cannot be used again.
+        self._shared = shared
+        self._modality = modality
+        self._call: Call | None = None
+
+    def start(
+        self,
+        headers: Mapping[str, str],
+        body: list[Buffer],
+        index: int,
+        seconds: float,
+        trace: Trace,
+    ) -> None:
+        """`index` is the place of its first item in the request."""
+        shared = self._shared
+        call = self._call = Call(shared.calls, self.lease, seconds, trace)
+        shared.running += 1
+        child_id = f"{trace.request_id}:{index}:{random.getrandbits(24):06x}"
+        endpoint = call.worker.endpoints[ENCODER_PATH]
+        self._response = call.start(endpoint, {**headers, "X-Request-Id": child_id}, body)
+        self._response.when_ended(self._ended)
+        for place, key in enumerate(self.keys):
+            if key is not None and key not in shared.in_progress:
+                shared.in_progress[key] = (self, place)
+
+    def leave(self, waiter: Waiter) -> None:
+        self.waiters.remove(waiter)
+        if not self.waiters:
+            self._finish(ConnectionAbortedError())
+
+    def _ended(self) -> None:
+        outcome: Outcome
+        try:
+            outcome = self._read()
+        except Exception as error:  # Even a fault of our own must reach the waiters.
+            outcome = self._finish(error) or error
+        else:
+            self._finish(None)
+            worker = self.lease.worker
+            worker.health.failed_requests = 0
+            for key, encoding in zip(self.keys, outcome, strict=True):
+                if key is not None:
+                    self._shared.cache.put(key, encoding, worker)
+        waiters, self.waiters = self.waiters, []
+        for waiter in waiters:
+            waiter(self, outcome)
+
+    def _read(self) -> list[Encoding]:
+        assert self._call is not None
+        response, reply = self._response, self._response.body()
+        if not 200 <= response.status < 300:
+            raise self._call.refusal_in(response, reply)
+        try:
+            return read_reply(reply, self._modality, self.uuids)
+        except UnreadableReplyError as error:
+            raise self._call.failure(Cause.FAILED, f"sent an unusable reply ({error})") from None
+
+    def _finish(self, error: BaseException | None) -> BaseException | None:
+        self.lease.release()
+        if self._call is None:
+            return error
+        in_progress = self._shared.in_progress
+        for key in self.keys:
+            if key is not None and (found := in_progress.get(key)) and found[0] is self:
+                del in_progress[key]
+        self._shared.running -= 1
+        return self._call.end(error)

@@ -1,0 +1,126 @@
+"""One request's state, from its arrival to its last byte."""
+
+import random
+import re
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any
+
+from epd_proxy.config.schema import Config, Stage
+from epd_proxy.fleet.fleets import Fleet
+from epd_proxy.fleet.scheduler import Choice, Lease
+from epd_proxy.pipeline.admission import Slot
+from epd_proxy.pipeline.encode import EncodeJob
+from epd_proxy.pipeline.history import FIRST_ATTEMPT
+from epd_proxy.pipeline.links.base import Link, Reply
+from epd_proxy.pipeline.plan import Plan
+from epd_proxy.telemetry.recorder import Trace
+from epd_proxy.wire.body import Json
+from epd_proxy.wire.request import Request
+from epd_proxy.wire.rewrite import Rewrite
+
+# Only these reach workers, because workers also read headers that clients must not set.
+_PASSED_ON = ("traceparent", "tracestate", "baggage", "X-Session-ID", "X-Vllm-Priority")
+_REQUEST_ID = re.compile(r"[!-~]{1,128}")
+# It is our own, so that a program that embeds the proxy and seeds `random` repeats no ids.
+_random_bits = random.Random().getrandbits
+
+
+def request_id_from(given: str | None) -> str:
+    return given if given and _REQUEST_ID.fullmatch(given) else _random_bits(128).to_bytes(16).hex()
+
+
+class Exchange:
+    """Each protocol has a subclass, which reads from the client and writes to it."""
+
+    __slots__ = (
+        *("alongside", "client_headers", "config", "decoder", "encode_job", "fleet", "handoff"),
+        *(
+            "headers",
+            "history",
+            "is_prefilled",
+            "link",
+            "prefiller",
+            "reply",
+            "request",
+            "rewrite",
+            "slot",
+        ),
+        "trace",
+    )
+    request: Request  # From parsing until the first token.
+    fleet: Fleet
+
+    def __init__(
+        self, config: Config, route: str, client_headers: Mapping[str, str], link: Link
+    ) -> None:
+        self.config = config  # A reload does not change it.
+        self.link = link
+        self.client_headers = client_headers
+        self.headers: dict[str, str] = {}  # For every call to a worker.
+        for name in _PASSED_ON:
+            if name in client_headers and (value := client_headers[name]) and value.isascii():
+                self.headers[name] = value
+        self.trace = Trace(route, request_id_from(client_headers.get("X-Request-Id")))
+        self.history = FIRST_ATTEMPT
+        self.slot: Slot | None = None
+        self.encode_job: EncodeJob | None = None
+        # The rest belongs to the current attempt.
+        self.prefiller: Lease | None = None
+        self.decoder: Lease | None = None
+        self.rewrite: Rewrite | None = None
+        self.handoff: Json | None = None  # What the decoder needs to find the prefilled KV cache.
+        self.is_prefilled = False  # Whether prefill ended before the decode call began.
+        # A prefill call that must run at the same time as the decode call.
+        self.alongside: Callable[[], Coroutine[Any, Any, object]] | None = None
+        self.reply: Reply | None = None
+
+    def announced_size(self) -> int:
+        """The bytes to reserve before the body is read. It may refuse the request."""
+        return 0
+
+    async def read(self, hold_bytes: Callable[[int], None]) -> Request:
+        """Read and parse the request. `hold_bytes` raises if it may not hold that many."""
+        raise NotImplementedError
+
+    def stream_accepted(self) -> None:
+        """A decoder has accepted a stream, whose first token may still be a long way off."""
+
+    async def send(self, reply: Reply) -> None:
+        """Write the whole reply. Raises WorkerError if its stream breaks."""
+        raise NotImplementedError
+
+    async def fail(self, fault: Exception) -> None:
+        """Tell the client, whatever it has been sent so far."""
+        raise NotImplementedError
+
+    def begin_attempt(self, plan: Plan) -> Lease:
+        """Count the plan's workers as loaded. Returns the consumer, which reads the prompt."""
+        fleet = self.fleet
+        decoder = self.decoder = Lease(fleet.decode, *plan.decoder, 1)
+        if self.history.has_handoff:
+            return decoder
+        self.prefiller = self.rewrite = self.handoff = self.alongside = None
+        self.is_prefilled = False
+        if plan.prefiller is not None:
+            self.prefiller = Lease(fleet.pools["prefill"], *plan.prefiller, 1)
+        return self.prefiller or decoder
+
+    def workers(self) -> dict[Stage, Choice]:
+        leases = filter(None, (self.prefiller, self.decoder))
+        return {lease.worker.stage: (lease.worker, lease.rank) for lease in leases}
+
+    def end_attempt(self) -> None:
+        if self.reply is not None and self.reply.stream is not None:
+            self.reply.stream.close()
+        if self.prefiller is not None:
+            self.prefiller.release()
+        if self.decoder is not None:
+            self.decoder.release()
+
+    def free_request(self) -> None:
+        """Let go of the body and its media, which no further attempt will need."""
+        if self.encode_job is not None:
+            self.encode_job.discard()
+        self.request = self.encode_job = self.rewrite = self.alongside = None  # type: ignore[assignment]
+        if self.slot is not None:
+            self.slot.free_body()

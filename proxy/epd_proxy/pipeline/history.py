@@ -1,0 +1,44 @@
+"""What a request's earlier attempts have shown. `decide` writes it, and `plan` reads it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from epd_proxy.config.schema import Stage
+from epd_proxy.fleet.failures import WorkerError
+from epd_proxy.fleet.scheduler import Choice
+from epd_proxy.fleet.worker import WorkerState
+from epd_proxy.wire.media import Modality
+from epd_proxy.wire.rewrite import Form
+
+
+class Repair(Enum):
+    """How far the cure for a lost embedding has gone. The steps are taken in this order."""
+
+    NONE = auto()
+    RENAMED = auto()  # The media was encoded again under new uuids, for the same consumer.
+    MOVED = auto()  # Another consumer was given those embeddings.
+    RAW = auto()  # The consumer was sent the media itself, to encode.
+
+
+@dataclass(frozen=True, slots=True)
+class History:
+    attempts: int = 0  # How many have failed.
+    unreachable: frozenset[WorkerState] = frozenset()
+    failed: frozenset[WorkerState] = frozenset()
+    # The prefill and decode workers that the next attempt should use again.
+    kept: Mapping[Stage, Choice] = field(default_factory=dict)
+    has_handoff: bool = False  # Whether a finished prefill waits, which no decoder has seen.
+    # Each stage has its own retries, so that a failed encoder leaves some for decode.
+    retries: Mapping[Stage, int] = field(default_factory=dict)
+    encode_retried_at: float = 0
+    repair: Repair = Repair.NONE
+    repaired_on: WorkerState | None = None
+    # The workers that answered 500, each with the prefill worker whose hand-off it was given.
+    suspects: Mapping[WorkerState, WorkerState | None] = field(default_factory=dict)
+    # The form to try next with each worker that refused one, and that worker's first refusal.
+    forms: Mapping[tuple[WorkerState, Modality], Form] = field(default_factory=dict)
+    first_refusals: Mapping[WorkerState, WorkerError] = field(default_factory=dict)
+
+
+FIRST_ATTEMPT = History()

@@ -1,0 +1,1 @@
+"""Links: how prefill and decode workers are spoken to, in the protocol that the client used."""

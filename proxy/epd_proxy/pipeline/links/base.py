@@ -1,0 +1,58 @@
+"""What every link offers the driver."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from epd_proxy.fleet.calls import Call
+from epd_proxy.wire.body import Buffer, Json
+
+
+class Sink(Protocol):
+    """The client's end of a stream."""
+
+    def write(self, data: bytes) -> bool:
+        """Take `data` at once, and say whether there is room for more."""
+
+    async def drain(self) -> None:
+        """Wait for room."""
+
+
+class Stream(Protocol):
+    """The decoder's output from its start. It must be closed, and holds nothing of the request."""
+
+    error_status: int | None  # Set if the worker sent an error event, which was passed on.
+
+    async def relay(self, sink: Sink, idle_seconds: float) -> bytes:
+        """Write it all but its last bytes, which are returned.
+
+        Raises WorkerError if the stream breaks, and TimeoutError if the client stops reading.
+        """
+
+    def close(self) -> None: ...
+
+
+@dataclass(slots=True)
+class Reply:
+    """A decoder's answer: a whole body, or a stream whose first token has arrived."""
+
+    status: int
+    content_type: str
+    body: bytes
+    stream: Stream | None
+
+
+class Link(Protocol):
+    async def prefill(
+        self, call: Call, headers: Mapping[str, str], body: list[Buffer]
+    ) -> Json | None:
+        """The KV transfer parameters of the reply, if it has any."""
+
+    async def decode(
+        self,
+        call: Call,
+        headers: Mapping[str, str],
+        body: list[Buffer],
+        on_accepted: Callable[[], None],
+    ) -> Reply:
+        """Returns at the first token. `on_accepted` hears earlier that a stream will follow."""

@@ -1,0 +1,132 @@
+"""Prefill and decode over gRPC."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+
+from grpc import StatusCode
+
+from epd_proxy.config import Config
+from epd_proxy.errors import ProxyError
+from epd_proxy.fleet.calls import Call
+from epd_proxy.fleet.failures import Cause, WorkerError
+from epd_proxy.fleet.transport.errors import SilenceError, TransportError
+from epd_proxy.fleet.transport.grpc import GrpcCall, GrpcClient, GrpcStatusError
+from epd_proxy.pipeline.links.base import Reply, Sink
+from epd_proxy.wire.body import Buffer, Json
+from epd_proxy.wire.grpc import messages
+
+# Failures travel as HTTP statuses, so that one set of rules recovers from them.
+_STATUSES = {
+    StatusCode.INVALID_ARGUMENT: 400,
+    StatusCode.UNAUTHENTICATED: 401,
+    StatusCode.PERMISSION_DENIED: 403,
+    StatusCode.NOT_FOUND: 404,
+    StatusCode.ALREADY_EXISTS: 409,
+    StatusCode.FAILED_PRECONDITION: 412,
+    StatusCode.RESOURCE_EXHAUSTED: 413,
+    StatusCode.OUT_OF_RANGE: 416,
+    StatusCode.UNIMPLEMENTED: 501,
+    StatusCode.UNAVAILABLE: 503,
+}
+_CODES = {status: code for code, status in _STATUSES.items()} | {
+    408: StatusCode.DEADLINE_EXCEEDED,
+    429: StatusCode.RESOURCE_EXHAUSTED,
+    504: StatusCode.DEADLINE_EXCEEDED,
+}
+_MAX_PREAMBLE_MESSAGES = 16
+
+
+def status_code(error: ProxyError) -> StatusCode:
+    if isinstance(error, WorkerError) and error.cause is Cause.BROKEN:
+        return StatusCode.UNAVAILABLE
+    fallback = StatusCode.INVALID_ARGUMENT if error.status < 500 else StatusCode.INTERNAL
+    return _CODES.get(error.status, fallback)
+
+
+class GrpcLink:
+    def __init__(self, client: GrpcClient, config: Config, *, is_stream: bool) -> None:
+        self._client = client
+        self._config = config
+        self._is_stream = is_stream
+
+    async def prefill(
+        self, call: Call, headers: Mapping[str, str], body: list[Buffer]
+    ) -> Json | None:
+        return messages.read_handoff(await self._unary(call, headers, body))
+
+    async def decode(
+        self,
+        call: Call,
+        headers: Mapping[str, str],
+        body: list[Buffer],
+        on_accepted: Callable[[], None],
+    ) -> Reply:
+        if not self._is_stream:
+            return Reply(200, "", messages.scrub(await self._unary(call, headers, body)), None)
+        rpc = await self._start(call, "GenerateStream", headers, body)
+        held = [await _required(call, rpc)]
+        while not messages.has_output(held[-1]) and len(held) < _MAX_PREAMBLE_MESSAGES:
+            held.append(await _required(call, rpc))
+        call.upstream = None  # The stream owns the RPC from here on.
+        return Reply(200, "", b"", _MessageStream(held, call, rpc))
+
+    async def _unary(self, call: Call, headers: Mapping[str, str], body: list[Buffer]) -> bytes:
+        rpc = await self._start(call, "Generate", headers, body)
+        reply = await _required(call, rpc)
+        await _read(call, rpc)  # The status follows the message.
+        return reply
+
+    async def _start(
+        self, call: Call, method: str, headers: Mapping[str, str], body: list[Buffer]
+    ) -> GrpcCall:
+        worker = call.worker
+        if worker.config.grpc_url is None:
+            raise WorkerError(worker, Cause.UNREACHED, 503, "The worker has no grpc_url", 0)
+        target = (worker.config.grpc_url, worker.url.startswith("https:"))
+        path, message = f"/{messages.SERVICE}/{method}", b"".join(body)
+        rpc = await self._client.call(target, path, call.headers(headers), message, self._config)
+        call.adopt(rpc)
+        return rpc
+
+
+async def _read(call: Call, rpc: GrpcCall) -> bytes | None:
+    try:
+        return await rpc.read()
+    except GrpcStatusError as error:
+        raise call.refusal(_STATUSES.get(error.code, 500), {"message": str(error)}) from None
+
+
+async def _required(call: Call, rpc: GrpcCall) -> bytes:
+    if (message := await _read(call, rpc)) is None:
+        raise call.failure(Cause.BROKEN, "ended its reply before the first token")
+    return message
+
+
+class _MessageStream:
+    error_status: int | None = None  # gRPC has no error events: an error ends the RPC.
+
+    def __init__(self, held: list[bytes], call: Call, rpc: GrpcCall) -> None:
+        self._held = held
+        self._call = call
+        self._rpc = rpc
+
+    async def relay(self, sink: Sink, idle_seconds: float) -> bytes:
+        while (message := await self._next(idle_seconds)) is not None:
+            if not sink.write(messages.scrub(message)):
+                async with asyncio.timeout(idle_seconds):
+                    await sink.drain()
+        return b""
+
+    def close(self) -> None:
+        self._rpc.close()
+
+    async def _next(self, idle_seconds: float) -> bytes | None:
+        if self._held:
+            return self._held.pop(0)
+        try:
+            async with asyncio.timeout(idle_seconds):
+                return await _read(self._call, self._rpc)
+        except TimeoutError:
+            raise self._call.stream_broke(SilenceError()) from None
+        except TransportError as error:
+            raise self._call.stream_broke(error) from None

@@ -1,0 +1,118 @@
+"""Prefill and decode over HTTP. A stream is held until its first token, then passed along."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+
+from epd_proxy.fleet.calls import Call
+from epd_proxy.fleet.failures import Cause
+from epd_proxy.fleet.transport.errors import TransportError
+from epd_proxy.fleet.transport.http import Response
+from epd_proxy.pipeline.links.base import Reply, Sink
+from epd_proxy.wire import sse
+from epd_proxy.wire.apis import Api
+from epd_proxy.wire.body import Buffer, Json
+from epd_proxy.wire.replies import loads_object, scrub_reply
+
+_EVENT_STREAM = "text/event-stream"
+
+
+class HttpLink:
+    def __init__(self, api: Api) -> None:
+        self.api = api
+
+    async def prefill(
+        self, call: Call, headers: Mapping[str, str], body: list[Buffer]
+    ) -> Json | None:
+        response = await call.send(call.worker.endpoints[self.api.path], headers, body)
+        reply = await response.read()
+        # Some connectors send prefill the client's own request, which may ask for a stream.
+        if (response.header(b"content-type") or "").startswith(_EVENT_STREAM):
+            for payload in sse.payloads(reply):
+                self._event(call, payload)
+        params = loads_object(reply).get("kv_transfer_params")
+        return params if isinstance(params, dict) and params else None
+
+    async def decode(
+        self,
+        call: Call,
+        headers: Mapping[str, str],
+        body: list[Buffer],
+        on_accepted: Callable[[], None],
+    ) -> Reply:
+        response = await call.send(call.worker.endpoints[self.api.path], headers, body)
+        # The parser lets no line break through, so this can go into our own reply as it is.
+        content_type = response.header(b"content-type") or "application/json"
+        if not content_type.startswith(_EVENT_STREAM):
+            whole = response.body() if response.has_ended else await response.read()
+            return Reply(response.status, content_type, scrub_reply(whole), None)
+        on_accepted()
+        framer = sse.Framer()
+        first = await self._until_first_token(call, response, framer)
+        call.upstream = None  # The stream owns the response from here on.
+        stream = _EventStream(first, response, framer, call, self.api)
+        return Reply(response.status, content_type, b"", stream)
+
+    async def _until_first_token(self, call: Call, response: Response, framer: sse.Framer) -> bytes:
+        """vLLM sends a role chunk under 200 before it knows that it can serve the request."""
+        held = bytearray()
+        while len(held) < sse.MAX_HELD_BYTES:
+            chunk = await response.chunk()
+            events = framer.feed(chunk) if chunk else framer.flush()
+            held += events
+            for payload in sse.payloads(events):
+                if not self.api.is_preamble(self._event(call, payload)):
+                    return bytes(held)
+            if not chunk:
+                raise call.failure(Cause.BROKEN, "ended its stream before the first token")
+        return bytes(held)
+
+    def _event(self, call: Call, payload: bytes) -> Json:
+        """Raises if the event is an error."""
+        event = loads_object(payload)
+        if status := self.api.error_status(event):
+            raise call.refusal(status, event)
+        return event
+
+
+class _EventStream:
+    def __init__(
+        self, first: bytes, response: Response, framer: sse.Framer, call: Call, api: Api
+    ) -> None:
+        self.error_status: int | None = None
+        self._first = first
+        self._response = response
+        self._framer = framer
+        self._call = call
+        self._api = api
+
+    async def relay(self, sink: Sink, idle_seconds: float) -> bytes:
+        framer = self._framer
+        held, needs_a_look, write = framer.held, sse.NEEDS_A_LOOK.search, sink.write
+
+        def deliver(chunk: bytes) -> bool:
+            # Nearly every token is one whole event, which can be passed on untouched.
+            if not held and chunk[-2:] == b"\n\n" and not needs_a_look(chunk):
+                return write(chunk)
+            events = framer.feed(chunk)
+            return not events or write(self._checked(events))
+
+        sink.write(self._checked(self._first))
+        self._first = b""
+        try:
+            while not await self._response.forward(deliver, idle_seconds):
+                async with asyncio.timeout(idle_seconds):
+                    await sink.drain()
+        except TransportError as error:
+            if framer.mid_event:
+                sink.write(b"\n\n")  # Otherwise our error event would become part of this one.
+            raise self._call.stream_broke(error) from None
+        return self._checked(framer.flush())
+
+    def close(self) -> None:
+        self._response.close()
+
+    def _checked(self, events: bytes) -> bytes:
+        if b'"error":{' in events or b'"error": {' in events:
+            statuses = (self._api.error_status(loads_object(each)) for each in sse.payloads(events))
+            self.error_status = next(filter(None, statuses), self.error_status)
+        return sse.scrub_events(events)

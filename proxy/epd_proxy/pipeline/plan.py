@@ -1,0 +1,70 @@
+"""Decides what an attempt does: which stages, on which workers, with media in which form.
+
+Nothing here does I/O, reads a clock or changes its arguments.
+"""
+
+from dataclasses import dataclass
+
+from epd_proxy.fleet.fleets import Fleet
+from epd_proxy.fleet.pool import Pool
+from epd_proxy.fleet.scheduler import Choice, candidates, choose
+from epd_proxy.fleet.worker import WorkerState
+from epd_proxy.pipeline.history import History, Repair
+from epd_proxy.wire.request import Request
+from epd_proxy.wire.rewrite import Form, Forms
+
+
+@dataclass(slots=True)
+class Plan:
+    decoder: Choice
+    prefiller: Choice | None = None  # None if the decoder prefills, or a hand-off is waiting.
+    # The best form for each modality. None if no encoder is asked, so that media goes raw.
+    forms: Forms | None = None
+    hides_uuids: bool = False  # Raw media with no uuid cannot meet a bad stored embedding.
+
+
+def plan(request: Request, fleet: Fleet, history: History, now: float) -> Plan:
+    """Raises NoWorkerError if a stage that the request needs has no worker left."""
+    is_split = request.api.is_disaggregated
+    if is_split and fleet.prefill is not None and fleet.engine.decoder_can_prefill:
+        # The decoder then does it all, since behind a prefill pool it may load no embeddings.
+        is_split = request.can_hand_off()
+    prefill = fleet.prefill if is_split else None
+    # A conversation stays with the worker that reads its prompt, because that one caches it.
+    decoder = _choose(fleet.decode, history, None if prefill else request)
+    if history.has_handoff:
+        return Plan(decoder)
+    prefiller = _choose(prefill, history, request) if prefill else None
+    if not (request.media and fleet.encode and is_split):
+        return Plan(decoder, prefiller)
+    if history.repair is Repair.RAW:
+        return Plan(decoder, prefiller, hides_uuids=True)
+    workers = (decoder[0], prefiller[0]) if prefiller else (decoder[0],)
+    return Plan(decoder, prefiller, _forms(request, fleet, history, workers, now))
+
+
+def _choose(pool: Pool, history: History, conversation: Request | None) -> Choice:
+    workers = pool.up
+    if history.attempts:
+        workers = candidates(pool, history.unreachable, history.failed)
+        # Changing only the worker that failed shows whose fault it was.
+        if (kept := history.kept.get(pool.stage)) and kept[0] in workers:
+            return kept
+    return choose(pool, workers, conversation.conversation_key if conversation else None)
+
+
+def _forms(
+    request: Request, fleet: Fleet, history: History, workers: tuple[WorkerState, ...], now: float
+) -> Forms:
+    """The best form of each modality that none of `workers` is known to refuse."""
+    setting = fleet.config.metadata_format if request.api.takes_metadata else "raw"
+    modalities = [media.modality for media in request.media]
+    if setting != "auto":
+        return dict.fromkeys(modalities, Form[setting.upper()])
+    forms: Forms = dict.fromkeys(modalities, Form.JSON)
+    for worker in workers:
+        for modality, best in forms.items():
+            form = history.forms.get((worker, modality)) or worker.forms.first_form(modality, now)
+            if form > best:
+                forms[modality] = form
+    return forms

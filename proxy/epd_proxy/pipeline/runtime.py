@@ -1,0 +1,111 @@
+"""Builds the long-lived parts of one serving process, reconfigures them and closes them."""
+
+import asyncio
+
+from epd_proxy.config import Config
+from epd_proxy.fleet.calls import Calls
+from epd_proxy.fleet.downloads import Downloader
+from epd_proxy.fleet.fleets import Fleets
+from epd_proxy.fleet.probes import Prober
+from epd_proxy.fleet.transport.http import Transport
+from epd_proxy.pipeline.admission import Admission
+from epd_proxy.pipeline.connectors import embedding_connectors, kv_connectors
+from epd_proxy.pipeline.driver import Driver
+from epd_proxy.pipeline.encoder_calls import EncoderCalls
+from epd_proxy.pipeline.reuse import ReplyCache
+from epd_proxy.telemetry.metrics import Series
+from epd_proxy.telemetry.recorder import Telemetry
+from epd_proxy.telemetry.snapshots import Snapshot
+from epd_proxy.wire.addresses import host_rules
+
+_DNS_SECONDS = 5
+
+
+class Runtime:
+    """The front holds it. No stage sees it: the driver hands each the parts that it uses."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.is_draining = False
+        self.fleets = Fleets()
+        self._telemetry = Telemetry()
+        self.calls = Calls(Transport(config.timeouts), self._telemetry)
+        self._admission = Admission(config)
+        self._downloader = Downloader(lambda: host_rules(self.config.media.allowed_hosts))
+        embedding, kv = embedding_connectors(), kv_connectors()
+        self._connectors = [*embedding, *kv.values()]
+        self._encoders = EncoderCalls(self.calls, embedding, ReplyCache(config.cache, embedding))
+        self.driver = Driver(
+            self._admission, self.fleets, self._downloader, self._encoders, kv, self.calls
+        )
+        self._prober = Prober(self.fleets, self.calls)
+        self._configuring = asyncio.Lock()
+        self._upkeep: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        await self.configure(self.config)
+        self._prober.probe_due(self.config.probes)
+        await self._prober.finish()
+        self._upkeep = [asyncio.create_task(self._probe()), asyncio.create_task(self._follow_dns())]
+
+    async def configure(self, config: Config) -> None:
+        """Requests that are running keep the configuration that they began with."""
+        async with self._configuring:
+            await self.fleets.discovery.refresh(config)
+            self.config = config
+            self.calls.transport.configure(config.timeouts, config.tls.worker_ca_file)
+            self._list_workers()
+            self._telemetry.logs_requests = config.log_requests
+            self._admission.configure(config)
+            self._encoders.cache.configure(config.cache)
+
+    def load(self) -> dict[str, int]:
+        """All zero when the process is idle."""
+        return {
+            "in_flight": self._admission.in_flight,
+            "queued": len(self._admission.waiting),
+            "held_bytes": self._admission.held_bytes,
+            "encoder_calls": self._encoders.running,
+            "worker_load": sum(worker.load for worker in self.fleets.workers()),
+            "push_cancellations": sum(each.pending_work() for each in self._connectors),
+        }
+
+    def snapshot(self) -> Snapshot:
+        admission = self._admission
+        gauges: Series = {
+            ("epd_in_flight", ()): admission.in_flight,
+            ("epd_queued", ()): len(admission.waiting),
+            ("epd_held_bytes", ()): admission.held_bytes,
+        }
+        for worker in self.fleets.workers():
+            gauges["epd_worker_up", worker.labels] = worker.health.is_up
+            gauges["epd_worker_load", worker.labels] = worker.load
+        return self._telemetry.snapshot(gauges)
+
+    async def close(self) -> None:
+        for task in self._upkeep:
+            task.cancel()
+        await asyncio.gather(*self._upkeep, return_exceptions=True)
+        await self._prober.finish(cancel=True)
+        for connector in self._connectors:
+            await connector.close()
+        await self._downloader.close()
+        self.calls.close()
+        self.calls.transport.close()
+        await self._telemetry.close()
+
+    async def _probe(self) -> None:
+        while True:
+            await asyncio.sleep(Prober.tick_seconds(self.config.probes))
+            self._prober.probe_due(self.config.probes)
+
+    async def _follow_dns(self) -> None:
+        while True:
+            await asyncio.sleep(self.config.probes.interval or _DNS_SECONDS)
+            async with self._configuring:
+                if await self.fleets.discovery.refresh(self.config):
+                    self._list_workers()
+
+    def _list_workers(self) -> None:
+        self.fleets.configure(self.config)
+        self._telemetry.keep_workers({worker.labels for worker in self.fleets.workers()})

@@ -1,0 +1,40 @@
+"""A process's telemetry at one moment, as plain values that can be summed over processes."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from epd_proxy.telemetry.metrics import METRICS, Series, of_workers
+
+RECENT_REQUESTS = 30
+
+
+class Snapshot(NamedTuple):
+    series: Series
+    recent: list[dict[str, Any]]  # The newest request comes first.
+
+
+def merge(snapshots: Sequence[Snapshot]) -> Snapshot:
+    total: Series = {}
+    for snapshot in snapshots:
+        for key, value in snapshot.series.items():
+            if key not in total:
+                total[key] = value
+            elif isinstance(value, list):
+                total[key] = list(map(operator.add, total[key], value))
+            else:
+                total[key] = (min if key[0] == "epd_worker_up" else operator.add)(total[key], value)
+    recent = [summary for snapshot in snapshots for summary in snapshot.recent]
+    recent.sort(key=lambda summary: -summary["time"])
+    return Snapshot(total, recent[:RECENT_REQUESTS])
+
+
+def within(snapshot: Snapshot, current: Snapshot) -> Snapshot:
+    """Without the series of workers that `current` no longer has."""
+    workers = {labels for name, labels in current.series if name == "epd_worker_up"}
+    return Snapshot(of_workers(snapshot.series, workers), snapshot.recent)
+
+
+def counted_only(snapshot: Snapshot) -> Snapshot:
+    series = {key: v for key, v in snapshot.series.items() if METRICS[key[0]].kind != "gauge"}
+    return Snapshot(series, snapshot.recent)
