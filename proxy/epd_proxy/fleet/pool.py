@@ -36,14 +36,14 @@ class Pool:
         for entry in workers:
             worker = self.workers.get(entry.url) or before.pop(entry.url, None)
             worker = self.workers[entry.url] = worker or WorkerState(self.fleet, self.stage, entry)
-            worker.config = entry
+            worker.config, worker.weight = entry, entry.weight
             worker.authorization = {"Authorization": f"Bearer {api_key}"} if api_key else {}
             if not probes.interval:
                 worker.health.restore()
         for gone in before.values():
             gone.assume_restarted()
         self._leaving = [*self.leaving(), *before.values()]
-        self.is_weighted = len({worker.config.weight for worker in self.workers.values()}) > 1
+        self.is_weighted = len({worker.weight for worker in self.workers.values()}) > 1
         self._list_up()
 
     def leaving(self) -> list[WorkerState]:

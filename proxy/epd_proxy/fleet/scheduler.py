@@ -44,7 +44,7 @@ def choose(pool: Pool, workers: list[WorkerState], key: Callable[[], int | None]
 
 
 def choose_encoder(
-    pool: Pool, workers: list[WorkerState], uuid: str, cost: int, *, is_pinned: bool
+    pool: Pool, workers: list[WorkerState], uuid: str, cost: int, is_pinned: bool
 ) -> WorkerState:
     """An item that is pinned always goes to the same encoder, whatever the policy and load."""
     if len(workers) == 1:
@@ -79,16 +79,17 @@ class Lease:
         self.pool = pool
         self.worker = worker
         self.rank = rank
-        self._cost = 0
-        if cost:
-            self.add(cost)
+        self._cost = cost
+        worker.load += cost
+        pool.turn += cost > 0
+        if rank is not None:
+            self._count_rank(rank, cost)
 
     def add(self, cost: int) -> None:
+        """More work for an encoder, which has no ranks."""
         self._cost += cost
         self.worker.load += cost
         self.pool.turn += 1
-        if self.rank is not None:
-            self._count_rank(self.rank, cost)
 
     def pin(self, rank: int) -> None:
         """Give a rank to a lease that has none yet."""

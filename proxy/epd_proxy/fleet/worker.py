@@ -25,7 +25,7 @@ class WorkerState:
 
     __slots__ = (
         *("authorization", "config", "endpoints", "fleet", "forms", "health", "incarnation"),
-        *("labels", "load", "notes", "rank_loads", "seed", "stage", "url"),
+        *("labels", "load", "notes", "rank_loads", "seed", "stage", "url", "weight"),
     )
 
     def __init__(self, fleet: str, stage: Stage, config: WorkerConfig) -> None:
@@ -33,6 +33,7 @@ class WorkerState:
         self.stage = stage
         self.config = config
         self.url = config.url
+        self.weight = config.weight
         self.labels = (fleet, stage, config.url)
         self.endpoints = _Endpoints(config.url)
         # The key is kept with the worker, so that a reload changes both in one step.

@@ -1,7 +1,6 @@
 """Reads a request's body, within its size and time limits."""
 
 import asyncio
-import io
 from collections.abc import Callable
 
 from aiohttp import web
@@ -44,8 +43,8 @@ async def _receive(
     if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
         # It is sent only now, so that a request that is refused need not send its body.
         request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-    # The buffer is handed over as it is, so the body never exists twice.
-    buffer, pace = io.BytesIO(), _Pace(config.timeouts)
+    # A buffer that grew with the body would be copied several times, and one join copies it once.
+    chunks, pace = [], _Pace(config.timeouts)
     try:
         async with pace.deadline:
             while not content.at_eof():
@@ -54,11 +53,11 @@ async def _receive(
                 if (size := size + len(chunk)) > announced:
                     _check_size(size, max_bytes)
                     on_growth(size)
-                buffer.write(chunk)
+                chunks.append(chunk)
     except TimeoutError:
         cause = f"came too slowly (timeouts.{pace.setting_at_fault()})"
         raise ProxyError(408, f"The request body {cause}") from None
-    return buffer.getvalue()
+    return b"".join(chunks)
 
 
 class _Pace:

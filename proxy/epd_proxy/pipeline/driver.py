@@ -172,8 +172,8 @@ class Driver:
     async def _relay(self, exchange: Exchange, reply: Reply) -> None:
         assert exchange.decoder is not None
         decoder, trace = exchange.decoder.worker, exchange.trace
-        exchange.reply, trace.ttft = reply, monotonic() - trace.began_at
-        self._telemetry.observe("epd_time_to_first_token_seconds", decoder.labels, trace.ttft)
+        exchange.reply = reply
+        self._telemetry.first_token(trace, decoder.labels)
         exchange.fleet.budget.successes += 1
         if exchange.prefiller is not None:
             exchange.prefiller.worker.health.failed_requests = 0

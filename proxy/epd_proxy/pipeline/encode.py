@@ -13,7 +13,7 @@ from epd_proxy.pipeline.history import History
 from epd_proxy.pipeline.reuse import ItemKey
 from epd_proxy.telemetry.recorder import Trace
 from epd_proxy.wire.cost import encoding_cost
-from epd_proxy.wire.encoder import Encoding, encoder_body, loads_audio_track
+from epd_proxy.wire.encoder import Encoding, encoder_body, encoder_opening, loads_audio_track
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.request import Request
 from epd_proxy.wire.rewrite import Encodings
@@ -47,9 +47,10 @@ class EncodeJob:
         self._headers = headers
         self._seconds = seconds
         self._trace = trace
-        options, current = request.options_digest(), shared.renames.current
+        options, renamed = request.options_digest(), shared.renames.proven
+        partitions = request.partitions
         self._keys: dict[Media, ItemKey] = {
-            media: (current(media.uuid), options, request.partitions.get(media))
+            media: (renamed.get(media.uuid) or media.uuid, options, partitions.get(media))
             for media in request.media
         }
         self._pending = list(request.media)  # Items with neither an encoding nor a call.
@@ -72,7 +73,8 @@ class EncodeJob:
             if self._failures:
                 raise self._failures.pop(0)
             try:
-                self._dispatch(history)
+                if self._pending:
+                    self._dispatch(history)
             except NoWorkerError:
                 settings = self._fleet.config.encode
                 if settings is None or settings.when_down != "raw":
@@ -118,42 +120,42 @@ class EncodeJob:
             self.push = push
 
     def _dispatch(self, history: History) -> None:
-        if not self._pending:
-            return
-        pool, notes = self._fleet.pools["encode"], self._trace.items
+        """Find each pending item a reply or a call, and then start the new calls."""
+        pool, notes, shared = self._fleet.pools["encode"], self._trace.items, self._shared
         workers = candidates(pool, history.unreachable, history.failed | self._avoided)
-        has_choice = len(pool.workers) > 1
+        settings, has_choice = self._fleet.config.encode, len(pool.workers) > 1
+        limit = settings.max_batch_images if settings else 0
         new: dict[EncoderCall, list[Media]] = {}
         batches: dict[WorkerState, EncoderCall] = {}
         sent: dict[ItemKey, tuple[EncoderCall, int]] = {}
-        limit = self._fleet.config.encode.max_batch_images if self._fleet.config.encode else 0
         for media in self._pending:
             key, size = self._keys[media], len(media.data or b"")
-            if self.push is None and (how := self._reuse(media, key, sent)):
+            is_known = key in sent or key in shared.cache.entries or key in shared.in_progress
+            if is_known and self.push is None and (how := self._reuse(media, key, sent)):
                 notes[media.where] = (how, None, size)
                 continue
             cost = encoding_cost(media) if has_choice else 1
             # A later part with only the client's uuid must find the encoder that saw the media.
-            is_pinned = media.client_uuid is not None
-            worker = choose_encoder(pool, workers, media.uuid, cost, is_pinned=is_pinned)
+            worker = choose_encoder(pool, workers, media.uuid, cost, media.client_uuid is not None)
             # A reply's positions follow the parts only within a modality, and a bare uuid may miss.
             may_batch = media.modality == "image" and (size or media.url)
             call = batches.get(worker) if may_batch else None
-            if call is None or len(new[call]) == limit:
-                lease = Lease(pool, worker, None, 0)
-                call = EncoderCall(self._shared, lease, media.modality, self._call_ended)
+            if call is not None and len(new[call]) != limit:
+                call.lease.add(cost)
+            else:
+                lease = Lease(pool, worker, None, cost)
+                call = EncoderCall(shared, lease, media.modality, self._call_ended)
                 new[call], self._waiting[call] = [], []
                 if may_batch:
                     batches[worker] = call
-            call.lease.add(cost)
             place = len(new[call])
             sent[key] = (call, place)
             new[call].append(media)
             self._waiting[call].append((media, place))
             notes[media.where] = ("encoded", worker.url, size)
         self._pending = []
-        for call, items in new.items():
-            self._start(call, items)
+        if new:
+            self._start(new)
 
     def _reuse(
         self, media: Media, key: ItemKey, sent: Mapping[ItemKey, tuple[EncoderCall, int]]
@@ -176,21 +178,23 @@ class EncodeJob:
         self.has_reused = True
         return "shared"
 
-    def _start(self, call: EncoderCall, items: list[Media]) -> None:
-        request, push, parts = self._request, self.push, []
+    def _start(self, calls: Mapping[EncoderCall, list[Media]]) -> None:
+        request, push = self._request, self.push
         has_metadata = request.api.takes_metadata and self._fleet.config.metadata_format != "raw"
-        for media in items:
-            key = self._keys[media]
-            # Where the consumer will get no uuid, the encoder too must hash the content.
-            uuid = key[0] if has_metadata or media.shows_uuid else None
-            call.uuids.append(uuid)
-            call.keys.append(key if media.has_stable_uuid and push is None else None)
-            parts.append(media.encoder_part(uuid))
-        fields = request.encoder_fields
-        if push is not None:
-            fields = {**fields, **push.encoder_fields(items, loads_audio_track(fields))}
-        body = encoder_body(fields, parts, request.partitions.get(items[0]))
-        call.start(self._headers, body, items[0].index, self._seconds, self._trace)
+        usual = encoder_opening(request.encoder_fields, None)
+        for call, items in calls.items():
+            for media in items:
+                key = self._keys[media]
+                # Where the consumer will get no uuid, the encoder too must hash the content.
+                call.uuids.append(key[0] if has_metadata or media.shows_uuid else None)
+                call.keys.append(key if media.has_stable_uuid and push is None else None)
+            opening, partition = usual, key[2]
+            if push is not None or partition is not None:
+                fields = request.encoder_fields
+                added = push.encoder_fields(items, loads_audio_track(fields)) if push else {}
+                opening = encoder_opening({**fields, **added}, partition)
+            body = encoder_body(opening, items, call.uuids)
+            call.start(self._headers, body, items[0].index, self._seconds, self._trace)
 
     def _call_ended(self, call: EncoderCall, outcome: Outcome) -> None:
         items = self._waiting.pop(call)

@@ -80,16 +80,15 @@ class EncoderCall:
     def _ended(self) -> None:
         outcome: Outcome
         try:
-            outcome = self._read()
+            outcome, worker = self._read(), self.lease.worker
+            for key, encoding in zip(self.keys, outcome, strict=True):
+                if key is not None:
+                    self._shared.cache.put(key, encoding, worker)
         except Exception as error:  # Even a fault of our own must reach the waiters.
             outcome = self._finish(error) or error
         else:
             self._finish(None)
-            worker = self.lease.worker
             worker.health.failed_requests = 0
-            for key, encoding in zip(self.keys, outcome, strict=True):
-                if key is not None:
-                    self._shared.cache.put(key, encoding, worker)
         waiters, self.waiters = self.waiters, []
         for waiter in waiters:
             waiter(self, outcome)

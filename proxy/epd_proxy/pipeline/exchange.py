@@ -57,8 +57,8 @@ class Exchange:
         self.link = link
         self.client_headers = client_headers
         self.headers: dict[str, str] = {}  # For every call to a worker.
-        for name in _PASSED_ON:
-            if name in client_headers and (value := client_headers[name]) and value.isascii():
+        for name in filter(client_headers.__contains__, _PASSED_ON):
+            if (value := client_headers[name]) and value.isascii():
                 self.headers[name] = value
         self.trace = Trace(route, request_id_from(client_headers.get("X-Request-Id")))
         self.history = FIRST_ATTEMPT

@@ -8,12 +8,12 @@ from time import monotonic
 from epd_proxy.config.schema import Cache
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.pipeline.connectors.base import EmbeddingConnector
-from epd_proxy.wire.encoder import Encoding
+from epd_proxy.wire.encoder import Encoding, pack, unpack
 
 # An item's uuid, a digest of the request's options, and a video's place in per-video options.
 ItemKey = tuple[str, str, tuple[int, int] | None]
 # The reply, when it expires, and the encoder's incarnation if the embedding dies with that.
-_Entry = tuple[Encoding, float, WorkerState | None, int]
+_Entry = tuple[str, float, WorkerState | None, int]
 
 _MAX_RENAMED = 50_000
 _SHARED_REPAIR_SECONDS = 5
@@ -23,24 +23,24 @@ class ReplyCache:
     """Encoders' replies. The least recently used one is dropped first."""
 
     def __init__(self, settings: Cache, connectors: Sequence[EmbeddingConnector]) -> None:
-        self._entries: OrderedDict[ItemKey, _Entry] = OrderedDict()
+        self.entries: OrderedDict[ItemKey, _Entry] = OrderedDict()
         self._connectors = connectors
         self.configure(settings)
 
     def configure(self, settings: Cache) -> None:
         self._settings, self._size = settings, settings.max_items
-        while len(self._entries) > self._size:
-            self._entries.popitem(last=False)
+        while len(self.entries) > self._size:
+            self.entries.popitem(last=False)
 
     def get(self, key: ItemKey) -> Encoding | None:
-        if key not in self._entries:
+        if key not in self.entries:
             return None
-        encoding, expires_at, holder, incarnation = self._entries[key]
+        packed, expires_at, holder, incarnation = self.entries[key]
         if (holder is not None and holder.incarnation != incarnation) or monotonic() >= expires_at:
-            del self._entries[key]
+            del self.entries[key]
             return None
-        self._entries.move_to_end(key)
-        return encoding
+        self.entries.move_to_end(key)
+        return unpack(packed)
 
     def put(self, key: ItemKey, encoding: Encoding, encoder: WorkerState) -> None:
         """The connector that the reply came from says how long it can be kept."""
@@ -53,27 +53,21 @@ class ReplyCache:
             if not seconds:
                 break
         if seconds:
-            entries, holder = self._entries, encoder if is_held else None
-            entries[key] = (encoding, monotonic() + seconds, holder, encoder.incarnation)
+            entries, holder = self.entries, encoder if is_held else None
+            entries[key] = (pack(encoding), monotonic() + seconds, holder, encoder.incarnation)
             if len(entries) > self._size:
                 entries.popitem(last=False)
 
     def drop(self, key: ItemKey) -> None:
-        self._entries.pop(key, None)
+        self.entries.pop(key, None)
 
 
 class Renames:
     """New uuids for lost embeddings, since an encoder never publishes one uuid twice."""
 
     def __init__(self) -> None:
-        self._proven: OrderedDict[str, str] = OrderedDict()
+        self.proven: OrderedDict[str, str] = OrderedDict()  # The uuid to use, by the original.
         self._proposed: OrderedDict[str, tuple[str, float]] = OrderedDict()
-
-    def current(self, uuid: str) -> str:
-        if uuid not in self._proven:
-            return uuid
-        self._proven.move_to_end(uuid)
-        return self._proven[uuid]
 
     def propose(self, uuid: str, lost_name: str) -> str:
         """Requests that lose one embedding together get one name, and so share one call."""
@@ -87,6 +81,6 @@ class Renames:
         return name
 
     def confirm(self, uuid: str, name: str) -> None:
-        self._proven[uuid] = name
-        if len(self._proven) > _MAX_RENAMED:
-            self._proven.popitem(last=False)
+        self.proven[uuid] = name
+        if len(self.proven) > _MAX_RENAMED:
+            self.proven.popitem(last=False)

@@ -1,6 +1,9 @@
 """Every metric. They are plain numbers in a dict: cheap to count, easy to sum over processes."""
 
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Collection, Iterator
+from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -51,6 +54,15 @@ METRICS = {
         "counter", (*_WORKER, "modality", "format"), "Requests accepted in each format"
     ),
 }
+
+
+def with_samples(histogram: list[float] | None, samples: list[float]) -> list[float]:
+    """A new histogram that also counts `samples`."""
+    counts = list(histogram or [0] * (len(BUCKETS) + 2))
+    for bucket, count in Counter(map(partial(bisect_left, BUCKETS), samples)).items():
+        counts[bucket] += count
+    counts[-1] += sum(samples)
+    return counts
 
 
 def of_workers(series: Series, workers: Collection[Labels]) -> Series:

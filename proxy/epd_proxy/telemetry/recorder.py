@@ -1,19 +1,17 @@
 """Records each request and each call to a worker when it ends. No prompt or media is kept."""
 
 import asyncio
-import copy
 import logging
 import os
 import time
-from bisect import bisect_left
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Collection
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 import orjson
 
-from epd_proxy.telemetry.metrics import BUCKETS, Labels, Series, of_workers
+from epd_proxy.telemetry.metrics import Labels, Series, of_workers, with_samples
 from epd_proxy.telemetry.snapshots import RECENT_REQUESTS, Snapshot, within
 
 if TYPE_CHECKING:
@@ -23,6 +21,7 @@ log = logging.getLogger(__name__)
 request_log = logging.getLogger("epd_proxy.requests")
 
 HUNG_UP = 499  # The status that nginx logs for a client that left.
+_BATCH_REQUESTS = 64
 _ASK_FOR_SPANS = (
     "OTEL_TRACES_EXPORTER",
     "OTEL_EXPORTER_OTLP_ENDPOINT",
@@ -61,8 +60,7 @@ class Trace:
     def server_timing(self) -> str:
         text = ""
         for stage, took in self.stages.items():
-            tenths = int(took * 10_000 + 0.5)  # Whole numbers are far quicker to format.
-            text += f", {stage};dur={tenths // 10}.{tenths % 10}"
+            text += f", {stage};dur={took * 1000:.1f}"
         return text[2:]
 
     def summary(self) -> dict[str, Any]:
@@ -94,21 +92,18 @@ class Telemetry:
         self.logs_requests = False
         self.spans = _spans_if_asked_for()
         self._series: Series = {}
+        # These two wait for `_add_up`, which also runs before every snapshot.
+        self._ended: list[Trace] = []
+        self._samples: dict[tuple[str, Labels], list[float]] = defaultdict(list)
         self._recent: deque[Trace] = deque(maxlen=RECENT_REQUESTS)
 
     def count(self, name: str, labels: Labels, amount: int = 1) -> None:
         key = (name, labels)
         self._series[key] = self._series.get(key, 0) + amount
 
-    def observe(self, name: str, labels: Labels, seconds: float) -> None:
-        if (values := self._series.get((name, labels))) is None:
-            values = self._series[name, labels] = [0] * (len(BUCKETS) + 2)
-        values[bisect_left(BUCKETS, seconds)] += 1
-        values[-1] += seconds
-
     def call_ended(self, trace: Trace, worker: Labels, outcome: str, took: float) -> None:
         if outcome == "ok":
-            self.observe("epd_call_seconds", worker, took)
+            self._samples["epd_call_seconds", worker].append(took)
         else:
             self.count("epd_call_failures_total", (*worker, outcome))
         _, stage, url = worker
@@ -116,26 +111,51 @@ class Telemetry:
             trace.stages[stage] = trace.stages.get(stage, 0) + took
             trace.workers[stage] = url
 
+    def first_token(self, trace: Trace, worker: Labels) -> None:
+        """It is not left for the request's end, which in a long stream is minutes away."""
+        ttft = trace.ttft = monotonic() - trace.began_at
+        self._samples["epd_time_to_first_token_seconds", worker].append(ttft)
+
     def request_ended(self, trace: Trace) -> None:
         trace.took = monotonic() - trace.began_at
-        self.count("epd_requests_total", (trace.route, str(trace.status)))
-        self.observe("epd_request_seconds", (trace.route,), trace.took)
-        if (queued := trace.stages.get("queue")) is not None:
-            self.observe("epd_queue_seconds", (), queued)
-        if trace.media_count and trace.fleet is not None:
-            self._count_items(trace, trace.fleet)
         if trace.span is not None:
             trace.span.end_request(trace.status, trace.fleet)
-        self._recent.append(trace)
         if self.logs_requests:
             request_log.info(orjson.dumps(trace.summary()).decode())
+        self._ended.append(trace)
+        if len(self._ended) >= _BATCH_REQUESTS:
+            self._add_up()
+
+    def _add_up(self) -> None:
+        """Counting many requests in one go costs far less than counting each at its end."""
+        ended, samples = self._ended, self._samples
+        statuses: dict[tuple[str, int], list[float]] = defaultdict(list)
+        queued = samples["epd_queue_seconds", ()]
+        for trace in ended:
+            statuses[trace.route, trace.status].append(trace.took)
+            if "queue" in trace.stages:
+                queued.append(trace.stages["queue"])
+            if trace.media_count and trace.fleet is not None:
+                self._count_items(trace, trace.fleet)
+        for (route, status), times in statuses.items():
+            self.count("epd_requests_total", (route, str(status)), len(times))
+            samples["epd_request_seconds", (route,)] += times
+        for key, times in samples.items():
+            if times:
+                self._series[key] = with_samples(self._series.get(key), times)
+        self._recent.extend(ended)
+        ended.clear()
+        samples.clear()
 
     def keep_workers(self, workers: Collection[Labels]) -> None:
+        self._add_up()
         self._series = of_workers(self._series, workers)
 
     def snapshot(self, gauges: Series) -> Snapshot:
-        series = {key: copy.copy(value) for key, value in self._series.items()}
-        snapshot = Snapshot(series | gauges, [trace.summary() for trace in reversed(self._recent)])
+        self._add_up()
+        snapshot = Snapshot(
+            self._series | gauges, [trace.summary() for trace in reversed(self._recent)]
+        )
         return within(snapshot, snapshot)
 
     async def close(self) -> None:

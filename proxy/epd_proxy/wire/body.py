@@ -22,10 +22,11 @@ Buffer = bytes | memoryview
 
 MIN_LIFTED_BYTES = 1024
 
-_DATA_KEY = re.compile(rb'"data"\s*:\s*"')
+# The start of a string that begins with `data:`, or of the value of a key named `data`.
+_MEDIA_STRING = re.compile(rb'"data(?<!\\"data)(?::|"\s*:\s*"())')
 _ENDS_A_KEY = re.compile(rb'"\s*:')
-_BACKSLASH = ord("\\")
 _BLOCK_BYTES = 128 * 1024
+_SHORT_BYTES = 4096
 # Never leaves `dump`, so no client can learn it.
 _SPLICE_MARK = os.urandom(16).hex()
 _SPLICE_BYTES = _SPLICE_MARK.encode()
@@ -73,9 +74,10 @@ class Body:
     """A client's body. Long media-like strings are marks in `tree` until claimed or restored."""
 
     def __init__(self, raw: bytes, limits: Limits) -> None:
-        self.raw = raw.removeprefix(codecs.BOM_UTF8)
-        self._lifted: dict[str, memoryview] = {}
-        remainder = self._lift()
+        remainder = raw = self.raw = raw.removeprefix(codecs.BOM_UTF8)
+        self.lifted: dict[str, memoryview] = {}  # What each mark stands for.
+        if found := _MEDIA_STRING.search(raw):
+            remainder = self._lift(found)
         # A value of two bytes takes up to a hundred once parsed. Those in strings count too.
         most = limits.max_json_values
         if len(remainder) > most and sum(map(remainder.count, b",[{")) > most:
@@ -87,32 +89,34 @@ class Body:
                 tree = loads(remainder)
             except ValueError:
                 # Parse it whole, so that the position in the error is the client's.
-                self._lifted.clear()
+                self.lifted.clear()
                 tree = _parse_or_refuse(self.raw)
         except RecursionError:
             raise _too_deep(limits) from None
         if not isinstance(tree, dict):
             raise ProxyError(400, "The request body must be a JSON object")
-        if _is_deeper_than(limits.max_nesting, tree):
+        # Counting brackets is quicker than a walk, and clears nearly every short body.
+        levels = limits.max_nesting
+        is_short = len(remainder) < _SHORT_BYTES
+        is_flat = is_short and remainder.count(b"{") + remainder.count(b"[") <= levels
+        if not is_flat and _is_deeper_than(levels, tree):
             raise _too_deep(limits)
         self.tree: Json = tree
 
     def is_mark(self, value: str) -> bool:
-        return value in self._lifted
+        return value in self.lifted
 
     def claim(self, value: str) -> memoryview | None:
         """The bytes that `value` stands for, if it is a mark. The caller must replace it."""
-        return self._lifted.pop(value, None)
+        return self.lifted.pop(value, None)
 
     def restore_unclaimed(self) -> None:
         """Put back the long strings that turned out not to be media."""
-        if not self._lifted:
-            return
         texts = {
             mark: _parse_or_refuse(b'"%b"' % bytes(view), positions=False)
-            for mark, view in self._lifted.items()
+            for mark, view in self.lifted.items()
         }
-        self._lifted.clear()
+        self.lifted.clear()
         pending: list[Any] = [self.tree]
         while pending:
             node = pending.pop()
@@ -122,33 +126,31 @@ class Body:
                 elif isinstance(value, str) and value in texts:
                     node[key] = texts[value]
 
-    def _lift(self) -> bytes:
-        """Looks at strings that start with `data:`, and at the values of keys named `data`."""
+    def _lift(self, found: re.Match[bytes] | None) -> bytes:
+        """The body with a mark in place of each long string that may be media."""
         pieces: list[bytes] = []
-        raw, copied, position, secret = self.raw, 0, 0, ""
-        while (at := raw.find(b'"data', position)) >= 0:
-            start = position = at + 1
-            if raw[at - 1] == _BACKSLASH:
-                continue
-            if raw[at + 5 : at + 6] != b":":
-                if not (key := _DATA_KEY.match(raw, at)):
-                    continue
-                start = key.end()
-            end, has_escape = _next_quote(raw, start)
-            if end < 0:
-                break
-            position = end
+        raw, lifted, view, copied = self.raw, self.lifted, memoryview(self.raw), 0
+        secret = os.urandom(12).hex()  # No client can forge a mark without it.
+        while found is not None:
+            start = found.end() if found.lastindex else found.start() + 1
+            end = raw.find(b'"', start, start + _BLOCK_BYTES)
+            if end >= 0:
+                has_escape = raw.find(b"\\", start, end) >= 0
+            else:
+                end, has_escape = _next_quote(raw, start)
+                if end < 0:
+                    break
             if (
                 end - start >= MIN_LIFTED_BYTES
                 and not has_escape
-                and raw.find(b"\n", start, start + 256) < 0  # `base64` output pasted into JSON
+                and raw.find(b"\n", start, start + 256) < 0  # `base64` output, pasted into JSON.
                 and not _ENDS_A_KEY.match(raw, end)
             ):
-                secret = secret or os.urandom(12).hex()  # so that no client can forge a mark
-                mark = f"@{secret}{len(self._lifted)}"
-                self._lifted[mark] = memoryview(raw)[start:end]
+                mark = f"@{secret}{start}"
+                lifted[mark] = view[start:end]
                 pieces += (raw[copied:start], mark.encode())
                 copied = end
+            found = _MEDIA_STRING.search(raw, end)
         return b"".join([*pieces, raw[copied:]]) if pieces else raw
 
 

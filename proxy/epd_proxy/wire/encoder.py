@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import orjson
+
 from epd_proxy.errors import bad_request
-from epd_proxy.wire.body import Buffer, Json, dump
+from epd_proxy.wire.body import Buffer, Json, dumps
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.replies import loads_object
 from epd_proxy.wire.tensors import is_grid, to_array
@@ -21,7 +23,7 @@ _NOT_HANDLE_KEYS = frozenset({"modality", "item_indices", "metadata"})
 Metadata = dict[str, list[int | float] | str]
 
 
-@dataclass(slots=True)
+@dataclass
 class Feature:
     """One embedding. An item has one, or two if it is a video with its audio track."""
 
@@ -35,12 +37,22 @@ class Feature:
     has_handle: bool  # Whether the entry says where the embedding is.
 
 
-@dataclass(slots=True)
+@dataclass
 class Encoding:
     """An encoder's reply about one item."""
 
     uuid: str | None  # The uuid that the encoder saw.
     features: tuple[Feature, ...]
+
+
+def pack(encoding: Encoding) -> str:
+    """For keeping. As objects it takes four times the memory, and slows garbage collection."""
+    return orjson.dumps(encoding).decode()  # orjson's own bytes take 4 KiB, however short.
+
+
+def unpack(packed: str) -> Encoding:
+    fields = orjson.loads(packed)
+    return Encoding(fields["uuid"], tuple([Feature(**each) for each in fields["features"]]))
 
 
 class UnreadableReplyError(ValueError):
@@ -80,15 +92,24 @@ def video_partitions(
     return {video: (i, len(videos)) for i, video in enumerate(videos) if video and has_lists}
 
 
-def encoder_body(
-    fields: Mapping[str, Any], parts: list[Json], partition: tuple[int, int] | None
-) -> list[Buffer]:
+def encoder_opening(fields: Mapping[str, Any], partition: tuple[int, int] | None) -> bytes:
+    """The body of an encoder call, up to its first part."""
     # Without the limit of one token, a worker that can also generate would do so.
-    messages = [{"role": "user", "content": parts}]
-    body = {**fields, "messages": messages, "max_tokens": 1, "stream": False}
+    body = {**fields, "max_tokens": 1, "stream": False}
     if partition:
         body["mm_processor_kwargs"] = {**body["mm_processor_kwargs"], _PARTITION_KEY: partition}
-    return dump(body)
+    return dumps(body)[:-1] + b',"messages":[{"role":"user","content":['
+
+
+def encoder_body(
+    opening: bytes, items: Sequence[Media], uuids: Sequence[str | None]
+) -> list[Buffer]:
+    body: list[Buffer] = [opening]
+    for place, media in enumerate(items):
+        body += media.encoder_part(uuids[place])
+        body.append(b",")
+    body[-1] = b"]}]}"
+    return body
 
 
 def read_reply(reply: bytes, modality: str, uuids: Sequence[str | None]) -> list[Encoding]:
@@ -97,32 +118,30 @@ def read_reply(reply: bytes, modality: str, uuids: Sequence[str | None]) -> list
     entries = tree.get("ec_transfer_params") or {}
     if not tree or not isinstance(entries, dict):
         raise UnreadableReplyError("not a chat completion")
-    entries = {key: entry for key, entry in entries.items() if isinstance(entry, dict)}
     # A video is always sent alone, and its audio track may take a second position.
-    placed = _positions(entries, 2 if modality == "video" else len(uuids))
+    count = 2 if modality == "video" else len(uuids)
+    placed: dict[int, str] = {}
+    for identifier, entry in entries.items():
+        indices = (entry.get("item_indices") or []) if type(entry) is dict else []
+        for index in indices if type(indices) is list else [None]:
+            if type(index) is not int or not 0 <= index < count or index in placed:
+                raise UnreadableReplyError("invalid item_indices")
+            placed[index] = identifier
     if modality == "video" and len(placed) == 2:
         return [Encoding(uuids[0], _video_with_audio(entries, placed))]
     encodings = []
     for index, uuid in enumerate(uuids):
-        key = placed.get(index)
-        if key is None:  # older encoders give no positions
-            key = next((key for key in (uuid, f"uuid:{uuid}") if key in entries), None)
-        if key is None and len(uuids) == len(entries) == 1:
-            key = next(iter(entries))
+        key = placed[index] if index in placed else _unplaced(entries, uuid, len(uuids))
         features = () if key is None else (_feature(key, entries[key], modality, 0),)
         encodings.append(Encoding(uuid, features))
     return encodings
 
 
-def _positions(entries: dict[str, Json], count: int) -> dict[int, str]:
-    placed: dict[int, str] = {}
-    for key, entry in entries.items():
-        indices = entry.get("item_indices") or []
-        for index in indices if isinstance(indices, list) else [None]:
-            if type(index) is not int or not 0 <= index < count or index in placed:
-                raise UnreadableReplyError("invalid item_indices")
-            placed[index] = key
-    return placed
+def _unplaced(entries: Json, uuid: str | None, count: int) -> str | None:
+    """Older encoders give no positions, so the entry is found by its uuid or by being alone."""
+    keys: list[str] = [key for key, entry in entries.items() if isinstance(entry, dict)]
+    alone = keys[0] if count == len(keys) == 1 else None
+    return next((key for key in (uuid, f"uuid:{uuid}") if key in keys), alone)
 
 
 def _video_with_audio(entries: dict[str, Json], placed: dict[int, str]) -> tuple[Feature, ...]:

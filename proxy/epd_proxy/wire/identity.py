@@ -7,7 +7,8 @@ from blake3 import blake3
 from epd_proxy.wire.body import Buffer, dumps
 from epd_proxy.wire.media import FRAMES_TYPE, Media
 
-_MAX_REMEMBERED_MODEL = 256  # characters; the name is a client's text
+_MAX_REMEMBERED_MODEL = 256  # In characters. The name is a client's text, so it needs a bound.
+_COPIED_BYTES = 32 * 1024  # One call on a copy of this much is quicker than two calls.
 
 
 def digest(*fields: str | Buffer) -> str:
@@ -47,9 +48,12 @@ def media_uuid(media: Media, scope: str, client_key: str, nonce: str) -> str:
     if media.data is None:
         return digest(scope, media.modality, "url", nonce, media.url or "")
     is_frames = media.modality == "video" and media.mime == FRAMES_TYPE
-    # As `digest` would, but the payload is hashed where it lies.
-    hasher = blake3(_content_prefix(scope, media.modality, is_frames) + len(media.data).to_bytes(8))
-    return hasher.update(media.data).hexdigest()
+    # This gives what `digest` would, but a large payload is hashed where it lies.
+    size = len(data := media.data)
+    prefix = _content_prefix(scope, media.modality, is_frames) + size.to_bytes(8)
+    if size <= _COPIED_BYTES:
+        return blake3(prefix + data).hexdigest()
+    return blake3(prefix).update(data).hexdigest()
 
 
 def embeds_uuid(client_uuid: str, scope: str, client_key: str) -> str:

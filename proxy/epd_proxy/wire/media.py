@@ -4,7 +4,7 @@ import re
 from typing import Literal
 
 from epd_proxy.errors import bad_request
-from epd_proxy.wire.body import Buffer, Json, Spliced
+from epd_proxy.wire.body import Buffer, Json, Spliced, dump
 
 Modality = Literal["image", "video", "audio"]
 
@@ -63,7 +63,11 @@ class Media:
         header = _DATA_URL.match(encoded)
         if header is None:
             raise bad_request(self.where, "expected a data URL like data:image/png;base64,...")
-        self._take(header[1].decode().lower(), encoded[header.end() :])
+        self.mime, data = header[1].decode().lower(), encoded[header.end() :]
+        if type(data) is memoryview and data:
+            self.data = data
+        else:
+            self._take(self.mime, data)
 
     def set_data(self, mime: object, data: str | Buffer) -> None:
         # Workers paste it into a data URL, where a comma would begin another payload.
@@ -86,14 +90,18 @@ class Media:
     def as_url(self) -> Spliced | str | None:
         return self.url if self.data is None else Spliced(f"data:{self.mime};base64,", self.data)
 
-    def encoder_part(self, uuid: str | None) -> Json:
-        if self.key == "input_audio":
-            return self.chat_part(uuid)
-        url = self.as_url()
-        part: Json = {"type": self.key, self.key: None if url is None else {"url": url}}
-        if uuid is not None:
-            part["uuid"] = uuid
-        return part
+    def encoder_part(self, uuid: str | None) -> list[Buffer]:
+        """The part as an encoder gets it, in pieces of JSON."""
+        key = self.key
+        if key == "input_audio":
+            return dump(self.chat_part(uuid))
+        end = "}" if uuid is None else f',"uuid":"{uuid}"}}'
+        if self.data is None:
+            holder = None if self.url is None else {"url": self.url}
+            return [dump({"type": key, key: holder})[0][:-1], end.encode()]
+        # None of these values can hold a character that JSON would have to escape.
+        start = f'{{"type":"{key}","{key}":{{"url":"data:{self.mime};base64,'
+        return [start.encode(), self.data, f'"}}{end}'.encode()]
 
     def chat_part(self, uuid: str | None) -> Json:
         """The raw part, in the one spelling that every vLLM frontend reads."""

@@ -32,6 +32,7 @@ INTERNAL_KEYS = frozenset(
         *("data_parallel_rank", "routed_dp_rank", "disagg_prefill_dp_rank"),
     }
 )
+_WORTH_A_LOOK = INTERNAL_KEYS | {"vllm_xargs", "sampling_params"}
 
 
 class Scan:
@@ -43,15 +44,18 @@ class Scan:
         self.embeds_names: list[tuple[Any, str | int]] = []  # where clients name their embeddings
         self.videos: list[Media | None] = []  # in order; None for a client's own embeddings
         self.changed = False
-        self._rules = config.media
-        self._trusts_uuids = takes_uuid and config.media.client_uuids == "trust"
+        self._config = config
+        self._takes_uuid = takes_uuid
         self._items = 0
-        self._checks: list[Callable[[], None]] = []  # for when the long strings are back
-        self._max_items = config.limits.max_media_items
+        self._checks: list[Callable[[], None]] = []  # They run once the long strings are back.
         self._found: list[tuple[Any, str | int, Media]] = []
-        sampling = body.tree.get("sampling_params")
+        if not _WORTH_A_LOOK.isdisjoint(body.tree):
+            self._drop_internal_keys(body.tree)
+
+    def _drop_internal_keys(self, tree: Json) -> None:
+        sampling = tree.get("sampling_params")
         extra_args = sampling.get("extra_args") if isinstance(sampling, dict) else None
-        for fields in (body.tree, body.tree.get("vllm_xargs"), extra_args):
+        for fields in (tree, tree.get("vllm_xargs"), extra_args):
             if isinstance(fields, dict) and not INTERNAL_KEYS.isdisjoint(fields):
                 for key in INTERNAL_KEYS:
                     fields.pop(key, None)
@@ -59,9 +63,19 @@ class Scan:
 
     def parts(self, parts: list[Any], where: str) -> None:
         for index, part in enumerate(parts):
-            if isinstance(part, dict) and (
-                part.get("type") != "text" or len(part) > 2 or "text" not in part
-            ):
+            # Nearly every part is text or an inline picture, with no key that needs a closer look.
+            if type(part) is not dict:
+                continue
+            kind = part.get("type") if len(part) == 2 else None
+            if kind == "text" and "text" in part:
+                continue
+            holder = part.get("image_url") if kind == "image_url" else None
+            url = holder.get("url") if type(holder) is dict and len(holder) == 1 else None
+            if type(url) is str and url in self.body.lifted:
+                media = Media(f"{where}[{index}]", "image", "image_url", part)
+                media.set_source(self.body.lifted.pop(url))
+                self._record(parts, index, media)
+            else:
                 self.part(parts, index, f"{where}[{index}]")
 
     def part(self, parent: Any, slot: str | int, where: str) -> None:
@@ -127,7 +141,7 @@ class Scan:
         """Record `media`, whose source is set, as standing at `parent[slot]`."""
         uuid = media.part.pop("uuid", None)
         media.holder.pop("content_hash", None)  # SGLang may trust it in place of the media
-        if uuid is not None and self._trusts_uuids:
+        if uuid is not None and self._takes_uuid and self._config.media.client_uuids == "trust":
             media.client_uuid = self.text(str(uuid))
         if media.is_reference and media.client_uuid is None:
             raise bad_request(
@@ -135,12 +149,15 @@ class Scan:
                 "the part holds no media"
                 + ("" if uuid is None else ", and a uuid alone needs media.client_uuids: trust"),
             )
+        self._record(parent, slot, media)
+        if media.modality == "video":
+            self.videos.append(media)
+
+    def _record(self, parent: Any, slot: str | int, media: Media) -> None:
         self._count(media.where)
         media.index = len(self.media)
         self.media.append(media)
         self._found.append((parent, slot, media))
-        if media.modality == "video":
-            self.videos.append(media)
 
     def source(self, value: object, where: str) -> str | memoryview | None:
         """The string that a part's URL or data field holds, if any."""
@@ -158,7 +175,8 @@ class Scan:
         return value if view is None else str(view, "utf-8", "replace")
 
     def finish(self) -> None:
-        self.body.restore_unclaimed()
+        if self.body.lifted:
+            self.body.restore_unclaimed()
         for check in self._checks:
             check()
         for parent, slot, media in self._found:
@@ -166,10 +184,8 @@ class Scan:
 
     def _count(self, where: str) -> None:
         self._items += 1
-        if self._items > self._max_items:
-            raise bad_request(
-                where, f"more than {self._max_items} media items (limits.max_media_items)"
-            )
+        if self._items > (most := self._config.limits.max_media_items):
+            raise bad_request(where, f"more than {most} media items (limits.max_media_items)")
 
     def _chat_media(self, part: Json, key: str, where: str) -> Media:
         media = Media(where, _MEDIA_KEYS[key], key, part)
@@ -193,7 +209,7 @@ class Scan:
         return media
 
     def require_embeds_allowed(self, where: str) -> None:
-        if self._rules.client_embeds != "allow":
+        if self._config.media.client_embeds != "allow":
             raise bad_request(where, "embeddings need media.client_embeds: allow")
 
     def _client_embeds(self, part: Json, key: str, where: str) -> None:

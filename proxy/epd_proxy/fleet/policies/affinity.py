@@ -19,16 +19,17 @@ def pick(workers: Sequence[WorkerState], job: Job) -> WorkerState:
     favourite = rendezvous(workers, job.key, job.is_weighted)
     if favourite.load < job.slack:
         return favourite
-    total_load = sum([worker.load for worker in workers]) + job.cost
-    bound = LOAD_BOUND * total_load / sum([worker.config.weight for worker in workers])
-    roomy = [
-        worker
-        for worker in workers
-        if worker.load < job.slack or worker.load + job.cost <= bound * worker.config.weight
-    ]
-    if not roomy:
-        return least_loaded.pick(workers, job)
-    return favourite if favourite in roomy else rendezvous(roomy, job.key, job.is_weighted)
+    total_load, total_weight = job.cost, 0.0
+    for worker in workers:
+        total_load += worker.load
+        total_weight += worker.weight
+    bound, roomy = LOAD_BOUND * total_load / total_weight, []
+    for worker in workers:
+        if worker.load < job.slack or worker.load + job.cost <= bound * worker.weight:
+            if worker is favourite:
+                return favourite
+            roomy.append(worker)
+    return rendezvous(roomy, job.key, job.is_weighted) if roomy else least_loaded.pick(workers, job)
 
 
 def rendezvous(workers: Sequence[WorkerState], key: int, is_weighted: bool) -> WorkerState:
@@ -37,7 +38,7 @@ def rendezvous(workers: Sequence[WorkerState], key: int, is_weighted: bool) -> W
     scores: list[float] = [key * worker.seed & _MAX_DRAW for worker in workers]
     if is_weighted:
         scores = [
-            math.log((draw + 1) / 2**64) / worker.config.weight
+            math.log((draw + 1) / 2**64) / worker.weight
             for draw, worker in zip(scores, workers, strict=True)
         ]
     return workers[scores.index(max(scores))]

@@ -13,4 +13,4 @@ def pick(workers: Sequence[WorkerState], job: Job) -> WorkerState:
     if not workers[start].load:
         return workers[start]
     in_turn = [*workers[start:], *workers[:start]]
-    return min(in_turn, key=lambda worker: worker.load / worker.config.weight)
+    return min(in_turn, key=lambda worker: worker.load / worker.weight)

@@ -11,8 +11,8 @@ USES_KEY = False
 def pick(workers: Sequence[WorkerState], job: Job) -> WorkerState:
     if not job.is_weighted:
         return workers[job.turn % len(workers)]
-    point = job.turn * GOLDEN_RATIO % 1 * sum(worker.config.weight for worker in workers)
+    point = job.turn * GOLDEN_RATIO % 1 * sum(worker.weight for worker in workers)
     for worker in workers:
-        if (point := point - worker.config.weight) < 0:
+        if (point := point - worker.weight) < 0:
             return worker
     return workers[-1]

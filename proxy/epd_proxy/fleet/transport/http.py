@@ -87,7 +87,8 @@ class Response:
         """The body of a response that has ended. Raises TransportError if it ended badly."""
         if self.failure is not None:
             raise self.failure
-        return self._take()
+        chunks, self._chunks = self._chunks, []
+        return b"".join(chunks)
 
     async def read(self) -> bytes:
         self._wants_all = True
@@ -167,7 +168,7 @@ class Response:
         if (on_end := self._on_end) is not None:
             self._on_end = None
             on_end()
-        else:
+        elif self._waiter is not None:
             self._wake()
 
     def _take(self) -> bytes:
@@ -436,14 +437,18 @@ class _Connection(asyncio.Protocol):
             return
         if (status := parser.get_status_code()) >= 200:
             response.status, response._headers = status, self._headers.copy()
-            response._wake()
+            if response._waiter is not None:
+                response._wake()
 
     def on_message_complete(self) -> None:
         response, parser = self._response, self._parser
         if response is None or parser is None or self._is_complete or not response.status:
             return
         self._is_complete = True
-        if self._pieces:
+        if response._deliver is None:
+            response._chunks += self._pieces
+            self._pieces.clear()
+        elif self._pieces:
             response._receive(self._pieces)
         # A reply may come before the upload has ended, as a 413 does.
         self._is_reusable = (
