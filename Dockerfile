@@ -1,9 +1,9 @@
 FROM python:3.14-slim AS build
 ARG EXTRAS=grpc,mooncake,otel
 WORKDIR /src
-COPY pyproject.toml README.md ./
+COPY pyproject.toml requirements.lock README.md ./
 COPY proxy proxy
-RUN python -m venv /opt/epd && /opt/epd/bin/pip install --no-cache-dir ".[${EXTRAS}]"
+RUN python -m venv /opt/epd && /opt/epd/bin/pip install --no-cache-dir -c requirements.lock ".[${EXTRAS}]"
 
 FROM python:3.14-slim
 COPY --from=build /opt/epd /opt/epd

@@ -15,12 +15,13 @@ find_python() {
 
 environment() {
   local home=$root/$1 wanted python
-  wanted="$root$2 $(cksum <"$root/pyproject.toml")"
+  wanted="$root$2 $(cat "$root/pyproject.toml" "$root/requirements.lock" | cksum)"
   if [ "$(cat "$home/installed" 2>/dev/null)" != "$wanted" ]; then
     echo "Installing into $home" >&2
     python=$(find_python)
     "$python" -m venv "$home"
-    "$home/bin/python" -m pip install -qq --disable-pip-version-check -e "$root$2"
+    "$home/bin/python" -m pip install -qq --disable-pip-version-check \
+      -c "$root/requirements.lock" -e "$root$2"
     echo "$wanted" >"$home/installed"
   fi
   PATH=$home/bin:$PATH

@@ -22,7 +22,7 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if words and words[0].startswith("-") and words[0] not in ("-h", "--help", "--version"):
-        words.insert(0, "serve")  # the example proxy has no subcommands
+        words.insert(0, "serve")  # vLLM's example proxy has no subcommands.
     parser = argparse.ArgumentParser(
         prog="epd-proxy", description="One front door for encoder, prefill and decode fleets."
     )

@@ -12,7 +12,7 @@ from epd_proxy.fleet.fleets import Fleet
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.pipeline.runtime import Runtime
 
-Finding = tuple[str, Verdict]  # with the workers that it is about
+Finding = tuple[str, Verdict]  # The text names the workers that the verdict is about.
 
 _OTHER_MODEL = (
     "Load one model everywhere. No picture was sent: another model's embedding can kill an engine."
@@ -25,7 +25,7 @@ class Diagnosis:
         self._config = config
         self._fleet = fleet
         self._model = next(iter(fleet.config.models), "")
-        self._weights = ""  # of the first worker that names its own
+        self._weights = ""  # The weights of the first worker that names its own.
 
     async def run(self) -> AsyncIterator[Finding]:
         usable: dict[Stage, list[WorkerState]] = {}
@@ -85,7 +85,7 @@ class Diagnosis:
     async def _try_routes(self, usable: dict[Stage, list[WorkerState]]) -> AsyncIterator[Finding]:
         trials = Trials(self._runtime, self._config, self._fleet.name, self._model)
         encoders = usable.get("encode", [])
-        routes: dict[WorkerState, Route] = {}  # by consumer
+        routes: dict[WorkerState, Route] = {}  # Each consumer's route.
         if "prefill" in usable:
             for prefiller, decoder in _covering(usable["prefill"], usable["decode"]):
                 route: Route = {"prefill": prefiller, "decode": decoder}

@@ -37,7 +37,7 @@ class Outcome:
     error: ProxyError | None = None
     text: str = ""
     logprobs: list[float] = field(default_factory=list)
-    sent: Json = field(default_factory=dict)  # to the consumer
+    sent: Json = field(default_factory=dict)  # The body that the consumer was sent.
     had_handoff: bool = False
     prompt_tokens: int = 0
 

@@ -9,7 +9,7 @@ import uvloop
 from epd_proxy.checking.diagnosis import Diagnosis, Finding
 from epd_proxy.config import Config
 from epd_proxy.config.flags import add_serve_flags, load_from_flags
-from epd_proxy.fleet.roster import Roster
+from epd_proxy.fleet.membership import Membership
 from epd_proxy.pipeline.runtime import Runtime
 
 
@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     logging.getLogger("epd_proxy").setLevel(logging.ERROR)  # the table says it all
     # Without probes no worker is ejected, so each shows its own error.
     probes = config.probes.model_copy(update={"interval": 0})
-    return uvloop.run(_check(Roster(config.model_copy(update={"probes": probes})).effective()))
+    return uvloop.run(_check(Membership(config.model_copy(update={"probes": probes})).effective()))
 
 
 async def _check(config: Config) -> int:

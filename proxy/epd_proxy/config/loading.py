@@ -49,7 +49,8 @@ def load_with_overlay(
         find_spec("grpc_health") and find_spec("filetype")
     ):
         raise ConfigError("listen.grpc_port needs epd-proxy's grpc extra")
-    listener_context(config.tls)  # now, so that a bad file is refused whole
+    # Loading it here refuses a bad certificate before anything changes.
+    listener_context(config.tls)
     if config.tls.worker_ca_file:
         worker_context(config.tls.worker_ca_file)
     return config
@@ -78,7 +79,7 @@ def _expand(value: Any, path: KeyPath, locate: Locate) -> Any:
         escaped, name = match.groups()
         if escaped:
             return match[0][1:]
-        if name is None:  # or `${KEY:-}` would become the key itself
+        if name is None:  # Otherwise the text `${KEY:-}` would itself become the key.
             raise ConfigError(
                 f"{locate(path)}: {dotted(path)}: expected ${{NAME}}, with no default"
             )

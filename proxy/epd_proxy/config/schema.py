@@ -61,7 +61,7 @@ def _grpc_address(text: str) -> str:
 
 
 def _key(text: str) -> str:
-    text = text.strip()  # secrets mounted from files often end in a line break
+    text = text.strip()  # A secret that is mounted from a file often ends in a line break.
     if not (text and text.isascii() and text.isprintable()):
         raise ValueError("a key must be printable ASCII and not empty")
     return text
@@ -130,7 +130,7 @@ class Auth(Section):
 
 class Tls(Section):
     cert_file: FileName | None = None
-    key_file: FileName | None = None  # may be left out if the certificate's file holds it
+    key_file: FileName | None = None  # It may be left out if the certificate's file holds the key.
     worker_ca_file: FileName | None = None
 
     @model_validator(mode="after")

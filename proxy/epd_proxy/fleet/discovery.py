@@ -32,7 +32,7 @@ class Discovery:
                 continue
             url = _plain(entry)
             for address in self._addresses.get(url.host or "", ()):
-                # Its other ports are on the same machine, where they go by the same name.
+                # Other addresses of the entry that use the same name follow it to this machine.
                 literal = f"[{address}]" if ":" in address else address
                 named = re.compile(rf"(^|//){re.escape(url.host or '')}(?=:)")
                 found = {

@@ -32,7 +32,8 @@ async def check_for_forwarding(text: str, rules: HostRules) -> None:
         try:
             await checked_addresses(host, rules)
         except (OSError, UnicodeError):
-            rules.check_unresolved(host)  # the workers' resolver may know it
+            # The workers' resolver may know a name that ours does not.
+            rules.check_unresolved(host)
 
 
 class _CheckingResolver(AbstractResolver):
@@ -63,7 +64,7 @@ class _CheckingResolver(AbstractResolver):
 class Downloader:
     def __init__(self, rules: Callable[[], HostRules]) -> None:
         self._rules = rules
-        # No kept connections and no cached answers, so that every hop is checked afresh.
+        # No connection or DNS answer is kept, so that every request and redirect is checked afresh.
         connector = aiohttp.TCPConnector(
             resolver=_CheckingResolver(rules),
             use_dns_cache=False,
@@ -72,7 +73,7 @@ class Downloader:
         )
         self._session = aiohttp.ClientSession(
             connector=connector,
-            timeout=aiohttp.ClientTimeout(total=None),  # the caller has the deadline
+            timeout=aiohttp.ClientTimeout(total=None),  # The caller sets the deadline.
             cookie_jar=aiohttp.DummyCookieJar(),
             headers={"User-Agent": "epd-proxy"},
         )
@@ -108,7 +109,8 @@ async def _content(response: aiohttp.ClientResponse, on_bytes: Callable[[int], N
     async for chunk in response.content.iter_any():
         on_bytes(len(chunk))
         chunks.append(chunk)
-        await asyncio.sleep(0)  # unpacking a compressed reply need never wait for the network
+        # A compressed reply could otherwise be unpacked without ever yielding.
+        await asyncio.sleep(0)
     return b"".join(chunks)
 
 

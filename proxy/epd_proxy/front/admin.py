@@ -4,7 +4,7 @@ from aiohttp import web
 
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet import broadcast
-from epd_proxy.fleet.roster import Roster
+from epd_proxy.fleet.membership import Membership
 from epd_proxy.front import auth, instances
 from epd_proxy.front.control import Owner
 from epd_proxy.front.replies import error_reply, json_reply
@@ -17,8 +17,8 @@ _MAX_BODY_BYTES = 64 * 1024
 
 
 class Admin:
-    def __init__(self, runtime: Runtime, roster: Roster, owner: Owner) -> None:
-        self.roster = roster
+    def __init__(self, runtime: Runtime, membership: Membership, owner: Owner) -> None:
+        self.membership = membership
         self._runtime = runtime
         self._owner = owner
 
@@ -44,7 +44,7 @@ class Admin:
 
     async def register(self, request: web.BaseRequest) -> web.Response:
         self._check_may_change(request)
-        registration = instances.read_registration(await self._small_body(request), self.roster)
+        registration = instances.read_registration(await self._small_body(request), self.membership)
         return json_reply({"registered": await self._owner.change(registration)})
 
     async def remove(self, request: web.BaseRequest) -> web.Response:

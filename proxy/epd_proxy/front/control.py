@@ -1,4 +1,4 @@
-"""The one owner of the roster: it takes reloads and registrations in turn and publishes them."""
+"""Takes reloads and registrations one at a time, and gives the result to every server."""
 
 import asyncio
 import logging
@@ -6,29 +6,29 @@ from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from epd_proxy.config import Config
-from epd_proxy.fleet.roster import Change, Roster
+from epd_proxy.fleet.membership import Change, Membership
 from epd_proxy.telemetry.snapshots import Snapshot
 
 log = logging.getLogger(__name__)
 
 
 class Owner(Protocol):
-    """What a server asks of whoever runs it, who may be running others too."""
+    """What a server asks of the process that runs it, which may be running other servers too."""
 
     async def change(self, change: Change) -> bool: ...
 
     async def snapshot(self) -> Snapshot:
-        """Of all the servers together."""
+        """The telemetry of all the servers together."""
 
 
 class Control:
     def __init__(
         self,
         config: Config,
-        publish: Callable[[Roster], Awaitable[None]],
+        publish: Callable[[Membership], Awaitable[None]],
         snapshot: Callable[[], Awaitable[Snapshot]],
     ) -> None:
-        self.roster = Roster(config)
+        self.membership = Membership(config)
         self._started_with = config
         self._publish = publish
         self._snapshot = snapshot
@@ -36,9 +36,9 @@ class Control:
 
     async def change(self, change: Change) -> bool:
         async with self._turn:
-            self.roster, is_news = self.roster.changed(change)
-            # A caller that hangs up must not leave the servers behind the roster.
-            await asyncio.shield(self._publish(self.roster))
+            self.membership, is_news = self.membership.changed(change)
+            # A caller that hangs up must not stop the change halfway to the servers.
+            await asyncio.shield(self._publish(self.membership))
         return is_news
 
     async def snapshot(self) -> Snapshot:
@@ -49,8 +49,8 @@ class Control:
         if stuck := [key for key in before if before[key] != after[key]]:
             log.warning("a change to %s takes a restart", ", ".join(stuck))
         async with self._turn:
-            self.roster = self.roster.reloaded(config)
-            await self._publish(self.roster)
+            self.membership = self.membership.reloaded(config)
+            await self._publish(self.membership)
 
 
 def _fixed_at_start(config: Config) -> dict[str, object]:

@@ -8,7 +8,7 @@ from epd_proxy.config.loading import describe, dotted, require_mooncake_extra
 from epd_proxy.config.schema import DNS_PREFIX, WorkerConfig
 from epd_proxy.errors import ConfigError, ProxyError, bad_request
 from epd_proxy.fleet.fleets import Fleets
-from epd_proxy.fleet.roster import ROLES, Registration, Removal, Roster, role_of
+from epd_proxy.fleet.membership import ROLES, Membership, Registration, Removal, role_of
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.replies import loads_object
 
@@ -23,7 +23,7 @@ def list_instances(fleets: Fleets) -> Json:
     return listing
 
 
-def read_registration(body: bytes, roster: Roster) -> Registration:
+def read_registration(body: bytes, membership: Membership) -> Registration:
     fields = loads_object(body)
     if fields.get("role") not in ROLES:
         raise ProxyError(422, f"role: expected one of {', '.join(ROLES)}", "role")
@@ -35,7 +35,7 @@ def read_registration(body: bytes, roster: Roster) -> Registration:
             require_mooncake_extra()
         except ConfigError as error:
             raise ProxyError(400, str(error), "ec_zmq_addrs") from None
-    open_fleets = [name for name, f in roster.config.fleets.items() if f.dynamic_registration]
+    open_fleets = [name for name, f in membership.config.fleets.items() if f.dynamic_registration]
     fleet = fields.get("fleet") or (open_fleets[0] if len(open_fleets) == 1 else "")
     return Registration(str(fleet), fields["role"], worker)
 
@@ -44,10 +44,10 @@ def read_removal(url: str | None) -> Removal:
     return Removal(_worker({"url": url}).url)
 
 
-def long_dead(roster: Roster, fleets: Fleets) -> list[Removal]:
+def long_dead(membership: Membership, fleets: Fleets) -> list[Removal]:
     """Registered workers that have been out for `probes.evicted_ttl`."""
-    ttl, now = roster.config.probes.evicted_ttl, time.monotonic()
-    registered = {registration.worker.url for registration in roster.registrations}
+    ttl, now = membership.config.probes.evicted_ttl, time.monotonic()
+    registered = {registration.worker.url for registration in membership.registrations}
     return [
         Removal(worker.url)
         for worker in fleets.workers()

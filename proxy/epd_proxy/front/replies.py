@@ -11,7 +11,7 @@ from epd_proxy.wire.apis import Api
 
 log = logging.getLogger(__name__)
 
-OPENAI = Api()  # for the errors of routes that belong to no API
+OPENAI = Api()  # Routes that belong to no API report errors in OpenAI's shape.
 
 
 def json_reply(value: object, status: int = 200) -> web.Response:

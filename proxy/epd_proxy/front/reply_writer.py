@@ -67,7 +67,7 @@ class ReplyWriter:
         if self._is_modern:
             headers += "Transfer-Encoding: chunked\r\n"
         else:
-            self._stays_open = False  # nothing else can mark its end
+            self._stays_open = False  # In HTTP/1.0, only closing can end a stream.
         self.write(self._head(200, headers))
         self._is_chunked = self._is_modern
 

@@ -25,7 +25,7 @@ Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 class Routes:
     def __init__(self, runtime: Runtime, admin: Admin) -> None:
-        self.active = 0  # requests of any route
+        self.active = 0  # How many requests are running, on any route.
         self._runtime = runtime
         self._admin = admin
         self._table: dict[str, dict[str, Handler]] = {
@@ -69,7 +69,7 @@ class Routes:
             return error_reply(ProxyError(404, "No such route; chat is at /v1/chat/completions"))
         if request.method == "HEAD" and "GET" in methods:
             return await methods["GET"](request)
-        if request.method == "OPTIONS":  # a browser's preflight, which carries no key
+        if request.method == "OPTIONS":  # A browser's preflight carries no key.
             response = web.Response(status=204)
         else:
             response = error_reply(ProxyError(405, f"This route takes {' or '.join(methods)}"))

@@ -12,7 +12,7 @@ from aiohttp import web
 from epd_proxy.config.schema import Config, Listen
 from epd_proxy.config.tls import listener_context
 from epd_proxy.errors import ConfigError, ProxyError
-from epd_proxy.fleet.roster import Roster
+from epd_proxy.fleet.membership import Membership
 from epd_proxy.front import instances
 from epd_proxy.front.admin import Admin
 from epd_proxy.front.control import Owner
@@ -59,16 +59,16 @@ def url_of(listener: socket.socket, config: Config) -> str:
 
 
 class Server:
-    def __init__(self, roster: Roster, owner: Owner) -> None:
-        self.runtime = Runtime(roster.effective())
-        self._admin = Admin(self.runtime, roster, owner)
+    def __init__(self, membership: Membership, owner: Owner) -> None:
+        self.runtime = Runtime(membership.effective())
+        self._admin = Admin(self.runtime, membership, owner)
         self._routes = Routes(self.runtime, self._admin)
         self._owner = owner
-        self._tls = listener_context(roster.config.tls)
+        self._tls = listener_context(membership.config.tls)
         self._runner = web.ServerRunner(
             web.Server(
                 self._routes.dispatch,
-                handler_cancellation=True,  # a hang-up cancels whichever stage is running
+                handler_cancellation=True,  # A hang-up cancels whichever stage is running.
                 access_log=None,
                 read_bufsize=_READ_BUFFER_BYTES,
                 logger=_silent,
@@ -90,11 +90,11 @@ class Server:
             await self.grpc.start()
         self._forgetting = asyncio.create_task(self._forget_dead_workers())
 
-    async def apply(self, roster: Roster) -> None:
+    async def apply(self, membership: Membership) -> None:
         if self._tls is not None:
-            listener_context(roster.config.tls, self._tls)
-        await self.runtime.configure(roster.effective())
-        self._admin.roster = roster
+            listener_context(membership.config.tls, self._tls)
+        await self.runtime.configure(membership.effective())
+        self._admin.membership = membership
 
     async def drain(self) -> None:
         """Take no new connections, and give running requests `timeouts.drain` to finish."""
@@ -127,6 +127,6 @@ class Server:
     async def _forget_dead_workers(self) -> None:
         while True:
             await asyncio.sleep(1)
-            for removal in instances.long_dead(self._admin.roster, self.runtime.fleets):
+            for removal in instances.long_dead(self._admin.membership, self.runtime.fleets):
                 with contextlib.suppress(ProxyError):
                     await self._owner.change(removal)

@@ -26,7 +26,7 @@ async def read_body(
 ) -> bytes:
     content = request.content
     try:
-        if content.is_eof() and "Content-Encoding" not in request.headers:  # all here already
+        if content.is_eof() and "Content-Encoding" not in request.headers:
             body = content.read_nowait()
             _check_size(len(body), max_bytes)
             on_growth(len(body))
@@ -71,7 +71,7 @@ class _Pace:
         self._renew_at = 0.0
 
     def renew(self) -> None:
-        # Not at every chunk, as timers are dear.
+        # Moving a timer is costly, so it is not done for every chunk.
         if (now := self._clock()) >= self._renew_at and not self.deadline.expired():
             self._renew_at = now + self._idle_seconds / 20
             self.deadline.reschedule(min(self._give_up_at, self._renew_at + self._idle_seconds))

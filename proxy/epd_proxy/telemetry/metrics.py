@@ -75,7 +75,7 @@ def of_workers(series: Series, workers: Collection[Labels]) -> Series:
 
 
 def exposition(series: Series) -> bytes:
-    from prometheus_client import generate_latest  # only now, for a quicker start
+    from prometheus_client import generate_latest  # Importing it here makes the proxy start sooner.
 
     return generate_latest(_Collected(series))
 

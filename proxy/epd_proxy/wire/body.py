@@ -27,7 +27,7 @@ _MEDIA_STRING = re.compile(rb'"data(?<!\\"data)(?::|"\s*:\s*"())')
 _ENDS_A_KEY = re.compile(rb'"\s*:')
 _BLOCK_BYTES = 128 * 1024
 _SHORT_BYTES = 4096
-# Never leaves `dump`, so no client can learn it.
+# This mark never leaves `dump`, so no client can learn it.
 _SPLICE_MARK = os.urandom(16).hex()
 _SPLICE_BYTES = _SPLICE_MARK.encode()
 
@@ -78,7 +78,7 @@ class Body:
         self.lifted: dict[str, memoryview] = {}  # What each mark stands for.
         if found := _MEDIA_STRING.search(raw):
             remainder = self._lift(found)
-        # A value of two bytes takes up to a hundred once parsed. Those in strings count too.
+        # A value of two bytes takes up to a hundred once parsed, so values are counted first.
         most = limits.max_json_values
         if len(remainder) > most and sum(map(remainder.count, b",[{")) > most:
             raise ProxyError(
@@ -168,7 +168,8 @@ def _next_quote(raw: bytes, start: int) -> tuple[int, bool]:
 def _is_deeper_than(limit: int, tree: Json) -> bool:
     level: list[Any] = [tree]
     for _ in range(limit):
-        if not (level := gc.get_referents(*level)):  # the containers' items, at the speed of C
+        # This lists the items of all the containers in one call to C.
+        if not (level := gc.get_referents(*level)):
             return False
     return any(isinstance(value, dict | list) for value in level)
 
@@ -196,7 +197,7 @@ def dump(tree: Any, render: Callable[[Any], Any] | None = None) -> list[Buffer]:
         if isinstance(value, Spliced):
             spliced.append(value.data)
             return value.prefix + _SPLICE_MARK
-        if isinstance(value, msgspec.Raw):  # only `json` asks
+        if isinstance(value, msgspec.Raw):  # msgspec writes these itself, but `json` cannot.
             return f"{_SPLICE_MARK}={bytes(value).decode()}"
         if render is None:
             raise TypeError(f"{type(value).__name__} is not JSON")
@@ -204,7 +205,7 @@ def dump(tree: Any, render: Callable[[Any], Any] | None = None) -> list[Buffer]:
 
     try:
         text = msgspec.json.encode(tree, enc_hook=convert)
-    except UnicodeEncodeError:  # half a surrogate pair, which only an escape can spell
+    except UnicodeEncodeError:  # Half a surrogate pair can only be written as an escape.
         spliced.clear()
         text = json.dumps(tree, default=convert, separators=(",", ":")).encode()
         text = re.sub(rb'"%b=([^"]*)"' % _SPLICE_BYTES, rb"\1", text)

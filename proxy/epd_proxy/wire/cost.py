@@ -10,10 +10,10 @@ import pybase64
 from epd_proxy.wire.body import Buffer
 from epd_proxy.wire.media import FRAMES_TYPE, Media
 
-_MIN_PIXELS = 256 * 256  # a call costs something however small its picture is
-_MAX_PIXELS = 4096 * 4096  # processors shrink what is larger, and a header can claim anything
+_MIN_PIXELS = 256 * 256  # A call costs something, however small its picture is.
+_MAX_PIXELS = 4096 * 4096  # Processors shrink larger pictures, and a header can claim any size.
 _UNSEEN_PIXELS = 1024 * 1024
-_PIXELS_PER_BYTE = 4  # typical of a photograph in JPEG
+_PIXELS_PER_BYTE = 4  # This is typical of a photograph in JPEG.
 _MAX_ITEM_PIXELS = 16 * _MAX_PIXELS
 # Only raster formats: the library would hand an SVG to an XML parser.
 _RASTER = re.compile(rb"\x89PNG|\xff\xd8|GIF8|RIFF|BM|II\*|MM\x00|....ftyp", flags=re.DOTALL)
@@ -42,7 +42,7 @@ def _pixels(data: Buffer) -> int:
     for size in _HEADER_SIZES:
         try:
             width, height = _dimensions(pybase64.b64decode(data[:size], validate=True))
-        except (ValueError, struct.error):  # a cut or corrupt header, which the encoder will judge
+        except (ValueError, struct.error):  # The encoder will judge a cut or corrupt header.
             continue
         if width > 0 and height > 0:
             return min(width * height, _MAX_PIXELS)

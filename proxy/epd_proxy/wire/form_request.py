@@ -38,7 +38,8 @@ class FormRequest(Request):
         for part in _parse(raw, content_type):
             options = parse_options_header(part.headers.get(b"content-disposition"))[1]
             name = options.get(b"name", b"").decode("utf-8", "replace")
-            if any(key in name for key in INTERNAL_KEYS):  # also as vllm_xargs[key]
+            # A key may also be spelled vllm_xargs[key].
+            if any(key in name for key in INTERNAL_KEYS):
                 continue
             if name == "model":
                 self.model = part.field_value(name).decode("utf-8", "replace")
@@ -76,7 +77,8 @@ def _parse(raw: bytes, content_type: str) -> list[_Part]:
 
     def take_data(data: bytes, start: int, end: int) -> None:
         parts[-1].pieces.append(memoryview(data)[start:end])
-        if len(parts[-1].pieces) > _MAX_PIECES:  # it is cut wherever it resembles the boundary
+        # The parser cuts the data wherever it resembles the boundary.
+        if len(parts[-1].pieces) > _MAX_PIECES:
             raise ValueError("too many near-boundaries")
 
     try:

@@ -20,7 +20,7 @@ _LOADED_BY_WORKERS = re.compile(r"(https?|file):", flags=re.IGNORECASE)
 
 
 class Media:
-    """Takes the place of its part in the request's tree, and is rendered anew for each hop."""
+    """Takes the place of its part in the request's tree, and is rendered anew for each worker."""
 
     __slots__ = (
         *("client_uuid", "data", "has_stable_uuid", "holder", "index", "key", "mime", "modality"),

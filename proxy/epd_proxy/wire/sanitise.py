@@ -14,7 +14,7 @@ from epd_proxy.wire.client_tensors import check_media_embeds, check_prompt_embed
 from epd_proxy.wire.media import Media, Modality
 from epd_proxy.wire.replies import TRANSFER_KEYS
 
-# In the order that vLLM tests them.
+# vLLM tests the keys in this order.
 _MEDIA_KEYS: dict[str, Modality] = {
     "image_url": "image",
     "audio_url": "audio",
@@ -41,8 +41,10 @@ class Scan:
     def __init__(self, body: Body, config: Config, takes_uuid: bool) -> None:
         self.body = body
         self.media: list[Media] = []
-        self.embeds_names: list[tuple[Any, str | int]] = []  # where clients name their embeddings
-        self.videos: list[Media | None] = []  # in order; None for a client's own embeddings
+        # The places where the client names its own embeddings.
+        self.embeds_names: list[tuple[Any, str | int]] = []
+        # Every video in order, with None for one that the client sent as embeddings.
+        self.videos: list[Media | None] = []
         self.changed = False
         self._config = config
         self._takes_uuid = takes_uuid
@@ -120,7 +122,7 @@ class Scan:
         present = [key for key in _EMBEDS_KEYS if key in part]
         is_typed = kind is not None and kind not in _EMBEDS_KEYS and part.get("uuid") is None
         if is_typed and all(part[key] is None for key in present):
-            for key in present:  # from a client that writes out every optional field
+            for key in present:  # Some clients write out every optional field as null.
                 del part[key]
             self.changed = True
             return False
@@ -189,7 +191,8 @@ class Scan:
 
     def _chat_media(self, part: Json, key: str, where: str) -> Media:
         media = Media(where, _MEDIA_KEYS[key], key, part)
-        for other in (*_MEDIA_KEYS, "prompt_embeds"):  # once it has our uuid, any would count
+        # Once the part has our uuid, any of these keys would decide its kind.
+        for other in (*_MEDIA_KEYS, "prompt_embeds"):
             if other != key:
                 part.pop(other, None)
         holder, field = part.get(key), "data" if key == "input_audio" else "url"

@@ -6,7 +6,7 @@ from epd_proxy.wire.replies import FILLED_TRANSFER_KEY, scrub_reply
 
 COMMENT = b": keep-alive\n\n"
 MAX_HELD_BYTES = 2**20
-# An error or transfer parameters, in one search that starts with plain letters and so is quick.
+# This finds errors and transfer parameters. It starts with plain letters, which makes it quick.
 NEEDS_A_LOOK = re.compile(rb'er(?:ror|_params)"')
 
 _BOUNDARIES = (b"\n\n", b"\n\r\n", b"\r\r")
@@ -21,8 +21,8 @@ class Framer:
     """
 
     def __init__(self) -> None:
-        self.held = bytearray()  # the start of an unfinished event
-        self.mid_event = False  # whether part of an unfinished event has gone out
+        self.held = bytearray()  # The start of an unfinished event.
+        self.mid_event = False  # Whether part of an unfinished event has gone out.
 
     def feed(self, chunk: bytes) -> bytes:
         held = self.held

@@ -16,7 +16,7 @@ _NPY_HEADER = re.compile(
     rb"'shape': \(([\d, ]{0,200})\), \}"
 )
 _MAX_ENTRIES = 64
-_MAX_PICKLE_BYTES = 4096  # a tensor's takes about 160
+_MAX_PICKLE_BYTES = 4096  # The pickle of a real tensor takes about 160.
 _MAX_RANK = 32
 # Bytes per element, by the name of a storage class or of a dtype.
 _FLOATS = {"Double": 8, "Float": 4, "Half": 2, "BFloat16": 2}

@@ -12,7 +12,8 @@ _MAX_INT64 = 2**63 - 1
 
 
 class Array(NamedTuple):
-    values: list[int | float]  # flat; 2 and 2.0 stay apart, as they select the worker's dtype
+    # The list is flat. 2 and 2.0 are kept apart, since they select the worker's dtype.
+    values: list[int | float]
     shape: tuple[int, ...]
 
     def base64(self) -> str:

@@ -15,7 +15,7 @@ _OPTIONS = [
     ("grpc.max_receive_message_length", 2**30),
     ("grpc.enable_retries", 0),
     ("grpc.enable_http_proxy", 0),
-    # So that a new channel does not inherit the back-off of one that failed.
+    # A new channel must not inherit the backoff of one that failed.
     ("grpc.use_local_subchannel_pool", 1),
 ]
 _MAX_CHANNELS = 4096

@@ -11,7 +11,7 @@ from typing import Any, Self
 from epd_proxy.errors import ProxyError
 from epd_proxy.front.replies import as_proxy_error
 
-SNAPSHOT = "snapshot"  # the other questions are a Roster to apply and a Change to make
+SNAPSHOT = "snapshot"  # The other questions are a Membership to apply and a Change to make.
 
 _UNANSWERED = (503, "Another process of the proxy did not answer", None)
 
@@ -26,7 +26,7 @@ class _Ask:
 class _Answer:
     number: int
     value: object
-    refusal: tuple[int, str, str | None] | None  # the arguments of a ProxyError
+    refusal: tuple[int, str, str | None] | None  # The arguments of a ProxyError.
 
 
 class Channel:

@@ -7,7 +7,7 @@ import sys
 
 import uvloop
 
-from epd_proxy.fleet.roster import Change, Roster
+from epd_proxy.fleet.membership import Change, Membership
 from epd_proxy.front.lifecycle.channel import SNAPSHOT, Channel
 from epd_proxy.front.lifecycle.process import prepare_process
 from epd_proxy.front.server import Server
@@ -40,7 +40,7 @@ class _Child:
         return snapshot
 
     async def _answer(self, question: object) -> Snapshot | None:
-        if not isinstance(question, Roster):
+        if not isinstance(question, Membership):
             return self._server.runtime.snapshot() if self._server else Snapshot({}, [])
         async with self._turn:
             if self._server is None:

@@ -3,7 +3,7 @@
 from typing import Self
 
 from epd_proxy.config import Config
-from epd_proxy.fleet.roster import Roster
+from epd_proxy.fleet.membership import Membership
 from epd_proxy.front.control import Control
 from epd_proxy.front.server import Server, bind, url_of
 from epd_proxy.telemetry.snapshots import Snapshot
@@ -24,10 +24,10 @@ class Proxy:
         self._control = Control(config, self._apply, self._snapshot)
 
     async def __aenter__(self) -> Self:
-        listen = self._control.roster.config.listen
+        listen = self._control.membership.config.listen
         listener = bind(listen, listen.port)
-        self.url = url_of(listener, self._control.roster.config)
-        self._server = Server(self._control.roster, self._control)
+        self.url = url_of(listener, self._control.membership.config)
+        self._server = Server(self._control.membership, self._control)
         try:
             await self._server.start(listener)
         except BaseException:
@@ -51,5 +51,5 @@ class Proxy:
     async def _snapshot(self) -> Snapshot:
         return self._server.runtime.snapshot()
 
-    async def _apply(self, roster: Roster) -> None:
-        await self._server.apply(roster)
+    async def _apply(self, membership: Membership) -> None:
+        await self._server.apply(membership)

@@ -12,7 +12,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 def prepare_process() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     requests = logging.getLogger("epd_proxy.requests")
-    requests.addHandler(logging.StreamHandler())  # with no prefix, so that each line is JSON
+    # This handler adds no prefix, so each line is JSON.
+    requests.addHandler(logging.StreamHandler())
     requests.propagate = False
     # Every stream takes two descriptors, and the usual soft limit is 1,024.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -23,5 +24,6 @@ def prepare_process() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
-    gc.freeze()  # so that collections skip all that importing made
-    gc.set_threshold(3000)  # requests leave few cycles, and the default collects every few
+    gc.freeze()  # Garbage collection then skips everything that importing made.
+    # Requests leave few cycles, and the default would collect after every few of them.
+    gc.set_threshold(3000)

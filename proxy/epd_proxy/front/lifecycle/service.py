@@ -23,7 +23,7 @@ async def run_service(load: Callable[[], Config], file: Path | None) -> None:
 
     def on_stop() -> None:
         if stop.is_set() and owner is not None:
-            owner.cancel()  # a second signal does not wait for the drain
+            owner.cancel()  # A second signal does not wait for the drain.
         stop.set()
 
     loop.add_signal_handler(signal.SIGTERM, on_stop)
@@ -49,14 +49,14 @@ async def _watch(
     load: Callable[[], Config],
     reload: Callable[[Config], Awaitable[None]],
 ) -> None:
-    """Goes by content, as a ConfigMap swap changes a link further up and nothing about the file."""
+    """Compares content, since a ConfigMap swap changes only a link in a parent folder."""
     seen = loaded
     while True:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_WATCH_SECONDS):
                 await hang_up.wait()
         before, seen = seen, _content(file)
-        # The same content twice in a row, since half a file can be valid too.
+        # The content must be the same twice in a row, since half a file can be valid too.
         if hang_up.is_set() or (seen == before and seen != loaded):
             hang_up.clear()
             loaded = seen
@@ -64,7 +64,7 @@ async def _watch(
                 await reload(load())
             except ConfigError as error:
                 log.error("not reloaded, nothing has changed: %s", error)
-            except Exception:  # or no later file would be read, with nothing to show for it
+            except Exception:  # If this task died, later changes would be ignored in silence.
                 log.exception("not reloaded")
             else:
                 log.info("reloaded")

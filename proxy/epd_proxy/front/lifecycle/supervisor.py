@@ -1,4 +1,4 @@
-"""`--processes N`: keeps N serving processes on one port, all with the same roster."""
+"""`--processes N`: keeps N serving processes on one port, all with the same membership."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from typing import Self
 
 from epd_proxy.config import Config
 from epd_proxy.errors import ConfigError, ProxyError
-from epd_proxy.fleet.roster import Change, Roster
+from epd_proxy.fleet.membership import Change, Membership
 from epd_proxy.front.control import Control
 from epd_proxy.front.lifecycle.channel import SNAPSHOT, Channel
 from epd_proxy.front.server import bind, url_of
@@ -27,7 +27,7 @@ class _Child:
     def __init__(self, process: asyncio.subprocess.Process, channel: Channel) -> None:
         self.process = process
         self.channel = channel
-        self.snapshot = Snapshot({}, [])  # its latest
+        self.snapshot = Snapshot({}, [])  # The last one that it gave.
 
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -39,15 +39,16 @@ class Supervisor:
 
     def __init__(self, config: Config) -> None:
         self._control = Control(config, self._publish, self._snapshot)
-        self._departed = Snapshot({}, [])  # what dead processes had counted, so that no sum falls
+        # What dead processes had counted is kept, so that no counter falls.
+        self._departed = Snapshot({}, [])
         self._children: set[_Child] = set()
         self._started = asyncio.Semaphore(0)
         self._listeners: list[socket.socket] = []
         self._keepers: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> Self:
-        config = self._control.roster.config
-        # First without sharing, or a second proxy on this port would go unnoticed.
+        config = self._control.membership.config
+        # Binding once without SO_REUSEPORT shows whether another proxy has this port.
         with bind(config.listen, config.listen.port) as trial:
             port, self.url = trial.getsockname()[1], url_of(trial, config)
         if config.listen.grpc_port is not None:
@@ -69,12 +70,12 @@ class Supervisor:
     async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
         children = list(self._children)
         for keeper in self._keepers:
-            keeper.cancel()  # which closes its channel, and that tells the process to drain
+            keeper.cancel()  # This closes its channel, which tells the process to drain.
         try:
             await asyncio.wait(self._keepers)
             for listener in self._listeners:
                 listener.close()
-            seconds = self._control.roster.config.timeouts.drain + _EXIT_SECONDS
+            seconds = self._control.membership.config.timeouts.drain + _EXIT_SECONDS
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(seconds if kind is None else 0):
                     await asyncio.gather(*(child.process.wait() for child in children))
@@ -85,13 +86,13 @@ class Supervisor:
     async def reload(self, config: Config) -> None:
         await self._control.reload(config)
 
-    async def _publish(self, roster: Roster) -> None:
+    async def _publish(self, membership: Membership) -> None:
         """Returns when every process has it, so that no later request can meet the old one."""
-        await asyncio.gather(*(self._apply(child, roster) for child in self._children))
+        await asyncio.gather(*(self._apply(child, membership) for child in self._children))
 
-    async def _apply(self, child: _Child, roster: Roster) -> bool:
+    async def _apply(self, child: _Child, membership: Membership) -> bool:
         try:
-            await child.channel.ask(roster, _APPLY_SECONDS)
+            await child.channel.ask(membership, _APPLY_SECONDS)
         except ProxyError:
             child.kill()
             return False
@@ -99,7 +100,8 @@ class Supervisor:
 
     async def _snapshot(self) -> Snapshot:
         async def refresh(child: _Child) -> None:
-            with contextlib.suppress(ProxyError):  # a busy process counts as it last did
+            # For a process that is too busy to answer, the last snapshot stands.
+            with contextlib.suppress(ProxyError):
                 child.snapshot = await child.channel.ask(SNAPSHOT, _SNAPSHOT_SECONDS)
 
         await asyncio.gather(*map(refresh, self._children))
@@ -128,7 +130,7 @@ class Supervisor:
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-m", "epd_proxy.front.lifecycle.child", *map(str, descriptors)),
                 pass_fds=descriptors,
-                start_new_session=True,  # a terminal's Ctrl-C is for the supervisor alone
+                start_new_session=True,  # A terminal's Ctrl-C must reach only the supervisor.
             )
         return _Child(process, await Channel.open(ours))
 
@@ -143,7 +145,7 @@ class Supervisor:
             self._departed = counted_only(merge([self._departed, child.snapshot]))
 
     async def _start(self, child: _Child) -> None:
-        if await self._apply(child, self._control.roster):
+        if await self._apply(child, self._control.membership):
             self._started.release()
 
     async def _answer(self, question: Change | str) -> bool | Snapshot:

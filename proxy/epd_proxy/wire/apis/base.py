@@ -31,7 +31,7 @@ _STOP_KEYS = ("stop", "stop_token_ids", "stop_sequences")
 class Api:
     path = ""
     engines: tuple[str, ...] = ("vllm", "sglang")
-    is_disaggregated = True  # else one decode worker does it all
+    is_disaggregated = True  # If not, one decode worker does the whole request.
     is_form = False
     takes_metadata = False
     takes_uuid = True
@@ -49,7 +49,7 @@ class Api:
         return media.chat_part(uuid)
 
     def can_hand_off(self, tree: Json) -> bool:
-        """Sequences that share a hand-off get wrong answers, and it holds no prompt logprobs."""
+        """Not for several sequences, which get wrong answers from one, nor for prompt logprobs."""
         return (
             tree.get("n") in (None, 1)
             and not tree.get("use_beam_search")

@@ -18,7 +18,7 @@ _MODALITIES: dict[str, Modality] = {
 class Generate(Api):
     path = "/inference/v1/generate"
     engines = ("vllm",)
-    encoder_keys = ("model", "priority")  # it has no processing options
+    encoder_keys = ("model", "priority")  # This API has no processing options.
 
     def scan(self, scan: Scan) -> None:
         tree = scan.body.tree

@@ -26,7 +26,7 @@ _ERROR_TYPES = {
 class Messages(Api):
     path = "/v1/messages"
     takes_uuid = False
-    encoder_keys = ("model",)  # the worker drops processing options on this route
+    encoder_keys = ("model",)  # The worker drops processing options on this route.
 
     def scan(self, scan: Scan) -> None:
         messages = scan.body.tree.get("messages")

@@ -33,7 +33,7 @@ class Responses(Api):
         for key in ("input", "previous_input_messages"):
             for index, item in enumerate(items if isinstance(items := tree.get(key), list) else ()):
                 scan_message(scan, item, f"{key}[{index}]")
-                if isinstance(item.get("output"), list):  # a tool's result
+                if isinstance(item.get("output"), list):  # This is a tool's result.
                     scan.parts(item["output"], f"{key}[{index}].output")
 
     def opening(self, tree: Json) -> list[Any]:
@@ -57,7 +57,7 @@ class Responses(Api):
         return super().error_status(event) or (500 if is_failure else None)
 
     def error_events(self, error: ProxyError) -> bytes:
-        # The nested copy is what makes OpenAI's clients raise.
+        # OpenAI's clients raise only if the event also holds an `error` object.
         fields = {"code": str(error.status), "message": error.message, "param": error.param}
         event = {"type": "error", **fields, **self.error_body(error)}
         return b"event: error\ndata: %b\n\n" % orjson.dumps(event)

@@ -33,7 +33,7 @@ class SglangGenerate(Api):
         prompts: Any = given if is_batch else [given]
         for key, modality in _MEDIA_FIELDS.items():
             if is_batch and isinstance(tree.get(key), list):
-                for index in range(len(tree[key])):  # one entry per prompt
+                for index in range(len(tree[key])):  # A batch has one entry per prompt.
                     own = prompts[index : index + 1] or [None]
                     _scan_entry(scan, tree[key], index, f"{key}[{index}]", modality, own)
             elif key in tree:

@@ -128,7 +128,7 @@ def _read_item(item: Any, where: str, config: Config) -> Media | None:
     elif re.match("https?:" if source == "url" else "data:", text := getattr(item, source), re.I):
         media.set_source(text)
         if source == "data_uri":
-            item.data_uri = ""  # the media holds it now
+            item.data_uri = ""  # The Media object holds the data now.
     else:
         schemes = "http or https" if source == "url" else "data"
         raise bad_request(where, f"{source} must use the {schemes} scheme")

@@ -46,15 +46,15 @@ def role_of(stage: Stage, fleet: FleetConfig) -> Role:
 
 
 @dataclass(frozen=True)
-class Roster:
+class Membership:
     config: Config
     registrations: tuple[Registration, ...] = ()
 
-    def changed(self, change: Change) -> "tuple[Roster, bool]":
-        """The new roster, and whether a worker came or went. Raises ProxyError."""
+    def changed(self, change: Change) -> "tuple[Membership, bool]":
+        """The new membership, and whether a worker came or went. Raises ProxyError."""
         if isinstance(change, Removal):
             kept = tuple(r for r in self.registrations if r.worker.url != change.url)
-            return Roster(self.config, kept), len(kept) < len(self.registrations)
+            return Membership(self.config, kept), len(kept) < len(self.registrations)
         url, roles = change.worker.url, self._roles(change.fleet)
         engine = ENGINES[self.config.fleets[change.fleet].engine]
         if change.role == "encode" and engine.calls_own_encoders:
@@ -66,20 +66,20 @@ class Roster:
             raise ProxyError(409, "role: prefill_decode cannot mix with prefill or decode", "role")
         others = [r for r in self.registrations if (r.fleet, r.worker.url) != (change.fleet, url)]
         if url in roles and len(others) == len(self.registrations):
-            return self, False  # the file lists it
+            return self, False  # The configuration file lists this worker already.
         if len(others) >= _MAX_REGISTRATIONS:
             raise ProxyError(409, f"{_MAX_REGISTRATIONS} workers are registered already")
-        return Roster(self.config, (*others, change)), url not in roles
+        return Membership(self.config, (*others, change)), url not in roles
 
-    def reloaded(self, config: Config) -> "Roster":
+    def reloaded(self, config: Config) -> "Membership":
         """Registrations stay, but for those that the new configuration rules out."""
-        roster = Roster(config)
+        membership = Membership(config)
         for registration in self.registrations:
             try:
-                roster, _ = roster.changed(registration)
+                membership, _ = membership.changed(registration)
             except ProxyError:
                 continue
-        return roster
+        return membership
 
     def effective(self) -> Config:
         fleets = {
