@@ -9,7 +9,7 @@ import resource
 import sys
 from typing import Any
 
-import msgspec
+import orjson
 import uvloop
 from aiohttp import web
 
@@ -20,26 +20,9 @@ _LAST_SIZE = web.AppKey("last_size", list[int])
 _ENVELOPE = {"id": "chatcmpl-0123456789abcdef", "created": 1_700_000_000, "model": "m"}
 
 
-class Part(msgspec.Struct):
-    """Media is left undeclared, so that the parser skips it."""
-
-    uuid: str | None = None
-    image_embeds: dict[str, Any] | None = None
-
-
-class Message(msgspec.Struct):
-    content: str | list[Part]
-
-
-class Chat(msgspec.Struct):
-    messages: list[Message]
-    stream: bool = False
-    max_tokens: int = 1
-    hold: bool = False  # keeps a stream open
-
-    @property
-    def parts(self) -> list[Part]:
-        return [p for m in self.messages if isinstance(m.content, list) for p in m.content]
+def _parts(chat: dict[str, Any]) -> list[dict[str, Any]]:
+    contents = [message["content"] for message in chat["messages"]]
+    return [part for content in contents if isinstance(content, list) for part in content]
 
 
 def answer(images: int) -> str:
@@ -49,7 +32,7 @@ def answer(images: int) -> str:
 def _event(delta: dict[str, str], finish_reason: str | None = None) -> bytes:
     choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
     chunk = {**_ENVELOPE, "object": "chat.completion.chunk", "choices": [choice]}
-    return b"data: " + msgspec.json.encode(chunk) + b"\n\n"
+    return b"data: " + orjson.dumps(chunk) + b"\n\n"
 
 
 _ROLE = _event({"role": "assistant", "content": ""})
@@ -71,28 +54,29 @@ def _completion(text: str, entries: dict[str, Any] | None = None) -> web.Respons
         "kv_transfer_params": None,
         "ec_transfer_params": entries,
     }
-    return web.Response(body=msgspec.json.encode(reply), content_type="application/json")
+    return web.Response(body=orjson.dumps(reply), content_type="application/json")
 
 
 async def encode(request: web.Request) -> web.Response:
-    chat = msgspec.json.decode(await request.read(), type=Chat)
+    chat = orjson.loads(await request.read())
     entries: dict[str, Any] = {}
-    for index, part in enumerate(chat.parts):
+    for index, part in enumerate(_parts(chat)):
         entry = {"modality": "image", "item_indices": [], "metadata": GRID}
-        entries.setdefault(f"uuid:{part.uuid}", entry)["item_indices"].append(index)
+        entries.setdefault(f"uuid:{part.get('uuid')}", entry)["item_indices"].append(index)
     return _completion("", entries)
 
 
 async def decode(request: web.Request) -> web.StreamResponse:
-    chat = msgspec.json.decode(await request.read(), type=Chat)
+    chat = orjson.loads(await request.read())
     request.app[_LAST_SIZE][0] = request.content_length or 0
-    if not chat.stream:
-        return _completion(answer(len({p.uuid for p in chat.parts if p.image_embeds})))
+    if not chat.get("stream"):
+        uuids = {part.get("uuid") for part in _parts(chat) if part.get("image_embeds")}
+        return _completion(answer(len(uuids)))
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
     await response.prepare(request)
-    for event in events(chat.max_tokens):
-        if chat.hold and event is _LAST:
-            await asyncio.Event().wait()  # until the proxy hangs up
+    for event in events(chat.get("max_tokens", 1)):
+        if chat.get("hold") and event is _LAST:
+            await asyncio.Event().wait()  # `hold` keeps the stream open until the proxy hangs up.
         await response.write(event)
         await asyncio.sleep(TOKEN_GAP_S)
     return response

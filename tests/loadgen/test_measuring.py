@@ -44,6 +44,7 @@ async def reply_to(stream, content_type="text/event-stream", **headers):
         ('data: {"object": "error"}\n\n' + DONE, "error event", 0),
         (event(role="assistant") + DONE, "bad reply", 0),
         ("data: {\n\n" + DONE, "bad reply", 0),
+        (event(content=1) + DONE, "bad reply", 0),
         ("data: [1]\n\n" + DONE, "bad reply", 0),
     ],
 )

@@ -44,6 +44,11 @@ def test_each_turn_resends_the_earlier_pictures():
     assert sent[2][:4] == sent[1]
 
 
+def test_extra_fields_keep_every_digit():
+    [[body]] = Workload(requests=1, extra_body={"seed": 2**70 + 1}).conversations("m", "a")
+    assert json.loads(serialise(body))["seed"] == 2**70 + 1
+
+
 def test_the_rate_counts_requests_not_conversations():
     arrivals = Workload(requests=4001, turns=4).arrivals(100, 0)
     assert len(arrivals) == 1001

@@ -44,6 +44,13 @@ async def test_messages_has_anthropics_errors_except_for_its_schema():
         assert invalid.body["error"]["code"] == 400
 
 
+@pytest.mark.parametrize("value", [2**70 + 1, "\ud800"])
+async def test_values_that_orjson_cannot_hold_come_back_unchanged(value):
+    body = {"input": "Hi", "tools": [{"const": value}]}
+    async with SimulatedFleet() as fleet:
+        assert (await call(fleet.plain, "/v1/responses", body)).body["tools"] == body["tools"]
+
+
 async def test_a_failed_responses_stream_is_cut():
     async with SimulatedFleet() as fleet:
         fleet.plain.inject(Fault(stream_error=True))

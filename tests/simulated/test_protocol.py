@@ -111,6 +111,22 @@ async def test_strictness(fleet, part, fields, status):
     assert (await ask(fleet.decoders[0], part, **fields)).status == status
 
 
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"n": 129}, "$.n: Input should be less than or equal to 128"),
+        ({"messages": [{}]}, "$.messages[0].role: Field required"),
+        ({"stop": ["a", 1]}, "$.stop[1]: Input should be a valid string"),
+        ({"stream_options": "secret"}, "$.stream_options: Input should be a dictionary"),
+        ({"media_io_kwargs": {"secret": 1}}, "$.media_io_kwargs: Input should be a valid"),
+    ],
+)
+async def test_a_schema_error_names_the_field_and_not_the_input(fleet, fields, message):
+    status, body = await ask(fleet.plain, "hi", **fields)
+    assert (status, message in body["error"]["message"]) == (400, True)
+    assert "secret" not in body["error"]["message"]
+
+
 async def test_an_older_release_refuses_arrays():
     async with SimulatedFleet(forms=("base64",)) as fleet:
         assert (await ask(fleet.decoders[0], embeds("a"))).status == 400

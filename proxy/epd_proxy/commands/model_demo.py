@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import AsyncIterator
 
 import aiohttp
+import orjson
 
 from epd_proxy.commands.worker import READY, require_extra
 from epd_proxy.config import load_config
@@ -47,7 +48,7 @@ async def real_fleet(model: str, options: Json | None, port: int) -> AsyncIterat
 
 async def stream_answer(url: str, chat: Json) -> bool:
     options = {"stream": True, "stream_options": {"include_usage": True}}
-    body = json.dumps(chat | options | {"temperature": 0, "max_tokens": 64}).encode()
+    body = orjson.dumps(chat | options | {"temperature": 0, "max_tokens": 64})
     payload = aiohttp.BytesPayload(body, content_type="application/json")
     async with (
         aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_ANSWER_SECONDS)) as session,
@@ -56,7 +57,7 @@ async def stream_answer(url: str, chat: Json) -> bool:
         if not response.ok:
             return _show(await response.json())
         async for line in response.content:
-            if line.startswith(b"data: {") and not _show(json.loads(line[6:])):
+            if line.startswith(b"data: {") and not _show(orjson.loads(line[6:])):
                 return False
     return True
 

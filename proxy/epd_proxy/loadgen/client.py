@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
-import msgspec
+import orjson
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from epd_proxy.errors import ConfigError
 from epd_proxy.wire.body import Json
@@ -39,30 +40,40 @@ class Reply:
         return self.reported_tokens or len(self.token_times)
 
 
-class _Delta(msgspec.Struct):
+class _Schema(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+
+class _Delta(_Schema):
     content: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[Any] | None = None
 
 
-class _Choice(msgspec.Struct):
+class _Choice(_Schema):
     delta: _Delta | None = None
     finish_reason: str | None = None
 
 
-class _Usage(msgspec.Struct):
+class _Usage(_Schema):
     completion_tokens: int | None = None
 
 
-class _Event(msgspec.Struct):
+class _Event(_Schema):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     error: Any = None
     object: str | None = None
 
 
-_read_event = msgspec.json.Decoder(_Event).decode
+def _read_event(data: bytes) -> _Event:
+    try:
+        return _Event.model_validate(orjson.loads(data))
+    except ValidationError as error:
+        detail = error.errors()[0]  # The error's own text has several lines and quotes the event.
+        where = ".".join(map(str, ("event", *detail["loc"])))
+        raise ValueError(f"{where}: {detail['msg'].partition(' or instance of')[0]}") from None
 
 
 def client(
@@ -89,7 +100,7 @@ async def find_model(session: aiohttp.ClientSession, url: str, wanted: str | Non
     if status == 401:
         raise ConfigError(f"{url} answered 401: set --api-key or OPENAI_API_KEY to a valid key")
     try:
-        return wanted or str(msgspec.json.decode(listing)["data"][0]["id"])
+        return wanted or str(orjson.loads(listing)["data"][0]["id"])
     except (ValueError, LookupError, TypeError):
         cause = f"{url}/v1/models (status {status}) names no model"
         raise ConfigError(f"{cause}: check the URL, or pass --model") from None
@@ -99,7 +110,7 @@ async def ask(
     session: aiohttp.ClientSession, url: str, body: Json, reply: Reply | None = None
 ) -> Reply:
     """A caller that may cancel this passes `reply`, to keep what had arrived by then."""
-    data, stream = msgspec.json.encode(body), bool(body.get("stream"))
+    data, stream = orjson.dumps(body), bool(body.get("stream"))
     return await send(session, url, data, time.monotonic(), stream=stream, reply=reply)
 
 
@@ -174,5 +185,5 @@ def _take(data: bytes, reply: Reply, elapsed: float) -> None:
         reply.text += delta.content or ""
         # A role or a late finish reason is no token, but an empty answer has only the latter.
         is_empty_answer = choice.finish_reason and not reply.token_times
-        if any(msgspec.structs.astuple(delta)) or is_empty_answer:
+        if any(vars(delta).values()) or is_empty_answer:
             reply.token_times.append(elapsed)

@@ -8,7 +8,7 @@ from functools import cache
 from itertools import cycle
 from pathlib import Path
 
-import msgspec
+import orjson
 from pybase64 import b64encode
 
 from epd_proxy.errors import ConfigError
@@ -22,8 +22,8 @@ class Picture:
     def __init__(self, head: bytes, tail: bytes) -> None:
         self._pieces = (b'"', head, tail, b'"')
 
-    def as_json(self) -> msgspec.Raw:
-        return msgspec.Raw(b"".join(self._pieces))
+    def as_json(self) -> orjson.Fragment:
+        return orjson.Fragment(b"".join(self._pieces))
 
 
 def generated(rng: random.Random, width: int, height: int) -> Iterator[Picture]:

@@ -1,11 +1,12 @@
 """Seeded conversations, and the moments at which they begin."""
 
+import json
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
-import msgspec
+import orjson
 
 from epd_proxy.loadgen.pictures import Picture, dealt, generated
 from epd_proxy.wire.body import Json
@@ -30,7 +31,9 @@ class Workload:
         """Runs have one shape but other content, so that none warms a cache for the next."""
         content = random.Random(f"{self.seed} {run}")
         pictures = self._pictures(content)
-        options = {"model": model, "max_tokens": self.max_tokens, **self.extra_body, "stream": True}
+        # `json` writes the user's own fields, because orjson refuses integers beyond 64 bits.
+        extra = {key: orjson.Fragment(json.dumps(value)) for key, value in self.extra_body.items()}
+        options = {"model": model, "max_tokens": self.max_tokens, **extra, "stream": True}
         options.setdefault("stream_options", {"include_usage": True})
         result = []
         for first in range(0, self.requests, self.turns):
@@ -80,4 +83,4 @@ def prompts(
 
 
 def serialise(body: Json) -> bytes:
-    return msgspec.json.encode(body, enc_hook=Picture.as_json)
+    return orjson.dumps(body, default=Picture.as_json)

@@ -1,8 +1,8 @@
 """The ZMQ control sockets of a Mooncake consumer. The only module that needs pyzmq."""
 
 import asyncio
-import json
 
+import orjson
 import zmq
 import zmq.asyncio
 
@@ -42,10 +42,10 @@ class ControlSockets:
         while True:
             frames = await socket.recv_multipart()
             try:
-                reply = {"ok": True, "result": self._answer(json.loads(frames[0]), rank)}
+                reply = {"ok": True, "result": self._answer(orjson.loads(frames[0]), rank)}
             except (ValueError, KeyError, TypeError) as error:
                 reply = {"ok": False, "error": repr(error)}
-            await socket.send(json.dumps(reply).encode())
+            await socket.send(orjson.dumps(reply))
 
     def _answer(self, request: Json, rank: int) -> Json:
         if request["op"] == "peers":

@@ -1,7 +1,6 @@
 """Answering one request over HTTP, streamed or not, with the fault that was drawn for it."""
 
 import asyncio
-import json
 import socket
 import struct
 import time
@@ -9,11 +8,10 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
-from typing import Any
 
-import msgspec
 from aiohttp import web
 
+from .codec import dump_json, parse_json
 from .dialects import Dialect
 from .engine import Engine, pause
 from .errors import WorkerError
@@ -30,15 +28,6 @@ def reset(transport: asyncio.Transport | None) -> None:
             sock = transport.get_extra_info("socket")
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
         transport.abort()
-
-
-def parse_json(raw: bytes) -> Any:
-    try:
-        with suppress(ValueError):
-            return msgspec.json.decode(raw)
-        return json.loads(raw)  # As lenient as vLLM: NaN, a byte order mark, half a surrogate.
-    except (ValueError, RecursionError):
-        raise WorkerError("The body is not JSON.") from None
 
 
 @asynccontextmanager
@@ -125,7 +114,7 @@ class Exchange(BaseExchange):
             async with _run(engine, api.jobs, prompts, rank) as result:
                 await pause(pace * len(result.choices[0]))
             engine.check_alive()
-            reply = msgspec.json.encode(api.whole(result))
+            reply = dump_json(api.whole(result))
             return web.Response(body=reply, content_type="application/json")
         finally:
             engine.release(body.get("kv_transfer_params"))

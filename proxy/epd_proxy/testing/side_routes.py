@@ -6,15 +6,14 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from email.message import Message as MimePart
 
-import msgspec
 import pybase64
 
-from .dialects.base import Request, validated
+from .codec import parse_json, validated
+from .dialects.base import Request
 from .dialects.chat import Message, conversation
 from .dialects.messages import CountRequest
 from .engine import Engine
 from .errors import WorkerError
-from .exchange import parse_json
 from .job import Job, Json, Media, Result
 from .options import Settings
 from .tokens import Token, detokenize, prompt_length, tokenize
@@ -33,10 +32,12 @@ class Call:
             return result
 
 
-class _Content(msgspec.Struct):
+@dataclass
+class _Content:
     content: list[str | Json]
 
 
+@dataclass(kw_only=True)
 class _Request(Request):
     prompt: str | None = None
     messages: list[Message] | None = None

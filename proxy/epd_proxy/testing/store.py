@@ -1,6 +1,5 @@
 """Bounded tables, and the store that stands for everything workers send one another."""
 
-import json
 import os
 import time
 from collections import OrderedDict
@@ -8,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from .codec import dump_json, parse_json
+from .errors import WorkerError
 from .job import Json, digest
 
 K = TypeVar("K")
@@ -64,7 +65,7 @@ class Folder:
         self._path.mkdir(parents=True, exist_ok=True)  # Chaos tests delete it.
         draft = self._path / f"{os.getpid()}.tmp"
         with suppress(FileNotFoundError):
-            draft.write_text(json.dumps(value))
+            draft.write_bytes(dump_json(value))
             draft.replace(self._file(key))
         self._writes += 1
         if self._writes % (TABLE_ENTRIES // 10) == 0:
@@ -93,8 +94,8 @@ class Folder:
 
     def _read(self, file: Path) -> Json | None:
         try:
-            return dict(json.loads(file.read_bytes()))
-        except (FileNotFoundError, ValueError):
+            return dict(parse_json(file.read_bytes()))
+        except (FileNotFoundError, WorkerError):
             return None
 
     def _trim(self) -> None:

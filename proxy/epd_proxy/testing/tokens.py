@@ -2,13 +2,13 @@
 
 from typing import Annotated
 
-import msgspec
+from pydantic import Field
 
 from .job import Feature, Prompt, digest
 
 TOKEN_BYTES = 4
 PLACEHOLDER = 0
-Token = Annotated[int, msgspec.Meta(ge=0, lt=256**TOKEN_BYTES)]
+Token = Annotated[int, Field(ge=0, lt=256**TOKEN_BYTES)]
 
 
 def prompt_length(prompt: Prompt) -> int:

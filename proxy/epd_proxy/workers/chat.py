@@ -4,15 +4,19 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-import msgspec
+import orjson
 from blake3 import blake3
-from msgspec import Meta
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
 
 from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.wire.body import Json
 from epd_proxy.workers.options import MODALITIES
 
 _UUID = re.compile(r"[\w.:=-]{1,128}", re.ASCII)  # it becomes the name of a folder
+# In an error's location, pydantic also names the member of a union that it tried, such as `str` or
+# `list[str]`. This matches only the names of fields.
+_FIELD_NAME = re.compile(r"(?!str$)[a-z_]+")
 _RAW_KEYS = {f"{modality}_url": modality for modality in MODALITIES} | {"input_audio": "audio"}
 _EMBEDS_KEYS = {f"{modality}_embeds": modality for modality in MODALITIES}
 # Ignoring one of these would answer another question than was asked.
@@ -28,36 +32,41 @@ _ONLY_AS_USUAL = {
     "prompt_logprobs": None,
 }
 
-_Count = Annotated[int, Meta(ge=1)]
-_Stop = Annotated[str, Meta(min_length=1, max_length=256)]
+_Count = Annotated[int, Field(ge=1)]
+_Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
 
-class _Message(msgspec.Struct):
+class _Schema(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+
+class _Message(_Schema):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Json | str] | None = None
+    # Without fail_fast, pydantic would build an error for each of millions of bad parts.
+    content: str | Annotated[list[Json | str], Field(fail_fast=True)] | None = None
 
 
-class _StreamOptions(msgspec.Struct):
+class _StreamOptions(_Schema):
     include_usage: bool | None = None
 
 
-class Chat(msgspec.Struct):
-    messages: Annotated[list[_Message], Meta(min_length=1, max_length=4096)]
+class Chat(_Schema):
+    messages: Annotated[list[_Message], Field(min_length=1, max_length=4096, fail_fast=True)]
     model: str | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
     max_tokens: _Count | None = None
     max_completion_tokens: _Count | None = None
-    n: Annotated[int, Meta(ge=1, le=1)] | None = None
-    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
-    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
-    top_k: Annotated[int, Meta(ge=-1)] | None = None
-    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
-    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
-    stop: _Stop | Annotated[list[_Stop], Meta(max_length=16)] | None = None
+    n: Annotated[int, Field(ge=1, le=1)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), le=2**63 - 1)] | None = None
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=16, fail_fast=True)] | None = None
     ignore_eos: bool | None = None
     logprobs: bool | None = None
-    top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+    top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
     return_token_ids: bool | None = None
 
 
@@ -81,12 +90,12 @@ class Request:
 
 def parse(body: bytes) -> Request:
     try:
-        fields = msgspec.json.decode(body, type=Json)
-        chat = msgspec.convert(fields, Chat)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        # Only the message about an enum quotes the input.
-        cause = re.sub(r"(?s)enum value .* - at", "value - at", str(error))
-        raise ProxyError(400, f"invalid request: {cause[:200]}") from None
+        fields = orjson.loads(body)
+        chat = Chat.model_validate(fields)
+    except orjson.JSONDecodeError as error:
+        raise ProxyError(400, f"invalid request: the body is not JSON: {error}") from None
+    except ValidationError as error:
+        raise ProxyError(400, f"invalid request: {_explain(error)}") from None
     for key in _UNSUPPORTED:
         if fields.get(key):
             raise bad_request(key, "the built-in workers do not support this")
@@ -110,6 +119,22 @@ def parse(body: bytes) -> Request:
                 content.append({"type": "text", "text": read})
         conversation.append({"role": message.role, "content": content})
     return Request(chat, conversation, items)
+
+
+def _explain(error: ValidationError) -> str:
+    """Names one field and what is wrong with it. pydantic's own text would quote the input."""
+    # Each member of a union reports an error. The member that got furthest has the real cause.
+    detail = max(error.errors(), key=lambda e: (len(_path(e)), not e["type"].endswith("_type")))
+    cause = re.sub(r" or instance of \w+", "", detail["msg"])
+    return f"Invalid value at ${''.join(_path(detail))}: {cause}"
+
+
+def _path(detail: ErrorDetails) -> list[str]:
+    return [
+        f"[{step}]" if isinstance(step, int) else f".{step}"
+        for step in detail["loc"]
+        if isinstance(step, int) or _FIELD_NAME.fullmatch(step)
+    ]
 
 
 def _read_part(part: Json | str, where: str) -> Item | str:

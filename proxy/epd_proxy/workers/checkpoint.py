@@ -1,9 +1,9 @@
 """A model's files, from a folder or the hub. Weights are fetched and read only when asked for."""
 
-import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import orjson
 import torch
 from huggingface_hub import hf_hub_download, snapshot_download
 from safetensors import safe_open
@@ -27,7 +27,7 @@ class Checkpoint:
     def shards(self) -> dict[str, str]:
         """The name of the file that holds each tensor."""
         if (self.folder / _INDEX).exists():
-            return dict(json.loads((self.folder / _INDEX).read_bytes())["weight_map"])
+            return dict(orjson.loads((self.folder / _INDEX).read_bytes())["weight_map"])
         with safe_open(self._fetch(_SINGLE), "pt") as file:
             return dict.fromkeys(file.keys(), _SINGLE)
 

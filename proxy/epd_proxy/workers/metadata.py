@@ -33,7 +33,8 @@ def describe(metadata: Metadata) -> Described:
 def _tensor(value: Any, where: str) -> torch.Tensor:
     values = _unpack(value, where) if isinstance(value, str) else value
     is_list = isinstance(values, list) and 0 < len(values) <= _MAX_VALUES
-    if not (is_list and all(map(is_number, values))):
+    # orjson reads an integer beyond 64 bits as a float, so floats need the size check too.
+    if not (is_list and all(is_number(number) and abs(number) < 2**63 for number in values)):
         raise bad_request(where, "needs a short, flat array of finite numbers")
     is_float = any(isinstance(number, float) for number in values)
     return torch.tensor(values, dtype=torch.float64 if is_float else torch.int64)

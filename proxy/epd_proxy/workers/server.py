@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-import msgspec
+import orjson
 from aiohttp import web
 
 from epd_proxy.errors import ConfigError, ProxyError, bad_request
@@ -166,8 +166,7 @@ def _explain(error: Exception) -> ProxyError:
 
 
 def _json(body: Json, status: int = 200) -> web.Response:
-    content = msgspec.json.encode(body)
-    return web.Response(body=content, status=status, content_type="application/json")
+    return web.Response(body=orjson.dumps(body), status=status, content_type="application/json")
 
 
 def _refusal(error: ProxyError) -> web.Response:
@@ -176,5 +175,5 @@ def _refusal(error: ProxyError) -> web.Response:
 
 async def _send(stream: web.StreamResponse, event: Json | None) -> None:
     async with asyncio.timeout(_WRITE_SECONDS):
-        data = b"[DONE]" if event is None else msgspec.json.encode(event)
+        data = b"[DONE]" if event is None else orjson.dumps(event)
         await stream.write(b"data: %b\n\n" % data)

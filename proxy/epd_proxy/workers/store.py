@@ -1,13 +1,13 @@
 """Embeddings in a shared folder, laid out as by vLLM 0.35's ec_connector/example_connector.py."""
 
 import contextlib
-import json
 import os
 import secrets
 import time
 from collections.abc import Collection
 from pathlib import Path
 
+import orjson
 import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
@@ -37,7 +37,7 @@ class Store:
             if header.get("maker") != maker:
                 return None
             os.utime(path)
-            return dict(json.loads(header["metadata"]))
+            return dict(orjson.loads(header["metadata"]))
         except (OSError, SafetensorError):
             return None
 
@@ -51,7 +51,7 @@ class Store:
             raise ProxyError(500, "an embedding is missing from the store") from None
         with contextlib.suppress(OSError):  # a decoder may have the store read-only
             os.utime(path)
-        return embedding, json.loads(described) if described else None
+        return embedding, orjson.loads(described) if described else None
 
     def publish(
         self,
@@ -62,7 +62,7 @@ class Store:
         keep: Collection[str],
     ) -> None:
         """`keep` names the request's other entries, which must not make room for this one."""
-        header = {"metadata": json.dumps(metadata), "maker": maker}
+        header = {"metadata": orjson.dumps(metadata).decode(), "maker": maker}
         content = safetensors.torch.save({_TENSOR: embedding.cpu().contiguous()}, header)
         self._make_room(len(content), keep)
         entry = self._folder / identifier

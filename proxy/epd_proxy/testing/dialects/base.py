@@ -1,37 +1,40 @@
 """What an exchange needs from an API, and the fields that the APIs share."""
 
 from abc import ABC, abstractmethod
-from typing import Annotated, Any, TypeVar
+from dataclasses import dataclass
+from typing import Annotated, Any
 
-import msgspec
+from pydantic import Field
 
-from ..errors import SchemaError, WorkerError
+from ..codec import dump_json
+from ..errors import WorkerError
 from ..job import Job, Json, Media, Result
 
 DONE = b"data: [DONE]\n\n"
 FINGERPRINT = "vllm-0.35.0-simulated"
-T = TypeVar("T")
-Choices = Annotated[int, msgspec.Meta(ge=1, le=128)]
-Temperature = Annotated[float, msgspec.Meta(ge=0)]
+Choices = Annotated[int, Field(ge=1, le=128)]
+Temperature = Annotated[float, Field(ge=0)]
 
 
-class StreamOptions(msgspec.Struct):
+@dataclass
+class StreamOptions:
     include_usage: bool | None = False
     continuous_usage_stats: bool | None = False
 
 
-class Request(msgspec.Struct, kw_only=True):
+@dataclass(kw_only=True)
+class Request:
     model: str | None = None
     stream: bool | None = False
     temperature: Temperature | None = None
-    cache_salt: Annotated[str, msgspec.Meta(min_length=1)] | None = None
+    cache_salt: Annotated[str, Field(min_length=1)] | None = None
     ec_transfer_params: Json | None = None
     kv_transfer_params: Json | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     bootstrap_host: str | None = None
     bootstrap_port: int | None = None
-    bootstrap_room: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)] | None = None
+    bootstrap_room: Annotated[int, Field(ge=0, le=2**63 - 1)] | None = None
 
     def job(self, parts: list[str | Media], **fields: Any) -> Job:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
@@ -80,13 +83,6 @@ class Dialect(ABC):
         return error.body()
 
 
-def validated(body: object, schema: type[T]) -> T:
-    try:
-        return msgspec.convert(body, schema, strict=False)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise SchemaError(str(error)) from None
-
-
 def stream_options(options: StreamOptions | None, stream: bool | None) -> StreamOptions:
     if options and not stream:
         raise WorkerError("stream_options needs stream: true.", param="stream_options")
@@ -94,7 +90,7 @@ def stream_options(options: StreamOptions | None, stream: bool | None) -> Stream
 
 
 def event(value: Json) -> bytes:
-    return b"data: " + msgspec.json.encode(value) + b"\n\n"
+    return b"data: " + dump_json(value) + b"\n\n"
 
 
 def named_event(kind: str, **fields: object) -> bytes:

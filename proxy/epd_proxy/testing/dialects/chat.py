@@ -3,10 +3,12 @@
 import json
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Annotated, Any
 
-import msgspec
+from pydantic import Field
 
+from ..codec import validated
 from ..errors import WorkerError
 from ..job import Json, Media, Result
 from .base import (
@@ -20,7 +22,6 @@ from .base import (
     hand_off,
     stream_options,
     usage,
-    validated,
 )
 
 # In the order in which key presence is tested.
@@ -44,15 +45,17 @@ _TEXT_KEYS = {
 }
 
 
-class Message(msgspec.Struct):
+@dataclass
+class Message:
     role: str
     content: str | list[str | Json] | None = None
     reasoning: str | Json | None = None
     tool_calls: list[Any] | None = None
 
 
+@dataclass(kw_only=True)
 class _Request(Request):
-    messages: Annotated[list[Message], msgspec.Meta(min_length=1)]
+    messages: Annotated[list[Message], Field(min_length=1)]
     stream_options: StreamOptions | None = None
     n: Choices | None = 1
     max_tokens: int | None = None

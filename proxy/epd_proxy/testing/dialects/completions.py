@@ -1,7 +1,9 @@
 """The Completions dialect: text or token ids, one prompt or a list of them."""
 
 import time
+from dataclasses import dataclass
 
+from ..codec import validated
 from ..errors import WorkerError
 from ..job import Json, Result
 from ..tokens import Token, detokenize
@@ -16,10 +18,10 @@ from .base import (
     hand_off,
     stream_options,
     usage,
-    validated,
 )
 
 
+@dataclass(kw_only=True)
 class _Request(Request):
     prompt: str | list[str | Token | list[Token]] = ""
     prompt_embeds: str | list[str] | None = None

@@ -1,9 +1,9 @@
 """The token-in, token-out dialect, with media in `content_parts`."""
 
 import time
+from dataclasses import dataclass
 
-import msgspec
-
+from ..codec import validated
 from ..errors import WorkerError
 from ..job import Json, Media, Result
 from ..tokens import Token, detokenize
@@ -17,25 +17,27 @@ from .base import (
     event,
     hand_off,
     usage,
-    validated,
 )
 
 _MODALITIES = {"image_url": "image", "video_url": "video", "audio_url": "audio"}
 
 
-class _Sampling(msgspec.Struct):
+@dataclass
+class _Sampling:
     n: Choices = 1
     temperature: Temperature | None = None
     max_tokens: int | None = None
     min_tokens: int = 0
 
 
-class _Part(msgspec.Struct):
+@dataclass
+class _Part:
     type: str = ""
     url: str | None = None
     uuid: str | None = None
 
 
+@dataclass(kw_only=True)
 class _Request(Request):
     token_ids: list[Token]
     sampling_params: _Sampling

@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-import msgspec
+from pydantic import Field
 
+from ..codec import validated
 from ..errors import SchemaError, WorkerError
 from ..job import Json, Media, Result
-from .base import Dialect, Request, hand_off, named_event, validated
+from .base import Dialect, Request, hand_off, named_event
 from .chat import Message, conversation
 
 _ERROR_TYPES = {
@@ -21,14 +23,16 @@ _ERROR_TYPES = {
 }
 
 
-class _Source(msgspec.Struct):
+@dataclass
+class _Source:
     type: str = "base64"
     media_type: str = "image/jpeg"
     data: str = ""
     url: str = ""
 
 
-class _Block(msgspec.Struct):
+@dataclass
+class _Block:
     type: Literal[
         "text",
         "image",
@@ -46,13 +50,15 @@ class _Block(msgspec.Struct):
     content: "str | list[_Block] | None" = None
 
 
-class _Turn(msgspec.Struct):
+@dataclass
+class _Turn:
     role: Literal["user", "assistant", "system"]
     content: str | list[_Block]
 
 
+@dataclass(kw_only=True)
 class CountRequest(Request):
-    messages: Annotated[list[_Turn], msgspec.Meta(min_length=1)]
+    messages: Annotated[list[_Turn], Field(min_length=1)]
     system: str | list[_Block] | None = None
     tools: list[Any] | None = None
 
@@ -62,8 +68,9 @@ class CountRequest(Request):
         return list(conversation(messages, self.tools))
 
 
-class _Request(CountRequest, kw_only=True):
-    max_tokens: Annotated[int, msgspec.Meta(ge=1)]
+@dataclass(kw_only=True)
+class _Request(CountRequest):
+    max_tokens: Annotated[int, Field(ge=1)]
 
 
 class Messages(Dialect):

@@ -3,17 +3,18 @@
 import itertools
 import json
 import time
+from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-
+from ..codec import validated
 from ..errors import SchemaError, WorkerError
 from ..job import Json, Media, Result
-from .base import Dialect, Request, hand_off, named_event, validated
+from .base import Dialect, Request, hand_off, named_event
 from .chat import Message, conversation
 
 
-class _Item(msgspec.Struct):
+@dataclass
+class _Item:
     type: str = "message"
     role: str = "assistant"
     content: str | list[str | Json] | None = None
@@ -29,6 +30,7 @@ class _Item(msgspec.Struct):
         return Message(self.role, json.dumps([self.name, self.arguments, self.content]))
 
 
+@dataclass(kw_only=True)
 class _Request(Request):
     input: str | list[_Item]
     instructions: str | None = None

@@ -1,22 +1,24 @@
 """SGLang's /generate, for one prompt."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-import msgspec
-
+from ..codec import validated
 from ..errors import WorkerError
 from ..job import Json, Media, Result, digest
 from ..tokens import Token, detokenize
-from .base import DONE, Dialect, Request, event, validated
+from .base import DONE, Dialect, Request, event
 
 _Entries = str | Json | list[str | Json] | None
 
 
-class _Sampling(msgspec.Struct):
+@dataclass
+class _Sampling:
     max_new_tokens: int | None = None
     min_new_tokens: int = 0
 
 
+@dataclass(kw_only=True)
 class _Request(Request):
     text: str | None = None
     input_ids: list[Token] | None = None
