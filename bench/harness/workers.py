@@ -13,7 +13,7 @@ import orjson
 import uvloop
 from aiohttp import web
 
-#: Long enough for a proxy to relay one token before the next arrives, as with a real decoder.
+#: This gap lets a proxy relay one token before the next arrives, as with a real decoder.
 TOKEN_GAP_S = 0.004
 GRID = {"image_grid_thw": [1, 28, 28]}
 _LAST_SIZE = web.AppKey("last_size", list[int])
@@ -107,7 +107,7 @@ def main(role: str, port: str) -> None:
     app.router.add_get("/health", health)
     app.router.add_get("/last_size", last_size)
     app[_LAST_SIZE] = [0]
-    # Many workers are one process under many prefixes.
+    # One process can stand in for a large pool: each URL prefix looks like a separate worker.
     app.router.add_post("/{worker}/v1/chat/completions", {"encode": encode, "decode": decode}[role])
     app.router.add_get("/{worker}/health", health)
     loop = uvloop.new_event_loop()

@@ -54,6 +54,6 @@ def embeds(uuid, modality="image", **metadata):
 
 
 def rewritten(uuid, reply):
-    """The part that stands for the one item of an encoder's reply."""
+    """Builds the `*_embeds` part that replaces the single item of an encoder's reply."""
     found = {f"{entry['modality']}_embeds": entry["metadata"] for entry in reply.entries.values()}
     return {"type": next(iter(found)), **found, "uuid": uuid}

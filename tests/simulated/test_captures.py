@@ -1,4 +1,4 @@
-"""What real vLLM workers were sent is sent again: same status, same shape, same engine deaths."""
+"""Replays requests recorded from real vLLM workers. Statuses, shapes and crashes must match."""
 
 import json
 from itertools import groupby
@@ -14,7 +14,8 @@ CAPTURES = {
     for path in sorted((Path(__file__).parents[1] / "captures").glob("*.json"))
 }
 LIMITS = {"max_model_len": 1024, "max_items": 4}
-# The side of the picture that the encoder had seen under the capture's uuid; 56 if not listed.
+# Before a capture was recorded, the encoder had seen a square picture under its uuid. This is the
+# picture's side in pixels: 56 if the capture is not listed, and None if there was no picture.
 PRIMED = {
     "direct_dec_grid_smaller_than_stored": 112,
     "direct_dec_not_in_store": None,
@@ -35,7 +36,7 @@ def assert_alike(reply, captured):
     assert reply.status == captured["status"], reply.body
     real = captured["body"]
     if isinstance(real, str):
-        # A real model may stop early, so a run of like events counts as one.
+        # A real model may stop early, so consecutive events of the same shape count as one.
         ours, theirs = (
             [kind for kind, _ in groupby(shape(stream))] for stream in (reply.body, events(real))
         )

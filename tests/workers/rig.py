@@ -1,4 +1,4 @@
-"""Real workers behind a proxy, and the whole model whose answer is the right one."""
+"""Real workers behind a proxy, and the unsplit model that gives the reference answer."""
 
 import io
 import os
@@ -97,7 +97,7 @@ class Whole:
 
 
 def answer(reply):
-    """In the form of `Whole.generate`."""
+    """Converts a reply to the form that `Whole.generate` returns, for comparison."""
     text = reply.text
     chunks = reply.events if reply.is_stream else [reply.json]
     choices = [choice for chunk in chunks for choice in chunk["choices"]]

@@ -41,7 +41,7 @@ def build(folder, *, tied=False, shard_size="1GB"):
             "max_position_embeddings": 2048,
             "bos_token_id": None,
             "eos_token_id": ids["<|im_end|>"],
-            # A small base turns every axis far enough for a wrong position to show.
+            # With a small theta, a wrong position on any axis changes the answer.
             "rope_parameters": {
                 "rope_type": "default",
                 "rope_theta": 50,

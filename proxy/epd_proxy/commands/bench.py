@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     if args.plot and not find_spec("matplotlib"):
         raise ConfigError("--plot needs matplotlib: install the bench extra, epd-proxy[bench]")
     if args.seed is None:
-        args.seed = secrets.randbits(31)  # A server's caches outlive a run.
+        args.seed = secrets.randbits(31)  # A fixed seed would hit caches from an earlier run.
     urls = list(dict.fromkeys(args.url or ()))
     experiment = _experiment(args, urls)
     prepare_process()

@@ -14,7 +14,7 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 def add_bench_flags(parser: argparse.ArgumentParser) -> None:
     def refuse(message: str) -> NoReturn:
-        parser.exit(2, f"epd-proxy: {message}\n")  # The usage text would bury it.
+        parser.exit(2, f"epd-proxy: {message}\n")  # The long usage text would hide the message.
 
     parser.error = refuse  # type: ignore[method-assign]
     count, many = number(int, 1), number(int, 0)
@@ -24,14 +24,14 @@ def add_bench_flags(parser: argparse.ArgumentParser) -> None:
     add("--url", type=_url, nargs="+", action="extend", help="servers to compare (simulated)")
     add("--model", help="the model's name (the first that the server lists)")
     add("--api-key", metavar="KEY", help="sent to every URL ($OPENAI_API_KEY)")
-    add("--timeout", type=positive, default=300, metavar="S", help="for one request (300)")
+    add("--timeout", type=positive, default=300, metavar="S", help="seconds per request (300)")
 
     group = parser.add_argument_group("load")
     add = group.add_mutually_exclusive_group().add_argument
-    add("--concurrency", type=count, metavar="N", help="users who wait for each reply (8)")
+    add("--concurrency", type=count, metavar="N", help="requests in flight at once (8)")
     add("--rate", type=positive, nargs="+", action="extend", help="Poisson requests a second")
     add = group.add_argument
-    add("--requests", type=count, default=100, metavar="N", help="in each run (100)")
+    add("--requests", type=count, default=100, metavar="N", help="requests in each run (100)")
     add("--rounds", type=count, metavar="N", help="runs of each URL and rate (1; 3 to compare)")
     add("--warmup", type=many, default=0, metavar="N", help="uncounted requests to each URL (0)")
 
@@ -42,15 +42,15 @@ def add_bench_flags(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     add("--images", type=many, default=1, metavar="N", help="pictures added in each turn (1)")
     share = number(float, 0, 1)
-    add("--repeat-share", type=share, default=0, metavar="P", help="of pictures, 0 to 1 (0)")
+    add("--repeat-share", type=share, default=0, metavar="P", help="share of repeats, 0 to 1 (0)")
     add("--turns", type=count, default=1, metavar="N", help="requests in a conversation (1)")
-    add("--max-tokens", type=count, default=32, metavar="N", help="of each answer (32)")
+    add("--max-tokens", type=count, default=32, metavar="N", help="tokens in each answer (32)")
     add("--extra-body", type=json_object, default={}, metavar="JSON", help="more request fields")
     add("--seed", type=int, metavar="N", help="repeats a workload (a new one each time)")
 
     add = parser.add_argument_group("results").add_argument
-    add("--slo-ttft", type=positive, default=1000, metavar="MS", help="good first token (1000)")
-    add("--slo-tpot", type=positive, default=50, metavar="MS", help="good time per token (50)")
+    add("--slo-ttft", type=positive, default=1000, metavar="MS", help="TTFT objective (1000)")
+    add("--slo-tpot", type=positive, default=50, metavar="MS", help="TPOT objective (50)")
     add("--json", action="store_true", help="print JSON, and the tables on standard error")
     add("--plot", type=_plot_file, metavar="FILE", help="draw a sweep over rates")
 

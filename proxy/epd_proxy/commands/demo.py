@@ -145,7 +145,7 @@ async def _keep_serving(url: str, *more_commands: str) -> None:
     body = shlex.quote(json.dumps(_chat(picture(width=4, height=4))))
     curl = f"curl {url}/v1/chat/completions -H 'Content-Type: application/json' -d {body}"
     bench = f"{shlex.quote(sys.executable)} -m epd_proxy bench --url {url} --repeat-share 0.5"
-    await asyncio.sleep(0)  # so that every signal named below is being handled
+    await asyncio.sleep(0)  # Lets the SIGUSR1 handler be installed before its command is printed.
     print(f"\nServing at {url} until Ctrl-C. Watch {url}/status and /metrics, and try:")
     print("", curl, bench, *more_commands, sep="\n", flush=True)
     await stop.wait()

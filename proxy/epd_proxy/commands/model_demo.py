@@ -17,25 +17,26 @@ from epd_proxy.errors import ConfigError
 from epd_proxy.front.lifecycle.embedded import Proxy
 from epd_proxy.wire.body import Json
 
-_START_SECONDS = 3600  # with the download
+_START_SECONDS = 3600  # This includes downloading the model.
 _STOP_SECONDS = 10
 _ANSWER_SECONDS = 900
 
 
 @contextlib.asynccontextmanager
 async def real_fleet(model: str, options: Json | None, port: int) -> AsyncIterator[str]:
-    """Gives the proxy's URL."""
+    """Starts both workers and the proxy, and yields the proxy's URL."""
     require_extra()
-    if task := asyncio.current_task():  # or the workers would outlive us
+    # SIGTERM cancels this task so that cleanup runs. Otherwise the workers would keep running.
+    if task := asyncio.current_task():
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     if options is None:
-        # Splitting makes up to 17 tiles of a picture, which is minutes on a small CPU.
+        # SmolVLM splits a picture into up to 17 tiles, which takes minutes on a small CPU.
         options = {"do_image_splitting": False} if "smolvlm" in model.lower() else {}
     async with contextlib.AsyncExitStack() as stack:
         store = stack.enter_context(tempfile.TemporaryDirectory(prefix="epd-store-"))
         flags = [f"--model={model}", f"--store={store}", "--served-model-name=m"]
         flags.append(f"--mm-processor-kwargs={json.dumps(options)}")
-        # In turn, so that there is one download and at most one error.
+        # The workers start one after the other, so the model downloads once and errors show once.
         pools = {
             role: {"workers": [await stack.enter_async_context(_worker(role, flags))]}
             for role in ("encode", "decode")

@@ -1,4 +1,4 @@
-"""Kinds of flag value that several commands take."""
+"""Parsers for flag values that several commands share."""
 
 import argparse
 import json

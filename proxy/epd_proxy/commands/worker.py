@@ -41,7 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     require_extra()
-    from epd_proxy.workers.server import Worker  # seconds that --help should not take
+    # This import takes seconds, so it is not at the top, where it would slow down --help.
+    from epd_proxy.workers.server import Worker
 
     logging.basicConfig(format=f"{args.role}: %(message)s")
     logging.getLogger("epd_proxy").setLevel(logging.INFO)

@@ -36,7 +36,7 @@ class Reply:
 
     @property
     def tokens(self) -> int:
-        """An event may hold several tokens, so the server's own count is better."""
+        """Prefers the server's own count, because one event may hold several tokens."""
         return self.reported_tokens or len(self.token_times)
 
 
@@ -77,18 +77,21 @@ def _read_event(data: bytes) -> _Event:
 
 
 def client(
-    silence: float | None = 120, *, total: float | None = None, api_key: str | None = None
+    idle_timeout: float | None = 120, *, total: float | None = None, api_key: str | None = None
 ) -> aiohttp.ClientSession:
-    # Idle connections go well before a server would close them, so that race loses no request.
+    # The client closes idle connections well before a server would, so that it never sends a
+    # request on a connection that the server is closing.
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
-        timeout=aiohttp.ClientTimeout(total=total, sock_connect=silence, sock_read=silence),
+        timeout=aiohttp.ClientTimeout(
+            total=total, sock_connect=idle_timeout, sock_read=idle_timeout
+        ),
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
     )
 
 
 async def find_model(session: aiohttp.ClientSession, url: str, wanted: str | None) -> str:
-    """Asks even when the name is known, to find a wrong URL or key before the run."""
+    """Calls /v1/models even if the name is known, to catch a wrong URL or key before the run."""
     try:
         async with session.get(
             f"{url}/v1/models", timeout=_LOOKUP_TIMEOUT, allow_redirects=False
@@ -109,7 +112,7 @@ async def find_model(session: aiohttp.ClientSession, url: str, wanted: str | Non
 async def ask(
     session: aiohttp.ClientSession, url: str, body: Json, reply: Reply | None = None
 ) -> Reply:
-    """A caller that may cancel this passes `reply`, to keep what had arrived by then."""
+    """Sends one request. Pass in `reply` to keep what has arrived if the call is cancelled."""
     data, stream = orjson.dumps(body), bool(body.get("stream"))
     return await send(session, url, data, time.monotonic(), stream=stream, reply=reply)
 
@@ -123,7 +126,7 @@ async def send(
     stream: bool = True,
     reply: Reply | None = None,
 ) -> Reply:
-    """Sends a finished body, and times it from `start` on the monotonic clock."""
+    """Sends a serialised body, and times it from `start` on the monotonic clock."""
     reply = reply or Reply()
     payload = aiohttp.BytesPayload(data, content_type="application/json")
     try:
@@ -139,13 +142,13 @@ async def send(
                 reply.text = (await response.json())["choices"][0]["message"]["content"]
                 reply.end = "done"
             elif response.content_type == "text/event-stream":
-                await _follow(response, reply, start)
+                await _read_stream(response, reply, start)
             else:
                 reply.end, reply.detail = "bad reply", f"{response.content_type}, not a stream"
     except TimeoutError:
         reply.end = "timed out"
     except aiohttp.ClientError as error:
-        # Not repr(), which for some errors shows the request's headers, and so the key.
+        # repr() of some errors shows the request's headers, which would reveal the API key.
         reply.end, reply.detail = "cut off", f"{type(error).__name__}: {error}"
     except (ValueError, LookupError, TypeError) as error:
         reply.end, reply.detail = "bad reply", str(error)
@@ -153,17 +156,17 @@ async def send(
     return reply
 
 
-async def _follow(response: aiohttp.ClientResponse, reply: Reply, start: float) -> None:
+async def _read_stream(response: aiohttp.ClientResponse, reply: Reply, start: float) -> None:
     framer = Framer()
     async for chunk in response.content.iter_any():
         elapsed = time.monotonic() - start
         for data in payloads(framer.feed(chunk)):
-            _take(data.strip(), reply, elapsed)
+            _record_event(data.strip(), reply, elapsed)
     if payloads(framer.flush()) == [b"[DONE]"]:  # Some servers leave out the last blank line.
-        _take(b"[DONE]", reply, 0)
+        _record_event(b"[DONE]", reply, 0)
 
 
-def _take(data: bytes, reply: Reply, elapsed: float) -> None:
+def _record_event(data: bytes, reply: Reply, elapsed: float) -> None:
     if not data:
         return
     if data == b"[DONE]":
@@ -183,7 +186,8 @@ def _take(data: bytes, reply: Reply, elapsed: float) -> None:
     for choice in choices:
         delta = choice.delta or _Delta()
         reply.text += delta.content or ""
-        # A role or a late finish reason is no token, but an empty answer has only the latter.
+        # A chunk with only a role or a finish reason is not a token. The exception is an empty
+        # answer, whose finish reason is timed as its first token.
         is_empty_answer = choice.finish_reason and not reply.token_times
         if any(vars(delta).values()) or is_empty_answer:
             reply.token_times.append(elapsed)

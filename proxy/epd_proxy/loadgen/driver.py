@@ -15,7 +15,7 @@ from epd_proxy.loadgen.workload import Conversation, serialise
 class Run:
     replies: list[Reply] = field(default_factory=list)
     duration: float = 0
-    #: The longest that a request left after its scheduled start: the generator's own delay.
+    #: The most seconds by which the load generator sent a request later than scheduled.
     max_lag: float = 0
 
 
@@ -32,7 +32,7 @@ class Driver:
 
         async def work() -> None:
             for conversation in waiting:
-                await self._converse(conversation)
+                await self._send_turns(conversation)
 
         async with asyncio.TaskGroup() as tasks:
             for _ in range(min(users, len(conversations))):
@@ -46,18 +46,18 @@ class Driver:
             for (first, *rest), arrival in zip(conversations, arrivals, strict=True):
                 data, due = serialise(first), self._start + arrival
                 await asyncio.sleep(due - time.monotonic())
-                tasks.create_task(self._begin(data, due, rest))
-                await asyncio.sleep(0)  # It leaves before the next body is put together.
+                tasks.create_task(self._start_conversation(data, due, rest))
+                await asyncio.sleep(0)  # Lets the request start before the next body is built.
         return self._run
 
-    async def _begin(self, data: bytes, due: float, rest: Conversation) -> None:
+    async def _start_conversation(self, data: bytes, due: float, rest: Conversation) -> None:
         now = time.monotonic()
         self._run.max_lag = max(self._run.max_lag, now - due)
-        # Timed from when it was due, or a stalled generator would hide a slow server.
+        # The request is timed from when it was due, so a late generator cannot hide a slow server.
         await self._send(data, min(due, now))
-        await self._converse(rest)
+        await self._send_turns(rest)
 
-    async def _converse(self, turns: Conversation) -> None:
+    async def _send_turns(self, turns: Conversation) -> None:
         for body in turns:
             data = serialise(body)
             await self._send(data, time.monotonic())

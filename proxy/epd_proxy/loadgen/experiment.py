@@ -1,4 +1,4 @@
-"""Every URL at every load, in interleaved rounds."""
+"""Measures every URL at every load. Within each round, the URLs take turns."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from epd_proxy.wire.body import Json
 @dataclass(frozen=True)
 class Experiment:
     workload: Workload
-    #: Requests a second. With none, `concurrency` users each wait for their reply.
+    #: Requests a second. If empty, `concurrency` users each send again when their reply ends.
     rates: Sequence[float] = ()
     concurrency: int = 8
     rounds: int = 1
@@ -50,7 +50,7 @@ class Experiment:
         steps = self._steps(list(models))
         runs: dict[tuple[float | None, str], list[Run]] = defaultdict(list)
         total = len(steps) * self.workload.requests + len(models) * self.warmup
-        # disable=None draws it only on a terminal.
+        # disable=None draws the bar only on a terminal.
         with tqdm(total=total, unit="req", disable=None, leave=False) as bar:
             failed = 0
 

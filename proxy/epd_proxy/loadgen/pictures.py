@@ -33,7 +33,7 @@ def generated(rng: random.Random, width: int, height: int) -> Iterator[Picture]:
     """
     start = png_start(width, height, bit_depth=2, colour_type=3)
     while True:
-        # 57 bytes: a multiple of three, so more base64 can follow.
+        # These 57 bytes are a multiple of three, so there is no padding before the shared base64.
         head = b64encode(start + png_chunk(b"PLTE", rng.randbytes(12)))
         yield Picture(b"data:image/png;base64," + head, _noise(width, height))
 
@@ -55,7 +55,7 @@ def png_chunk(kind: bytes, data: bytes) -> bytes:
 
 
 def read_folder(folder: Path, limit: int) -> list[Picture]:
-    """The first `limit` pictures by name, read now so that no run waits for the disk."""
+    """Reads the first `limit` pictures by name in advance, so that no run waits for the disk."""
     try:
         files = sorted(f for f in folder.iterdir() if f.suffix.lower() in _TYPES and f.is_file())
         if not files:
@@ -70,6 +70,6 @@ def _read(file: Path) -> Picture:
     return Picture(head.encode(), b64encode(file.read_bytes()))
 
 
-def dealt(rng: random.Random, pictures: Sequence[Picture]) -> Iterator[Picture]:
-    """Each picture once before any comes again."""
+def shuffled_cycle(rng: random.Random, pictures: Sequence[Picture]) -> Iterator[Picture]:
+    """Yields every picture once, in random order, before it repeats any."""
     return cycle(rng.sample(pictures, len(pictures)))

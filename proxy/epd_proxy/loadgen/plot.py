@@ -1,4 +1,4 @@
-"""A sweep over rates as a picture. Needs the `bench` extra."""
+"""Plots a sweep over request rates. This needs the `bench` extra."""
 
 import math
 from pathlib import Path

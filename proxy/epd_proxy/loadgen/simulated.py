@@ -1,4 +1,4 @@
-"""The proxy and a simulated fleet, in a process apart so that they do not delay the clock."""
+"""Runs the proxy and a simulated fleet in a child process, so they do not disturb the timing."""
 
 import asyncio
 import sys
@@ -30,7 +30,7 @@ _START_TIMEOUT = 60
 @asynccontextmanager
 async def simulated_url() -> AsyncIterator[str]:
     pipe = asyncio.subprocess.PIPE
-    # In its own session, so that Ctrl-C reaches only this process.
+    # The child gets its own POSIX process group, so that Ctrl-C reaches only the parent.
     child = await asyncio.create_subprocess_exec(
         sys.executable, "-m", __name__, stdin=pipe, stdout=pipe, start_new_session=True
     )
@@ -58,7 +58,7 @@ async def _serve() -> None:
         config = load_config({"listen": {"host": "127.0.0.1", "port": 0}, **fleet.config()})
         async with Proxy(config) as proxy:
             print(proxy.url, flush=True)
-            await asyncio.to_thread(sys.stdin.read)  # Ends when the parent does, however it dies.
+            await asyncio.to_thread(sys.stdin.read)  # This returns when the parent exits or dies.
 
 
 if __name__ == "__main__":

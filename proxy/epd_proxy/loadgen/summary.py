@@ -1,4 +1,4 @@
-"""Runs as figures. The names here are those of the stored format."""
+"""Turns runs into statistics. The keys here are those of the `bench --json` result."""
 
 import math
 from collections import Counter
@@ -24,13 +24,13 @@ class Objective:
 
 
 def percentile(values: Iterable[float], rank: int) -> float:
-    """By nearest rank, so it is always a value that was measured."""
+    """Uses the nearest rank, so the result is always a value that was measured."""
     ordered = sorted(values)
     return ordered[math.ceil(rank * len(ordered) / 100) - 1]
 
 
 def summarise(runs: Sequence[Run], objective: Objective) -> Json:
-    """Pools the runs. A failed request is counted, and adds to no other figure."""
+    """Combines the runs. Failed requests are counted, but left out of all times and rates."""
     replies = [reply for run in runs for reply in run.replies]
     done = [reply for reply in replies if reply.end == "done"]
     failed = [reply for reply in replies if reply.end != "done"]
@@ -46,12 +46,12 @@ def summarise(runs: Sequence[Run], objective: Objective) -> Json:
         "requests_per_s": round(len(done) / duration, 6),
         "output_tokens_per_s": round(sum(reply.tokens for reply in done) / duration, 6),
         "goodput_per_s": round(good / duration, 6),
-        "ttft_ms": _spread(1000 * reply.token_times[0] for reply in done),
-        "itl_ms": _spread(1000 * (b - a) for r in done for a, b in pairwise(r.token_times)),
-        "tpot_ms": _spread(1000 * _tpot(reply) for reply in done if reply.tokens > 1),
-        "latency_ms": _spread(1000 * reply.latency for reply in done),
+        "ttft_ms": _distribution(1000 * reply.token_times[0] for reply in done),
+        "itl_ms": _distribution(1000 * (b - a) for r in done for a, b in pairwise(r.token_times)),
+        "tpot_ms": _distribution(1000 * _tpot(reply) for reply in done if reply.tokens > 1),
+        "latency_ms": _distribution(1000 * reply.latency for reply in done),
         "stages_ms": {
-            name: _spread(reply.stages_ms[name] for reply in done if name in reply.stages_ms)
+            name: _distribution(reply.stages_ms[name] for reply in done if name in reply.stages_ms)
             for name in stages
         },
         "failures": [
@@ -66,7 +66,7 @@ def _tpot(reply: Reply) -> float:
     return (reply.token_times[-1] - reply.token_times[0]) / max(1, reply.tokens - 1)
 
 
-def _spread(samples: Iterable[float]) -> Json | None:
+def _distribution(samples: Iterable[float]) -> Json | None:
     if not (values := sorted(samples)):
         return None
     ranks = {f"p{rank}": round(percentile(values, rank), 3) for rank in PERCENTILES}

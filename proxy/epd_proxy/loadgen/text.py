@@ -1,4 +1,4 @@
-"""A report as tables for a terminal."""
+"""Formats a report as tables for a terminal."""
 
 from collections.abc import Iterator, Sequence
 

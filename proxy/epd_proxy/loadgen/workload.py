@@ -1,4 +1,4 @@
-"""Seeded conversations, and the moments at which they begin."""
+"""Generates conversations and their arrival times from a seed."""
 
 import json
 import random
@@ -8,7 +8,7 @@ from itertools import accumulate
 
 import orjson
 
-from epd_proxy.loadgen.pictures import Picture, dealt, generated
+from epd_proxy.loadgen.pictures import Picture, generated, shuffled_cycle
 from epd_proxy.wire.body import Json
 
 #: The body of each turn. Pictures stay in pieces until `serialise`.
@@ -28,7 +28,11 @@ class Workload:
     own_pictures: Sequence[Picture] = ()
 
     def conversations(self, model: str, run: str) -> list[Conversation]:
-        """Runs have one shape but other content, so that none warms a cache for the next."""
+        """Returns the conversations of one run.
+
+        All runs repeat pictures in the same pattern, but each has its own text and generated
+        pictures, so that it does not warm a cache for the next.
+        """
         content = random.Random(f"{self.seed} {run}")
         pictures = self._pictures(content)
         # `json` writes the user's own fields, because orjson refuses integers beyond 64 bits.
@@ -52,7 +56,7 @@ class Workload:
     def _pictures(self, content: random.Random) -> Iterator[Picture]:
         shape = random.Random(f"{self.seed} repeats")
         own = self.own_pictures
-        new = dealt(content, own) if own else generated(content, *self.image_size)
+        new = shuffled_cycle(content, own) if own else generated(content, *self.image_size)
         seen: list[Picture] = []
         while True:
             if seen and shape.random() < self.repeat_share:
@@ -74,7 +78,7 @@ def _part(url: str | Picture) -> Json:
 def prompts(
     question: str, media_by_turn: Sequence[Sequence[str | Picture]], *opening: Json
 ) -> list[list[Json]]:
-    """The assistant's part is scripted, so that what is sent does not depend on the server."""
+    """Returns each turn's messages. Earlier answers are fixed, so all servers get the same."""
     history, result = list(opening), []
     for turn, media in enumerate(media_by_turn, 1):
         result.append([*history, user(question.format(turn), *media)])

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Fault", "SimulatedFleet", "SimulatedWorker", "Timing", "picture"]
 
-_HOMES = {
+_MODULES = {
     "Fault": "options",
     "SimulatedFleet": "fleet",
     "SimulatedWorker": "worker",
@@ -20,8 +20,9 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
-    # pytest imports this package in every run, for the plugin, so aiohttp loads only on use.
+    # pytest imports this package in every run to load the plugin. The names are imported on first
+    # use, so that runs which do not need them do not pay for loading aiohttp.
     def __getattr__(name):
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+        return getattr(import_module(f".{_MODULES[name]}", __name__), name)

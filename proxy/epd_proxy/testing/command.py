@@ -49,12 +49,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--engine", choices=ENGINES, default=Settings.engine)
     add("--kv-connector", choices=KV_CONNECTORS, default=Settings.kv_connector)
     add("--grpc", action="store_true", help="also serve vllm.Inference, on a free port")
-    add("--no-metadata", dest="metadata", action="store_false", help="a model that reports none")
-    add("--forms", nargs="*", choices=FORMS, default=list(FORMS), help="metadata forms accepted")
+    add("--no-metadata", dest="metadata", action="store_false", help="encoders report no metadata")
+    add("--forms", nargs="*", choices=FORMS, default=list(FORMS), help="metadata forms to accept")
     add("--api-key", help="required on /v1 paths")
-    add("--dp-size", type=int, default=1, metavar="N", help="replicas in each consumer")
+    add("--dp-size", type=int, default=1, metavar="N", help="replicas per prefill or decode worker")
     add("--max-model-len", type=int, default=Settings.max_model_len, metavar="N")
-    add("--max-items", type=int, metavar="N", help="items of one modality in a prompt")
+    add("--max-items", type=int, metavar="N", help="most items of one modality in a prompt")
 
     add = parser.add_argument_group("timing").add_argument
     for name, default in vars(Timing()).items():
@@ -76,7 +76,7 @@ def _check(args: argparse.Namespace) -> None:
     for name, value in vars(args).items():
         if isinstance(value, int | float) and not 0 <= value < math.inf:
             raise ValueError(f"--{name.replace('_', '-')} must be a finite number of at least 0")
-    if max(args.port, args.zmq_port) > 65535:  # which would wrap around to another port
+    if max(args.port, args.zmq_port) > 65535:  # A larger number would wrap around.
         raise ValueError("a port is at most 65535")
     if args.role is None and (args.port or args.zmq_port or args.store):
         raise ValueError("--port, --zmq-port and --store need --role")
@@ -112,6 +112,6 @@ async def _serve_fleet(args: argparse.Namespace, options: Json, stop: asyncio.Ev
         if args.api_key:
             config["fleets"]["sim"]["api_key"] = args.api_key
         print(f"# Simulated workers. A plain server: {fleet.plain.url}")
-        # YAML's end marker tells a pipe that it is whole.
+        # YAML's end marker tells a program that reads from a pipe that nothing more will come.
         print(yaml.safe_dump(config, sort_keys=False, explicit_end=True), end="", flush=True)
         await stop.wait()

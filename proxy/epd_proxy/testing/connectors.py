@@ -1,4 +1,7 @@
-"""The three ways in which an embedding gets from an encoder to a consumer."""
+"""The three EC connectors, which carry an embedding from an encoder to a consumer.
+
+The consumer is the worker that loads embeddings: prefill, or decode if there is no prefill pool.
+"""
 
 import asyncio
 import secrets
@@ -9,7 +12,7 @@ from .job import Feature, Json
 from .store import Store
 
 PUSH_SECONDS = 300.0
-PUSH_WAIT_SECONDS = 0.2  # vLLM waits for 60 s, which no test wants to.
+PUSH_WAIT_SECONDS = 0.2  # vLLM waits 60 s for a push, which would make tests slow.
 _HIDDEN_SIZE = 2048
 
 
@@ -18,24 +21,24 @@ def _embedding(feature: Feature) -> Json:
 
 
 class SharedStorage:
-    """A folder that every worker sees. The other connectors override what differs."""
+    """Embeddings go into a folder that every worker sees. The other connectors subclass this."""
 
     def __init__(self, store: Store, engine_id: str) -> None:
         self._store = store
         self._engine_id = engine_id
 
     def publish(self, feature: Feature) -> None:
-        """Called once for each real encode, and so never on a hit in the encoder's cache."""
+        """The engine calls this after each real encode, but not on a hit in its own cache."""
         if len(feature.identifier.encode(errors="replace")) > 255:
             raise OSError("file name too long")
         self._store.embeddings.put(feature.identifier, _embedding(feature))
 
     def offer(self, feature: Feature, index: int, params: Json) -> Json | None:
-        """The handle for an encoder's reply, or None if the embedding is known to be gone."""
+        """Returns the handle for the encoder's reply, or None if the embedding is gone."""
         return {}
 
     async def load(self, identifiers: list[str], params: Json, rank: int) -> dict[str, Json]:
-        """Those of the embeddings that reach this consumer."""
+        """Returns the embeddings that this consumer can find, and leaves out the others."""
         return {name: found for name in identifiers if (found := self._find(name, params))}
 
     def _find(self, identifier: str, params: Json) -> Json | None:
@@ -47,7 +50,7 @@ class Pull(SharedStorage):
 
     def __init__(self, store: Store, engine_id: str) -> None:
         super().__init__(store, engine_id)
-        self._port = 1024 + secrets.randbelow(64_000)  # Only a name: nothing listens on it.
+        self._port = 1024 + secrets.randbelow(64_000)  # Nothing listens on this port.
 
     def publish(self, feature: Feature) -> None:
         entry = {**_embedding(feature), "owner": self._engine_id, "handle": self._handle(feature)}
@@ -78,7 +81,7 @@ class Mooncake(SharedStorage):
     """The encoder pushes to one replica of one consumer, once for each transfer id."""
 
     def publish(self, feature: Feature) -> None:
-        """Nothing is kept for later: every call pushes, whether or not it encoded."""
+        """Stores nothing, because `offer` pushes on every request, even after a cache hit."""
 
     def offer(self, feature: Feature, index: int, params: Json) -> Json | None:
         items = _items(params)
@@ -93,7 +96,7 @@ class Mooncake(SharedStorage):
         transfer_id = matches[0].get("transfer_id")
         if receiver := self._store.receivers.get(str(params.get("consumer_zmq"))):
             key = push_key(receiver["owner"], receiver["rank"], transfer_id)
-            if not self._store.pushes.get(key):  # A cancellation may have come first.
+            if not self._store.pushes.get(key):  # The router may have cancelled it already.
                 push = {"identifier": feature.identifier, "expires": time.time() + PUSH_SECONDS}
                 self._store.pushes.put(key, {**_embedding(feature), **receiver, **push})
         return {"transfer_id": transfer_id}

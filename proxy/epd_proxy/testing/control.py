@@ -1,4 +1,4 @@
-"""The ZMQ control sockets of a Mooncake consumer. The only module that needs pyzmq."""
+"""The ZMQ control sockets of a Mooncake consumer. Only this module needs pyzmq."""
 
 import asyncio
 

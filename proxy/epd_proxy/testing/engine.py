@@ -1,4 +1,4 @@
-"""One life of a worker's engine: its caches, its capacity and the answers it computes."""
+"""A worker's engine: its caches, its capacity and its answers. A restart makes a new engine."""
 
 import asyncio
 import itertools
@@ -28,13 +28,14 @@ class Engine:
         timing = settings.timing
         self.id = str(uuid.uuid4())
         self.dead = False
-        self.bootstrap = ""  # host:port, on a prefill worker whose decoder starts with it
+        # A prefill worker's bootstrap server, as host:port. Only SGLang and Mooncake KV have one.
+        self.bootstrap = ""
         self._role = role
         self._settings = settings
         self._store = store
         self._stats = stats
         self._replicas = replicas(role, settings)
-        self._turns = itertools.cycle(range(self._replicas))
+        self._round_robin = itertools.cycle(range(self._replicas))
         self._processor = Processor(settings, stats, role not in ("encode", "plain"))
         self._connector = connectors.BY_NAME[settings.connector](store, self.id)
         self._encoded: Lru[str, bool] = Lru(timing.encoder_cache_items)
@@ -44,8 +45,8 @@ class Engine:
         self._consumer_slots = asyncio.Semaphore(timing.consumer_slots or sys.maxsize)
         store.engines.put(self.id, {"pid": os.getpid()})
 
-    def retire(self) -> None:
-        """Give up whatever other workers could have read from this engine's memory."""
+    def unregister(self) -> None:
+        """Makes the embeddings and KV blocks in this engine's memory unreadable to others."""
         self._store.engines.pop(self.id)
 
     def check_alive(self) -> None:
@@ -56,7 +57,7 @@ class Engine:
         try:
             rank = int(header or "")
         except ValueError:
-            return next(self._turns)
+            return next(self._round_robin)
         if not 0 <= rank < self._replicas:
             raise WorkerError(f"The data-parallel rank must be below {self._replicas}.")
         return rank
@@ -65,7 +66,7 @@ class Engine:
         return f"{self.id}_dp{rank}"
 
     async def admit(self, job: Job) -> Prompt:
-        """Everything that vLLM checks before it sends a status line."""
+        """Makes the checks that vLLM makes before it sends a status line, and builds the prompt."""
         limit = self._settings.max_model_len
         if job.model and job.model != self._settings.model:
             raise WorkerError(f"There is no model named `{job.model}`.", 404, "model")
@@ -81,9 +82,9 @@ class Engine:
 
     @asynccontextmanager
     async def run(self, job: Job, prompt: Prompt, rank: int) -> AsyncIterator[Result]:
-        """Compute the answer. The request keeps its slot while the caller paces the tokens."""
+        """Computes the answer. The request keeps its slot while the caller sends the tokens."""
         if self._role == "encode":
-            yield await self._produce(job, prompt)
+            yield await self._encode_request(job, prompt)
             return
         async with self._consumer_slots:
             self.check_alive()
@@ -96,10 +97,10 @@ class Engine:
 
     def _die(self) -> WorkerError:
         self.dead = True
-        self.retire()
+        self.unregister()
         return engine_dead()
 
-    async def _produce(self, job: Job, prompt: Prompt) -> Result:
+    async def _encode_request(self, job: Job, prompt: Prompt) -> Result:
         features = _features(prompt)
         for feature in features:
             await self._encode(feature)
@@ -137,34 +138,37 @@ class Engine:
         if any(feature.is_fatal for feature in _features(prompt)):
             raise self._die()
         length = prompt_length(prompt)
-        outline = _outline(prompt)
+        prompt_hash = _prompt_hash(prompt)
         kv_params = None
-        if self._role == "decode" and (lease := await self._take_over(job)):
-            # Nothing compares the two hops' prompts; a mismatch just spoils the answer.
-            state = lease["state"] if lease["outline"] == outline else digest(lease, outline)
-            # The blocks are freed after one read. vLLM then errs now and again; this always does.
+        if self._role == "decode" and (lease := await self._receive_kv(job)):
+            # vLLM does not check that prefill and decode got the same prompt. If they differ, the
+            # answer is wrong and there is no error.
+            is_same = lease["prompt_hash"] == prompt_hash
+            state = lease["state"] if is_same else digest(lease, prompt_hash)
+            # The first choice frees the prefill's blocks when it reads them. In vLLM the other
+            # choices are then sometimes wrong. Here they always are, so that tests notice.
             states = [state, *(digest(state, index) for index in range(1, job.choices))]
-            if self._settings.engine == "sglang":  # It hands each sequence over on its own.
+            if self._settings.engine == "sglang":  # SGLang transfers each choice's KV separately.
                 states = [state] * job.choices
         else:
-            state = digest(outline, await self._embeddings(job, _features(prompt), rank))
+            state = digest(prompt_hash, await self._embeddings(job, _features(prompt), rank))
             states = [state] * job.choices
             cached = await self._prefill(job, prompt, rank)
             if self._role == "prefill":
-                kept = {"state": state, "outline": outline}
+                kv_cache = {"state": state, "prompt_hash": prompt_hash}
                 if self._settings.engine == "sglang":
-                    await self._meet_decoder(job, kept)
+                    await self._send_kv_sglang(job, kv_cache)
                     return Result([_letters(state, 1)] * job.choices, length)
                 if job.kv_params.get("do_remote_decode"):
                     if self._settings.kv_connector == "mooncake":
-                        return self._leave_for_decoder(job, kept, length, rank)
-                    kv_params = leases.grant(self._store, self.id, kept, length, cached)
+                        return self._send_kv_mooncake(job, kv_cache, length, rank)
+                    kv_params = leases.grant(self._store, self.id, kv_cache, length, cached)
         self._stats.prompt_tokens += length
         count = job.max_tokens or max(DEFAULT_MAX_TOKENS, job.min_tokens)
         return Result([_letters(state, count) for state in states], length, kv_params=kv_params)
 
-    async def _take_over(self, job: Job) -> Json | None:
-        """What a prefill worker kept for this request, if it went through one."""
+    async def _receive_kv(self, job: Job) -> Json | None:
+        """Returns the KV cache from the prefill worker, or None if the request had no prefill."""
         if self._settings.engine == "sglang":
             return await rooms.take(self._store, _room(job))
         if not job.kv_params.get("do_remote_prefill"):
@@ -176,14 +180,14 @@ class Engine:
             return await rooms.take(self._store, rooms.mooncake_room(job.kv_params))
         return leases.claim(self._store, job.kv_params)
 
-    async def _meet_decoder(self, job: Job, kept: Json) -> None:
+    async def _send_kv_sglang(self, job: Job, kv_cache: Json) -> None:
         room = f"{self.bootstrap}/{_room(job).rpartition('/')[2]}"
-        rooms.leave(self._store, room, self.id, kept)
+        rooms.put(self._store, room, self.id, kv_cache)
         await rooms.wait_until_taken(self._store, room)
 
-    def _leave_for_decoder(self, job: Job, kept: Json, length: int, rank: int) -> Result:
+    def _send_kv_mooncake(self, job: Job, kv_cache: Json, length: int, rank: int) -> Result:
         """Mooncake keeps the blocks only of a request that ends on the length limit."""
-        text = _letters(kept["state"], job.max_tokens or DEFAULT_MAX_TOKENS)
+        text = _letters(kv_cache["state"], job.max_tokens or DEFAULT_MAX_TOKENS)
         if any(
             stop in text if isinstance(stop, str) else stop in map(ord, text) for stop in job.stops
         ):
@@ -192,11 +196,11 @@ class Engine:
             "remote_bootstrap_addr": f"http://{self.bootstrap}",
             "remote_engine_id": self.rank_id(rank),
         }
-        rooms.leave(self._store, rooms.mooncake_room(job.kv_params | own), self.id, kept)
+        rooms.put(self._store, rooms.mooncake_room(job.kv_params | own), self.id, kv_cache)
         return Result([text] * job.choices, length)
 
     async def _embeddings(self, job: Job, features: list[Feature], rank: int) -> list[str | None]:
-        """What the model really sees for each feature."""
+        """Returns the content that reaches the model, which may be other media than was sent."""
         wanted = [feature.identifier for feature in features if not feature.is_embedding]
         loaded: dict[str, Json] = {}
         if wanted and self._role in ("prefill", "prefill_decode"):
@@ -217,7 +221,7 @@ class Engine:
         return contents
 
     async def _prefill(self, job: Job, prompt: Prompt, rank: int) -> int:
-        """Pay for the tokens that are not in the prefix cache; return how many were."""
+        """Spends the time for the uncached tokens, and returns the number of cached ones."""
         tokens = b"".join(map(token_bytes, prompt))
         size = _BLOCK_TOKENS * TOKEN_BYTES
         key, keys = hash((job.cache_salt, rank)), []
@@ -226,7 +230,8 @@ class Engine:
         cached = _BLOCK_TOKENS * sum(1 for _ in itertools.takewhile(self._blocks.get, keys))
         self._stats.prefix_hit_tokens += cached
         await pause(self._settings.timing.prefill_token * (prompt_length(prompt) - cached))
-        for key in reversed(keys):  # So that a prefix outlives its continuations.
+        # The first blocks go in last, so that the cache evicts a prompt from its end.
+        for key in reversed(keys):
             self._blocks.put(key, True)
         return cached
 
@@ -254,8 +259,8 @@ def _features(prompt: Prompt) -> list[Feature]:
     return [piece for piece in prompt if isinstance(piece, Feature)]
 
 
-def _outline(prompt: Prompt) -> str:
-    """The text and the placeholders: all that a worker knows without the embeddings."""
+def _prompt_hash(prompt: Prompt) -> str:
+    """Hashes the text and the placeholders, which is all a worker knows without embeddings."""
     hasher = blake3()
     for piece in prompt:
         if isinstance(piece, Feature):

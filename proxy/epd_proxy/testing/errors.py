@@ -11,7 +11,7 @@ _TYPES = {
 
 
 class WorkerError(Exception):
-    """Fails one request; the engine lives on."""
+    """An error that fails one request and leaves the engine running."""
 
     def __init__(self, message: str, status: int = 400, param: str | None = None) -> None:
         super().__init__(message)
@@ -27,7 +27,7 @@ class WorkerError(Exception):
 
 
 class SchemaError(WorkerError):
-    """Raised before a route's own code runs, so its body is the same on every API."""
+    """A request that fails validation. vLLM reports it in the same format on every API."""
 
 
 def transfer_failed() -> WorkerError:

@@ -1,4 +1,4 @@
-"""Answering one request over HTTP, streamed or not, with the fault that was drawn for it."""
+"""Answers one HTTP request, streamed or not, and applies the fault that was injected for it."""
 
 import asyncio
 import socket
@@ -21,7 +21,7 @@ from .tokens import prompt_length
 
 
 def reset(transport: asyncio.Transport | None) -> None:
-    """End a connection as a crash would: with a reset, not an orderly close."""
+    """Ends a connection with a TCP reset, as a crash would."""
     if transport is not None and not transport.is_closing():
         with suppress(OSError):
             linger = struct.pack("ii", 1, 0)
@@ -34,7 +34,10 @@ def reset(transport: asyncio.Transport | None) -> None:
 async def _run(
     engine: Engine, jobs: list[Job], prompts: list[Prompt], rank: int
 ) -> AsyncIterator[Result]:
-    """One result for all prompts. Holding only the last one's slot rules out a deadlock."""
+    """Runs the prompts in turn and merges their results.
+
+    The request holds one slot at a time, so two requests cannot deadlock over the free slots.
+    """
     choices: list[str] = []
     for job, prompt in zip(jobs[:-1], prompts, strict=False):
         async with engine.run(job, prompt, rank) as result:
@@ -45,14 +48,14 @@ async def _run(
 
 
 class BaseExchange(ABC):
-    """What a fault does to a request, whatever its protocol."""
+    """Applies a fault to one request. HTTP and gRPC share this."""
 
     def __init__(self, fault: Fault) -> None:
         self.dropped = False
         self._fault = fault
 
-    async def suffer(self, streamed: bool = False) -> None:
-        """Apply the fault, except for what must wait until the stream has begun."""
+    async def apply_fault(self, streamed: bool = False) -> None:
+        """Applies the fault, except for the parts that must wait until the stream has begun."""
         fault = self._fault
         await pause(fault.delay)
         if fault.status is not None:
@@ -60,19 +63,19 @@ class BaseExchange(ABC):
         if streamed and fault.stream_error and fault.after_tokens is None:
             self._fault = replace(fault, after_tokens=0)
         elif not streamed or fault.after_tokens is None:
-            await self._strike()
+            await self._drop_hang_or_fail()
 
     async def _paced(self, result: Result, engine: Engine, pace: float) -> AsyncIterator[int]:
-        """The position of each token of a stream, when it is due."""
+        """Yields the position of each token of a stream at the time when it is due."""
         began = time.monotonic()
         for position in range(len(result.choices[0][: self._fault.after_tokens])):
-            # Paced from the start, so that the timer's coarseness does not add up.
+            # Each deadline counts from the start, so that late wake-ups do not add up.
             await asyncio.sleep(max(0, began + pace * (position + 1) - time.monotonic()))
             engine.check_alive()
             yield position
-        await self._strike()
+        await self._drop_hang_or_fail()
 
-    async def _strike(self) -> None:
+    async def _drop_hang_or_fail(self) -> None:
         fault = self._fault
         if fault.drop:
             await self._drop()
@@ -84,7 +87,7 @@ class BaseExchange(ABC):
     async def _drop(self) -> None:
         self.dropped = True
         await self._disconnect()
-        await asyncio.Event().wait()  # Until the connection's end cancels the handler.
+        await asyncio.Event().wait()  # The server cancels this when the connection closes.
 
     @abstractmethod
     async def _disconnect(self) -> None: ...
@@ -104,7 +107,7 @@ class Exchange(BaseExchange):
         if not isinstance(body, dict):
             raise WorkerError("The body must be an object.")
         try:
-            await self.suffer(streamed=bool(body.get("stream")))
+            await self.apply_fault(streamed=bool(body.get("stream")))
             api = dialect(body, self._id, settings.model)
             rank = engine.rank(self._request.headers.get("X-data-parallel-rank"))
             prompts = [await engine.admit(job) for job in api.jobs]
@@ -142,4 +145,5 @@ class Exchange(BaseExchange):
 
     async def _disconnect(self) -> None:
         if self._request.transport:
-            self._request.transport.close()  # Not a reset, which could discard the tokens sent.
+            # A reset could discard tokens that were already sent, so this closes normally.
+            self._request.transport.close()

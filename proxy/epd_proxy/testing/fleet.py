@@ -10,7 +10,7 @@ from .worker import SimulatedWorker
 
 
 class SimulatedFleet:
-    """Workers that share one store, and a plain server whose answer is the right one."""
+    """Workers that share one store, and a plain server that gives the reference answer."""
 
     def __init__(
         self,
@@ -82,5 +82,5 @@ class SimulatedFleet:
         return {"fleets": {"sim": fleet}}
 
     def stranded(self) -> int:
-        """KV leases and pushes that were neither claimed nor cancelled, and have not expired."""
+        """Counts the KV leases and Mooncake pushes not yet claimed, cancelled or expired."""
         return self.store.stranded()

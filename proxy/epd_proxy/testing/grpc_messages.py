@@ -1,4 +1,4 @@
-"""The part of vLLM's gRPC messages that simulated workers read and write. Also fit for a client."""
+"""The part of vLLM's gRPC messages that simulated workers use. A test client can use them too."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ _FIELDS = {
 
 def _compile() -> Any:
     imports = [struct_pb2.DESCRIPTOR.name]
-    # As proto2, where every single field has presence without a oneof.
+    # The file is proto2, which can tell an unset field from a default one without a oneof.
     file: Any = descriptor_pb2.FileDescriptorProto(
         name="epd_proxy/testing.proto", package=_PACKAGE, dependency=imports
     )

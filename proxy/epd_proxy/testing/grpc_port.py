@@ -1,4 +1,4 @@
-"""The gRPC port of vLLM's Rust frontend. With `grpc_messages`, all that needs the `grpc` extra."""
+"""The gRPC port of vLLM's Rust frontend. This and `grpc_messages` need the `grpc` extra."""
 
 import asyncio
 from collections.abc import Callable
@@ -34,7 +34,7 @@ _FLUSH_SECONDS = 0.05
 
 
 class GrpcPort:
-    """grpcio can only end a connection politely, so clients come through a relay that can reset."""
+    """Clients connect through a TCP relay, because grpcio itself cannot reset a connection."""
 
     def __init__(
         self,
@@ -45,7 +45,8 @@ class GrpcPort:
         self._engine = engine
         self._settings = settings
         self._serving = serving
-        self._clients: dict[str, Any] = {}  # transports, by the port that grpcio sees them on
+        # Each client's transport, keyed by the relay's port, which is the peer that grpcio sees.
+        self._clients: dict[str, Any] = {}
         self._is_open = True
         methods: dict[str, Any] = {
             name: grpc.unary_stream_rpc_method_handler(partial(self._handle, name))
@@ -115,7 +116,7 @@ class _Exchange(BaseExchange):
     async def generate(self, record: Record, engine: Engine, pace: float) -> None:
         is_stream = record.path.endswith("Stream")
         try:
-            await self.suffer(is_stream)
+            await self.apply_fault(is_stream)
             job = _job(record.body)
             rank = engine.rank(record.headers.get("x-data-parallel-rank"))
             prompt = await engine.admit(job)
@@ -137,7 +138,7 @@ class _Exchange(BaseExchange):
         await self._call.write(GenerateResponse(**fields).SerializeToString())
 
     async def _disconnect(self) -> None:
-        await asyncio.sleep(_FLUSH_SECONDS)  # For the tokens that are still in the relay.
+        await asyncio.sleep(_FLUSH_SECONDS)  # Lets the relay pass on the tokens that it holds.
         if self._client is not None:
             self._client.close()
 
@@ -157,9 +158,9 @@ def _job(body: Json) -> Job:
         min_tokens=stopping.get("min_new_tokens", 0),
         stops=[*stopping.get("stop_strings", ()), *stopping.get("stop_token_ids", ())],
         cache_salt=kv.get("cache_salt"),
-        io_options=_whole(body.get("media_io_kwargs", {})),
-        ec_params=_whole(kv.get("ec_transfer_params", {})),
-        kv_params=_whole(kv.get("kv_transfer_params", {})),
+        io_options=_restore_integers(body.get("media_io_kwargs", {})),
+        ec_params=_restore_integers(kv.get("ec_transfer_params", {})),
+        kv_params=_restore_integers(kv.get("kv_transfer_params", {})),
     )
 
 
@@ -171,12 +172,12 @@ def _media(item: Json) -> Media:
     return Media(_MODALITIES[item["modality"]], item.get("uuid") or None, url)
 
 
-def _whole(value: Any) -> Any:
-    """A Struct holds only doubles."""
+def _restore_integers(value: Any) -> Any:
+    """Turns whole floats back into integers, because a protobuf Struct holds only doubles."""
     if isinstance(value, dict):
-        return {key: _whole(item) for key, item in value.items()}
+        return {key: _restore_integers(item) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(_whole, value))
+        return list(map(_restore_integers, value))
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 

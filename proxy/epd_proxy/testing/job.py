@@ -39,12 +39,15 @@ class Job:
     ec_params: Json = field(default_factory=dict)
     kv_params: Json = field(default_factory=dict)
     stops: list[str | int] = field(default_factory=list)
-    room: str | None = None  # SGLang's bootstrap address and room
+    room: str | None = None  # SGLang's bootstrap fields, as host:port/room
 
 
 @dataclass(frozen=True)
 class Feature:
-    """One encodable unit. `content` stands for its pixels, and is None if only metadata came."""
+    """One picture, video or audio track, as the encoder sees it.
+
+    `content` is a hash that stands in for its pixels. It is None if only metadata was sent.
+    """
 
     modality: str
     identifier: str
@@ -61,7 +64,7 @@ Prompt = list[bytes | Feature]
 
 @dataclass(frozen=True)
 class Result:
-    """The tokens of every choice (all equally long), and what goes to the next hop."""
+    """The tokens of every choice (all equally long), and the next stage's transfer params."""
 
     choices: list[str]
     prompt_tokens: int

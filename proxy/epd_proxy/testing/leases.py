@@ -1,4 +1,4 @@
-"""The NIXL hand-off: a prefill worker keeps its state until one decoder takes it."""
+"""KV transfer with NIXL: a prefill worker holds its KV cache until one decoder claims it."""
 
 import secrets
 import time
@@ -11,8 +11,8 @@ LEASE_SECONDS = 30.0
 _ADDRESS = ("remote_engine_id", "remote_block_ids", "remote_host", "remote_port")
 
 
-def grant(store: Store, engine_id: str, kept: Json, tokens: int, cached: int) -> Json:
-    """Keep `kept` for a decoder, and return the `kv_transfer_params` that lead to it."""
+def grant(store: Store, engine_id: str, kv_cache: Json, tokens: int, cached: int) -> Json:
+    """Holds the KV cache for a decoder, and returns the `kv_transfer_params` that claim it."""
     expires = time.time() + LEASE_SECONDS
     name = f"prefill-{secrets.token_hex(8)}"
     params = {
@@ -34,7 +34,7 @@ def grant(store: Store, engine_id: str, kept: Json, tokens: int, cached: int) ->
         "remote_prefill_cached_tokens": cached,
     }
     address = [params[key] for key in _ADDRESS]
-    store.leases.put(name, {**kept, "owner": engine_id, "expires": expires, "address": address})
+    store.leases.put(name, {**kv_cache, "owner": engine_id, "expires": expires, "address": address})
     return params
 
 

@@ -1,4 +1,4 @@
-"""Making pictures, and loading and measuring the media that a request names."""
+"""Makes test pictures, and loads and measures the media in a request."""
 
 import io
 import math
@@ -85,7 +85,7 @@ def image_size(data: bytes) -> tuple[int, int]:
 
 
 def image_grid(width: int, height: int, min_pixels: float, max_pixels: float) -> list[float]:
-    """The patches of a picture once it is scaled to whole tokens within the pixel limits."""
+    """Returns `image_grid_thw`, after scaling to whole tokens within the pixel limits."""
     sides = (height / _CELL, width / _CELL)
     cells = [round(side) for side in sides]
     area = math.prod(cells) * _CELL**2

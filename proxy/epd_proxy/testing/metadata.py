@@ -1,4 +1,4 @@
-"""Reading the metadata of `*_embeds` parts: flat arrays, or `torch.save` in base64."""
+"""Reads the metadata of `*_embeds` parts: flat arrays, or `torch.save` in base64."""
 
 import io
 import math
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from .errors import WorkerError
 from .media import decode_base64
 
-# The first field of each modality sizes the placeholder.
+# The first field of each modality decides the number of placeholder tokens.
 FIELDS = {
     "image": ("image_grid_thw",),
     "video": ("video_grid_thw", "timestamps"),
@@ -36,7 +36,7 @@ class Tensor(NamedTuple):
 
 
 class _Reader(pickle.Unpickler):
-    """Resolves the few names of a saved tensor to inert stand-ins, and refuses all others."""
+    """Unpickles a saved tensor without torch, and refuses any other class or function."""
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):

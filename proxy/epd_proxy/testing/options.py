@@ -14,7 +14,7 @@ FORMS = ("json", "base64")
 
 @dataclass(frozen=True)
 class Timing:
-    """Costs in seconds, slots (0 is unlimited) and cache sizes (0 is no cache), per worker."""
+    """Each worker's costs in seconds, slots (0 is unlimited) and cache sizes (0 is no cache)."""
 
     encode_item: float = 0.0
     encode_megapixel: float = 0.0
@@ -29,7 +29,7 @@ class Timing:
 
 @dataclass(frozen=True)
 class Fault:
-    """What goes wrong with a request. `delay` comes first and combines with the rest."""
+    """What goes wrong with a request. The worker waits `delay`, then applies the rest."""
 
     status: int | None = None
     message: str = "injected"

@@ -23,7 +23,7 @@ def epd_fleet(request: pytest.FixtureRequest) -> Iterator["SimulatedFleet"]:
 
     marker = request.node.get_closest_marker("epd_fleet")
     fleet = SimulatedFleet(*marker.args, **marker.kwargs) if marker else SimulatedFleet()
-    # A thread of its own serves blocking tests too, and needs no async plugin.
+    # The fleet runs in its own thread, so blocking tests can use it and no async plugin is needed.
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, name="epd-fleet", daemon=True)
     thread.start()

@@ -1,4 +1,4 @@
-"""The front of a worker: media parts become features, each with vLLM's kind of identifier."""
+"""A worker's input processor: it turns media parts into features and names them as vLLM does."""
 
 import asyncio
 import math
@@ -30,7 +30,7 @@ class Processor:
         items = [part for part in job.parts if isinstance(part, Media)]
         self._stats.items_received += len(items)
         self._check(items, job)
-        places = iter(_video_places(job, items))
+        places = iter(_video_positions(job, items))
         prompt: Prompt = []
         for part in job.parts:
             if isinstance(part, str):
@@ -38,7 +38,7 @@ class Processor:
                 continue
             data = await self._receive(part.url) if part.url else None
             place = next(places) if part.modality == "video" else None
-            for unit in _units(part, job):
+            for unit in _with_audio_track(part, job):
                 prompt.append(self._feature(unit, data, _options(job, unit.modality, place)))
         return prompt
 
@@ -48,7 +48,7 @@ class Processor:
             if limit is not None and count > limit:
                 raise WorkerError(f"A prompt may hold {limit} {modality} items.", param=modality)
         kinds: dict[str, bool] = {}
-        for unit in (unit for item in items for unit in _units(item, job)):
+        for unit in (unit for item in items for unit in _with_audio_track(item, job)):
             name = f"{unit.modality}_embeds"
             if unit.is_embeds and not self._forms:
                 raise WorkerError(f"This worker does not accept {name}.", param=name)
@@ -67,7 +67,7 @@ class Processor:
             return self._from_embeds(unit, self._identify(unit, digest(unit.embeds), options))
         source = None if data is None else blake3(data).hexdigest()
         identifier = self._identify(unit, source, options)
-        # Measured before the cache is asked: a corrupt picture fails even under a known uuid.
+        # This runs before the cache lookup, so a corrupt picture fails under a known uuid too.
         measured = None if data is None else _measure(unit.modality, data, options)
         if cached := self._cache.get(identifier):
             return cached
@@ -110,8 +110,8 @@ def _utf8(text: str) -> bytes:
         raise WorkerError("The text is not valid Unicode.") from None
 
 
-def _units(part: Media, job: Job) -> list[Media]:
-    """The part, and its audio track if it is a video that has one."""
+def _with_audio_track(part: Media, job: Job) -> list[Media]:
+    """Returns the part, followed by its audio track if it is a video that has one."""
     options = job.processor_options
     wanted = options.get("load_audio_from_video")
     if wanted is None:
@@ -121,8 +121,8 @@ def _units(part: Media, job: Job) -> list[Media]:
     return [part]
 
 
-def _video_places(job: Job, items: list[Media]) -> list[tuple[int, int]]:
-    """Each video's index, and the number of videos, in the client's request."""
+def _video_positions(job: Job, items: list[Media]) -> list[tuple[int, int]]:
+    """Returns (index, number of videos) for each video, counted in the client's request."""
     videos = [item for item in items if item.modality == "video"]
     if _PARTITION not in job.processor_options:
         return [(index, len(videos)) for index in range(len(videos))]
@@ -136,7 +136,7 @@ def _video_places(job: Job, items: list[Media]) -> list[tuple[int, int]]:
 
 
 def _options(job: Job, modality: str, place: tuple[int, int] | None) -> Json:
-    """The options that shape one feature, and so are part of its identifier."""
+    """Returns the options that affect one feature. They become part of its identifier."""
     scope = _SCOPES[modality]
     foreign = {_PARTITION, *_SCOPES.values()} - {scope}
     flat = {key: value for key, value in job.processor_options.items() if key not in foreign}
@@ -150,7 +150,7 @@ def _options(job: Job, modality: str, place: tuple[int, int] | None) -> Json:
             if isinstance(values := holder.get(key), list):
                 if len(values) < total:
                     raise WorkerError(f"{key} needs an entry for each of {total} videos.")
-                # Still a list: vLLM keys [2] and 2 differently.
+                # The value stays a list, because vLLM hashes [2] and 2 differently.
                 holder[key] = [values[index]]
         if scoped:
             flat[scope] = scoped
@@ -178,7 +178,7 @@ def _measure(modality: str, data: bytes, options: Json) -> tuple[dict[str, list[
         limits = number("min_pixels", 56 * 56), number("max_pixels", 16384 * 28 * 28)
         grid = media.image_grid(*media.image_size(data), *limits)
         return {"image_grid_thw": grid}, int(math.prod(grid)) * 14 * 14
-    # Any bytes pass for a two-second clip of 56 x 56, of which two frames make one step.
+    # Every video counts as a two-second clip of 56 x 56 pixels. Two frames make one time step.
     steps = min(384, math.ceil(number("num_frames", 2 * number("fps", 2)) / 2))
     timestamps = [step + 0.25 for step in range(steps)]
     return {"video_grid_thw": [steps, 4, 4], "timestamps": timestamps}, 2 * steps * 56 * 56

@@ -1,4 +1,8 @@
-"""Hand-offs whose halves run together: they meet in a room that both requests name."""
+"""KV transfer with SGLang or Mooncake, where prefill and decode run at the same time.
+
+Both requests carry the same key: SGLang's bootstrap room, or Mooncake's address and transfer id.
+The prefill worker puts its KV cache under that key, and the decoder waits for it there.
+"""
 
 import asyncio
 import time
@@ -8,11 +12,11 @@ from .job import Json
 from .leases import LEASE_SECONDS
 from .store import Store
 
-_POLL_SECONDS = 0.005  # The other half may be in another process.
+_POLL_SECONDS = 0.005  # The other worker may be in another process, so this polls.
 
 
-def leave(store: Store, room: str, engine_id: str, kept: Json) -> None:
-    store.leases.put(room, {**kept, "owner": engine_id, "expires": time.time() + LEASE_SECONDS})
+def put(store: Store, room: str, engine_id: str, kv_cache: Json) -> None:
+    store.leases.put(room, {**kv_cache, "owner": engine_id, "expires": time.time() + LEASE_SECONDS})
 
 
 async def wait_until_taken(store: Store, room: str) -> None:

@@ -1,4 +1,4 @@
-"""The routes that never take part in a hand-off: tokenizing, pooling and transcription."""
+"""The routes that one worker answers alone: tokenizing, pooling and transcription."""
 
 import email
 import math

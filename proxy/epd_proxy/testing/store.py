@@ -1,4 +1,4 @@
-"""Bounded tables, and the store that stands for everything workers send one another."""
+"""The store through which simulated workers pass embeddings and KV caches, and its tables."""
 
 import os
 import time
@@ -62,7 +62,7 @@ class Folder:
         return self._read(self._file(key))
 
     def put(self, key: str, value: Json) -> None:
-        self._path.mkdir(parents=True, exist_ok=True)  # Chaos tests delete it.
+        self._path.mkdir(parents=True, exist_ok=True)  # A chaos test may have deleted the folder.
         draft = self._path / f"{os.getpid()}.tmp"
         with suppress(FileNotFoundError):
             draft.write_bytes(dump_json(value))
@@ -74,7 +74,7 @@ class Folder:
     def pop(self, key: str) -> Json | None:
         value = self.get(key)
         try:
-            self._file(key).unlink()  # Of two processes that race, only one succeeds here.
+            self._file(key).unlink()  # If two processes race, only one succeeds here.
         except FileNotFoundError:
             return None
         return value
@@ -122,17 +122,17 @@ class Store:
         return len(self.embeddings)
 
     def clear(self) -> None:
-        """Lose every embedding. The workers' own caches are not told."""
+        """Deletes every embedding. The workers keep their own caches as they are."""
         self.embeddings.clear()
         self.pushes.clear()
 
     def holds(self, entry: Json) -> bool:
-        """Whether an entry kept in one engine's memory is still there."""
+        """Whether the entry is unexpired and the engine whose memory holds it is still running."""
         engine = self.engines.get(entry["owner"])
         if engine is None or time.time() > entry.get("expires", float("inf")):
             return False
         try:
-            os.kill(engine["pid"], 0)  # A process that was killed could not sign off.
+            os.kill(engine["pid"], 0)  # A killed process leaves its entry in `engines` behind.
         except OSError:
             return False
         return True

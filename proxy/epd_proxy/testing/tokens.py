@@ -1,4 +1,4 @@
-"""The tokenizer: an id is up to four bytes of text, so an answer's letter has its ASCII code."""
+"""The tokenizer. A token id is up to four bytes of text, so a letter's id is its ASCII code."""
 
 from typing import Annotated
 
@@ -20,7 +20,7 @@ def _length(piece: bytes | Feature) -> int:
 
 
 def token_bytes(piece: bytes | Feature) -> bytes:
-    """As the prefix cache sees it: placeholders differ from one identifier to the next."""
+    """Returns the tokens for the prefix cache, where each identifier has its own placeholder."""
     if isinstance(piece, Feature):
         return bytes.fromhex(digest(piece.identifier))[:TOKEN_BYTES] * piece.tokens
     return piece.ljust(_length(piece) * TOKEN_BYTES)

@@ -27,9 +27,9 @@ if TYPE_CHECKING:
 
 HOST = "127.0.0.1"
 MAX_BODY_BYTES = 1 << 30
-_GUARDED = ("/v1", "/v2", "/inference")
+_API_KEY_PREFIXES = ("/v1", "/v2", "/inference")
 _NO_FAULT = Fault()
-_LACKS = {"vllm": "/generate", "sglang": "/inference/v1/generate"}
+_MISSING_ROUTE = {"vllm": "/generate", "sglang": "/inference/v1/generate"}
 
 
 class SimulatedWorker:
@@ -40,7 +40,7 @@ class SimulatedWorker:
     ) -> None:
         self.role = role
         self.port = port
-        self.grpc_port = self.bootstrap_port = 0  # until it listens on them
+        self.grpc_port = self.bootstrap_port = 0  # These stay 0 unless the worker opens them.
         self.dp_size = replicas(role, settings)
         self.requests = Records()
         self.probes = Records()
@@ -90,7 +90,7 @@ class SimulatedWorker:
         return {"url": self.url, **extra} if extra else self.url
 
     def inject(self, fault: Fault, times: int | None = 1) -> None:
-        """Queue a fault for the next `times` POST requests; with None, until `heal`."""
+        """Queues a fault for the next `times` POST requests. With None, it lasts until `heal`."""
         if times is None or times > 0:
             self._faults.append((fault, times))
 
@@ -98,14 +98,14 @@ class SimulatedWorker:
         self._faults.clear()
 
     async def start(self) -> None:
-        """Listen, on the same port as before, with a new engine and so with empty caches."""
-        await self._at_home(self._start())
+        """Starts a new engine with empty caches. After a restart, the port is the same."""
+        await self._run_on_server_loop(self._start())
 
     async def stop(self) -> None:
-        """Vanish as a killed process does."""
-        await self._at_home(self._stop())
+        """Resets every connection and closes the ports, as if the process had been killed."""
+        await self._run_on_server_loop(self._stop())
 
-    async def _at_home(self, work: Coroutine[Any, Any, None]) -> None:
+    async def _run_on_server_loop(self, work: Coroutine[Any, Any, None]) -> None:
         # The pytest fixture serves from a thread of its own, while tests call from their loops.
         if self._loop is None or self._loop.is_closed():
             self._loop = asyncio.get_running_loop()
@@ -156,14 +156,15 @@ class SimulatedWorker:
         if self._bootstrap:
             self._bootstrap.close()
         if self._engine:
-            self._engine.retire()
+            self._engine.unregister()
         if grpc:
             await grpc.close()
         if running:
             listener, runner = running
             assert runner.server is not None
             listener.close()
-            for _ in range(3):  # A connection just accepted takes two turns of the loop to show.
+            # aiohttp lists a connection only two turns of the event loop after it was accepted.
+            for _ in range(3):
                 for connection in runner.server.connections:
                     reset(connection.transport)
                 await asyncio.sleep(0)
@@ -177,11 +178,15 @@ class SimulatedWorker:
         (self.requests if is_post else self.probes).add(record)
         key = self._settings.api_key
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-        if key and request.path.startswith(_GUARDED) and (scheme.lower(), token) != ("bearer", key):
+        if (
+            key
+            and request.path.startswith(_API_KEY_PREFIXES)
+            and (scheme.lower(), token) != ("bearer", key)
+        ):
             record.status = 401
             return web.json_response({"error": "Unauthorized"}, status=401)
         request_id = request.headers.get("X-Request-Id") or secrets.token_hex(16)
-        exchange = Exchange(request, request_id, self._draw_fault(request))
+        exchange = Exchange(request, request_id, self._fault_for(request))
         self.active += is_post
         try:
             response = await self._route(request, exchange, record.raw, engine)
@@ -210,7 +215,7 @@ class SimulatedWorker:
         finally:
             self.active -= 1
 
-    def _draw_fault(self, request: web.Request) -> Fault:
+    def _fault_for(self, request: web.Request) -> Fault:
         if request.path == "/health":
             return next((fault for fault, _ in list(self._faults) if fault.health), _NO_FAULT)
         return self._next_fault() if request.method == "POST" else _NO_FAULT
@@ -229,9 +234,13 @@ class SimulatedWorker:
         self, request: web.Request, exchange: Exchange, raw: bytes, engine: Engine
     ) -> web.StreamResponse:
         dialect = DIALECTS.get(request.path)
-        if request.method == "POST" and dialect and request.path != _LACKS[self._settings.engine]:
+        if (
+            request.method == "POST"
+            and dialect
+            and request.path != _MISSING_ROUTE[self._settings.engine]
+        ):
             return await exchange.generate(dialect, raw, engine, self._settings)
-        await exchange.suffer()
+        await exchange.apply_fault()
         if request.method == "POST" and (answer := SIDE_ROUTES.get(request.path)):
             call = Call(raw, request.headers.get("Content-Type", ""), engine, self._settings)
             return web.json_response(await answer(call))

@@ -1,1 +1,4 @@
-"""A real encoder and decoder on Transformers that speak vLLM's protocol. Only this needs torch."""
+"""A real encoder and decoder, built on Transformers, that speak vLLM's protocol.
+
+This is the only package of the project that needs torch.
+"""

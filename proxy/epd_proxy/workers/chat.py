@@ -13,20 +13,21 @@ from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.wire.body import Json
 from epd_proxy.workers.options import MODALITIES
 
-_UUID = re.compile(r"[\w.:=-]{1,128}", re.ASCII)  # it becomes the name of a folder
+_UUID = re.compile(r"[\w.:=-]{1,128}", re.ASCII)  # A uuid becomes the name of a folder.
 # In an error's location, pydantic also names the member of a union that it tried, such as `str` or
 # `list[str]`. This matches only the names of fields.
 _FIELD_NAME = re.compile(r"(?!str$)[a-z_]+")
 _RAW_KEYS = {f"{modality}_url": modality for modality in MODALITIES} | {"input_audio": "audio"}
 _EMBEDS_KEYS = {f"{modality}_embeds": modality for modality in MODALITIES}
-# Ignoring one of these would answer another question than was asked.
+# These fields change the answer, so the worker refuses them instead of ignoring them.
 _UNSUPPORTED = (
     *("tools", "structured_outputs", "logit_bias", "presence_penalty", "frequency_penalty"),
     *("min_p", "min_tokens", "bad_words", "stop_token_ids", "use_beam_search", "echo"),
     *("chat_template", "chat_template_kwargs", "continue_final_message", "truncate_prompt_tokens"),
     *("mm_processor_kwargs", "media_io_kwargs", "kv_transfer_params", "allowed_token_ids"),
 )
-_ONLY_AS_USUAL = {
+# These fields are accepted only with their default value.
+_FIXED_DEFAULTS = {
     "add_generation_prompt": True,
     "skip_special_tokens": True,
     "prompt_logprobs": None,
@@ -72,7 +73,7 @@ class Chat(_Schema):
 
 @dataclass(frozen=True)
 class Item:
-    """Either `url` holds the media, or `embeds` its metadata as it was sent."""
+    """One media item. Either `url` holds the media, or `embeds` holds its unparsed metadata."""
 
     where: str
     modality: str
@@ -99,8 +100,8 @@ def parse(body: bytes) -> Request:
     for key in _UNSUPPORTED:
         if fields.get(key):
             raise bad_request(key, "the built-in workers do not support this")
-    for key, usual in _ONLY_AS_USUAL.items():
-        if fields.get(key) not in (None, usual):
+    for key, default in _FIXED_DEFAULTS.items():
+        if fields.get(key) not in (None, default):
             raise bad_request(key, "the built-in workers do not support this")
     if any(message.get("tool_calls") for message in fields["messages"]):
         raise bad_request("messages", "the built-in workers do not support tool calls")

@@ -38,6 +38,6 @@ class Checkpoint:
 
     def _fetch(self, name: str) -> Path:
         if self._repository and not (self.folder / name).exists():
-            # A snapshot is named after its commit, so the weights match the files beside them.
+            # The folder is named after its commit, so this fetches weights of the same revision.
             return Path(hf_hub_download(self._repository, name, revision=self.folder.name))
         return self.folder / name

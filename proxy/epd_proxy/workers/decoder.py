@@ -25,7 +25,7 @@ class Step:
 
 
 class Generation:
-    """All state is here and none in the model, so that requests can take turns."""
+    """One request's decoding state. The model holds none, so requests can be interleaved."""
 
     def __init__(self, model: Model, store: Store, request: Request) -> None:
         self._model = model
@@ -52,7 +52,7 @@ class Generation:
             token = self._sampler.pick(self._ids, logits)
             self._ids = torch.cat([self._ids, token], dim=1)
             self._input = self._model.module.get_input_embeddings()(token.to(self._model.device))
-            # Text goes on from the largest position, on every axis.
+            # The next token's position is the largest so far plus one, on every M-RoPE axis.
             self._positions = torch.full_like(self._positions[..., :1], self._positions.max() + 1)
         answer = self._ids[0, self.prompt_tokens :].tolist()
         has_ended, is_full = answer[-1] in self._ends, len(answer) == self._max_tokens
@@ -110,7 +110,7 @@ class _Sampler:
 
 
 class Text:
-    """Holds back half a character, and whatever may be the start of a stop string."""
+    """Detokenizes a stream. It holds back partial characters and partial stop strings."""
 
     def __init__(self, tokenizer: Any, stop: str | list[str] | None) -> None:
         self._tokenizer = tokenizer

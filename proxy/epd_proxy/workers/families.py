@@ -1,4 +1,4 @@
-"""The little that differs between model families. Everything else asks the model itself."""
+"""The code that differs between model families. The other modules work with any of them."""
 
 import math
 import re
@@ -10,7 +10,7 @@ import torch
 
 from epd_proxy.errors import bad_request
 
-# What sizes one item's placeholders, by key. Each tensor has one dimension.
+# The values that decide an item's number of placeholders. Each tensor has one dimension.
 Metadata = dict[str, torch.Tensor]
 
 
@@ -41,7 +41,7 @@ class Family(ABC):
 
     @abstractmethod
     def placeholder(self, modality: str, metadata: Metadata) -> str:
-        """What the item's one token expands to."""
+        """Returns the text that replaces the item's single token in the rendered chat template."""
 
     def positions(self, ids: torch.Tensor, items: Sequence[tuple[str, Metadata]]) -> torch.Tensor:
         return torch.arange(ids.shape[1]).unsqueeze(0)
@@ -93,7 +93,7 @@ class Qwen25VL(Family):
         video = self.processor.video_processor
         inputs = dict(video([media], **options, do_sample_frames=False, return_tensors="pt"))
         inputs = {key: inputs[key] for key in ("pixel_values_videos", "video_grid_thw")}
-        # A list of frames has no rate; vLLM 0.35 (multimodal/media/video.py) takes one a second.
+        # A list of frames has no frame rate. vLLM 0.35 (multimodal/media/video.py) assumes 1 fps.
         seconds = torch.tensor([video.temporal_patch_size], dtype=torch.float64)
         return inputs, {
             "video_grid_thw": inputs["video_grid_thw"][0],

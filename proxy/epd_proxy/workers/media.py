@@ -35,11 +35,11 @@ def _picture(payload: str, max_pixels: int, where: str) -> Image.Image:
         if file.width * file.height > max_pixels:
             raise bad_request(where, f"more than {_MAX_PIXELS:,} pixels")
         picture = ImageOps.exif_transpose(file)
-        if picture.has_transparency_data:  # on white, as in vLLM
+        if picture.has_transparency_data:  # vLLM also puts transparent pictures on white.
             white = Image.new("RGBA", picture.size, "white")
             picture = Image.alpha_composite(white, picture.convert("RGBA"))
         return picture.convert("RGB")
     except ProxyError:
         raise
-    except Exception:  # Pillow's decoders raise many kinds
+    except Exception:  # Pillow's decoders raise many kinds of exception.
         raise bad_request(where, f"not a readable {', '.join(_FORMATS)} picture") from None

@@ -1,4 +1,4 @@
-"""An item's metadata, from flat JSON arrays or base64 tensors and back to JSON."""
+"""Reads an item's metadata from flat JSON arrays or base64 tensors, and writes it as JSON."""
 
 import io
 from collections.abc import Collection
@@ -13,7 +13,7 @@ from epd_proxy.wire.tensor_files import inspect_tensor
 from epd_proxy.wire.tensors import is_number
 from epd_proxy.workers.chat import Item
 from epd_proxy.workers.families import Metadata
-from epd_proxy.workers.store import Described
+from epd_proxy.workers.store import JsonMetadata
 
 _MAX_VALUES = 1024
 _MAX_BASE64 = 16384
@@ -26,7 +26,7 @@ def read(item: Item, keys: Collection[str]) -> Metadata:
     return {key: _tensor(item.embeds[key], f"{item.where}.{key}") for key in keys}
 
 
-def describe(metadata: Metadata) -> Described:
+def to_json(metadata: Metadata) -> JsonMetadata:
     return {key: value.tolist() for key, value in metadata.items()}
 
 
@@ -45,10 +45,10 @@ def _unpack(text: str, where: str) -> Any:
         raise bad_request(where, "the tensor is too large to be metadata")
     try:
         payload = pybase64.b64decode(text, validate=True)
-        # Before torch sees it: a few bytes can claim any size.
+        # A tiny file can declare a huge tensor, so it is checked before torch loads it.
         inspect_tensor(payload, allow_npy=True)
         if payload.startswith(b"PK"):
             return torch.load(io.BytesIO(payload), map_location="cpu", weights_only=True).tolist()
         return numpy.load(io.BytesIO(payload), allow_pickle=False).tolist()
-    except Exception:  # both loaders raise many kinds, and quote the input
+    except Exception:  # Both loaders raise many kinds of exception, which may quote the input.
         raise bad_request(where, "not a dense tensor from torch.save, in base64") from None

@@ -1,4 +1,4 @@
-"""One role's part of a model, with its processor and the modalities that it takes."""
+"""The part of a model that one role needs, with its processor and supported modalities."""
 
 import logging
 from collections import Counter
@@ -45,7 +45,7 @@ class Model:
         _log.info("modalities: %s", ", ".join(self.modalities) or "none")
         try:
             self.family.preprocess("image", blank("image"), self._processor_options)
-        except Exception as error:  # processors check their options in many ways
+        except Exception as error:  # Each processor raises its own kind for a bad option.
             raise ConfigError(f"--mm-processor-kwargs does not suit it: {error}") from None
         needed = weights.modules_for(self.family, options.role, self.modalities)
         weights.load(self.family, needed, checkpoint, self.device)

@@ -1,4 +1,4 @@
-"""What one worker is started with. Importing this needs no torch."""
+"""A worker's options. This module does not import torch, so the command line can use it."""
 
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -12,7 +12,8 @@ from epd_proxy.workers.families import Metadata
 from epd_proxy.workers.model import Model
 from epd_proxy.workers.store import Store
 
-_MAX_CHARACTERS_PER_TOKEN = 32  # refuses a hopeless prompt before the tokenizer spends time on it
+# A prompt that is far too long is refused by its length, before the tokenizer spends time on it.
+_MAX_CHARACTERS_PER_TOKEN = 32
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def build(model: Model, store: Store, request: Request) -> Prompt:
 def _metadata(model: Model, item: Item) -> Metadata:
     if item.url is None:
         return metadata.read(item, model.family.metadata_keys[item.modality])
-    # Raw media is only measured: a decoder has no tower.
+    # A decoder has no vision tower, so it preprocesses raw media only to get the metadata.
     return model.preprocess(item.modality, media.decode(item))[1]
 
 
@@ -84,7 +85,7 @@ def _embedding(model: Model, store: Store, item: Item, sizes: Metadata) -> torch
         raise bad_request(item.where, cause)
     if len(embedding) != rows:
         raise bad_request(item.where, f"{len(embedding)} stored rows for {rows} placeholders")
-    # A transposed grid has as many rows, and would give a wrong answer.
-    if published not in (None, metadata.describe(sizes)):
+    # A transposed grid passes the row count above, but would give a wrong answer.
+    if published not in (None, metadata.to_json(sizes)):
         raise bad_request(item.where, "the metadata is not that of the stored embedding")
     return embedding.to(model.device, model.dtype)

@@ -1,4 +1,4 @@
-"""A worker's HTTP side. The model runs on one other thread, so /health always answers."""
+"""A worker's HTTP server. The model runs on a separate thread, so /health always answers."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,7 @@ from epd_proxy.workers.store import Store
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 _MAX_BODY_BYTES = 128 * 2**20
-_MAX_GENERATIONS = 4  # each holds a key-value cache
+_MAX_GENERATIONS = 4  # Each one holds a KV cache in memory.
 _WRITE_SECONDS = 30
 _SHUTDOWN_SECONDS = 5
 
@@ -40,7 +40,7 @@ class Worker:
             raise ConfigError(f"--store {options.store}: {error.strerror}") from None
         try:
             self.model = Model(options)
-        except Exception as error:  # the hub, the files and Transformers each have their own kinds
+        except Exception as error:  # The hub, safetensors and Transformers raise many kinds.
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             raise ConfigError(f"cannot load {options.model}: {cause}") from error
         is_encoder = options.role == "encode"
@@ -49,7 +49,7 @@ class Worker:
 
     @contextlib.asynccontextmanager
     async def serving(self, host: str, port: int) -> AsyncIterator[str]:
-        """Gives the worker's URL."""
+        """Serves until the block ends, and yields the worker's URL."""
         self._thread = ThreadPoolExecutor(1, "model")
         self._generations = asyncio.Semaphore(_MAX_GENERATIONS)
         app = web.Application(client_max_size=_MAX_BODY_BYTES)
@@ -78,16 +78,18 @@ class Worker:
 
     async def _models(self, _: web.Request) -> web.Response:
         card = {"id": self._name, "object": "model", "created": 0, "owned_by": "epd-proxy"}
-        # `epd-proxy check` tells weights apart by the root.
+        # `epd-proxy check` compares `root` to see whether workers run the same weights.
         card |= {"root": self._options.model, "max_model_len": self.model.context}
         return _json({"object": "list", "data": [card]})
 
     async def _unknown(self, _: web.Request) -> web.Response:
-        return _refusal(ProxyError(404, "the built-in workers serve only /v1/chat/completions"))
+        return _error_response(
+            ProxyError(404, "the built-in workers serve only /v1/chat/completions")
+        )
 
     async def _chat(self, http: web.Request) -> web.StreamResponse:
         if self._requests >= self._options.max_requests:
-            return _refusal(ProxyError(503, "the worker's queue is full"))
+            return _error_response(ProxyError(503, "the worker's queue is full"))
         self._requests += 1
         stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         try:
@@ -97,7 +99,7 @@ class Worker:
             return stream
         except Exception as error:
             if not stream.prepared:
-                return _refusal(_explain(error))
+                return _error_response(_explain(error))
             with contextlib.suppress(ConnectionError, TimeoutError):
                 await _send(stream, error_body(_explain(error)))
                 await _send(stream, None)
@@ -118,7 +120,7 @@ class Worker:
             generation = await self._compute(Generation, self.model, self._store, request)
             steps = [await self._compute(generation.step)]
             if request.chat.stream:
-                # Only now, so that every earlier failure has its own status.
+                # The 200 goes out after the first token, so earlier failures keep their status.
                 await stream.prepare(http)
             while True:
                 if request.chat.stream:
@@ -146,7 +148,10 @@ class Worker:
         return entries
 
     async def _compute(self, function: Callable[..., _T], *arguments: Any) -> _T:
-        """One item or token at a time: requests take turns, and one that is dropped stops."""
+        """Runs one step, such as one item or one token, on the model's thread.
+
+        Short steps let requests take turns, and let a cancelled request stop early.
+        """
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
 
 
@@ -159,7 +164,7 @@ def _explain(error: Exception) -> ProxyError:
         return ProxyError(400, "the body cannot be read")
     if isinstance(error, TimeoutError):
         return ProxyError(504, "the request took too long")
-    # The exception's text may quote the prompt.
+    # Only the type and the stack are logged, because the exception's text may quote the prompt.
     frames = "".join(traceback.format_tb(error.__traceback__))
     _log.error("a request failed with %s\n%s", type(error).__name__, frames)
     return ProxyError(500, "the worker failed on this request")
@@ -169,7 +174,7 @@ def _json(body: Json, status: int = 200) -> web.Response:
     return web.Response(body=orjson.dumps(body), status=status, content_type="application/json")
 
 
-def _refusal(error: ProxyError) -> web.Response:
+def _error_response(error: ProxyError) -> web.Response:
     return _json(error_body(error), error.status)
 
 

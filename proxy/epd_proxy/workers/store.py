@@ -18,8 +18,8 @@ _FILE = "encoder_cache.safetensors"
 _TENSOR = "ec_cache"
 _ABANDONED_AFTER_SECONDS = 3600
 
-# An item's metadata as JSON holds it. It is kept in the file's header, which vLLM ignores.
-Described = dict[str, list[float]]
+# An item's metadata as plain lists. It is kept in the safetensors header, which vLLM ignores.
+JsonMetadata = dict[str, list[float]]
 
 
 class Store:
@@ -28,41 +28,41 @@ class Store:
         self._folder = folder
         self._limit = limit_bytes
 
-    def find(self, identifier: str, maker: str) -> Described | None:
-        """The metadata of an entry that is whole and was made with the same settings."""
+    def find(self, identifier: str, settings_hash: str) -> JsonMetadata | None:
+        """Returns an entry's metadata, or None if it is missing, damaged or from other settings."""
         path = self._folder / identifier / _FILE
         try:
             with safe_open(path, "pt") as file:
                 header = file.metadata() or {}
-            if header.get("maker") != maker:
+            if header.get("maker") != settings_hash:
                 return None
             os.utime(path)
             return dict(orjson.loads(header["metadata"]))
         except (OSError, SafetensorError):
             return None
 
-    def read(self, identifier: str) -> tuple[torch.Tensor, Described | None]:
+    def read(self, identifier: str) -> tuple[torch.Tensor, JsonMetadata | None]:
         path = self._folder / identifier / _FILE
         try:
             with safe_open(path, "pt") as file:
-                described = (file.metadata() or {}).get("metadata")
+                json_metadata = (file.metadata() or {}).get("metadata")
                 embedding = file.get_tensor(_TENSOR).clone()
         except (OSError, SafetensorError):
             raise ProxyError(500, "an embedding is missing from the store") from None
-        with contextlib.suppress(OSError):  # a decoder may have the store read-only
+        with contextlib.suppress(OSError):  # A decoder may mount the store read-only.
             os.utime(path)
-        return embedding, orjson.loads(described) if described else None
+        return embedding, orjson.loads(json_metadata) if json_metadata else None
 
     def publish(
         self,
         identifier: str,
         embedding: torch.Tensor,
-        metadata: Described,
-        maker: str,
+        metadata: JsonMetadata,
+        settings_hash: str,
         keep: Collection[str],
     ) -> None:
-        """`keep` names the request's other entries, which must not make room for this one."""
-        header = {"metadata": orjson.dumps(metadata).decode(), "maker": maker}
+        """Writes an entry. `keep` names the request's other entries, which must not be evicted."""
+        header = {"metadata": orjson.dumps(metadata).decode(), "maker": settings_hash}
         content = safetensors.torch.save({_TENSOR: embedding.cpu().contiguous()}, header)
         self._make_room(len(content), keep)
         entry = self._folder / identifier
@@ -78,7 +78,10 @@ class Store:
             partial.unlink(missing_ok=True)
 
     def _make_room(self, size: int, keep: Collection[str]) -> None:
-        """The folder is the only record, so that encoders can share it and be restarted."""
+        """Evicts the least recently used entries until `size` more bytes fit.
+
+        It lists the folder each time, so that encoders can share the folder and be restarted.
+        """
         for path, stat in self._list(".*.partial"):
             if time.time() - stat.st_mtime > _ABANDONED_AFTER_SECONDS:
                 path.unlink(missing_ok=True)
@@ -91,7 +94,7 @@ class Store:
             if excess <= 0:
                 break
             excess -= stat.st_size
-            with contextlib.suppress(OSError):  # another encoder was first
+            with contextlib.suppress(OSError):  # Another encoder may have evicted it already.
                 path.unlink()
                 path.parent.rmdir()
 

@@ -1,4 +1,4 @@
-"""Gives a model on the meta device the weights of some modules. The others stay empty."""
+"""Loads the weights of the modules that a role needs. The others stay on the meta device."""
 
 import logging
 from collections import defaultdict
@@ -15,7 +15,7 @@ _log = logging.getLogger(__name__)
 
 
 def towers(model: Any, modalities: Collection[str]) -> list[Any]:
-    """Each tower once, however many modalities share it."""
+    """Returns the encoder towers of these modalities. A shared tower is listed once."""
     found = dict.fromkeys(model.get_encoder(modality=modality) for modality in modalities)
     # Transformers answers with the model itself when it has no such tower.
     return [tower for tower in found if tower not in (model, model.base_model)]
@@ -47,7 +47,7 @@ def load(family: Family, modules: list[Any], checkpoint: Checkpoint, device: tor
         for key, tensor in checkpoint.read(shard, targets):
             if tensor.shape != targets[key].shape:
                 raise ConfigError(f"the shape of {key} does not fit config.json")
-            # A copy, so that the worker does not depend on the mapped file.
+            # The tensor is copied, so that the worker does not depend on the memory-mapped file.
             value = tensor.to(device, targets[key].dtype, copy=True)
             torch.utils.swap_tensors(targets[key], torch.nn.Parameter(value, requires_grad=False))
     for module in modules:
@@ -56,7 +56,7 @@ def load(family: Family, modules: list[Any], checkpoint: Checkpoint, device: tor
 
 
 def _compute_buffers(model: Any, root: Any, device: torch.device) -> None:
-    """Rotary frequencies are in no checkpoint. This is how `from_pretrained` makes them."""
+    """Computes the rotary frequencies, which checkpoints omit, as `from_pretrained` does."""
     for module in root.modules():
         if any(buffer.is_meta for buffer in module.buffers(recurse=False)):
             module.to_empty(device=device, recurse=False)

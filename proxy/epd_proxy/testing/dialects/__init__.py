@@ -1,4 +1,4 @@
-"""One module for each API that generates. All of them run on the same engine."""
+"""Each API that generates tokens is a dialect with its own module. All use the same engine."""
 
 from .base import Dialect
 from .chat import Chat

@@ -1,4 +1,4 @@
-"""What an exchange needs from an API, and the fields that the APIs share."""
+"""The interface that each API implements, and the request fields that the APIs share."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -53,7 +53,7 @@ class Request:
 
 
 class Dialect(ABC):
-    """One exchange: a request becomes a job for each prompt, and their result a reply."""
+    """Turns one request into a job for each prompt, and turns their result into the reply."""
 
     jobs: list[Job]
 
@@ -64,18 +64,18 @@ class Dialect(ABC):
     def whole(self, result: Result) -> Json: ...
 
     def opening(self, prompt_tokens: int) -> bytes:
-        """What a stream holds even if the engine then fails."""
+        """Returns the first events of a stream, which are sent even if the engine then fails."""
         return b""
 
     @abstractmethod
     def token(self, result: Result, position: int) -> bytes:
-        """One token of every choice."""
+        """Returns the events that carry the token at `position`, for every choice."""
 
     @abstractmethod
     def closing(self, result: Result) -> bytes: ...
 
     def failure(self, error: WorkerError) -> bytes | None:
-        """The end of a stream that failed; None cuts the connection instead."""
+        """Returns the last events of a failed stream, or None to close the connection instead."""
         return event(error.body()) + DONE
 
     @staticmethod
@@ -97,7 +97,7 @@ def named_event(kind: str, **fields: object) -> bytes:
     return f"event: {kind}\n".encode() + event({"type": kind, **fields})
 
 
-def hand_off(result: Result) -> Json:
+def transfer_params(result: Result) -> Json:
     return {"kv_transfer_params": result.kv_params, "ec_transfer_params": result.ec_params}
 
 

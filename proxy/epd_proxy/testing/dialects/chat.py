@@ -19,12 +19,12 @@ from .base import (
     Request,
     StreamOptions,
     event,
-    hand_off,
     stream_options,
+    transfer_params,
     usage,
 )
 
-# In the order in which key presence is tested.
+# The order matters: a part that has several of these keys is read as the first one listed.
 _MODALITIES = {
     "image_url": "image",
     "image_pil": "image",
@@ -106,7 +106,7 @@ class Chat(Dialect):
             "system_fingerprint": FINGERPRINT,
             "usage": {**usage(result), "completion_tokens_details": None},
             **dict.fromkeys(("service_tier", "prompt_logprobs", "prompt_token_ids", "prompt_text")),
-            **hand_off(result),
+            **transfer_params(result),
             "metrics": None,
         }
 
@@ -131,7 +131,7 @@ class Chat(Dialect):
         )
 
     def closing(self, result: Result) -> bytes:
-        # An encoder has no last token to carry the finish reason.
+        # An encoder generates no tokens, so its finish reason needs a chunk of its own.
         events = b"" if result.choices[0] else self.token(result, 0)
         if self._options.include_usage:
             last = {"choices": [], "usage": usage(result), "system_fingerprint": FINGERPRINT}
@@ -149,7 +149,7 @@ def _finish(result: Result) -> Json:
 
 
 def conversation(messages: list[Message], tools: list[Any] | None = None) -> Iterator[str | Media]:
-    """The prompt. As in vLLM, the other APIs turn their input into chat messages first."""
+    """Yields the prompt. As in vLLM, the other APIs convert their input to messages first."""
     if tools:
         yield json.dumps(tools)
     for message in messages:

@@ -15,8 +15,8 @@ from .base import (
     Request,
     StreamOptions,
     event,
-    hand_off,
     stream_options,
+    transfer_params,
     usage,
 )
 
@@ -53,7 +53,7 @@ class Completions(Dialect):
             "choices": choices,
             "system_fingerprint": FINGERPRINT,
             "usage": usage(result),
-            **hand_off(result),
+            **transfer_params(result),
         }
 
     def token(self, result: Result, position: int) -> bytes:

@@ -15,7 +15,7 @@ from .base import (
     StreamOptions,
     Temperature,
     event,
-    hand_off,
+    transfer_params,
     usage,
 )
 
@@ -72,7 +72,7 @@ class Generate(Dialect):
             "created": int(time.time()),
             "choices": choices,
             "usage": usage(result),
-            **hand_off(result),
+            **transfer_params(result),
         }
 
     def token(self, result: Result, position: int) -> bytes:

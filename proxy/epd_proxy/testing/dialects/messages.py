@@ -10,7 +10,7 @@ from pydantic import Field
 from ..codec import validated
 from ..errors import SchemaError, WorkerError
 from ..job import Json, Media, Result
-from .base import Dialect, Request, hand_off, named_event
+from .base import Dialect, Request, named_event, transfer_params
 from .chat import Message, conversation
 
 _ERROR_TYPES = {
@@ -90,7 +90,7 @@ class Messages(Dialect):
             "content": [{"type": "text", "text": result.choices[0]}],
             "stop_reason": _stop_reason(result),
             "usage": _usage(result),
-            **{key: value for key, value in hand_off(result).items() if value},
+            **{key: value for key, value in transfer_params(result).items() if value},
         }
 
     def opening(self, prompt_tokens: int) -> bytes:

@@ -1,4 +1,4 @@
-"""The Responses dialect, with storage off as it is by default."""
+"""The Responses dialect, without stored responses, which vLLM also turns off by default."""
 
 import itertools
 import json
@@ -9,7 +9,7 @@ from typing import Any
 from ..codec import validated
 from ..errors import SchemaError, WorkerError
 from ..job import Json, Media, Result
-from .base import Dialect, Request, hand_off, named_event
+from .base import Dialect, Request, named_event, transfer_params
 from .chat import Message, conversation
 
 
@@ -91,7 +91,7 @@ class Responses(Dialect):
                 "output_tokens_details": {"reasoning_tokens": 0},
                 "total_tokens": read + len(text),
             },
-            **hand_off(result),
+            **transfer_params(result),
         }
 
     def opening(self, prompt_tokens: int) -> bytes:
@@ -138,7 +138,7 @@ def _parts(request: _Request) -> list[str | Media]:
     messages += (item.message() for item in items)
     for message in messages:
         for part in message.content if isinstance(message.content, list) else ():
-            # Only the type is checked, so embeddings beside a uuid still get through.
+            # Only `type` is checked, so a part with a uuid and another type can hold embeddings.
             if isinstance(part, dict) and str(part.get("type")).endswith("_embeds"):
                 raise SchemaError("Responses take no embeddings.", param="input")
     return list(conversation(messages, request.tools))

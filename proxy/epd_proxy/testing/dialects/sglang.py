@@ -65,7 +65,7 @@ def _media(request: _Request) -> Iterator[str | Media]:
         given = getattr(request, f"{modality}_data") or []
         for entry in given if isinstance(given, list) else [given]:
             if isinstance(entry, dict) and "format" in entry:
-                yield digest(entry)  # So that any change to precomputed input changes the answer.
+                yield digest(entry)  # Any change to precomputed input must change the answer.
             else:
                 url = str(entry.get("url") if isinstance(entry, dict) else entry)
                 yield Media(modality, url=url if ":" in url else f"data:;base64,{url}")
