@@ -50,7 +50,8 @@ async def test_the_request_log_keeps_its_fields(caplog):
         assert shape(json.loads(old)).items() <= shape(json.loads(new)).items()
 
 
-def test_a_benchmarks_result_keeps_its_fields(capsys):
+def test_a_benchmarks_result_keeps_its_fields(capsys, monkeypatch):
+    monkeypatch.setattr("epd_proxy.commands.bench.prepare_process", lambda: None)
     assert main(["bench", "--requests=4", "--seed=1", "--max-tokens=4", "--json"]) == 0
     released = json.loads((HERE / "bench-1.json").read_text())
     assert shape(released).items() <= shape(json.loads(capsys.readouterr().out)).items()
