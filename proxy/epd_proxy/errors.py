@@ -18,6 +18,10 @@ class ProxyError(Exception):
         self.retry_after = retry_after
         self.kind: str | None = None  # The worker's own `type`, when its error is passed on.
 
+    def drop_frames(self) -> None:
+        """Its frames hold the body and refer back to it, so only a collection would free them."""
+        self.__traceback__ = self.__context__ = None
+
 
 def well_formed(text: str) -> str:
     """An error may quote half a surrogate pair, which neither UTF-8 nor gRPC can carry."""

@@ -17,7 +17,7 @@ def pool_of(weights, policy="affinity"):
 
 def choose(pool, key, release=True):
     choice = scheduler.choose(pool, pool.up, lambda: int(digest(str(key))[:16], 16))
-    lease = scheduler.Lease(pool, *choice, 1)
+    lease, pool.turn = scheduler.Lease(pool, *choice, 1), pool.turn + 1
     if release:
         lease.release()
     return lease.worker.url
@@ -51,3 +51,9 @@ def test_keys_spread_evenly_over_a_large_pool():
     shares = Counter(choose(pool, key) for key in range(20_000))
     assert len(shares) == 200
     assert 60 < min(shares.values()) <= max(shares.values()) < 140
+
+
+def test_a_clients_uuid_keeps_its_encoder_from_one_release_to_the_next():
+    pool = pool_of([1, 1, 2, 1])
+    chosen = [scheduler.choose_encoder(pool, pool.up, digest(str(n)), 1, True) for n in range(24)]
+    assert "".join(worker.url[-1] for worker in chosen) == "121132122112103202221220"

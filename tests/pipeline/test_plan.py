@@ -5,7 +5,7 @@ import pytest
 from epd_proxy.fleet.failures import NoWorkerError
 from epd_proxy.pipeline.history import History, Repair
 from epd_proxy.pipeline.plan import plan
-from epd_proxy.wire.rewrite import Form
+from epd_proxy.wire.rewrite import Format
 from tests.pipeline.fleets import Model, name_of
 from tests.support import CHAT, chat, image, video
 
@@ -14,9 +14,9 @@ RESPONSE = {"input": [{"role": "user", "content": [image()]}]}
 
 
 def shown(made):
-    forms = [form.name.lower() for form in (made.forms or {}).values()]
+    formats = [form.name.lower() for form in (made.formats or {}).values()]
     workers = [name_of(choice[0]) for choice in (made.prefiller, made.decoder) if choice]
-    return " ".join([*forms, *workers])
+    return " ".join([*formats, *workers])
 
 
 @pytest.mark.parametrize(
@@ -55,11 +55,11 @@ def test_the_first_attempt(layout, settings, body, path, expected):
         (lambda m: {"has_handoff": True, "unreachable": m.named("d1")}, "d2"),
         (lambda m: {"failed": m.named("p1 d1"), "repair": Repair.RAW}, "p2 d2"),
         (
-            lambda m: {"failed": m.named("p1 d1"), "forms": {(m.d2, "image"): Form.BASE64}},
+            lambda m: {"failed": m.named("p1 d1"), "formats": {(m.d2, "image"): Format.BASE64}},
             "base64 p2 d2",
         ),
         (
-            lambda m: {"failed": m.named("p1 d1"), "forms": {(m.d1, "image"): Form.RAW}},
+            lambda m: {"failed": m.named("p1 d1"), "formats": {(m.d1, "image"): Format.RAW}},
             "json p2 d2",
         ),
     ],
@@ -73,7 +73,7 @@ def test_later_attempts(history, expected):
 @pytest.mark.parametrize(("now", "expected"), [(599, "raw d1"), (601, "json d1")])
 def test_a_form_that_a_worker_needed_is_remembered_for_ten_minutes(now, expected):
     model = Model("e1 d1")
-    model.d1.forms.accept("image", Form.RAW, 0, after_refusal=True)
+    model.d1.formats.accept("image", Format.RAW, 0, after_refusal=True)
     assert shown(plan(model.request(PICTURE), model.fleet, History(), now)) == expected
 
 

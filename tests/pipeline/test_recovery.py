@@ -5,7 +5,7 @@ import pytest
 from epd_proxy.fleet.failures import Cause, WorkerError
 from epd_proxy.pipeline.history import History, Repair
 from epd_proxy.pipeline.recovery import Failure, culprits, decide
-from epd_proxy.wire.rewrite import Form
+from epd_proxy.wire.rewrite import Format
 from tests.pipeline.fleets import Model, name_of
 
 ERRORS = {
@@ -17,7 +17,7 @@ ERRORS = {
     "400": (Cause.REJECTED, 400),
     "404": (Cause.REJECTED, 404),
 }
-EMBEDDINGS = {"forms": {"image": Form.JSON}}
+EMBEDDINGS = {"formats": {"image": Format.JSON}}
 
 
 def play(model, failures, history=None, **facts):
@@ -61,8 +61,8 @@ def shown(action):
         ("e1 d1", "e1 400", EMBEDDINGS, "stop"),
         ("e1 d1", "d1 400", EMBEDDINGS, "retry"),
         ("e1 d1", "d1 404", EMBEDDINGS, "stop"),
-        ("e1 d1", "d1 400", EMBEDDINGS | {"is_form_fixed": True}, "stop"),
-        ("e1 d1", "d1 400", {"forms": {"image": Form.RAW}}, "stop"),
+        ("e1 d1", "d1 400", EMBEDDINGS | {"is_format_fixed": True}, "stop"),
+        ("e1 d1", "d1 400", {"formats": {"image": Format.RAW}}, "stop"),
         ("e1 d1", "d1 500, d1 500", EMBEDDINGS, "rename raw"),
         ("e1 d1 d2", "d1 500, d1 500, d2 500", EMBEDDINGS, "rename retry raw"),
         ("e1 d1", "d1 500", EMBEDDINGS | {"max_retries": 0}, "stop"),
@@ -102,14 +102,14 @@ def test_a_hand_off_outlives_only_a_decoder_that_never_saw_it(kind, is_kept):
 def test_the_client_gets_the_first_refusal_when_no_form_helps():
     model = Model("e1 d1")
     (first,) = play(model, "d1 400", **EMBEDDINGS)
-    (last,) = play(model, "d1 400", first.history, forms={"image": Form.RAW})
-    assert first.history.forms == {(model.d1, "image"): Form.BASE64}
+    (last,) = play(model, "d1 400", first.history, formats={"image": Format.RAW})
+    assert first.history.formats == {(model.d1, "image"): Format.BASE64}
     assert last.error is first.history.first_refusals[model.d1]
 
 
 def test_a_form_that_the_worker_has_taken_before_is_not_doubted():
     model = Model("e1 d1")
-    model.d1.forms.accept("image", Form.JSON, 0, after_refusal=False)
+    model.d1.formats.accept("image", Format.JSON, 0, after_refusal=False)
     assert shown(*play(model, "d1 400", **EMBEDDINGS)) == "stop"
 
 

@@ -1,5 +1,6 @@
 """Errors have OpenAI's shape, name their cause and give nothing away."""
 
+import asyncio
 import gc
 import gzip
 import json
@@ -11,6 +12,7 @@ import pytest
 from aiohttp import web
 
 from epd_proxy.testing import Fault, picture
+from epd_proxy.wire.media import Media
 from tests.support import (
     calls,
     chat,
@@ -181,3 +183,25 @@ async def test_a_failed_requests_body_is_freed_without_a_collection():
             tracemalloc.stop()
             gc.enable()
         assert held < len(raw)
+
+
+@pytest.mark.parametrize("case", ["two encoder errors", "hang-up", "both halves time out"])
+async def test_no_way_of_failing_leaves_media_to_the_collector(case):
+    timeouts = {"timeouts": {"prefill": 0.3, "decode": 0.3} if "time" in case else {}}
+    async with rig(timeouts, prefills=1, kv_connector="mooncake") as (client, fleet):
+        if "encoder" in case:
+            fleet.encoders[0].inject(Fault(status=400, delay=0.1), times=2)
+        for worker in fleet.prefills + fleet.decoders:
+            worker.inject(Fault(hang=True), times=None)
+        gc.collect()
+        gc.disable()
+        try:
+            request = client.start(chat(video(1), video(2)))
+            if case == "hang-up":
+                await until(lambda: fleet.decoders[0].active)
+                request.cancel()
+            await asyncio.wait([request])
+            await client.settle()
+            assert not any(type(each) is Media for each in gc.get_objects())
+        finally:
+            gc.enable()

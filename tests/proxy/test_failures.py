@@ -328,3 +328,14 @@ async def test_requests_leave_a_frozen_worker_that_was_removed():
             await client.proxy.reload(configured(settings | probes))
             assert (await request).status == 200
             assert new.requests[0].headers["Authorization"] == "Bearer new"
+
+
+@pytest.mark.parametrize("policy", ["round_robin", "least_loaded"])
+async def test_a_retry_does_not_give_the_next_turn_to_the_worker_that_failed(policy):
+    async with rig({"probes": {"interval": 0}}, {"decode": {"policy": policy}}, decoders=2) as (
+        client,
+        fleet,
+    ):
+        fleet.decoders[0].inject(Fault(status=500), times=None)
+        assert {(await client.post(chat())).status for _ in range(20)} == {200}
+        assert len(fleet.decoders[0].requests) <= 10

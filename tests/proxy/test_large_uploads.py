@@ -5,6 +5,7 @@ import contextlib
 import gzip
 import json
 import random
+import tracemalloc
 
 import pytest
 from aiohttp import web
@@ -136,3 +137,23 @@ async def test_a_trailer_of_one_request_cannot_move_the_end_of_the_next():
         writer.close()
     # aiohttp may inflate it or not, but it gets an answer, and is never half of each.
     assert seen == [small, large] or (seen == [small] and reply.startswith(b"HTTP/1.1 400"))
+
+
+async def test_a_body_in_tiny_chunks_takes_little_more_than_its_size():
+    body = body_of(100_000)
+    chunks = [b"2\r\n%b\r\n" % body[at : at + 2].ljust(2) for at in range(0, len(body), 2)]
+    async with recording() as (client, seen):
+        reader, writer = await client.connect()
+        writer.write(b"POST %b HTTP/1.1\r\nHost: x\r\n" % CHAT.encode())
+        writer.write(b"Transfer-Encoding: chunked\r\n\r\n")
+        tracemalloc.start()
+        for at in range(0, len(chunks), 500):
+            writer.write(b"".join(chunks[at : at + 500]))
+            await asyncio.sleep(0.005)
+        writer.write(b"0\r\n\r\n")
+        await reader.readuntil(b"true}")
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        writer.close()
+    assert seen[0].strip() == body
+    assert peak < 30 * len(body)

@@ -19,7 +19,7 @@ class Pool:
         self.up: list[WorkerState] = []
         self.policy = "affinity"
         self.is_weighted = False
-        self.turn = 0  # It goes up with each piece of work that the pool is given.
+        self.turn = 0  # It goes up with each request or media item that the pool is given.
         self._leaving: list[WorkerState] = []
         self._probes = Probes()
 
@@ -73,7 +73,7 @@ class Pool:
         quarantine = self._probes.quarantine if strike in QUARANTINED else 0
         worker.health.eject(time.monotonic(), quarantine)
         worker.assume_restarted()
-        worker.forms.forget_steps()
+        worker.formats.forget_steps()
         self._list_up()
         log.warning("%s is out: %s", worker, strike.value)
 

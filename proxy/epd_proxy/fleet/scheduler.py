@@ -4,11 +4,13 @@ Choosing changes nothing. A `Lease` makes the choice count, and must follow it w
 between, or other requests would choose on figures that are out of date.
 """
 
+import math
 from collections.abc import Callable, Collection
+from hashlib import blake2b
 
 from epd_proxy.fleet.failures import NoWorkerError
 from epd_proxy.fleet.policies import POLICIES, Job
-from epd_proxy.fleet.policies.affinity import LOAD_BOUND, rendezvous
+from epd_proxy.fleet.policies.affinity import LOAD_BOUND
 from epd_proxy.fleet.policies.base import GOLDEN_RATIO
 from epd_proxy.fleet.pool import Pool
 from epd_proxy.fleet.worker import WorkerState
@@ -51,10 +53,16 @@ def choose_encoder(
         return workers[0]
     if not workers:
         raise NoWorkerError(pool.stage)
-    key = int(uuid[:16], 16)
     if is_pinned:
-        return rendezvous(workers, key, pool.is_weighted)
-    return POLICIES[pool.policy].pick(workers, Job(key, cost, pool.turn, 1, pool.is_weighted))
+        return max(workers, key=lambda worker: _pinned_score(uuid, worker))
+    job = Job(int(uuid[:16], 16), cost, pool.turn, 1, pool.is_weighted)
+    return POLICIES[pool.policy].pick(workers, job)
+
+
+def _pinned_score(uuid: str, worker: WorkerState) -> float:
+    """This hash must not change between releases, since only that encoder knows the uuid."""
+    draw = blake2b(f"{uuid} {worker.url}".encode(), digest_size=6).digest()
+    return -worker.config.weight / math.log((int.from_bytes(draw) + 0.5) / 2**48)
 
 
 def _rank(worker: WorkerState, job: Job) -> int:
@@ -65,7 +73,7 @@ def _rank(worker: WorkerState, job: Job) -> int:
         load = loads.get(favourite, 0)
         if load < job.slack or load + job.cost <= LOAD_BOUND * (worker.load + job.cost) / size:
             return favourite
-    # The turn itself could meet this worker at the same rank every time.
+    # Under round_robin, `turn % size` could be the same whenever this worker's turn comes.
     start = int(job.turn * GOLDEN_RATIO % 1 * size)
     return min(range(size), key=lambda rank: (loads.get(rank, 0), (rank - start) % size))
 
@@ -81,7 +89,6 @@ class Lease:
         self.rank = rank
         self._cost = cost
         worker.load += cost
-        pool.turn += cost > 0
         if rank is not None:
             self._count_rank(rank, cost)
 
@@ -89,7 +96,6 @@ class Lease:
         """More work for an encoder, which has no ranks."""
         self._cost += cost
         self.worker.load += cost
-        self.pool.turn += 1
 
     def pin(self, rank: int) -> None:
         """Give a rank to a lease that has none yet."""

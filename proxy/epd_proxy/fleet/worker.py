@@ -4,7 +4,7 @@ from hashlib import blake2b
 from typing import Any
 
 from epd_proxy.config.schema import Stage, WorkerConfig
-from epd_proxy.fleet.forms import FormMemory
+from epd_proxy.fleet.formats import FormatMemory
 from epd_proxy.fleet.health import Health
 from epd_proxy.fleet.transport.http import Endpoint
 
@@ -24,7 +24,7 @@ class WorkerState:
     """Plain values with no connection or timer, so that decisions can be tested on them."""
 
     __slots__ = (
-        *("authorization", "config", "endpoints", "fleet", "forms", "health", "incarnation"),
+        *("authorization", "config", "endpoints", "fleet", "formats", "health", "incarnation"),
         *("labels", "load", "notes", "rank_loads", "seed", "stage", "url", "weight"),
     )
 
@@ -40,7 +40,7 @@ class WorkerState:
         self.authorization: dict[str, str] = {}
         self.seed = int.from_bytes(blake2b(config.url.encode(), digest_size=8).digest()) | 1
         self.health = Health()
-        self.forms = FormMemory()
+        self.formats = FormatMemory()
         self.load = 0  # Pending work: pixels or items on an encoder, and requests elsewhere.
         self.rank_loads: dict[int, int] = {}
         # It goes up whenever the worker's process may have been replaced.
@@ -54,4 +54,4 @@ class WorkerState:
     def assume_restarted(self) -> None:
         self.incarnation += 1
         self.notes.clear()
-        self.forms.forget_acceptance()
+        self.formats.forget_acceptance()

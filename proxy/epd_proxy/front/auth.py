@@ -16,7 +16,7 @@ def may_observe(auth: Auth, headers: Mapping[str, str], peer: str | None) -> boo
 
 
 def with_password_as_key(headers: Mapping[str, str]) -> Mapping[str, str]:
-    """Use it only on GET, since a browser also adds its password to another site's forms."""
+    """Use it only on GET, since a browser also adds its password to another site's formats."""
     try:
         scheme, encoded = headers.get("authorization", "").split()
         password = base64.b64decode(encoded).decode().partition(":")[2]

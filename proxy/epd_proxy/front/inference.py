@@ -56,7 +56,7 @@ class HttpExchange(Exchange):
     async def read(self, hold_bytes: Callable[[int], None]) -> Request:
         config = self.config
         raw = await read_body(self._http, config, config.limits.max_body_bytes, hold_bytes)
-        if self._api.is_form:
+        if self._api.is_multipart:
             return FormRequest(self._api, raw, self.client_headers.get("Content-Type", ""))
         return JsonRequest(self._api, raw, config)
 

@@ -29,8 +29,7 @@ def error_reply(error: ProxyError, api: Api = OPENAI) -> web.Response:
 
 def as_proxy_error(error: Exception) -> ProxyError:
     if isinstance(error, ProxyError):
-        # Its frames hold the body and refer back to it, which only a collection would undo.
-        error.__traceback__ = error.__context__ = None
+        error.drop_frames()
         return error
     # Not the exception's text, which may quote the request.
     frames = "".join(traceback.format_tb(error.__traceback__))

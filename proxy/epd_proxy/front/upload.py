@@ -10,6 +10,7 @@ from epd_proxy.config.schema import Config, Timeouts
 from epd_proxy.errors import ProxyError
 
 _ENCODINGS = frozenset({"", "identity", "gzip", "deflate"})
+_SMALL_CHUNK_BYTES = 4096
 
 
 def announced_size(request: web.BaseRequest, max_bytes: int) -> int:
@@ -44,7 +45,7 @@ async def _receive(
         # It is sent only now, so that a request that is refused need not send its body.
         request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
     # A buffer that grew with the body would be copied several times, and one join copies it once.
-    chunks, pace = [], _Pace(config.timeouts)
+    chunks, pace = [b""], _Pace(config.timeouts)
     try:
         async with pace.deadline:
             while not content.at_eof():
@@ -53,7 +54,10 @@ async def _receive(
                 if (size := size + len(chunk)) > announced:
                     _check_size(size, max_bytes)
                     on_growth(size)
-                chunks.append(chunk)
+                if len(chunk) < _SMALL_CHUNK_BYTES and len(chunks[-1]) < _SMALL_CHUNK_BYTES:
+                    chunks[-1] += chunk  # Kept apart, tiny chunks take sixty times their size.
+                else:
+                    chunks.append(chunk)
     except TimeoutError:
         cause = f"came too slowly (timeouts.{pace.setting_at_fault()})"
         raise ProxyError(408, f"The request body {cause}") from None

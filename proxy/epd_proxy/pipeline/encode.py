@@ -8,7 +8,7 @@ from epd_proxy.fleet.fleets import Fleet
 from epd_proxy.fleet.scheduler import Lease, candidates, choose_encoder
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.pipeline.connectors.base import Push
-from epd_proxy.pipeline.encoder_calls import EncoderCall, EncoderCalls, Outcome
+from epd_proxy.pipeline.encoder_calls import EncoderCall, EncodeStage, Outcome
 from epd_proxy.pipeline.history import History
 from epd_proxy.pipeline.reuse import ItemKey
 from epd_proxy.telemetry.recorder import Trace
@@ -32,7 +32,7 @@ class EncodeJob:
 
     def __init__(
         self,
-        shared: EncoderCalls,
+        shared: EncodeStage,
         request: Request,
         fleet: Fleet,
         headers: Mapping[str, str],
@@ -85,7 +85,7 @@ class EncodeJob:
                 self._is_pushed = self.push is not None
                 return {media: self._encodings[media] for media in self._keys}
             self._wake = asyncio.get_running_loop().create_future()
-            await self._wake  # Every call has a deadline.
+            await self._wake  # `_call_ended` sets it, and every call has a deadline.
 
     def forget(self, *, rename: bool) -> None:
         """Distrust every encoding, since a consumer does not say which embedding it lacks."""
@@ -137,6 +137,7 @@ class EncodeJob:
             cost = encoding_cost(media) if has_choice else 1
             # A later part with only the client's uuid must find the encoder that saw the media.
             worker = choose_encoder(pool, workers, media.uuid, cost, media.client_uuid is not None)
+            pool.turn += len(workers) > 1
             # A reply's positions follow the parts only within a modality, and a bare uuid may miss.
             may_batch = media.modality == "image" and (size or media.url)
             call = batches.get(worker) if may_batch else None

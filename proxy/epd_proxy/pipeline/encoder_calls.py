@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 
 from epd_proxy.fleet.calls import Call, Calls
-from epd_proxy.fleet.failures import Cause
+from epd_proxy.fleet.failures import Cause, WorkerError
 from epd_proxy.fleet.scheduler import Lease
 from epd_proxy.fleet.transport.http import Response
 from epd_proxy.pipeline.connectors.base import EmbeddingConnector
@@ -17,7 +17,7 @@ Outcome = list[Encoding] | BaseException
 Waiter = Callable[["EncoderCall", Outcome], None]
 
 
-class EncoderCalls:
+class EncodeStage:
     """What the requests of one process share in the encode stage."""
 
     def __init__(
@@ -43,7 +43,7 @@ class EncoderCall:
     )
     _response: Response
 
-    def __init__(self, shared: EncoderCalls, lease: Lease, modality: str, waiter: Waiter) -> None:
+    def __init__(self, shared: EncodeStage, lease: Lease, modality: str, waiter: Waiter) -> None:
         self.lease = lease
         self.waiters = [waiter]
         self.uuids: list[str | None] = []  # As the encoder is sent them.
@@ -86,6 +86,8 @@ class EncoderCall:
                     self._shared.cache.put(key, encoding, worker)
         except Exception as error:  # Even a fault of our own must reach the waiters.
             outcome = self._finish(error) or error
+            if isinstance(outcome, WorkerError):
+                outcome.drop_frames()
         else:
             self._finish(None)
             worker.health.failed_requests = 0

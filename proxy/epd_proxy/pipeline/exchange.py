@@ -2,8 +2,7 @@
 
 import random
 import re
-from collections.abc import Callable, Coroutine, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 from epd_proxy.config.schema import Config, Stage
 from epd_proxy.fleet.fleets import Fleet
@@ -33,20 +32,11 @@ class Exchange:
     """Each protocol has a subclass, which reads from the client and writes to it."""
 
     __slots__ = (
-        *("alongside", "client_headers", "config", "decoder", "encode_job", "fleet", "handoff"),
-        *(
-            "headers",
-            "history",
-            "is_prefilled",
-            "link",
-            "prefiller",
-            "reply",
-            "request",
-            "rewrite",
-            "slot",
-        ),
-        "trace",
+        *("client_headers", "client_key", "config", "decoder", "encode_job", "fleet", "handoff"),
+        *("headers", "history", "is_prefilled", "link", "prefiller", "reply", "request"),
+        *("rewrite", "slot", "trace"),
     )
+    client_key: str | None  # As an Authorization value.
     request: Request  # From parsing until the first token.
     fleet: Fleet
 
@@ -70,8 +60,6 @@ class Exchange:
         self.rewrite: Rewrite | None = None
         self.handoff: Json | None = None  # What the decoder needs to find the prefilled KV cache.
         self.is_prefilled = False  # Whether prefill ended before the decode call began.
-        # A prefill call that must run at the same time as the decode call.
-        self.alongside: Callable[[], Coroutine[Any, Any, object]] | None = None
         self.reply: Reply | None = None
 
     def announced_size(self) -> int:
@@ -97,9 +85,14 @@ class Exchange:
         """Count the plan's workers as loaded. Returns the consumer, which reads the prompt."""
         fleet = self.fleet
         decoder = self.decoder = Lease(fleet.decode, *plan.decoder, 1)
+        if not self.history.attempts:
+            # A retry takes no turn, or the next request would meet the worker that just failed.
+            fleet.decode.turn += 1
+            if plan.prefiller is not None:
+                fleet.pools["prefill"].turn += 1
         if self.history.has_handoff:
             return decoder
-        self.prefiller = self.rewrite = self.handoff = self.alongside = None
+        self.prefiller = self.rewrite = self.handoff = None
         self.is_prefilled = False
         if plan.prefiller is not None:
             self.prefiller = Lease(fleet.pools["prefill"], *plan.prefiller, 1)
@@ -121,6 +114,11 @@ class Exchange:
         """Let go of the body and its media, which no further attempt will need."""
         if self.encode_job is not None:
             self.encode_job.discard()
-        self.request = self.encode_job = self.rewrite = self.alongside = None  # type: ignore[assignment]
-        if self.slot is not None:
+        self.request = self.encode_job = self.rewrite = None  # type: ignore[assignment]
+        if self.slot is not None and self.slot.size:
             self.slot.free_body()
+
+    def close(self) -> None:
+        self.free_request()
+        if self.slot is not None:
+            self.slot.release()

@@ -9,7 +9,7 @@ from epd_proxy.fleet.failures import WorkerError
 from epd_proxy.fleet.scheduler import Choice
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.wire.media import Modality
-from epd_proxy.wire.rewrite import Form
+from epd_proxy.wire.rewrite import Format
 
 
 class Repair(Enum):
@@ -36,8 +36,8 @@ class History:
     repaired_on: WorkerState | None = None
     # The workers that answered 500, each with the prefill worker whose hand-off it was given.
     suspects: Mapping[WorkerState, WorkerState | None] = field(default_factory=dict)
-    # The form to try next with each worker that refused one, and that worker's first refusal.
-    forms: Mapping[tuple[WorkerState, Modality], Form] = field(default_factory=dict)
+    # The format to try next with each worker that refused one, and that worker's first refusal.
+    formats: Mapping[tuple[WorkerState, Modality], Format] = field(default_factory=dict)
     first_refusals: Mapping[WorkerState, WorkerError] = field(default_factory=dict)
 
 

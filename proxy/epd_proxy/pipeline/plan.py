@@ -1,4 +1,4 @@
-"""Decides what an attempt does: which stages, on which workers, with media in which form.
+"""Decides what an attempt does: which stages, on which workers, with media in which format.
 
 Nothing here does I/O, reads a clock or changes its arguments.
 """
@@ -11,16 +11,17 @@ from epd_proxy.fleet.scheduler import Choice, candidates, choose
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.pipeline.history import History, Repair
 from epd_proxy.wire.request import Request
-from epd_proxy.wire.rewrite import Form, Forms
+from epd_proxy.wire.rewrite import Format, Formats
 
 
 @dataclass(slots=True)
 class Plan:
     decoder: Choice
     prefiller: Choice | None = None  # None if the decoder prefills, or a hand-off is waiting.
-    # The best form for each modality. None if no encoder is asked, so that media goes raw.
-    forms: Forms | None = None
-    hides_uuids: bool = False  # Raw media with no uuid cannot meet a bad stored embedding.
+    # The best format for each modality. None if no encoder is asked, so that media goes raw.
+    formats: Formats | None = None
+    # Without its uuid, raw media is encoded by the consumer, whatever the store holds.
+    hides_uuids: bool = False
 
 
 def plan(request: Request, fleet: Fleet, history: History, now: float) -> Plan:
@@ -40,7 +41,7 @@ def plan(request: Request, fleet: Fleet, history: History, now: float) -> Plan:
     if history.repair is Repair.RAW:
         return Plan(decoder, prefiller, hides_uuids=True)
     workers = (decoder[0], prefiller[0]) if prefiller else (decoder[0],)
-    return Plan(decoder, prefiller, _forms(request, fleet, history, workers, now))
+    return Plan(decoder, prefiller, _formats(request, fleet, history, workers, now))
 
 
 def _choose(pool: Pool, history: History, conversation: Request | None) -> Choice:
@@ -53,18 +54,20 @@ def _choose(pool: Pool, history: History, conversation: Request | None) -> Choic
     return choose(pool, workers, conversation.conversation_key if conversation else None)
 
 
-def _forms(
+def _formats(
     request: Request, fleet: Fleet, history: History, workers: tuple[WorkerState, ...], now: float
-) -> Forms:
-    """The best form of each modality that none of `workers` is known to refuse."""
+) -> Formats:
+    """The best format of each modality that none of `workers` is known to refuse."""
     setting = fleet.config.metadata_format if request.api.takes_metadata else "raw"
     modalities = [media.modality for media in request.media]
     if setting != "auto":
-        return dict.fromkeys(modalities, Form[setting.upper()])
-    forms: Forms = dict.fromkeys(modalities, Form.JSON)
+        return dict.fromkeys(modalities, Format[setting.upper()])
+    formats: Formats = dict.fromkeys(modalities, Format.JSON)
     for worker in workers:
-        for modality, best in forms.items():
-            form = history.forms.get((worker, modality)) or worker.forms.first_form(modality, now)
-            if form > best:
-                forms[modality] = form
-    return forms
+        for modality, best in formats.items():
+            fmt = history.formats.get((worker, modality)) or worker.formats.first_format(
+                modality, now
+            )
+            if fmt > best:
+                formats[modality] = fmt
+    return formats

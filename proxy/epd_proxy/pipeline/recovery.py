@@ -12,7 +12,7 @@ from epd_proxy.fleet.failures import Cause, WorkerError
 from epd_proxy.fleet.scheduler import Choice
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.pipeline.history import History, Repair
-from epd_proxy.wire.rewrite import Form, Forms
+from epd_proxy.wire.rewrite import Format, Formats
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,8 +25,10 @@ class Failure:
     workers: Mapping[Stage, Choice]  # The attempt's prefill and decode workers.
     max_retries: int  # For each stage.
     budget: float  # How many more retries may fail in this fleet.
-    forms: Forms = field(default_factory=dict)  # Of the embeddings sent; empty if there were none.
-    is_form_fixed: bool = False
+    formats: Formats = field(
+        default_factory=dict
+    )  # Of the embeddings sent; empty if there were none.
+    is_format_fixed: bool = False
     reused_encodings: bool = False  # From the cache, or from another request's encoder call.
     has_handoff: bool = False  # Whether prefill had finished.
     has_answered: bool = False  # Whether the client has had its first token.
@@ -49,12 +51,12 @@ def decide(history: History, failure: Failure) -> Action:
     if failure.has_answered:
         return Action(history, error)
     if error.cause is Cause.REJECTED:
-        return _lower_forms(history, failure)
+        return _lower_formats(history, failure)
     if error.cause is Cause.UNREACHED:
         # The worker saw nothing, so this costs no retry and a finished prefill is still good.
         unreachable = history.unreachable | {worker}
         return Action(replace(history, unreachable=unreachable, has_handoff=failure.has_handoff))
-    if error.cause is Cause.FAILED and failure.forms and worker is _consumer(failure):
+    if error.cause is Cause.FAILED and failure.formats and worker is _consumer(failure):
         return _repair(history, failure)
     if error.cause is Cause.OVERLOADED and not _has_stand_in(history, failure):
         return Action(history, error)
@@ -82,20 +84,20 @@ def culprits(
     ]
 
 
-def _lower_forms(history: History, failure: Failure) -> Action:
-    """A 400 may be about the form of the metadata, unless the worker has taken that form before."""
+def _lower_formats(history: History, failure: Failure) -> Action:
+    """A 400 may be about the metadata format, unless the worker has taken that format before."""
     error, worker = failure.error, failure.error.worker
-    if worker.stage == "encode" or failure.is_form_fixed or error.status not in (400, 422):
+    if worker.stage == "encode" or failure.is_format_fixed or error.status not in (400, 422):
         return Action(history, error)
     refusals = {worker: error, **history.first_refusals}
     lower = {
-        (worker, modality): Form(form + 1)
-        for modality, form in failure.forms.items()
-        if form is not Form.RAW and not worker.forms.has_accepted(modality, form, failure.now)
+        (worker, modality): Format(fmt + 1)
+        for modality, fmt in failure.formats.items()
+        if fmt is not Format.RAW and not worker.formats.has_accepted(modality, fmt, failure.now)
     }
     if not lower:
         return Action(history, refusals[worker])
-    return Action(replace(history, forms={**history.forms, **lower}, first_refusals=refusals))
+    return Action(replace(history, formats={**history.formats, **lower}, first_refusals=refusals))
 
 
 def _repair(history: History, failure: Failure) -> Action:

@@ -54,7 +54,10 @@ class ReplyCache:
                 break
         if seconds:
             entries, holder = self.entries, encoder if is_held else None
-            entries[key] = (pack(encoding), monotonic() + seconds, holder, encoder.incarnation)
+            try:
+                entries[key] = (pack(encoding), monotonic() + seconds, holder, encoder.incarnation)
+            except TypeError:  # The reply holds half a surrogate pair.
+                return
             if len(entries) > self._size:
                 entries.popitem(last=False)
 

@@ -11,7 +11,7 @@ from epd_proxy.fleet.transport.http import Transport
 from epd_proxy.pipeline.admission import Admission
 from epd_proxy.pipeline.connectors import embedding_connectors, kv_connectors
 from epd_proxy.pipeline.driver import Driver
-from epd_proxy.pipeline.encoder_calls import EncoderCalls
+from epd_proxy.pipeline.encoder_calls import EncodeStage
 from epd_proxy.pipeline.reuse import ReplyCache
 from epd_proxy.telemetry.metrics import Series
 from epd_proxy.telemetry.recorder import Telemetry
@@ -34,7 +34,7 @@ class Runtime:
         self._downloader = Downloader(lambda: host_rules(self.config.media.allowed_hosts))
         embedding, kv = embedding_connectors(), kv_connectors()
         self._connectors = [*embedding, *kv.values()]
-        self._encoders = EncoderCalls(self.calls, embedding, ReplyCache(config.cache, embedding))
+        self._encoders = EncodeStage(self.calls, embedding, ReplyCache(config.cache, embedding))
         self.driver = Driver(
             self._admission, self.fleets, self._downloader, self._encoders, kv, self.calls
         )

@@ -57,7 +57,7 @@ def parse_url(text: str) -> URL:
 
 
 def literal_address(host: str) -> Address | None:
-    """Also in the forms that only C libraries read, such as 0x7f.1 and 2130706433."""
+    """Also in the formats that only C libraries read, such as 0x7f.1 and 2130706433."""
     try:
         if ":" in host:
             return IPv6Address(host.partition("%")[0])

@@ -9,33 +9,33 @@ from epd_proxy.wire.media import Media, Modality
 from epd_proxy.wire.tensors import Array
 
 
-class Form(IntEnum):
-    """How an encoded item is written. A worker that refuses one form is tried with the next."""
+class Format(IntEnum):
+    """How an encoded item is written. A worker that refuses one format is tried with the next."""
 
     JSON = 0
     BASE64 = 1
     RAW = 2
 
 
-Forms = dict[Modality, Form]
+Formats = dict[Modality, Format]
 Encodings = Mapping[Media, Encoding]
 
 
 class Rewrite:
     """The media of one attempt. With no encodings, all of it goes raw."""
 
-    __slots__ = ("_hides_uuids", "embeds_parts", "encodings", "forms", "handles")
+    __slots__ = ("_hides_uuids", "embeds_parts", "encodings", "formats", "handles")
 
-    def __init__(self, encodings: Encodings, wanted: Forms, hides_uuids: bool) -> None:
+    def __init__(self, encodings: Encodings, wanted: Formats, hides_uuids: bool) -> None:
         self.encodings = encodings
         self._hides_uuids = hides_uuids
-        forms = self.forms = _possible_forms(encodings, wanted) if encodings else {}
+        formats = self.formats = _possible_formats(encodings, wanted) if encodings else {}
         self.embeds_parts: dict[Media, Json] = {}  # Items that go raw are left out.
         params: Json = {}
         items = []
         for media, encoding in encodings.items():
-            if (form := forms[media.modality]) is not Form.RAW:
-                self.embeds_parts[media] = _embeds_part(media, encoding, form)
+            if (fmt := formats[media.modality]) is not Format.RAW:
+                self.embeds_parts[media] = _embeds_part(media, encoding, fmt)
             for feature in encoding.features:
                 params[feature.identifier] = feature.entry
                 items.append({"mm_hash": feature.identifier})
@@ -56,35 +56,35 @@ class Rewrite:
         return sum([len(media.data) for media in self.embeds_parts if media.data])
 
 
-def _possible_forms(encodings: Encodings, wanted: Forms) -> Forms:
+def _possible_formats(encodings: Encodings, wanted: Formats) -> Formats:
     """`wanted`, lowered to raw wherever workers would refuse metadata."""
-    forms = dict(wanted)
+    formats = dict(wanted)
     names: dict[tuple[Modality, str], object] = {}
-    coupled = "audio" in forms
+    coupled = "audio" in formats
     for media, encoding in encodings.items():
         modality = media.modality
         if not encoding.features:
-            forms[modality] = Form.RAW
+            formats[modality] = Format.RAW
         for feature in encoding.features:
             # Raw and embeds parts of one modality cannot mix, nor can embeds with different keys.
             keys = feature.metadata.keys()
             if not keys or names.setdefault((modality, feature.modality), keys) != keys:
-                forms[modality] = Form.RAW
+                formats[modality] = Format.RAW
             if feature.modality != modality:
                 coupled = True
     # Audio processors, and models that merge image and video, read across modalities.
-    if coupled and Form.RAW in forms.values():
-        return dict.fromkeys(forms, Form.RAW)
-    return forms
+    if coupled and Format.RAW in formats.values():
+        return dict.fromkeys(formats, Format.RAW)
+    return formats
 
 
-def _embeds_part(media: Media, encoding: Encoding, form: Form) -> Json:
+def _embeds_part(media: Media, encoding: Encoding, fmt: Format) -> Json:
     kind = f"{media.modality}_embeds"
     part = {**media.part, "type": kind}
     part.pop(media.key, None)  # Even a null one would make it a raw part again.
     for feature in encoding.features:
         values = feature.metadata
-        if form:
+        if fmt:
             values = {
                 name: value if isinstance(value, str) else Array(value, (len(value),)).base64()
                 for name, value in values.items()

@@ -27,7 +27,10 @@ class MooncakePush(EmbeddingConnector):
 
     def push_to(self, consumer: Lease) -> Push | None:
         addresses = consumer.worker.config.ec_zmq_addrs
-        return _Transfers(addresses[consumer.rank or 0], self._canceller) if addresses else None
+        if not addresses:
+            return None
+        # With no dp_size there is one address, whichever rank the KV connector has pinned.
+        return _Transfers(addresses[(consumer.rank or 0) % len(addresses)], self._canceller)
 
     def reuse(self, feature: Feature, encoder: WorkerState, settings: Cache) -> Reuse | None:
         return (0, True) if "transfer_id" in feature.entry else None

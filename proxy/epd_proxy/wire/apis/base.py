@@ -32,7 +32,7 @@ class Api:
     path = ""
     engines: tuple[str, ...] = ("vllm", "sglang")
     is_disaggregated = True  # If not, one decode worker does the whole request.
-    is_form = False
+    is_multipart = False
     takes_metadata = False
     takes_uuid = True
     encoder_keys: tuple[str, ...] = ("model", *OPTION_KEYS, "priority", "session_id")
@@ -49,7 +49,10 @@ class Api:
         return media.chat_part(uuid)
 
     def can_hand_off(self, tree: Json) -> bool:
-        """Not for several sequences, which get wrong answers from one, nor for prompt logprobs."""
+        """Whether prefill and decode can be on different workers.
+
+        Sequences that share one hand-off get wrong answers, and a hand-off has no prompt logprobs.
+        """
         return (
             tree.get("n") in (None, 1)
             and not tree.get("use_beam_search")

@@ -18,9 +18,9 @@ class PassedThrough(Api):
     is_disaggregated = False
     takes_uuid = False
 
-    def __init__(self, path: str, *, is_form: bool = False) -> None:
+    def __init__(self, path: str, *, is_multipart: bool = False) -> None:
         self.path = path
-        self.is_form = is_form
+        self.is_multipart = is_multipart
 
     def scan(self, scan: Scan) -> None:
         for key in ("image_data", "video_data", "audio_data"):
@@ -45,6 +45,6 @@ def _scan_input(scan: Scan, value: Any, where: str) -> None:
 APIS = [
     *map(PassedThrough, ("/tokenize", "/detokenize", "/v1/embeddings", "/score", "/v1/score")),
     *map(PassedThrough, ("/rerank", "/v1/rerank", "/v2/rerank")),
-    PassedThrough("/v1/audio/transcriptions", is_form=True),
-    PassedThrough("/v1/audio/translations", is_form=True),
+    PassedThrough("/v1/audio/transcriptions", is_multipart=True),
+    PassedThrough("/v1/audio/translations", is_multipart=True),
 ]
