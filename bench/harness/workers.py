@@ -1,4 +1,4 @@
-"""Zero-latency workers with canned replies: `python workers.py encode|decode PORT`.
+"""Zero-latency workers with canned replies: `python workers.py encode|decode|sink PORT`.
 
 The decoder's answer counts the rewritten parts that reached it, so a client can tell that the
 proxy did its job.
@@ -82,6 +82,14 @@ async def decode(request: web.Request) -> web.StreamResponse:
     return response
 
 
+async def sink(request: web.Request) -> web.Response:
+    """Takes any body without looking at it. Under /slow, it then holds the request for a while."""
+    while await request.content.readany():
+        pass
+    await asyncio.sleep(0.5 if request.path.startswith("/slow") else 0)
+    return _completion("")
+
+
 async def last_size(request: web.Request) -> web.Response:
     return web.Response(text=str(request.app[_LAST_SIZE][0]))
 
@@ -101,14 +109,14 @@ def command(role: str, port: int) -> list[str]:
 def main(role: str, port: str) -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    handler = {"encode": encode, "decode": decode, "sink": sink}[role]
     app = web.Application(client_max_size=1 << 30)
-    app.router.add_post("/v1/chat/completions", {"encode": encode, "decode": decode}[role])
     app.router.add_get("/v1/models", models)
     app.router.add_get("/health", health)
     app.router.add_get("/last_size", last_size)
     app[_LAST_SIZE] = [0]
     # One process can stand in for a large pool: each URL prefix looks like a separate worker.
-    app.router.add_post("/{worker}/v1/chat/completions", {"encode": encode, "decode": decode}[role])
+    app.router.add_post("/{path:.*}", handler)
     app.router.add_get("/{worker}/health", health)
     loop = uvloop.new_event_loop()
     web.run_app(

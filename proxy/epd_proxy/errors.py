@@ -16,6 +16,7 @@ class ProxyError(Exception):
         self.message = well_formed(message)
         self.param = param and well_formed(param)
         self.retry_after = retry_after
+        self.is_final = False  # Whether clients should be told not to send the request again.
         self.kind: str | None = None  # The worker's own `type`, when its error is passed on.
 
     def drop_frames(self) -> None:
@@ -26,6 +27,10 @@ class ProxyError(Exception):
 def well_formed(text: str) -> str:
     """An error may quote half a surrogate pair, which neither UTF-8 nor gRPC can carry."""
     return text.encode("utf-8", "replace").decode()
+
+
+def at_capacity(limit: str) -> ProxyError:
+    return ProxyError(429, f"The proxy is at capacity ({limit}); try again", retry_after="1")
 
 
 def bad_request(param: str, cause: str) -> ProxyError:

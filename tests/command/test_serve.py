@@ -1,8 +1,12 @@
 """`epd-proxy serve` as a process: signals, its file, and several processes."""
 
 import asyncio
+import contextlib
 import json
+import resource
 import signal
+import socket
+import subprocess
 import sys
 from contextlib import asynccontextmanager
 
@@ -33,10 +37,10 @@ async def logged(process, words):
 
 
 @asynccontextmanager
-async def serving(*flags):
+async def serving(*flags, **options):
     command = [sys.executable, "-m", "epd_proxy", "--host", "127.0.0.1", "--port", "0", *flags]
     process = await asyncio.create_subprocess_exec(
-        *map(str, command), stderr=asyncio.subprocess.PIPE
+        *map(str, command), stderr=asyncio.subprocess.PIPE, **options
     )
     try:
         async with client_of((await logged(process, "serving at")).split()[-1]) as client:
@@ -162,3 +166,89 @@ def is_running(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+async def test_a_half_written_file_does_not_drop_the_keys(tmp_path):
+    file = tmp_path / "p.yaml"
+    async with SimulatedFleet() as fleet:
+        settings = fleet_of(decode=fleet.decoders[0].url)
+        file.write_text(json.dumps(settings | {"auth": {"api_keys": ["k"]}}))
+        async with serving("-c", file) as (process, client):
+            file.write_text(json.dumps(settings))
+            assert "api_keys: []" in await logged(process, "not reloaded")
+            assert (await client.post(chat())).status == 401
+            file.write_text(json.dumps(settings | {"auth": {"api_keys": []}}))
+            await logged(process, "INFO reloaded")
+            assert (await client.post(chat())).status == 200
+
+
+async def test_a_registration_needs_no_tls_file(tmp_path):
+    context, file = authority(tmp_path), tmp_path / "p.yaml"
+    tls = {"cert_file": f"{tmp_path}/server.pem", "worker_ca_file": f"{tmp_path}/ca.pem"}
+    fleets = {"f": {"dynamic_registration": True}}
+    file.write_text(json.dumps({"tls": tls, "auth": {"admin_key": "a"}, "fleets": fleets}))
+    async with serving("-c", file, "--processes", 2) as (process, client):
+        children = psutil.Process(process.pid).children()
+        for name in tls.values():
+            (tmp_path / name).unlink()
+        body = {"role": "encode", "url": "http://127.0.0.1:1"}
+        options = {"json": body, "headers": {"X-API-Key": "a"}, "ssl": context}
+        assert (await client.request("POST", "/instances", **options)).json == {"registered": True}
+        assert all(map(is_running, children))
+
+
+async def test_a_frozen_process_is_replaced():
+    async with SimulatedFleet() as fleet:
+        flags = ("--decode-servers-urls", fleet.decoders[0].url, "--processes", 2)
+        async with serving(*flags) as (process, client):
+            psutil.Process(process.pid).children()[0].suspend()
+            replies = await asyncio.gather(*(client.post(chat()) for _ in range(20)))
+            assert {reply.status for reply in replies} == {200}
+            await logged(process, "does not answer")
+
+
+async def test_idle_connections_give_way_at_the_descriptor_limit():
+    def limit():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+
+    async with SimulatedFleet() as fleet:
+        decoder, flags = fleet.decoders[0], ("--probe-interval", 0.05)
+        async with serving("--decode-servers-urls", decoder.url, *flags, preexec_fn=limit) as (
+            process,
+            client,
+        ):
+            decoder.inject(Fault(delay=3), times=60)
+            running = [client.start(chat()) for _ in range(60)]
+            await until(lambda: len(decoder.requests) == 60)
+            idle = [await client.connect() for _ in range(250)]
+            assert "256 open files" in await logged(process, "WARNING")
+            assert (await client.post(chat())).status == 200
+            assert {reply.status for reply in await asyncio.gather(*running)} == {200}
+            for _, writer in idle:
+                writer.close()
+
+
+async def test_a_log_that_nobody_reads_stops_nothing():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+
+    async def is_up():
+        with contextlib.suppress(OSError):
+            return (await client.get("/health")).status == 200
+
+    async def has_dropped():
+        await client.post(chat(*[image(0, 8)] * 1000))  # Its line lists every item.
+        return b"epd_log_lines_dropped_total 0.0" not in (await client.get("/metrics")).raw
+
+    async with SimulatedFleet() as fleet, client_of(f"http://127.0.0.1:{port}") as client:
+        encoder, decoder = fleet.encoders[0].url, fleet.decoders[0].url
+        urls = f"--encode-servers-urls {encoder} --decode-servers-urls {decoder}"
+        flags = f"-m epd_proxy --host 127.0.0.1 --port {port} --log-requests {urls}".split()
+        with subprocess.Popen([sys.executable, *flags], stderr=subprocess.PIPE) as process:
+            try:
+                await until(is_up)
+                await until(has_dropped, 90)
+                process.terminate()
+                await until(lambda: process.poll() == 0)
+            finally:
+                process.kill()

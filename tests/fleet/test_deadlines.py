@@ -80,7 +80,7 @@ async def test_a_call_that_has_ended_leaves_the_next_its_full_time(calls):
 async def test_a_hang_up_is_never_taken_for_a_time_out(calls, expires_too):
     task = await started(call(calls, 3600))
     if expires_too:
-        calls.abandon(calls.pool.up[0])
+        calls.abandon(calls.pool.up[0], 0, has_stand_in=True)
     task.cancel()
     await asyncio.wait([task])
     assert task.cancelled()

@@ -29,6 +29,7 @@ def body(data):
         expected = ""
     try:
         parsed = Body(raw, LIMITS)
+        parsed.parse()
         parsed.restore_unclaimed()
     except ProxyError as error:
         refusal = error.message

@@ -5,6 +5,7 @@ import json
 from epd_proxy import load_config
 from epd_proxy.fleet.fleets import Fleets
 from epd_proxy.wire.apis import APIS
+from epd_proxy.wire.body import Body
 from epd_proxy.wire.request import JsonRequest
 from tests.support import CHAT, merged
 
@@ -27,8 +28,10 @@ class Model:
         return frozenset(getattr(self, name) for name in names.split())
 
     def request(self, body, path=CHAT):
-        request = JsonRequest(APIS[path], json.dumps(body).encode(), self.config)
-        request.bind(self.fleet.engine, None)
+        request = JsonRequest(
+            APIS[path], Body(json.dumps(body).encode(), self.config.limits), self.config
+        )
+        request.bind(self.fleet.engine, {})
         request.name_media("f", "", "")
         return request
 

@@ -47,12 +47,12 @@ def test_the_first_attempt(layout, settings, body, path, expected):
     ("history", "expected"),
     [
         (lambda m: {"failed": m.named("p1 d1")}, "json p2 d2"),
-        (lambda m: {"unreachable": m.named("p2 d2")}, "json p1 d1"),
-        (lambda m: {"failed": m.named("p1 d1"), "unreachable": m.named("p2 d2")}, "json p1 d1"),
+        (lambda m: {"excluded": m.named("p2 d2")}, "json p1 d1"),
+        (lambda m: {"failed": m.named("p1 d1"), "excluded": m.named("p2 d2")}, "json p1 d1"),
         (lambda m: {"kept": {"prefill": (m.p1, None), "decode": (m.d2, None)}}, "json p1 d2"),
         (lambda m: {"kept": {"prefill": (m.p2, None), "decode": (m.d1, None)}}, "json p2 d1"),
         (lambda m: {"kept": {"decode": (m.d1, None)}, "failed": m.named("p1 d1")}, "json p2 d2"),
-        (lambda m: {"has_handoff": True, "unreachable": m.named("d1")}, "d2"),
+        (lambda m: {"has_handoff": True, "excluded": m.named("d1")}, "d2"),
         (lambda m: {"failed": m.named("p1 d1"), "repair": Repair.RAW}, "p2 d2"),
         (
             lambda m: {"failed": m.named("p1 d1"), "formats": {(m.d2, "image"): Format.BASE64}},
@@ -80,7 +80,7 @@ def test_a_form_that_a_worker_needed_is_remembered_for_ten_minutes(now, expected
 @pytest.mark.parametrize("stage", ["prefill", "decode"])
 def test_a_stage_with_no_worker_left_is_named(stage):
     model = Model("p1 d1")
-    history = History(attempts=1, unreachable=model.named(f"{stage[0]}1"))
+    history = History(attempts=1, excluded=model.named(f"{stage[0]}1"))
     with pytest.raises(NoWorkerError, match=stage):
         plan(model.request(TEXT), model.fleet, history, 0)
 

@@ -35,7 +35,7 @@ from tests.support import (
         (b"[]", "JSON object"),
         (b'{"messages": [], "x": "\xff"}', "UTF-8"),
         (b'{"messages": [], "data": "\xff%b"}' % (b"A" * 2000), "UTF-8"),
-        (b'{"x":' + b"[" * 100_000, "limits.max_nesting"),
+        (b'{"x":' + b"[" * 9_000, "limits.max_nesting"),
         (b'{"cache_salt":' + b"[" * 900 + b"]" * 900 + b"}", "limits.max_nesting"),
         (b'{"x":[' + b"1.0," * 2_000_000 + b"1]}", "limits.max_json_values"),
         (chat(video(1), video(2), session_id="s" * 70_000), "session_id"),

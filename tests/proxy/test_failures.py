@@ -113,14 +113,17 @@ async def test_failed_items_move_without_redoing_their_siblings():
 
 @pytest.mark.parametrize(("fault", "status"), [(Fault(status=500), 502), (Fault(hang=True), 504)])
 @pytest.mark.parametrize("stage", STAGES)
-async def test_two_retries_and_then_the_true_status(stage, fault, status):
+async def test_an_error_is_retried_twice_and_a_lone_workers_time_out_never(stage, fault, status):
     deadline = {stage[:-1].replace("coder", "code"): 0.3} if fault.hang else {}
     async with rig({"timeouts": deadline}, prefills=1) as (client, fleet):
         (worker,) = getattr(fleet, stage)
         worker.inject(fault, times=None)
         reply = await client.post(chat(image(), stream=True))
         raw_last_try = stage == "prefills" and status == 502
-        assert (reply.status, len(worker.requests)) == (status, 3 + raw_last_try)
+        assert (reply.status, len(worker.requests)) == (
+            status,
+            1 if fault.hang else 3 + raw_last_try,
+        )
 
 
 async def test_the_budget_keeps_retries_from_multiplying_an_outage():

@@ -5,7 +5,7 @@ import socket
 import pytest
 from yarl import URL
 
-from epd_proxy.fleet import discovery
+from epd_proxy.fleet import resolver
 from epd_proxy.testing import Fault, SimulatedFleet
 from tests.support import (
     assert_right,
@@ -131,7 +131,7 @@ async def test_a_dns_entry_follows_its_name(monkeypatch):
             raise socket.gaierror
         return answers[0]
 
-    monkeypatch.setattr(discovery, "resolve", resolve)
+    monkeypatch.setattr(resolver, "resolve", resolve)
     async with SimulatedFleet() as fleet:
         url = fleet.decoders[0].url
         settings = fleet_of(decode=f"dns+http://workers:{URL(url).port}")

@@ -160,9 +160,10 @@ async def test_metadata_is_flat_finite_and_within_int64(client, values):
     assert '"grid":[1,2.0]' in client.forwarded[0]
 
 
-async def test_our_own_failure_stays_a_500(client, monkeypatch):
-    def out_of_memory(*args, **options):
-        raise MemoryError
+@pytest.mark.parametrize(("fault", "status"), [(ZeroDivisionError, 500), (MemoryError, 429)])
+async def test_our_own_failure_is_not_called_the_clients(client, monkeypatch, fault, status):
+    def fail(*args, **options):
+        raise fault
 
-    monkeypatch.setattr(client_tensors, "inspect_tensor", out_of_memory)
-    assert (await client.post({"prompt_embeds": text(GOOD)}, "/v1/completions")).status == 500
+    monkeypatch.setattr(client_tensors, "inspect_tensor", fail)
+    assert (await client.post({"prompt_embeds": text(GOOD)}, "/v1/completions")).status == status

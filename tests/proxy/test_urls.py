@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 from yarl import URL
 
-from epd_proxy.fleet import discovery
+from epd_proxy.fleet import resolver
 from epd_proxy.testing import picture
 from tests.support import calls, chat, image, plain_answer, rig, scripted, until
 
@@ -109,7 +109,7 @@ async def test_loopback_is_refused_by_default(mode, host, monkeypatch):
     async def resolve(name):
         return ["127.0.0.1"]
 
-    monkeypatch.setattr(discovery, "resolve", resolve)
+    monkeypatch.setattr(resolver, "resolve", resolve)
     async with site() as (url, seen), rig({"media": {"urls": mode}}) as (client, fleet):
         part = {"image_url": f"http://{host}:{URL(url).port}/1"}
         for path in ("/v1/chat/completions", "/tokenize"):
@@ -124,7 +124,7 @@ async def test_the_checked_address_is_the_one_connected_to_and_redirects_are_che
         looked_up.append(name)
         return ["127.0.0.1"]
 
-    monkeypatch.setattr(discovery, "resolve", resolve)
+    monkeypatch.setattr(resolver, "resolve", resolve)
     async with site() as (url, seen), rig({"media": {"allowed_hosts": "*.test"}}) as (client, _):
         named = url.replace("127.0.0.1", "cdn.test")
         assert (await client.post(chat({"image_url": f"{named}/1"}))).status == 200

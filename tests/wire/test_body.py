@@ -37,8 +37,14 @@ def random_text(rng):
     return text.replace("\ud800", "\\ud800").encode()
 
 
+def parsed(raw, limits):
+    body = Body(raw, limits)
+    body.parse()
+    return body
+
+
 def round_trip(raw):
-    body = Body(raw, Limits())
+    body = parsed(raw, Limits())
     body.restore_unclaimed()
     return json.dumps(json.loads(dumps(body.tree)))
 
@@ -74,22 +80,22 @@ def test_a_long_string_is_read_rightly_around_the_edges_of_its_blocks(oddity, bl
         for rest in ("", "A" * 200_000):
             tree = {"url": f"data:{'A' * length}{oddity}{rest}", "next": "\\"}
             raw = json.dumps(tree).encode()
-            body = Body(raw, Limits())
+            body = parsed(raw, Limits())
             assert body.is_mark(body.tree["url"]) == (not oddity)
             assert round_trip(raw) == json.dumps(tree)
 
 
 def test_media_is_a_view_of_the_bytes_that_came():
     raw = json.dumps({"url": f"data:image/png;base64,{LONG}"}).encode()
-    body = Body(raw, Limits())
+    body = parsed(raw, Limits())
     view = body.claim(body.tree["url"])
     assert view.obj is raw
     assert dump({"url": Spliced("", view)})[1] is view
 
 
 def test_a_mark_from_one_body_means_nothing_in_another():
-    mark = Body(json.dumps({"data": LONG}).encode(), Limits()).tree["data"]
-    body = Body(json.dumps({"data": LONG, "forged": mark}).encode(), Limits())
+    mark = parsed(json.dumps({"data": LONG}).encode(), Limits()).tree["data"]
+    body = parsed(json.dumps({"data": LONG, "forged": mark}).encode(), Limits())
     assert body.claim(body.tree["forged"]) is None
 
 
@@ -107,6 +113,6 @@ def test_nesting_is_counted_exactly(innermost):
     def nested(levels):
         return b'{"a":' + b"[" * (levels - 1) + innermost + b"]" * (levels - 1) + b"}"
 
-    assert Body(nested(8), Limits(max_nesting=8)).tree
+    assert parsed(nested(8), Limits(max_nesting=8)).tree
     with pytest.raises(ProxyError, match="max_nesting"):
-        Body(nested(9), Limits(max_nesting=8))
+        parsed(nested(9), Limits(max_nesting=8))

@@ -6,6 +6,7 @@ import pytest
 
 from epd_proxy import load_config
 from epd_proxy.wire.apis.chat import Chat
+from epd_proxy.wire.body import Body
 from epd_proxy.wire.request import JsonRequest
 
 CONFIG = load_config({"fleets": {"f": {"decode": {"workers": ["http://d:1"]}}}})
@@ -14,7 +15,7 @@ CONFIG = load_config({"fleets": {"f": {"decode": {"workers": ["http://d:1"]}}}})
 def uuid_of(**fields):
     part = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "QUJD" * 400}}
     body = {"model": "m", "messages": [{"role": "user", "content": [part]}], **fields}
-    request = JsonRequest(Chat(), json.dumps(body).encode(), CONFIG)
+    request = JsonRequest(Chat(), Body(json.dumps(body).encode(), CONFIG.limits), CONFIG)
     request.name_media("f", "", "")
     return request.media[0].uuid
 

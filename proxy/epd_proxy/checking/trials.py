@@ -1,7 +1,7 @@
 """Single requests through chosen workers, on the proxy's own request path."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -12,12 +12,14 @@ from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.broadcast import key_from_environment
 from epd_proxy.fleet.calls import Call
 from epd_proxy.fleet.worker import WorkerState
+from epd_proxy.pipeline.admission import Slot
 from epd_proxy.pipeline.exchange import Exchange
+from epd_proxy.pipeline.heavy_work import HeavyWork
 from epd_proxy.pipeline.links.base import Reply
 from epd_proxy.pipeline.links.http import HttpLink
 from epd_proxy.pipeline.runtime import Runtime
 from epd_proxy.wire.apis.chat import Chat
-from epd_proxy.wire.body import Buffer, Json
+from epd_proxy.wire.body import Body, Buffer, Json
 from epd_proxy.wire.replies import loads_object
 from epd_proxy.wire.request import JsonRequest
 
@@ -64,11 +66,10 @@ class _Watching(HttpLink):
         call: Call,
         headers: Mapping[str, str],
         body: list[Buffer],
-        on_accepted: Callable[[], None],
     ) -> Reply:
         sent = self._see(body)
         self._outcome.had_handoff = "kv_transfer_params" in sent or "bootstrap_room" in sent
-        return await super().decode(call, headers, body, on_accepted)
+        return await super().decode(call, headers, body)
 
     def _see(self, body: list[Buffer]) -> Json:
         sent = loads_object(b"".join(body))
@@ -94,8 +95,8 @@ class _Trial(Exchange):
         self._body = body
         self._outcome = outcome
 
-    async def read(self, hold_bytes: Callable[[int], None]) -> JsonRequest:
-        return JsonRequest(_API, orjson.dumps(self._body), self.config)
+    async def read(self, slot: Slot, heavy: HeavyWork) -> JsonRequest:
+        return JsonRequest(_API, Body(orjson.dumps(self._body), self.config.limits), self.config)
 
     async def send(self, reply: Reply) -> None:
         _read_answer(loads_object(reply.body), self._outcome)

@@ -11,6 +11,7 @@ class Engine(NamedTuple):
     calls_own_encoders: bool
     picks_own_ranks: bool
     decoder_can_prefill: bool
+    engine_probe: str | None  # A route that shows whether the engine is paused, or taking steps.
     kv_connector: str | None  # Its only one; None if the configuration chooses.
 
 
@@ -23,6 +24,7 @@ ENGINES = {
         calls_own_encoders=False,
         picks_own_ranks=False,
         decoder_can_prefill=True,
+        engine_probe="/health_generate",
         kv_connector=None,
     ),
     "sglang": Engine(
@@ -33,6 +35,7 @@ ENGINES = {
         calls_own_encoders=True,
         picks_own_ranks=True,
         decoder_can_prefill=False,
+        engine_probe=None,
         kv_connector="sglang",
     ),
 }

@@ -82,6 +82,12 @@ def _origin(text: str) -> str:
     return text.lower().removesuffix("/")
 
 
+def _path(text: str) -> str:
+    if not re.fullmatch(r"/[!-~]*", text):
+        raise ValueError("expected a path that starts with /, like /health")
+    return text
+
+
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
@@ -143,6 +149,7 @@ class Tls(Section):
 class Limits(Section):
     max_body_bytes: PositiveInt = 128 * 2**20
     max_grpc_message_bytes: Annotated[int, Field(gt=0, lt=2**31)] = 32 * 2**20
+    max_text_bytes: PositiveInt = 16 * 2**20
     max_media_items: NonNegativeInt = 1024
     max_nesting: Annotated[int, Field(ge=8, le=512)] = 128
     max_json_values: PositiveInt = 2_000_000
@@ -175,13 +182,20 @@ class Timeouts(Section):
     encode: Seconds = 120
     prefill: Seconds = 300
     decode: Seconds = 900
+    request: Seconds | None = None
     stream_idle: Seconds = 120
     stream_heartbeat: Seconds = 15
     worker_keep_alive: SecondsOrOff = 2.5
     drain: SecondsOrOff = 120
 
+    def whole_request(self) -> float:
+        """By default a request may take as long as one pass through every stage."""
+        waits = self.queue + self.upload + self.download
+        return self.request or waits + self.encode + self.prefill + self.decode
+
 
 class Probes(Section):
+    path: Annotated[str, AfterValidator(_path)] = "/health"
     interval: SecondsOrOff = 5
     timeout: Seconds = 2
     fail_threshold: PositiveInt = 3

@@ -1,27 +1,31 @@
-"""Keeps retries from multiplying an outage."""
+"""Keeps retries from multiplying an outage, without letting one client spend another's."""
+
+from collections import OrderedDict
 
 _EARNED_PER_SUCCESS = 0.2
 _EARNED_PER_SECOND = 1
+_MAX_CLIENTS = 10_000
 
 
 class RetryBudget:
-    """Only retries that fail are charged.
+    """Each client may have `size` failed retries. One that keeps failing soon gets no retry."""
 
-    So all of a dead worker's requests can move at once, however many they are, while a fleet that
-    fails everything soon gets about one attempt per request.
-    """
-
-    def __init__(self, size: int, now: float) -> None:
+    def __init__(self, size: int) -> None:
         self.size = size
-        self.successes = 0  # Requests that have succeeded since the balance was last read.
-        self._balance = float(size)
-        self._read_at = now
+        # What each client has spent, and when that was counted. Most clients have no entry.
+        self.spent: OrderedDict[int, tuple[float, float]] = OrderedDict()
 
-    def balance(self, now: float) -> float:
-        earned = (now - self._read_at) * _EARNED_PER_SECOND + self.successes * _EARNED_PER_SUCCESS
-        self._balance = min(self._balance + earned, self.size)
-        self._read_at, self.successes = now, 0
-        return self._balance
+    def balance(self, client: int, now: float) -> float:
+        spent, counted_at = self.spent.get(client, (0, now))
+        return self.size - max(spent - (now - counted_at) * _EARNED_PER_SECOND, 0)
 
-    def charge(self, retries: int) -> None:
-        self._balance = max(self._balance - retries, 0)
+    def charge(self, client: int, retries: float, now: float) -> None:
+        spent = min(self.size - self.balance(client, now) + retries, self.size)
+        self.spent.pop(client, None)
+        if spent > 0:
+            self.spent[client] = (spent, now)
+            if len(self.spent) > _MAX_CLIENTS:
+                self.spent.popitem(last=False)
+
+    def request_succeeded(self, client: int, now: float) -> None:
+        self.charge(client, -_EARNED_PER_SUCCESS, now)

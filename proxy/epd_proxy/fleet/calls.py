@@ -3,14 +3,20 @@
 import asyncio
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from time import monotonic
 from typing import TYPE_CHECKING, Protocol, Self
 
+from epd_proxy.errors import ProxyError, at_capacity
 from epd_proxy.fleet.failures import Cause, WorkerError
-from epd_proxy.fleet.health import Strike
 from epd_proxy.fleet.scheduler import Lease
-from epd_proxy.fleet.transport.errors import SilenceError, TransportError
+from epd_proxy.fleet.transport.errors import (
+    AbandonedError,
+    LocalError,
+    ResolverError,
+    SilenceError,
+    TransportError,
+)
 from epd_proxy.fleet.transport.http import Endpoint, Response, Transport
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.telemetry.recorder import Telemetry, Trace
@@ -24,6 +30,8 @@ log = logging.getLogger(__name__)
 
 # Calls that fall due in close succession are ended together, in one pass over the table.
 _GRAIN_SECONDS = 0.01
+# By then a consumer has either pulled an embedding from its encoder, or given up on it.
+_PULL_SECONDS = 65
 
 
 def worker_failed(
@@ -36,6 +44,8 @@ def worker_failed(
 
 class Upstream(Protocol):
     """A reply in progress, over HTTP or gRPC."""
+
+    received_at: float
 
     def fail(self, failure: TransportError) -> None:
         """End it now, so that whoever waits for it gets `failure`."""
@@ -50,12 +60,35 @@ class Calls:
         self.transport = transport
         self.telemetry = telemetry
         self.due: dict[Call, float] = {}
+        self.streams: dict[Call, Upstream] = {}  # Those that are past their first token.
         self.rings_at = math.inf
         self._timer: asyncio.TimerHandle | None = None
 
-    def abandon(self, worker: WorkerState) -> None:
-        """End the calls that wait on `worker`, as if their time were up."""
-        self._expire([call for call in self.due if call.worker is worker])
+    def note_deliveries(self) -> None:
+        """Credit workers with their streams' tokens. Doing it at each token would cost too much."""
+        for call, stream in self.streams.items():
+            health = call.worker.health
+            health.delivered_at = max(health.delivered_at, stream.received_at)
+
+    def abandon(self, worker: WorkerState, seconds: float, *, has_stand_in: bool) -> None:
+        """End what waits on an ejected worker, unless it has delivered within `seconds`."""
+        now = monotonic()
+        self.note_deliveries()
+        if now - worker.health.delivered_at < seconds:
+            return  # It is finishing its work, as when it shuts down.
+        for call, stream in list(self.streams.items()):
+            if call.worker is worker:
+                stream.fail(SilenceError())
+        for call in list(self.due) if has_stand_in else ():
+            if call.worker is worker:
+                call.give_up(call.failure(Cause.TIMEOUT, "stopped answering", 504))
+            elif worker in call.pulls_from and now - call.began_at < _PULL_SECONDS:
+                call.give_up(worker_failed(worker, Cause.UNREACHED, "lost its embeddings", 503))
+
+    def withdraw(self, worker: WorkerState) -> None:
+        """End the calls that a paused worker holds, as if it had refused them."""
+        for call in [call for call in self.due if call.worker is worker]:
+            call.give_up(call.refusal(503, {"message": "The worker is paused"}))
 
     def close(self) -> None:
         if self._timer is not None:
@@ -70,28 +103,32 @@ class Calls:
     def _ring(self) -> None:
         now = max(monotonic(), self.rings_at)  # An event loop may round its timers down.
         self.close()
-        self._expire([call for call, due in self.due.items() if due <= now])
-        if self.due:
-            self.ring_at(max(min(self.due.values()), now + _GRAIN_SECONDS))
-
-    def _expire(self, calls: list["Call"]) -> None:
-        for call in calls:
+        self.note_deliveries()
+        for call in [call for call, due in self.due.items() if due <= now]:
             if self.due.pop(call, None) is not None and call.upstream is not None:
                 call.upstream.fail(SilenceError())
+        if self.due:
+            self.ring_at(max(min(self.due.values()), now + _GRAIN_SECONDS))
 
 
 class Call:
     """Lasts until the whole reply or a stream's first token. Use `with`, or call `end`."""
 
-    __slots__ = ("_began_at", "_calls", "_key", "_span", "_trace", "lease", "upstream", "worker")
+    __slots__ = (
+        *("_calls", "_key", "_span", "_trace", "began_at", "is_single_use", "lease", "pulls_from"),
+        *("upstream", "worker"),
+    )
 
     def __init__(self, calls: Calls, lease: Lease, seconds: float, trace: Trace | None) -> None:
         worker = self.worker = lease.worker
-        now = self._began_at = monotonic()
+        now = self.began_at = monotonic()
         if not worker.health.is_up:  # It was ejected after it was chosen.
             raise WorkerError(worker, Cause.UNREACHED, 503, "The worker is out of service", now)
         self.lease = lease
         self.upstream: Upstream | None = None  # `end` closes it, unless a stream takes it over.
+        # A request that names a hand-off or a transfer must never reach a worker twice.
+        self.is_single_use = False
+        self.pulls_from: Collection[WorkerState] = ()  # The encoders that hold its embeddings.
         self._calls = calls
         self._trace = trace
         self._key: str | None = None
@@ -113,7 +150,8 @@ class Call:
     def start(
         self, to: Endpoint, headers: Mapping[str, str], pieces: Sequence[Buffer] | None
     ) -> Response:
-        response = self.upstream = self._calls.transport.start(to, self.headers(headers), pieces)
+        transport, headers = self._calls.transport, self.headers(headers)
+        response = self.upstream = transport.start(to, headers, pieces, False, self.is_single_use)
         return response
 
     async def send(
@@ -132,6 +170,20 @@ class Call:
         if self not in self._calls.due:
             upstream.fail(SilenceError())
 
+    def give_up(self, error: ProxyError) -> None:
+        if self.upstream is not None:
+            self.upstream.fail(AbandonedError(error))
+
+    def stream_began(self, stream: Upstream) -> None:
+        """The reply outlives the call, until `stream_ended`."""
+        self.upstream, self._calls.streams[self] = None, stream
+
+    def stream_ended(self) -> None:
+        if (stream := self._calls.streams.pop(self, None)) is not None:
+            health = self.worker.health
+            health.delivered_at = max(health.delivered_at, stream.received_at)
+            stream.close()
+
     def __enter__(self) -> Self:
         return self
 
@@ -146,20 +198,22 @@ class Call:
         if self.upstream is not None:
             self.upstream.close()
             self.upstream = None
+        now = monotonic()
         if error is None:
-            worker.health.failed_calls = 0
+            worker.health.failed_calls, worker.health.delivered_at = 0, now
         else:
             error = self._blame(error) if isinstance(error, TransportError) else error
-            outcome = error.cause.value if isinstance(error, WorkerError) else "cancelled"
+            outcome = "cancelled"
+            if isinstance(error, WorkerError) and error.worker is worker:
+                outcome = error.cause.value
         if self._trace is not None:
-            took = monotonic() - self._began_at
-            calls.telemetry.call_ended(self._trace, worker.labels, outcome, took)
+            calls.telemetry.call_ended(self._trace, worker.labels, outcome, now - self.began_at)
         if self._span is not None:
             self._span.end_call(outcome)
         return error
 
     def failure(self, cause: Cause, what: str, status: int = 502) -> WorkerError:
-        return worker_failed(self.worker, cause, what, status, self._began_at)
+        return worker_failed(self.worker, cause, what, status, self.began_at)
 
     def refusal(self, status: int, reply: Json) -> WorkerError:
         """For an error that the worker itself reported."""
@@ -171,10 +225,13 @@ class Call:
         told = read_error(reply, secrets)
         cause = Cause.OVERLOADED if is_overload else Cause.REJECTED
         message = told.message or f"The {worker.stage} worker answered {status}"
-        error = WorkerError(worker, cause, status, message, self._began_at)
+        error = WorkerError(worker, cause, status, message, self.began_at)
         error.kind, error.param = told.kind, told.param
         error.retry_after = "1" if is_overload else None
         return error
+
+    def aborted(self) -> WorkerError:
+        return self.refusal(503, {"message": f"The {self.worker.stage} worker aborted the request"})
 
     def refusal_in(self, response: Response, body: bytes) -> WorkerError:
         error = self.refusal(response.status, loads_object(body))
@@ -183,16 +240,24 @@ class Call:
 
     def stream_broke(self, error: TransportError) -> WorkerError:
         """For a connection that fails after the first token."""
-        self.lease.pool.strike(self.worker, Strike.STREAM)
         if isinstance(error, SilenceError):
             return self.failure(Cause.TIMEOUT, "fell silent", 504)
         return self.failure(Cause.BROKEN, "dropped the connection")
 
-    def _blame(self, error: TransportError) -> WorkerError:
+    def _blame(self, error: TransportError) -> ProxyError:
+        pool, worker, now = self.lease.pool, self.worker, monotonic()
+        if isinstance(error, AbandonedError):
+            return error.error
+        if isinstance(error, LocalError):
+            return at_capacity(str(error))
         if isinstance(error, SilenceError):
-            self.lease.pool.strike(self.worker, Strike.TIMEOUT)
-            return self.failure(Cause.TIMEOUT, "did not answer in time", 504)
-        self.lease.pool.strike(self.worker, Strike.CONNECTION)
-        if error.delivered:
+            failure = self.failure(Cause.TIMEOUT, "did not answer in time", 504)
+            # A call that no client made has a short deadline, and so proves nothing.
+            if self._trace is not None:
+                failure.is_stuck = pool.timed_out(worker, self._trace, self.began_at, now)
+            return failure
+        if error.delivered:  # Whether the worker is gone is for a probe to say.
             return self.failure(Cause.BROKEN, "dropped the connection")
+        if not isinstance(error, ResolverError):
+            pool.unreachable(worker, now)
         return self.failure(Cause.UNREACHED, f"could not be reached ({error})", 503)

@@ -3,27 +3,24 @@
 import asyncio
 import logging
 import re
-import socket
 from collections.abc import Iterable, Iterator
 
 from yarl import URL
 
 from epd_proxy.config.schema import DNS_PREFIX, Config, WorkerConfig
+from epd_proxy.fleet import resolver
 
 log = logging.getLogger(__name__)
 
 _LOOKUP_SECONDS = 5
 
 
-async def resolve(host: str) -> list[str]:
-    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    return sorted({str(address[0]) for *_, address in found})
-
-
 class Discovery:
     def __init__(self) -> None:
         self._addresses: dict[str, list[str]] = {}
         self._failing: set[str] = set()
+        # A look-up cannot be cancelled, so a slow one is waited for again rather than repeated.
+        self._running: dict[str, asyncio.Task[list[str]]] = {}
 
     def expand(self, entries: Iterable[WorkerConfig]) -> Iterator[WorkerConfig]:
         for entry in entries:
@@ -56,12 +53,22 @@ class Discovery:
         found = dict(zip(hosts, await asyncio.gather(*map(self._look_up, hosts)), strict=True))
         before, self._addresses = self._addresses, found
         self._failing &= hosts
+        for host in self._running.keys() - hosts:
+            self._running.pop(host).cancel()
         return found != before
 
+    def close(self) -> None:
+        for task in self._running.values():
+            task.cancel()
+
     async def _look_up(self, host: str) -> list[str]:
+        task = self._running.pop(host, None) or asyncio.create_task(resolver.resolve(host))
+        self._running[host] = task
         try:
-            async with asyncio.timeout(_LOOKUP_SECONDS):
-                addresses = await resolve(host)
+            await asyncio.wait([task], timeout=_LOOKUP_SECONDS)
+            if not task.done():
+                raise TimeoutError
+            addresses = sorted(self._running.pop(host).result())
         except (OSError, UnicodeError) as error:
             if host not in self._failing:
                 log.warning("cannot resolve %s, so its last addresses stay: %r", host, error)

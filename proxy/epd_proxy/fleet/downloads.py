@@ -1,46 +1,62 @@
 """Downloads media from the URLs that clients give, under the address policy."""
 
 import asyncio
+import io
 import ipaddress
 import socket
 from collections.abc import Callable
+from contextvars import ContextVar
 
 import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
 from yarl import URL
 
-from epd_proxy.fleet import discovery
+from epd_proxy.fleet import resolver
+from epd_proxy.fleet.room import Room
 from epd_proxy.wire.addresses import HostRules, RefusedUrlError, literal_address, parse_url
 
 _MAX_REDIRECTS = 5
-_MAX_CONNECTIONS = 512
+_MAX_AT_ONCE = 512  # Of downloads, and of look-ups.
+_MAX_PER_CLIENT = 128
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
 
-
-async def checked_addresses(host: str, rules: HostRules) -> list[str]:
-    addresses = await discovery.resolve(host)
-    for address in addresses:
-        rules.check_address(host, ipaddress.ip_address(address.partition("%")[0]))
-    return addresses
-
-
-async def check_for_forwarding(text: str, rules: HostRules) -> None:
-    """All that can be checked when it is a worker that will download."""
-    host = parse_url(text).raw_host or ""
-    rules.check_name(host)
-    if literal_address(host) is None:
-        try:
-            await checked_addresses(host, rules)
-        except (OSError, UnicodeError):
-            # The workers' resolver may know a name that ours does not.
-            rules.check_unresolved(host)
+# aiohttp tells a resolver nothing of the request that it works for.
+_asked_for: ContextVar[tuple[HostRules, int]] = ContextVar("asked_for")
 
 
 class _CheckingResolver(AbstractResolver):
     """The addresses that it has checked are the only ones that the connector gets."""
 
-    def __init__(self, rules: Callable[[], HostRules]) -> None:
-        self._rules = rules
+    def __init__(self) -> None:
+        self._room = Room(_MAX_AT_ONCE, _MAX_PER_CLIENT)
+        self._running: set[asyncio.Task[object]] = set()
+
+    async def checked_addresses(self, host: str, rules: HostRules, client: int) -> list[str]:
+        has_begun = False
+
+        async def look_up() -> list[str] | Exception:
+            nonlocal has_begun
+            async with self._room.taken_by(client):
+                has_begun = True
+                try:
+                    return await resolver.resolve(host)
+                except (OSError, UnicodeError) as error:
+                    return error
+
+        task = asyncio.create_task(look_up())
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+        try:
+            # Its thread cannot be stopped, so it keeps its room even if the request ends first.
+            addresses = await asyncio.shield(task)
+        finally:
+            if not has_begun:
+                task.cancel()
+        if isinstance(addresses, Exception):
+            raise addresses
+        for address in addresses:
+            rules.check_address(host, ipaddress.ip_address(address.partition("%")[0]))
+        return addresses
 
     async def resolve(
         self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_UNSPEC
@@ -54,22 +70,20 @@ class _CheckingResolver(AbstractResolver):
                 proto=0,
                 flags=socket.AI_NUMERICHOST,
             )
-            for address in await checked_addresses(host, self._rules())
+            for address in await self.checked_addresses(host, *_asked_for.get())
         ]
 
     async def close(self) -> None:
-        pass
+        for task in self._running:
+            task.cancel()
 
 
 class Downloader:
-    def __init__(self, rules: Callable[[], HostRules]) -> None:
-        self._rules = rules
+    def __init__(self) -> None:
+        self._resolver, self._room = _CheckingResolver(), Room(_MAX_AT_ONCE, _MAX_PER_CLIENT)
         # No connection or DNS answer is kept, so that every request and redirect is checked afresh.
         connector = aiohttp.TCPConnector(
-            resolver=_CheckingResolver(rules),
-            use_dns_cache=False,
-            force_close=True,
-            limit=_MAX_CONNECTIONS,
+            resolver=self._resolver, use_dns_cache=False, force_close=True, limit=0
         )
         self._session = aiohttp.ClientSession(
             connector=connector,
@@ -78,13 +92,29 @@ class Downloader:
             headers={"User-Agent": "epd-proxy"},
         )
 
-    async def get(self, text: str, on_bytes: Callable[[int], None]) -> tuple[str, bytes]:
+    async def check_for_forwarding(self, text: str, rules: HostRules, client: int) -> None:
+        """All that can be checked when it is a worker that will download."""
+        host = parse_url(text).raw_host or ""
+        rules.check_name(host)
+        if literal_address(host) is None:
+            try:
+                await self._resolver.checked_addresses(host, rules, client)
+            except (OSError, UnicodeError):
+                rules.check_unresolved(host)  # The workers' resolver may know a name ours does not.
+
+    async def get(
+        self, text: str, rules: HostRules, client: int, on_bytes: Callable[[int], None]
+    ) -> tuple[str, bytes]:
         """The content type and the content. `on_bytes` may raise. Raises RefusedUrlError."""
+        _asked_for.set((rules, client))
         try:
             for _ in range(_MAX_REDIRECTS + 1):
                 url = parse_url(text)
-                self._rules().check_name(url.raw_host or "")
-                async with self._session.get(url, allow_redirects=False) as response:
+                rules.check_name(url.raw_host or "")
+                async with (
+                    self._room.taken_by(client),
+                    self._session.get(url, allow_redirects=False) as response,
+                ):
                     location = response.headers.get("Location")
                     if response.status not in _REDIRECTS or not location:
                         return response.content_type, await _content(response, on_bytes)
@@ -100,18 +130,19 @@ class Downloader:
 
     async def close(self) -> None:
         await self._session.close()
+        await self._resolver.close()
 
 
 async def _content(response: aiohttp.ClientResponse, on_bytes: Callable[[int], None]) -> bytes:
     if response.status != 200:
         raise RefusedUrlError(f"the download failed with status {response.status}")
-    chunks = []
+    content = io.BytesIO()
     async for chunk in response.content.iter_any():
         on_bytes(len(chunk))
-        chunks.append(chunk)
+        content.write(chunk)
         # A compressed reply could otherwise be unpacked without ever yielding.
         await asyncio.sleep(0)
-    return b"".join(chunks)
+    return content.getvalue()
 
 
 def _cause(error: Exception) -> str:

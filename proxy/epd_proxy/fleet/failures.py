@@ -26,6 +26,7 @@ class WorkerError(ProxyError):
         self.worker = worker
         self.cause = cause
         self.began_at = began_at  # When the call was made.
+        self.is_stuck = False  # After a time-out: whether only this worker delivered nothing.
 
 
 class NoWorkerError(ProxyError):

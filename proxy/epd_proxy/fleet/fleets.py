@@ -56,10 +56,12 @@ class Fleets:
             for stage, pool_config in settings.pools().items():
                 pool = pools[stage] = kept.get(stage) or Pool(name, stage)
                 workers = self.discovery.expand(pool_config.workers)
-                pool.configure(pool_config, workers, config.probes, settings.api_key)
+                pool.configure(
+                    pool_config, workers, config.probes, settings.api_key, time.monotonic()
+                )
             budget = before[name].budget if name in before else None
             if budget is None or budget.size != config.retries.budget:
-                budget = RetryBudget(config.retries.budget, time.monotonic())
+                budget = RetryBudget(config.retries.budget)
             self._fleets[name] = Fleet(name, settings, pools, budget)
         self._by_model = {model: fleet for fleet in self for model in fleet.config.models or [None]}
 

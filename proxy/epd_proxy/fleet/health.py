@@ -1,55 +1,138 @@
-"""Whether a worker takes requests. It is ejected only after several failures in a row."""
+"""What a worker's failures say about it. The rules are pure; `Pool` applies their verdicts.
 
+- A worker that is *gone* is ejected, however many others are gone too.
+- A worker that is *slow* gets a smaller share. It is ejected only if it has delivered nothing while
+  its peers have, and never if that would leave less than half of its pool.
+- A worker that *refuses* what its peers accept is backed off: it is passed over for a while.
+- A fault of this process, or of the request, counts against no worker.
+"""
+
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, field
 from enum import Enum
 
-
-class Strike(Enum):
-    """What counts against a worker. A 4xx, an overload and a lost embedding never do."""
-
-    PROBE = "failed probes"
-    CONNECTION = "failed connections"
-    TIMEOUT = "time-outs"
-    ERROR = "errors that other workers did not have"
-    STREAM = "streams that broke"
+_FIRST_BACKOFF_SECONDS = 0.125
+_LONGEST_BACKOFF_SECONDS = 4
+_MAX_BACKOFFS = 64
+_LEAST_SHARE = 0.1
+_SHARE_REGAINED_PER_SECOND = 0.1
 
 
+class Reason(Enum):
+    """Why a worker is not simply up. Each value is shown to the operator."""
+
+    UNREACHABLE = "connections to it fail"
+    PROBE_FAILS = "its probe fails"
+    FROZEN = "it answers neither probes nor requests"
+    STUCK = "its requests time out, and it delivers nothing"
+    ERRORS = "it fails requests that other workers serve"
+    BROKEN_STREAMS = "its streams break"
+    BUSY = "it answers 429 or 503"
+    PAUSED = "its engine is paused or asleep"
+    LACKS_MODEL = "it answers 404 to a model or route that other workers serve"
+    REFUSES_KEY = "it refuses a key that other workers accept"
+    LATE = "its probes or requests are late"
+    RETURNED = "it has just come back"
+
+
+GONE = frozenset({Reason.UNREACHABLE, Reason.PROBE_FAILS})
 # A worker that fails in these ways still passes its probes, so a probe cannot bring it back early.
-QUARANTINED = frozenset({Strike.TIMEOUT, Strike.ERROR, Strike.STREAM})
-# These may have a cause outside the worker, so they never eject the last worker of a pool.
-CIRCUMSTANTIAL = frozenset({Strike.ERROR, Strike.STREAM})
+QUARANTINED = frozenset({Reason.STUCK, Reason.ERRORS, Reason.BROKEN_STREAMS})
+EVERYTHING = ""  # The subject of a backoff that applies to every request.
 
 
+@dataclass
+class Backoff:
+    reason: Reason
+    since: float
+    seconds: float
+    until: float
+
+
+@dataclass(slots=True, eq=False)
 class Health:
-    """Each counter holds failures in a row, and a success of its kind sets it to zero."""
+    is_up: bool = True
+    reason: Reason | None = None  # Why it is ejected, or has less than its share.
+    since: float = 0
+    quarantined_until: float = 0
+    share: float = 1  # The part of its weight that it is given.
+    share_at: float = 0
+    delivered_at: float = 0  # When it last sent a token or a successful reply.
+    probe_passed_at: float = 0
+    # Each of these counts failures in a row, and a success of its kind sets it to zero.
+    failed_probes: int = 0
+    failed_calls: int = 0
+    failed_requests: int = 0
+    timed_out_request: object = None  # The calls of one request count as one failure.
+    # By what it refuses: every request, one model or one key.
+    backoffs: dict[Hashable, Backoff] = field(default_factory=dict)
 
-    __slots__ = (
-        *("ejected_at", "failed_calls", "failed_probes", "failed_requests", "is_up"),
-        "quarantined_until",
-    )
+    def eject(self, reason: Reason, now: float, quarantine: float) -> None:
+        self.is_up, self.reason, self.since = False, reason, now
+        self.quarantined_until = now + (quarantine if reason in QUARANTINED else 0)
 
-    def __init__(self) -> None:
-        self.is_up = True
-        self.ejected_at: float | None = None
-        self.quarantined_until = 0.0
-        self.failed_probes = 0
-        self.failed_calls = 0
-        self.failed_requests = 0
-
-    def count(self, strike: Strike) -> int:
-        """Returns how many failures of this kind there have now been in a row."""
-        if strike is Strike.PROBE:
-            self.quarantined_until = 0  # It is plainly down, so a good probe will mean a restart.
-            self.failed_probes += 1
-            return self.failed_probes
-        if strike in CIRCUMSTANTIAL:
-            self.failed_requests += 1
-            return self.failed_requests
-        self.failed_calls += 1
-        return self.failed_calls
-
-    def eject(self, now: float, quarantine: float) -> None:
-        self.is_up, self.ejected_at, self.quarantined_until = False, now, now + quarantine
-
-    def restore(self) -> None:
-        self.is_up, self.ejected_at = True, None
+    def restore(self, now: float) -> None:
+        """Its caches are cold and its load is zero, so at full share it would get everything."""
+        self.is_up, self.reason, self.since = True, Reason.RETURNED, now
+        self.share, self.share_at = _LEAST_SHARE, now
         self.failed_calls = self.failed_requests = 0
+        self.backoffs.clear()
+
+    def slow_down(self, now: float) -> None:
+        """Late calls come in bursts, so the share is halved at most once between two ticks."""
+        if self.is_up and now > self.share_at:
+            self.share, self.share_at = max(self.share / 2, _LEAST_SHARE), now + 1
+            if self.reason is not Reason.LATE:
+                self.reason, self.since = Reason.LATE, now
+
+    def back_off(self, subject: Hashable, reason: Reason, now: float, least: float = 0) -> bool:
+        """Each refusal that follows a backoff doubles it. Returns whether this is the first."""
+        backoff = self.backoffs.get(subject)
+        if backoff is None:
+            if len(self.backoffs) >= _MAX_BACKOFFS:
+                del self.backoffs[next(iter(self.backoffs))]
+            seconds = max(_FIRST_BACKOFF_SECONDS, least)
+            self.backoffs[subject] = Backoff(reason, now, seconds, now + seconds)
+            return True
+        if now >= backoff.until or least:
+            backoff.seconds = least or min(2 * backoff.seconds, _LONGEST_BACKOFF_SECONDS)
+            backoff.reason, backoff.until = reason, now + backoff.seconds
+        return False
+
+    def is_backed_off(self, subjects: Collection[Hashable], now: float) -> bool:
+        return any(key in subjects and now < each.until for key, each in self.backoffs.items())
+
+    def tick(self, now: float) -> None:
+        """Time heals: the share grows back, and a backoff that was not renewed is forgotten."""
+        if self.is_up and self.share < 1 and now > self.share_at:
+            self.share = min(self.share + (now - self.share_at) * _SHARE_REGAINED_PER_SECOND, 1)
+            self.share_at = now
+            if self.share == 1:
+                self.reason, self.since = None, now
+        for subject, backoff in list(self.backoffs.items()):
+            if now > backoff.until + _LONGEST_BACKOFF_SECONDS:
+                del self.backoffs[subject]
+
+    def state(self, now: float) -> tuple[str, Reason | None, float]:
+        """The state's name, its reason, and since when it has held."""
+        if not self.is_up:
+            return "ejected", self.reason, self.since
+        for backoff in self.backoffs.values():
+            # It is tried again between two backoffs, and that gap is no change of state.
+            if now < backoff.until + 1:
+                return "backed_off", backoff.reason, backoff.since
+        return ("up" if self.reason is None else "reduced"), self.reason, self.since
+
+
+def is_silent_alone(health: Health, pool: Collection[Health], since: float) -> bool:
+    """Whether a worker has delivered nothing since then, while one of its peers has."""
+    return health.delivered_at < since and any(peer.delivered_at >= since for peer in pool)
+
+
+def may_eject(reason: Reason, pool: Collection[Health]) -> bool:
+    """Unless a worker is gone, the cause may lie outside it, and so may strike all of its pool."""
+    if reason in GONE:
+        return True
+    up = sum(peer.is_up for peer in pool)
+    doubted = sum(not peer.is_up and peer.reason not in GONE for peer in pool)
+    return doubted + 1 <= (up + doubted) // 2

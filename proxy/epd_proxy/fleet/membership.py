@@ -1,6 +1,7 @@
 """A configuration together with the workers that have registered themselves. Pure values."""
 
-from dataclasses import dataclass
+import contextlib
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from epd_proxy.config.engines import ENGINES
@@ -49,37 +50,37 @@ def role_of(stage: Stage, fleet: FleetConfig) -> Role:
 class Membership:
     config: Config
     registrations: tuple[Registration, ...] = ()
+    reloads: int = 0  # It tells a reload, which reads files again, from a registration.
 
     def changed(self, change: Change) -> "tuple[Membership, bool]":
         """The new membership, and whether a worker came or went. Raises ProxyError."""
         if isinstance(change, Removal):
             kept = tuple(r for r in self.registrations if r.worker.url != change.url)
-            return Membership(self.config, kept), len(kept) < len(self.registrations)
-        url, roles = change.worker.url, self._roles(change.fleet)
-        engine = ENGINES[self.config.fleets[change.fleet].engine]
-        if change.role == "encode" and engine.calls_own_encoders:
-            raise bad_request("role", f"{engine.title}'s servers call encoders themselves")
-        if roles.get(url, change.role) != change.role:
-            raise ProxyError(409, "role: remove the worker before changing its role", "role")
-        present = {*roles.values(), change.role}
-        if "prefill_decode" in present and present & {"prefill", "decode"}:
-            raise ProxyError(409, "role: prefill_decode cannot mix with prefill or decode", "role")
-        others = [r for r in self.registrations if (r.fleet, r.worker.url) != (change.fleet, url)]
-        if url in roles and len(others) == len(self.registrations):
-            return self, False  # The configuration file lists this worker already.
+            return replace(self, registrations=kept), len(kept) < len(self.registrations)
+        url, roles = change.worker.url, self._listed(change.fleet)
+        is_listed = url in roles
+        roles |= {r.worker.url: r.role for r in self.registrations if r.fleet == change.fleet}
+        self._check(change, roles.get(url), set(roles.values()))
+        if is_listed:
+            return self, False
+        others = [r for r in self.registrations if r.worker.url != url or r.fleet != change.fleet]
         if len(others) >= _MAX_REGISTRATIONS:
             raise ProxyError(409, f"{_MAX_REGISTRATIONS} workers are registered already")
-        return Membership(self.config, (*others, change)), url not in roles
+        return replace(self, registrations=(*others, change)), url not in roles
 
     def reloaded(self, config: Config) -> "Membership":
-        """Registrations stay, but for those that the new configuration rules out."""
-        membership = Membership(config)
-        for registration in self.registrations:
-            try:
-                membership, _ = membership.changed(registration)
-            except ProxyError:
-                continue
-        return membership
+        """Registrations stay, but for those that the new configuration lists or rules out."""
+        new, kept = Membership(config, (), self.reloads + 1), []
+        open_fleets = [name for name, fleet in config.fleets.items() if fleet.dynamic_registration]
+        listed = {name: new._listed(name) for name in open_fleets}
+        present = {name: set(roles.values()) for name, roles in listed.items()}
+        for each in self.registrations:
+            if each.fleet in listed and each.worker.url not in listed[each.fleet]:
+                with contextlib.suppress(ProxyError):
+                    new._check(each, None, present[each.fleet])
+                    present[each.fleet].add(each.role)
+                    kept.append(each)
+        return replace(new, registrations=tuple(kept))
 
     def effective(self) -> Config:
         fleets = {
@@ -88,16 +89,26 @@ class Membership:
         }
         return self.config.model_copy(update={"fleets": fleets})
 
-    def _roles(self, name: str) -> dict[str, Role]:
+    def _listed(self, name: str) -> dict[str, Role]:
+        """The roles of the workers that the configuration itself lists."""
         fleet = self.config.fleets.get(name)
         if fleet is None or not fleet.dynamic_registration:
             raise bad_request("fleet", "expected the name of a fleet with dynamic_registration")
-        listed = {
+        return {
             worker.url: role_of(stage, fleet)
             for stage, pool in fleet.pools().items()
             for worker in pool.workers
         }
-        return listed | {r.worker.url: r.role for r in self.registrations if r.fleet == name}
+
+    def _check(self, change: Registration, old_role: Role | None, present: set[Role]) -> None:
+        engine = ENGINES[self.config.fleets[change.fleet].engine]
+        if change.role == "encode" and engine.calls_own_encoders:
+            raise bad_request("role", f"{engine.title}'s servers call encoders themselves")
+        if old_role not in (None, change.role):
+            raise ProxyError(409, "role: remove the worker before changing its role", "role")
+        present = present | {change.role}
+        if "prefill_decode" in present and present & {"prefill", "decode"}:
+            raise ProxyError(409, "role: prefill_decode cannot mix with prefill or decode", "role")
 
     def _with_registered(self, name: str, fleet: FleetConfig) -> FleetConfig:
         registered = [r for r in self.registrations if r.fleet == name]

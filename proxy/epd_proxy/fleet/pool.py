@@ -1,17 +1,18 @@
 """The workers of one stage of one fleet, and which of them are in service."""
 
 import logging
-import time
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 from epd_proxy.config.schema import PoolConfig, Probes, Stage, WorkerConfig
-from epd_proxy.fleet.health import CIRCUMSTANTIAL, QUARANTINED, Strike
+from epd_proxy.fleet.health import Health, Reason, is_silent_alone, may_eject
 from epd_proxy.fleet.worker import WorkerState
 
 log = logging.getLogger(__name__)
 
 
 class Pool:
+    """Its methods take evidence about a worker. The rules for it are in `health.py`."""
+
     def __init__(self, fleet: str, stage: Stage) -> None:
         self.fleet = fleet
         self.stage = stage
@@ -19,6 +20,7 @@ class Pool:
         self.up: list[WorkerState] = []
         self.policy = "affinity"
         self.is_weighted = False
+        self.has_backoffs = False
         self.turn = 0  # It goes up with each request or media item that the pool is given.
         self._leaving: list[WorkerState] = []
         self._probes = Probes()
@@ -29,53 +31,116 @@ class Pool:
         workers: Iterable[WorkerConfig],
         probes: Probes,
         api_key: str | None = None,
+        now: float = 0,
     ) -> None:
         """Workers that stay keep their state; those that go finish the requests they have."""
         self.policy, self._probes = config.policy, probes
+        authorization = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         before, self.workers = self.workers, {}
         for entry in workers:
             worker = self.workers.get(entry.url) or before.pop(entry.url, None)
-            worker = self.workers[entry.url] = worker or WorkerState(self.fleet, self.stage, entry)
-            worker.config, worker.weight = entry, entry.weight
-            worker.authorization = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-            if not probes.interval:
-                worker.health.restore()
+            worker = worker or WorkerState(self.fleet, self.stage, entry, now)
+            self.workers[entry.url] = worker
+            worker.config, worker.authorization = entry, authorization
+            if not (probes.interval or worker.health.is_up):
+                worker.health.restore(now)
         for gone in before.values():
             gone.assume_restarted()
         self._leaving = [*self.leaving(), *before.values()]
-        self.is_weighted = len({worker.weight for worker in self.workers.values()}) > 1
-        self._list_up()
+        self._refresh()
 
     def leaving(self) -> list[WorkerState]:
         """Workers that were removed, and that requests still depend on."""
         self._leaving = [worker for worker in self._leaving if worker.load]
         return self._leaving
 
-    def strike(self, worker: WorkerState, strike: Strike, *, decisive: bool = False) -> None:
-        if strike is not Strike.ERROR:
-            worker.assume_restarted()
-        is_long_run = worker.health.count(strike) >= self._probes.fail_threshold
-        # Without probes, nothing would bring an ejected worker back.
-        if not (is_long_run or decisive) or not worker.health.is_up or not self._probes.interval:
-            return
-        if strike not in CIRCUMSTANTIAL or len(self.up) > 1:
-            self._eject(worker, strike)
+    def tick(self, now: float) -> None:
+        for worker in self.workers.values():
+            worker.health.tick(now)
+        self._refresh()
 
-    def probe_passed(self, worker: WorkerState) -> None:
+    def unreachable(self, worker: WorkerState, now: float) -> None:
+        worker.assume_restarted()
+        worker.health.failed_calls += 1
+        self._eject_after(worker.health.failed_calls, worker, Reason.UNREACHABLE, now)
+
+    def timed_out(self, worker: WorkerState, request: object, began_at: float, now: float) -> bool:
+        """Returns whether the worker seems stuck, rather than busy or given a long request."""
         health = worker.health
-        health.failed_probes = 0
-        if not health.is_up and (time.monotonic() >= health.quarantined_until or not self.up):
-            health.restore()
-            self._list_up()
+        self._slow_down(worker, now)
+        if not is_silent_alone(health, self._healths(), began_at):
+            health.failed_calls = 0
+            return False
+        health.failed_calls += health.timed_out_request is not request
+        health.timed_out_request = request
+        self._eject_after(health.failed_calls, worker, Reason.STUCK, now)
+        return True
+
+    def failed_request(self, worker: WorkerState, reason: Reason, now: float) -> None:
+        worker.health.failed_requests += 1
+        self._eject_after(worker.health.failed_requests, worker, reason, now)
+
+    def refused(
+        self, worker: WorkerState, subject: Hashable, reason: Reason, now: float, least: float = 0
+    ) -> None:
+        self.has_backoffs = True
+        if worker.health.back_off(subject, reason, now, least):
+            log.warning("%s is backed off: %s", worker, reason.value)
+
+    def probe_passed(self, worker: WorkerState, now: float) -> None:
+        health = worker.health
+        health.failed_probes, health.probe_passed_at = 0, now
+        if not health.is_up and (now >= health.quarantined_until or not self.up):
+            health.restore(now)
+            self._refresh()
             log.info("%s is back", worker)
 
-    def _eject(self, worker: WorkerState, strike: Strike) -> None:
-        quarantine = self._probes.quarantine if strike in QUARANTINED else 0
-        worker.health.eject(time.monotonic(), quarantine)
+    def probe_failed(self, worker: WorkerState, reason: Reason, now: float, is_sure: bool) -> None:
+        """With `is_sure`, other evidence agrees, so one failure is enough."""
+        health = worker.health
         worker.assume_restarted()
-        worker.formats.forget_steps()
-        self._list_up()
-        log.warning("%s is out: %s", worker, strike.value)
+        health.failed_probes += 1
+        if not health.is_up:  # It is plainly down now, so a good probe will mean a restart.
+            health.reason, health.quarantined_until = reason, 0
+        count = self._probes.fail_threshold if is_sure else health.failed_probes
+        self._eject_after(count, worker, reason, now)
 
-    def _list_up(self) -> None:
-        self.up = [worker for worker in self.workers.values() if worker.health.is_up]
+    def probe_late(self, worker: WorkerState, began_at: float, now: float) -> None:
+        health = worker.health
+        self._slow_down(worker, now)
+        if health.delivered_at >= began_at - self._probes.interval:
+            health.failed_probes = 0
+            return
+        health.failed_probes += 1
+        # If no peer answers either, the fault is likelier to be ours or the network's.
+        peers = (peer for peer in self._healths() if peer is not health)
+        recently = began_at - self._probes.interval - self._probes.timeout
+        if any(max(peer.delivered_at, peer.probe_passed_at) >= recently for peer in peers):
+            self._eject_after(health.failed_probes, worker, Reason.FROZEN, now)
+
+    def _eject_after(self, failures: int, worker: WorkerState, reason: Reason, now: float) -> None:
+        probes = self._probes
+        # Without probes, nothing would bring an ejected worker back.
+        if failures < probes.fail_threshold or not (worker.health.is_up and probes.interval):
+            return
+        if self.workers.get(worker.url) is not worker or may_eject(reason, self._healths()):
+            worker.health.eject(reason, now, probes.quarantine)
+            worker.assume_restarted()
+            worker.formats.forget_steps()
+            self.up = [each for each in self.up if each is not worker]
+            log.warning("%s is out: %s", worker, reason.value)
+
+    def _slow_down(self, worker: WorkerState, now: float) -> None:
+        worker.health.slow_down(now)
+        worker.weight, self.is_weighted = worker.config.weight * worker.health.share, True
+
+    def _healths(self) -> list[Health]:
+        return [worker.health for worker in self.workers.values()]
+
+    def _refresh(self) -> None:
+        workers = self.workers.values()
+        for worker in workers:
+            worker.weight = worker.config.weight * worker.health.share
+        self.up = [worker for worker in workers if worker.health.is_up]
+        self.is_weighted = len({worker.weight for worker in self.up}) > 1
+        self.has_backoffs = any(worker.health.backoffs for worker in workers)

@@ -5,7 +5,7 @@ between, or other requests would choose on figures that are out of date.
 """
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from hashlib import blake2b
 
 from epd_proxy.fleet.failures import NoWorkerError
@@ -22,13 +22,22 @@ _SLACK_REQUESTS = 4
 
 
 def candidates(
-    pool: Pool, unreachable: Collection[WorkerState], failed: Collection[WorkerState]
+    pool: Pool,
+    excluded: Collection[WorkerState],
+    failed: Collection[WorkerState],
+    subjects: Collection[Hashable],
+    now: float,
 ) -> list[WorkerState]:
-    """Never a worker that was unreachable, and one that failed only if there is no other."""
-    if not (unreachable or failed):
-        return pool.up
-    reachable = [worker for worker in pool.up if worker not in unreachable]
-    return [worker for worker in reachable if worker not in failed] or reachable
+    """The workers that may take a request. `subjects` are what a worker could refuse about it.
+
+    One that has failed this request, or is backed off, is taken only if there is no other.
+    """
+    workers = [worker for worker in pool.up if worker not in excluded] if excluded else pool.up
+    if pool.has_backoffs:
+        workers = [w for w in workers if not w.health.is_backed_off(subjects, now)] or workers
+    if failed:
+        workers = [worker for worker in workers if worker not in failed] or workers
+    return workers
 
 
 def choose(pool: Pool, workers: list[WorkerState], key: Callable[[], int | None] | None) -> Choice:

@@ -28,18 +28,18 @@ class WorkerState:
         *("labels", "load", "notes", "rank_loads", "seed", "stage", "url", "weight"),
     )
 
-    def __init__(self, fleet: str, stage: Stage, config: WorkerConfig) -> None:
+    def __init__(self, fleet: str, stage: Stage, config: WorkerConfig, now: float) -> None:
         self.fleet = fleet
         self.stage = stage
         self.config = config
         self.url = config.url
-        self.weight = config.weight
+        self.weight = config.weight  # It is lower than configured while the worker is slow or cold.
         self.labels = (fleet, stage, config.url)
         self.endpoints = _Endpoints(config.url)
         # The key is kept with the worker, so that a reload changes both in one step.
         self.authorization: dict[str, str] = {}
         self.seed = int.from_bytes(blake2b(config.url.encode(), digest_size=8).digest()) | 1
-        self.health = Health()
+        self.health = Health(since=now)
         self.formats = FormatMemory()
         self.load = 0  # Pending work: pixels or items on an encoder, and requests elsewhere.
         self.rank_loads: dict[int, int] = {}

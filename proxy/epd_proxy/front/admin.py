@@ -1,9 +1,12 @@
 """The routes that operators use, and who may."""
 
+import asyncio
+
 from aiohttp import web
 
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet import broadcast
+from epd_proxy.fleet.health import Reason
 from epd_proxy.fleet.membership import Membership
 from epd_proxy.front import auth, instances
 from epd_proxy.front.control import Owner
@@ -24,7 +27,7 @@ class Admin:
 
     async def metrics(self, request: web.BaseRequest) -> web.Response:
         _require(self._may_observe(request))
-        text = exposition((await self._owner.snapshot()).series)
+        text = await asyncio.to_thread(exposition, (await self._owner.snapshot()).series)
         return web.Response(body=text, headers={"Content-Type": EXPOSITION_TYPE})
 
     async def status(self, request: web.BaseRequest) -> web.Response:
@@ -35,7 +38,8 @@ class Admin:
             return response
         _require(self._may_observe(request))
         if "data" in request.query:
-            return json_reply(status.page_data(await self._owner.snapshot()))
+            reasons = {reason.name.lower(): reason.value for reason in Reason}
+            return json_reply(status.page_data(await self._owner.snapshot(), reasons))
         return web.Response(body=status.page(), headers=status.PAGE_HEADERS)
 
     async def list(self, request: web.BaseRequest) -> web.Response:
@@ -78,7 +82,7 @@ class Admin:
 
     async def _small_body(self, request: web.BaseRequest) -> bytes:
         announced_size(request, _MAX_BODY_BYTES)
-        return await read_body(request, self._runtime.config, _MAX_BODY_BYTES, lambda _: None)
+        return await read_body(request, self._runtime.config.timeouts, _MAX_BODY_BYTES, None)
 
 
 def _require(is_allowed: bool) -> None:

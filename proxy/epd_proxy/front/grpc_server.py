@@ -14,7 +14,9 @@ from epd_proxy.config import Config
 from epd_proxy.errors import ConfigError, ProxyError
 from epd_proxy.fleet.transport.grpc import GrpcClient
 from epd_proxy.front.replies import as_proxy_error
+from epd_proxy.pipeline.admission import Slot
 from epd_proxy.pipeline.exchange import Exchange, request_id_from
+from epd_proxy.pipeline.heavy_work import HeavyWork
 from epd_proxy.pipeline.links.base import Reply
 from epd_proxy.pipeline.links.grpc import GrpcLink, status_code
 from epd_proxy.pipeline.runtime import Runtime
@@ -24,6 +26,7 @@ from epd_proxy.wire.grpc.request import GrpcRequest
 CallContext = grpc.aio.ServicerContext[bytes, bytes]
 
 _HEALTH_SECONDS = 0.25
+_LIGHT_BYTES = 128 * 1024
 
 
 class GrpcServer:
@@ -101,13 +104,18 @@ class GrpcExchange(Exchange):
         self._call = call
         self._unsent = b""
 
-    async def read(self, hold_bytes: Callable[[int], None]) -> GrpcRequest:
+    def peer(self) -> str | None:
+        return self._call.peer().rpartition(":")[0]
+
+    async def read(self, slot: Slot, heavy: HeavyWork) -> GrpcRequest:
         async with asyncio.timeout(self.config.timeouts.upload):
             raw = await self._call.read()
         if not isinstance(raw, bytes):
             raise ProxyError(413, "No message came, or one over limits.max_grpc_message_bytes")
-        hold_bytes(len(raw))
-        request = GrpcRequest(raw, self.trace.request_id, self.config)
+        slot.grow_to(len(raw))
+        parse = functools.partial(GrpcRequest, raw, self.trace.request_id, self.config)
+        request = await heavy.run(self.client(), parse) if len(raw) > _LIGHT_BYTES else parse()
+        slot.grow_to(request.memory, is_parsed=True)
         self.trace.request_id = request_id_from(request.request_id)
         return request
 

@@ -1,7 +1,6 @@
 """The HTTP side of an inference request: reading it, and writing what comes back."""
 
 import asyncio
-from collections.abc import Callable
 
 from aiohttp import web
 
@@ -10,11 +9,14 @@ from epd_proxy.front.cors import cors_headers
 from epd_proxy.front.replies import as_proxy_error, error_reply
 from epd_proxy.front.reply_writer import ReplyWriter
 from epd_proxy.front.upload import announced_size, read_body
+from epd_proxy.pipeline.admission import Slot
 from epd_proxy.pipeline.exchange import Exchange
+from epd_proxy.pipeline.heavy_work import HeavyWork
 from epd_proxy.pipeline.links.base import Reply
 from epd_proxy.pipeline.links.http import HttpLink
 from epd_proxy.pipeline.runtime import Runtime
 from epd_proxy.wire import sse
+from epd_proxy.wire.body import Body
 from epd_proxy.wire.form_request import FormRequest
 from epd_proxy.wire.request import JsonRequest, Request
 
@@ -22,6 +24,7 @@ from epd_proxy.wire.request import JsonRequest, Request
 _UNBUFFERED = "Cache-Control: no-cache\r\nX-Accel-Buffering: no\r\n"
 # TLS takes a write of any size, and reports a slow client only at the next one.
 _SLICE_BYTES = 256 * 1024
+_SEARCHED_IN_A_THREAD_BYTES = 4 * 2**20
 
 
 async def handle_inference(
@@ -53,17 +56,33 @@ class HttpExchange(Exchange):
     def announced_size(self) -> int:
         return announced_size(self._http, self.config.limits.max_body_bytes)
 
-    async def read(self, hold_bytes: Callable[[int], None]) -> Request:
-        config = self.config
-        raw = await read_body(self._http, config, config.limits.max_body_bytes, hold_bytes)
-        if self._api.is_multipart:
-            return FormRequest(self._api, raw, self.client_headers.get("Content-Type", ""))
-        return JsonRequest(self._api, raw, config)
+    def peer(self) -> str | None:
+        return self._http.remote
 
-    def stream_accepted(self) -> None:
-        if self.heartbeat is None:
-            seconds = self.config.timeouts.stream_heartbeat
-            self.heartbeat = asyncio.get_running_loop().call_later(seconds, self._beat)
+    async def read(self, slot: Slot, heavy: HeavyWork) -> Request:
+        api, config, limits = self._api, self.config, self.config.limits
+        raw = await read_body(self._http, config.timeouts, limits.max_body_bytes, slot)
+        request: Request
+        if api.is_multipart:
+            content_type = self.client_headers.get("Content-Type", "")
+            request = await heavy.run(self.client(), FormRequest, api, raw, content_type)
+        else:
+            if len(raw) > _SEARCHED_IN_A_THREAD_BYTES:
+                body = await heavy.run(self.client(), Body, raw, limits)
+            else:
+                body = Body(raw, limits)
+            if body.is_heavy:
+                request = await heavy.run(self.client(), JsonRequest, api, body, config)
+            else:
+                request = JsonRequest(api, body, config)
+            slot.grow_to(body.memory, is_parsed=True)
+        if request.is_stream:
+            self._await_beat()
+        return request
+
+    def _await_beat(self) -> None:
+        seconds = self.config.timeouts.stream_heartbeat
+        self.heartbeat = asyncio.get_running_loop().call_later(seconds, self._beat)
 
     async def send(self, reply: Reply) -> None:
         if reply.stream is not None:
@@ -133,7 +152,7 @@ class HttpExchange(Exchange):
         """Commit to 200, so that nothing between us and the client gives up on a silent line."""
         self.heartbeat = None
         if self._open_stream("text/event-stream; charset=utf-8").write(sse.COMMENT):
-            self.stream_accepted()
+            self._await_beat()
 
     def _stop_heartbeat(self) -> None:
         if self.heartbeat is not None:

@@ -51,7 +51,9 @@ def long_dead(membership: Membership, fleets: Fleets) -> list[Removal]:
     return [
         Removal(worker.url)
         for worker in fleets.workers()
-        if ttl and worker.url in registered and now - (worker.health.ejected_at or now) >= ttl
+        if worker.url in registered
+        and not worker.health.is_up
+        and 0 < ttl <= now - worker.health.since
     ]
 
 

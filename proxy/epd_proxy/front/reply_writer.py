@@ -40,12 +40,6 @@ def _date(second: int) -> str:
     return formatdate(second, usegmt=True)
 
 
-def has_unsent_bytes(server: web.Server) -> bool:
-    """Whether a reply's end still waits for a slow client. TLS hides it while it is closing."""
-    transports = [handler.transport for handler in server.connections]
-    return any(t.is_closing() or t.get_write_buffer_size() for t in transports if t)
-
-
 class ReplyWriter:
     """`headers` are whole lines. Writes say whether there is room for more."""
 

@@ -10,6 +10,7 @@ from epd_proxy.errors import ProxyError
 from epd_proxy.fleet import broadcast
 from epd_proxy.front import instances
 from epd_proxy.front.admin import Admin
+from epd_proxy.front.connections import Connections
 from epd_proxy.front.cors import cors_headers
 from epd_proxy.front.inference import handle_inference
 from epd_proxy.front.replies import OPENAI, as_proxy_error, error_reply, json_reply
@@ -24,7 +25,8 @@ Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 
 class Routes:
-    def __init__(self, runtime: Runtime, admin: Admin) -> None:
+    def __init__(self, runtime: Runtime, admin: Admin, connections: Connections) -> None:
+        self._connections = connections
         self.active = 0  # How many requests are running, on any route.
         self._runtime = runtime
         self._admin = admin
@@ -46,6 +48,8 @@ class Routes:
 
     async def dispatch(self, request: web.BaseRequest) -> web.StreamResponse:
         self.active += 1
+        transport, connections = request.transport, self._connections
+        connections.idle.pop(transport, None)
         try:
             methods = self._table.get(request.path, {})
             response = await methods.get(request.method, self._unrouted)(request)
@@ -53,6 +57,8 @@ class Routes:
             response = _refusal(request, as_proxy_error(fault))
         finally:
             self.active -= 1
+            if transport in connections.open:
+                connections.idle[transport] = True
         if not response.prepared:
             response.headers.update(cors_headers(self._runtime.config.cors_origins, request))
             # After a body that was not read, nothing tells where the next request would begin.

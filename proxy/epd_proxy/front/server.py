@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 
 from aiohttp import web
 
-from epd_proxy.config.schema import Config, Listen
+from epd_proxy.config.schema import Config, Listen, Tls
 from epd_proxy.config.tls import listener_context
 from epd_proxy.errors import ConfigError, ProxyError
 from epd_proxy.fleet.membership import Membership
 from epd_proxy.front import instances
 from epd_proxy.front.admin import Admin
+from epd_proxy.front.connections import Connections
 from epd_proxy.front.control import Owner
-from epd_proxy.front.reply_writer import has_unsent_bytes
 from epd_proxy.front.routes import Routes
 from epd_proxy.pipeline.runtime import Runtime
 
@@ -31,8 +31,9 @@ _BACKLOG = 4096
 # Longer than the 60 s for which load balancers commonly keep an idle connection.
 _CLIENT_KEEP_ALIVE_SECONDS = 75
 _LAST_WRITES_SECONDS = 1
-# aiohttp stops reading a body at twice this size, until the request is admitted and takes it.
-_READ_BUFFER_BYTES = 256 * 1024
+# aiohttp stops reading a body once it holds twice this much, until the request is admitted.
+_READ_BUFFER_BYTES = 64 * 1024
+_HANDSHAKE_SECONDS = 10
 
 
 def bind(listen: Listen, port: int, *, shared: bool = False) -> socket.socket:
@@ -62,7 +63,9 @@ class Server:
     def __init__(self, membership: Membership, owner: Owner) -> None:
         self.runtime = Runtime(membership.effective())
         self._admin = Admin(self.runtime, membership, owner)
-        self._routes = Routes(self.runtime, self._admin)
+        self._connections = Connections()
+        self._listener: asyncio.Server | None = None
+        self._routes = Routes(self.runtime, self._admin, self._connections)
         self._owner = owner
         self._tls = listener_context(membership.config.tls)
         self._runner = web.ServerRunner(
@@ -82,7 +85,14 @@ class Server:
     async def start(self, listener: socket.socket) -> None:
         await self.runtime.start()
         await self._runner.setup()
-        await web.SockSite(self._runner, listener, backlog=_BACKLOG, ssl_context=self._tls).start()
+        assert self._runner.server is not None
+        self._listener = await asyncio.get_running_loop().create_server(
+            self._connections.watched(self._runner.server),
+            sock=listener,
+            backlog=_BACKLOG,
+            ssl=self._tls,
+            ssl_handshake_timeout=_HANDSHAKE_SECONDS if self._tls else None,
+        )
         if self.runtime.config.listen.grpc_port is not None:
             from epd_proxy.front.grpc_server import GrpcServer
 
@@ -91,27 +101,31 @@ class Server:
         self._forgetting = asyncio.create_task(self._forget_dead_workers())
 
     async def apply(self, membership: Membership) -> None:
-        if self._tls is not None:
-            listener_context(membership.config.tls, self._tls)
+        if membership.reloads != self._admin.membership.reloads:
+            self._renew_certificates(membership.config.tls)
         await self.runtime.configure(membership.effective())
         self._admin.membership = membership
 
     async def drain(self) -> None:
         """Take no new connections, and give running requests `timeouts.drain` to finish."""
         self.runtime.is_draining = True
-        for site in self._runner.sites:
-            await site.stop()
-        give_up_at = time.monotonic() + self.runtime.config.timeouts.drain
-        if self.grpc is not None:
-            await self.grpc.drain(self.runtime.config.timeouts.drain)
-        # Connections that were accepted a moment ago have yet to show their request.
-        await asyncio.sleep(0.05)
-        while (self._routes.active or self._has_unsent_bytes()) and time.monotonic() < give_up_at:
-            await asyncio.sleep(0.05)
-        if self._routes.active:
-            log.warning("timeouts.drain has passed; cutting off %d requests", self._routes.active)
+        if self._listener is not None:
+            self._listener.close()
+        seconds = self.runtime.config.timeouts.drain
+        async with asyncio.TaskGroup() as tasks:
+            if self.grpc is not None:
+                tasks.create_task(self.grpc.drain(seconds + _LAST_WRITES_SECONDS))
+            await self._until_idle(seconds)
+            if late := list(self.runtime.driver.running):
+                log.warning("timeouts.drain has passed; cutting off %d requests", len(late))
+                for exchange in late:
+                    error = ProxyError(503, "The proxy is shutting down", retry_after="1")
+                    self.runtime.driver.interrupt(exchange, error)
+                await self._until_idle(_LAST_WRITES_SECONDS)
 
     async def close(self) -> None:
+        if self._listener is not None:
+            self._listener.close()
         if self._forgetting is not None:
             self._forgetting.cancel()
             await asyncio.wait([self._forgetting])
@@ -121,8 +135,24 @@ class Server:
             await self._runner.cleanup()
         await self.runtime.close()
 
-    def _has_unsent_bytes(self) -> bool:
-        return self._runner.server is not None and has_unsent_bytes(self._runner.server)
+    def _renew_certificates(self, tls: Tls) -> None:
+        """The files were sound a moment ago, but they may be replaced at any time."""
+        try:
+            if self._tls is not None:
+                listener_context(tls, self._tls)
+            self.runtime.trust(tls)
+        except ConfigError as error:
+            log.error("the certificates in use stay: %s", error)
+
+    async def _until_idle(self, seconds: float) -> None:
+        give_up_at, is_busy = time.monotonic() + seconds, True
+        while is_busy:
+            # Connections that were accepted a moment ago have yet to show their request.
+            await asyncio.sleep(0.05)
+            is_running = self._routes.active or self.runtime.driver.running
+            is_busy = time.monotonic() < give_up_at and bool(
+                is_running or self._connections.has_unsent_bytes()
+            )
 
     async def _forget_dead_workers(self) -> None:
         while True:

@@ -1,16 +1,25 @@
 """Reads a request's body, within its size and time limits."""
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+import ctypes
+import io
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from epd_proxy.config.schema import Config, Timeouts
+from epd_proxy.config.schema import Timeouts
 from epd_proxy.errors import ProxyError
+from epd_proxy.pipeline.admission import Slot
 
 _ENCODINGS = frozenset({"", "identity", "gzip", "deflate"})
-_SMALL_CHUNK_BYTES = 4096
+_TURN_BYTES = 2**19
+# A buffer that grows is copied again and again. It gets its full size once this much has come.
+_SIZED_AFTER_BYTES = 32 * 1024
+# `bytes(size)` would write zeros, which takes time, and memory for bytes that have not arrived.
+_unfilled_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
 
 
 def announced_size(request: web.BaseRequest, max_bytes: int) -> int:
@@ -23,45 +32,59 @@ def announced_size(request: web.BaseRequest, max_bytes: int) -> int:
 
 
 async def read_body(
-    request: web.BaseRequest, config: Config, max_bytes: int, on_growth: Callable[[int], None]
+    request: web.BaseRequest, timeouts: Timeouts, max_bytes: int, slot: Slot | None
 ) -> bytes:
     content = request.content
     try:
         if content.is_eof() and "Content-Encoding" not in request.headers:
             body = content.read_nowait()
-            _check_size(len(body), max_bytes)
-            on_growth(len(body))
+            if slot is None or len(body) > slot.size:  # It was not announced.
+                _count(len(body), max_bytes, slot)
             return body
-        return await _receive(request, config, max_bytes, on_growth)
+        with slot.uploading() if slot else contextlib.nullcontext():
+            return await _receive(request, timeouts, max_bytes, slot)
     except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
         raise ProxyError(400, "The request body is cut short or wrongly encoded") from None
 
 
 async def _receive(
-    request: web.BaseRequest, config: Config, max_bytes: int, on_growth: Callable[[int], None]
+    request: web.BaseRequest, timeouts: Timeouts, max_bytes: int, slot: Slot | None
 ) -> bytes:
     content, announced, size = request.content, request.content_length or 0, 0
     if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
         # It is sent only now, so that a request that is refused need not send its body.
         request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-    # A buffer that grew with the body would be copied several times, and one join copies it once.
-    chunks, pace = [b""], _Pace(config.timeouts)
+    is_plain = announced and "Content-Encoding" not in request.headers
+    # The buffer is handed over as it is, so the body never exists twice.
+    buffer, pace = io.BytesIO(), _Pace(timeouts)
     try:
         async with pace.deadline:
             while not content.at_eof():
                 pace.renew()
-                chunk, _ = await content.readchunk()
-                if (size := size + len(chunk)) > announced:
-                    _check_size(size, max_bytes)
-                    on_growth(size)
-                if len(chunk) < _SMALL_CHUNK_BYTES and len(chunks[-1]) < _SMALL_CHUNK_BYTES:
-                    chunks[-1] += chunk  # Kept apart, tiny chunks take sixty times their size.
+                if is_plain and size:
+                    chunk, _ = await content.readchunk()
                 else:
-                    chunks.append(chunk)
+                    # This also joins tiny chunks, and makes aiohttp read further ahead.
+                    chunk = await content.read(_TURN_BYTES)
+                    if size:  # Unpacking could otherwise go on and on without yielding.
+                        await asyncio.sleep(0)
+                _count(size + len(chunk), max_bytes, slot)
+                if size < _SIZED_AFTER_BYTES <= size + len(chunk) < announced:
+                    start, buffer = buffer.getvalue(), io.BytesIO(_unfilled_bytes(None, announced))
+                    buffer.write(start)
+                size += buffer.write(chunk)
     except TimeoutError:
         cause = f"came too slowly (timeouts.{pace.setting_at_fault()})"
         raise ProxyError(408, f"The request body {cause}") from None
-    return b"".join(chunks)
+    buffer.truncate()  # Nothing that was left unfilled may ever be read.
+    return buffer.getvalue()
+
+
+def _count(size: int, max_bytes: int, slot: Slot | None) -> None:
+    _check_size(size, max_bytes)
+    if slot is not None:
+        slot.arrived = size
+        slot.grow_to(size)
 
 
 class _Pace:

@@ -1,12 +1,18 @@
 """Who may come in, and when: API keys, and bounds on requests and on the bytes that they hold."""
 
 import asyncio
+import contextlib
 import hmac
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from time import monotonic
 
 from epd_proxy.config.schema import Auth, Config
-from epd_proxy.errors import ProxyError
+from epd_proxy.errors import ProxyError, at_capacity
+
+_READ_AHEAD_BYTES = 256 * 1024  # The server has read this much of a body that is still waiting.
+_UPLOAD_GRACE_SECONDS = 0.25
+_STALLED_SECONDS = 10
 
 
 def authenticate(auth: Auth, headers: Mapping[str, str]) -> str | None:
@@ -32,78 +38,102 @@ def matching_key(headers: Mapping[str, str], keys: Iterable[str]) -> str | None:
     return matches[0] if matches else None
 
 
-def _busy(setting: str) -> ProxyError:
-    return ProxyError(429, f"The proxy is at capacity ({setting}); try again", retry_after="1")
-
-
 class Slot:
-    """A request's place among those that run. Releasing it twice is safe."""
+    """A request's place among those that run, and the memory that it is counted for.
 
-    __slots__ = ("_admission", "is_taken", "size")
+    Releasing it twice is safe.
+    """
 
-    def __init__(self, admission: "Admission", size: int) -> None:
+    __slots__ = ("_admission", "arrived", "client", "is_taken", "size")
+    arrived: int  # The bytes of its body that have come, while more are awaited.
+
+    def __init__(self, admission: "Admission", client: Callable[[], int], size: int) -> None:
         self._admission = admission
+        self.client = client
         self.size = size
         self.is_taken = False
 
-    def grow_to(self, size: int) -> None:
-        """Hold more bytes than were announced, or raise 429.
+    def grow_to(self, size: int, *, is_parsed: bool = False) -> None:
+        """Hold more bytes, or raise 429. Waiting could leave two bodies waiting for each other."""
+        if size <= self.size:
+            return
+        admission, most = self._admission, self._admission.max_held_bytes
+        if is_parsed:
+            # Admission went by the body's size, so there is some room for what parsing adds.
+            most = 2 * most if admission.held_bytes == self.size else most + most // 4
+        if admission.held_bytes + size - self.size > most:
+            raise at_capacity("limits.max_held_bytes")
+        admission.held_bytes += size - self.size
+        self.size = size
 
-        It never waits, since two growing bodies could then wait for each other.
-        """
-        if size > self.size:
+    def grow_by(self, size: int) -> None:
+        self.grow_to(self.size + size)
+
+    @contextlib.contextmanager
+    def uploading(self) -> Iterator[None]:
+        self.arrived, self._admission.uploads[self] = 0, monotonic()
+        try:
+            yield
+        finally:
+            self._admission.uploads.pop(self, None)
+
+    def shrink_to(self, size: int) -> None:
+        if self.is_taken and size < self.size:
             admission = self._admission
-            if admission.held_bytes + size - self.size > admission.max_held_bytes:
-                raise _busy("limits.max_held_bytes")
-            admission.held_bytes += size - self.size
+            admission.held_bytes -= self.size - size
             self.size = size
-
-    def free_body(self) -> None:
-        if self.is_taken:
-            admission = self._admission
-            admission.held_bytes -= self.size
-            self.size = 0
             if admission.waiting:
                 admission.admit_waiting()
 
     def release(self) -> None:
         if self.is_taken:
-            self._admission.in_flight -= 1
-            self.free_body()
-            self.is_taken = False
+            admission, self.is_taken = self._admission, False
+            del self.client  # It is a method of the exchange, which refers back to this slot.
+            admission.in_flight -= 1
+            admission.held_bytes -= self.size
+            if admission.waiting:
+                admission.admit_waiting()
 
 
 class Admission:
-    """First come, first served, so that small bodies cannot starve a large one."""
+    """First come, first served, so that small bodies cannot starve a large one.
+
+    A body's announced size is set aside for it, so that a burst of uploads waits in turn rather
+    than failing halfway. An upload that falls behind loses that, and counts only as it arrives.
+    """
 
     def __init__(self, config: Config) -> None:
         self.in_flight = 0
         self.held_bytes = 0
         self.waiting: OrderedDict[Slot, asyncio.Future[None]] = OrderedDict()
+        self.uploads: dict[Slot, float] = {}  # With the time at which each began.
+        self._stalled: dict[int, float] = {}  # Until then, nothing is set aside for these clients.
         self.configure(config)
 
     def configure(self, config: Config) -> None:
         limits = config.limits
         self.max_held_bytes, self._max_in_flight = limits.max_held_bytes, limits.max_in_flight
-        self._max_queue, self._wait_seconds = limits.max_queue, config.timeouts.queue
+        self._max_queue, self._timeouts = limits.max_queue, config.timeouts
         self.admit_waiting()
 
-    async def admit(self, size: int) -> Slot:
-        slot = Slot(self, size)
+    async def admit(self, client: Callable[[], int], size: int) -> Slot:
+        slot = Slot(self, client, size)
         if not self.waiting and self._take(slot):
             return slot
         if len(self.waiting) >= self._max_queue:
-            raise _busy("limits.max_queue")
+            raise at_capacity("limits.max_queue")
+        if len(self.waiting) * min(size, _READ_AHEAD_BYTES) > self.max_held_bytes // 2:
+            raise at_capacity("limits.max_held_bytes")
         admitted = self.waiting[slot] = asyncio.get_running_loop().create_future()
         try:
-            async with asyncio.timeout(self._wait_seconds):
+            async with asyncio.timeout(self._timeouts.queue):
                 await admitted
         except BaseException as error:
             self.waiting.pop(slot, None)
             slot.release()  # Its turn may have come in the same instant.
             self.admit_waiting()
             if isinstance(error, TimeoutError):
-                raise _busy("timeouts.queue") from None
+                raise at_capacity("timeouts.queue") from None
             raise
         return slot
 
@@ -113,7 +143,20 @@ class Admission:
             if not admitted.done():
                 admitted.set_result(None)
 
+    def tick(self, now: float) -> None:
+        """Take back what was set aside for uploads too slow to end within their time limit."""
+        self._stalled = {client: until for client, until in self._stalled.items() if now < until}
+        for slot, began_at in list(self.uploads.items()):
+            due = slot.size * (now - began_at - _UPLOAD_GRACE_SECONDS) / self._timeouts.upload
+            if slot.arrived < due:
+                del self.uploads[slot]
+                if self.waiting:
+                    self._stalled[slot.client()] = now + _STALLED_SECONDS
+                slot.shrink_to(slot.arrived)
+
     def _take(self, slot: Slot) -> bool:
+        if self._stalled and slot.size > _READ_AHEAD_BYTES and slot.client() in self._stalled:
+            slot.size = 0
         has_bytes = self.held_bytes + slot.size <= self.max_held_bytes
         if has_bytes and self.in_flight < self._max_in_flight:
             self.in_flight += 1

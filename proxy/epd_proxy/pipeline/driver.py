@@ -9,10 +9,12 @@ from functools import partial
 from time import monotonic
 from typing import Any, cast
 
+from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.calls import Call, Calls
 from epd_proxy.fleet.downloads import Downloader
 from epd_proxy.fleet.failures import WorkerError
 from epd_proxy.fleet.fleets import Fleets
+from epd_proxy.fleet.probes import Prober
 from epd_proxy.fleet.scheduler import Lease
 from epd_proxy.pipeline import outcomes
 from epd_proxy.pipeline.admission import Admission, Slot, authenticate
@@ -21,6 +23,7 @@ from epd_proxy.pipeline.encode import EncodeJob
 from epd_proxy.pipeline.encoder_calls import EncodeStage
 from epd_proxy.pipeline.exchange import Exchange
 from epd_proxy.pipeline.fetch import fetch_urls
+from epd_proxy.pipeline.heavy_work import HeavyWork
 from epd_proxy.pipeline.links.base import Reply
 from epd_proxy.pipeline.plan import Plan, plan
 from epd_proxy.wire.body import Json
@@ -40,7 +43,12 @@ class Driver:
         encode_stage: EncodeStage,
         kv_connectors: Mapping[str, KvConnector],
         calls: Calls,
+        prober: Prober,
+        heavy: HeavyWork,
     ) -> None:
+        self.running: dict[Exchange, asyncio.Task[Any] | None] = {}
+        self._prober = prober
+        self._heavy = heavy
         self._admission = admission
         self._fleets = fleets
         self._downloader = downloader
@@ -51,9 +59,10 @@ class Driver:
 
     async def serve(self, exchange: Exchange) -> None:
         """The whole life of a request. Every way out of it releases what the request held."""
+        self.running[exchange] = asyncio.current_task()
         try:
             slot = await self._admit(exchange)
-            self._route(exchange, await exchange.read(slot.grow_to))
+            self._route(exchange, await exchange.read(slot, self._heavy))
             if exchange.request.media or exchange.request.has_own_embeds:
                 await self._fetch_and_name(exchange, slot)
             while True:
@@ -69,15 +78,39 @@ class Driver:
                     return
                 except WorkerError as error:
                     connector = self._kv_connectors[exchange.fleet.kv_connector]
-                    outcomes.recover(exchange, error, connector, self._telemetry)
+                    await outcomes.recover(
+                        exchange, error, connector, self._prober, self._telemetry
+                    )
                 finally:
                     exchange.end_attempt()
-        except Exception as fault:
-            exchange.free_request()
-            await exchange.fail(fault)
+        except (Exception, asyncio.CancelledError) as fault:
+            if (cause := self._stopped_by(exchange, fault)) is None:
+                raise
+            await exchange.fail(cause)
+            del cause  # An error that is not ours keeps its frames, and this one is among them.
         finally:
+            self.running.pop(exchange, None)
             exchange.close()
             self._telemetry.request_ended(exchange.trace)
+
+    def interrupt(self, exchange: Exchange, error: ProxyError) -> None:
+        """End a request in whatever stage it is, and tell its client why."""
+        if (task := self.running.pop(exchange, None)) is not None:
+            exchange.interruption = error
+            task.cancel()
+
+    def _stopped_by(self, exchange: Exchange, fault: BaseException) -> Exception | None:
+        """What to tell the client; None if it has hung up."""
+        self.running.pop(exchange, None)
+        exchange.free_request()
+        if isinstance(fault, Exception):
+            return fault
+        task = asyncio.current_task()
+        return (
+            exchange.interruption
+            if exchange.interruption and task and not task.uncancel()
+            else None
+        )
 
     async def _admit(self, exchange: Exchange) -> Slot:
         trace, spans = exchange.trace, self._telemetry.spans
@@ -85,7 +118,9 @@ class Driver:
             trace.span = spans.request(trace.route, trace.request_id, exchange.headers)
         exchange.client_key = authenticate(exchange.config.auth, exchange.client_headers)
         try:
-            slot = exchange.slot = await self._admission.admit(exchange.announced_size())
+            slot = exchange.slot = await self._admission.admit(
+                exchange.client, exchange.announced_size()
+            )
         finally:
             trace.stages["queue"] = monotonic() - trace.began_at
         return slot
@@ -94,7 +129,7 @@ class Driver:
         """Find the fleet that serves the request's model."""
         exchange.request, trace, headers = request, exchange.trace, exchange.headers
         fleet = exchange.fleet = self._fleets.for_model(request.model, request.api.engines)
-        request.bind(fleet.engine, headers.get("X-Session-ID"))
+        request.bind(fleet.engine, headers)
         trace.fleet, headers["X-Request-Id"] = fleet.name, trace.request_id
         if exchange.client_key and not exchange.config.auth.api_keys:
             headers["Authorization"] = exchange.client_key
@@ -107,7 +142,9 @@ class Driver:
         trace.media_count = len(request.media)
         if any([media.url for media in request.media]):  # noqa: C419 (a list is quicker)
             fleet.check_can_serve(needs_prefill=request.api.is_disaggregated)
-            await fetch_urls(request, exchange.config, self._downloader, slot.grow_to, trace)
+            await fetch_urls(
+                request, exchange.config, self._downloader, exchange.client(), slot.grow_by, trace
+            )
         naming = (fleet.name, fleet.config.cache_epoch, exchange.client_key or "")
         if request.size > _HASHED_IN_A_THREAD_BYTES:
             await asyncio.to_thread(request.name_media, *naming)
@@ -146,6 +183,9 @@ class Driver:
             added = {**rewrite.handles, **fields} if rewrite else fields
             body = exchange.request.body(rewrite, added, pairing.output)
             with begin_call(lease) as call:
+                call.is_single_use = pairing.to_decode is not None
+                if exchange.encode_job is not None:
+                    exchange.encode_job.attach(call)
                 params = await exchange.link.prefill(call, exchange.headers, body)
             lease.release()
             if rewrite is not None:
@@ -168,9 +208,11 @@ class Driver:
         added = exchange.handoff or (rewrite.handles if rewrite else None)
         body = exchange.request.body(rewrite, added, Output.AS_ASKED)
         with Call(self._calls, lease, exchange.config.timeouts.decode, exchange.trace) as call:
-            reply = await exchange.link.decode(
-                call, exchange.headers, body, exchange.stream_accepted
-            )
+            if exchange.handoff:
+                call.is_single_use = True
+            elif exchange.encode_job is not None:
+                exchange.encode_job.attach(call)
+            reply = await exchange.link.decode(call, exchange.headers, body)
         if rewrite is not None:
             outcomes.media_accepted(exchange, rewrite, lease.worker, self._telemetry)
         return reply
@@ -180,7 +222,8 @@ class Driver:
         decoder, trace = exchange.decoder.worker, exchange.trace
         exchange.reply = reply
         self._telemetry.first_token(trace, decoder.labels)
-        exchange.fleet.budget.successes += 1
+        if exchange.fleet.budget.spent:
+            exchange.fleet.budget.request_succeeded(exchange.client(), monotonic())
         if exchange.prefiller is not None:
             exchange.prefiller.worker.health.failed_requests = 0
         if exchange.history.attempts:

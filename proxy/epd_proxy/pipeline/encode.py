@@ -2,14 +2,17 @@
 
 import asyncio
 from collections.abc import Mapping
+from time import monotonic
 
+from epd_proxy.fleet.calls import Call
 from epd_proxy.fleet.failures import Cause, NoWorkerError, WorkerError
 from epd_proxy.fleet.fleets import Fleet
-from epd_proxy.fleet.scheduler import Lease, candidates, choose_encoder
+from epd_proxy.fleet.scheduler import Lease, choose_encoder
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.pipeline.connectors.base import Push
 from epd_proxy.pipeline.encoder_calls import EncoderCall, EncodeStage, Outcome
 from epd_proxy.pipeline.history import History
+from epd_proxy.pipeline.plan import eligible
 from epd_proxy.pipeline.reuse import ItemKey
 from epd_proxy.telemetry.recorder import Trace
 from epd_proxy.wire.cost import encoding_cost
@@ -27,7 +30,7 @@ class EncodeJob:
     __slots__ = (
         *("_avoided", "_encodings", "_failures", "_fleet", "_headers", "_is_pushed", "_joined"),
         *("_keys", "_may_join", "_pending", "_request", "_seconds", "_shared", "_trace"),
-        *("_waiting", "_wake", "has_reused", "push"),
+        *("_waiting", "_wake", "has_reused", "holders", "push"),
     )
 
     def __init__(
@@ -41,6 +44,7 @@ class EncodeJob:
     ) -> None:
         self.has_reused = False  # Whether it relies on the cache or on another request's call.
         self.push: Push | None = None
+        self.holders: set[WorkerState] = set()  # The encoders that the consumer will pull from.
         self._shared = shared
         self._request = request
         self._fleet = fleet
@@ -87,6 +91,11 @@ class EncodeJob:
             self._wake = asyncio.get_running_loop().create_future()
             await self._wake  # `_call_ended` sets it, and every call has a deadline.
 
+    def attach(self, call: Call) -> None:
+        """Tell a call to the consumer what its embeddings depend on."""
+        call.pulls_from = self.holders
+        call.is_single_use |= self.push is not None
+
     def forget(self, *, rename: bool) -> None:
         """Distrust every encoding, since a consumer does not say which embedding it lacks."""
         for media, key in self._keys.items():
@@ -109,6 +118,7 @@ class EncodeJob:
             self.push.cancel(self._keys)
         self._waiting, self._encodings, self._failures, self._joined = {}, {}, [], ()
         self._pending, self._is_pushed = list(self._keys), False
+        self.holders.clear()
 
     def _aim_at(self, consumer: Lease) -> None:
         """A push serves one attempt on one consumer, so anything else starts from the beginning."""
@@ -122,7 +132,9 @@ class EncodeJob:
     def _dispatch(self, history: History) -> None:
         """Find each pending item a reply or a call, and then start the new calls."""
         pool, notes, shared = self._fleet.pools["encode"], self._trace.items, self._shared
-        workers = candidates(pool, history.unreachable, history.failed | self._avoided)
+        workers = eligible(pool, self._request, history, monotonic())
+        if self._avoided:
+            workers = [worker for worker in workers if worker not in self._avoided] or workers
         settings, has_choice = self._fleet.config.encode, len(pool.workers) > 1
         limit = settings.max_batch_images if settings else 0
         new: dict[EncoderCall, list[Media]] = {}
@@ -166,8 +178,10 @@ class EncodeJob:
             call, place = sent[key]
             self._waiting[call].append((media, place))
             return "repeated"
-        if (encoding := self._shared.cache.get(key)) is not None:
-            self._encodings[media], self.has_reused = encoding, True
+        if (cached := self._shared.cache.get(key)) is not None:
+            (self._encodings[media], holder), self.has_reused = cached, True
+            if holder is not None:
+                self.holders.add(holder)
             return "cached"
         if not self._may_join or key not in self._shared.in_progress:
             return None
@@ -195,13 +209,18 @@ class EncodeJob:
                 added = push.encoder_fields(items, loads_audio_track(fields)) if push else {}
                 opening = encoder_opening({**fields, **added}, partition)
             body = encoder_body(opening, items, call.uuids)
-            call.start(self._headers, body, items[0].index, self._seconds, self._trace)
+            call.start(
+                self._headers, body, items[0].index, self._seconds, self._trace, push is not None
+            )
 
     def _call_ended(self, call: EncoderCall, outcome: Outcome) -> None:
         items = self._waiting.pop(call)
         if isinstance(outcome, list):
             for media, place in items:
                 self._encodings[media] = outcome[place]
+            features = outcome[0].features
+            if features and features[0].has_handle and self.push is None:
+                self.holders.add(call.lease.worker)
             if self._waiting:
                 return
         else:

@@ -59,10 +59,12 @@ class EncoderCall:
         index: int,
         seconds: float,
         trace: Trace,
+        is_push: bool,
     ) -> None:
         """`index` is the place of its first item in the request."""
         shared = self._shared
         call = self._call = Call(shared.calls, self.lease, seconds, trace)
+        call.is_single_use = is_push
         shared.running += 1
         child_id = f"{trace.request_id}:{index}:{random.getrandbits(24):06x}"
         endpoint = call.worker.endpoints[ENCODER_PATH]

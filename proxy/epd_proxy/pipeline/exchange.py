@@ -2,13 +2,15 @@
 
 import random
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from epd_proxy.config.schema import Config, Stage
+from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.fleets import Fleet
 from epd_proxy.fleet.scheduler import Choice, Lease
 from epd_proxy.pipeline.admission import Slot
 from epd_proxy.pipeline.encode import EncodeJob
+from epd_proxy.pipeline.heavy_work import HeavyWork
 from epd_proxy.pipeline.history import FIRST_ATTEMPT
 from epd_proxy.pipeline.links.base import Link, Reply
 from epd_proxy.pipeline.plan import Plan
@@ -33,8 +35,8 @@ class Exchange:
 
     __slots__ = (
         *("client_headers", "client_key", "config", "decoder", "encode_job", "fleet", "handoff"),
-        *("headers", "history", "is_prefilled", "link", "prefiller", "reply", "request"),
-        *("rewrite", "slot", "trace"),
+        *("headers", "history", "interruption", "is_prefilled", "link", "prefiller", "reply"),
+        *("request", "rewrite", "slot", "trace"),
     )
     client_key: str | None  # As an Authorization value.
     request: Request  # From parsing until the first token.
@@ -52,6 +54,7 @@ class Exchange:
                 self.headers[name] = value
         self.trace = Trace(route, request_id_from(client_headers.get("X-Request-Id")))
         self.history = FIRST_ATTEMPT
+        self.interruption: ProxyError | None = None  # Why we cancelled it, if we did.
         self.slot: Slot | None = None
         self.encode_job: EncodeJob | None = None
         # The rest belongs to the current attempt.
@@ -66,12 +69,17 @@ class Exchange:
         """The bytes to reserve before the body is read. It may refuse the request."""
         return 0
 
-    async def read(self, hold_bytes: Callable[[int], None]) -> Request:
-        """Read and parse the request. `hold_bytes` raises if it may not hold that many."""
-        raise NotImplementedError
+    def peer(self) -> str | None:
+        """The address that the request came from."""
+        return None
 
-    def stream_accepted(self) -> None:
-        """A decoder has accepted a stream, whose first token may still be a long way off."""
+    def client(self) -> int:
+        """Tells one client from another: by its key, or without one by its address."""
+        return hash(self.client_key or self.peer())
+
+    async def read(self, slot: Slot, heavy: HeavyWork) -> Request:
+        """Read and parse the request, counting its memory in `slot`."""
+        raise NotImplementedError
 
     async def send(self, reply: Reply) -> None:
         """Write the whole reply. Raises WorkerError if its stream breaks."""
@@ -115,10 +123,9 @@ class Exchange:
         if self.encode_job is not None:
             self.encode_job.discard()
         self.request = self.encode_job = self.rewrite = None  # type: ignore[assignment]
-        if self.slot is not None and self.slot.size:
-            self.slot.free_body()
+        if self.slot is not None:
+            self.slot.shrink_to(0)
 
     def close(self) -> None:
-        self.free_request()
         if self.slot is not None:
             self.slot.release()

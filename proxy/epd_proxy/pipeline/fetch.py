@@ -9,20 +9,22 @@ import pybase64
 
 from epd_proxy.config import Config
 from epd_proxy.errors import bad_request
-from epd_proxy.fleet.downloads import Downloader, check_for_forwarding
+from epd_proxy.fleet.downloads import Downloader
 from epd_proxy.telemetry.recorder import Trace
 from epd_proxy.wire.addresses import RefusedUrlError, host_rules
 from epd_proxy.wire.media import FRAMES_TYPE, UNKNOWN_TYPE, Media
 from epd_proxy.wire.request import Request
 
 _DOWNLOADS_AT_ONCE = 16
+_ENCODED_IN_A_THREAD_BYTES = 4 * 2**20
 
 
 async def fetch_urls(
     request: Request,
     config: Config,
     downloader: Downloader,
-    hold_bytes: Callable[[int], None],
+    client: int,
+    hold_more: Callable[[int], None],
     trace: Trace,
 ) -> None:
     """A file: URL is left alone, since the worker's own flag decides what it may read."""
@@ -32,7 +34,7 @@ async def fetch_urls(
             by_url.setdefault(media.url, []).append(media)
     if not by_url:
         return
-    fetch, pending = _Fetch(request.size, config, downloader, hold_bytes), iter(by_url.items())
+    fetch, pending = _Fetch(request, config, downloader, client, hold_more), iter(by_url.items())
     began_at = monotonic()
     try:
         async with asyncio.TaskGroup() as tasks:
@@ -46,23 +48,29 @@ async def fetch_urls(
 
 class _Fetch:
     def __init__(
-        self, size: int, config: Config, downloader: Downloader, hold_bytes: Callable[[int], None]
+        self,
+        request: Request,
+        config: Config,
+        downloader: Downloader,
+        client: int,
+        hold_more: Callable[[int], None],
     ) -> None:
-        self._size = size
+        self._request = request
+        self._client = client
+        self._rules = host_rules(config.media.allowed_hosts)
         self._config = config
         self._downloader = downloader
-        self._hold_bytes = hold_bytes
+        self._hold_more = hold_more
         self._give_up_at = asyncio.get_running_loop().time() + config.timeouts.download
 
     async def work_off(self, pending: Iterator[tuple[str, list[Media]]]) -> None:
-        rules = self._config.media
         for url, uses in pending:
             try:
                 async with asyncio.timeout_at(self._give_up_at):
-                    if rules.urls == "fetch":
+                    if self._config.media.urls == "fetch":
                         await self._download(url, uses)
                     else:
-                        await check_for_forwarding(url, host_rules(rules.allowed_hosts))
+                        await self._downloader.check_for_forwarding(url, self._rules, self._client)
             except RefusedUrlError as error:
                 raise bad_request(uses[0].where, str(error)) from None
             except TimeoutError:
@@ -72,15 +80,19 @@ class _Fetch:
     async def _download(self, url: str, uses: list[Media]) -> None:
         def charge(count: int) -> None:
             # A download counts for as much as the same media would have taken in the body.
-            self._size += count * 4 // 3 * len(uses)
-            if self._size > self._config.limits.max_body_bytes:
+            more = count * 4 // 3 * len(uses)
+            self._request.size += more
+            if self._request.size > self._config.limits.max_body_bytes:
                 cause = "the download makes the request too large (limits.max_body_bytes)"
                 raise bad_request(uses[0].where, cause)
-            self._hold_bytes(self._size)
+            self._hold_more(more)
 
-        mime, content = await self._downloader.get(url, charge)
+        mime, content = await self._downloader.get(url, self._rules, self._client, charge)
         if mime == FRAMES_TYPE or not re.fullmatch(r"\w{1,32}/[\w.+-]{1,64}", mime, re.ASCII):
             mime = UNKNOWN_TYPE
-        data = memoryview(pybase64.b64encode(content))
+        if len(content) > _ENCODED_IN_A_THREAD_BYTES:
+            data = memoryview(await asyncio.to_thread(pybase64.b64encode, content))
+        else:
+            data = memoryview(pybase64.b64encode(content))
         for media in uses:
             media.set_data(mime, data)

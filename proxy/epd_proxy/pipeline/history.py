@@ -24,8 +24,13 @@ class Repair(Enum):
 @dataclass(frozen=True, slots=True)
 class History:
     attempts: int = 0  # How many have failed.
-    unreachable: frozenset[WorkerState] = frozenset()
-    failed: frozenset[WorkerState] = frozenset()
+    # These workers are not tried again: they were unreachable or gone, or they refused.
+    excluded: frozenset[WorkerState] = frozenset()
+    failed: frozenset[WorkerState] = frozenset()  # These are tried again only if no other is left.
+    refusals: tuple[WorkerError, ...] = ()
+    # When a worker of each stage was first found to have died with this request.
+    deaths: Mapping[Stage, float] = field(default_factory=dict)
+    has_timed_out: bool = False
     # The prefill and decode workers that the next attempt should use again.
     kept: Mapping[Stage, Choice] = field(default_factory=dict)
     has_handoff: bool = False  # Whether a finished prefill waits, which no decoder has seen.
@@ -34,11 +39,11 @@ class History:
     encode_retried_at: float = 0
     repair: Repair = Repair.NONE
     repaired_on: WorkerState | None = None
-    # The workers that answered 500, each with the prefill worker whose hand-off it was given.
+    # The live workers that failed it, each with the prefill worker whose hand-off it was given.
     suspects: Mapping[WorkerState, WorkerState | None] = field(default_factory=dict)
-    # The format to try next with each worker that refused one, and that worker's first refusal.
+    # The format to try next with each worker that refused one, and that worker's first error.
     formats: Mapping[tuple[WorkerState, Modality], Format] = field(default_factory=dict)
-    first_refusals: Mapping[WorkerState, WorkerError] = field(default_factory=dict)
+    format_errors: Mapping[WorkerState, WorkerError] = field(default_factory=dict)
 
 
 FIRST_ATTEMPT = History()

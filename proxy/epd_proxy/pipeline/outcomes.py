@@ -2,13 +2,15 @@
 
 from time import monotonic
 
-from epd_proxy.fleet.failures import WorkerError
-from epd_proxy.fleet.health import Strike
-from epd_proxy.fleet.scheduler import candidates
+from epd_proxy.fleet.failures import Cause, WorkerError
+from epd_proxy.fleet.health import EVERYTHING, Reason
+from epd_proxy.fleet.pool import Pool
+from epd_proxy.fleet.probes import Prober
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.pipeline.connectors.base import KvConnector
 from epd_proxy.pipeline.exchange import Exchange
 from epd_proxy.pipeline.history import Repair
+from epd_proxy.pipeline.plan import eligible
 from epd_proxy.pipeline.recovery import Failure, culprits, decide
 from epd_proxy.telemetry.recorder import Telemetry
 from epd_proxy.wire.rewrite import Format, Rewrite
@@ -16,22 +18,31 @@ from epd_proxy.wire.rewrite import Format, Rewrite
 _FORMAT_NAMES = [fmt.name.lower() for fmt in Format]
 
 
-def recover(
-    exchange: Exchange, error: WorkerError, connector: KvConnector, telemetry: Telemetry
+async def recover(
+    exchange: Exchange,
+    error: WorkerError,
+    connector: KvConnector,
+    prober: Prober,
+    telemetry: Telemetry,
 ) -> None:
     """Do what `decide` says. Raises the client's error if there is no next attempt."""
     error.drop_frames()
-    fleet, job, now = exchange.fleet, exchange.encode_job, monotonic()
+    exchange.end_attempt()
+    fleet, job, client = exchange.fleet, exchange.encode_job, exchange.client()
+    pool = fleet.pools[error.worker.stage]
+    is_gone = await _judge(pool, error, prober, is_mid_stream=exchange.reply is not None)
+    now = monotonic()
     labels = (*error.worker.labels, error.cause.value)
     if exchange.reply is not None:  # The call itself had ended well, at the first token.
         telemetry.count("epd_call_failures_total", labels)
     failure = Failure(
         error,
         now,
-        peers=fleet.pools[error.worker.stage].up,
+        peers=pool.up,
         workers=exchange.workers(),
         max_retries=exchange.config.retries.per_request,
-        budget=fleet.budget.balance(now),
+        budget=fleet.budget.balance(client, now),
+        is_gone=is_gone,
         formats=exchange.rewrite.formats if exchange.rewrite else {},
         is_format_fixed=fleet.config.metadata_format != "auto",
         reused_encodings=job is not None and job.has_reused,
@@ -40,7 +51,7 @@ def recover(
     )
     action = decide(exchange.history, failure)
     exchange.history = action.history
-    fleet.budget.charge(action.charge)
+    fleet.budget.charge(client, action.charge, now)
     if exchange.prefiller is not None:
         connector.attempt_failed(exchange.prefiller.worker)
     if job is not None and action.encodings != "keep":
@@ -49,6 +60,19 @@ def recover(
         raise action.error
     exchange.trace.retries += 1
     telemetry.count("epd_retries_total", labels)
+
+
+async def _judge(pool: Pool, error: WorkerError, prober: Prober, *, is_mid_stream: bool) -> bool:
+    """Count the failure against the worker, as far as is fair. Returns whether it is gone."""
+    worker = error.worker
+    if error.cause is Cause.OVERLOADED:
+        pool.refused(worker, EVERYTHING, Reason.BUSY, monotonic())
+    if error.cause is Cause.TIMEOUT and not worker.health.is_up:
+        return True
+    is_gone = error.cause in (Cause.FAILED, Cause.BROKEN) and await prober.is_gone(pool, worker)
+    if is_mid_stream and not is_gone:
+        pool.failed_request(worker, Reason.BROKEN_STREAMS, monotonic())
+    return is_gone
 
 
 def media_accepted(
@@ -75,6 +99,11 @@ def retry_succeeded(exchange: Exchange) -> None:
     is_repaired = history.repair is Repair.RENAMED and consumer is history.repaired_on
     if is_repaired and exchange.encode_job is not None:
         exchange.encode_job.keep_names()
-    left = [w for p in pools.values() for w in candidates(p, history.unreachable, history.failed)]
+    request, now = exchange.request, monotonic()
+    left = [worker for pool in pools.values() for worker in eligible(pool, request, history, now)]
     for worker in culprits(history, workers, left):
-        pools[worker.stage].strike(worker, Strike.ERROR)
+        pools[worker.stage].failed_request(worker, Reason.ERRORS, now)
+    for refusal in history.refusals:
+        if subject := request.subjects().get(refusal.status):
+            reason = Reason.LACKS_MODEL if refusal.status == 404 else Reason.REFUSES_KEY
+            pools[refusal.worker.stage].refused(refusal.worker, subject, reason, now)

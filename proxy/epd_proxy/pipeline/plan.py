@@ -6,12 +6,15 @@ Nothing here does I/O, reads a clock or changes its arguments.
 from dataclasses import dataclass
 
 from epd_proxy.fleet.fleets import Fleet
+from epd_proxy.fleet.health import EVERYTHING
 from epd_proxy.fleet.pool import Pool
 from epd_proxy.fleet.scheduler import Choice, candidates, choose
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.pipeline.history import History, Repair
 from epd_proxy.wire.request import Request
 from epd_proxy.wire.rewrite import Format, Formats
+
+_RECENT_SECONDS = 60
 
 
 @dataclass(slots=True)
@@ -32,10 +35,10 @@ def plan(request: Request, fleet: Fleet, history: History, now: float) -> Plan:
         is_split = request.can_hand_off()
     prefill = fleet.prefill if is_split else None
     # A conversation stays with the worker that reads its prompt, because that one caches it.
-    decoder = _choose(fleet.decode, history, None if prefill else request)
+    decoder = _choose(fleet.decode, request, history, now, prefill is None)
     if history.has_handoff:
         return Plan(decoder)
-    prefiller = _choose(prefill, history, request) if prefill else None
+    prefiller = _choose(prefill, request, history, now, True) if prefill else None
     if not (request.media and fleet.encode and is_split):
         return Plan(decoder, prefiller)
     if history.repair is Repair.RAW:
@@ -44,14 +47,26 @@ def plan(request: Request, fleet: Fleet, history: History, now: float) -> Plan:
     return Plan(decoder, prefiller, _formats(request, fleet, history, workers, now))
 
 
-def _choose(pool: Pool, history: History, conversation: Request | None) -> Choice:
-    workers = pool.up
-    if history.attempts:
-        workers = candidates(pool, history.unreachable, history.failed)
-        # Changing only the worker that failed shows whose fault it was.
-        if (kept := history.kept.get(pool.stage)) and kept[0] in workers:
-            return kept
-    return choose(pool, workers, conversation.conversation_key if conversation else None)
+def eligible(pool: Pool, request: Request, history: History, now: float) -> list[WorkerState]:
+    """The workers of a pool that the next attempt may use."""
+    if not (history.attempts or pool.has_backoffs):
+        return pool.up
+    subjects = (EVERYTHING, *request.subjects().values())
+    workers = candidates(pool, history.excluded, history.failed, subjects, now)
+    if any(refusal.worker.stage == pool.stage for refusal in history.refusals):
+        # Workers that refuse look idle, so the next choice would likely be another of them.
+        return [w for w in workers if now - w.health.delivered_at < _RECENT_SECONDS] or workers
+    return workers
+
+
+def _choose(
+    pool: Pool, request: Request, history: History, now: float, follows_conversation: bool
+) -> Choice:
+    workers = eligible(pool, request, history, now)
+    # Changing only the worker that failed shows whose fault it was.
+    if history.attempts and (kept := history.kept.get(pool.stage)) and kept[0] in workers:
+        return kept
+    return choose(pool, workers, request.conversation_key if follows_conversation else None)
 
 
 def _formats(

@@ -8,11 +8,15 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from epd_proxy.config.schema import Stage
+from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.failures import Cause, WorkerError
+from epd_proxy.fleet.health import EVERYTHING
 from epd_proxy.fleet.scheduler import Choice
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.pipeline.history import History, Repair
 from epd_proxy.wire.rewrite import Format, Formats
+
+_MAX_REFUSALS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +28,8 @@ class Failure:
     peers: Sequence[WorkerState]  # The workers that are up in the same pool.
     workers: Mapping[Stage, Choice]  # The attempt's prefill and decode workers.
     max_retries: int  # For each stage.
-    budget: float  # How many more retries may fail in this fleet.
+    budget: float  # How many more of this client's retries may fail.
+    is_gone: bool = False  # Whether the worker has since been found dead or frozen.
     formats: Formats = field(
         default_factory=dict
     )  # Of the embeddings sent; empty if there were none.
@@ -37,10 +42,10 @@ class Failure:
 @dataclass(frozen=True, slots=True)
 class Action:
     history: History  # For the next attempt.
-    error: WorkerError | None = None  # If set, there is no next attempt and the client gets this.
+    error: ProxyError | None = None  # If set, there is no next attempt and the client gets this.
     # Whether the encoders' replies can stay, or must be forgotten, or be made under new uuids.
     encodings: Literal["keep", "forget", "rename"] = "keep"
-    charge: int = 0  # Failed retries to take from the fleet's budget.
+    charge: int = 0  # Failed retries to take from the client's budget.
 
 
 def decide(history: History, failure: Failure) -> Action:
@@ -50,18 +55,27 @@ def decide(history: History, failure: Failure) -> Action:
     )
     if failure.has_answered:
         return Action(history, error)
-    if error.cause is Cause.REJECTED:
-        return _lower_formats(history, failure)
     if error.cause is Cause.UNREACHED:
         # The worker saw nothing, so this costs no retry and a finished prefill is still good.
-        unreachable = history.unreachable | {worker}
-        return Action(replace(history, unreachable=unreachable, has_handoff=failure.has_handoff))
+        history = replace(history, excluded=history.excluded | {worker})
+        if worker.stage == "encode" and failure.formats:  # Its embeddings have gone with it.
+            return Action(history, encodings="forget")
+        return Action(replace(history, has_handoff=failure.has_handoff))
+    if failure.is_gone:
+        return _leave_the_dead(history, failure)
+    if error.cause is Cause.OVERLOADED or error.status in (401, 403, 404):
+        return _ask_another(history, failure)
+    if error.cause is Cause.REJECTED:
+        return _lower_formats(history, failure)
+    if error.cause is Cause.TIMEOUT and error.began_at >= _retried_at(history, worker):
+        # A long request would be as long elsewhere, and a busy pool is only made busier.
+        if not (error.is_stuck and _has_stand_in(history, failure)) or history.has_timed_out:
+            return Action(history, error)
+        history = replace(history, has_timed_out=True)
     if error.cause is Cause.FAILED and failure.formats and worker is _consumer(failure):
         return _repair(history, failure)
-    if error.cause is Cause.OVERLOADED and not _has_stand_in(history, failure):
-        return Action(history, error)
     # Encoder calls that went out together and fail together count as one retry.
-    is_counted = worker.stage != "encode" or error.began_at >= history.encode_retried_at
+    is_counted = error.began_at >= _retried_at(history, worker)
     retry = _take_retry(history, failure) if is_counted else Action(history)
     return retry if retry.error else replace(retry, history=_move_on(retry.history, failure))
 
@@ -69,7 +83,7 @@ def decide(history: History, failure: Failure) -> Action:
 def culprits(
     history: History, served_by: Mapping[Stage, Choice], candidates: Sequence[WorkerState]
 ) -> list[WorkerState]:
-    """The workers whose 500 was their own fault, now that the request has succeeded elsewhere.
+    """The workers whose failure was their own fault, now that the request has succeeded elsewhere.
 
     `candidates` are the workers that the request could still be sent to. A suspect among them had
     no stand-in, so nothing has been shown about it.
@@ -84,20 +98,49 @@ def culprits(
     ]
 
 
+def _leave_the_dead(history: History, failure: Failure) -> Action:
+    """This move is always allowed, unless the request itself seems to be what kills workers."""
+    error, stage = failure.error, failure.error.worker.stage
+    if stage in history.deaths and error.began_at > history.deaths[stage]:
+        final = ProxyError(502, f"Two {stage} workers died with this request; do not send it again")
+        final.is_final = True
+        return Action(history, final)
+    excluded, deaths = history.excluded | {error.worker}, {stage: failure.now, **history.deaths}
+    return Action(replace(history, excluded=excluded, deaths=deaths))
+
+
+def _ask_another(history: History, failure: Failure) -> Action:
+    """A refusal costs a worker nothing, so it is no retry. Another worker may well accept."""
+    error = failure.error
+    refusals = history.refusals
+    if error.worker not in history.excluded:
+        refusals = (*refusals, error)
+    history = replace(history, excluded=history.excluded | {error.worker}, refusals=refusals)
+    others = [peer for peer in failure.peers if peer not in history.excluded]
+    overloads = [each for each in refusals if each.cause is Cause.OVERLOADED]
+    if len(overloads) > 1:
+        # When the whole pool is full, asking each worker in turn would multiply the load.
+        others = [w for w in others if not w.health.is_backed_off([EVERYTHING], failure.now)]
+    if others and len(refusals) < _MAX_REFUSALS:
+        return Action(history)
+    # A worker that was only full might serve it later, whatever the others have said.
+    return Action(history, overloads[-1] if overloads else error)
+
+
 def _lower_formats(history: History, failure: Failure) -> Action:
     """A 400 may be about the metadata format, unless the worker has taken that format before."""
     error, worker = failure.error, failure.error.worker
     if worker.stage == "encode" or failure.is_format_fixed or error.status not in (400, 422):
         return Action(history, error)
-    refusals = {worker: error, **history.first_refusals}
+    errors = {worker: error, **history.format_errors}
     lower = {
         (worker, modality): Format(fmt + 1)
         for modality, fmt in failure.formats.items()
         if fmt is not Format.RAW and not worker.formats.has_accepted(modality, fmt, failure.now)
     }
     if not lower:
-        return Action(history, refusals[worker])
-    return Action(replace(history, formats={**history.formats, **lower}, first_refusals=refusals))
+        return Action(history, errors[worker])
+    return Action(replace(history, formats={**history.formats, **lower}, format_errors=errors))
 
 
 def _repair(history: History, failure: Failure) -> Action:
@@ -117,7 +160,7 @@ def _repair(history: History, failure: Failure) -> Action:
         retry = _take_retry(history, failure)
         if not retry.error:
             return Action(_move_on(replace(retry.history, repair=Repair.MOVED), failure))
-    may_go_raw = failure.max_retries and failure.budget - 1 >= 1
+    may_go_raw = failure.max_retries and _may_spend(failure, 1)
     history = replace(history, repair=Repair.RAW, suspects={})
     return Action(history, None if may_go_raw else error, "forget", charge=1)
 
@@ -127,7 +170,7 @@ def _take_retry(history: History, failure: Failure) -> Action:
     taken = history.retries.get(stage, 0)
     # A repair that fails on the same worker says nothing about the rest of the fleet.
     charge = int(taken > 0 and history.repair is not Repair.RENAMED)
-    if taken >= failure.max_retries or failure.budget - charge < 1:
+    if taken >= failure.max_retries or not _may_spend(failure, charge):
         return Action(history, failure.error, charge=charge)
     history = replace(history, retries={**history.retries, stage: taken + 1})
     if stage == "encode":
@@ -135,11 +178,22 @@ def _take_retry(history: History, failure: Failure) -> Action:
     return Action(history, charge=charge)
 
 
+def _may_spend(failure: Failure, charge: int) -> bool:
+    """The budget stops retries that the request may be to blame for, and no others."""
+    error = failure.error
+    is_the_workers = error.cause is not Cause.FAILED or error.worker.health.failed_requests > 0
+    return is_the_workers or failure.budget - charge >= 1
+
+
+def _retried_at(history: History, worker: WorkerState) -> float:
+    return history.encode_retried_at if worker.stage == "encode" else 0
+
+
 def _move_on(history: History, failure: Failure) -> History:
     """Prefer another worker next time, and remember who may be to blame."""
     worker = failure.error.worker
     failed, suspects = {*history.failed, worker}, dict(history.suspects)
-    if failure.error.cause is Cause.FAILED:
+    if failure.error.cause in (Cause.FAILED, Cause.BROKEN):
         prefill = failure.workers.get("prefill") if worker.stage == "decode" else None
         prefiller = prefill[0] if prefill else None
         # When two decoders cannot use its hand-offs, the prefill worker is the likelier culprit.
@@ -156,5 +210,5 @@ def _consumer(failure: Failure) -> WorkerState:
 
 
 def _has_stand_in(history: History, failure: Failure) -> bool:
-    tried = {failure.error.worker, *history.unreachable, *history.failed}
+    tried = {failure.error.worker, *history.excluded, *history.failed}
     return any(peer not in tried for peer in failure.peers)

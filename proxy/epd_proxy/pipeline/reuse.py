@@ -32,7 +32,8 @@ class ReplyCache:
         while len(self.entries) > self._size:
             self.entries.popitem(last=False)
 
-    def get(self, key: ItemKey) -> Encoding | None:
+    def get(self, key: ItemKey) -> tuple[Encoding, WorkerState | None] | None:
+        """The reply, and the encoder that holds its embedding if no store does."""
         if key not in self.entries:
             return None
         packed, expires_at, holder, incarnation = self.entries[key]
@@ -40,7 +41,7 @@ class ReplyCache:
             del self.entries[key]
             return None
         self.entries.move_to_end(key)
-        return unpack(packed)
+        return unpack(packed), holder
 
     def put(self, key: ItemKey, encoding: Encoding, encoder: WorkerState) -> None:
         """The connector that the reply came from says how long it can be kept."""

@@ -1,8 +1,12 @@
 """Builds the long-lived parts of one serving process, reconfigures them and closes them."""
 
 import asyncio
+import time
 
 from epd_proxy.config import Config
+from epd_proxy.config.schema import Tls
+from epd_proxy.config.tls import worker_context
+from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.calls import Calls
 from epd_proxy.fleet.downloads import Downloader
 from epd_proxy.fleet.fleets import Fleets
@@ -12,13 +16,15 @@ from epd_proxy.pipeline.admission import Admission
 from epd_proxy.pipeline.connectors import embedding_connectors, kv_connectors
 from epd_proxy.pipeline.driver import Driver
 from epd_proxy.pipeline.encoder_calls import EncodeStage
+from epd_proxy.pipeline.heavy_work import HeavyWork
 from epd_proxy.pipeline.reuse import ReplyCache
+from epd_proxy.telemetry.log_writer import dropped_lines
 from epd_proxy.telemetry.metrics import Series
 from epd_proxy.telemetry.recorder import Telemetry
 from epd_proxy.telemetry.snapshots import Snapshot
-from epd_proxy.wire.addresses import host_rules
 
 _DNS_SECONDS = 5
+_SWEEP_SECONDS = 0.125
 
 
 class Runtime:
@@ -30,34 +36,51 @@ class Runtime:
         self.fleets = Fleets()
         self._telemetry = Telemetry()
         self.calls = Calls(Transport(config.timeouts), self._telemetry)
+        self.trust(config.tls)
         self._admission = Admission(config)
-        self._downloader = Downloader(lambda: host_rules(self.config.media.allowed_hosts))
+        self._downloader = Downloader()
+        self._heavy = HeavyWork()
+        self._prober = Prober(self.fleets, self.calls, config.probes)
         embedding, kv = embedding_connectors(), kv_connectors()
         self._connectors = [*embedding, *kv.values()]
         self._encoders = EncodeStage(self.calls, embedding, ReplyCache(config.cache, embedding))
         self.driver = Driver(
-            self._admission, self.fleets, self._downloader, self._encoders, kv, self.calls
+            self._admission,
+            self.fleets,
+            self._downloader,
+            self._encoders,
+            kv,
+            self.calls,
+            self._prober,
+            self._heavy,
         )
-        self._prober = Prober(self.fleets, self.calls)
         self._configuring = asyncio.Lock()
         self._upkeep: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
         await self.configure(self.config)
-        self._prober.probe_due(self.config.probes)
+        self._prober.tick()
         await self._prober.finish()
-        self._upkeep = [asyncio.create_task(self._probe()), asyncio.create_task(self._follow_dns())]
+        self._upkeep = list(
+            map(asyncio.create_task, (self._probe(), self._follow_dns(), self._sweep()))
+        )
 
     async def configure(self, config: Config) -> None:
         """Requests that are running keep the configuration that they began with."""
         async with self._configuring:
             await self.fleets.discovery.refresh(config)
             self.config = config
-            self.calls.transport.configure(config.timeouts, config.tls.worker_ca_file)
+            self._prober.settings = config.probes
+            self.calls.transport.configure(config.timeouts)
             self._list_workers()
             self._telemetry.logs_requests = config.log_requests
             self._admission.configure(config)
             self._encoders.cache.configure(config.cache)
+
+    def trust(self, tls: Tls) -> None:
+        """Read the workers' authority from its file. Raises ConfigError."""
+        ca_file = tls.worker_ca_file
+        self.calls.transport.trust(worker_context(ca_file) if ca_file else None)
 
     def load(self) -> dict[str, int]:
         """All zero when the process is idle."""
@@ -76,8 +99,13 @@ class Runtime:
             ("epd_in_flight", ()): admission.in_flight,
             ("epd_queued", ()): len(admission.waiting),
             ("epd_held_bytes", ()): admission.held_bytes,
+            ("epd_log_lines_dropped_total", ()): dropped_lines(),
         }
+        now = time.monotonic()
         for worker in self.fleets.workers():
+            state, reason, since = worker.health.state(now)
+            labels = (*worker.labels, state, reason.name.lower() if reason else "")
+            gauges["epd_worker_state_seconds", labels] = round(now - since, 1)
             gauges["epd_worker_up", worker.labels] = worker.health.is_up
             gauges["epd_worker_load", worker.labels] = worker.load
         return self._telemetry.snapshot(gauges)
@@ -90,14 +118,29 @@ class Runtime:
         for connector in self._connectors:
             await connector.close()
         await self._downloader.close()
+        self.fleets.discovery.close()
+        self._heavy.close()
         self.calls.close()
         self.calls.transport.close()
         await self._telemetry.close()
 
     async def _probe(self) -> None:
         while True:
-            await asyncio.sleep(Prober.tick_seconds(self.config.probes))
-            self._prober.probe_due(self.config.probes)
+            await asyncio.sleep(self._prober.tick_seconds)
+            self._prober.tick()
+
+    async def _sweep(self) -> None:
+        """Looking over all requests now and then costs less than a timer for each."""
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            self._admission.tick(time.monotonic())
+            self._end_overdue(time.monotonic())
+
+    def _end_overdue(self, now: float) -> None:
+        for exchange in [each for each in self.driver.running if each.reply is None]:
+            if now - exchange.trace.began_at > exchange.config.timeouts.whole_request():
+                late = ProxyError(504, "The request took too long (timeouts.request)")
+                self.driver.interrupt(exchange, late)
 
     async def _follow_dns(self) -> None:
         while True:

@@ -2,13 +2,10 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from functools import partial
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-if TYPE_CHECKING:
-    from prometheus_client.metrics_core import Metric
+from typing import Any, NamedTuple
 
 Labels = tuple[str, ...]
 # A histogram's value is a list: a count for each bucket, one for the overflow, and then the sum.
@@ -17,6 +14,8 @@ Series = dict[tuple[str, Labels], Any]
 EXPOSITION_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
+_BOUNDS = [f'"{bound}"}} ' for bound in (*map(float, BUCKETS), "+Inf")]
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 _WORKER = ("fleet", "stage", "worker")
 
 
@@ -47,6 +46,10 @@ METRICS = {
         "counter", (*_WORKER, "cause"), "Failures that led to another try"
     ),
     "epd_worker_up": Definition("gauge", _WORKER, "1 if no process has ejected the worker"),
+    "epd_worker_state_seconds": Definition(
+        "gauge", (*_WORKER, "state", "reason"), "How long the worker has been in its state"
+    ),
+    "epd_log_lines_dropped_total": Definition("counter", (), "Log lines that nobody read in time"),
     "epd_worker_load": Definition("gauge", _WORKER, "Pending pixels on encoders, else requests"),
     "epd_media_items_total": Definition("counter", ("fleet", "outcome"), "Media items, by reuse"),
     "epd_spared_bytes_total": Definition("counter", ("fleet", "stage"), "Media bytes not sent"),
@@ -75,32 +78,23 @@ def of_workers(series: Series, workers: Collection[Labels]) -> Series:
 
 
 def exposition(series: Series) -> bytes:
-    from prometheus_client import generate_latest  # Importing it here makes the proxy start sooner.
-
-    return generate_latest(_Collected(series))
-
-
-class _Collected:
-    def __init__(self, series: Series) -> None:
-        self._series = series
-
-    def collect(self) -> "Iterator[Metric]":
-        from prometheus_client import metrics_core as core
-
-        classes: dict[str, Any] = {
-            "counter": core.CounterMetricFamily,
-            "gauge": core.GaugeMetricFamily,
-            "histogram": core.HistogramMetricFamily,
-        }
-        families = {
-            name: classes[kind](name, text, labels=labels)
-            for name, (kind, labels, text) in METRICS.items()
-        }
-        for (name, labels), value in sorted(self._series.items()):
-            if isinstance(value, list):
-                bounds = [*(str(float(bound)) for bound in BUCKETS), "+Inf"]
-                buckets = list(zip(bounds, accumulate(value[:-1]), strict=True))
-                families[name].add_metric(labels, buckets, value[-1])
-            else:
-                families[name].add_metric(labels, value)
-        return iter(families.values())
+    """Prometheus's text format. Its own library is some thirty times slower at writing it."""
+    lines = {
+        name: [f"# HELP {name} {text}\n# TYPE {name} {kind}\n"]
+        for name, (kind, _, text) in METRICS.items()
+    }
+    for (name, values), value in sorted(series.items()):
+        named = sorted(zip(METRICS[name].labels, values, strict=True))
+        pairs = [f'{label}="{text.translate(_ESCAPES)}"' for label, text in named]
+        labels = f"{{{','.join(pairs)}}}" if pairs else ""
+        if not isinstance(value, list):
+            lines[name].append(f"{name}{labels} {float(value)}\n")
+            continue
+        start = f"{name}_bucket{{{','.join([*pairs, 'le='])}"
+        counts = list(accumulate(value[:-1]))
+        lines[name] += [f"{start}{end}{n}.0\n" for end, n in zip(_BOUNDS, counts, strict=True)]
+        lines[name] += [
+            f"{name}_count{labels} {counts[-1]}.0\n",
+            f"{name}_sum{labels} {value[-1]}\n",
+        ]
+    return "".join(["".join(family) for family in lines.values()]).encode()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from epd_proxy.telemetry.metrics import METRICS, Series, of_workers
 
 RECENT_REQUESTS = 30
+_MERGED_BY: dict[str, Any] = {"epd_worker_up": min, "epd_worker_state_seconds": max}
 
 
 class Snapshot(NamedTuple):
@@ -23,7 +24,7 @@ def merge(snapshots: Sequence[Snapshot]) -> Snapshot:
             elif isinstance(value, list):
                 total[key] = list(map(operator.add, total[key], value))
             else:
-                total[key] = (min if key[0] == "epd_worker_up" else operator.add)(total[key], value)
+                total[key] = _MERGED_BY.get(key[0], operator.add)(total[key], value)
     recent = [summary for snapshot in snapshots for summary in snapshot.recent]
     recent.sort(key=lambda summary: -summary["time"])
     return Snapshot(total, recent[:RECENT_REQUESTS])

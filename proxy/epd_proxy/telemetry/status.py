@@ -1,11 +1,13 @@
 """The status page, and the figures that it asks for every second."""
 
 from collections import Counter
+from collections.abc import Mapping
 from importlib.resources import files
 from typing import Any
 
 from epd_proxy.telemetry.snapshots import Snapshot
 
+_STATES = ("up", "reduced", "backed_off", "ejected")
 PAGE_HEADERS = {
     "Content-Type": "text/html; charset=utf-8",
     "Content-Security-Policy": "default-src 'none'; connect-src 'self'; img-src data:; "
@@ -17,8 +19,18 @@ def page() -> bytes:
     return files(__package__).joinpath("status.html").read_bytes()
 
 
-def page_data(snapshot: Snapshot) -> dict[str, Any]:
+def page_data(snapshot: Snapshot, reasons: Mapping[str, str]) -> dict[str, Any]:
+    """`reasons` gives the words for each value of the `reason` label."""
     series = snapshot.series
+    # Processes may disagree about a worker, and then the worst state is shown.
+    states = {
+        labels[:3]: {"state": labels[3], "reason": reasons.get(labels[4]), "state_seconds": seconds}
+        for _, labels, seconds in sorted(
+            (_STATES.index(labels[3]), labels, seconds)
+            for (name, labels), seconds in series.items()
+            if name == "epd_worker_state_seconds"
+        )
+    }
 
     def total_by(name: str, part: slice) -> Counter[str]:
         totals: Counter[str] = Counter()
@@ -33,6 +45,7 @@ def page_data(snapshot: Snapshot) -> dict[str, Any]:
             *buckets, seconds = series.get(("epd_call_seconds", labels), [0])
             workers.append(
                 dict(zip(("fleet", "stage", "url"), labels, strict=True))
+                | states[labels]
                 | {"up": bool(is_up), "load": series["epd_worker_load", labels]}
                 | {"calls": sum(buckets), "seconds": seconds, "retries": failures[" ".join(labels)]}
             )

@@ -95,7 +95,7 @@ class Engine:
         if self._role == "decode" and not self.dead and isinstance(kv_params, dict):
             leases.release(self._store, kv_params)
 
-    def _die(self) -> WorkerError:
+    def die(self) -> WorkerError:
         self.dead = True
         self.unregister()
         return engine_dead()
@@ -130,13 +130,13 @@ class Engine:
             if self._role == "encode":
                 self._connector.publish(feature)
         except OSError:
-            raise self._die() from None
+            raise self.die() from None
         finally:
             self._encoding.pop(name).set()
 
     async def _generate(self, job: Job, prompt: Prompt, rank: int) -> Result:
         if any(feature.is_fatal for feature in _features(prompt)):
-            raise self._die()
+            raise self.die()
         length = prompt_length(prompt)
         prompt_hash = _prompt_hash(prompt)
         kv_params = None
@@ -210,7 +210,7 @@ class Engine:
         for feature in features:
             if stored := loaded.get(feature.identifier):
                 if feature.tokens > stored["tokens"]:
-                    raise self._die()
+                    raise self.die()
                 contents.append(stored["content"])
                 continue
             if feature.content is None:

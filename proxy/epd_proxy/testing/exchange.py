@@ -65,6 +65,11 @@ class BaseExchange(ABC):
         elif not streamed or fault.after_tokens is None:
             await self._drop_hang_or_fail()
 
+    def _unless_aborted(self, result: Result) -> Result:
+        if not self._fault.abort:
+            return result
+        return Result([""] * len(result.choices), result.prompt_tokens, "abort")
+
     async def _paced(self, result: Result, engine: Engine, pace: float) -> AsyncIterator[int]:
         """Yields the position of each token of a stream at the time when it is due."""
         began = time.monotonic()
@@ -111,10 +116,11 @@ class Exchange(BaseExchange):
             api = dialect(body, self._id, settings.model)
             rank = engine.rank(self._request.headers.get("X-data-parallel-rank"))
             prompts = [await engine.admit(job) for job in api.jobs]
-            pace = settings.timing.decode_token
+            pace = settings.timing.decode_token * self._fault.slowdown
             if api.jobs[0].stream:
                 return await self._stream(api, engine, prompts, rank, pace)
             async with _run(engine, api.jobs, prompts, rank) as result:
+                result = self._unless_aborted(result)
                 await pause(pace * len(result.choices[0]))
             engine.check_alive()
             reply = dump_json(api.whole(result))
@@ -131,6 +137,7 @@ class Exchange(BaseExchange):
         opening = api.opening(sum(map(prompt_length, prompts)))
         try:
             async with _run(engine, api.jobs, prompts, rank) as result:
+                result = self._unless_aborted(result)
                 await stream.write(opening)
                 opening = b""
                 async for position in self._paced(result, engine, pace):

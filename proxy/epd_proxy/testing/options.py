@@ -39,6 +39,10 @@ class Fault:
     stream_error: bool = False
     after_tokens: int | None = None
     health: bool = False
+    abort: bool = False
+    kill: bool = False
+    slowdown: float = 1.0
+    only: str = ""
 
 
 @dataclass(frozen=True)

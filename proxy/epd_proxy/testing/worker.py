@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
 
+from .codec import parse_json, validated
 from .dialects import DIALECTS, Dialect
 from .engine import Engine, replicas
 from .errors import WorkerError
@@ -186,7 +187,7 @@ class SimulatedWorker:
             record.status = 401
             return web.json_response({"error": "Unauthorized"}, status=401)
         request_id = request.headers.get("X-Request-Id") or secrets.token_hex(16)
-        exchange = Exchange(request, request_id, self._fault_for(request))
+        exchange = Exchange(request, request_id, self._fault_for(request, record.raw))
         self.active += is_post
         try:
             response = await self._route(request, exchange, record.raw, engine)
@@ -211,24 +212,26 @@ class SimulatedWorker:
         self.requests.add(record)
         self.active += 1
         try:
-            yield self._next_fault()
+            yield self._next_fault(record.raw)
         finally:
             self.active -= 1
 
-    def _fault_for(self, request: web.Request) -> Fault:
+    def _fault_for(self, request: web.Request, raw: bytes) -> Fault:
         if request.path == "/health":
             return next((fault for fault, _ in list(self._faults) if fault.health), _NO_FAULT)
-        return self._next_fault() if request.method == "POST" else _NO_FAULT
+        return self._next_fault(raw) if request.method == "POST" else _NO_FAULT
 
-    def _next_fault(self) -> Fault:
-        if not self._faults:
-            return _NO_FAULT
-        fault, times = self._faults[0]
-        if times == 1:
-            self._faults.popleft()
-        elif times is not None:
-            self._faults[0] = fault, times - 1
-        return fault
+    def _next_fault(self, raw: bytes) -> Fault:
+        for place, (fault, times) in enumerate(list(self._faults)):
+            if fault.only.encode() in raw:
+                if times == 1:
+                    del self._faults[place]
+                elif times is not None:
+                    self._faults[place] = fault, times - 1
+                if fault.kill and self._engine is not None:
+                    self._engine.die()
+                return fault
+        return _NO_FAULT
 
     async def _route(
         self, request: web.Request, exchange: Exchange, raw: bytes, engine: Engine
@@ -256,6 +259,10 @@ class SimulatedWorker:
                 return web.json_response({r: {"engine_id": engine.rank_id(r)} for r in ranks})
             case "GET", "/sim/stats":
                 return web.json_response(asdict(self.stats))
+            case "PUT", "/sim/faults":
+                faults = validated(parse_json(raw), list[Fault])
+                self._faults = deque((fault, None) for fault in faults)
+                return web.Response(status=204)
             case "POST", "/start_profile" | "/stop_profile":
                 return web.Response()
         return web.json_response({"detail": "Not Found"}, status=404)

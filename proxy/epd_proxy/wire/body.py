@@ -2,10 +2,14 @@
 
 Nearly all of a body is base64. `Body` lifts those strings out and parses the small remainder;
 `dump` writes a tree as pieces, with views of the original bytes in between.
+
+A call into C holds up every other request, even from a thread. So each such call here is either
+bounded by the limits on the remainder, or made block by block.
 """
 
 import codecs
 import gc
+import io
 import json
 import os
 import re
@@ -16,6 +20,7 @@ import msgspec
 
 from epd_proxy.config.schema import Limits
 from epd_proxy.errors import ProxyError
+from epd_proxy.wire.json_weight import MOST_PER_BYTE, STRING_WEIGHT, weight
 
 Json = dict[str, Any]
 Buffer = bytes | memoryview
@@ -24,9 +29,16 @@ MIN_LIFTED_BYTES = 1024
 
 # The start of a string that begins with `data:`, or of the value of a key named `data`.
 _MEDIA_STRING = re.compile(rb'"data(?<!\\"data)(?::|"\s*:\s*"())')
+# The same, or the start of any other base64, such as a tensor. It is slower to search for.
+_BASE64_STRING = re.compile(rb'"(?<!\\")(?:data(?::|"\s*:\s*"())|[A-Za-z0-9+/]{64})')
 _ENDS_A_KEY = re.compile(rb'"\s*:')
+# How JSON writers and `base64` spell media, and what the media itself holds there.
+_MEDIA_ESCAPES = {rb"\/": b"/", rb"\n": b"", rb"\r": b"", rb"\u002B": b"+", rb"\u003d": b"="}
+_PRINTABLE = bytes(range(0x20, 0x7F))
 _BLOCK_BYTES = 128 * 1024
-_SHORT_BYTES = 4096
+_LIGHT_BYTES = 128 * 1024  # Whatever a remainder of this size holds, it is parsed in a moment.
+_UNESCAPED_ABOVE_BYTES = 2**20
+_BYTES_PER_VALUE, _BYTES_PER_CONTAINER = 80, 190
 # This mark never leaves `dump`, so no client can learn it.
 _SPLICE_MARK = os.urandom(16).hex()
 _SPLICE_BYTES = _SPLICE_MARK.encode()
@@ -54,11 +66,13 @@ def loads(data: Buffer) -> Any:
     try:
         return _decode_exactly(data)
     except (msgspec.DecodeError, UnicodeDecodeError):
-        # Half a surrogate pair, NaN and integers of thousands of digits are legal there.
-        exact = msgspec.Raw
-        return json.loads(
-            str(data, "utf-8"), parse_float=exact, parse_int=_int, parse_constant=exact
-        )
+        return _loads_loosely(data)
+
+
+def _loads_loosely(data: Buffer) -> Any:
+    """Half a surrogate pair, NaN and integers of thousands of digits are legal to workers."""
+    exact = msgspec.Raw
+    return json.loads(str(data, "utf-8"), parse_float=exact, parse_int=_int, parse_constant=exact)
 
 
 def _int(text: str) -> int | msgspec.Raw:
@@ -73,35 +87,57 @@ def plain_number(value: Any) -> Any:
 class Body:
     """A client's body. Long media-like strings are marks in `tree` until claimed or restored."""
 
+    tree: Json
+    has_spliced_text = False  # Whether some restored strings are `Spliced` rather than `str`.
+
     def __init__(self, raw: bytes, limits: Limits) -> None:
-        remainder = raw = self.raw = raw.removeprefix(codecs.BOM_UTF8)
+        """This only finds the media. Call `parse` next."""
+        self.raw: Buffer = raw
+        self.memory = len(raw)  # An estimate of all that the body takes, which grows as it is read.
         self.lifted: dict[str, memoryview] = {}  # What each mark stands for.
-        if found := _MEDIA_STRING.search(raw):
-            remainder = self._lift(found)
-        # A value of two bytes takes up to a hundred once parsed, so values are counted first.
+        self._spellings: dict[str, memoryview] = {}  # Of the lifted strings that had escapes.
+        self._limits = limits
+        self._text = raw
+        if len(raw) > _LIGHT_BYTES or b'"data' in raw or raw.startswith(codecs.BOM_UTF8):
+            self._text = self._lift(raw)
+        elif len(raw) > limits.max_text_bytes:
+            raise self._too_much_text()
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether parsing it, and checking its tensors, could hold up the event loop."""
+        return len(self._text) > _LIGHT_BYTES or (bool(self.lifted) and b"_embeds" in self._text)
+
+    def parse(self) -> Json:
+        text, self._text, limits = self._text, b"", self._limits
         most = limits.max_json_values
-        if len(remainder) > most and sum(map(remainder.count, b",[{")) > most:
-            raise ProxyError(
-                400, f"The request body has over {most} values (limits.max_json_values)"
-            )
+        cost = weight(text, most) if len(text) * MOST_PER_BYTE > most // 10 else 0
+        if cost > most:
+            raise self._too_many_values()
         try:
             try:
-                tree = loads(remainder)
-            except ValueError:
-                # Parse it whole, so that the position in the error is the client's.
-                self.lifted.clear()
-                tree = _parse_or_refuse(self.raw)
+                tree = _decode_exactly(text)
+            except (msgspec.DecodeError, UnicodeDecodeError):
+                tree = self._parse_loosely(text, cost)
         except RecursionError:
-            raise _too_deep(limits) from None
-        if not isinstance(tree, dict):
+            raise self._too_deep() from None
+        if type(tree) is not dict:
             raise ProxyError(400, "The request body must be a JSON object")
-        # Counting brackets is quicker than a walk, and clears nearly every short body.
-        levels = limits.max_nesting
-        is_short = len(remainder) < _SHORT_BYTES
-        is_flat = is_short and remainder.count(b"{") + remainder.count(b"[") <= levels
-        if not is_flat and _is_deeper_than(levels, tree):
-            raise _too_deep(limits)
-        self.tree: Json = tree
+        self._text_bytes = len(text)
+        self.memory += _size_as_str(text)
+        level, is_too_deep = [tree], True
+        for _ in range(limits.max_nesting):
+            # This lists the items of all the containers in one call to C.
+            if not (items := gc.get_referents(*level)):
+                is_too_deep = False
+                break
+            self.memory += _BYTES_PER_VALUE * len(items)
+            self.memory += _BYTES_PER_CONTAINER * min(len(level), len(items))
+            level = items
+        if is_too_deep and any(isinstance(value, dict | list) for value in level):
+            raise self._too_deep()
+        self.tree = tree
+        return tree
 
     def is_mark(self, value: str) -> bool:
         return value in self.lifted
@@ -112,12 +148,21 @@ class Body:
 
     def restore_unclaimed(self) -> None:
         """Put back the long strings that turned out not to be media."""
-        texts = {
-            mark: _parse_or_refuse(b'"%b"' % bytes(view), positions=False)
-            for mark, view in self.lifted.items()
-        }
+        views = {mark: self._spellings.get(mark, view) for mark, view in self.lifted.items()}
         self.lifted.clear()
-        pending: list[Any] = [self.tree]
+        room = self._limits.max_text_bytes - self._text_bytes
+        self.has_spliced_text = sum(map(len, views.values())) > room
+        texts: dict[str, object] = {}
+        for mark, view in views.items():
+            if self.has_spliced_text and mark not in self._spellings and _is_printable(view):
+                texts[mark] = Spliced("", view)  # It is a tensor or a file, as a rule.
+                continue
+            if (room := room - len(view)) < 0:
+                raise self._too_much_text()
+            text = b'"%b"' % bytes(view)
+            self.memory += _size_as_str(text)
+            texts[mark] = _parse_or_refuse(text, "a string holds a control character")
+        pending: list[Any] = [self.tree] if texts else []
         while pending:
             node = pending.pop()
             for key, value in node.items() if isinstance(node, dict) else enumerate(node):
@@ -126,67 +171,123 @@ class Body:
                 elif isinstance(value, str) and value in texts:
                     node[key] = texts[value]
 
-    def _lift(self, found: re.Match[bytes] | None) -> bytes:
+    def _lift(self, raw: bytes) -> bytes:
         """The body with a mark in place of each long string that may be media."""
         pieces: list[bytes] = []
-        raw, lifted, view, copied = self.raw, self.lifted, memoryview(self.raw), 0
+        view, lifted, limits = memoryview(raw), self.lifted, self._limits
+        copied = end = len(codecs.BOM_UTF8) if raw.startswith(codecs.BOM_UTF8) else 0
+        self.raw = view[copied:]
+        # The search goes no further than this. Each lifted string moves it on by its own length.
+        horizon, strings_left = copied + limits.max_text_bytes, limits.max_json_values
+        search = (_BASE64_STRING if len(raw) > horizon else _MEDIA_STRING).search
         secret = os.urandom(12).hex()  # No client can forge a mark without it.
-        while found is not None:
+        while (found := search(raw, end, horizon)) is not None:
+            if (strings_left := strings_left - STRING_WEIGHT) < 0:
+                raise self._too_many_values()
             start = found.end() if found.lastindex else found.start() + 1
-            end = raw.find(b'"', start, start + _BLOCK_BYTES)
-            if end >= 0:
+            if (end := raw.find(b'"', start, start + _BLOCK_BYTES)) >= 0:
                 has_escape = raw.find(b"\\", start, end) >= 0
             else:
                 end, has_escape = _next_quote(raw, start)
                 if end < 0:
                     break
             if (
-                end - start >= MIN_LIFTED_BYTES
-                and not has_escape
-                and raw.find(b"\n", start, start + 256) < 0  # `base64` output, pasted into JSON.
-                and not _ENDS_A_KEY.match(raw, end)
+                end - start < MIN_LIFTED_BYTES
+                or raw.find(b"\n", start, start + 256) >= 0  # `base64` output, pasted into JSON.
+                or _ENDS_A_KEY.match(raw, end, end + _BLOCK_BYTES)
             ):
-                mark = f"@{secret}{start}"
-                lifted[mark] = view[start:end]
-                pieces += (raw[copied:start], mark.encode())
-                copied = end
-            found = _MEDIA_STRING.search(raw, end)
-        return b"".join([*pieces, raw[copied:]]) if pieces else raw
+                continue
+            mark, data = f"@{secret}{start}", view[start:end]
+            if has_escape:
+                # In a small body the parser is left to undo the escapes.
+                if len(raw) < _UNESCAPED_ABOVE_BYTES or not (plain := _unescaped(raw, start, end)):
+                    continue
+                self._spellings[mark], data = data, memoryview(plain)
+                self.memory += len(plain)
+            lifted[mark] = data
+            pieces += (raw[copied:start], mark.encode())
+            copied, horizon = end, horizon + end - start
+        if len(raw) > horizon:
+            raise self._too_much_text()
+        return b"".join([*pieces, raw[copied:]]) if pieces else raw[copied:]
+
+    def _parse_loosely(self, text: bytes, cost: int) -> Any:
+        # This parser is several times slower, and so is the writer that such a body needs.
+        if cost > self._limits.max_json_values // 10:
+            cause = "so it may have only a tenth of limits.max_json_values"
+            raise ProxyError(400, f"The request body is not strict JSON in UTF-8, {cause}")
+        if not self.lifted:
+            return _parse_or_refuse(text)
+        try:
+            return _loads_loosely(text)
+        except ValueError:
+            if len(self.raw) > _UNESCAPED_ABOVE_BYTES:
+                raise ProxyError(400, "The request body is not valid JSON in UTF-8") from None
+        self.lifted.clear()  # Parsing it whole gives the position that the client would count.
+        return _parse_or_refuse(self.raw)
+
+    def _too_much_text(self) -> ProxyError:
+        cause = f"over {self._limits.max_text_bytes} bytes that are not media"
+        return ProxyError(413, f"The request body has {cause} (limits.max_text_bytes)")
+
+    def _too_many_values(self) -> ProxyError:
+        cause = f"values count for over {self._limits.max_json_values}"
+        return ProxyError(400, f"The request body's {cause} (limits.max_json_values)")
+
+    def _too_deep(self) -> ProxyError:
+        cause = f"nested over {self._limits.max_nesting} deep"
+        return ProxyError(400, f"The request body is {cause} (limits.max_nesting)")
 
 
 def _next_quote(raw: bytes, start: int) -> tuple[int, bool]:
     """Its place or -1, and whether a backslash comes before it."""
-    # Block by block, so that the second search finds its bytes in the processor's cache.
-    while (stop := start + _BLOCK_BYTES) < len(raw) and raw.find(b'"', start, stop) < 0:
-        if raw.find(b"\\", start, stop) >= 0:
-            return raw.find(b'"', stop), True
+    has_escape = False
+    # Going block by block lets the second search find its bytes in the processor's cache.
+    for at in range(start, len(raw), _BLOCK_BYTES):
+        end = raw.find(b'"', at, at + _BLOCK_BYTES)
+        has_escape = has_escape or raw.find(b"\\", at, at + _BLOCK_BYTES if end < 0 else end) >= 0
+        if end >= 0:
+            return end, has_escape
+    return -1, has_escape
+
+
+def _unescaped(raw: bytes, start: int, end: int) -> bytes | None:
+    """The media between those places, or None if it has escapes that media never has."""
+    plain = io.BytesIO()
+    while start < end:
+        stop = min(start + _BLOCK_BYTES, end)
+        if stop < end and (cut := raw.find(b"\\", stop - 6, stop)) >= 0:
+            stop = cut  # An escape must not be cut in two.
+        block = raw[start:stop]
+        if b"\\\\" in block or block.endswith(b"\\"):
+            return None
+        for escape, character in _MEDIA_ESCAPES.items():
+            if b"\\" in block:
+                block = block.replace(escape, character)
+        if b"\\" in block:
+            return None
+        plain.write(block.replace(b" ", b""))
         start = stop
-    end = raw.find(b'"', start)
-    return end, raw.find(b"\\", start, end) >= 0
+    return plain.getvalue()
 
 
-def _is_deeper_than(limit: int, tree: Json) -> bool:
-    level: list[Any] = [tree]
-    for _ in range(limit):
-        # This lists the items of all the containers in one call to C.
-        if not (level := gc.get_referents(*level)):
-            return False
-    return any(isinstance(value, dict | list) for value in level)
+def _is_printable(view: memoryview) -> bool:
+    blocks = (bytes(view[at : at + _BLOCK_BYTES]) for at in range(0, len(view), _BLOCK_BYTES))
+    return not any(block.translate(None, _PRINTABLE) for block in blocks)
 
 
-def _too_deep(limits: Limits) -> ProxyError:
-    levels = limits.max_nesting
-    return ProxyError(400, f"The request body is nested over {levels} deep (limits.max_nesting)")
+def _size_as_str(text: bytes) -> int:
+    """One emoji makes Python keep its whole string at four bytes a character."""
+    return len(text) if text.isascii() and b"\\u" not in text else 4 * len(text)
 
 
-def _parse_or_refuse(data: bytes, *, positions: bool = True) -> Any:
+def _parse_or_refuse(data: Buffer, cause: str | None = None) -> Any:
     try:
         return loads(data)
     except UnicodeDecodeError:
         raise ProxyError(400, "The request body is not valid UTF-8") from None
     except ValueError as error:
-        cause = str(error) if positions else "a string holds a control character"
-        raise ProxyError(400, f"The request body is not valid JSON: {cause}") from None
+        raise ProxyError(400, f"The request body is not valid JSON: {cause or error}") from None
 
 
 def dump(tree: Any, render: Callable[[Any], Any] | None = None) -> list[Buffer]:

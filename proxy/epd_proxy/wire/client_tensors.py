@@ -6,7 +6,7 @@ from typing import Any
 import pybase64
 
 from epd_proxy.errors import ProxyError
-from epd_proxy.wire.body import plain_number
+from epd_proxy.wire.body import Spliced, plain_number
 from epd_proxy.wire.tensor_files import TensorInfo, UnreadableTensorError, inspect_tensor
 from epd_proxy.wire.tensors import is_number
 
@@ -41,7 +41,8 @@ def check_media_embeds(value: Any, field: str, where: str) -> None:
 
 
 def _tensor(value: Any, field: str, where: str) -> TensorInfo:
-    if not isinstance(value, str) or not value:
+    value = value.data if isinstance(value, Spliced) else value
+    if not isinstance(value, str | memoryview) or not value:
         raise _refusal(field, where, "expected a tensor in base64")
     try:
         payload = pybase64.b64decode(value, validate=True)

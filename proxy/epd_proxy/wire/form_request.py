@@ -41,7 +41,9 @@ class FormRequest(Request):
             # A key may also be spelled vllm_xargs[key].
             if any(key in name for key in INTERNAL_KEYS):
                 continue
-            if name == "model":
+            if name == "stream":
+                self.is_stream = part.field_value(name).lower() == b"true"
+            elif name == "model":
                 self.model = part.field_value(name).decode("utf-8", "replace")
             elif name == "vllm_xargs":
                 part.pieces = [_without_internal_keys(part.field_value(name))]

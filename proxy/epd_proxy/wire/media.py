@@ -14,6 +14,7 @@ FRAMES_TYPE = "video/jpeg"  # JPEG frames joined by commas, which selects anothe
 _DATA_URL = re.compile(
     rb"data:([\w.+/-]{0,127})(?:;[^,]{0,1024}?)??; ?base64,", flags=re.IGNORECASE
 )
+_MAX_URL_CHARACTERS = 64 * 1024
 _MIME = re.compile(r"[\w.+/-]{0,127}", flags=re.ASCII)
 _BASE64 = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/=,"
 _LOADED_BY_WORKERS = re.compile(r"(https?|file):", flags=re.IGNORECASE)
@@ -57,6 +58,8 @@ class Media:
         if isinstance(source, str) and source[:5].lower() != "data:":
             if not _LOADED_BY_WORKERS.match(source):
                 raise bad_request(self.where, "expected a data:, http:, https: or file: URL")
+            if len(source) > _MAX_URL_CHARACTERS:
+                raise bad_request(self.where, "the URL is too long")
             self.url = source
             return
         encoded = source.encode("ascii", "replace") if isinstance(source, str) else source
@@ -82,7 +85,7 @@ class Media:
             if stray := data.translate(None, _BASE64):
                 if stray.strip():
                     raise bad_request(self.where, "the data is not in standard base64")
-                data = b"".join(data.split())
+                data = data.translate(None, b" \t\n\r\v\f")
         if not data:
             raise bad_request(self.where, "the data is empty")
         self.mime, self.data, self.url = mime, data, None

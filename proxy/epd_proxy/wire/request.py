@@ -1,5 +1,6 @@
 """A client's request: parsed, cleaned, and never altered once its media has been named."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
@@ -19,6 +20,7 @@ from epd_proxy.wire.rewrite import Rewrite
 from epd_proxy.wire.sanitise import Scan
 
 _MAX_COPIED_BYTES = 64 * 1024
+_MAX_OPTIONS_BYTES = 4 * 2**20  # Over all of a request's encoder calls.
 
 
 class Output(Enum):
@@ -34,12 +36,13 @@ class Request:
 
     # These defaults are those of a request without media, which most requests keep.
     media: Sequence[Media] = ()
+    is_stream = False  # Whether the client asked for server-sent events.
     has_own_embeds = False  # Whether the client sent embeddings under names of its own choice.
     content_type: str | None = None  # Of the body that workers get, if it is not JSON.
     encoder_fields: Mapping[str, Any] = {}
     partitions: Mapping[Media, tuple[int, int]] = {}
     engine = ENGINES["vllm"]
-    _session_header: str | None = None
+    _headers: Mapping[str, str] = {}
     _cache_salt: object = None
 
     def __init__(self, api: Api, model: object, size: int) -> None:
@@ -57,11 +60,11 @@ class Request:
         """Whether a decoder gives the right answer from another worker's prefill."""
         return False
 
-    def bind(self, engine: Engine, session_header: str | None) -> None:
-        """Refuse what the fleet's engine cannot serve."""
+    def bind(self, engine: Engine, headers: Mapping[str, str]) -> None:
+        """Refuse what the fleet's engine cannot serve. `headers` are those that workers get."""
         if engine.name not in self.api.engines:
             raise ProxyError(404, f"This model is served by {engine.name}, which lacks this API")
-        self.engine, self._session_header = engine, session_header
+        self.engine, self._headers = engine, headers
         for media in () if engine.takes_uuids and engine.confines_files else self.media:
             if media.is_reference and not engine.takes_uuids:
                 raise bad_request(media.where, f"{engine.title} cannot find media by a uuid")
@@ -81,6 +84,14 @@ class Request:
         if self.has_own_embeds:
             self._name_embeds(scope, client_key)
 
+    def subjects(self) -> dict[int, tuple[str, int]]:
+        """What a worker refuses about this request, by the status that it answers.
+
+        They are hashes, since they are a client's text and are kept.
+        """
+        key = ("key", hash(self._headers.get("Authorization")))
+        return {401: key, 403: key, 404: ("model", hash((self.api.path, self.model)))}
+
     def options_digest(self) -> str:
         """Stands for the options that make one media item give another embedding."""
         if not self.api.takes_uuid:
@@ -94,33 +105,43 @@ class Request:
         """A number that is the same for every turn of one conversation."""
         if not (pieces := self._conversation()):
             return None
-        return int.from_bytes(blake3(b"".join(pieces)).digest(8))
+        # Every second piece is a tensor or a file of any size.
+        return int.from_bytes(blake3(b"".join(pieces[::2])).digest(8))
 
     def _conversation(self) -> list[Buffer]:
-        return dump(self._session_header) if self._session_header else []
+        return dump(session) if (session := self._headers.get("X-Session-ID")) else []
 
     def _name_embeds(self, scope: str, client_key: str) -> None:
         """Replace the names that the client gave its own embeddings."""
 
     def _set_encoder_fields(self, fields: Json) -> None:
-        if len(self.media) > 1 and len(dump(fields)[0]) > _MAX_COPIED_BYTES:
-            largest = max(fields, key=lambda key: len(dumps(fields[key])))
-            raise bad_request(largest, "too large to copy into every encoder call (64 KiB in all)")
+        count = max(len(self.media), 1)
+        most = min(_MAX_OPTIONS_BYTES // count, _MAX_COPIED_BYTES if count > 1 else math.inf)
+        if _size(fields) > most:
+            largest = max(fields, key=lambda key: _size(fields[key]))
+            cause = f"too large to copy into every encoder call ({most // 1024} KiB in all)"
+            raise bad_request(largest, cause)
         self.encoder_fields = fields
 
 
+def _size(value: object) -> int:
+    return sum(map(len, dump(value)))
+
+
 class JsonRequest(Request):
-    def __init__(self, api: Api, raw: bytes, config: Config) -> None:
-        body = Body(raw, config.limits)
+    def __init__(self, api: Api, body: Body, config: Config) -> None:
+        tree = self._tree = body.parse()
         scan = Scan(body, config, api.takes_uuid)
         api.scan(scan)
         scan.finish()
-        tree = self._tree = body.tree
-        super().__init__(api, tree.get("model"), len(raw))
+        super().__init__(api, tree.get("model"), len(body.raw))
+        self.is_stream = api.is_disaggregated and tree.get("stream") in (True, "true")
         self._unchanged = None if scan.changed or scan.media else body.raw
         if scan.media or scan.embeds_names or "mm_processor_kwargs" in tree:
             self.media, self._embeds_names = scan.media, scan.embeds_names
             self.has_own_embeds, self._cache_salt = bool(scan.embeds_names), tree.get("cache_salt")
+            if body.has_spliced_text and len(dump(self._cache_salt)) > 1:
+                raise bad_request("cache_salt", "is too long")
             self._set_encoder_fields({key: tree[key] for key in api.encoder_keys if key in tree})
             self.partitions = video_partitions(self.encoder_fields, scan.videos)
 
@@ -145,7 +166,7 @@ class JsonRequest(Request):
         tree = self._tree
         if (
             session := tree.get("session_id")
-            or self._session_header
+            or self._headers.get("X-Session-ID")
             or tree.get("prompt_cache_key")
         ):
             return dump(session)

@@ -32,6 +32,7 @@ INTERNAL_KEYS = frozenset(
         *("data_parallel_rank", "routed_dp_rank", "disagg_prefill_dp_rank"),
     }
 )
+_MAX_UUID_BYTES = 2**20
 _WORTH_A_LOOK = INTERNAL_KEYS | {"vllm_xargs", "sampling_params"}
 
 
@@ -170,10 +171,14 @@ class Scan:
         return self.body.claim(value) or value
 
     def is_inline(self, value: object) -> bool:
-        return isinstance(value, str) and (value.startswith("data:") or self.body.is_mark(value))
+        if not isinstance(value, str):
+            return False
+        return value.startswith("data:") or self.body.lifted.get(value, b"")[:5] == b"data:"
 
     def text(self, value: str) -> str:
         view = self.body.claim(value)
+        if len(view or value) > _MAX_UUID_BYTES:
+            raise bad_request("uuid", "is too long")
         return value if view is None else str(view, "utf-8", "replace")
 
     def finish(self) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 import grpc
@@ -34,6 +35,7 @@ class GrpcCall:
         self._channel = channel
         self._call = call
         self._failure: TransportError | None = None
+        self.received_at = 0.0
 
     async def read(self) -> bytes | None:
         """The next message; None at the end."""
@@ -51,6 +53,7 @@ class GrpcCall:
             if error.code() is grpc.StatusCode.UNAVAILABLE and self._channel.get_state() != _READY:
                 raise TransportError("connection closed") from None
             raise GrpcStatusError(error.code(), error.details() or "") from None
+        self.received_at = monotonic()
         return message if isinstance(message, bytes) else None
 
     def fail(self, failure: TransportError) -> None:

@@ -5,6 +5,11 @@ loop's callbacks, so neither a token nor an encoder's reply has to wake a task.
 """
 
 import asyncio
+import contextlib
+import errno
+import logging
+import math
+import ssl
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
@@ -15,9 +20,20 @@ from yarl import URL
 
 from epd_proxy.config.schema import Timeouts
 from epd_proxy.config.tls import worker_context
-from epd_proxy.fleet.transport.errors import SilenceError, TransportError
+from epd_proxy.fleet.resolver import WorkerNames, is_unknown_name
+from epd_proxy.fleet.transport.errors import LocalError, ResolverError, SilenceError, TransportError
 from epd_proxy.wire.body import Buffer
 
+log = logging.getLogger(__name__)
+
+# What this process has run out of, by the error that a new connection meets.
+_SHORTAGES = {
+    errno.EMFILE: "open files: raise ulimit -n",
+    errno.ENFILE: "open files: raise fs.file-max",
+    errno.EADDRNOTAVAIL: "local ports: widen net.ipv4.ip_local_port_range",
+    errno.ENOBUFS: "memory",
+    errno.ENOMEM: "memory",
+}
 # A connection that the worker had already closed fails within one round trip.
 _STALE_WITHIN_SECONDS = 1
 # TLS, and event loops other than uvloop, copy all that they are given.
@@ -40,7 +56,7 @@ class Endpoint:
         parsed = URL(url)
         self.origin = _Origin(parsed.raw_host or "", parsed.port or 0, parsed.scheme == "https")
         self.address = parsed.host_port_subcomponent or ""
-        self.opening = f" {parsed.raw_path} HTTP/1.1\r\nHost: {self.address}\r\n"
+        self.opening = f" {parsed.raw_path_qs} HTTP/1.1\r\nHost: {self.address}\r\n"
 
 
 class Response:
@@ -48,14 +64,15 @@ class Response:
 
     __slots__ = (
         *("_buffered", "_chunks", "_connecting", "_connection", "_deliver", "_headers", "_loop"),
-        *("_on_end", "_received_at", "_waiter", "_wants_all", "failure", "has_ended", "status"),
+        *("_on_end", "_waiter", "_wants_all", "failure", "has_ended", "is_resolving"),
+        *("received_at", "status"),
     )
     _headers: dict[bytes, bytes]
-    _received_at: float
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.status = 0
-        self.has_ended = False
+        self.has_ended = self.is_resolving = False
+        self.received_at = 0.0  # When a stream last sent something.
         self.failure: TransportError | None = None
         self._loop = loop
         self._connection: _Connection | None = None
@@ -66,6 +83,10 @@ class Response:
         self._waiter: asyncio.Future[None] | None = None
         self._deliver: Callable[[bytes], bool] | None = None
         self._on_end: Callable[[], None] | None = None
+
+    @property
+    def is_connecting(self) -> bool:
+        return self._connecting is not None
 
     def header(self, name: bytes) -> str | None:
         """`name` is in lower case."""
@@ -107,11 +128,11 @@ class Response:
         """Call `deliver` from the read callback. True at the end; False if it says stop."""
         if self._chunks and not deliver(self._take()):
             return False
-        self._deliver, self._received_at = deliver, monotonic()
+        self._deliver, self.received_at = deliver, monotonic()
         try:
             while not self.has_ended and self._deliver is not None:
                 # One timer serves a whole idle period, however many chunks arrive in it.
-                left = self._received_at + idle_seconds - monotonic()
+                left = self.received_at + idle_seconds - monotonic()
                 if left <= 0.001:
                     raise SilenceError
                 timer = self._loop.call_later(left, self._wake)
@@ -148,7 +169,7 @@ class Response:
         chunk = b"".join(pieces)
         pieces.clear()
         if self._deliver is not None:
-            self._received_at = monotonic()
+            self.received_at = monotonic()
             if not self._deliver(chunk):
                 self._deliver = None
                 self._wake()
@@ -193,11 +214,16 @@ class Transport:
         self._loop = asyncio.get_running_loop()
         self._idle: dict[_Origin, deque[_Connection]] = {}
         self._sweep: asyncio.TimerHandle | None = None
-        self.configure(timeouts, None)
+        self._names = WorkerNames()
+        self._warned_at = -math.inf
+        self.trust(None)
+        self.configure(timeouts)
 
-    def configure(self, timeouts: Timeouts, ca_file: str | None) -> None:
-        """`ca_file` is the authority for new connections; None for the system's."""
-        self._tls = worker_context(ca_file) if ca_file else None
+    def trust(self, authority: ssl.SSLContext | None) -> None:
+        """Set the authority for new connections; None stands for the system's."""
+        self._tls = authority
+
+    def configure(self, timeouts: Timeouts) -> None:
         self._connect_seconds = timeouts.connect
         self._keep_seconds = timeouts.worker_keep_alive
 
@@ -207,10 +233,12 @@ class Transport:
         headers: Mapping[str, str],
         pieces: Sequence[Buffer] | None,
         fresh: bool = False,
+        once: bool = False,
     ) -> Response:
         """POST the pieces, or GET if there are none. The response must be closed.
 
         With `fresh`, the request gets a connection of its own, which is closed afterwards.
+        With `once`, it is not sent again if a kept-alive connection turns out to be closed.
         """
         lines = ""
         for name, value in headers.items():
@@ -231,7 +259,7 @@ class Transport:
             connection = idle.pop()
             if not connection.socket.is_closing():
                 connection.send(message, size, response, now)
-                connection.unanswered = message
+                connection.unanswered = None if once else message
                 return response
         self._send_on_new_connection(response, endpoint.origin, message, fresh, False)
         return response
@@ -256,6 +284,7 @@ class Transport:
         return response
 
     def close(self) -> None:
+        self._names.close()
         self._keep_seconds = 0
         if self._sweep is not None:
             self._sweep.cancel()
@@ -266,18 +295,11 @@ class Transport:
     ) -> None:
         async def connect() -> None:
             try:
-                if origin.is_tls and self._tls is None:
-                    self._tls = worker_context(None)  # It is slow to load, so not at the start.
-                async with asyncio.timeout(self._connect_seconds):
-                    _, connection = await self._loop.create_connection(
-                        lambda: _Connection(self, origin, fresh),
-                        origin.host,
-                        origin.port,
-                        ssl=self._tls if origin.is_tls else None,
-                    )
-            except (OSError, UnicodeError) as error:
+                connection = await self._connect(response, origin, fresh)
+            except TransportError as error:
                 # A worker that died after the first sending may have acted on it.
-                response._end(TransportError(type(error).__name__, delivered=again))
+                error.delivered, error.__traceback__, error.__context__ = again, None, None
+                response._end(error)
                 return
             response._connecting = None
             if connection.socket.is_closing():
@@ -286,6 +308,46 @@ class Transport:
                 connection.send(message, sum(map(len, message)), response, monotonic())
 
         response._connection, response._connecting = None, self._loop.create_task(connect())
+
+    async def _connect(self, response: Response, origin: _Origin, fresh: bool) -> "_Connection":
+        """Raises a TransportError whose class says whose fault it was."""
+        response.is_resolving = True
+        try:
+            *others, last = await self._names.addresses(origin.host, self._connect_seconds)
+            response.is_resolving = False
+            async with asyncio.timeout(self._connect_seconds):
+                for address in others:
+                    with contextlib.suppress(OSError):
+                        return await self._open(address, origin, fresh)
+                return await self._open(last, origin, fresh)
+        except (OSError, UnicodeError) as error:
+            if isinstance(error, OSError) and not isinstance(error, ssl.SSLError):
+                self._check_shortage(error)
+            is_ours = response.is_resolving and not is_unknown_name(error)
+            raise (ResolverError if is_ours else TransportError)(type(error).__name__) from None
+
+    async def _open(self, address: str, origin: _Origin, fresh: bool) -> "_Connection":
+        if origin.is_tls and self._tls is None:
+            self._tls = worker_context(None)  # It is slow to load, so not at the start.
+        _, connection = await self._loop.create_connection(
+            lambda: _Connection(self, origin, fresh),
+            address,
+            origin.port,
+            ssl=self._tls if origin.is_tls else None,
+            server_hostname=origin.host if origin.is_tls else None,
+        )
+        return connection
+
+    def _check_shortage(self, error: OSError) -> None:
+        if (shortage := _SHORTAGES.get(error.errno or 0)) is None:
+            return
+        for idle in self._idle.values():  # This frees what we can for the next request.
+            while idle:
+                idle.pop().discard()
+        if monotonic() - self._warned_at > 1:
+            self._warned_at = monotonic()
+            log.warning("cannot connect to workers, for lack of %s", shortage)
+        raise LocalError(shortage.partition(":")[0]) from None
 
     def _keep(self, connection: "_Connection") -> None:
         if not self._keep_seconds:

@@ -11,7 +11,8 @@ from typing import Any, Self
 from epd_proxy.errors import ProxyError
 from epd_proxy.front.replies import as_proxy_error
 
-SNAPSHOT = "snapshot"  # The other questions are a Membership to apply and a Change to make.
+# The other questions are a Membership to apply and a Change to make.
+SNAPSHOT, PING = "snapshot", "ping"
 
 _UNANSWERED = (503, "Another process of the proxy did not answer", None)
 

@@ -8,7 +8,7 @@ import sys
 import uvloop
 
 from epd_proxy.fleet.membership import Change, Membership
-from epd_proxy.front.lifecycle.channel import SNAPSHOT, Channel
+from epd_proxy.front.lifecycle.channel import PING, SNAPSHOT, Channel
 from epd_proxy.front.lifecycle.process import prepare_process
 from epd_proxy.front.server import Server
 from epd_proxy.telemetry.snapshots import Snapshot
@@ -40,6 +40,8 @@ class _Child:
         return snapshot
 
     async def _answer(self, question: object) -> Snapshot | None:
+        if question == PING:
+            return None
         if not isinstance(question, Membership):
             return self._server.runtime.snapshot() if self._server else Snapshot({}, [])
         async with self._turn:

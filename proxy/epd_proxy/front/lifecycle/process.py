@@ -5,16 +5,20 @@ import ctypes
 import gc
 import logging
 import resource
+import sys
 
+from epd_proxy.telemetry.log_writer import LogWriter
+
+_STANDARD_ERROR = 2
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def prepare_process() -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    requests = logging.getLogger("epd_proxy.requests")
-    # This handler adds no prefix, so each line is JSON.
-    requests.addHandler(logging.StreamHandler())
-    requests.propagate = False
+    line = "%(asctime)s %(levelname)s %(message)s"
+    logging.basicConfig(level=logging.INFO, format=line, handlers=[LogWriter(_STANDARD_ERROR)])
+    logging.captureWarnings(True)
+    # While a thread parses, the event loop waits this long for the interpreter after each read.
+    sys.setswitchinterval(0.0005)
     # Every stream takes two descriptors, and the usual soft limit is 1,024.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):

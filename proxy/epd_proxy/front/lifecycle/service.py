@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from epd_proxy.config import Config
+from epd_proxy.config.schema import Auth
 from epd_proxy.errors import ConfigError
 from epd_proxy.front.lifecycle.embedded import Proxy
 from epd_proxy.front.lifecycle.supervisor import Supervisor
@@ -34,7 +35,9 @@ async def run_service(load: Callable[[], Config], file: Path | None) -> None:
     with contextlib.suppress(asyncio.CancelledError):
         async with (Supervisor if config.processes > 1 else Proxy)(config) as service:
             log.info("serving at %s", service.url)
-            watching = asyncio.create_task(_watch(file, content, hang_up, load, service.reload))
+            watching = asyncio.create_task(
+                _watch(file, content, hang_up, load, service.reload, config)
+            )
             try:
                 await stop.wait()
             finally:
@@ -48,6 +51,7 @@ async def _watch(
     hang_up: asyncio.Event,
     load: Callable[[], Config],
     reload: Callable[[Config], Awaitable[None]],
+    config: Config,
 ) -> None:
     """Compares content, since a ConfigMap swap changes only a link in a parent folder."""
     seen = loaded
@@ -61,13 +65,22 @@ async def _watch(
             hang_up.clear()
             loaded = seen
             try:
-                await reload(load())
+                _check_keys_remain(config.auth, (new := load()).auth)
+                await reload(new)
+                config = new
             except ConfigError as error:
                 log.error("not reloaded, nothing has changed: %s", error)
             except Exception:  # If this task died, later changes would be ignored in silence.
                 log.exception("not reloaded")
             else:
                 log.info("reloaded")
+
+
+def _check_keys_remain(before: Auth, after: Auth) -> None:
+    """A file that is read while half written may be valid, and must not open the proxy to all."""
+    lost = (before.api_keys and not after.api_keys) or (before.admin_key and not after.admin_key)
+    if lost and "api_keys" not in after.model_fields_set:
+        raise ConfigError("the file has lost its keys; to do without them, say `auth.api_keys: []`")
 
 
 def _content(file: Path | None) -> bytes | None:

@@ -11,7 +11,7 @@ from epd_proxy.config import Config
 from epd_proxy.errors import ConfigError, ProxyError
 from epd_proxy.fleet.membership import Change, Membership
 from epd_proxy.front.control import Control
-from epd_proxy.front.lifecycle.channel import SNAPSHOT, Channel
+from epd_proxy.front.lifecycle.channel import PING, SNAPSHOT, Channel
 from epd_proxy.front.server import bind, url_of
 from epd_proxy.telemetry.snapshots import Snapshot, counted_only, merge, within
 
@@ -21,6 +21,8 @@ _APPLY_SECONDS = 60
 _SNAPSHOT_SECONDS = 2
 _RESTART_PAUSE_SECONDS = 0.5
 _EXIT_SECONDS = 15
+# Pings are counted rather than timed, so that a pause of the whole machine kills nobody.
+_PING_SECONDS, _MISSED_PINGS = 1, 10
 
 
 class _Child:
@@ -147,6 +149,20 @@ class Supervisor:
     async def _start(self, child: _Child) -> None:
         if await self._apply(child, self._control.membership):
             self._started.release()
+            await self._watch(child)
+
+    async def _watch(self, child: _Child) -> None:
+        """A frozen process would keep its share of the connections for ever."""
+        missed = 0
+        while missed < _MISSED_PINGS:
+            await asyncio.sleep(0 if missed else _PING_SECONDS)
+            try:
+                await child.channel.ask(PING, _PING_SECONDS)
+                missed = 0
+            except ProxyError:
+                missed += 1
+        log.warning("process %d does not answer; killing it", child.process.pid)
+        child.kill()
 
     async def _answer(self, question: Change | str) -> bool | Snapshot:
         if isinstance(question, str):

@@ -56,6 +56,8 @@ async def _engines(call: Call, bootstrap: str) -> dict[int, str]:
         with call:
             reply = await (await call.send(Endpoint(f"{bootstrap}/query"), {}, None)).read()
     except WorkerError as error:
+        if error.cause is Cause.TIMEOUT:  # No request is to blame, so it is worth a retry.
+            error.cause = Cause.BROKEN
         if error.cause is not Cause.REJECTED:
             raise
         return {}  # A 404 here is no fault of the client's.

@@ -1,6 +1,6 @@
 """What every link offers the driver."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -53,6 +53,5 @@ class Link(Protocol):
         call: Call,
         headers: Mapping[str, str],
         body: list[Buffer],
-        on_accepted: Callable[[], None],
     ) -> Reply:
-        """Returns at the first token. `on_accepted` hears earlier that a stream will follow."""
+        """Returns at the first token."""

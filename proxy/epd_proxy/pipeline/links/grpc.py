@@ -1,7 +1,7 @@
 """Prefill and decode over gRPC."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from grpc import StatusCode
 
@@ -59,7 +59,6 @@ class GrpcLink:
         call: Call,
         headers: Mapping[str, str],
         body: list[Buffer],
-        on_accepted: Callable[[], None],
     ) -> Reply:
         if not self._is_stream:
             return Reply(200, "", messages.scrub(await self._unary(call, headers, body)), None)
@@ -67,13 +66,17 @@ class GrpcLink:
         held = [await _required(call, rpc)]
         while not messages.has_output(held[-1]) and len(held) < _MAX_PREAMBLE_MESSAGES:
             held.append(await _required(call, rpc))
-        call.upstream = None  # The stream owns the RPC from here on.
+        if messages.is_aborted(held[-1]):
+            raise call.aborted()
+        call.stream_began(rpc)
         return Reply(200, "", b"", _MessageStream(held, call, rpc))
 
     async def _unary(self, call: Call, headers: Mapping[str, str], body: list[Buffer]) -> bytes:
         rpc = await self._start(call, "Generate", headers, body)
         reply = await _required(call, rpc)
         await _read(call, rpc)  # The status follows the message.
+        if messages.is_aborted(reply):
+            raise call.aborted()
         return reply
 
     async def _start(
@@ -118,7 +121,7 @@ class _MessageStream:
         return b""
 
     def close(self) -> None:
-        self._rpc.close()
+        self._call.stream_ended()
 
     async def _next(self, idle_seconds: float) -> bytes | None:
         if self._held:

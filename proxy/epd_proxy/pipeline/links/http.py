@@ -1,7 +1,7 @@
 """Prefill and decode over HTTP. A stream is held until its first token, then passed along."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from epd_proxy.fleet.calls import Call
 from epd_proxy.fleet.failures import Cause
@@ -29,7 +29,8 @@ class HttpLink:
         if (response.header(b"content-type") or "").startswith(_EVENT_STREAM):
             for payload in sse.payloads(reply):
                 self._event(call, payload)
-        params = loads_object(reply).get("kv_transfer_params")
+        self._check_abort(call, whole := loads_object(reply))
+        params = whole.get("kv_transfer_params")
         return params if isinstance(params, dict) and params else None
 
     async def decode(
@@ -37,18 +38,18 @@ class HttpLink:
         call: Call,
         headers: Mapping[str, str],
         body: list[Buffer],
-        on_accepted: Callable[[], None],
     ) -> Reply:
         response = await call.send(call.worker.endpoints[self.api.path], headers, body)
         # The parser lets no line break through, so this can go into our own reply as it is.
         content_type = response.header(b"content-type") or "application/json"
         if not content_type.startswith(_EVENT_STREAM):
             whole = response.body() if response.has_ended else await response.read()
+            if self.api.abort_hint in whole:
+                self._check_abort(call, loads_object(whole))
             return Reply(response.status, content_type, scrub_reply(whole), None)
-        on_accepted()
         framer = sse.Framer()
         first = await self._until_first_token(call, response, framer)
-        call.upstream = None  # The stream owns the response from here on.
+        call.stream_began(response)
         stream = _EventStream(first, response, framer, call, self.api)
         return Reply(response.status, content_type, b"", stream)
 
@@ -71,7 +72,13 @@ class HttpLink:
         event = loads_object(payload)
         if status := self.api.error_status(event):
             raise call.refusal(status, event)
+        self._check_abort(call, event)
         return event
+
+    def _check_abort(self, call: Call, reply: Json) -> None:
+        """vLLM ends its requests with a 200 when it is paused, put to sleep or shut down."""
+        if self.api.is_aborted(reply):
+            raise call.aborted()
 
 
 class _EventStream:
@@ -109,7 +116,7 @@ class _EventStream:
         return self._checked(framer.flush())
 
     def close(self) -> None:
-        self._response.close()
+        self._call.stream_ended()
 
     def _checked(self, events: bytes) -> bytes:
         if b'"error":{' in events or b'"error": {' in events:

@@ -35,6 +35,7 @@ class Api:
     is_multipart = False
     takes_metadata = False
     takes_uuid = True
+    abort_hint = b'"abort"'  # Only a reply that holds these bytes is parsed for `is_aborted`.
     encoder_keys: tuple[str, ...] = ("model", *OPTION_KEYS, "priority", "session_id")
 
     def scan(self, scan: Scan) -> None:
@@ -75,6 +76,13 @@ class Api:
     def is_preamble(self, event: Json) -> bool:
         """Whether a stream can still fail after this event with nothing generated."""
         return False
+
+    def is_aborted(self, reply: Json) -> bool:
+        """Whether a whole reply, or an event, says that the worker gave up on the request."""
+        choices = reply.get("choices")
+        return isinstance(choices, list) and any(
+            isinstance(each, dict) and each.get("finish_reason") == "abort" for each in choices
+        )
 
     def error_status(self, event: Json) -> int | None:
         """The status that an error event stands for; None for any other event."""

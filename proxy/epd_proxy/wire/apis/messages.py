@@ -26,6 +26,7 @@ _ERROR_TYPES = {
 class Messages(Api):
     path = "/v1/messages"
     takes_uuid = False
+    abort_hint = b""
     encoder_keys = ("model",)  # The worker drops processing options on this route.
 
     def scan(self, scan: Scan) -> None:
@@ -52,7 +53,17 @@ class Messages(Api):
         return {**media.part, "source": {**media.holder, **source}}
 
     def is_preamble(self, event: Json) -> bool:
-        return event.get("type") in ("message_start", "ping", "content_block_start")
+        return event.get("type") in (
+            "message_start",
+            "ping",
+            "content_block_start",
+            "content_block_stop",
+        )
+
+    def is_aborted(self, reply: Json) -> bool:
+        # This API has no word for it, so the message ends with no stop reason.
+        end = {"message": reply, "message_delta": reply.get("delta")}.get(str(reply.get("type")))
+        return isinstance(end, dict) and end.get("stop_reason") is None
 
     def error_status(self, event: Json) -> int | None:
         error = event.get("error")

@@ -21,6 +21,7 @@ _OPENING_EVENTS = frozenset(
 
 class Responses(Api):
     path = "/v1/responses"
+    abort_hint = b""
 
     def scan(self, scan: Scan) -> None:
         tree = scan.body.tree
@@ -51,6 +52,14 @@ class Responses(Api):
 
     def is_preamble(self, event: Json) -> bool:
         return str(event.get("type")) in _OPENING_EVENTS
+
+    def is_aborted(self, reply: Json) -> bool:
+        response = reply.get("response", reply)
+        match response:
+            # For most models vLLM calls it completed, and only the lack of any token shows it.
+            case {"status": "cancelled"} | {"status": "completed", "usage": {"output_tokens": 0}}:
+                return True
+        return False
 
     def error_status(self, event: Json) -> int | None:
         is_failure = event.get("type") in ("error", "response.failed")

@@ -1,6 +1,8 @@
 """SGLang's /generate."""
 
 import re
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from epd_proxy.errors import bad_request
@@ -10,6 +12,7 @@ from epd_proxy.wire.body import Json
 from epd_proxy.wire.media import UNKNOWN_TYPE, Media, Modality
 from epd_proxy.wire.sanitise import Scan
 
+_OPENING_ENTRIES = 256
 _MEDIA_FIELDS: dict[str, Modality] = {
     "image_data": "image",
     "video_data": "video",
@@ -40,7 +43,8 @@ class SglangGenerate(Api):
                 _scan_entry(scan, tree, key, key, modality, prompts)
 
     def opening(self, tree: Json) -> list[Any]:
-        entries = [entry for key in _MEDIA_FIELDS for entry in _flat(tree.get(key))]
+        flat = (entry for key in _MEDIA_FIELDS for entry in _flat(tree.get(key)))
+        entries = [entry for entry in islice(flat, _OPENING_ENTRIES) if entry is not None]
         given = [entry.get("hash") for entry in entries if isinstance(entry, dict)]
         if hashes := [value for value in given if value is not None]:
             return hashes[:1]
@@ -60,10 +64,13 @@ class SglangGenerate(Api):
         return super().error_status(event)
 
 
-def _flat(value: Any) -> list[Any]:
+def _flat(value: Any) -> Iterator[Any]:
     if isinstance(value, list):
-        return [entry for item in value for entry in _flat(item)]
-    return [] if value is None else [value]
+        yield None  # Empty lists must count towards the bound too.
+        for item in value:
+            yield from _flat(item)
+    else:
+        yield value
 
 
 def _scan_entry(
@@ -77,7 +84,9 @@ def _scan_entry(
             raise bad_request(where, "precomputed input must be the only entry of its modality")
     elif isinstance(entry, dict) and ("format" in entry or "url" not in entry):
         scan.require_embeds_allowed(where)
-        for length in {len(ids) if isinstance(ids, list) else None for ids in prompts}:
+        # What holds for the shortest prompt and the longest holds for all of them.
+        lengths = [len(ids) if isinstance(ids, list) else None for ids in prompts]
+        for length in {extreme(lengths, key=lambda n: n or 0) for extreme in (min, max)}:
             check_precomputed(entry, where, length)
     elif entry is not None:
         media = Media(where, modality, f"{modality}_url", {})
@@ -85,7 +94,8 @@ def _scan_entry(
             media.holder, entry = entry, entry["url"]
             media.holder["url"] = None
         source = scan.source(entry, where)
-        if isinstance(source, str) and not re.match(r"\w{1,16}:", source):
+        start = source if isinstance(source, str) else str((source or b"")[:17], "latin-1")
+        if source is not None and not re.match(r"\w{1,16}:", start):
             # SGLang would open it as a path; as a data URL it can only be base64.
             media.set_data(UNKNOWN_TYPE, source)
         elif source is not None:

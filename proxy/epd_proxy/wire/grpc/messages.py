@@ -1,5 +1,6 @@
 """The message classes of inference.proto, and what the proxy reads from a worker's replies."""
 
+from collections.abc import Iterator
 from importlib.resources import files
 from typing import Any
 
@@ -10,6 +11,8 @@ from epd_proxy.wire.body import Json
 from epd_proxy.wire.replies import TRANSFER_KEYS
 
 SERVICE = "vllm.Inference"
+_ABORTED = 3
+_FIXED_SIZES = {1: 8, 5: 4}  # In bytes, by wire type.
 
 
 def _message_class(name: str) -> Any:
@@ -23,6 +26,30 @@ def _message_class(name: str) -> Any:
 
 GenerateRequest = _message_class("GenerateRequest")
 GenerateResponse = _message_class("GenerateResponse")
+
+
+def field_sizes(message: bytes) -> Iterator[tuple[int, int]]:
+    """The number and size of each top-level field, without parsing any. Raises DecodeError."""
+    at = 0
+    while at < len(message):
+        tag, start = _varint(message, at)
+        if tag & 7 in (0, 2):
+            value, start = _varint(message, start)
+            size = value if tag & 7 == 2 else 0
+        elif (size := _FIXED_SIZES.get(tag & 7, 0)) == 0:
+            raise DecodeError
+        yield tag >> 3, min(size, len(message) - start)
+        at = start + size
+
+
+def _varint(message: bytes, at: int) -> tuple[int, int]:
+    """Its value, and the place after it."""
+    value = 0
+    for count, byte in enumerate(message[at : at + 10]):
+        value |= (byte & 0x7F) << 7 * count
+        if byte < 0x80:
+            return value, at + count + 1
+    raise DecodeError
 
 
 def from_struct(value: Any) -> Any:
@@ -45,6 +72,10 @@ def _parsed(reply: bytes) -> Any:
 def has_output(reply: bytes) -> bool:
     """A stream opens with the prompt's details alone, and can still fail after them."""
     return bool(_parsed(reply).HasField("outputs"))
+
+
+def is_aborted(reply: bytes) -> bool:
+    return bool(_parsed(reply).outputs.finish_info.finish_reason == _ABORTED)
 
 
 def read_handoff(reply: bytes) -> Json | None:

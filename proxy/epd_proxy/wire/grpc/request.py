@@ -1,6 +1,7 @@
 """A GenerateRequest, as a request like any other."""
 
 import re
+from collections import Counter
 from typing import Any
 
 import filetype
@@ -8,10 +9,11 @@ import pybase64
 from google.protobuf.message import DecodeError
 
 from epd_proxy.config import Config
+from epd_proxy.config.schema import Limits
 from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.wire.apis.base import OPENING_CHARACTERS, OPENING_TOKENS, Api
 from epd_proxy.wire.body import Buffer, Json, dump
-from epd_proxy.wire.grpc.messages import GenerateRequest, from_struct
+from epd_proxy.wire.grpc.messages import GenerateRequest, field_sizes, from_struct
 from epd_proxy.wire.identity import embeds_uuid
 from epd_proxy.wire.media import FRAMES_TYPE, UNKNOWN_TYPE, Media, Modality
 from epd_proxy.wire.replies import TRANSFER_KEYS
@@ -19,6 +21,9 @@ from epd_proxy.wire.request import Output, Request
 from epd_proxy.wire.rewrite import Rewrite
 
 _MODALITIES: dict[int, Modality] = {1: "image", 2: "video", 3: "audio"}
+_TEXT, _TOKEN_IDS, _MEDIA = 3, 4, 14  # Field numbers.
+_MAX_OTHER_FIELDS = 4096
+_MAX_OTHER_BYTES = 2**20
 
 
 class _Grpc(Api):
@@ -32,6 +37,7 @@ class GrpcRequest(Request):
     def __init__(self, raw: bytes, request_id: str, config: Config) -> None:
         """`request_id` serves if the message has none."""
         try:
+            _check_cost(raw, config.limits)
             message = self._message = GenerateRequest.FromString(raw)
         except DecodeError:
             raise ProxyError(400, "The message is not a GenerateRequest") from None
@@ -41,9 +47,6 @@ class GrpcRequest(Request):
         for key in TRANSFER_KEYS if message.HasField("kv") else ():
             message.kv.ClearField(key)
         self._cache_salt = message.kv.cache_salt or None
-        if len(message.media) > config.limits.max_media_items:
-            limit = config.limits.max_media_items
-            raise bad_request("media", f"more than {limit} items (limits.max_media_items)")
         if message.media and not message.HasField("token_ids"):
             raise bad_request("media", "needs a token_ids prompt, with a marker for each item")
         self._places: dict[Media, int] = {}
@@ -51,6 +54,9 @@ class GrpcRequest(Request):
             if media := _read_item(item, f"media[{index}]", config):
                 media.index, self._places[media] = len(self._places), index
         self.media = list(self._places)
+        # The message is held parsed and written out, and its media in base64 too.
+        media_bytes = sum(len(media.data or b"") for media in self.media)
+        self.memory = 2 * len(raw) + media_bytes + 4 * len(message.token_ids.ids)
         self.has_own_embeds = len(message.media) > len(self.media)
         try:
             io_options = from_struct(message.media_io_kwargs)
@@ -86,7 +92,7 @@ class GrpcRequest(Request):
 
     def _conversation(self) -> list[Buffer]:
         message = self._message
-        if session := message.session_id or self._session_header:
+        if session := message.session_id or self._headers.get("X-Session-ID"):
             return dump(session)
         first = [media.url or media.uuid for media in self.media[:1]]
         tokens = message.token_ids.ids[:OPENING_TOKENS]
@@ -100,6 +106,23 @@ class GrpcRequest(Request):
                 if features.HasField("mm_hash"):
                     features.mm_hash = embeds_uuid(features.mm_hash, scope, client_key)
                 item.uuid = ""
+
+
+def _check_cost(raw: bytes, limits: Limits) -> None:
+    """Parsing cannot be interrupted, and millions of tiny messages would take it seconds."""
+    counts: Counter[int] = Counter()
+    sizes: Counter[int] = Counter()
+    for number, size in field_sizes(raw):
+        kind = number if number in (_TEXT, _TOKEN_IDS, _MEDIA) else 0
+        counts[_MEDIA if kind == _MEDIA else 0] += 1
+        sizes[kind] += size
+        if counts[_MEDIA] > limits.max_media_items:
+            most = limits.max_media_items
+            raise bad_request("media", f"more than {most} items (limits.max_media_items)")
+        if counts[0] > _MAX_OTHER_FIELDS or sizes[0] > _MAX_OTHER_BYTES:
+            raise ProxyError(400, "The message has over 1 MiB, or 4096 fields, beside its prompt")
+    if sizes[_TEXT] + sizes[_TOKEN_IDS] > limits.max_text_bytes:
+        raise ProxyError(413, "The prompt is too large (limits.max_text_bytes)")
 
 
 def _read_item(item: Any, where: str, config: Config) -> Media | None:
