@@ -1,9 +1,10 @@
 #!/usr/bin/env python3
-"""Requests lost while workers die, freeze and restart, beside vLLM's example proxy.
+"""Requests lost while workers die, freeze, refuse and slow down, and one client misbehaves.
 
-Requests arrive at a fixed rate and faults follow the clock, so both proxies meet the same seeded
-schedule. Every answer is compared with a plain server's. Exits 1 if epd-proxy loses or spoils a
-request, misses a reload, leaves a counter above zero or keeps growing.
+Requests arrive at a fixed rate and faults follow the clock, so we and vLLM's example proxy meet the
+same seeded schedule. Every answer is compared with a plain server's. Exits 1 if epd-proxy loses or
+spoils a request of the other clients, is slow to take a worker back, misses a reload, leaves a
+counter above zero or keeps growing.
 """
 
 import argparse
@@ -24,8 +25,11 @@ from statistics import median
 
 import aiohttp
 import uvloop
-from harness import script
+from harness import script, workers
+from harness.bad_client import FAULTS as BAD_CLIENTS_FAULTS
+from harness.bad_client import BadClient
 from harness.chat import answer, get
+from harness.costly import MODEL
 from harness.peers import OURS, VLLM_EXAMPLE, Peer
 from harness.pictures import stand_in
 from harness.processes import Child, Server, serve
@@ -40,10 +44,13 @@ from epd_proxy.wire.body import Json
 POOLS = {"encode": 2, "prefill": 2, "decode": 2}
 TIMING = {"encode_item": 0.02, "prefill_token": 0.0005, "decode_token": 0.02}
 OUTAGES = ("kill", "freeze", "freeze, then kill")
-#: A worker that is healthy again is back in service after its quarantine and one more probe.
-RETURN_S = 2.5
+REFUSALS = (503, 404, 429, 401)
+SLOWDOWN = 10
+KINDS = (*OUTAGES, "refuse", "slow")
+MAX_RETURN_S = 5
 #: What a round allows besides the outage: a staggered start, a restart and the return.
 ROUND_EXTRA_S = 6.5
+CLIENT_TIMEOUT_S = 15
 CACHE_ITEMS = 256
 MAX_GROWTH = 0.05
 #: In a shorter run, memory is still warming up.
@@ -126,12 +133,15 @@ def settings(slack: float) -> Json:
     """Shorter than the defaults, so that many outages fit in one run."""
     return {
         "probes": {"interval": 0.25, "timeout": slack, "fail_threshold": 2, "quarantine": 1},
-        "timeouts": {"stream_idle": 2 * slack},
+        "timeouts": {
+            "stream_idle": 2 * slack,
+            **dict.fromkeys(("encode", "prefill", "decode"), 4 * slack),
+        },
         "cache": {"max_items": CACHE_ITEMS},
     }
 
 
-def write_config(fleet: Fleet, slack: float, version: int) -> Path:
+def write_config(fleet: Fleet, sink: str, slack: float, version: int) -> Path:
     """Each version changes weights and policies, and the admin key, which shows that it loaded."""
     pools = {
         role: {
@@ -143,7 +153,14 @@ def write_config(fleet: Fleet, slack: float, version: int) -> Path:
         }
         for role in POOLS
     }
-    config = {"fleets": {"sim": pools}, "auth": {"admin_key": f"key-{version}"}, **settings(slack)}
+    # Costly bodies would freeze a simulated worker, and it is the proxy that is on trial.
+    costly = {
+        "models": [MODEL],
+        "encode": {"workers": [f"{sink}/e1", f"{sink}/e2"]},
+        "decode": {"workers": [sink]},
+    }
+    fleets = {"sim": {"models": ["m"], **pools}, "costly": costly}
+    config = {"fleets": fleets, "auth": {"admin_key": f"key-{version}"}, **settings(slack)}
     draft = fleet.store / "draft.yaml"
     draft.write_text(json.dumps(config))
     return draft.replace(fleet.store / "proxy.yaml")
@@ -153,8 +170,15 @@ class Run:
     """One proxy under the schedule."""
 
     def __init__(
-        self, args: argparse.Namespace, fleet: Fleet, proxy: Server, session: aiohttp.ClientSession
+        self,
+        args: argparse.Namespace,
+        fleet: Fleet,
+        sink: str,
+        proxy: Server,
+        session: aiohttp.ClientSession,
     ) -> None:
+        self.sink, self.bad_client = sink, BadClient(proxy.url, session)
+        self.returns: dict[str, float] = {}  # The longest, for each kind of fault.
         self.args, self.fleet, self.proxy, self.session = args, fleet, proxy, session
         self.is_ours = proxy.name == OURS.name
         self.start = time.monotonic()
@@ -182,16 +206,44 @@ class Run:
                 {"sent": sent, "outcome": outcome, "end": reply.end, "detail": reply.detail[:300]}
             )
 
-    async def outage(self, worker: Child, kind: str) -> None:
+    async def set_faults(self, worker: Child, *faults: Json) -> None:
+        faults = (*(BAD_CLIENTS_FAULTS if self.is_ours else ()), *faults)
+        async with self.session.put(f"{worker.url}/sim/faults", json=faults) as response:
+            response.raise_for_status()
+
+    async def outage(self, worker: Child, kind: str, number: int) -> None:
         self.faults[f"{worker.name}: {kind}"] += 1
-        worker.signal(signal.SIGKILL if kind == "kill" else signal.SIGSTOP)
+        if kind == "refuse":
+            await self.set_faults(worker, {"status": REFUSALS[number % len(REFUSALS)]})
+        elif kind == "slow":
+            delay = (SLOWDOWN - 1) * TIMING["encode_item"]
+            await self.set_faults(worker, {"slowdown": SLOWDOWN, "delay": delay})
+        else:
+            worker.signal(signal.SIGKILL if kind == "kill" else signal.SIGSTOP)
         await asyncio.sleep(self.args.outage)
         if kind == "freeze":
             worker.signal(signal.SIGCONT)
-        else:
+        elif kind in OUTAGES:
             worker.start()
         await asyncio.to_thread(worker.wait)
-        await asyncio.sleep(RETURN_S)
+        await self.set_faults(worker)
+        ended_at = time.monotonic()
+        while self.is_ours and time.monotonic() < ended_at + 4 * MAX_RETURN_S * self.args.slack:
+            if await self.is_whole(worker.name):
+                break
+            await asyncio.sleep(0.1)
+        self.returns[kind] = max(self.returns.get(kind, 0), time.monotonic() - ended_at)
+        await asyncio.sleep(2.5 - (time.monotonic() - ended_at))
+
+    async def is_whole(self, stage: str) -> bool:
+        """A worker that is being eased in is in service. A reload may just have changed the key."""
+        headers = {"X-API-Key": f"key-{self.version}"}
+        async with self.session.get(f"{self.proxy.url}/status?data", headers=headers) as response:
+            return response.status == 200 and all(
+                each["state"] in ("up", "reduced")
+                for each in (await response.json())["workers"]
+                if (each["fleet"], each["stage"]) == ("sim", stage)
+            )
 
     async def wipe(self) -> None:
         self.faults["store wiped"] += 1
@@ -202,7 +254,7 @@ class Run:
             return
         self.faults["reload: SIGHUP" if by_signal else "reload: file change"] += 1
         self.version += 1
-        write_config(self.fleet, self.args.slack, self.version)
+        write_config(self.fleet, self.sink, self.args.slack, self.version)
         if by_signal:
             self.proxy.process.send_signal(signal.SIGHUP)
         headers = {"X-API-Key": f"key-{self.version}"}
@@ -228,9 +280,22 @@ class Run:
             lane([partial(self.reload, n % 2 == 0) for n in range(2 * rounds)], length / 2),
         ]
         for shift, pool in enumerate(self.fleet.pools.values()):
-            kinds = [OUTAGES[(n + shift) % len(OUTAGES)] for n in range(rounds)]
-            rng.shuffle(kinds)
-            lanes.append(lane([partial(self.outage, rng.choice(pool), kind) for kind in kinds], 2))
+            numbers = rng.sample(range(shift, shift + rounds), rounds)
+            outages: list[Action] = [
+                partial(
+                    self.outage, rng.choice(pool), KINDS[n % len(KINDS)], n // len(KINDS) + shift
+                )
+                for n in numbers
+            ]
+            lanes.append(lane(outages, 2))
+        if self.is_ours:
+            bad = self.bad_client
+            lanes += [
+                lane([bad.fail] * 4 * rounds, length / 4),
+                lane([bad.burst] * rounds, length),
+                lane([partial(bad.stall_uploads, length / 4)] * rounds, length / 2),
+                lane([bad.send_costly] * 6 * rounds, length / 6),
+            ]
         return lanes
 
     async def follow(self, lane: list[tuple[float, Action]]) -> None:
@@ -247,6 +312,9 @@ class Run:
         return load
 
     async def play(self, requests: list[Request]) -> Json:
+        for pool in self.fleet.pools.values():
+            for worker in pool:
+                await self.set_faults(worker)
         async with asyncio.TaskGroup() as tasks:
             for lane in self.schedule(len(requests) / self.args.rate):
                 tasks.create_task(self.follow(lane))
@@ -262,6 +330,8 @@ class Run:
             "lost_by": Counter(f["end"] for f in self.failures if f["outcome"] == LOST),
             "first_failures": self.failures[:20],
             "faults": dict(sorted(self.faults.items())),
+            "seconds_until_whole": self.returns,
+            "bad_client": dict(sorted(self.bad_client.statuses.items())),
             "missed_reloads": self.missed_reloads,
             "load": await self.load_at_rest() if self.is_ours else None,
             "rss_by_quarter": [
@@ -272,14 +342,17 @@ class Run:
 
 def run(peer: Peer, args: argparse.Namespace, requests: list[Request]) -> Json:
     async def play(proxy: Server) -> Json:
-        async with client(5 * args.slack) as session:
-            return await Run(args, fleet, proxy, session).play(requests)
+        async with client(CLIENT_TIMEOUT_S * args.slack) as session:
+            return await Run(args, fleet, sink.url, proxy, session).play(requests)
 
     print(f"Running {peer.name}", file=sys.stderr)
     server: AbstractContextManager[Server]
-    with simulate(POOLS, **TIMING) as fleet:
+    with (
+        simulate(POOLS, **TIMING) as fleet,
+        serve("sink", partial(workers.command, "sink")) as sink,
+    ):
         if peer is OURS:
-            config = write_config(fleet, args.slack, 0)
+            config = write_config(fleet, sink.url, args.slack, 0)
             command = [*peer.install(), "--config", str(config), "--host", "127.0.0.1"]
             server = serve(peer.name, lambda port: [*command, "--port", str(port)])
         else:
@@ -299,6 +372,10 @@ def measure(args: argparse.Namespace) -> Json:
         "no wrong answer": not ours["outcomes"][WRONG],
         "nothing lost before its first token": not ours["outcomes"][LOST],
         "every broken stream ends with an error event": not ours["outcomes"][SILENT],
+        f"each pool is whole within {MAX_RETURN_S * args.slack:g} s of a fault's end": (
+            max(ours["seconds_until_whole"].values()) <= MAX_RETURN_S * args.slack
+        ),
+        "the bad client never gets a 500": not any("500" in key for key in ours["bad_client"]),
         "every reload took effect": not ours["missed_reloads"],
         "every load counter ends at zero": not any(ours["load"].values()),
     }
@@ -310,7 +387,7 @@ def measure(args: argparse.Namespace) -> Json:
         **{name: getattr(args, name) for name in ("seed", "requests", "rate", "outage")},
         "pools": POOLS,
         "settings": settings(args.slack),
-        "client_timeout": 5 * args.slack,
+        "client_timeout": CLIENT_TIMEOUT_S * args.slack,
         "runs": runs,
         "checks": checks,
         "met": all(checks.values()),
@@ -327,6 +404,7 @@ def render(report: Json) -> str:
         rows.insert(-1, [f"  {end}", *(f"{run['lost_by'].get(end, 0):,}" for run in runs)])
     memory = (" ".join(f"{rss / 2**20:.1f}" for rss in run["rss_by_quarter"]) for run in runs)
     rows.append(["median RSS in each quarter, MiB", *memory])
+    returns = {kind: f"{seconds:.1f}" for kind, seconds in ours["seconds_until_whole"].items()}
     return "\n".join(
         [
             f"{report['requests']:,} requests at {report['rate']:g}/s, seed {report['seed']}",
@@ -338,6 +416,8 @@ def render(report: Json) -> str:
             "",
             table(["outcome", *(run["proxy"] for run in runs)], rows),
             "",
+            f"The bad client ({OURS.name} only): {listed(ours['bad_client'])}",
+            f"Most seconds until a pool was whole: {listed(returns)}",
             f"Load at the end: {listed(ours['load'])}",
             *(f"{'met' if met else 'FAILED':6} {name}" for name, met in report["checks"].items()),
             *(json.dumps(failure) for failure in ours["first_failures"]),
@@ -348,7 +428,7 @@ def render(report: Json) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--requests", type=int, default=10_000, help="default: 10,000")
+    add("--requests", type=int, default=20_000, help="default: 20,000")
     add("--rate", type=float, default=100, help="requests a second; default: 100")
     add("--outage", type=float, default=6, help="seconds that a worker stays down; default: 6")
     add("--slack", type=float, default=1, help="multiplies the time-outs, for a busy machine")

@@ -10,6 +10,7 @@ import asyncio
 import http.client
 import json
 import multiprocessing
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -28,7 +29,7 @@ from harness.workers import command
 
 MAX_STALL_S = 0.25
 SIZES = [120 * KIB, 290 * KIB, 1500 * KIB, 3900 * KIB, 9 * MIB, 15 * MIB, 120 * MIB]
-HELD_BYTES, CROWD = 64 * MIB, 100
+HELD_BYTES, CROWD = 128 * MIB, 100  # The least that the default `max_body_bytes` allows.
 CROWD_SIZES = [4 * KIB, 120 * KIB, 640 * KIB, 8 * MIB]
 
 
@@ -89,7 +90,7 @@ def main() -> int:
         serve("worker", lambda port: command("sink", port)) as worker,
         tempfile.NamedTemporaryFile("w") as limits,
     ):
-        json.dump({"limits": {"max_held_bytes": HELD_BYTES, "max_body_bytes": HELD_BYTES}}, limits)
+        json.dump({"limits": {"max_held_bytes": HELD_BYTES}}, limits)
         limits.flush()
         encoders, slow = [f"{worker.url}/e{n}" for n in range(2)], [f"{worker.url}/slow"]
         for kind in args.kinds:
@@ -97,6 +98,7 @@ def main() -> int:
                 results[kind] = stall(proxy, kind, sizes)
             with OURS.serve(encoders, slow, "--config", limits.name) as proxy:
                 results[kind] |= growth(proxy, kind, crowd_sizes)
+            print(kind, results[kind], file=sys.stderr)
     rows = [
         [
             kind,
@@ -107,9 +109,8 @@ def main() -> int:
         ]
         for kind, each in results.items()
     ]
-    print(
-        f"Sizes in KiB: {[s // KIB for s in sizes]}; {CROWD} at once of {[s // KIB for s in crowd_sizes]}\n"
-    )
+    alone, together = ([size // KIB for size in each] for each in (sizes, crowd_sizes))
+    print(f"Sizes in KiB: {alone}; {CROWD} at once of {together}\n")
     print(table(["body", "statuses", "longest stall, ms", "growth / limit", "crowd"], rows))
     script.save({"machine": machine(), "kinds": results}, args.json)
     return int(

@@ -12,6 +12,10 @@ from typing import NamedTuple
 CHAT, COMPLETIONS, FORM = "/v1/chat/completions", "/v1/completions", "/v1/audio/transcriptions"
 
 
+MODEL = "costly"
+_START = b'{"model":"%b",' % MODEL.encode()
+
+
 class Costly(NamedTuple):
     body: bytes
     path: str = CHAT
@@ -23,7 +27,7 @@ def _filled(unit: bytes, size: int) -> bytes:
 
 
 def _parts(parts: bytes) -> Costly:
-    return Costly(b'{"model":"m","messages":[{"role":"user","content":[%b]}]}' % parts)
+    return Costly(_START + b'"messages":[{"role":"user","content":[%b]}]}' % parts)
 
 
 def _text(text: bytes) -> Costly:
@@ -31,9 +35,7 @@ def _text(text: bytes) -> Costly:
 
 
 def _values(unit: bytes, size: int, last: bytes = b"0") -> Costly:
-    return Costly(
-        b'{"model":"m","prompt":"a","x":[%b%b]}' % (_filled(unit, size), last), COMPLETIONS
-    )
+    return Costly(_START + b'"prompt":"a","x":[%b%b]}' % (_filled(unit, size), last), COMPLETIONS)
 
 
 def _picture(data: bytes, kind: bytes = b"image") -> bytes:
@@ -71,14 +73,15 @@ def _tensors(size: int) -> Costly:
         for name, content in files.items():
             archive.writestr(name, content)
     tensor = base64.b64encode(file.getvalue()).decode()
-    body = {"model": "m", "prompt_embeds": [tensor] * min(max(size // len(tensor), 1), 1024)}
+    body = {"model": MODEL, "prompt_embeds": [tensor] * min(max(size // len(tensor), 1), 1024)}
     return Costly(json.dumps(body).encode(), COMPLETIONS)
 
 
 def _form(head: bytes, data: bytes) -> Costly:
     part = b'--bbbb\r\nContent-Disposition: form-data; name="file"%b\r\n\r\n%b\r\n' % (head, data)
     kind = {"Content-Type": "multipart/form-data; boundary=bbbb"}
-    return Costly(part + b"--bbbb--\r\n", FORM, kind)
+    model = b'--bbbb\r\nContent-Disposition: form-data; name="model"\r\n\r\n%b\r\n' % MODEL.encode()
+    return Costly(model + part + b"--bbbb--\r\n", FORM, kind)
 
 
 def _zipped(size: int) -> Costly:
@@ -93,13 +96,15 @@ MAKERS: dict[str, Callable[[int], Costly]] = {
     "escaped data strings": lambda n: _text(_filled(rb"\"data", n)),
     "backslashes": lambda n: _text(_filled(rb"\\", n)),
     "short data strings": lambda n: _values(b'"data:",', n),
+    "data strings of 70 bytes": lambda n: _values(b'"data:%b",' % (b"A" * 64), n),
     "long data strings": lambda n: _values(b'"data:%b",' % (b"A" * 1024), n),
     "empty parts": lambda n: _parts(_filled(b"{},", n) + b"{}"),
-    "messages": lambda n: Costly(b'{"messages":[%b{}]}' % _filled(b'{"content":[]},', n)),
+    "messages": lambda n: Costly(_START + b'"messages":[%b{}]}' % _filled(b'{"content":[]},', n)),
     "many keys": lambda n: Costly(
-        b'{"prompt":"a",%b"z":0}' % b"".join(b'"%x":0,' % k for k in range(n // 10)), COMPLETIONS
+        _START + b'"prompt":"a",%b"z":0}' % b"".join(b'"%x":0,' % k for k in range(n // 10)),
+        COMPLETIONS,
     ),
-    "token ids": lambda n: Costly(b'{"prompt":[%b1]}' % _filled(b"1000,", n), COMPLETIONS),
+    "token ids": lambda n: Costly(_START + b'"prompt":[%b1]}' % _filled(b"1000,", n), COMPLETIONS),
     "long integers": lambda n: _values(b"7" * 4000 + b",", n),
     "integers of 63 digits": lambda n: _values(b"7" * 63 + b",", n),
     "fractions": lambda n: _values(b"1.5,", n),

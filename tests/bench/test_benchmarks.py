@@ -46,3 +46,10 @@ def test_reuse_on_given_workers(bench, epd_fleet):
     report = bench("reuse.py", f"{workers} --plain {epd_fleet.plain.url} --conversations 1")
     assert [sample["same"] for sample in report["samples"]] == [True] * 8
     assert len({round(sample["mb"]) for sample in report["samples"]}) == 1
+
+
+def test_stalls(tmp_path):
+    """Its verdict is left aside, since that depends on the machine's speed."""
+    flags = ["--kinds", "gzip", "--largest", "130000", "--json", report := tmp_path / "report.json"]
+    subprocess.run([sys.executable, BENCH / "stalls.py", *flags], timeout=100, check=False)
+    assert json.loads(report.read_text())["kinds"]["gzip"]["crowd"] == {"200": 200}

@@ -6,6 +6,7 @@ import pytest
 from epd_proxy.config.schema import Limits
 from epd_proxy.errors import ProxyError
 from epd_proxy.wire.body import Body, Spliced, dump, dumps, loads
+from epd_proxy.wire.json_weight import weight
 
 LONG = "QUJD" * 400
 STRINGS = [
@@ -116,3 +117,29 @@ def test_nesting_is_counted_exactly(innermost):
     assert parsed(nested(8), Limits(max_nesting=8)).tree
     with pytest.raises(ProxyError, match="max_nesting"):
         parsed(nested(9), Limits(max_nesting=8))
+
+
+def test_text_has_a_limit_of_its_own_that_media_and_tensors_do_not_count_towards():
+    limits = Limits(max_text_bytes=4096)
+    with pytest.raises(ProxyError, match="max_text_bytes"):
+        parsed(json.dumps({"text": "a b " * 2000}).encode(), limits)
+    tree = {"url": f"data:a/b;base64,{LONG * 100}", "tensor": LONG * 100}
+    body = parsed(json.dumps(tree).encode(), limits)
+    body.restore_unclaimed()
+    assert json.loads(dumps(body.tree)) == tree
+
+
+@pytest.mark.parametrize("unit", [rb"QUJD\/+==", rb"QUJD/\u002B\u003d=", rb"QUJD\r\n/+=\n="])
+@pytest.mark.parametrize("shift", range(7))
+def test_large_media_is_unescaped_wherever_its_blocks_end(unit, shift):
+    start = b"data:a/b;base64," + b"A" * shift
+    body = parsed(b'{"url":"%b%b"}' % (start, unit * 130_000), Limits())
+    assert body.claim(body.tree["url"]) == start + b"QUJD/+==" * 130_000
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_what_strings_hold_adds_nothing_to_a_bodys_weight(seed):
+    rng = random.Random(seed)
+    for _ in range(200):
+        texts = ["".join(rng.choices('\\",[{.e1', k=rng.randrange(80))) for _ in range(5)]
+        assert weight(json.dumps(texts).encode(), 10**6) == weight(b'["","","","",""]', 10**6)

@@ -72,6 +72,7 @@ class HttpExchange(Exchange):
             else:
                 body = Body(raw, limits)
             if body.is_heavy:
+                slot.grow_to(body.memory, is_parsed=True)
                 request = await heavy.run(self.client(), JsonRequest, api, body, config)
             else:
                 request = JsonRequest(api, body, config)

@@ -14,6 +14,8 @@ from epd_proxy.pipeline.admission import Slot
 
 _ENCODINGS = frozenset({"", "identity", "gzip", "deflate"})
 _TURN_BYTES = 2**19
+# A byte can unpack to a thousand, and aiohttp unpacks ahead of what is read.
+_MOST_UNPACKED, _UNPACKED_AHEAD_BYTES = 1032, 4 * _TURN_BYTES
 # A buffer that grows is copied again and again. It gets its full size once this much has come.
 _SIZED_AFTER_BYTES = 32 * 1024
 # `bytes(size)` would write zeros, which takes time, and memory for bytes that have not arrived.
@@ -24,11 +26,15 @@ _unfilled_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_
 
 def announced_size(request: web.BaseRequest, max_bytes: int) -> int:
     """Zero for a chunked body. Refuses what the headers alone rule out."""
-    if request.headers.get("Content-Encoding", "").lower() not in _ENCODINGS:
+    if (encoding := request.headers.get("Content-Encoding", "")).lower() not in _ENCODINGS:
         raise ProxyError(415, "Content-Encoding: expected gzip, deflate or none")
     size = request.content_length or 0
     _check_size(size, max_bytes)
-    return size
+    return (
+        max(size, min(size * _MOST_UNPACKED, _UNPACKED_AHEAD_BYTES, max_bytes))
+        if encoding
+        else size
+    )
 
 
 async def read_body(
@@ -69,6 +75,8 @@ async def _receive(
                     if size:  # Unpacking could otherwise go on and on without yielding.
                         await asyncio.sleep(0)
                 _count(size + len(chunk), max_bytes, slot)
+                if slot and not is_plain:  # Its buffer is moved as it grows.
+                    slot.grow_to(min(2 * size, max_bytes))
                 if size < _SIZED_AFTER_BYTES <= size + len(chunk) < announced:
                     start, buffer = buffer.getvalue(), io.BytesIO(_unfilled_bytes(None, announced))
                     buffer.write(start)
@@ -76,6 +84,8 @@ async def _receive(
     except TimeoutError:
         cause = f"came too slowly (timeouts.{pace.setting_at_fault()})"
         raise ProxyError(408, f"The request body {cause}") from None
+    if slot and not is_plain:
+        slot.shrink_to(size)
     buffer.truncate()  # Nothing that was left unfilled may ever be read.
     return buffer.getvalue()
 

@@ -11,6 +11,7 @@ from epd_proxy.config.schema import Auth, Config
 from epd_proxy.errors import ProxyError, at_capacity
 
 _READ_AHEAD_BYTES = 256 * 1024  # The server has read this much of a body that is still waiting.
+_ALWAYS_PARSED_BYTES = 32 * 2**20  # A very low limit must not refuse a lone request for ever.
 _UPLOAD_GRACE_SECONDS = 0.25
 _STALLED_SECONDS = 10
 
@@ -60,7 +61,8 @@ class Slot:
         admission, most = self._admission, self._admission.max_held_bytes
         if is_parsed:
             # Admission went by the body's size, so there is some room for what parsing adds.
-            most = 2 * most if admission.held_bytes == self.size else most + most // 4
+            is_alone = admission.held_bytes == self.size
+            most = max(2 * most, _ALWAYS_PARSED_BYTES) if is_alone else most + most // 4
         if admission.held_bytes + size - self.size > most:
             raise at_capacity("limits.max_held_bytes")
         admission.held_bytes += size - self.size
@@ -122,7 +124,7 @@ class Admission:
             return slot
         if len(self.waiting) >= self._max_queue:
             raise at_capacity("limits.max_queue")
-        if len(self.waiting) * min(size, _READ_AHEAD_BYTES) > self.max_held_bytes // 2:
+        if len(self.waiting) * min(size, _READ_AHEAD_BYTES) > self.max_held_bytes // 4:
             raise at_capacity("limits.max_held_bytes")
         admitted = self.waiting[slot] = asyncio.get_running_loop().create_future()
         try:

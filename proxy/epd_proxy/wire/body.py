@@ -28,17 +28,18 @@ Buffer = bytes | memoryview
 MIN_LIFTED_BYTES = 1024
 
 # The start of a string that begins with `data:`, or of the value of a key named `data`.
-_MEDIA_STRING = re.compile(rb'"data(?<!\\"data)(?::|"\s*:\s*"())')
+_MEDIA_STRING = re.compile(rb'"data(?<!\\"data)(?::|"\s*:\s*"())(?=[^"]{64})')
 # The same, or the start of any other base64, such as a tensor. It is slower to search for.
 _BASE64_STRING = re.compile(rb'"(?<!\\")(?:data(?::|"\s*:\s*"())|[A-Za-z0-9+/]{64})')
 _ENDS_A_KEY = re.compile(rb'"\s*:')
 # How JSON writers and `base64` spell media, and what the media itself holds there.
 _MEDIA_ESCAPES = {rb"\/": b"/", rb"\n": b"", rb"\r": b"", rb"\u002B": b"+", rb"\u003d": b"="}
+_WIDE_CHARACTER_STARTS = (*range(0xF0, 0xF5), rb"\ud", rb"\uD")
 _PRINTABLE = bytes(range(0x20, 0x7F))
 _BLOCK_BYTES = 128 * 1024
 _LIGHT_BYTES = 128 * 1024  # Whatever a remainder of this size holds, it is parsed in a moment.
 _UNESCAPED_ABOVE_BYTES = 2**20
-_BYTES_PER_VALUE, _BYTES_PER_CONTAINER = 80, 190
+_BYTES_PER_VALUE, _BYTES_PER_CONTAINER, _BYTES_PER_WEIGHT = 80, 190, 24
 # This mark never leaves `dump`, so no client can learn it.
 _SPLICE_MARK = os.urandom(16).hex()
 _SPLICE_BYTES = _SPLICE_MARK.encode()
@@ -102,6 +103,7 @@ class Body:
             self._text = self._lift(raw)
         elif len(raw) > limits.max_text_bytes:
             raise self._too_much_text()
+        self.memory += _memory_for(self._text)
 
     @property
     def is_heavy(self) -> bool:
@@ -124,16 +126,16 @@ class Body:
         if type(tree) is not dict:
             raise ProxyError(400, "The request body must be a JSON object")
         self._text_bytes = len(text)
-        self.memory += _size_as_str(text)
-        level, is_too_deep = [tree], True
+        level, is_too_deep, size = [tree], True, 0
         for _ in range(limits.max_nesting):
             # This lists the items of all the containers in one call to C.
             if not (items := gc.get_referents(*level)):
                 is_too_deep = False
                 break
-            self.memory += _BYTES_PER_VALUE * len(items)
-            self.memory += _BYTES_PER_CONTAINER * min(len(level), len(items))
+            size += _BYTES_PER_VALUE * len(items)
+            size += _BYTES_PER_CONTAINER * min(len(level), len(items))
             level = items
+        self.memory += max(size, cost * _BYTES_PER_WEIGHT)
         if is_too_deep and any(isinstance(value, dict | list) for value in level):
             raise self._too_deep()
         self.tree = tree
@@ -160,7 +162,7 @@ class Body:
             if (room := room - len(view)) < 0:
                 raise self._too_much_text()
             text = b'"%b"' % bytes(view)
-            self.memory += _size_as_str(text)
+            self.memory += _memory_for(text)
             texts[mark] = _parse_or_refuse(text, "a string holds a control character")
         pending: list[Any] = [self.tree] if texts else []
         while pending:
@@ -276,9 +278,14 @@ def _is_printable(view: memoryview) -> bool:
     return not any(block.translate(None, _PRINTABLE) for block in blocks)
 
 
-def _size_as_str(text: bytes) -> int:
-    """One emoji makes Python keep its whole string at four bytes a character."""
-    return len(text) if text.isascii() and b"\\u" not in text else 4 * len(text)
+def _memory_for(text: bytes) -> int:
+    """What it takes as strings, and written again for a worker.
+
+    One emoji makes Python keep its whole string at four bytes a character, and as UTF-8 besides.
+    """
+    if text.isascii() and b"\\u" not in text:
+        return 2 * len(text)
+    return len(text) * (7 if any(start in text for start in _WIDE_CHARACTER_STARTS) else 4)
 
 
 def _parse_or_refuse(data: Buffer, cause: str | None = None) -> Any:

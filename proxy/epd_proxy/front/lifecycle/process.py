@@ -10,7 +10,7 @@ import sys
 from epd_proxy.telemetry.log_writer import LogWriter
 
 _STANDARD_ERROR = 2
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def prepare_process() -> None:
@@ -28,6 +28,7 @@ def prepare_process() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
+        mallopt(_M_ARENA_MAX, 1)  # What the parser's thread frees is then of use to the others.
     gc.freeze()  # Garbage collection then skips everything that importing made.
     # Requests leave few cycles, and the default would collect after every few of them.
     gc.set_threshold(3000)

@@ -1,0 +1,47 @@
+"""No kind of body costs more than in proportion to its size, or keeps more than is counted."""
+
+import contextlib
+import gc
+
+import pytest
+
+from bench.harness.costly import MAKERS
+from epd_proxy.errors import ProxyError
+from epd_proxy.wire.apis import APIS
+from epd_proxy.wire.body import Body
+from epd_proxy.wire.cost import encoding_cost
+from epd_proxy.wire.form_request import FormRequest
+from epd_proxy.wire.request import JsonRequest, Output
+from epd_proxy.wire.rewrite import Rewrite
+from tests.fuzz.cost import measured
+from tests.support import configured, fleet_of
+
+CONFIG = configured(fleet_of(decode="http://d"))
+KINDS = [kind for kind in MAKERS if kind != "gzip"]  # aiohttp unpacks it before any parser.
+
+
+def cost_of(costly):
+    """Of all that is done with a body before a worker is called; and the memory counted for it."""
+    api, counted, kept = APIS[costly.path], None, []
+    with measured(5000 + 15 * len(costly.body)) as cost:
+        with contextlib.suppress(ProxyError):
+            if api.is_multipart:
+                request = FormRequest(api, costly.body, costly.headers["Content-Type"])
+            else:
+                request = JsonRequest(api, body := Body(costly.body, CONFIG.limits), CONFIG)
+                counted = body.memory - len(costly.body)
+            request.name_media("fleet", "", "")
+            request.conversation_key()
+            sum(map(encoding_cost, request.media))
+            kept += request.body(Rewrite({}, {}, False), {"added": 1}, Output.AS_ASKED)
+        gc.collect(1)
+    return cost, counted
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_cost_grows_in_proportion_to_size(kind):
+    cost_of(MAKERS[kind](8192))  # The first use fills caches.
+    (small, _), (large, counted) = (cost_of(MAKERS[kind](size)) for size in (16_384, 131_072))
+    assert large.lines <= 12 * small.lines + 1000
+    assert large.peak_bytes <= 12 * small.peak_bytes + 2**18
+    assert counted is None or large.kept_bytes <= counted * 1.25 + 2**16
