@@ -5,9 +5,11 @@ import secrets
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
+import psutil
 import pytest
 from aiohttp import test_utils, web
 from openai import AsyncOpenAI
+from yarl import URL
 
 import epd_proxy
 
@@ -23,6 +25,21 @@ def only(*kinds):
 
 def setting(name):
     return os.environ.get(name) or pytest.skip(f"{name} is not set")
+
+
+def listener(url):
+    """The process of a worker on this machine."""
+    (process,) = {
+        psutil.Process(each.pid)
+        for each in psutil.net_connections("tcp")
+        if each.status == psutil.CONN_LISTEN and each.laddr.port == URL(url).port
+    }
+    return process
+
+
+def kill(process):
+    for each in [*process.children(recursive=True), process]:
+        each.kill()
 
 
 def client(url):

@@ -10,7 +10,7 @@ import pytest
 from yarl import URL
 
 from tests.interop.parts import image
-from tests.interop.rig import ask, only, setting, through_proxy, user
+from tests.interop.rig import ask, kill, listener, only, setting, through_proxy, user
 
 
 @only("qwen3")
@@ -32,11 +32,7 @@ async def test_a_deleted_embedding_is_repaired(proxy, plain, stream):
 async def test_an_encoder_that_is_killed_under_load(plain):
     """EPD_SPARE_ENCODER_URL names a second encoder on this machine, which this test kills."""
     spare = setting("EPD_SPARE_ENCODER_URL")
-    (process,) = {
-        psutil.Process(each.pid)
-        for each in psutil.net_connections("tcp")
-        if each.status == psutil.CONN_LISTEN and each.laddr.port == URL(spare).port
-    }
+    process = listener(spare)
     encoders = [*setting("EPD_ENCODER_URLS").split(","), spare]
     pools = {"encode": encoders, "decode": [setting("EPD_PREFILL_DECODE_URL")]}
     chats = [user(image(), image()) for _ in range(16)]
@@ -47,6 +43,5 @@ async def test_an_encoder_that_is_killed_under_load(plain):
             c.raddr and c.raddr.port == URL(spare).port for c in psutil.Process().net_connections()
         ):
             await asyncio.sleep(0.05)
-        for each in [*process.children(recursive=True), process]:
-            each.kill()
+        kill(process)
         assert await answers == [await ask(plain, messages) for messages in chats]
