@@ -52,7 +52,8 @@ MAX_RETURN_S = 5
 ROUND_EXTRA_S = 6.5
 CLIENT_TIMEOUT_S = 15
 CACHE_ITEMS = 256
-MAX_GROWTH = 0.05
+#: The heap keeps the high-water mark of the bad client's largest bodies and bursts.
+MAX_GROWTH = 0.1
 #: In a shorter run, memory is still warming up.
 MIN_REQUESTS_FOR_MEMORY = 5000
 

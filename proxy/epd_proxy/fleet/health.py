@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 _FIRST_BACKOFF_SECONDS = 0.125
-_LONGEST_BACKOFF_SECONDS = 4
+_LONGEST_BACKOFF_SECONDS = 2
 _MAX_BACKOFFS = 64
 _LEAST_SHARE = 0.1
 _SHARE_REGAINED_PER_SECOND = 0.1

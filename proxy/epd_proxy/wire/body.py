@@ -39,7 +39,7 @@ _PRINTABLE = bytes(range(0x20, 0x7F))
 _BLOCK_BYTES = 128 * 1024
 _LIGHT_BYTES = 128 * 1024  # Whatever a remainder of this size holds, it is parsed in a moment.
 _UNESCAPED_ABOVE_BYTES = 2**20
-_BYTES_PER_VALUE, _BYTES_PER_CONTAINER, _BYTES_PER_WEIGHT = 80, 190, 24
+_BYTES_PER_VALUE, _BYTES_PER_CONTAINER, _BYTES_PER_WEIGHT = 80, 190, 32
 # This mark never leaves `dump`, so no client can learn it.
 _SPLICE_MARK = os.urandom(16).hex()
 _SPLICE_BYTES = _SPLICE_MARK.encode()
