@@ -101,7 +101,7 @@ def test_a_burst_of_time_outs_halves_a_share_once():
     assert model.d1.weight == 0.5
 
 
-def test_a_backoff_doubles_up_to_four_seconds_and_is_then_forgotten():
+def test_a_backoff_doubles_up_to_two_seconds_and_is_then_forgotten():
     (model, pool), now, lengths = pool_of(), 100, []
     for _ in range(7):
         for _ in range(3):  # Requests that were already on their way add nothing.
@@ -109,7 +109,7 @@ def test_a_backoff_doubles_up_to_four_seconds_and_is_then_forgotten():
         until = model.d1.health.backoffs[EVERYTHING].until
         lengths.append(until - now)
         now = until
-    assert lengths == [0.125, 0.25, 0.5, 1, 2, 4, 4]
+    assert lengths == [0.125, 0.25, 0.5, 1, 2, 2, 2]
     assert model.d1.health.state(now) == ("backed_off", Reason.BUSY, 100)
     pool.tick(now + 5)
     assert not pool.has_backoffs

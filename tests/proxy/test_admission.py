@@ -56,18 +56,16 @@ async def test_waiting_is_limited_and_a_reload_can_make_room():
 
 async def test_bodies_share_a_budget_of_bytes():
     body = chat(text="x" * 6000)
-    limits = {"max_body_bytes": 10_000, "max_held_bytes": 16_000}
+    limits = {"max_body_bytes": 10_000, "max_held_bytes": 10_000}
     async with rig({"limits": limits}) as (client, fleet):
         fleet.decoders[0].inject(Fault(hang=True))
         running = client.start(body)
         await until(lambda: fleet.decoders[0].active)
-        held = (await client.load())["held_bytes"]
-        assert 2 * 6000 < held < 16_000  # The text is there twice: as it came, and parsed.
         zipped = gzip.compress(json.dumps(body).encode())
         reply = await client.post(zipped, headers={"Content-Encoding": "gzip"})
         assert (reply.status, "limits.max_held_bytes" in reply.error["message"]) == (429, True)
         waiting = client.start(body)
-        await until_load(client, queued=1, held_bytes=held)
+        await until_load(client, queued=1, held_bytes=len(json.dumps(body)))
         running.cancel()
         assert (await waiting).status == 200
 

@@ -238,6 +238,8 @@ async def test_slow_media_hosts_and_a_slow_resolver_hold_up_no_worker(slow_names
 
 
 async def test_running_out_of_descriptors_counts_against_no_worker(monkeypatch, caplog):
+    caplog.set_level("WARNING", "epd_proxy")
+
     async def no_descriptor(*_):
         raise OSError(errno.EMFILE, "Too many open files")
 

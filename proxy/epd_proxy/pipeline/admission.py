@@ -11,7 +11,9 @@ from epd_proxy.config.schema import Auth, Config
 from epd_proxy.errors import ProxyError, at_capacity
 
 _READ_AHEAD_BYTES = 256 * 1024  # The server has read this much of a body that is still waiting.
-_ALWAYS_PARSED_BYTES = 32 * 2**20  # A very low limit must not refuse a lone request for ever.
+# Under a very low limit, this much may still wait, or be taken by a lone request.
+_ALWAYS_ALLOWED_BYTES = 32 * 2**20
+_UNCOUNTED_BYTES = 16 * 1024  # Any request takes about this much, and `max_in_flight` bounds that.
 _UPLOAD_GRACE_SECONDS = 0.25
 _STALLED_SECONDS = 10
 
@@ -56,13 +58,13 @@ class Slot:
 
     def grow_to(self, size: int, *, is_parsed: bool = False) -> None:
         """Hold more bytes, or raise 429. Waiting could leave two bodies waiting for each other."""
-        if size <= self.size:
+        if size <= self.size + is_parsed * _UNCOUNTED_BYTES:
             return
         admission, most = self._admission, self._admission.max_held_bytes
         if is_parsed:
             # Admission went by the body's size, so there is some room for what parsing adds.
             is_alone = admission.held_bytes == self.size
-            most = max(2 * most, _ALWAYS_PARSED_BYTES) if is_alone else most + most // 4
+            most = max(2 * most, _ALWAYS_ALLOWED_BYTES) if is_alone else most + most // 4
         if admission.held_bytes + size - self.size > most:
             raise at_capacity("limits.max_held_bytes")
         admission.held_bytes += size - self.size
@@ -124,7 +126,8 @@ class Admission:
             return slot
         if len(self.waiting) >= self._max_queue:
             raise at_capacity("limits.max_queue")
-        if len(self.waiting) * min(size, _READ_AHEAD_BYTES) > self.max_held_bytes // 4:
+        read_ahead = len(self.waiting) * min(size, _READ_AHEAD_BYTES)
+        if read_ahead > max(self.max_held_bytes // 4, _ALWAYS_ALLOWED_BYTES):
             raise at_capacity("limits.max_held_bytes")
         admitted = self.waiting[slot] = asyncio.get_running_loop().create_future()
         try:
