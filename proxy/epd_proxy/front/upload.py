@@ -30,11 +30,9 @@ def announced_size(request: web.BaseRequest, max_bytes: int) -> int:
         raise ProxyError(415, "Content-Encoding: expected gzip, deflate or none")
     size = request.content_length or 0
     _check_size(size, max_bytes)
-    return (
-        max(size, min(size * _MOST_UNPACKED, _UNPACKED_AHEAD_BYTES, max_bytes))
-        if encoding
-        else size
-    )
+    if encoding and size * _MOST_UNPACKED > _TURN_BYTES:
+        return max(size, min(_UNPACKED_AHEAD_BYTES, max_bytes))
+    return size
 
 
 async def read_body(
