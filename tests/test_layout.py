@@ -75,7 +75,8 @@ def test_no_modules_import_each_other_in_a_circle(folder):
 
 
 @pytest.mark.parametrize(
-    "module", ["pipeline/plan", "pipeline/recovery", "fleet/scheduler", "fleet/policies/*"]
+    "module",
+    ["pipeline/plan", "pipeline/recovery", "fleet/scheduler", "fleet/policies/*", "fleet/work/*"],
 )
 def test_decisions_have_no_event_loop_clock_or_chance(module):
     used = {name.split(".")[0] for f in PACKAGE.glob(f"{module}.py") for name in imports_of(f)}
@@ -110,10 +111,18 @@ def test_the_lock_file_meets_every_requirement():
         assert need.name == "epd-proxy" or locked[canonicalize_name(need.name)] in need.specifier
 
 
-@pytest.mark.parametrize(("stream", "decoders"), [(False, 1), (True, 1), (False, 4)])
-async def test_a_text_request_crosses_few_files(stream, decoders):
-    crossed = set()
-    async with rig({"probes": {"interval": 0}}, decoders=decoders) as (client, _):
+@pytest.mark.parametrize(
+    ("stream", "decoders", "policy", "most"),
+    [
+        (False, 1, "least_work", 22),
+        (True, 1, "least_work", 22),
+        (False, 4, "affinity", 22),
+        (False, 4, "least_work", 26),  # It also estimates the prompt and each worker's work.
+    ],
+)
+async def test_a_text_request_crosses_few_files(stream, decoders, policy, most):
+    crossed, pool = set(), {"decode": {"policy": policy}}
+    async with rig({"probes": {"interval": 0}}, pool, decoders=decoders) as (client, _):
         await client.post(chat(stream=stream))
         sys.setprofile(lambda frame, *_: crossed.add(frame.f_code.co_filename))
         try:
@@ -121,4 +130,4 @@ async def test_a_text_request_crosses_few_files(stream, decoders):
         finally:
             sys.setprofile(None)
     ours = {file for file in crossed if "/epd_proxy/" in file and "/testing/" not in file}
-    assert 10 < len(ours) <= 22, sorted(ours)
+    assert 10 < len(ours) <= most, sorted(ours)

@@ -133,3 +133,17 @@ async def test_workers_in_the_wrong_role_or_down(check):
             assert (status, expected in output) == (1, True), output
         await encoder.stop()
         assert "could not be reached" in (await check(fleet.config(), "--live"))[1]
+
+
+@pytest.mark.parametrize(
+    ("loads", "expected"),
+    [
+        (True, "can bypass prefill ok"),
+        (False, "can bypass prefill for text; the consumer does not"),
+    ],
+)
+async def test_it_says_which_workers_can_bypass(check, loads, expected):
+    auto = {"fleets": {"sim": {"encode": {"bypass": "auto"}, "prefill": {"bypass": "auto"}}}}
+    async with SimulatedFleet(prefills=1, decoders=2, decoders_load_embeddings=loads) as fleet:
+        status, output = await check(merged(fleet.config(), auto), "--live")
+    assert (status, output.count(expected), output.count("can bypass encode")) == (0, 2, 3), output

@@ -29,11 +29,20 @@ def probe_is_late(pool, worker, now):
 
 
 def times_out(pool, worker, now):
-    pool.timed_out(worker, object(), now - 5, now)
+    if pool.timed_out(worker, now - 5, now):
+        pool.was_stuck(worker, now - 5, now)
+
+
+def times_out_everywhere(pool, worker, now):
+    pool.timed_out(worker, now - 5, now)
+
+
+def stream_breaks(pool, worker, now):
+    pool.stream_broke(worker, now)
 
 
 def fails_alone(pool, worker, now):
-    pool.failed_request(worker, Reason.ERRORS, now)
+    pool.failed_request(worker, now)
 
 
 @pytest.mark.parametrize(
@@ -49,6 +58,9 @@ def fails_alone(pool, worker, now):
         (times_out, "d1 d2 d3 d4", "d1 d2 d3 d4", ""),
         (times_out, "d1 d2 d3 d4", "", ""),
         (times_out, "d1 d2 d3", "d4", "d1 d2"),
+        (times_out_everywhere, "d1 d2 d3", "d4", ""),
+        (stream_breaks, "d1", "d4", "d1"),
+        (stream_breaks, "d1 d2 d3 d4", "", ""),
         (fails_alone, "d1 d2 d3", "d4", "d1 d2"),
     ],
 )
@@ -57,18 +69,10 @@ def test_who_is_ejected_after_three_of_a_kind(evidence, about, delivering, expec
     for now in (100, 105, 110):
         assert out(pool) == ""
         for worker in model.named(delivering):
-            worker.health.delivered_at = now - 1
+            worker.health.delivered_at = worker.health.served_at = now - 1
         for name in about.split():
             evidence(pool, getattr(model, name), now)
     assert out(pool) == expected
-
-
-def test_the_time_outs_of_one_request_count_once():
-    (model, pool), request = pool_of(), object()
-    model.d2.health.delivered_at = 99
-    for _ in range(12):
-        pool.timed_out(model.d1, request, 90, 100)
-    assert out(pool) == ""
 
 
 def test_the_last_worker_that_is_up_is_never_ejected_on_doubt():

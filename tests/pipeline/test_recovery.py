@@ -174,5 +174,5 @@ def test_a_pool_that_is_known_to_be_full_is_asked_twice_and_no_more():
 
 def test_a_worker_known_to_fail_needs_no_budget():
     model = Model("d1 d2")
-    model.fleet.decode.failed_request(model.d1, Reason.ERRORS, 0)
+    model.fleet.decode.failed_request(model.d1, 0)
     assert shown(*play(model, "d1 500", budget=0)) == "retry"

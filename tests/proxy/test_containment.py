@@ -168,6 +168,38 @@ async def test_a_frozen_workers_streams_end_at_its_ejection():
         assert "neither" in (await states(client))[fleet.decoders[0].url][1]
 
 
+async def test_requests_leave_frozen_workers_even_if_too_many_are_frozen_to_eject():
+    async with rig(QUICK_PROBES, IN_TURN, decoders=3) as (client, fleet):
+        for worker in fleet.decoders[:2]:
+            worker.inject(Fault(hang=True, health=True), times=None)
+        assert await statuses(client, questions(30)) == {200}
+        assert len(await ejected(client)) == 1
+
+
+async def test_a_request_that_every_worker_refuses_backs_few_of_them_off():
+    async with rig(decoders=10) as (client, fleet):
+        for worker in fleet.decoders:
+            worker.inject(Fault(status=429, only="poison"), times=None)
+        assert (await client.post(chat(text="poison"))).status == 429
+        assert [state for state, _ in (await states(client)).values()].count("up") >= 8
+
+
+async def test_uploads_that_stop_halfway_keep_only_what_they_sent():
+    async with rig() as (client, _):
+        stalled = [await client.connect() for _ in range(8)]
+        for _, writer in stalled:
+            head = f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nContent-Length: {2**27}\r\n\r\n"
+            writer.write(head.encode() + b" " * 2**23)
+
+        async def hold_what_they_sent():
+            return (await client.load())["held_bytes"] == 8 * 2**23
+
+        await until(hold_what_they_sent, 6)
+        assert (await client.post(chat())).status == 200
+        for _, writer in stalled:
+            writer.close()
+
+
 @pytest.mark.parametrize("parts", [(), (image(),)])
 async def test_a_request_that_kills_engines_stops_at_two(parts):
     async with rig(decoders=4) as (client, fleet):

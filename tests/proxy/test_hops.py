@@ -192,11 +192,12 @@ async def test_the_ladder_steps_down_and_remembers(forms, expected, prefills):
         assert len(calls(fleet.encoders)) == 2
 
 
-async def test_a_step_at_decode_prefills_again_in_the_same_form():
+async def test_a_step_at_decode_prefills_again_and_changes_only_the_decoders_form():
     async with rig(prefills=1) as (client, fleet):
         fleet.decoders[0].inject(Fault(status=422))
         await assert_right(client, fleet, chat(image()))
-        assert forms_seen(fleet.prefills[0]) == forms_seen(fleet.decoders[0]) == ["json", "base64"]
+        assert forms_seen(fleet.prefills[0]) == ["json", "json"]
+        assert forms_seen(fleet.decoders[0]) == ["json", "base64"]
 
 
 async def test_a_clients_error_is_the_first_one_and_teaches_the_ladder_nothing():

@@ -37,7 +37,7 @@ def conversation(number, turns, **fields):
 
 async def until_in_flight(client, count):
     async def holds():
-        return (await client.load())["worker_load"] >= count
+        return (await client.load())["in_flight"] >= count
 
     await until(holds)
 
@@ -94,7 +94,7 @@ async def test_a_waiter_survives_the_first_requests_hang_up():
         first = client.start(chat(image()))
         await until(lambda: len(calls(fleet.encoders)))
         second = client.start(chat(image()))
-        await until_in_flight(client, 3)
+        await until_in_flight(client, 2)
         first.cancel()
         assert (await second).text == await plain_answer(client, fleet, chat(image()))
         assert uploads(fleet) == 1
@@ -104,7 +104,7 @@ async def test_the_call_is_cancelled_when_nobody_waits():
     async with rig() as (client, fleet):
         fleet.encoders[0].inject(Fault(hang=True))
         requests = [client.start(chat(image())) for _ in range(3)]
-        await until_in_flight(client, 4)
+        await until_in_flight(client, 3)
         await until(lambda: len(calls(fleet.encoders)))
         for request in requests:
             request.cancel()
@@ -141,16 +141,18 @@ async def test_load_is_pixels_and_not_requests():
         assert sorted(len(parts_of(record)) for record in calls(fleet.encoders)) == [1, 8]
 
 
+@pytest.mark.parametrize("policy", ["least_work", "affinity"])
 @pytest.mark.parametrize("prefills", [0, 4])
-async def test_conversations_spread_and_then_stay(prefills):
-    async with rig(prefills=prefills, decoders=4) as (client, fleet):
+async def test_conversations_spread_and_then_stay(prefills, policy):
+    pools = {stage: {"policy": policy} for stage in ["decode", "prefill"][: 1 + bool(prefills)]}
+    async with rig(fleet=pools, prefills=prefills, decoders=4) as (client, fleet):
         for turns in (1, 2, 3):
             for user in range(60):
                 await client.post(conversation(user, turns, user=str(user)))
         homes = [{r.body["user"] for r in w.requests} for w in fleet.prefills or fleet.decoders]
         assert all(homes)
         assert sum(map(len, homes)) == 60
-        if prefills:
+        if prefills and policy == "affinity":
             assert [len(worker.requests) for worker in fleet.decoders] == [45] * 4
 
 

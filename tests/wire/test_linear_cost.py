@@ -11,6 +11,7 @@ from epd_proxy.wire.apis import APIS
 from epd_proxy.wire.body import Body
 from epd_proxy.wire.cost import encoding_cost
 from epd_proxy.wire.form_request import FormRequest
+from epd_proxy.wire.prefix import USUAL_TOKENS
 from epd_proxy.wire.request import JsonRequest, Output
 from epd_proxy.wire.rewrite import Rewrite
 from tests.fuzz.cost import measured
@@ -32,6 +33,7 @@ def cost_of(costly):
                 counted = body.memory - len(costly.body)
             request.name_media("fleet", "", "")
             request.conversation_key()
+            request.prefix(USUAL_TOKENS)
             sum(map(encoding_cost, request.media))
             kept += request.body(Rewrite({}, {}, False), {"added": 1}, Output.AS_ASKED)
         gc.collect(1)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 
+from epd_proxy.checking.bypasses import try_own_encoding, try_own_prefill
 from epd_proxy.checking.pictures import try_pictures
 from epd_proxy.checking.trials import Outcome, Route, Trials, Verdict
 from epd_proxy.config.schema import Config, Stage
@@ -98,10 +99,20 @@ class Diagnosis:
                 routes[decoder] = {"decode": decoder}
                 if not encoders:
                     yield _names(decoder), _judge_text(await trials.send(routes[decoder]))
+        fleet, form, publisher = self._fleet, self._fleet.config.metadata_format, None
         for encoder, consumer in _covering(encoders, list(routes)):
             route = {"encode": encoder, **routes[consumer]}
-            verdict = await try_pictures(trials, route, self._fleet.config.metadata_format)
+            verdict = await try_pictures(trials, route, form)
+            if verdict.mark != "FAIL":
+                publisher = publisher or encoder
             yield _names(encoder, consumer), verdict
+        if fleet.may_skip_prefill:
+            for decoder in usable["decode"]:
+                yield _names(decoder), await try_own_prefill(trials, decoder, publisher, form)
+                routes[decoder] = {"decode": decoder}
+        if fleet.may_skip_encode:
+            for consumer, route in routes.items():
+                yield _names(consumer), await try_own_encoding(trials, route)
 
 
 def _names(*workers: WorkerState) -> str:

@@ -28,7 +28,7 @@ _OWN_SIZES = (
 
 
 async def try_pictures(trials: Trials, route: Route, metadata_format: str) -> Verdict:
-    encoded = await trials.send(route, "json", _new_picture(_RED), only_encode=True)
+    encoded = await trials.send(route, "json", new_picture(), only_encode=True)
     if encoded.error:
         return Verdict("FAIL", encoded.error.message, "See the encoder's log.")
     identifiers = [key for key in encoded.sent.get("ec_transfer_params", {}) if key != "ec_items"]
@@ -56,7 +56,7 @@ async def _try_metadata(trials: Trials, route: Route, not_found: str) -> list[st
     """The forms that the consumer takes, or a failure after which raw media must not be tried."""
     taken, tokens = [], 0
     for form in ("json", "base64"):
-        outcome = await trials.send(route, form, _new_picture(_RED))
+        outcome = await trials.send(route, form, new_picture())
         if outcome.error is None:
             taken.append(form)
             tokens = outcome.prompt_tokens
@@ -74,7 +74,7 @@ async def _own_tokens(trials: Trials, route: Route) -> int:
     """The prompt's length when the consumer sizes a picture itself. No embedding is stored."""
     alone = dict(route)
     del alone["encode"]
-    return (await trials.send(alone, "raw", _new_picture(_RED))).prompt_tokens
+    return (await trials.send(alone, "raw", new_picture())).prompt_tokens
 
 
 async def _try_raw(trials: Trials, route: Route, not_found: str) -> Verdict:
@@ -82,7 +82,7 @@ async def _try_raw(trials: Trials, route: Route, not_found: str) -> Verdict:
 
     So it is sent a blue picture under the uuid of a red one. Its answer shows which it used.
     """
-    name, red, blue = os.urandom(16).hex(), _new_picture(_RED), _new_picture(_BLUE)
+    name, red, blue = os.urandom(16).hex(), new_picture(), new_picture(_BLUE)
     await trials.send(route, "raw", red, name, only_encode=True)
     disguised = await trials.send(route, "raw", blue, name)
     as_red, as_blue = [await trials.send(route, "raw", picture) for picture in (red, blue)]
@@ -107,7 +107,7 @@ def _consumer_failed(error: ProxyError, route: Route) -> bool:
     )
 
 
-def _new_picture(colour: tuple[int, int, int]) -> str:
+def new_picture(colour: tuple[int, int, int] = _RED) -> str:
     """One colour, with a few random pixels so that no cache has seen it."""
     row = b"\0" + bytes(colour) * _SIDE
     pixels = row * (_SIDE - 1) + row[:-12] + os.urandom(12)

@@ -139,7 +139,7 @@ class Trials:
         """One worker per stage, with no retry, repair or fallback to hide a fault."""
         config, fleet = self._config, self._config.fleets[self._fleet]
         pools = {stage: {"workers": [worker.config]} for stage, worker in route.items()}
-        kept = fleet.model_dump(exclude={"encode", "prefill", "decode", "models"})
+        kept = fleet.model_dump(exclude={"encode", "prefill", "decode", "models", "objective"})
         narrowed = FleetConfig.model_validate({**kept, **pools, "metadata_format": form})
         return config.model_copy(
             update={

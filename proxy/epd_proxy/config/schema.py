@@ -25,7 +25,7 @@ Stage = Literal["encode", "prefill", "decode"]
 STAGES: tuple[Stage, ...] = ("encode", "prefill", "decode")
 DNS_PREFIX = "dns+"
 # Each name is that of a module in fleet/policies/.
-PolicyName = Literal["affinity", "least_loaded", "round_robin"]
+PolicyName = Literal["least_work", "affinity", "least_loaded", "round_robin"]
 # Each name is that of a module in pipeline/connectors/.
 KvConnectorName = Literal["nixl", "mooncake"]
 
@@ -237,7 +237,7 @@ class PoolConfig(Section):
     workers: Annotated[
         tuple[Annotated[WorkerConfig, BeforeValidator(_worker)], ...], BeforeValidator(_listed)
     ] = ()
-    policy: PolicyName = "affinity"
+    policy: PolicyName = "least_work"
 
     @model_validator(mode="after")
     def _distinct_workers(self) -> Self:
@@ -246,9 +246,19 @@ class PoolConfig(Section):
         return self
 
 
+class PrefillPoolConfig(PoolConfig):
+    bypass: Literal["never", "auto"] = "never"
+
+
 class EncodePoolConfig(PoolConfig):
+    bypass: Literal["never", "auto"] = "never"
     max_batch_images: NonNegativeInt = 0
     when_down: Literal["fail", "raw"] = "fail"
+
+
+class Objective(Section):
+    ttft: Seconds | None = None
+    tpot: Seconds | None = None
 
 
 class FleetConfig(Section):
@@ -259,8 +269,9 @@ class FleetConfig(Section):
     cache_epoch: str = ""
     kv_connector: KvConnectorName = "nixl"
     dynamic_registration: bool = False
+    objective: Objective = Field(default_factory=Objective)
     encode: EncodePoolConfig | None = None
-    prefill: PoolConfig | None = None
+    prefill: PrefillPoolConfig | None = None
     decode: PoolConfig = Field(default_factory=PoolConfig)
 
     def pools(self) -> dict[Stage, PoolConfig]:
@@ -275,6 +286,8 @@ class FleetConfig(Section):
                 f"{engine.title}'s servers call encoders themselves: leave the encode pool out, "
                 "and give them --encoder-urls"
             )
+        if self.prefill and self.prefill.bypass == "auto" and not engine.decoder_can_prefill:
+            raise ValueError(f"prefill.bypass: {engine.title}'s decoders cannot prefill")
         workers = [worker for pool in self.pools().values() for worker in pool.workers]
         if engine.picks_own_ranks and any(w.dp_size > 1 or w.ec_zmq_addrs for w in workers):
             raise ValueError(

@@ -116,7 +116,7 @@ class Call:
 
     __slots__ = (
         *("_calls", "_key", "_span", "_trace", "began_at", "is_single_use", "lease", "pulls_from"),
-        *("upstream", "worker"),
+        *("tokens", "upstream", "worker"),
     )
 
     def __init__(self, calls: Calls, lease: Lease, seconds: float, trace: Trace | None) -> None:
@@ -129,6 +129,7 @@ class Call:
         # A request that names a hand-off or a transfer must never reach a worker twice.
         self.is_single_use = False
         self.pulls_from: Collection[WorkerState] = ()  # The encoders that hold its embeddings.
+        self.tokens = (0, 0)  # Of the prompt and the answer, if a prefill worker reports them.
         self._calls = calls
         self._trace = trace
         self._key: str | None = None
@@ -254,7 +255,7 @@ class Call:
             failure = self.failure(Cause.TIMEOUT, "did not answer in time", 504)
             # A call that no client made has a short deadline, and so proves nothing.
             if self._trace is not None:
-                failure.is_stuck = pool.timed_out(worker, self._trace, self.began_at, now)
+                failure.is_stuck = pool.timed_out(worker, self.began_at, now)
             return failure
         if error.delivered:  # Whether the worker is gone is for a probe to say.
             return self.failure(Cause.BROKEN, "dropped the connection")

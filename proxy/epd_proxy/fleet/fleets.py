@@ -31,6 +31,12 @@ class Fleet:
         self.encode = pools.get("encode")
         self.prefill = pools.get("prefill")
         self.decode = pools["decode"]
+        self.may_skip_encode = config.encode is not None and config.encode.bypass == "auto"
+        self.may_skip_prefill = config.prefill is not None and config.prefill.bypass == "auto"
+        self.may_hold = bool(config.objective.ttft or config.objective.tpot)
+        consumers = (self.prefill or self.decode).workers.values()
+        # An encoder that pushes must be told its consumer, which is then chosen before encoding.
+        self.is_pushed_to = any(worker.config.ec_zmq_addrs for worker in consumers)
 
     @property
     def can_serve(self) -> bool:
@@ -40,6 +46,11 @@ class Fleet:
         for pool in (self.decode, self.prefill if needs_prefill else None):
             if pool is not None and not pool.up:
                 raise NoWorkerError(pool.stage)
+
+
+def _needs_estimates(config: FleetConfig) -> bool:
+    bypasses = (pool.bypass == "auto" for pool in (config.encode, config.prefill) if pool)
+    return bool(config.objective.ttft or config.objective.tpot or any(bypasses))
 
 
 class Fleets:
@@ -57,8 +68,14 @@ class Fleets:
                 pool = pools[stage] = kept.get(stage) or Pool(name, stage)
                 workers = self.discovery.expand(pool_config.workers)
                 pool.configure(
-                    pool_config, workers, config.probes, settings.api_key, time.monotonic()
+                    pool_config,
+                    workers,
+                    config.probes,
+                    settings.api_key,
+                    time.monotonic(),
+                    needs_estimates=_needs_estimates(settings),
                 )
+                pool.rates.tpot = settings.objective.tpot
             budget = before[name].budget if name in before else None
             if budget is None or budget.size != config.retries.budget:
                 budget = RetryBudget(config.retries.budget)

@@ -58,12 +58,13 @@ class Health:
     share: float = 1  # The part of its weight that it is given.
     share_at: float = 0
     delivered_at: float = 0  # When it last sent a token or a successful reply.
+    served_at: float = 0  # When it last ended an answer well.
     probe_passed_at: float = 0
     # Each of these counts failures in a row, and a success of its kind sets it to zero.
     failed_probes: int = 0
     failed_calls: int = 0
     failed_requests: int = 0
-    timed_out_request: object = None  # The calls of one request count as one failure.
+    failing_since: float = 0  # When the first of its broken streams in a row broke.
     # By what it refuses: every request, one model or one key.
     backoffs: dict[Hashable, Backoff] = field(default_factory=dict)
 
@@ -101,6 +102,10 @@ class Health:
 
     def is_backed_off(self, subjects: Collection[Hashable], now: float) -> bool:
         return any(key in subjects and now < each.until for key, each in self.backoffs.items())
+
+    def is_passed_over(self, reason: Reason) -> bool:
+        """Whether it is backed off from every request, for that reason."""
+        return EVERYTHING in self.backoffs and self.backoffs[EVERYTHING].reason is reason
 
     def tick(self, now: float) -> None:
         """Time heals: the share grows back, and a backoff that was not renewed is forgotten."""

@@ -9,7 +9,7 @@ from epd_proxy.config.schema import (
     Config,
     EncodePoolConfig,
     FleetConfig,
-    PoolConfig,
+    PrefillPoolConfig,
     Stage,
     WorkerConfig,
 )
@@ -116,7 +116,7 @@ class Membership:
         if not ENGINES[fleet.engine].calls_own_encoders:
             pools.setdefault("encode", EncodePoolConfig())
         if any(r.role in ("prefill", "decode") for r in registered):
-            pools.setdefault("prefill", PoolConfig())
+            pools.setdefault("prefill", PrefillPoolConfig())
         update = {}
         for stage, pool in pools.items():
             added = [r.worker for r in registered if _STAGE_OF[r.role] == stage]

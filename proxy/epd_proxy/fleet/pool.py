@@ -4,10 +4,18 @@ import logging
 from collections.abc import Hashable, Iterable
 
 from epd_proxy.config.schema import PoolConfig, Probes, Stage, WorkerConfig
-from epd_proxy.fleet.health import Health, Reason, is_silent_alone, may_eject
+from epd_proxy.fleet.health import EVERYTHING, Health, Reason, is_silent_alone, may_eject
+from epd_proxy.fleet.work.rank import PoolRates, RankState
 from epd_proxy.fleet.worker import WorkerState
 
 log = logging.getLogger(__name__)
+
+# These bound the prefix index of one engine, and those of a whole pool, at about 150 bytes a piece.
+_MOST_PIECES, _MOST_PIECES_IN_ALL = 50_000, 400_000
+
+
+def engines_of(workers: Iterable[WorkerState]) -> list[tuple[WorkerState, int]]:
+    return [(worker, rank) for worker in workers for rank in range(len(worker.ranks))]
 
 
 class Pool:
@@ -18,7 +26,10 @@ class Pool:
         self.stage = stage
         self.workers: dict[str, WorkerState] = {}
         self.up: list[WorkerState] = []
-        self.policy = "affinity"
+        self.policy = "least_work"
+        self.is_tracked = False  # Whether its workers' work and caches are estimated.
+        self.rates = PoolRates()
+        self.engines: list[tuple[WorkerState, int]] = []  # Every rank of the workers that are up.
         self.is_weighted = False
         self.has_backoffs = False
         self.turn = 0  # It goes up with each request or media item that the pool is given.
@@ -32,6 +43,8 @@ class Pool:
         probes: Probes,
         api_key: str | None = None,
         now: float = 0,
+        *,
+        needs_estimates: bool = False,
     ) -> None:
         """Workers that stay keep their state; those that go finish the requests they have."""
         self.policy, self._probes = config.policy, probes
@@ -47,6 +60,15 @@ class Pool:
         for gone in before.values():
             gone.assume_restarted()
         self._leaving = [*self.leaving(), *before.values()]
+        sizes = {
+            w: 1 if self.stage == "encode" else w.config.dp_size for w in self.workers.values()
+        }
+        engines = sum(sizes.values())
+        self.is_tracked = needs_estimates or (self.policy == "least_work" and engines > 1)
+        self.rates.most_pieces = min(_MOST_PIECES, _MOST_PIECES_IN_ALL // max(engines, 1))
+        for worker, size in sizes.items():
+            if len(worker.ranks) != size * self.is_tracked:
+                worker.ranks = [RankState() for _ in range(size * self.is_tracked)]
         self._refresh()
 
     def leaving(self) -> list[WorkerState]:
@@ -64,21 +86,30 @@ class Pool:
         worker.health.failed_calls += 1
         self._eject_after(worker.health.failed_calls, worker, Reason.UNREACHABLE, now)
 
-    def timed_out(self, worker: WorkerState, request: object, began_at: float, now: float) -> bool:
-        """Returns whether the worker seems stuck, rather than busy or given a long request."""
-        health = worker.health
+    def timed_out(self, worker: WorkerState, began_at: float, now: float) -> bool:
+        """Returns whether the worker seems stuck, rather than busy."""
         self._slow_down(worker, now)
-        if not is_silent_alone(health, self._healths(), began_at):
-            health.failed_calls = 0
-            return False
-        health.failed_calls += health.timed_out_request is not request
-        health.timed_out_request = request
-        self._eject_after(health.failed_calls, worker, Reason.STUCK, now)
-        return True
+        return is_silent_alone(worker.health, self._healths(), began_at)
 
-    def failed_request(self, worker: WorkerState, reason: Reason, now: float) -> None:
+    def was_stuck(self, worker: WorkerState, since: float, now: float) -> None:
+        """A request that timed out there has been served elsewhere, so it was not merely long."""
+        if worker.health.delivered_at < since:
+            worker.health.failed_calls += 1
+            self._eject_after(worker.health.failed_calls, worker, Reason.STUCK, now)
+
+    def failed_request(self, worker: WorkerState, now: float) -> None:
+        """A request that it failed has been served elsewhere."""
         worker.health.failed_requests += 1
-        self._eject_after(worker.health.failed_requests, worker, reason, now)
+        self._eject_after(worker.health.failed_requests, worker, Reason.ERRORS, now)
+
+    def stream_broke(self, worker: WorkerState, now: float) -> None:
+        """The request cannot be tried elsewhere, so only its peers' other answers can judge it."""
+        health = worker.health
+        if not health.failed_requests:
+            health.failing_since = now
+        health.failed_requests += 1
+        if any(peer.served_at > health.failing_since for peer in self._healths()):
+            self._eject_after(health.failed_requests, worker, Reason.BROKEN_STREAMS, now)
 
     def refused(
         self, worker: WorkerState, subject: Hashable, reason: Reason, now: float, least: float = 0
@@ -90,6 +121,8 @@ class Pool:
     def probe_passed(self, worker: WorkerState, now: float) -> None:
         health = worker.health
         health.failed_probes, health.probe_passed_at = 0, now
+        if health.is_passed_over(Reason.FROZEN):
+            del health.backoffs[EVERYTHING]
         if not health.is_up and (now >= health.quarantined_until or not self.up):
             health.restore(now)
             self._refresh()
@@ -117,6 +150,10 @@ class Pool:
         recently = began_at - self._probes.interval - self._probes.timeout
         if any(max(peer.delivered_at, peer.probe_passed_at) >= recently for peer in peers):
             self._eject_after(health.failed_probes, worker, Reason.FROZEN, now)
+            if health.is_up and health.failed_probes >= self._probes.fail_threshold:
+                # Too many are out to eject it. It stays as a last resort, until the next probe.
+                seconds = 2 * (self._probes.interval + self._probes.timeout)
+                self.refused(worker, EVERYTHING, Reason.FROZEN, now, seconds)
 
     def _eject_after(self, failures: int, worker: WorkerState, reason: Reason, now: float) -> None:
         probes = self._probes
@@ -128,6 +165,7 @@ class Pool:
             worker.assume_restarted()
             worker.formats.forget_steps()
             self.up = [each for each in self.up if each is not worker]
+            self.engines = engines_of(self.up)
             log.warning("%s is out: %s", worker, reason.value)
 
     def _slow_down(self, worker: WorkerState, now: float) -> None:
@@ -142,5 +180,6 @@ class Pool:
         for worker in workers:
             worker.weight = worker.config.weight * worker.health.share
         self.up = [worker for worker in workers if worker.health.is_up]
+        self.engines = engines_of(self.up)
         self.is_weighted = len({worker.weight for worker in self.up}) > 1
         self.has_backoffs = any(worker.health.backoffs for worker in workers)

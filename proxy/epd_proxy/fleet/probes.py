@@ -60,7 +60,8 @@ class Prober:
                 for worker in (*pool.workers.values(), *pool.leaving()) if interval else ():
                     asked_at = self._last_asked[worker] = last.get(worker, now)
                     is_first, is_out = worker not in last, not worker.health.is_up
-                    is_due = is_first or is_out or _is_paused(worker) or now - asked_at >= interval
+                    is_paused = worker.health.is_passed_over(Reason.PAUSED)
+                    is_due = is_first or is_out or is_paused or now - asked_at >= interval
                     if is_due and worker not in self._running:
                         self._last_asked[worker] = now
                         probe = self._probe(fleet, pool, worker, is_first=is_first)
@@ -110,7 +111,8 @@ class Prober:
             pool.probe_late(worker, began_at, monotonic())
         health = worker.health
         # A frozen or vanished worker keeps its connections open, so we must end its calls.
-        if not health.is_up and (health.failed_probes or health.reason is Reason.STUCK):
+        is_out = not health.is_up and (health.failed_probes or health.reason is Reason.STUCK)
+        if is_out or health.is_passed_over(Reason.FROZEN):
             self._calls.abandon(worker, self.settings.timeout, has_stand_in=bool(pool.up))
 
     async def _ask(self, worker: WorkerState) -> _Answer:
@@ -154,13 +156,8 @@ class Prober:
                 self._calls.withdraw(worker)
         elif response.status == 200:
             health.delivered_at = now  # Its engine is taking steps, however long they are.
-            if _is_paused(worker):
+            if health.is_passed_over(Reason.PAUSED):
                 del health.backoffs[EVERYTHING]
 
     def _get(self, worker: WorkerState, path: str) -> Response:
         return self._calls.transport.start(worker.endpoints[path], worker.authorization, None, True)
-
-
-def _is_paused(worker: WorkerState) -> bool:
-    backoff = worker.health.backoffs.get(EVERYTHING)
-    return backoff is not None and backoff.reason is Reason.PAUSED

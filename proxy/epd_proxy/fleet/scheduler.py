@@ -12,7 +12,9 @@ from epd_proxy.fleet.failures import NoWorkerError
 from epd_proxy.fleet.policies import POLICIES, Job
 from epd_proxy.fleet.policies.affinity import LOAD_BOUND
 from epd_proxy.fleet.policies.base import GOLDEN_RATIO
-from epd_proxy.fleet.pool import Pool
+from epd_proxy.fleet.policies.least_work import Demand, Offer, Task, best_offer
+from epd_proxy.fleet.pool import Pool, engines_of
+from epd_proxy.fleet.work.rank import Work
 from epd_proxy.fleet.worker import WorkerState
 
 Choice = tuple[WorkerState, int | None]  # A worker, and its data-parallel rank if it has several.
@@ -54,6 +56,28 @@ def choose(pool: Pool, workers: list[WorkerState], key: Callable[[], int | None]
     return worker, _rank(worker, job) if worker.config.dp_size > 1 else None
 
 
+def offer(pool: Pool, workers: list[WorkerState], demand: Demand, task: Task, now: float) -> Offer:
+    """The same choice in a pool that is tracked, with what it would cost."""
+    if pool.policy != "least_work":
+        key = demand.request.conversation_key if task.prefills else None
+        return assess(pool, choose(pool, workers, key), pool.policy, demand, task, now)
+    if not workers:
+        raise NoWorkerError(pool.stage)
+    engines = pool.engines if workers is pool.up else engines_of(workers)
+    return best_offer(pool, engines, demand, task, now)
+
+
+def assess(
+    pool: Pool, choice: Choice, reason: str, demand: Demand, task: Task, now: float
+) -> Offer:
+    """What a choice would cost that was made for another reason."""
+    made = best_offer(
+        pool, [(choice[0], (choice[1] or 0) % len(choice[0].ranks))], demand, task, now
+    )
+    made.reason = reason
+    return made
+
+
 def choose_encoder(
     pool: Pool, workers: list[WorkerState], uuid: str, cost: int, is_pinned: bool
 ) -> WorkerState:
@@ -90,32 +114,42 @@ def _rank(worker: WorkerState, job: Job) -> int:
 class Lease:
     """Work that counts as a worker's load until it is released. Releasing it twice is safe."""
 
-    __slots__ = ("_cost", "pool", "rank", "worker")
+    __slots__ = ("cost", "pool", "rank", "work", "worker")
 
     def __init__(self, pool: Pool, worker: WorkerState, rank: int | None, cost: int) -> None:
         self.pool = pool
         self.worker = worker
         self.rank = rank
-        self._cost = cost
+        self.cost = cost
+        self.work: Work | None = None  # Its estimate, in a pool that is tracked.
         worker.load += cost
         if rank is not None:
             self._count_rank(rank, cost)
 
     def add(self, cost: int) -> None:
         """More work for an encoder, which has no ranks."""
-        self._cost += cost
+        self.cost += cost
         self.worker.load += cost
+
+    def track(self, tokens: float, media: float, now: float) -> Work:
+        """It has that many tokens to prefill, and that many tokens of media to encode."""
+        ranks = self.worker.ranks
+        self.work = Work(ranks[self.rank or 0], self.pool.rates, tokens, media, now)
+        return self.work
 
     def pin(self, rank: int) -> None:
         """Give a rank to a lease that has none yet."""
         self.rank = rank
-        self._count_rank(rank, self._cost)
+        self._count_rank(rank, self.cost)
 
     def release(self) -> None:
-        self.worker.load -= self._cost
+        self.worker.load -= self.cost
         if self.rank is not None:
-            self._count_rank(self.rank, -self._cost)
-        self._cost = 0
+            self._count_rank(self.rank, -self.cost)
+        self.cost = 0
+        if self.work is not None:
+            self.work.end()
+            self.work = None
 
     def _count_rank(self, rank: int, cost: int) -> None:
         loads = self.worker.rank_loads

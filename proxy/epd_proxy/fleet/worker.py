@@ -1,12 +1,19 @@
 """What is known of one worker, of any stage."""
 
 from hashlib import blake2b
-from typing import Any
+from typing import Any, Literal
 
 from epd_proxy.config.schema import Stage, WorkerConfig
 from epd_proxy.fleet.formats import FormatMemory
 from epd_proxy.fleet.health import Health
 from epd_proxy.fleet.transport.http import Endpoint
+from epd_proxy.fleet.work.prefixes import PrefixIndex
+from epd_proxy.fleet.work.rank import RankState
+
+# What a bypass asks of a worker: to encode raw media, to prefill, or to prefill from embeddings.
+Ability = Literal["encode", "prefill", "embeddings"]
+
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 60, 3600
 
 
 class _Endpoints(dict[str, Endpoint]):
@@ -25,7 +32,8 @@ class WorkerState:
 
     __slots__ = (
         *("authorization", "config", "endpoints", "fleet", "formats", "health", "incarnation"),
-        *("labels", "load", "notes", "rank_loads", "seed", "stage", "url", "weight"),
+        *("labels", "load", "notes", "rank_loads", "ranks", "seed", "stage", "unable", "url"),
+        "weight",
     )
 
     def __init__(self, fleet: str, stage: Stage, config: WorkerConfig, now: float) -> None:
@@ -43,6 +51,9 @@ class WorkerState:
         self.formats = FormatMemory()
         self.load = 0  # Pending work: pixels or items on an encoder, and requests elsewhere.
         self.rank_loads: dict[int, int] = {}
+        self.ranks: list[RankState] = []  # One for each data-parallel rank, if work is tracked.
+        # Until when it is not asked to stand in for an earlier stage, and how long that pause is.
+        self.unable: dict[Ability, tuple[float, float]] = {}
         # It goes up whenever the worker's process may have been replaced.
         self.incarnation = 0
         # What connectors have learned about this incarnation, each under a key of its own.
@@ -55,3 +66,16 @@ class WorkerState:
         self.incarnation += 1
         self.notes.clear()
         self.formats.forget_acceptance()
+        self.unable.clear()
+        for rank in self.ranks:
+            rank.index = PrefixIndex()
+
+    def is_able(self, ability: Ability, now: float) -> bool:
+        return ability not in self.unable or now >= self.unable[ability][0]
+
+    def proved_unable(self, ability: Ability, now: float) -> None:
+        """The failure may have been chance, so it is asked again, but ever more rarely."""
+        until, seconds = self.unable.get(ability, (now, _FIRST_PAUSE_SECONDS / 2))
+        if now >= until:
+            seconds = min(2 * seconds, _LONGEST_PAUSE_SECONDS)
+            self.unable[ability] = (now + seconds, seconds)

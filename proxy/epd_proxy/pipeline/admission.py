@@ -15,6 +15,8 @@ _READ_AHEAD_BYTES = 256 * 1024  # The server has read this much of a body that i
 _ALWAYS_ALLOWED_BYTES = 32 * 2**20
 _UNCOUNTED_BYTES = 16 * 1024  # Any request takes about this much, and `max_in_flight` bounds that.
 _UPLOAD_GRACE_SECONDS = 0.25
+_PACE_SECONDS = 0.5
+_IN_THE_WAY_SECONDS = 10  # How long an upload may take while another client waits for its room.
 _STALLED_SECONDS = 10
 
 
@@ -75,7 +77,7 @@ class Slot:
 
     @contextlib.contextmanager
     def uploading(self) -> Iterator[None]:
-        self.arrived, self._admission.uploads[self] = 0, monotonic()
+        self.arrived, self._admission.uploads[self] = 0, (monotonic() + _UPLOAD_GRACE_SECONDS, 0)
         try:
             yield
         finally:
@@ -110,7 +112,9 @@ class Admission:
         self.in_flight = 0
         self.held_bytes = 0
         self.waiting: OrderedDict[Slot, asyncio.Future[None]] = OrderedDict()
-        self.uploads: dict[Slot, float] = {}  # With the time at which each began.
+        self.uploads: dict[
+            Slot, tuple[float, int]
+        ] = {}  # Each with a moment, and its bytes by then.
         self._stalled: dict[int, float] = {}  # Until then, nothing is set aside for these clients.
         self.configure(config)
 
@@ -149,11 +153,19 @@ class Admission:
                 admitted.set_result(None)
 
     def tick(self, now: float) -> None:
-        """Take back what was set aside for uploads too slow to end within their time limit."""
+        """Take back what was set aside for uploads that are too slow at their present pace."""
         self._stalled = {client: until for client, until in self._stalled.items() if now < until}
-        for slot, began_at in list(self.uploads.items()):
-            due = slot.size * (now - began_at - _UPLOAD_GRACE_SECONDS) / self._timeouts.upload
-            if slot.arrived < due:
+        waiting = {slot.client() for slot in self.waiting} if self.uploads else set()
+        for slot, (since, arrived) in list(self.uploads.items()):
+            seconds = self._timeouts.upload
+            if len(waiting) > (slot.client() in waiting):
+                seconds = min(seconds, _IN_THE_WAY_SECONDS)
+            if arrived and now - since < _PACE_SECONDS:
+                continue
+            if slot.arrived - arrived >= slot.size * (now - since) / seconds:
+                if now - since >= _PACE_SECONDS:
+                    self.uploads[slot] = (now, slot.arrived)
+            else:
                 del self.uploads[slot]
                 if self.waiting:
                     self._stalled[slot.client()] = now + _STALLED_SECONDS

@@ -1,6 +1,6 @@
 """Takes a request through its stages. `plan` and `decide` choose; this module does the I/O.
 
-admit -> parse -> fetch -> plan -> encode -> [prefill] -> decode -> relay
+admit -> parse -> fetch -> plan -> [encode -> plan] -> [prefill -> plan] -> decode -> relay
 """
 
 import asyncio
@@ -24,11 +24,14 @@ from epd_proxy.pipeline.encoder_calls import EncodeStage
 from epd_proxy.pipeline.exchange import Exchange
 from epd_proxy.pipeline.fetch import fetch_urls
 from epd_proxy.pipeline.heavy_work import HeavyWork
+from epd_proxy.pipeline.history import Repair
+from epd_proxy.pipeline.holding import Holding
 from epd_proxy.pipeline.links.base import Reply
-from epd_proxy.pipeline.plan import Plan, plan
+from epd_proxy.pipeline.plan import Plan, best_formats, plan, plan_decoder
 from epd_proxy.wire.body import Json
+from epd_proxy.wire.replies import token_counts
 from epd_proxy.wire.request import Output, Request
-from epd_proxy.wire.rewrite import Rewrite
+from epd_proxy.wire.rewrite import Encodings, Rewrite
 
 # Hashing more than this would hold other requests up for milliseconds.
 _HASHED_IN_A_THREAD_BYTES = 4 * 2**20
@@ -45,10 +48,12 @@ class Driver:
         calls: Calls,
         prober: Prober,
         heavy: HeavyWork,
+        holding: Holding,
     ) -> None:
         self.running: dict[Exchange, asyncio.Task[Any] | None] = {}
         self._prober = prober
         self._heavy = heavy
+        self._holding = holding
         self._admission = admission
         self._fleets = fleets
         self._downloader = downloader
@@ -66,15 +71,9 @@ class Driver:
             if exchange.request.media or exchange.request.has_own_embeds:
                 await self._fetch_and_name(exchange, slot)
             while True:
-                attempt = plan(exchange.request, exchange.fleet, exchange.history, monotonic())
-                consumer = exchange.begin_attempt(attempt)
+                exchange.begin_attempt()
                 try:
-                    if exchange.request.media and not exchange.history.has_handoff:
-                        exchange.rewrite = await self._encode(exchange, attempt, consumer)
-                    paired = await self._prefill(exchange, consumer) if attempt.prefiller else None
-                    decode = self._decode(exchange)
-                    reply = await (decode if paired is None else _together(paired, decode))
-                    await self._relay(exchange, reply)
+                    await self._relay(exchange, await self._attempt(exchange))
                     return
                 except WorkerError as error:
                     connector = self._kv_connectors[exchange.fleet.kv_connector]
@@ -151,10 +150,53 @@ class Driver:
         else:
             request.name_media(*naming)
 
-    async def _encode(self, exchange: Exchange, attempt: Plan, consumer: Lease) -> Rewrite:
-        """Returns what stands in for the media in the bodies of this attempt."""
-        if attempt.formats is None:
-            return Rewrite({}, {}, attempt.hides_uuids)
+    async def _attempt(self, exchange: Exchange) -> Reply:
+        """Each worker is chosen only when its turn has come, on the freshest figures."""
+        if exchange.history.has_handoff:
+            self._take_decoder(exchange)
+            return await self._decode(exchange)
+        encodings: Encodings = {}
+        made = await self._plan(exchange, is_encoded=False)
+        consumer = exchange.take(made.consumer, reads_prompt=True) if made.consumer else None
+        if made.encodes:
+            encodings = await self._encode(exchange, consumer)
+        if consumer is None:
+            made = await self._plan(exchange, is_encoded=True)
+            assert made.consumer is not None
+            consumer = exchange.take(made.consumer, reads_prompt=True)
+        exchange.plan, exchange.trace.bypassed = made, made.bypassed
+        if exchange.request.media:
+            self._rewrite(exchange, encodings, consumer)
+        if consumer is exchange.decoder:
+            return await self._decode(exchange)
+        paired = await self._prefill(exchange, consumer)
+        self._take_decoder(exchange)
+        decode = self._decode(exchange)
+        return await (decode if paired is None else _together(paired, decode))
+
+    async def _plan(self, exchange: Exchange, *, is_encoded: bool) -> Plan:
+        """With an objective, this waits until a worker has room."""
+        request, fleet, demand = exchange.request, exchange.fleet, exchange.estimate()
+        looks_ahead = request.media and fleet.encode and (fleet.may_hold or fleet.may_skip_encode)
+
+        def replan() -> Plan:
+            left = None if is_encoded else self._job(exchange).unencoded() if looks_ahead else ()
+            return plan(request, fleet, exchange.history, monotonic(), demand, left)
+
+        made = replan()
+        if demand is None or demand.ttft is None or exchange.history.attempts:
+            return made
+        if made.wait or (made.seconds and self._holding.is_in_the_way(fleet.name)):
+            stages, began_at = exchange.trace.stages, monotonic()
+            seconds = exchange.config.timeouts.queue - stages["queue"] - stages.get("hold", 0)
+            until = began_at + seconds
+            try:
+                return await self._holding.wait(fleet.name, demand, made, replan, until)
+            finally:
+                exchange.trace.add_time("hold", began_at)
+        return made
+
+    def _job(self, exchange: Exchange) -> EncodeJob:
         job = exchange.encode_job = exchange.encode_job or EncodeJob(
             self._encode_stage,
             exchange.request,
@@ -163,23 +205,41 @@ class Driver:
             exchange.config.timeouts.encode,
             exchange.trace,
         )
+        return job
+
+    async def _encode(self, exchange: Exchange, consumer: Lease | None) -> Encodings:
         began_at = monotonic()
         try:
-            rewrite = Rewrite(await job.run(consumer, exchange.history), attempt.formats, False)
+            return await self._job(exchange).run(consumer, exchange.history)
         finally:
             exchange.trace.add_time("encode", began_at)
-        if job.push is not None and rewrite.encodings:
-            job.push.announce(rewrite)
-        return rewrite
+
+    def _rewrite(self, exchange: Exchange, encodings: Encodings, consumer: Lease) -> None:
+        """Settle what stands in for the media in the consumer's body."""
+        history, job = exchange.history, exchange.encode_job
+        formats = best_formats(
+            exchange.request, exchange.fleet, history, consumer.worker, monotonic()
+        )
+        exchange.rewrite = Rewrite(encodings, formats, history.repair is Repair.RAW)
+        if encodings and job is not None and job.push is not None:
+            job.push.announce(exchange.rewrite)
+
+    def _take_decoder(self, exchange: Exchange) -> None:
+        """Behind a prefill worker. It may need a plainer format than that one took."""
+        scene = (exchange.request, exchange.fleet, exchange.history)
+        offer, now = plan_decoder(*scene, monotonic(), exchange.estimate()), monotonic()
+        exchange.take(offer, reads_prompt=False)
+        if exchange.rewrite is not None and exchange.rewrite.formats:
+            exchange.rewrite = exchange.rewrite.at_most(best_formats(*scene, offer.worker, now))
 
     async def _prefill(self, exchange: Exchange, lease: Lease) -> Coroutine[Any, Any, Any] | None:
         """Prefill now, or return the call if its connector needs it to run beside decode."""
         seconds = exchange.config.timeouts.prefill
         begin_call = partial(Call, self._calls, seconds=seconds, trace=exchange.trace)
         pairing = await self._kv_connectors[exchange.fleet.kv_connector].pair(lease, begin_call)
+        rewrite, fields = exchange.rewrite, pairing.to_prefill
 
         async def prefill() -> Json | None:
-            rewrite, fields = exchange.rewrite, pairing.to_prefill
             added = {**rewrite.handles, **fields} if rewrite else fields
             body = exchange.request.body(rewrite, added, pairing.output)
             with begin_call(lease) as call:
@@ -187,6 +247,8 @@ class Driver:
                 if exchange.encode_job is not None:
                     exchange.encode_job.attach(call)
                 params = await exchange.link.prefill(call, exchange.headers, body)
+            if lease.work is not None:
+                lease.work.answered(monotonic(), *call.tokens)
             lease.release()
             if rewrite is not None:
                 outcomes.media_accepted(exchange, rewrite, lease.worker, self._telemetry)
@@ -213,6 +275,9 @@ class Driver:
             elif exchange.encode_job is not None:
                 exchange.encode_job.attach(call)
             reply = await exchange.link.decode(call, exchange.headers, body)
+        if lease.work is not None and exchange.request.api.is_disaggregated:
+            lease.work.is_watched = reply.stream is not None
+            lease.work.answered(monotonic(), *token_counts(reply.body))
         if rewrite is not None:
             outcomes.media_accepted(exchange, rewrite, lease.worker, self._telemetry)
         return reply
@@ -233,8 +298,13 @@ class Driver:
         if reply.stream is not None and reply.stream.error_status:
             trace.status = reply.stream.error_status
             self._telemetry.count("epd_call_failures_total", (*decoder.labels, "failed"))
+            if trace.status >= 500:
+                exchange.decoder.pool.stream_broke(decoder, monotonic())
         else:
             trace.status, decoder.health.failed_requests = reply.status, 0
+            now = decoder.health.served_at = monotonic()
+            if reply.stream is not None and exchange.decoder.work is not None:
+                exchange.decoder.work.finished(now)
 
 
 async def _together(prefill: Coroutine[Any, Any, Any], decode: Coroutine[Any, Any, Reply]) -> Reply:

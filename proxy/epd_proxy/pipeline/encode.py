@@ -18,6 +18,7 @@ from epd_proxy.telemetry.recorder import Trace
 from epd_proxy.wire.cost import encoding_cost
 from epd_proxy.wire.encoder import Encoding, encoder_body, encoder_opening, loads_audio_track
 from epd_proxy.wire.media import Media
+from epd_proxy.wire.prefix import USUAL_TOKENS
 from epd_proxy.wire.request import Request
 from epd_proxy.wire.rewrite import Encodings
 
@@ -67,12 +68,13 @@ class EncodeJob:
         self._is_pushed = False
         self._wake: asyncio.Future[None] | None = None
 
-    async def run(self, consumer: Lease, history: History) -> Encodings:
+    async def run(self, consumer: Lease | None, history: History) -> Encodings:
         """The encoding of every item, in order, or none at all if the media should go raw.
 
         It raises the first failure, while calls for other items go on until `discard`.
         """
-        self._aim_at(consumer)
+        if consumer is not None:
+            self._aim_at(consumer)
         while True:
             if self._failures:
                 raise self._failures.pop(0)
@@ -90,6 +92,13 @@ class EncodeJob:
                 return {media: self._encodings[media] for media in self._keys}
             self._wake = asyncio.get_running_loop().create_future()
             await self._wake  # `_call_ended` sets it, and every call has a deadline.
+
+    def unencoded(self) -> set[Media]:
+        """The items that an encoder would have to be asked for."""
+        cached, running = self._shared.cache.entries, self._shared.in_progress
+        return {
+            m for m in self._pending if (key := self._keys[m]) not in cached and key not in running
+        }
 
     def attach(self, call: Call) -> None:
         """Tell a call to the consumer what its embeddings depend on."""
@@ -135,7 +144,7 @@ class EncodeJob:
         workers = eligible(pool, self._request, history, monotonic())
         if self._avoided:
             workers = [worker for worker in workers if worker not in self._avoided] or workers
-        settings, has_choice = self._fleet.config.encode, len(pool.workers) > 1
+        settings, has_choice = self._fleet.config.encode, len(pool.workers) > 1 or pool.is_tracked
         limit = settings.max_batch_images if settings else 0
         new: dict[EncoderCall, list[Media]] = {}
         batches: dict[WorkerState, EncoderCall] = {}
@@ -209,6 +218,8 @@ class EncodeJob:
                 added = push.encoder_fields(items, loads_audio_track(fields)) if push else {}
                 opening = encoder_opening({**fields, **added}, partition)
             body = encoder_body(opening, items, call.uuids)
+            if call.lease.pool.is_tracked:
+                call.lease.track(0, call.lease.cost * USUAL_TOKENS[2], monotonic())
             call.start(
                 self._headers, body, items[0].index, self._seconds, self._trace, push is not None
             )

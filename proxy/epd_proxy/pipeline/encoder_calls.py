@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Mapping, Sequence
+from time import monotonic
 
 from epd_proxy.fleet.calls import Call, Calls
 from epd_proxy.fleet.failures import Cause, WorkerError
@@ -91,6 +92,8 @@ class EncoderCall:
             if isinstance(outcome, WorkerError):
                 outcome.drop_frames()
         else:
+            if self.lease.work is not None:
+                self.lease.work.answered(monotonic())
             self._finish(None)
             worker.health.failed_requests = 0
         waiters, self.waiters = self.waiters, []

@@ -3,10 +3,12 @@
 import random
 import re
 from collections.abc import Mapping
+from time import monotonic
 
 from epd_proxy.config.schema import Config, Stage
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.fleets import Fleet
+from epd_proxy.fleet.policies.least_work import Demand, Offer
 from epd_proxy.fleet.scheduler import Choice, Lease
 from epd_proxy.pipeline.admission import Slot
 from epd_proxy.pipeline.encode import EncodeJob
@@ -36,7 +38,7 @@ class Exchange:
     __slots__ = (
         *("client_headers", "client_key", "config", "decoder", "encode_job", "fleet", "handoff"),
         *("headers", "history", "interruption", "is_prefilled", "link", "prefiller", "reply"),
-        *("request", "rewrite", "slot", "trace"),
+        *("demand", "plan", "request", "rewrite", "slot", "trace"),
     )
     client_key: str | None  # As an Authorization value.
     request: Request  # From parsing until the first token.
@@ -57,7 +59,9 @@ class Exchange:
         self.interruption: ProxyError | None = None  # Why we cancelled it, if we did.
         self.slot: Slot | None = None
         self.encode_job: EncodeJob | None = None
+        self.demand: Demand | None = None
         # The rest belongs to the current attempt.
+        self.plan: Plan | None = None  # The one that chose the consumer.
         self.prefiller: Lease | None = None
         self.decoder: Lease | None = None
         self.rewrite: Rewrite | None = None
@@ -89,22 +93,43 @@ class Exchange:
         """Tell the client, whatever it has been sent so far."""
         raise NotImplementedError
 
-    def begin_attempt(self, plan: Plan) -> Lease:
-        """Count the plan's workers as loaded. Returns the consumer, which reads the prompt."""
-        fleet = self.fleet
-        decoder = self.decoder = Lease(fleet.decode, *plan.decoder, 1)
-        if not self.history.attempts:
-            # A retry takes no turn, or the next request would meet the worker that just failed.
-            fleet.decode.turn += 1
-            if plan.prefiller is not None:
-                fleet.pools["prefill"].turn += 1
-        if self.history.has_handoff:
-            return decoder
-        self.prefiller = self.rewrite = self.handoff = None
-        self.is_prefilled = False
-        if plan.prefiller is not None:
-            self.prefiller = Lease(fleet.pools["prefill"], *plan.prefiller, 1)
-        return self.prefiller or decoder
+    def begin_attempt(self) -> None:
+        self.decoder = self.plan = None
+        if not self.history.has_handoff:
+            self.prefiller = self.rewrite = self.handoff = None
+            self.is_prefilled = False
+
+    def estimate(self) -> Demand | None:
+        """The request as the scheduler sees it; None if there is no choice that needs it."""
+        fleet, request = self.fleet, self.request
+        consumers = fleet.prefill if fleet.prefill and fleet.prefill.is_tracked else fleet.decode
+        if self.demand is None and consumers.is_tracked:
+            prefix = request.prefix(consumers.rates.tokens.rates)
+            self.demand = Demand(request, prefix, request.session_key())
+            if fleet.may_hold and request.api.is_disaggregated:
+                ttft = self.demand.ttft = fleet.config.objective.ttft or self.config.timeouts.queue
+                self.demand.due = monotonic() + ttft - self.trace.stages["queue"]
+            self.trace.prompt_tokens = prefix.tokens
+        return self.demand
+
+    def take(self, offer: Offer, *, reads_prompt: bool) -> Lease:
+        """Count the worker as loaded."""
+        stage, demand = offer.worker.stage, self.demand
+        pool = self.fleet.pools[stage]
+        lease = Lease(pool, offer.worker, offer.rank, 1)
+        # A retry takes no turn, or the next request would meet the worker that just failed.
+        pool.turn += not self.history.attempts
+        if stage == "decode":
+            self.decoder = lease
+        else:
+            self.prefiller = lease
+        if demand is not None and pool.is_tracked:
+            work = lease.track(offer.tokens * reads_prompt, offer.media, monotonic())
+            work.reads(demand.prefix, offer.held)
+            work.is_watched = stage == "prefill" or self.request.is_stream
+            cached = demand.prefix.ends[offer.held]
+            self.trace.choices[stage] = (offer.reason, cached, offer.backlog)
+        return lease
 
     def workers(self) -> dict[Stage, Choice]:
         leases = filter(None, (self.prefiller, self.decoder))
@@ -122,7 +147,8 @@ class Exchange:
         """Let go of the body and its media, which no further attempt will need."""
         if self.encode_job is not None:
             self.encode_job.discard()
-        self.request = self.encode_job = self.rewrite = None  # type: ignore[assignment]
+        self.demand = self.encode_job = self.rewrite = None
+        self.request = None  # type: ignore[assignment]
         if self.slot is not None:
             self.slot.shrink_to(0)
 

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from epd_proxy.config.schema import Stage
 from epd_proxy.fleet.failures import WorkerError
 from epd_proxy.fleet.scheduler import Choice
-from epd_proxy.fleet.worker import WorkerState
+from epd_proxy.fleet.worker import Ability, WorkerState
 from epd_proxy.wire.media import Modality
 from epd_proxy.wire.rewrite import Format
 
@@ -30,13 +30,15 @@ class History:
     refusals: tuple[WorkerError, ...] = ()
     # When a worker of each stage was first found to have died with this request.
     deaths: Mapping[Stage, float] = field(default_factory=dict)
-    has_timed_out: bool = False
+    timed_out: WorkerError | None = None  # The one time-out that it was retried after.
     # The prefill and decode workers that the next attempt should use again.
     kept: Mapping[Stage, Choice] = field(default_factory=dict)
     has_handoff: bool = False  # Whether a finished prefill waits, which no decoder has seen.
     # Each stage has its own retries, so that a failed encoder leaves some for decode.
     retries: Mapping[Stage, int] = field(default_factory=dict)
     encode_retried_at: float = 0
+    # The worker that failed the first attempt while standing in for an earlier stage.
+    failed_bypass: tuple[WorkerState, Ability] | None = None
     repair: Repair = Repair.NONE
     repaired_on: WorkerState | None = None
     # The live workers that failed it, each with the prefill worker whose hand-off it was given.

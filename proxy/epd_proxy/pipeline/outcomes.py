@@ -1,5 +1,6 @@
 """Acts on how an attempt went: it updates workers, the retry budget, the cache and the metrics."""
 
+import logging
 from time import monotonic
 
 from epd_proxy.fleet.failures import Cause, WorkerError
@@ -15,6 +16,9 @@ from epd_proxy.pipeline.recovery import Failure, culprits, decide
 from epd_proxy.telemetry.recorder import Telemetry
 from epd_proxy.wire.rewrite import Format, Rewrite
 
+log = logging.getLogger(__name__)
+
+_BELIEVED_REFUSALS = 2  # A request's later ones count only once another worker has served it.
 _FORMAT_NAMES = [fmt.name.lower() for fmt in Format]
 
 
@@ -30,7 +34,7 @@ async def recover(
     exchange.end_attempt()
     fleet, job, client = exchange.fleet, exchange.encode_job, exchange.client()
     pool = fleet.pools[error.worker.stage]
-    is_gone = await _judge(pool, error, prober, is_mid_stream=exchange.reply is not None)
+    is_gone = await _judge(pool, error, prober, exchange)
     now = monotonic()
     labels = (*error.worker.labels, error.cause.value)
     if exchange.reply is not None:  # The call itself had ended well, at the first token.
@@ -47,6 +51,7 @@ async def recover(
         is_format_fixed=fleet.config.metadata_format != "auto",
         reused_encodings=job is not None and job.has_reused,
         has_handoff=exchange.is_prefilled,
+        bypass=exchange.plan.ability if exchange.plan else None,
         has_answered=exchange.reply is not None,
     )
     action = decide(exchange.history, failure)
@@ -62,16 +67,18 @@ async def recover(
     telemetry.count("epd_retries_total", labels)
 
 
-async def _judge(pool: Pool, error: WorkerError, prober: Prober, *, is_mid_stream: bool) -> bool:
+async def _judge(pool: Pool, error: WorkerError, prober: Prober, exchange: Exchange) -> bool:
     """Count the failure against the worker, as far as is fair. Returns whether it is gone."""
     worker = error.worker
-    if error.cause is Cause.OVERLOADED:
+    # A request that every worker refuses must not turn all the others away from them.
+    if error.cause is Cause.OVERLOADED and len(exchange.history.refusals) < _BELIEVED_REFUSALS:
         pool.refused(worker, EVERYTHING, Reason.BUSY, monotonic())
-    if error.cause is Cause.TIMEOUT and not worker.health.is_up:
+    is_out = not worker.health.is_up or worker.health.is_passed_over(Reason.FROZEN)
+    if error.cause is Cause.TIMEOUT and is_out:
         return True
     is_gone = error.cause in (Cause.FAILED, Cause.BROKEN) and await prober.is_gone(pool, worker)
-    if is_mid_stream and not is_gone:
-        pool.failed_request(worker, Reason.BROKEN_STREAMS, monotonic())
+    if exchange.reply is not None and not is_gone:
+        pool.stream_broke(worker, monotonic())
     return is_gone
 
 
@@ -102,7 +109,17 @@ def retry_succeeded(exchange: Exchange) -> None:
     request, now = exchange.request, monotonic()
     left = [worker for pool in pools.values() for worker in eligible(pool, request, history, now)]
     for worker in culprits(history, workers, left):
-        pools[worker.stage].failed_request(worker, Reason.ERRORS, now)
+        pools[worker.stage].failed_request(worker, now)
+    if (late := history.timed_out) is not None:
+        pools[late.worker.stage].was_stuck(late.worker, late.began_at, now)
+    for refusal in history.refusals[_BELIEVED_REFUSALS:]:
+        if refusal.cause is Cause.OVERLOADED:
+            pools[refusal.worker.stage].refused(refusal.worker, EVERYTHING, Reason.BUSY, now)
+    if history.failed_bypass is not None and history.attempts == 1:
+        worker, ability = history.failed_bypass
+        if worker.is_able(ability, now):
+            log.warning("%s failed a bypass (%s), so it is given none for a while", worker, ability)
+        worker.proved_unable(ability, now)
     for refusal in history.refusals:
         if subject := request.subjects().get(refusal.status):
             reason = Reason.LACKS_MODEL if refusal.status == 404 else Reason.REFUSES_KEY

@@ -1,50 +1,92 @@
-"""Decides what an attempt does: which stages, on which workers, with media in which format.
+"""Decides what an attempt does next: which stage, on which worker, with media in which format.
 
-Nothing here does I/O, reads a clock or changes its arguments.
+Each worker is chosen as late as it can be, so `plan` is asked again after every stage. Nothing
+here does I/O, reads a clock or changes its arguments.
 """
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 
+from epd_proxy.config.schema import Stage
+from epd_proxy.fleet.failures import NoWorkerError
 from epd_proxy.fleet.fleets import Fleet
 from epd_proxy.fleet.health import EVERYTHING
+from epd_proxy.fleet.policies.least_work import BACKLOG_PART, Demand, Offer, Task
 from epd_proxy.fleet.pool import Pool
-from epd_proxy.fleet.scheduler import Choice, candidates, choose
-from epd_proxy.fleet.worker import WorkerState
+from epd_proxy.fleet.scheduler import assess, candidates, choose, offer
+from epd_proxy.fleet.worker import Ability, WorkerState
 from epd_proxy.pipeline.history import History, Repair
+from epd_proxy.wire.media import Media
 from epd_proxy.wire.request import Request
 from epd_proxy.wire.rewrite import Format, Formats
 
 _RECENT_SECONDS = 60
+# A stage is backed up beyond this part of the objective, which without one is taken as a second.
+_BACKED_UP_PART = 0.1
+_STAND_IN_WEIGHT = 1.3
+_ENCODER_WEIGHT = 1.5
+_DECODE = Task(prefills=False)
 
 
 @dataclass(slots=True)
 class Plan:
-    decoder: Choice
-    prefiller: Choice | None = None  # None if the decoder prefills, or a hand-off is waiting.
-    # The best format for each modality. None if no encoder is asked, so that media goes raw.
-    formats: Formats | None = None
-    # Without its uuid, raw media is encoded by the consumer, whatever the store holds.
-    hides_uuids: bool = False
+    encodes: bool = False  # Whether the encoders come next.
+    # The worker that reads the prompt. Before encoding it is None, unless encoders push to it.
+    consumer: Offer | None = None
+    bypassed: dict[Stage, str] = field(default_factory=dict)  # Each with the reason.
+    ability: Ability | None = None  # What the bypass asks of the consumer.
+    wait: float = 0  # If not zero, the request is better held for about that many seconds.
+    seconds: float = 0  # The work that is left before its first token.
 
 
-def plan(request: Request, fleet: Fleet, history: History, now: float) -> Plan:
-    """Raises NoWorkerError if a stage that the request needs has no worker left."""
+def plan(
+    request: Request,
+    fleet: Fleet,
+    history: History,
+    now: float,
+    demand: Demand | None = None,
+    unencoded: Collection[Media] | None = (),
+) -> Plan:
+    """Raises NoWorkerError if a stage that the request needs has no worker left.
+
+    `demand` is given if a pool is tracked. `unencoded` are the items that no encoder has done or
+    is doing, and None once this attempt's encoding is over.
+    """
     is_split = request.api.is_disaggregated
     if is_split and fleet.prefill is not None and fleet.engine.decoder_can_prefill:
         # The decoder then does it all, since behind a prefill pool it may load no embeddings.
         is_split = request.can_hand_off()
-    prefill = fleet.prefill if is_split else None
-    # A conversation stays with the worker that reads its prompt, because that one caches it.
-    decoder = _choose(fleet.decode, request, history, now, prefill is None)
-    if history.has_handoff:
-        return Plan(decoder)
-    prefiller = _choose(prefill, request, history, now, True) if prefill else None
-    if not (request.media and fleet.encode and is_split):
-        return Plan(decoder, prefiller)
-    if history.repair is Repair.RAW:
-        return Plan(decoder, prefiller, hides_uuids=True)
-    workers = (decoder[0], prefiller[0]) if prefiller else (decoder[0],)
-    return Plan(decoder, prefiller, _formats(request, fleet, history, workers, now))
+    pool = fleet.prefill if is_split and fleet.prefill else fleet.decode
+    scene = _Scene(request, fleet, history, now, demand, pool)
+    if pool is not fleet.decode:
+        scene.check(fleet.decode)
+    if not (request.media and fleet.encode and is_split) or history.repair is Repair.RAW:
+        return scene.reading(frozenset(request.media), is_raw=True)
+    if unencoded is None:
+        return scene.reading((), is_raw=False)
+    return scene.encoding(fleet.encode, unencoded)
+
+
+def plan_decoder(
+    request: Request, fleet: Fleet, history: History, now: float, demand: Demand | None
+) -> Offer:
+    """The decoder for a prompt that a prefill worker reads."""
+    return _Scene(request, fleet, history, now, demand, fleet.decode).best(fleet.decode, _DECODE)
+
+
+def best_formats(
+    request: Request, fleet: Fleet, history: History, worker: WorkerState, now: float
+) -> Formats:
+    """The best format of each modality that the worker is not known to refuse."""
+    setting = fleet.config.metadata_format if request.api.takes_metadata else "raw"
+    formats: Formats = dict.fromkeys([media.modality for media in request.media], Format.JSON)
+    for modality in formats:
+        if setting != "auto":
+            formats[modality] = Format[setting.upper()]
+        else:
+            tried = history.formats.get((worker, modality))
+            formats[modality] = tried or worker.formats.first_format(modality, now)
+    return formats
 
 
 def eligible(pool: Pool, request: Request, history: History, now: float) -> list[WorkerState]:
@@ -59,30 +101,118 @@ def eligible(pool: Pool, request: Request, history: History, now: float) -> list
     return workers
 
 
-def _choose(
-    pool: Pool, request: Request, history: History, now: float, follows_conversation: bool
-) -> Choice:
-    workers = eligible(pool, request, history, now)
-    # Changing only the worker that failed shows whose fault it was.
-    if history.attempts and (kept := history.kept.get(pool.stage)) and kept[0] in workers:
-        return kept
-    return choose(pool, workers, request.conversation_key if follows_conversation else None)
+@dataclass(slots=True)
+class _Scene:
+    request: Request
+    fleet: Fleet
+    history: History
+    now: float
+    demand: Demand | None
+    consumers: Pool
+
+    def check(self, pool: Pool) -> None:
+        """A request that cannot end well should not begin."""
+        if not eligible(pool, self.request, self.history, self.now):
+            raise NoWorkerError(pool.stage)
+
+    def best(self, pool: Pool, task: Task, among: list[WorkerState] | None = None) -> Offer:
+        request, history, demand = self.request, self.history, self.demand
+        workers = among or eligible(pool, request, history, self.now)
+        # Changing only the worker that failed shows whose fault it was.
+        if history.attempts and (kept := history.kept.get(pool.stage)) and kept[0] in workers:
+            if demand and pool.is_tracked:
+                return assess(pool, kept, "retry", demand, task, self.now)
+            return Offer(*kept, "retry")
+        if demand and pool.is_tracked:
+            return offer(pool, workers, demand, task, self.now)
+        # A conversation stays with the worker that reads its prompt, because that one caches it.
+        return Offer(*choose(pool, workers, request.conversation_key if task.prefills else None))
+
+    def encoding(self, encoders: Pool, unencoded: Collection[Media]) -> Plan:
+        """Encode, unless that would take longer than the consumer's doing it."""
+        fleet, demand, made = self.fleet, self.demand, Plan(encodes=True)
+        self.check(self.consumers)
+        if fleet.is_pushed_to:
+            made = self._usual(())
+            made.encodes = True
+        if not (demand and unencoded and encoders.is_tracked and encoders.engines):
+            return made
+        backlog = min([worker.ranks[0].backlog(self.now) for worker in encoders.up])
+        per_call, _, per_media, _ = encoders.rates.seconds.rates
+        tokens = sum([tokens for _, media, tokens in demand.prefix.media if media in unencoded])
+        seconds = per_call + tokens * per_media
+        made.seconds += seconds
+        if demand.ttft is not None:
+            most = demand.ttft * BACKLOG_PART * (0.5 if demand.is_late else 1)
+            made.wait = max(made.wait, backlog - most)
+        may_go_raw = not any(media.is_reference for media in unencoded)
+        if not (fleet.may_skip_encode and may_go_raw and not self.history.attempts):
+            return made
+        raw = self._standing_in(unencoded)
+        if raw is None or raw.consumer is None or raw.wait:
+            return made
+        if not raw.consumer.media:
+            raw.bypassed["encode"] = "cached"
+            return raw
+        if self._is_backed_up(backlog):
+            later = self.reading((), is_raw=False).consumer
+            assert later is not None
+            if made.wait or raw.consumer.score < later.score + _ENCODER_WEIGHT * (
+                backlog + seconds
+            ):
+                raw.bypassed["encode"] = "backlog"
+                return raw
+        return made
+
+    def reading(
+        self, encodes: Collection[Media], *, is_raw: bool, among: list[WorkerState] | None = None
+    ) -> Plan:
+        """Prefill where it is meant to be done, unless a decoder would do better."""
+        made, fleet, demand = self._usual(encodes, among), self.fleet, self.demand
+        if self.consumers is fleet.decode or demand is None:
+            return made
+        if fleet.may_hold and not made.wait:  # A prefill is wasted while no decoder has room.
+            made.wait = self.best(fleet.decode, _DECODE).wait
+        if not fleet.may_skip_prefill or self.history.attempts:
+            return made
+        ability: Ability = "prefill"
+        if self.request.media:
+            ability = "encode" if is_raw else "embeddings"
+        if not (able := self._able(fleet.decode, "prefill", ability)):
+            return made
+        usual, decoder = made.consumer, self.best(fleet.decode, Task(encodes, stands_in=True), able)
+        assert usual is not None
+        is_cached = decoder.tokens <= min(demand.prefix.tokens / 2, usual.tokens + 1)
+        is_sooner = usual.wait or decoder.score * _STAND_IN_WEIGHT < usual.score + _handoff_seconds(
+            fleet
+        )
+        if decoder.wait or not (is_sooner and (is_cached or self._is_backed_up(usual.backlog))):
+            return made
+        why: dict[Stage, str] = {"prefill": "cached" if is_cached else "backlog"}
+        return Plan(False, decoder, why, ability, 0, decoder.seconds)
+
+    def _usual(self, encodes: Collection[Media], among: list[WorkerState] | None = None) -> Plan:
+        task = Task(encodes, decodes=self.consumers is self.fleet.decode)
+        consumer = self.best(self.consumers, task, among)
+        return Plan(False, consumer, {}, None, consumer.wait, consumer.seconds)
+
+    def _standing_in(self, unencoded: Collection[Media]) -> Plan | None:
+        """The best way to serve the request with no encoder."""
+        if not (able := self._able(self.consumers, "encode")):
+            return None
+        made = self.reading(unencoded, is_raw=True, among=able)
+        made.ability = "encode"
+        return made
+
+    def _able(self, pool: Pool, *abilities: Ability) -> list[WorkerState]:
+        workers = eligible(pool, self.request, self.history, self.now)
+        if not any(worker.unable for worker in workers):
+            return workers
+        return [w for w in workers if all(w.is_able(each, self.now) for each in abilities)]
+
+    def _is_backed_up(self, backlog: float) -> bool:
+        return backlog > _BACKED_UP_PART * (self.fleet.config.objective.ttft or 1)
 
 
-def _formats(
-    request: Request, fleet: Fleet, history: History, workers: tuple[WorkerState, ...], now: float
-) -> Formats:
-    """The best format of each modality that none of `workers` is known to refuse."""
-    setting = fleet.config.metadata_format if request.api.takes_metadata else "raw"
-    modalities = [media.modality for media in request.media]
-    if setting != "auto":
-        return dict.fromkeys(modalities, Format[setting.upper()])
-    formats: Formats = dict.fromkeys(modalities, Format.JSON)
-    for worker in workers:
-        for modality, best in formats.items():
-            fmt = history.formats.get((worker, modality)) or worker.formats.first_format(
-                modality, now
-            )
-            if fmt > best:
-                formats[modality] = fmt
-    return formats
+def _handoff_seconds(fleet: Fleet) -> float:
+    return fleet.decode.rates.seconds.rates[0]

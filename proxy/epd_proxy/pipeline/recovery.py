@@ -12,11 +12,12 @@ from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.failures import Cause, WorkerError
 from epd_proxy.fleet.health import EVERYTHING
 from epd_proxy.fleet.scheduler import Choice
-from epd_proxy.fleet.worker import WorkerState
+from epd_proxy.fleet.worker import Ability, WorkerState
 from epd_proxy.pipeline.history import History, Repair
 from epd_proxy.wire.rewrite import Format, Formats
 
 _MAX_REFUSALS = 8
+_UNABLE = (Cause.REJECTED, Cause.FAILED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +37,7 @@ class Failure:
     is_format_fixed: bool = False
     reused_encodings: bool = False  # From the cache, or from another request's encoder call.
     has_handoff: bool = False  # Whether prefill had finished.
+    bypass: Ability | None = None  # What the consumer was asked to do for an earlier stage.
     has_answered: bool = False  # Whether the client has had its first token.
 
 
@@ -50,9 +52,8 @@ class Action:
 
 def decide(history: History, failure: Failure) -> Action:
     error, worker = failure.error, failure.error.worker
-    history = replace(
-        history, attempts=history.attempts + 1, kept=failure.workers, has_handoff=False
-    )
+    kept = {**history.kept, **failure.workers}
+    history = replace(history, attempts=history.attempts + 1, kept=kept, has_handoff=False)
     if failure.has_answered:
         return Action(history, error)
     if error.cause is Cause.UNREACHED:
@@ -65,13 +66,16 @@ def decide(history: History, failure: Failure) -> Action:
         return _leave_the_dead(history, failure)
     if error.cause is Cause.OVERLOADED or error.status in (401, 403, 404):
         return _ask_another(history, failure)
+    if failure.bypass and error.cause in _UNABLE and worker is _consumer(failure):
+        # The bypass was our own idea, so the usual way is still the request's first try.
+        return Action(replace(history, failed_bypass=(worker, failure.bypass), kept={}))
     if error.cause is Cause.REJECTED:
         return _lower_formats(history, failure)
     if error.cause is Cause.TIMEOUT and error.began_at >= _retried_at(history, worker):
         # A long request would be as long elsewhere, and a busy pool is only made busier.
-        if not (error.is_stuck and _has_stand_in(history, failure)) or history.has_timed_out:
+        if not (error.is_stuck and _has_stand_in(history, failure)) or history.timed_out:
             return Action(history, error)
-        history = replace(history, has_timed_out=True)
+        history = replace(history, timed_out=error)
     if error.cause is Cause.FAILED and failure.formats and worker is _consumer(failure):
         return _repair(history, failure)
     # Encoder calls that went out together and fail together count as one retry.

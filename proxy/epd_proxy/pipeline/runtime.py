@@ -10,6 +10,7 @@ from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.calls import Calls
 from epd_proxy.fleet.downloads import Downloader
 from epd_proxy.fleet.fleets import Fleets
+from epd_proxy.fleet.polls import TICK_SECONDS, Poller
 from epd_proxy.fleet.probes import Prober
 from epd_proxy.fleet.transport.http import Transport
 from epd_proxy.pipeline.admission import Admission
@@ -17,6 +18,7 @@ from epd_proxy.pipeline.connectors import embedding_connectors, kv_connectors
 from epd_proxy.pipeline.driver import Driver
 from epd_proxy.pipeline.encoder_calls import EncodeStage
 from epd_proxy.pipeline.heavy_work import HeavyWork
+from epd_proxy.pipeline.holding import Holding
 from epd_proxy.pipeline.reuse import ReplyCache
 from epd_proxy.telemetry.log_writer import dropped_lines
 from epd_proxy.telemetry.metrics import Series
@@ -24,7 +26,6 @@ from epd_proxy.telemetry.recorder import Telemetry
 from epd_proxy.telemetry.snapshots import Snapshot
 
 _DNS_SECONDS = 5
-_SWEEP_SECONDS = 0.125
 
 
 class Runtime:
@@ -41,6 +42,8 @@ class Runtime:
         self._downloader = Downloader()
         self._heavy = HeavyWork()
         self._prober = Prober(self.fleets, self.calls, config.probes)
+        self._poller = Poller(self.fleets, self.calls.transport)
+        self._holding = Holding(self._admission)
         embedding, kv = embedding_connectors(), kv_connectors()
         self._connectors = [*embedding, *kv.values()]
         self._encoders = EncodeStage(self.calls, embedding, ReplyCache(config.cache, embedding))
@@ -53,6 +56,7 @@ class Runtime:
             self.calls,
             self._prober,
             self._heavy,
+            self._holding,
         )
         self._configuring = asyncio.Lock()
         self._upkeep: list[asyncio.Task[None]] = []
@@ -108,6 +112,12 @@ class Runtime:
             gauges["epd_worker_state_seconds", labels] = round(now - since, 1)
             gauges["epd_worker_up", worker.labels] = worker.health.is_up
             gauges["epd_worker_load", worker.labels] = worker.load
+            if worker.ranks:
+                backlog = max(rank.backlog(now) for rank in worker.ranks)
+                gauges["epd_worker_backlog_seconds", worker.labels] = round(backlog, 3)
+        held = self._holding.counts()
+        for fleet in self.fleets:
+            gauges["epd_held_requests", (fleet.name,)] = held.get(fleet.name, 0)
         return self._telemetry.snapshot(gauges)
 
     async def close(self) -> None:
@@ -115,6 +125,8 @@ class Runtime:
             task.cancel()
         await asyncio.gather(*self._upkeep, return_exceptions=True)
         await self._prober.finish(cancel=True)
+        await self._poller.close()
+        await self._holding.close()
         for connector in self._connectors:
             await connector.close()
         await self._downloader.close()
@@ -132,9 +144,10 @@ class Runtime:
     async def _sweep(self) -> None:
         """Looking over all requests now and then costs less than a timer for each."""
         while True:
-            await asyncio.sleep(_SWEEP_SECONDS)
+            await asyncio.sleep(TICK_SECONDS)
             self._admission.tick(time.monotonic())
             self._end_overdue(time.monotonic())
+            self._poller.tick(polls=bool(self.config.probes.interval))
 
     def _end_overdue(self, now: float) -> None:
         for exchange in [each for each in self.driver.running if each.reply is None]:

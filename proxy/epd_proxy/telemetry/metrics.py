@@ -51,6 +51,13 @@ METRICS = {
     ),
     "epd_log_lines_dropped_total": Definition("counter", (), "Log lines that nobody read in time"),
     "epd_worker_load": Definition("gauge", _WORKER, "Pending pixels on encoders, else requests"),
+    "epd_worker_backlog_seconds": Definition(
+        "gauge", _WORKER, "Estimated time of the prefill and encoding that it has been sent"
+    ),
+    "epd_choices_total": Definition("counter", ("fleet", "stage", "why"), "Workers chosen"),
+    "epd_bypasses_total": Definition("counter", ("fleet", "stage", "why"), "Stages skipped"),
+    "epd_held_requests": Definition("gauge", ("fleet",), "Requests that wait for room on a worker"),
+    "epd_hold_seconds": Definition("histogram", ("fleet",), "That wait, for those that had one"),
     "epd_media_items_total": Definition("counter", ("fleet", "outcome"), "Media items, by reuse"),
     "epd_spared_bytes_total": Definition("counter", ("fleet", "stage"), "Media bytes not sent"),
     "epd_metadata_format_total": Definition(

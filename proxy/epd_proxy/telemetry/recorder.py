@@ -5,7 +5,7 @@ import logging
 import os
 import time
 from collections import defaultdict, deque
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +34,7 @@ class Trace:
 
     __slots__ = (
         *("began_at", "fleet", "formats", "items", "media_count", "request_id", "retries"),
+        *("bypassed", "choices", "prompt_tokens"),
         *("route", "span", "stages", "status", "took", "ttft", "workers"),
     )
     took: float
@@ -52,6 +53,10 @@ class Trace:
         # By the item's place in the body: how it was served, its encoder, and its size.
         self.items: dict[str, tuple[str, str | None, int]] = {}
         self.formats: dict[str, str] = {}
+        self.prompt_tokens: float | None = None  # The scheduler's estimate.
+        # By stage: why its worker was chosen, the tokens that it had cached, and its backlog.
+        self.choices: dict[str, tuple[str, float, float]] = {}
+        self.bypassed: Mapping[Any, str] = {}  # The stages that were skipped, and why.
         self.span: Span | None = None
 
     def add_time(self, stage: str, since: float) -> None:
@@ -61,6 +66,8 @@ class Trace:
         text = ""
         for stage, took in self.stages.items():
             text += f", {stage};dur={took * 1000:.1f}"
+        for stage in self.bypassed:
+            text += f", bypass-{stage};dur=0.0"
         return text[2:]
 
     def summary(self) -> dict[str, Any]:
@@ -76,6 +83,16 @@ class Trace:
             "stages_ms": {stage: round(took * 1000, 1) for stage, took in self.stages.items()},
             "workers": self.workers,
             "retries": self.retries,
+            "estimated_tokens": self.prompt_tokens and round(self.prompt_tokens),
+            "choices": {
+                stage: {
+                    "why": why,
+                    "cached_tokens": round(cached),
+                    "backlog_ms": round(wait * 1000),
+                }
+                for stage, (why, cached, wait) in self.choices.items()
+            },
+            "bypassed": self.bypassed,
             "formats": self.formats,
             "media": self.media_count,
             "items": [
@@ -133,8 +150,12 @@ class Telemetry:
         queued = samples["epd_queue_seconds", ()]
         for trace in ended:
             statuses[trace.route, trace.status].append(trace.took)
+            if "hold" in trace.stages:
+                samples["epd_hold_seconds", (str(trace.fleet),)].append(trace.stages["hold"])
             if "queue" in trace.stages:
                 queued.append(trace.stages["queue"])
+            if trace.choices:
+                self._count_choices(trace, str(trace.fleet))
             if trace.media_count and trace.fleet is not None:
                 self._count_items(trace, trace.fleet)
         for (route, status), times in statuses.items():
@@ -161,6 +182,12 @@ class Telemetry:
     async def close(self) -> None:
         if self.spans is not None:
             await asyncio.to_thread(self.spans.close)
+
+    def _count_choices(self, trace: Trace, fleet: str) -> None:
+        for stage, (why, _, _) in trace.choices.items():
+            self.count("epd_choices_total", (fleet, stage, why))
+        for stage, why in trace.bypassed.items():
+            self.count("epd_bypasses_total", (fleet, stage, why))
 
     def _count_items(self, trace: Trace, fleet: str) -> None:
         encoded = 0

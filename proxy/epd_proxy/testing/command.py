@@ -28,6 +28,8 @@ _TIMING_HELP = {
     "consumer_slots": "requests generating at once; 0 is unlimited",
     "encoder_cache_items": "size of each worker's media cache",
     "prefix_cache_tokens": "size of each worker's prefix cache",
+    "batch_tokens": "tokens in one step of a batch; 0 turns batching off",
+    "decode_sequence": "with batching, further seconds a step for each running request",
 }
 
 
@@ -51,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--grpc", action="store_true", help="also serve vllm.Inference, on a free port")
     add("--no-metadata", dest="metadata", action="store_false", help="encoders report no metadata")
     add("--forms", nargs="*", choices=FORMS, default=list(FORMS), help="metadata forms to accept")
+    add("--decoders-load-embeddings", action="store_true", help="also behind prefill workers")
     add("--api-key", help="required on /v1 paths")
     add("--dp-size", type=int, default=1, metavar="N", help="replicas per prefill or decode worker")
     add("--max-model-len", type=int, default=Settings.max_model_len, metavar="N")

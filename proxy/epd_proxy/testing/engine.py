@@ -7,19 +7,22 @@ import sys
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
+from functools import partial
 
 from blake3 import blake3
 
 from . import connectors, leases, rooms
+from .batching import BLOCK_TOKENS, PrefixCache, Sequence
 from .errors import WorkerError, engine_dead, transfer_failed
 from .job import Feature, Job, Json, Prompt, Result, Stats, digest
 from .options import Role, Settings
 from .processor import Processor
+from .ranks import Rank
 from .store import Lru, Store
 from .tokens import TOKEN_BYTES, prompt_length, token_bytes
 
 DEFAULT_MAX_TOKENS = 16
-_BLOCK_TOKENS = 16
 _LETTERS = bytes(ord("a") + byte % 26 for byte in range(256))
 
 
@@ -40,7 +43,8 @@ class Engine:
         self._connector = connectors.BY_NAME[settings.connector](store, self.id)
         self._encoded: Lru[str, bool] = Lru(timing.encoder_cache_items)
         self._encoding: dict[str, asyncio.Event] = {}
-        self._blocks: Lru[int, bool] = Lru(timing.prefix_cache_tokens // _BLOCK_TOKENS)
+        self.ranks = [Rank(settings) for _ in range(self._replicas)]
+        self._blocks = PrefixCache(timing.prefix_cache_tokens)
         self._encoder_slots = asyncio.Semaphore(timing.encoder_slots or sys.maxsize)
         self._consumer_slots = asyncio.Semaphore(timing.consumer_slots or sys.maxsize)
         store.engines.put(self.id, {"pid": os.getpid()})
@@ -86,9 +90,19 @@ class Engine:
         if self._role == "encode":
             yield await self._encode_request(job, prompt)
             return
-        async with self._consumer_slots:
+        if self._settings.timing.batch_tokens:
+            async with self._batched(job, prompt, rank) as result:
+                yield result
+            return
+        async with self.ranks[rank].slot(self._consumer_slots):
             self.check_alive()
-            yield await self._generate(job, prompt, rank)
+            result = await self._generate(job, prompt, rank, None)
+            yield result
+            self.ranks[rank].counts["generation_tokens"] += len(result.choices[0])
+
+    def metrics(self) -> str:
+        by_rank = (rank.metrics(number) for number, rank in enumerate(self.ranks))
+        return "".join(itertools.chain(*zip(*by_rank, strict=True)))
 
     def release(self, kv_params: object) -> None:
         """A decoder frees the prefill's blocks even for a request that it rejects or aborts."""
@@ -99,6 +113,33 @@ class Engine:
         self.dead = True
         self.unregister()
         return engine_dead()
+
+    @asynccontextmanager
+    async def _batched(self, job: Job, prompt: Prompt, rank: int) -> AsyncIterator[Result]:
+        """The answer is worked out at once, and the batch then says when each token is ready."""
+        sequence = Sequence(prompt_length(prompt), 1, _blocks(job, prompt, rank))
+        result = await self._generate(job, prompt, rank, sequence)
+        sequence.output_tokens = len(result.choices[0])
+        async with self.ranks[rank].batched(sequence) as reach:
+            self.check_alive()
+            if not sequence.has_handoff:
+                self._count_prompt(sequence.prompt_tokens, sequence.cached, rank)
+            yield replace(result, reach=reach)
+
+    def _count_prompt(self, tokens: int, cached: int, rank: int) -> None:
+        self._stats.prefix_hit_tokens += cached
+        self.ranks[rank].count_prompt(tokens, cached)
+
+    def _encode_seconds(self, feature: Feature) -> float:
+        timing = self._settings.timing
+        return timing.encode_item + timing.encode_megapixel * feature.pixels / 1e6
+
+    def _encode_in_batch(self, feature: Feature) -> float:
+        if self._encoded.get(feature.identifier):
+            return 0
+        self._stats.encodes += 1
+        self._encoded.put(feature.identifier, True)
+        return self._encode_seconds(feature)
 
     async def _encode_request(self, job: Job, prompt: Prompt) -> Result:
         features = _features(prompt)
@@ -116,7 +157,7 @@ class Engine:
         return Result([""] * job.choices, prompt_length(prompt), "stop", ec_params=entries or None)
 
     async def _encode(self, feature: Feature) -> None:
-        name, timing = feature.identifier, self._settings.timing
+        name = feature.identifier
         while running := self._encoding.get(name):
             await running.wait()
         if self._encoded.get(name):
@@ -124,7 +165,7 @@ class Engine:
         self._encoding[name] = asyncio.Event()
         try:
             async with self._encoder_slots:
-                await pause(timing.encode_item + timing.encode_megapixel * feature.pixels / 1e6)
+                await pause(self._encode_seconds(feature))
             self._stats.encodes += 1
             self._encoded.put(name, True)
             if self._role == "encode":
@@ -134,7 +175,10 @@ class Engine:
         finally:
             self._encoding.pop(name).set()
 
-    async def _generate(self, job: Job, prompt: Prompt, rank: int) -> Result:
+    async def _generate(
+        self, job: Job, prompt: Prompt, rank: int, sequence: Sequence | None
+    ) -> Result:
+        """With a `sequence`, the work is noted there rather than waited for."""
         if any(feature.is_fatal for feature in _features(prompt)):
             raise self.die()
         length = prompt_length(prompt)
@@ -143,6 +187,8 @@ class Engine:
         if self._role == "decode" and (lease := await self._receive_kv(job)):
             # vLLM does not check that prefill and decode got the same prompt. If they differ, the
             # answer is wrong and there is no error.
+            if sequence is not None:
+                sequence.has_handoff = True
             is_same = lease["prompt_hash"] == prompt_hash
             state = lease["state"] if is_same else digest(lease, prompt_hash)
             # The first choice frees the prefill's blocks when it reads them. In vLLM the other
@@ -151,9 +197,9 @@ class Engine:
             if self._settings.engine == "sglang":  # SGLang transfers each choice's KV separately.
                 states = [state] * job.choices
         else:
-            state = digest(prompt_hash, await self._embeddings(job, _features(prompt), rank))
+            state = digest(prompt_hash, await self._embeddings(job, prompt, rank, sequence))
             states = [state] * job.choices
-            cached = await self._prefill(job, prompt, rank)
+            cached = 0 if sequence else await self._prefill(job, prompt, rank)
             if self._role == "prefill":
                 kv_cache = {"state": state, "prompt_hash": prompt_hash}
                 if self._settings.engine == "sglang":
@@ -199,11 +245,15 @@ class Engine:
         rooms.put(self._store, rooms.mooncake_room(job.kv_params | own), self.id, kv_cache)
         return Result([text] * job.choices, length)
 
-    async def _embeddings(self, job: Job, features: list[Feature], rank: int) -> list[str | None]:
+    async def _embeddings(
+        self, job: Job, prompt: Prompt, rank: int, sequence: Sequence | None
+    ) -> list[str | None]:
         """Returns the content that reaches the model, which may be other media than was sent."""
+        features = _features(prompt)
         wanted = [feature.identifier for feature in features if not feature.is_embedding]
         loaded: dict[str, Json] = {}
-        if wanted and self._role in ("prefill", "prefill_decode"):
+        loads = self._role == "decode" and self._settings.decoders_load_embeddings
+        if wanted and (loads or self._role in ("prefill", "prefill_decode")):
             loaded = await self._connector.load(wanted, job.ec_params, rank)
             self._stats.embeddings_loaded += len(loaded)
         contents = []
@@ -215,25 +265,29 @@ class Engine:
                 continue
             if feature.content is None:
                 raise transfer_failed()
-            if not feature.is_embedding:
+            if sequence is not None and not feature.is_embedding:
+                end = prompt_length(prompt[: prompt.index(feature) + 1])
+                sequence.encodes.append((end, partial(self._encode_in_batch, feature)))
+            elif not feature.is_embedding:
                 await self._encode(feature)
             contents.append(feature.content)
         return contents
 
     async def _prefill(self, job: Job, prompt: Prompt, rank: int) -> int:
         """Spends the time for the uncached tokens, and returns the number of cached ones."""
-        tokens = b"".join(map(token_bytes, prompt))
-        size = _BLOCK_TOKENS * TOKEN_BYTES
-        key, keys = hash((job.cache_salt, rank)), []
-        for end in range(size, len(tokens), size):  # The last token is always computed.
-            keys.append(key := hash((key, tokens[end - size : end])))
-        cached = _BLOCK_TOKENS * sum(1 for _ in itertools.takewhile(self._blocks.get, keys))
-        self._stats.prefix_hit_tokens += cached
-        await pause(self._settings.timing.prefill_token * (prompt_length(prompt) - cached))
-        # The first blocks go in last, so that the cache evicts a prompt from its end.
-        for key in reversed(keys):
-            self._blocks.put(key, True)
+        blocks, length = _blocks(job, prompt, rank), prompt_length(prompt)
+        self._count_prompt(length, cached := self._blocks.hits(blocks), rank)
+        await pause(self._settings.timing.prefill_token * (length - cached))
+        self._blocks.add(blocks)
         return cached
+
+
+def _blocks(job: Job, prompt: Prompt, rank: int) -> list[int]:
+    tokens, size = b"".join(map(token_bytes, prompt)), BLOCK_TOKENS * TOKEN_BYTES
+    key, keys = hash((job.cache_salt, rank)), []
+    for end in range(size, len(tokens), size):  # The last token is always computed.
+        keys.append(key := hash((key, tokens[end - size : end])))
+    return keys
 
 
 def replicas(role: Role, settings: Settings) -> int:

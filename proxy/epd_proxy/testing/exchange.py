@@ -47,6 +47,12 @@ async def _run(
         yield replace(result, choices=choices + result.choices, prompt_tokens=length)
 
 
+async def finish(result: Result, pace: float) -> None:
+    """Waits for an answer's last token."""
+    length = len(result.choices[0])
+    await (pause(pace * length) if result.reach is None else result.reach(length))
+
+
 class BaseExchange(ABC):
     """Applies a fault to one request. HTTP and gRPC share this."""
 
@@ -74,8 +80,10 @@ class BaseExchange(ABC):
         """Yields the position of each token of a stream at the time when it is due."""
         began = time.monotonic()
         for position in range(len(result.choices[0][: self._fault.after_tokens])):
-            # Each deadline counts from the start, so that late wake-ups do not add up.
-            await asyncio.sleep(max(0, began + pace * (position + 1) - time.monotonic()))
+            if result.reach is not None:
+                await result.reach(position + 1)
+            else:  # Each deadline counts from the start, so that late wake-ups do not add up.
+                await asyncio.sleep(max(0, began + pace * (position + 1) - time.monotonic()))
             engine.check_alive()
             yield position
         await self._drop_hang_or_fail()
@@ -121,7 +129,7 @@ class Exchange(BaseExchange):
                 return await self._stream(api, engine, prompts, rank, pace)
             async with _run(engine, api.jobs, prompts, rank) as result:
                 result = self._unless_aborted(result)
-                await pause(pace * len(result.choices[0]))
+                await finish(result, pace)
             engine.check_alive()
             reply = dump_json(api.whole(result))
             return web.Response(body=reply, content_type="application/json")

@@ -29,6 +29,7 @@ class SimulatedFleet:
         grpc: bool = False,
         engine: str = Settings.engine,
         kv_connector: str = Settings.kv_connector,
+        decoders_load_embeddings: bool = False,
     ) -> None:
         self._settings = settings = Settings(
             model=model,
@@ -43,6 +44,7 @@ class SimulatedFleet:
             grpc=grpc,
             engine=engine,
             kv_connector=kv_connector,
+            decoders_load_embeddings=decoders_load_embeddings,
         )
         self.store = Store()
 

@@ -12,7 +12,7 @@ from multidict import CIMultiDict
 
 from .engine import Engine
 from .errors import WorkerError
-from .exchange import BaseExchange, reset
+from .exchange import BaseExchange, finish, reset
 from .grpc_messages import GenerateRequest, GenerateResponse
 from .job import Job, Json, Media, Result
 from .options import Fault, Settings
@@ -128,7 +128,7 @@ class _Exchange(BaseExchange):
                     async for position in self._paced(result, engine, pace):
                         await self._write(outputs=_output(result, position, position + 1))
                 else:
-                    await asyncio.sleep(pace * len(result.choices[0]))
+                    await finish(result, pace)
                     engine.check_alive()
                     await self._write(**opening, outputs=_output(result, 0, len(result.choices[0])))
         finally:

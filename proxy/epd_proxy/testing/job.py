@@ -1,6 +1,7 @@
 """A request as the engine sees it, whichever API it came through."""
 
 import json
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -71,6 +72,8 @@ class Result:
     finish_reason: str = "length"
     ec_params: Json | None = None
     kv_params: Json | None = None
+    # With batching, this waits until the answer has that many tokens.
+    reach: Callable[[int], Awaitable[None]] | None = None
 
 
 @dataclass

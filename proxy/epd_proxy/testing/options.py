@@ -25,6 +25,8 @@ class Timing:
     consumer_slots: int = 0
     encoder_cache_items: int = 4096
     prefix_cache_tokens: int = 262_144
+    batch_tokens: int = 0
+    decode_sequence: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Settings:
     grpc: bool = False
     engine: str = "vllm"
     kv_connector: str = "nixl"
+    decoders_load_embeddings: bool = False
 
     def __post_init__(self) -> None:
         if self.connector not in CONNECTORS:

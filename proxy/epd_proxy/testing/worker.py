@@ -79,6 +79,11 @@ class SimulatedWorker:
     def dead(self) -> bool:
         return self._engine is not None and self._engine.dead
 
+    @property
+    def lost_seconds(self) -> float:
+        """With batching, by how much this machine has been too slow to keep the model's time."""
+        return max(rank.lost_seconds for rank in self._engine.ranks) if self._engine else 0
+
     def config(self) -> str | Json:
         """This worker as an entry of a pool in the proxy's configuration."""
         extra: Json = {"dp_size": self.dp_size} if self.dp_size > 1 else {}
@@ -250,6 +255,8 @@ class SimulatedWorker:
         match request.method, request.path:
             case "GET", "/health":
                 return web.Response(status=503 if engine.dead else 200)
+            case "GET", "/metrics" if self._settings.engine == "vllm":
+                return web.Response(text=engine.metrics())
             case "GET", "/version":
                 return web.json_response({"version": "0.35.0"})
             case "GET", "/v1/models":

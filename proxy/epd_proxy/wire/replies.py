@@ -13,6 +13,9 @@ from epd_proxy.wire.body import Buffer, Json, dumps, loads
 TRANSFER_KEYS = ("ec_transfer_params", "kv_transfer_params")
 FILLED_TRANSFER_KEY = re.compile(rb'_transfer_params"\s*:\s*[^n\s]')
 
+_USAGE_BYTES = 512
+_PROMPT_TOKENS = re.compile(rb'"(?:prompt|input)_tokens": ?(\d{1,9})')
+_OUTPUT_TOKENS = re.compile(rb'"(?:completion|output)_tokens": ?(\d{1,9})')
 _MAX_MESSAGE = 2000
 # Validation errors quote their input, media included.
 _PAYLOAD = re.compile(r"(?<=;base64,)[\w+/=,.-]+|[A-Za-z0-9+/]{200,}=*")
@@ -28,6 +31,13 @@ def loads_object(data: Buffer) -> Json:
     except (ValueError, RecursionError):
         return {}
     return value if type(value) is dict else {}
+
+
+def token_counts(reply: bytes) -> tuple[int, int]:
+    """The prompt's and the answer's tokens, or zeros. A long reply is not parsed for them."""
+    usage = reply[(at := reply.rfind(b'"usage"')) : at + _USAGE_BYTES]
+    prompt, output = _PROMPT_TOKENS.search(usage), _OUTPUT_TOKENS.search(usage)
+    return (int(prompt[1]), int(output[1])) if prompt and output else (0, 0)
 
 
 def scrub_reply(reply: bytes) -> bytes:

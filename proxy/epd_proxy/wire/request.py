@@ -16,6 +16,7 @@ from epd_proxy.wire.body import Body, Buffer, Json, dump, dumps
 from epd_proxy.wire.encoder import OPTION_KEYS, video_partitions
 from epd_proxy.wire.identity import digest, embeds_uuid, media_uuid, scope_of
 from epd_proxy.wire.media import Media
+from epd_proxy.wire.prefix import Prefix
 from epd_proxy.wire.rewrite import Rewrite
 from epd_proxy.wire.sanitise import Scan
 
@@ -108,8 +109,24 @@ class Request:
         # Every second piece is a tensor or a file of any size.
         return int.from_bytes(blake3(b"".join(pieces[::2])).digest(8))
 
+    def session_key(self) -> int | None:
+        """A hash of the client's own name for the conversation, if it gave one."""
+        session = self._session()
+        return int.from_bytes(blake3(dump(session)[0]).digest(8)) if session else None
+
+    def prefix(self, rates: Sequence[float]) -> Prefix:
+        """`rates` turn its sizes into tokens. Caches keep adapters and salts apart."""
+        parts = [self.model, *self._prompt()] if self.api.is_disaggregated else []
+        return Prefix(parts, self.options_digest() if self.media else "", rates)
+
+    def _session(self) -> object:
+        return self._headers.get("X-Session-ID")
+
+    def _prompt(self) -> list[Any]:
+        return []
+
     def _conversation(self) -> list[Buffer]:
-        return dump(session) if (session := self._headers.get("X-Session-ID")) else []
+        return dump(session) if (session := self._session()) else []
 
     def _name_embeds(self, scope: str, client_key: str) -> None:
         """Replace the names that the client gave its own embeddings."""
@@ -162,15 +179,17 @@ class JsonRequest(Request):
         parts, uuid_of = rewrite.embeds_parts, rewrite.raw_uuid
         return dump(tree, lambda media: parts.get(media) or api.raw_part(media, uuid_of(media)))
 
+    def _session(self) -> object:
+        tree, header = self._tree, self._headers.get("X-Session-ID")
+        return tree.get("session_id") or header or tree.get("prompt_cache_key")
+
+    def _prompt(self) -> list[Any]:
+        return [self._tree.get("cache_salt"), *self.api.prompt(self._tree)]
+
     def _conversation(self) -> list[Buffer]:
-        tree = self._tree
-        if (
-            session := tree.get("session_id")
-            or self._headers.get("X-Session-ID")
-            or tree.get("prompt_cache_key")
-        ):
+        if session := self._session():
             return dump(session)
-        if not (opening := self.api.opening(tree)):
+        if not (opening := self.api.opening(self._tree)):
             return []
         names: list[str] = []
 

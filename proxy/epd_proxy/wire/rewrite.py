@@ -45,6 +45,11 @@ class Rewrite:
         # The fields that tell the consumer where its embeddings are.
         self.handles: Json = {"ec_transfer_params": params} if items else {}
 
+    def at_most(self, best: Formats) -> "Rewrite":
+        """The same media for a worker that takes no better formats than these."""
+        formats = {modality: max(fmt, best[modality]) for modality, fmt in self.formats.items()}
+        return self if formats == self.formats else Rewrite(self.encodings, formats, False)
+
     def raw_uuid(self, media: Media) -> str | None:
         """The uuid for an item that goes raw, by which the worker finds its embedding."""
         if not media.shows_uuid or (self._hides_uuids and not media.is_reference):

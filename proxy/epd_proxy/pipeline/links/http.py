@@ -11,7 +11,7 @@ from epd_proxy.pipeline.links.base import Reply, Sink
 from epd_proxy.wire import sse
 from epd_proxy.wire.apis import Api
 from epd_proxy.wire.body import Buffer, Json
-from epd_proxy.wire.replies import loads_object, scrub_reply
+from epd_proxy.wire.replies import loads_object, scrub_reply, token_counts
 
 _EVENT_STREAM = "text/event-stream"
 
@@ -30,6 +30,8 @@ class HttpLink:
             for payload in sse.payloads(reply):
                 self._event(call, payload)
         self._check_abort(call, whole := loads_object(reply))
+        if call.lease.work is not None:
+            call.tokens = token_counts(reply)
         params = whole.get("kv_transfer_params")
         return params if isinstance(params, dict) and params else None
 

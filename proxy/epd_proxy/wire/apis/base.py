@@ -46,6 +46,10 @@ class Api:
         """What stays the same in every turn of a conversation, ending with the user's own part."""
         return []
 
+    def prompt(self, tree: Json) -> list[Any]:
+        """The prompt's parts for `Prefix`, in the order in which a worker reads them."""
+        return []
+
     def raw_part(self, media: Media, uuid: str | None) -> Any:
         return media.chat_part(uuid)
 

@@ -5,6 +5,7 @@ from typing import Any
 from epd_proxy.errors import bad_request
 from epd_proxy.wire.apis.base import Api
 from epd_proxy.wire.body import Json
+from epd_proxy.wire.prefix import CUT, MAX_PARTS
 from epd_proxy.wire.sanitise import Scan
 
 
@@ -21,6 +22,10 @@ class Chat(Api):
 
     def opening(self, tree: Json) -> list[Any]:
         return through_first_user_message(tree["messages"])
+
+    def prompt(self, tree: Json) -> list[Any]:
+        heading = [tree.get(key) for key in ("chat_template_kwargs", "tools", "documents")]
+        return add_messages(heading, tree["messages"])
 
     def is_preamble(self, event: Json) -> bool:
         choices = event.get("choices")
@@ -39,6 +44,41 @@ def scan_message(scan: Scan, message: object, where: str) -> None:
         scan.parts(content, f"{where}.content")
     elif isinstance(content, dict):
         raise bad_request(f"{where}.content", "expected a string or a list of parts")
+
+
+def add_messages(parts: list[Any], messages: list[Any]) -> list[Any]:
+    """Later turns repeat the first question, so even a short one ends a piece."""
+    is_opening = True
+    for message in messages[:MAX_PARTS]:
+        role, content = message.get("role"), message.get("content")
+        if type(content) is str:
+            parts += (role, content)
+        else:
+            parts.append(role)
+            add_content(parts, content or message.get("output"))
+        if len(message) > 2:
+            parts.append(message.get("tool_calls") or message.get("arguments"))
+        if is_opening and role == "user":
+            is_opening = False
+            parts.append(CUT)
+    return parts
+
+
+def add_content(parts: list[Any], content: Any) -> None:
+    """A string and a list of one text give the same prompt. Cache markers are no part of it."""
+    for part in content if type(content) is list else (content,):
+        if len(parts) > MAX_PARTS:
+            return
+        if type(part) is not dict:
+            parts.append(part)
+        elif "text" in part:
+            parts.append(part["text"])
+        elif "content" in part:  # This is a tool's result.
+            add_content(parts, part["content"])
+        elif str(part.get("type")).endswith("_embeds"):
+            parts.append(part.get("uuid"))
+        else:
+            parts.append({**part, "cache_control": None})
 
 
 def through_first_user_message(messages: list[Any]) -> list[Any]:

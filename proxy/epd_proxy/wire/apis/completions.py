@@ -4,6 +4,7 @@ from typing import Any
 
 from epd_proxy.wire.apis.base import OPENING_CHARACTERS, Api
 from epd_proxy.wire.body import Json
+from epd_proxy.wire.prefix import MAX_PARTS, TokenIds
 from epd_proxy.wire.sanitise import Scan
 
 
@@ -22,14 +23,26 @@ class Completions(Api):
         prompt = tree.get("prompt") or tree.get("prompt_embeds")
         return [prompt[:OPENING_CHARACTERS]] if isinstance(prompt, str | list) else []
 
+    def prompt(self, tree: Json) -> list[Any]:
+        return plain_prompts(tree.get("prompt"))
+
     def can_hand_off(self, tree: Json) -> bool:
         prompts = _count(tree.get("prompt")) + _count(tree.get("prompt_embeds"))
         return prompts == 1 and super().can_hand_off(tree)
 
 
+def plain_prompts(prompt: object) -> list[Any]:
+    """Text, token ids, or a batch of either."""
+    batch: Any = prompt if _is_batch(prompt) else [prompt]
+    return [TokenIds(each) if isinstance(each, list) else each for each in batch[:MAX_PARTS]]
+
+
+def _is_batch(prompt: object) -> bool:
+    return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], str | list)
+
+
 def _count(prompt: object) -> int:
-    is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
-    return len(prompt) if is_batch and isinstance(prompt, list) else int(bool(prompt))
+    return len(prompt) if _is_batch(prompt) and isinstance(prompt, list) else int(bool(prompt))
 
 
 APIS = [Completions()]

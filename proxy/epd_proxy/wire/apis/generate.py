@@ -4,6 +4,7 @@ from typing import Any
 
 from epd_proxy.errors import bad_request
 from epd_proxy.wire.apis.base import OPENING_TOKENS, Api
+from epd_proxy.wire.apis.completions import plain_prompts
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.media import Media, Modality
 from epd_proxy.wire.sanitise import Scan
@@ -42,6 +43,10 @@ class Generate(Api):
     def opening(self, tree: Json) -> list[Any]:
         tokens, parts = tree.get("token_ids"), tree.get("content_parts") or []
         return [tokens[:OPENING_TOKENS] if isinstance(tokens, list) else None, parts[:1]]
+
+    def prompt(self, tree: Json) -> list[Any]:
+        # Where the media stands among the ids is unknown, and first is the safer guess.
+        return [*(tree.get("content_parts") or ()), *plain_prompts(tree.get("token_ids"))]
 
     def raw_part(self, media: Media, uuid: str | None) -> Json:
         return {**media.part, "url": media.as_url(), **({"uuid": uuid} if uuid else {})}

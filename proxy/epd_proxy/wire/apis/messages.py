@@ -6,7 +6,7 @@ import orjson
 
 from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.wire.apis.base import Api
-from epd_proxy.wire.apis.chat import through_first_user_message
+from epd_proxy.wire.apis.chat import add_content, add_messages, through_first_user_message
 from epd_proxy.wire.body import Json, Spliced
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.sanitise import Scan
@@ -44,7 +44,14 @@ class Messages(Api):
             return [block.get("text") if isinstance(block, dict) else block for block in content]
 
         opening = through_first_user_message(tree["messages"])
-        return [texts(tree.get("system")), *(texts(message.get("content")) for message in opening)]
+        system = [text for text in texts(tree.get("system")) if not _is_billing(text)]
+        return [system, *(texts(message.get("content")) for message in opening)]
+
+    def prompt(self, tree: Json) -> list[Any]:
+        parts: list[Any] = []
+        add_content(parts, tree.get("tools"))
+        add_content(parts, tree.get("system"))
+        return [part for part in add_messages(parts, tree["messages"]) if not _is_billing(part)]
 
     def raw_part(self, media: Media, uuid: str | None) -> Json:
         if media.data is None:
@@ -83,6 +90,11 @@ class Messages(Api):
 class CountTokens(Messages):
     path = "/v1/messages/count_tokens"
     is_disaggregated = False
+
+
+def _is_billing(text: object) -> bool:
+    """Claude Code changes this system block in every request, and vLLM leaves it out."""
+    return isinstance(text, str) and text.startswith("x-anthropic-billing-header")
 
 
 def _scan_blocks(scan: Scan, blocks: object, where: str) -> None:

@@ -6,7 +6,7 @@ import orjson
 
 from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.wire.apis.base import Api
-from epd_proxy.wire.apis.chat import scan_message, through_first_user_message
+from epd_proxy.wire.apis.chat import add_messages, scan_message, through_first_user_message
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.sanitise import Scan
@@ -41,6 +41,11 @@ class Responses(Api):
         items = tree["input"]
         first = through_first_user_message(items) if isinstance(items, list) else items
         return [tree.get("instructions"), first]
+
+    def prompt(self, tree: Json) -> list[Any]:
+        items = tree["input"]
+        messages = items if isinstance(items, list) else [{"role": "user", "content": items}]
+        return add_messages([tree.get("tools"), tree.get("instructions")], messages)
 
     def raw_part(self, media: Media, uuid: str | None) -> Json:
         if media.part.get("type") != "input_image":

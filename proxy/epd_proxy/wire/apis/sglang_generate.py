@@ -7,9 +7,11 @@ from typing import Any
 
 from epd_proxy.errors import bad_request
 from epd_proxy.wire.apis.base import OPENING_CHARACTERS, Api
+from epd_proxy.wire.apis.completions import plain_prompts
 from epd_proxy.wire.apis.sglang_precomputed import check_precomputed
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.media import UNKNOWN_TYPE, Media, Modality
+from epd_proxy.wire.prefix import CUT, MAX_PARTS
 from epd_proxy.wire.sanitise import Scan
 
 _OPENING_ENTRIES = 256
@@ -53,6 +55,12 @@ class SglangGenerate(Api):
             prompt[:OPENING_CHARACTERS] if isinstance(prompt, str | list) else None,
             entries[:1],
         ]
+
+    def prompt(self, tree: Json) -> list[Any]:
+        flat = (entry for key in _MEDIA_FIELDS for entry in _flat(tree.get(key)))
+        media = [e.get("hash") if isinstance(e, dict) else e for e in islice(flat, MAX_PARTS // 2)]
+        cut = [CUT] if any(each is not None for each in media) else []
+        return [*media, *cut, *plain_prompts(tree.get("input_ids") or tree.get("text"))]
 
     def raw_part(self, media: Media, uuid: str | None) -> Any:
         return {**media.holder, "url": media.as_url()} if media.holder else media.as_url()

@@ -16,6 +16,7 @@ from epd_proxy.wire.body import Buffer, Json, dump
 from epd_proxy.wire.grpc.messages import GenerateRequest, field_sizes, from_struct
 from epd_proxy.wire.identity import embeds_uuid
 from epd_proxy.wire.media import FRAMES_TYPE, UNKNOWN_TYPE, Media, Modality
+from epd_proxy.wire.prefix import TokenIds
 from epd_proxy.wire.replies import TRANSFER_KEYS
 from epd_proxy.wire.request import Output, Request
 from epd_proxy.wire.rewrite import Rewrite
@@ -90,9 +91,17 @@ class GrpcRequest(Request):
             del message.stopping.stop_token_ids[:], message.stopping.stop_strings[:]
         return [message.SerializeToString()]
 
+    def _session(self) -> object:
+        return self._message.session_id or self._headers.get("X-Session-ID")
+
+    def _prompt(self) -> list[Any]:
+        message = self._message
+        prompt = message.text or TokenIds(message.token_ids.ids)
+        return [message.lora_name, self._cache_salt, *self.media, prompt]
+
     def _conversation(self) -> list[Buffer]:
         message = self._message
-        if session := message.session_id or self._headers.get("X-Session-ID"):
+        if session := self._session():
             return dump(session)
         first = [media.url or media.uuid for media in self.media[:1]]
         tokens = message.token_ids.ids[:OPENING_TOKENS]

@@ -1,0 +1,185 @@
+"""`least_work`: where a request adds the least work, and starts soonest. Times are in seconds."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from epd_proxy.fleet.policies.affinity import rendezvous
+from epd_proxy.fleet.policies.base import Job
+from epd_proxy.fleet.pool import Pool
+from epd_proxy.fleet.worker import WorkerState
+from epd_proxy.wire.media import Media
+from epd_proxy.wire.prefix import Prefix
+from epd_proxy.wire.request import Request
+
+USES_KEY = True
+
+# Work delays the request itself, the requests that follow it and the streams that it stalls.
+WORK_WEIGHT = 6
+_LOADING_WEIGHT = 0.25  # A decoder that loads a prompt's KV cache does far less than prefill it.
+_EVICTION_WEIGHT = 1
+_DEBT_WEIGHT = 0.5
+_OPEN_TOKENS = 64  # An open request weighs as much as this many tokens that wait for prefill.
+_SLACK_REQUESTS = 8
+_HOME_BONUS = 1
+BACKLOG_PART = 0.2  # Of the time to the first token, what may be spent in one worker's queue.
+_LATE_BURST = 0.25
+_SPARE_BURST = 0.6
+_LEAST_BURST = 0.2
+_WAIT_WEIGHT = 0.3
+_BURST_PART = 0.6  # Of an answer's time, how far ahead of their pace prompts may be sent.
+_LATE_PENALTY = 0.2
+_MIX = 0x9E3779B97F4A7C15
+_SHORTLIST = 16
+
+Engines = Sequence[tuple[WorkerState, int]]
+
+
+@dataclass(slots=True)
+class Demand:
+    """One request, as the scheduler sees it."""
+
+    request: Request
+    prefix: Prefix
+    session: int | None = None  # A hash of the client's own name for the conversation.
+    ttft: float | None = None  # The objective, if the request may be held for it.
+    due: float = 0  # When it should have its first token.
+    is_late: bool = False  # If so, it takes only the room that others leave.
+
+
+class Task(NamedTuple):
+    """What a worker is asked to do with a request."""
+
+    encodes: Collection[Media] = ()
+    prefills: bool = True
+    decodes: bool = True
+    stands_in: bool = False  # Whether it would do the work of an earlier stage.
+
+
+@dataclass(slots=True)
+class Offer:
+    worker: WorkerState
+    rank: int | None = None
+    reason: str = ""
+    score: float = 0
+    held: int = 0  # The pieces of the prompt that it has cached.
+    tokens: float = 0  # Those that it would prefill,
+    media: float = 0  # and those that it would encode.
+    backlog: float = 0
+    seconds: float = 0  # From the start of its work to the first token.
+    wait: float = 0  # How long until it can take the work and keep its streams' pace.
+
+
+def pick(workers: Sequence[WorkerState], job: Job) -> WorkerState:
+    """An encoder. An item stays with its own, whose cache may have it, unless that is busier."""
+
+    def finish(worker: WorkerState) -> float:
+        rank = worker.ranks[0]
+        return ((worker.load + rank.foreign * job.cost) / worker.weight + job.cost) * rank.slowness
+
+    home = rendezvous(workers, job.key or job.turn * _MIX, job.is_weighted)
+    if finish(home) <= job.cost:
+        return home
+    best = min(workers, key=finish)
+    return home if finish(home) <= finish(best) + job.cost / 2 else best
+
+
+def best_offer(pool: Pool, engines: Engines, demand: Demand, task: Task, now: float) -> Offer:
+    if len(engines) > _SHORTLIST:
+        engines = _shortlist(pool, engines, demand)
+    prefix, rates, (encodes, prefills, decodes, stands_in) = demand.prefix, pool.rates, task
+    marks, ends, total = prefix.marks, prefix.ends, prefix.tokens
+    own_media = [(at, tokens) for at, media, tokens in prefix.media if media in encodes]
+    per_call, per_token, per_media, _ = rates.seconds.rates
+    states = [worker.ranks[rank] for worker, rank in engines]
+    helds = [state.index.held(marks) for state in states]
+    # Other senders have probably added as much since the last poll as we have.
+    others = rates.others
+    opens = [s.open + s.foreign + max(s.open - s.open_at_poll, 0) * others for s in states]
+    home = _home(engines, helds, demand, pool.is_weighted)
+    deepest = max(helds)
+    crowded = 2 * min(opens) + _SLACK_REQUESTS
+    weight = WORK_WEIGHT if prefills else _LOADING_WEIGHT
+    unsent = 1 - min(_HOME_BONUS * others / (1 + others), 0.75)
+    is_paced, per_open, is_late = prefills and decodes, _OPEN_TOKENS * per_token, demand.is_late
+    most_backlog = (demand.ttft or 0) * BACKLOG_PART * (0.5 if is_late else 1)
+    burst = (
+        rates.stream_seconds
+        * _BURST_PART
+        * (_LATE_BURST if is_late else _SPARE_BURST if stands_in else 1)
+    )
+    best, least = None, 0.0
+    for place, state in enumerate(states):
+        held, slowness = helds[place], state.slowness
+        tokens = total - ends[held]
+        media = sum([tokens for at, tokens in own_media if at >= held]) if own_media else 0
+        if place == home and others:  # Other senders may well have left the prompt here.
+            tokens, media = tokens * unsent, media * unsent
+        work = (tokens * per_token + media * per_media) * slowness
+        backlog = state.backlog(now) if state.open else 0
+        ahead = max(state.paced_until - now, 0) if is_paced else 0
+        load = backlog + ahead * _DEBT_WEIGHT + opens[place] * per_open * slowness
+        score = load / engines[place][0].weight + weight * work + per_call * slowness
+        # What is added to a full cache pushes other prompts out.
+        score += (
+            _EVICTION_WEIGHT
+            * tokens
+            * per_token
+            * min(state.index.tokens / (state.cache_tokens + 1), 1)
+            * prefills
+        )
+        if place == home and held == deepest:
+            score -= per_open / 2
+        if opens[place] > crowded:
+            # A prefix that everyone uses is worth copying, or one engine would get all the streams.
+            score += weight * ends[held] * per_token + per_open
+        room = max(burst - work / state.duty, burst * _LEAST_BURST)
+        wait = max(ahead - room, per_call * (state.open >= state.most_open)) if state.open else 0
+        if demand.ttft is not None:
+            wait = max(wait, backlog - most_backlog)
+            score += wait * _WAIT_WEIGHT
+            if not is_late and now + max(wait, backlog) + work + per_call > demand.due:
+                score += _LATE_PENALTY * demand.ttft
+        if best is None or score < least:
+            least, best = score, (place, tokens, media, backlog, work + per_call * slowness, wait)
+    assert best is not None
+    place, tokens, media, backlog, seconds, wait = best
+    worker, rank = engines[place]
+    held = helds[place]
+    reason = "cached" if held > min(helds) else "hash" if place == home else "load"
+    number = rank if len(worker.ranks) > 1 else None
+    return Offer(worker, number, reason, least, held, tokens, media, backlog, seconds, wait)
+
+
+def _home(engines: Engines, helds: list[int], demand: Demand, is_weighted: bool) -> int:
+    """The engine that every process would choose for this prompt, if all were equally busy.
+
+    It goes by the first piece that is not yet common, such as the page after a system prompt.
+    """
+    if len(engines) == 1:
+        return 0
+    marks, key = demand.prefix.marks, demand.session
+    if key is None:
+        key = marks[min(sorted(helds)[-2], len(marks) - 1)] * _MIX
+    workers = [worker for worker, _ in engines]
+    worker = rendezvous(workers, key, is_weighted)
+    return workers.index(worker) + (key >> 32) % workers.count(worker)
+
+
+def _shortlist(pool: Pool, engines: Engines, demand: Demand) -> Engines:
+    """In a large pool: a few that hold most of the prompt, and a few others that take turns."""
+    marks, holders = demand.prefix.marks, engines
+    low, high = 0, len(marks)
+    while low < high:
+        mark = marks[middle := (low + high) >> 1]
+        if having := [each for each in holders if mark in each[0].ranks[each[1]].index.pieces]:
+            holders, low = having, middle + 1
+        else:
+            high = middle
+    key = demand.session or marks[min(low, len(marks) - 1)] * _MIX
+    home = rendezvous([worker for worker, _ in engines], key, pool.is_weighted)
+    few, turn = _SHORTLIST // 4, pool.turn * _MIX
+    listed = {(home, (key >> 32) % len(home.ranks))}
+    listed.update(holders[(turn + step) % len(holders)] for step in range(few))
+    listed.update(engines[(turn + step) % len(engines)] for step in range(2 * few))
+    return sorted(listed, key=lambda engine: (engine[0].url, engine[1]))

@@ -1,0 +1,72 @@
+"""Reads the metrics of workers that are in use, for what our own calls cannot show."""
+
+import asyncio
+import contextlib
+from time import monotonic
+
+from epd_proxy.fleet.fleets import Fleets
+from epd_proxy.fleet.pool import Pool
+from epd_proxy.fleet.transport.errors import TransportError
+from epd_proxy.fleet.transport.http import Transport
+from epd_proxy.fleet.work.readings import let_time_pass, take_reading
+from epd_proxy.fleet.worker import WorkerState
+from epd_proxy.wire.gauges import read_gauges
+
+TICK_SECONDS = 0.125
+_POLL_SECONDS = 1
+_MOST_PER_TICK = 4  # A larger fleet is polled less often.
+_IDLE_SECONDS = 10
+_NO_METRICS_SECONDS = 30
+_TIMEOUT_SECONDS = 2
+_MAX_BYTES = 4 * 2**20
+
+
+class Poller:
+    def __init__(self, fleets: Fleets, transport: Transport) -> None:
+        self._fleets = fleets
+        self._transport = transport
+        self._due: dict[WorkerState, float] = {}
+        self._running: dict[WorkerState, asyncio.Task[None]] = {}
+        self._ticked_at = monotonic()
+
+    def tick(self, *, polls: bool) -> None:
+        now, due = monotonic(), {}
+        self._running = {worker: task for worker, task in self._running.items() if not task.done()}
+        pools: dict[WorkerState, Pool] = {}
+        for pool in self._fleets.pools():
+            ranks = [worker.ranks[rank] for worker, rank in pool.engines]
+            let_time_pass(ranks, pool.rates, now, now - self._ticked_at)
+            if polls and (now - pool.rates.used_at < _IDLE_SECONDS or any(r.open for r in ranks)):
+                for worker in pool.up:
+                    pools[worker], due[worker] = pool, self._due.get(worker, now)
+        self._due, self._ticked_at = due, now
+        ready = [worker for worker, at in due.items() if at <= now and worker not in self._running]
+        for worker in sorted(ready, key=due.__getitem__)[:_MOST_PER_TICK]:
+            due[worker] = now + _POLL_SECONDS - TICK_SECONDS / 2
+            self._running[worker] = asyncio.create_task(self._poll(pools[worker], worker))
+
+    async def close(self) -> None:
+        for task in self._running.values():
+            task.cancel()
+        await asyncio.gather(*self._running.values(), return_exceptions=True)
+
+    async def _poll(self, pool: Pool, worker: WorkerState) -> None:
+        """A failure here says nothing of the worker's health, which is for the probes to judge."""
+        ranks, text = worker.ranks, bytearray()
+        opened = [rank.open for rank in ranks]
+        endpoint = worker.endpoints["/metrics"]
+        response = self._transport.start(endpoint, worker.authorization, None, True)
+        try:
+            with contextlib.closing(response):
+                async with asyncio.timeout(_TIMEOUT_SECONDS):
+                    while len(text) < _MAX_BYTES and (chunk := await response.chunk()):
+                        text += chunk
+        except (TimeoutError, TransportError):
+            return
+        readings, now = read_gauges(bytes(text), by_rank=len(ranks) > 1), monotonic()
+        if not readings:
+            self._due[worker] = now + _NO_METRICS_SECONDS
+        for number, (rank, before) in enumerate(zip(ranks, opened, strict=True)):
+            if number in readings:
+                ours = max(before, rank.open)
+                take_reading(rank, pool.rates, readings[number], ours, now, pool.stage != "encode")

@@ -1,0 +1,49 @@
+"""The prompts that one engine probably has in its prefix cache."""
+
+from collections import OrderedDict
+
+from epd_proxy.wire.prefix import Prefix
+
+
+class PrefixIndex:
+    """Like the cache itself, it drops what was used longest ago, and a prompt's end first.
+
+    So if it has a piece, it has all those before it.
+    """
+
+    __slots__ = ("pieces", "tokens")
+
+    def __init__(self) -> None:
+        self.pieces: OrderedDict[int, float] = OrderedDict()  # Their tokens, by their marks.
+        self.tokens = 0.0
+
+    def held(self, marks: list[int]) -> int:
+        """How many of a prompt's pieces it has."""
+        pieces, low, high = self.pieces, 0, len(marks)
+        if not marks or marks[0] not in pieces:
+            return 0
+        while low < high:
+            middle = (low + high) >> 1
+            if marks[middle] in pieces:
+                low = middle + 1
+            else:
+                high = middle
+        return low
+
+    def add(self, prefix: Prefix) -> None:
+        pieces, ends, marks = self.pieces, prefix.ends, prefix.marks
+        for place in range(len(marks) - 1, -1, -1):
+            if (mark := marks[place]) in pieces:
+                pieces.move_to_end(mark)
+            else:
+                pieces[mark] = tokens = ends[place + 1] - ends[place]
+                self.tokens += tokens
+
+    def remove(self, marks: list[int]) -> None:
+        for mark in marks:
+            self.tokens -= self.pieces.pop(mark, 0)
+
+    def trim(self, most_tokens: float, most_pieces: int) -> None:
+        pieces = self.pieces
+        while pieces and (self.tokens > most_tokens or len(pieces) > most_pieces):
+            self.tokens -= pieces.popitem(last=False)[1]

@@ -1,0 +1,59 @@
+"""Reads the few figures that scheduling uses from a worker's Prometheus metrics."""
+
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+_FIELDS = {
+    b"num_requests_running": "running",
+    b"num_requests_waiting": "waiting",
+    b"prompt_tokens_total": "prompt_tokens",
+    b"generation_tokens_total": "output_tokens",
+    b"cache_config_info": "cache_tokens",
+}
+_SAMPLE = re.compile(rb"\nvllm:(%b)(\{[^\n]{0,8192}\})? +(\S{1,32})" % b"|".join(_FIELDS))
+_LABEL = re.compile(rb'[{,](\w{1,64})="([^"]{0,64})"')
+_MAX_RANKS = 4096
+
+
+@dataclass(slots=True)
+class Gauges:
+    """Of one engine. The prompt and output tokens only go up, until it restarts."""
+
+    running: float = 0
+    waiting: float = 0
+    prompt_tokens: float = 0
+    output_tokens: float = 0
+    cache_tokens: float | None = None  # The size of its prefix cache.
+
+
+def read_gauges(text: bytes, *, by_rank: bool) -> dict[int, Gauges]:
+    """Without `by_rank`, all the engines behind one address are summed as rank 0."""
+    ranks: dict[int, Gauges] = defaultdict(Gauges)
+    for name, label_text, number in _SAMPLE.findall(b"\n" + text):
+        labels, field = dict(_LABEL.findall(label_text)), _FIELDS[name]
+        rank = _number(labels.get(b"engine", b"0")) if by_rank else 0
+        value = _cache_tokens(labels) if field == "cache_tokens" else _number(number)
+        if value is not None and rank is not None and rank < _MAX_RANKS:
+            gauges = ranks[int(rank)]
+            setattr(gauges, field, (getattr(gauges, field) or 0) + value)
+    return dict(ranks)
+
+
+def _cache_tokens(labels: dict[bytes, bytes]) -> float | None:
+    if labels.get(b"enable_prefix_caching") == b"False":
+        return 0
+    whole, blocks, block = (
+        _number(labels.get(name, b""))
+        for name in (b"kv_cache_size_tokens", b"num_gpu_blocks", b"block_size")
+    )
+    return whole or (blocks and block and blocks * block) or None
+
+
+def _number(text: bytes) -> float | None:
+    try:
+        value = float(text)
+    except ValueError:
+        return None
+    return value if math.isfinite(value) and value >= 0 else None

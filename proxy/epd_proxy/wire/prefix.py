@@ -1,0 +1,108 @@
+"""A prompt as a chain of hashes, which shows how much of it another prompt shares.
+
+No tokenizer is used, so lengths in tokens are estimates. A wrong guess costs only a cache hit.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Any
+from zlib import crc32
+
+from epd_proxy.wire.body import dump
+from epd_proxy.wire.cost import encoding_cost
+from epd_proxy.wire.media import Media
+
+# What a prompt is made of: bytes of text, media items, pixels of pictures, and the size of clips.
+Sizes = tuple[float, float, float, float]
+USUAL_TOKENS: Sizes = (1 / 4, 16, 1 / 1024, 1 / 1024)  # For one of each, until workers show better.
+MAX_PARTS = 4096  # Later parts of a prompt are left out, which bounds the time that it takes.
+CUT = ...  # This part ends a piece, so that a later prompt can match up to exactly here.
+
+PIECE_BYTES = 256
+_BYTES_PER_ID = 4
+# Pieces grow with their place in the prompt, and only their ends are hashed. So a prompt of any
+# length has a few hundred at most, and a match falls short by no more than this fraction.
+_GROWTH = 32
+
+
+class TokenIds:
+    __slots__ = ("ids",)
+
+    def __init__(self, ids: Sequence[Any]) -> None:
+        self.ids = ids
+
+
+class Prefix:
+    """Two prompts have the same nth mark if they agree up to the end of their nth piece."""
+
+    __slots__ = ("ends", "marks", "media", "sizes", "tokens")
+
+    def __init__(self, parts: list[Any], options: str, rates: Sequence[float]) -> None:
+        """Parts are text, media, token ids, `CUT` or any JSON. `options` apply to media."""
+        marks: list[int] = []
+        ends: list[float] = [0]  # The tokens before each piece, and after the last.
+        self.media: list[tuple[int, Media, float]] = []  # Each with its piece and its tokens.
+        per_byte, per_item, per_pixel, per_clip = rates
+        mark = pixels = clips = 0
+        size = before = 0.0
+        run: Any
+        part: Any
+        for kind, run in groupby([*parts[:MAX_PARTS], CUT], type):
+            for part in ("".join(run),) if kind is str else run:
+                if part is CUT:
+                    if marks and marks[-1] == mark:
+                        continue
+                elif kind is Media:
+                    cost, is_picture = encoding_cost(part), part.modality == "image"
+                    tokens = per_item + (per_pixel if is_picture else per_clip) * cost
+                    pixels, clips = (pixels + cost, clips) if is_picture else (pixels, clips + cost)
+                    self.media.append((len(marks), part, tokens))
+                    mark, before = crc32(f"{_name(part)} {options}".encode(), mark), before + tokens
+                else:
+                    if part is not None:
+                        mark, size = _add(part, mark, size, marks, ends, per_byte, before)
+                    continue
+                marks.append(mark)
+                ends.append(size * per_byte + before)
+        self.marks, self.ends, self.tokens = marks, ends, ends[-1]
+        self.sizes: Sizes = (size, len(self.media), pixels, clips)
+
+
+def _add(
+    part: Any,
+    mark: int,
+    size: float,
+    marks: list[int],
+    ends: list[float],
+    per_byte: float,
+    media_tokens: float,
+) -> tuple[int, float]:
+    """Appends the part's whole pieces. Returns the mark and the bytes, with its remainder."""
+    items: Any = part
+    read: Callable[[Any], bytes] = _of_text
+    width, piece = 1.0, PIECE_BYTES
+    if type(part) is TokenIds:
+        items, width, piece, read = part.ids, _BYTES_PER_ID, PIECE_BYTES // _BYTES_PER_ID, _of_ids
+    elif type(part) is not str:
+        items, read = b"".join(dump(part, _name)[::2]), bytes  # The other pieces are tensors.
+    elif not part.isascii():
+        sample = part[:: len(part) // PIECE_BYTES + 1]
+        width = len(_of_text(sample)) / len(sample)
+    at, stop, earlier = 0, len(items), len(marks) * piece
+    while (end := at + max(piece, (earlier + at) // _GROWTH)) < stop:
+        marks.append(mark := crc32(read(items[end - piece : end]), mark))
+        ends.append((size + end * width) * per_byte + media_tokens)
+        at = end
+    return crc32(read(items[max(at, stop - piece) :]), mark), size + stop * width
+
+
+def _of_text(text: str) -> bytes:
+    return text.encode("utf-8", "replace")
+
+
+def _of_ids(ids: Sequence[Any]) -> bytes:
+    return b"".join(dump(list(ids))[::2])
+
+
+def _name(media: Media) -> str:
+    return ascii(media.url) if media.url else media.uuid  # A URL's uuid is new in every request.
