@@ -14,6 +14,7 @@ from aiohttp import web
 from yarl import URL
 
 from epd_proxy import Proxy, load_config
+from epd_proxy.fleet.work.rank import RankState
 from epd_proxy.testing import SimulatedFleet, picture
 
 CHAT = "/v1/chat/completions"
@@ -165,6 +166,19 @@ async def rig(settings=None, fleet=None, **options):
         async with proxy_for(whole) as client:
             client.settings = whole
             yield client, workers
+
+
+class _BackedUp(RankState):
+    def backlog(self, now):
+        return 100
+
+
+def back_up(proxy, *stages):
+    """The scheduler takes these stages for backed up, however fast the machine is."""
+    for worker in proxy._server.runtime.fleets.workers():
+        if worker.stage in stages:
+            worker.ranks = [_BackedUp()]
+            worker.ranks[0].open = 1
 
 
 async def plain_answer(client, workers, body):

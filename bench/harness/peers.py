@@ -79,12 +79,15 @@ def _install_example() -> list[str]:
     return [str(home / "bin/python"), str(script)]
 
 
-def _router_flags(port: int, _: list[str], decoders: list[str]) -> list[str]:
+def router_flags(
+    port: int, _: list[str], decoders: list[str], policy: str = "round_robin"
+) -> list[str]:
+    """The default policy is the one that costs the least CPU."""
     (metrics_port,) = free_ports(1)
     return [
         *("--host", HOST, "--port", str(port), "--worker-urls", *decoders),
         *("--prometheus-host", HOST, "--prometheus-port", str(metrics_port)),
-        *("--policy", "round_robin", "--log-level", "warning"),  # its cheapest
+        *("--policy", policy, "--log-level", "error"),
     ]
 
 
@@ -138,8 +141,14 @@ VLLM_EXAMPLE = Peer("vllm-example", _install_example)
 VLLM_ROUTER = Peer(
     "vllm-router",
     lambda: [str(environment("vllm-router-0.1.17", "vllm-router==0.1.17") / "bin/vllm-router")],
-    _router_flags,
+    router_flags,
     disaggregates=False,  # its wheel cannot start in EPD mode
+)
+SMG = Peer(
+    "smg",
+    lambda: [str(environment("smg-1.13.0", "smg==1.13.0") / "bin/smg"), "launch", "--backend=vllm"],
+    router_flags,
+    disaggregates=False,
 )
 BARE = Peer(
     "bare-aiohttp",

@@ -34,6 +34,12 @@ def test_chaos(bench):
     assert {"encode", "prefill", "decode", "reload"} <= {f.split(":")[0] for f in run["faults"]}
 
 
+def test_goodput(bench):
+    flags = "--workloads documents --workers 2 --seconds 2 --steps 1 --rounds 1"
+    (run,) = bench("goodput.py", flags)["runs"]
+    assert (run["policy"], list(run["in_time"])) == ("least_work", ["6.0"])
+
+
 def test_reuse(bench):
     (result,) = bench("reuse.py", "--workloads catalogue --scale 0.1")["workloads"]
     run = result["runs"]["epd-proxy"]

@@ -12,6 +12,7 @@ from openai import AsyncOpenAI
 from yarl import URL
 
 import epd_proxy
+from tests.support import merged
 
 KIND = os.environ.get("EPD_WORKER_KIND") or "qwen3"
 MODEL = os.environ.get("EPD_MODEL") or "m"
@@ -47,16 +48,18 @@ def client(url):
 
 
 @asynccontextmanager
-async def through_proxy(pools, metadata_format="auto", urls="forward"):
+async def through_proxy(pools, metadata_format="auto", urls="forward", **settings):
     """A client of a new proxy, whose uuids no store or cache has seen."""
     fleet = {role: {"workers": workers} for role, workers in pools.items()}
     fleet |= {"metadata_format": metadata_format, "cache_epoch": secrets.token_hex(8)}
+    fleet = merged(fleet, settings)
     config = {
         "listen": {"host": "127.0.0.1", "port": 0},
         "media": {"urls": urls, "allowed_hosts": "127.0.0.1"},
         "fleets": {"real": fleet},
     }
     async with epd_proxy.Proxy(epd_proxy.load_config(config)) as proxy, client(proxy.url) as api:
+        api.proxy = proxy
         yield api
 
 

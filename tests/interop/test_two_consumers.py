@@ -1,13 +1,16 @@
 """EPD_SPARE_CONSUMER_URL is a second consumer, in development mode. The last test kills it."""
 
 import asyncio
+import operator
 
 import aiohttp
 import pytest
 
-from tests.interop.parts import image
-from tests.interop.rig import MODEL, ask, kill, listener, setting, user
+from tests.interop.parts import image, picture_url, video
+from tests.interop.rig import MODEL, ask, kill, listener, setting, through_proxy, user
+from tests.support import back_up
 
+AUTO = {"bypass": "auto"}
 LONG = {"max_tokens": 60, "ignore_eos": True}
 
 
@@ -32,6 +35,59 @@ async def until_generating(worker):
     async with asyncio.timeout(60):
         while not await counter(worker, "num_requests_running"):
             await asyncio.sleep(0.02)
+
+
+async def exposed(proxy):
+    async with aiohttp.ClientSession() as session, session.get(f"{proxy.proxy.url}/metrics") as got:
+        return await got.text()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("has_prefill", "skipped"),
+    [(False, "encode"), (True, "encode"), (True, "prefill"), (True, "encode prefill")],
+)
+async def test_every_bypass_gives_the_plain_answer(pools, plain, has_prefill, skipped, stream):
+    if has_prefill:
+        pools |= {"prefill": [setting("EPD_PREFILL_URL")], "decode": [setting("EPD_DECODE_URL")]}
+    async with through_proxy(pools, **dict.fromkeys(skipped.split(), AUTO)) as proxy:
+        back_up(proxy.proxy, *skipped.split())
+        for messages in (user(image()), user(image(), image()), user(video())):
+            assert await ask(proxy, messages, stream=stream) == await ask(plain, messages)
+        text = await exposed(proxy)
+    for stage in skipped.split():
+        assert f'epd_bypasses_total{{fleet="real",stage="{stage}",why="backlog"}} 3' in text
+
+
+async def test_a_decoder_that_holds_the_prompt_answers_alone(pools, plain):
+    pools |= {"prefill": [setting("EPD_PREFILL_URL")], "decode": [setting("EPD_DECODE_URL")]}
+    page = image(picture_url((448, 448)))
+    async with through_proxy(pools, encode=AUTO, prefill=AUTO) as proxy:
+        for question in range(3):
+            messages = user(page, {"type": "text", "text": f"Question {question}."})
+            assert await ask(proxy, messages) == await ask(plain, messages)
+        assert 'stage="prefill",why="cached"} 2' in await exposed(proxy)
+
+
+async def test_questions_about_shared_documents_hit_the_prefix_cache_more(pools, spare):
+    async def hit_rate(policy):
+        async def counts():
+            names = ("prefix_cache_hits_total", "prefix_cache_queries_total")
+            return [await counter(first, name) + await counter(spare, name) for name in names]
+
+        pages, before = [image(picture_url((448, 448))) for _ in range(12)], await counts()
+        async with through_proxy(pools, decode={"policy": policy}) as proxy:
+            for question in range(3):
+                asked = [user(page, {"type": "text", "text": f"No. {question}."}) for page in pages]
+                for start in range(0, len(asked), 4):
+                    await asyncio.gather(*(ask(proxy, each) for each in asked[start : start + 4]))
+        hits, queries = map(operator.sub, await counts(), before)
+        return hits / queries
+
+    async with aiohttp.ClientSession(pools["decode"][0]) as first:
+        ours, affinity = await hit_rate("least_work"), await hit_rate("affinity")
+    print(f"Prefix hits: least_work {ours:.1%}, affinity {affinity:.1%}")
+    assert ours > affinity
 
 
 @pytest.mark.parametrize("mode", ["abort", "wait", "keep"])

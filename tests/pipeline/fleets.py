@@ -4,8 +4,11 @@ import json
 
 from epd_proxy import load_config
 from epd_proxy.fleet.fleets import Fleets
+from epd_proxy.fleet.policies.least_work import Demand
+from epd_proxy.fleet.work.rank import Work
 from epd_proxy.wire.apis import APIS
 from epd_proxy.wire.body import Body
+from epd_proxy.wire.prefix import USUAL_TOKENS
 from epd_proxy.wire.request import JsonRequest
 from tests.support import CHAT, merged
 
@@ -34,6 +37,18 @@ class Model:
         request.bind(self.fleet.engine, {})
         request.name_media("f", "", "")
         return request
+
+    def demand(self, request):
+        ttft = self.fleet.config.objective.ttft
+        return Demand(request, request.prefix(USUAL_TOKENS), ttft=ttft, due=ttft or 0)
+
+    def serve(self, worker, body):
+        """The worker has answered this request, and is idle again."""
+        work = Work(worker.ranks[0], self.fleet.pools[worker.stage].rates, 0, 0, -1)
+        work.reads(self.request(body).prefix(USUAL_TOKENS), 0)
+        work.is_watched = False
+        work.answered(-0.5)
+        work.end()
 
 
 def name_of(worker):

@@ -1,6 +1,5 @@
 """Reads the few figures that scheduling uses from a worker's Prometheus metrics."""
 
-import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass
@@ -56,4 +55,4 @@ def _number(text: bytes) -> float | None:
         value = float(text)
     except ValueError:
         return None
-    return value if math.isfinite(value) and value >= 0 else None
+    return value if 0 <= value < 2**63 else None

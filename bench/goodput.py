@@ -1,0 +1,210 @@
+#!/usr/bin/env python3
+"""How many requests a second do the same modelled cards serve in time, behind each router?"""
+
+import argparse
+import asyncio
+import json
+import random
+import statistics
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import uvloop
+from harness import script
+from harness.peers import OURS, SMG, VLLM_ROUTER, router_flags
+from harness.processes import HOST, BenchError, serve
+from harness.tables import table
+from harness.traffic import WORKLOADS, Session
+
+from epd_proxy.loadgen.client import ask, client
+from epd_proxy.testing import SimulatedFleet, Timing
+
+TTFT, TPOT, IN_TIME = 2.0, 0.1, 0.9
+CARD = Timing(
+    encode_item=0.008,
+    encode_megapixel=0.09,
+    prefill_token=110e-6,
+    decode_token=0.025,
+    decode_sequence=400e-6,
+    batch_tokens=2048,
+    consumer_slots=96,
+    encoder_cache_items=16,
+    prefix_cache_tokens=120_000,
+)
+POLICIES = {
+    OURS.name: ["least_work"],
+    VLLM_ROUTER.name: ["cache_aware", "power_of_two", "round_robin"],
+    SMG.name: ["cache_aware", "least_load", "prefix_hash"],
+}
+PEERS = {peer.name: peer for peer in (OURS, VLLM_ROUTER, SMG)}
+LOWEST, HIGHEST = 1.0, 9.0  # The search's bounds, in requests a second for each worker.
+WARM_UP_PART = 0.25
+THINKING_SECONDS = 0.4
+MOST_LOST_SECONDS = 0.5
+
+
+def command(router: str, policy: str, urls: list[str], folder: str, port: int) -> list[str]:
+    if router != OURS.name:
+        return [*PEERS[router].install(), *router_flags(port, [], urls, policy)]
+    fleet = {"objective": {"ttft": TTFT, "tpot": TPOT}, "decode": {"workers": urls}}
+    config = {"listen": {"host": HOST, "port": port}, "fleets": {"main": fleet}}
+    (file := Path(folder, "proxy.yaml")).write_text(json.dumps(config))
+    return [*OURS.install(), "--config", str(file)]
+
+
+async def offer(url: str, workload: str, rate: float, seconds: float, seed: int) -> float:
+    """Users arrive at random, whatever the answers do. Returns the share of requests in time."""
+    rng, verdicts = random.Random(seed), []
+    began_at = due = time.monotonic()
+
+    async def play(http: aiohttp.ClientSession, session: Session) -> None:
+        for body in session:
+            if (at := time.monotonic() - began_at) > seconds:
+                return
+            reply = await ask(http, url, body)
+            if at > seconds * WARM_UP_PART:
+                first, whole = reply.ttft or 0, reply.end == "done"
+                pace = (reply.latency - first) / (body["max_tokens"] - 1)
+                verdicts.append(whole and first <= TTFT and pace <= TPOT)
+            await asyncio.sleep(THINKING_SECONDS)
+
+    # An answer that takes longer than this is late in any case.
+    async with client(total=TTFT + 100 * TPOT) as http, asyncio.TaskGroup() as users:
+        for session in WORKLOADS[workload](rng):
+            if (due := due + rng.expovariate(rate / len(session))) > began_at + seconds:
+                break
+            await asyncio.sleep(due - time.monotonic())
+            users.create_task(play(http, session))
+    return statistics.mean(verdicts or [False])
+
+
+async def trial(args: argparse.Namespace, case: dict[str, Any], rate: float) -> float:
+    """On new workers, with cold caches."""
+    for _ in range(3):
+        async with SimulatedFleet(encoders=0, decoders=args.workers, timing=CARD) as fleet:
+            with ExitStack() as stack:
+                folder = stack.enter_context(tempfile.TemporaryDirectory())
+                urls, router = [worker.url for worker in fleet.decoders], case["router"]
+                starting = serve(router, partial(command, router, case["policy"], urls, folder))
+                server = await asyncio.to_thread(stack.enter_context, starting)
+                await until_serving(server.url)
+                share = await offer(server.url, case["workload"], rate, args.seconds, case["seed"])
+            if max(worker.lost_seconds for worker in fleet.decoders) < MOST_LOST_SECONDS:
+                return share
+    raise BenchError("This machine is too busy to keep the model's time; lower --jobs")
+
+
+async def until_serving(url: str) -> None:
+    """A router can be healthy before it has met all its workers."""
+    body = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    async with client() as http, asyncio.timeout(60):
+        while (await ask(http, url, body)).end != "done":
+            await asyncio.sleep(0.2)
+    await asyncio.sleep(1)
+
+
+def search(args: argparse.Namespace, case: dict[str, Any]) -> dict[str, Any]:
+    """The capacity is the highest rate tried that held; 0 if none did."""
+    low, high, tried = LOWEST * args.workers, HIGHEST * args.workers, {}
+    for _ in range(args.steps):
+        rate = round((low * high) ** 0.5, 1)
+        tried[rate] = round(uvloop.run(trial(args, case, rate)), 3)
+        low, high = (rate, high) if tried[rate] >= IN_TIME else (low, rate)
+    capacity = max((rate for rate, share in tried.items() if share >= IN_TIME), default=0)
+    print(*case.values(), capacity, file=sys.stderr)
+    return {**case, "capacity": capacity, "in_time": tried}
+
+
+def measure(args: argparse.Namespace) -> dict[str, Any]:
+    """Every policy gets one search. Each router's best then gets one for each further seed."""
+    routers = [OURS.name] if args.ours_only else list(POLICIES)
+    for router in routers:
+        PEERS[router].install()
+    cases = [
+        {"workload": workload, "router": router, "policy": policy, "seed": 0}
+        for workload in args.workloads
+        for router in routers
+        for policy in POLICIES[router]
+    ]
+    with ProcessPoolExecutor(args.jobs) as pool:
+        runs = list(pool.map(partial(search, args), cases))
+        ranked = sorted(runs, key=lambda run: (run["capacity"], sum(run["in_time"].values())))
+        best = {(run["workload"], run["router"]): run["policy"] for run in ranked}
+        cases = [each for each in cases if best[each["workload"], each["router"]] == each["policy"]]
+        again = [{**case, "seed": seed} for seed in range(1, args.rounds) for case in cases]
+        runs += pool.map(partial(search, args), again)
+    results: dict[str, dict[str, Any]] = {workload: {} for workload in args.workloads}
+    for workload, router, policy, _ in (case.values() for case in cases):
+        own = [run for run in runs if [*run.values()][:3] == [workload, router, policy]]
+        results[workload][router] = {"policy": policy, "rounds": [run["capacity"] for run in own]}
+    return {"workers": args.workers, "results": results, "runs": runs}
+
+
+def render(report: dict[str, Any]) -> str:
+    def spread(values: list[float]) -> str:
+        return f"{statistics.median(values):.3g} ({min(values):.3g}-{max(values):.3g})"
+
+    rows = []
+    for workload, routers in report["results"].items():
+        ours, *peers = [each["rounds"] for each in routers.values()]
+        ratios = (
+            [own / max(*others, 0.1) for own, *others in zip(ours, *peers, strict=True)]
+            if peers
+            else []
+        )
+        cells = [f"{spread(each['rounds'])} {each['policy']}" for each in routers.values()]
+        rows.append([workload, *cells, spread(ratios) if ratios else ""])
+    heading = f"Requests a second in time on {report['workers']} modelled workers: median (min-max)"
+    return heading + "\n\n" + table(["workload", *routers, "ours over the best peer"], rows)
+
+
+def plot(report: dict[str, Any], file: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 2.1), layout="constrained")
+    panels = figure.subplots(1, len(report["results"]), sharex=True, squeeze=False)[0]
+    for panel, (workload, routers) in zip(panels, report["results"].items(), strict=True):
+        for router, each in reversed(routers.items()):
+            rounds, colour = each["rounds"], "#3d6fe0" if router == OURS.name else "#aab1bf"
+            middle = statistics.median(rounds)
+            whiskers = [[middle - min(rounds)], [max(rounds) - middle]]
+            panel.barh(f"{router}\n{each['policy']}", middle, xerr=whiskers, color=colour)
+        panel.set(title=workload)
+        panel.spines[["top", "right"]].set_visible(False)
+    label = (
+        f"Requests a second, with {IN_TIME:.0%} in time, on {report['workers']} modelled workers"
+    )
+    figure.supxlabel(label, fontsize="medium")
+    figure.savefig(file, dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workers", type=int, default=4, help="default: 4")
+    parser.add_argument("--seconds", type=float, default=32, help="of each trial; default: 32")
+    parser.add_argument("--steps", type=int, default=5, help="trials in a search; default: 5")
+    parser.add_argument("--rounds", type=int, default=3, help="seeds; default: 3")
+    parser.add_argument("--jobs", type=int, default=4, help="searches at once; default: 4")
+    parser.add_argument("--ours-only", action="store_true", help="install and run no peer")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw a chart (needs matplotlib)")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    args = parser.parse_args()
+    if min(args.workers, args.seconds, args.steps, args.rounds, args.jobs) <= 0:
+        parser.error("every number must be positive")
+    report = measure(args)
+    print(render(report))
+    script.save(report, args.json)
+    if args.plot:
+        plot(report, args.plot)
+
+
+if __name__ == "__main__":
+    script.run(main)

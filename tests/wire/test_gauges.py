@@ -1,0 +1,46 @@
+import math
+import random
+from dataclasses import astuple
+
+import pytest
+
+from epd_proxy.wire.gauges import Gauges, read_gauges
+
+TEXT = b"""# HELP vllm:num_requests_running Requests in the batch.
+vllm:num_requests_running{engine="0",model_name="a b"} 3.0
+vllm:num_requests_running{engine="1",model_name="a b"} 4.0
+vllm:num_requests_waiting{engine="1",model_name="a b"} 1.0
+vllm:num_requests_waiting_by_reason{engine="1",reason="capacity"} 1.0
+vllm:prompt_tokens_total{engine="0"} 1.5e+06
+vllm:cache_config_info{block_size="16",engine="0",num_gpu_blocks="100"} 1.0
+"""
+
+
+def test_ranks_are_read_apart_or_summed():
+    assert read_gauges(TEXT, by_rank=True) == {0: Gauges(3, 0, 1.5e6, 0, 1600), 1: Gauges(4, 1)}
+    assert read_gauges(TEXT, by_rank=False) == {0: Gauges(7, 1, 1.5e6, 0, 1600)}
+
+
+@pytest.mark.parametrize(
+    ("labels", "tokens"),
+    [
+        ('block_size="16",num_gpu_blocks="None"', None),
+        ('block_size="16",num_gpu_blocks="9",kv_cache_size_tokens="50"', 50),
+        ('block_size="16",enable_prefix_caching="False",num_gpu_blocks="9"', 0),
+    ],
+)
+def test_the_size_of_the_cache(labels, tokens):
+    text = b"vllm:num_requests_running 1\nvllm:cache_config_info{%b} 1.0" % labels.encode()
+    assert read_gauges(text, by_rank=False)[0].cache_tokens == tokens
+
+
+def test_damaged_text_gives_sound_figures_or_none():
+    rng = random.Random(0)
+    junk = [b"NaN", b"-1", b"+Inf", b"1e308", b"\n", b'"', b"}", b"\xff", b"9" * 40, b""]
+    for _ in range(2000):
+        text = bytearray(TEXT)
+        for _ in range(rng.randrange(1, 6)):
+            at = rng.randrange(len(text))
+            text[at : at + rng.randrange(4)] = rng.choice(junk)
+        for gauges in read_gauges(bytes(text), by_rank=rng.random() < 0.5).values():
+            assert all(each is None or 0 <= each < math.inf for each in astuple(gauges))
