@@ -215,3 +215,25 @@ def test_no_stage_is_bypassed_unless_that_is_allowed():
 )
 def test_with_an_objective_a_request_waits_for_room(layout, state, ttft, expected):
     assert shown(load(Model(layout, objective={"ttft": ttft}), state), SCAN) == expected
+
+
+def test_a_request_is_not_held_for_long_beside_an_idle_engine():
+    model = load(Model("d1 d2", objective={"ttft": 1}), "d1:page d1:others1")
+    Work(rank := model.d1.ranks[0], model.fleet.decode.rates, 0, 0, 0).answered(0.1)
+    rank.most_open = 1
+    assert [shown(model, AGAIN, now=now) for now in (0.2, 20)] == ["d1 hold", "d2"]
+
+
+def test_with_replicas_the_only_holder_of_a_system_prompt_does_not_get_everything():
+    def asked(seed):
+        return {
+            "messages": [
+                {"role": "system", "content": "x" * 300},
+                *chat(image(seed, 1024))["messages"],
+            ]
+        }
+
+    model = Model("d1 d2")
+    model.serve(model.d1, asked(0))
+    model.fleet.decode.rates.others = 1
+    assert shown(load(model, "d1:2000"), asked(1)) == "d2"

@@ -11,7 +11,7 @@ from epd_proxy.config.schema import Stage
 from epd_proxy.fleet.failures import NoWorkerError
 from epd_proxy.fleet.fleets import Fleet
 from epd_proxy.fleet.health import EVERYTHING
-from epd_proxy.fleet.policies.least_work import BACKLOG_PART, Demand, Offer, Task
+from epd_proxy.fleet.policies.least_work import Demand, Offer, Task
 from epd_proxy.fleet.pool import Pool
 from epd_proxy.fleet.scheduler import assess, candidates, choose, offer
 from epd_proxy.fleet.worker import Ability, WorkerState
@@ -23,8 +23,8 @@ from epd_proxy.wire.rewrite import Format, Formats
 _RECENT_SECONDS = 60
 # A stage is backed up beyond this part of the objective, which without one is taken as a second.
 _BACKED_UP_PART = 0.1
-_STAND_IN_WEIGHT = 1.3
-_ENCODER_WEIGHT = 1.5
+_STAND_IN_WEIGHT = 1.3  # Prefill on a decoder also stalls its streams.
+_ENCODER_WEIGHT = 1.5  # An encoder's queue grows with each request that joins it.
 _DECODE = Task(prefills=False)
 
 
@@ -142,9 +142,7 @@ class _Scene:
         tokens = sum([tokens for _, media, tokens in demand.prefix.media if media in unencoded])
         seconds = per_call + tokens * per_media
         made.seconds += seconds
-        if demand.ttft is not None:
-            most = demand.ttft * BACKLOG_PART * (0.5 if demand.is_late else 1)
-            made.wait = max(made.wait, backlog - most)
+        made.wait = max(made.wait, backlog - demand.most_backlog)
         may_go_raw = not any(media.is_reference for media in unencoded)
         if not (fleet.may_skip_encode and may_go_raw and not self.history.attempts):
             return made

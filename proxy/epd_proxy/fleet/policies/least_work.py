@@ -1,5 +1,6 @@
 """`least_work`: where a request adds the least work, and starts soonest. Times are in seconds."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,21 +15,24 @@ from epd_proxy.wire.request import Request
 
 USES_KEY = True
 
+# These are ratios, so that they hold for any card. Speeds and sizes are learned.
 # Work delays the request itself, the requests that follow it and the streams that it stalls.
-WORK_WEIGHT = 6
+_WORK_WEIGHT = 10
 _LOADING_WEIGHT = 0.25  # A decoder that loads a prompt's KV cache does far less than prefill it.
-_EVICTION_WEIGHT = 1
-_DEBT_WEIGHT = 0.5
+_STALL_WEIGHT = 0.5  # Of the time that an engine's streams need to make up for recent prompts.
 _OPEN_TOKENS = 64  # An open request weighs as much as this many tokens that wait for prefill.
-_SLACK_REQUESTS = 8
-_HOME_BONUS = 1
-BACKLOG_PART = 0.2  # Of the time to the first token, what may be spent in one worker's queue.
-_LATE_BURST = 0.25
-_SPARE_BURST = 0.6
-_LEAST_BURST = 0.2
-_WAIT_WEIGHT = 0.3
-_BURST_PART = 0.6  # Of an answer's time, how far ahead of their pace prompts may be sent.
-_LATE_PENALTY = 0.2
+_SLACK_REQUESTS = 8  # An engine is crowded with this many more than twice the emptiest one's.
+_SENT_BY_OTHERS = 0.75  # At most this much of a prompt is taken to be cached by other senders.
+
+# The rest applies with an objective.
+_BACKLOG_PART = 0.2  # Of the time to the first token, what may be spent in one worker's queue.
+_BURST_PART = 0.7  # Of an answer's time, how far ahead of its streams' pace an engine may be sent.
+# Late requests and bypasses get only these parts of that burst, and a large prompt always this one.
+_LATE_BURST, _BYPASS_BURST, _LEAST_BURST = 0.25, 0.6, 0.2
+_WAIT_WEIGHT = 0.3  # Waiting in the proxy delays nobody else.
+_LATE_PENALTY = 0.2  # Of the objective, for an engine that would miss it.
+_IMPATIENCE = 0.5  # For each second that a request is held, an idle engine looks this much better.
+
 _MIX = 0x9E3779B97F4A7C15
 _SHORTLIST = 16
 
@@ -45,6 +49,11 @@ class Demand:
     ttft: float | None = None  # The objective, if the request may be held for it.
     due: float = 0  # When it should have its first token.
     is_late: bool = False  # If so, it takes only the room that others leave.
+
+    @property
+    def most_backlog(self) -> float:
+        """Behind more work than this, it is better held."""
+        return (self.ttft or math.inf) * _BACKLOG_PART / (1 + self.is_late)
 
 
 class Task(NamedTuple):
@@ -85,67 +94,59 @@ def pick(workers: Sequence[WorkerState], job: Job) -> WorkerState:
 
 
 def best_offer(pool: Pool, engines: Engines, demand: Demand, task: Task, now: float) -> Offer:
+    """The engine with the lowest score: its load, and many times the work that this would add."""
     if len(engines) > _SHORTLIST:
         engines = _shortlist(pool, engines, demand)
-    prefix, rates, (encodes, prefills, decodes, stands_in) = demand.prefix, pool.rates, task
-    marks, ends, total = prefix.marks, prefix.ends, prefix.tokens
-    own_media = [(at, tokens) for at, media, tokens in prefix.media if media in encodes]
+    prefix, rates, ttft = demand.prefix, pool.rates, demand.ttft
+    ends, own_media = prefix.ends, [each for each in prefix.media if each[1] in task.encodes]
     per_call, per_token, per_media, _ = rates.seconds.rates
     states = [worker.ranks[rank] for worker, rank in engines]
-    helds = [state.index.held(marks) for state in states]
+    helds = [state.index.held(prefix.marks) for state in states]
     # Other senders have probably added as much since the last poll as we have.
-    others = rates.others
-    opens = [s.open + s.foreign + max(s.open - s.open_at_poll, 0) * others for s in states]
-    home = _home(engines, helds, demand, pool.is_weighted)
-    deepest = max(helds)
-    crowded = 2 * min(opens) + _SLACK_REQUESTS
-    weight = WORK_WEIGHT if prefills else _LOADING_WEIGHT
-    unsent = 1 - min(_HOME_BONUS * others / (1 + others), 0.75)
-    is_paced, per_open, is_late = prefills and decodes, _OPEN_TOKENS * per_token, demand.is_late
-    most_backlog = (demand.ttft or 0) * BACKLOG_PART * (0.5 if is_late else 1)
-    burst = (
-        rates.stream_seconds
-        * _BURST_PART
-        * (_LATE_BURST if is_late else _SPARE_BURST if stands_in else 1)
-    )
-    best, least = None, 0.0
+    opens = [s.open + s.foreign + max(s.open - s.open_at_poll, 0) * rates.others for s in states]
+    home, deepest = _home(engines, helds, demand, pool.is_weighted), max(helds)
+    crowded, per_open = 2 * min(opens) + _SLACK_REQUESTS, _OPEN_TOKENS * per_token
+    weight = _WORK_WEIGHT if task.prefills else _LOADING_WEIGHT
+    is_paced, most_backlog = task.prefills and task.decodes, demand.most_backlog
+    part = _LATE_BURST if demand.is_late else _BYPASS_BURST if task.stands_in else 1
+    burst = rates.stream_seconds * _BURST_PART * part
+    best, least = None, math.inf
     for place, state in enumerate(states):
         held, slowness = helds[place], state.slowness
-        tokens = total - ends[held]
-        media = sum([tokens for at, tokens in own_media if at >= held]) if own_media else 0
-        if place == home and others:  # Other senders may well have left the prompt here.
-            tokens, media = tokens * unsent, media * unsent
+        tokens = prefix.tokens - ends[held]
+        media = sum([size for at, _, size in own_media if at >= held]) if own_media else 0
         work = (tokens * per_token + media * per_media) * slowness
         backlog = state.backlog(now) if state.open else 0
         ahead = max(state.paced_until - now, 0) if is_paced else 0
-        load = backlog + ahead * _DEBT_WEIGHT + opens[place] * per_open * slowness
+        load = backlog + ahead * _STALL_WEIGHT + opens[place] * per_open * slowness
         score = load / engines[place][0].weight + weight * work + per_call * slowness
-        # What is added to a full cache pushes other prompts out.
-        score += (
-            _EVICTION_WEIGHT
-            * tokens
-            * per_token
-            * min(state.index.tokens / (state.cache_tokens + 1), 1)
-            * prefills
-        )
-        if place == home and held == deepest:
-            score -= per_open / 2
+        if place == home:
+            # Others send such prompts here too, which matters as far as prompts repeat at all.
+            cached = _SENT_BY_OTHERS * min(2 * rates.others, 1) * min(4 * rates.reuse, 1)
+            # If it alone holds a system prompt, it is the home of everything and must not attract.
+            pull = 1 if helds.count(deepest) > 1 else min(ends[held] / (tokens or 1), 1)
+            score -= weight * work * cached * pull + (per_open / 2 if held == deepest else 0)
+            tokens, media, work = tokens * (1 - cached), media * (1 - cached), work * (1 - cached)
         if opens[place] > crowded:
             # A prefix that everyone uses is worth copying, or one engine would get all the streams.
             score += weight * ends[held] * per_token + per_open
-        room = max(burst - work / state.duty, burst * _LEAST_BURST)
-        wait = max(ahead - room, per_call * (state.open >= state.most_open)) if state.open else 0
-        if demand.ttft is not None:
-            wait = max(wait, backlog - most_backlog)
+        wait = 0.0
+        if state.open:
+            room = max(burst - work / state.duty, burst * _LEAST_BURST)
+            wait = max(
+                ahead - room, backlog - most_backlog, per_call * (state.open >= state.most_open)
+            )
+        if ttft is not None:
             score += wait * _WAIT_WEIGHT
-            if not is_late and now + max(wait, backlog) + work + per_call > demand.due:
-                score += _LATE_PENALTY * demand.ttft
-        if best is None or score < least:
+            if not opens[place]:
+                score -= _IMPATIENCE * (now - demand.due + ttft)
+            if not demand.is_late and now + max(wait, backlog) + work + per_call > demand.due:
+                score += _LATE_PENALTY * ttft
+        if score < least:
             least, best = score, (place, tokens, media, backlog, work + per_call * slowness, wait)
     assert best is not None
     place, tokens, media, backlog, seconds, wait = best
-    worker, rank = engines[place]
-    held = helds[place]
+    (worker, rank), held = engines[place], helds[place]
     reason = "cached" if held > min(helds) else "hash" if place == home else "load"
     number = rank if len(worker.ranks) > 1 else None
     return Offer(worker, number, reason, least, held, tokens, media, backlog, seconds, wait)

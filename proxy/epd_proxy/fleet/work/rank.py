@@ -25,7 +25,8 @@ class PoolRates:
         self.tokens = Fit(USUAL_TOKENS, floor=16)
         self.tpot: float | None = None  # The time per token that streams should keep.
         self.stream_seconds = 1.0  # How long an answer usually takes after its first token.
-        self.others = 0.0  # The requests that other senders have open, for each of ours.
+        self.others = 0.0  # The requests that other senders have open, for each of ours, up to 1.
+        self.reuse = 0.5  # The part of recent prompts that their engine had from us already.
         self.most_pieces = 0  # In each engine's index.
         self.learned_at = self.used_at = -math.inf
 
@@ -117,6 +118,7 @@ class Work:
     def reads(self, prefix: Prefix, held: int) -> None:
         """It is indexed at once, so that prompts like it follow it while it is being read."""
         self.prefix, self.held = prefix, held
+        self.rates.reuse += (prefix.ends[held] / (prefix.tokens or 1) - self.rates.reuse) / 64
         if prefix.tokens <= self.rank.cache_tokens:  # A longer one would only wipe the index.
             self.rank.index.add(prefix)
 

@@ -8,12 +8,13 @@ from epd_proxy.fleet.work.rank import Polled, PoolRates, RankState
 from epd_proxy.wire.gauges import Gauges
 
 _FRESH_SECONDS = 5
-_PACE_MEMORY_SECONDS = 4
+_PACE_MEMORY_SECONDS = 6
 _LAG_MEMORY_SECONDS = 30
 _PACE_MARGIN = 0.8  # Streams differ, so their mean must stay below what each should keep.
 _LEAST_DUTY, _MOST_DUTY = 0.05, 0.95
-_SHARE = 0.6
-_MOST_OTHERS = 7
+# The first sign of another sender is believed at once, so that prompts start out where it would
+# put them. After that, its share is an average.
+_FIRST_SIGN_SECONDS, _OTHERS_SECONDS = 0.3, 3
 
 
 def take_reading(
@@ -43,8 +44,10 @@ def let_time_pass(ranks: Sequence[RankState], rates: PoolRates, now: float, seco
         if now - rank.polled.at > max(_FRESH_SECONDS, len(ranks) / 10):
             rank.foreign, rank.most_open, rank.open_at_poll = 0, math.inf, 0
     ours, foreign = sum(rank.open_at_poll for rank in ranks), sum(rank.foreign for rank in ranks)
-    seen = min(foreign / (ours + 1), _MOST_OTHERS)
-    rates.others += (seen - rates.others) * min(seconds / 3, 1)
+    # Yielding more than half would feed on itself: the less we send, the more others seem to.
+    seen = min(foreign / (ours + 1), 1)
+    memory = _FIRST_SIGN_SECONDS if rates.others < min(seen, 0.5) else _OTHERS_SECONDS
+    rates.others += (seen - rates.others) * min(seconds / memory, 1)
 
 
 def _has_restarted(before: Gauges, now: Gauges) -> bool:
@@ -69,7 +72,7 @@ def _learn_pace(
         return 0
     step = polled.decode_seconds / polled.output
     rank.duty = max(_LEAST_DUTY, min(1 - step / (rates.tpot * _PACE_MARGIN), _MOST_DUTY))
-    rank.duty /= 1 + rates.others * _SHARE
+    rank.duty /= 1 + rates.others
     return step
 
 
