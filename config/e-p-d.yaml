@@ -2,8 +2,10 @@
 fleets:
   qwen:
     encode:
+      bypass: auto
       workers: [http://e1:8001, http://e2:8001]
     prefill:
+      bypass: auto
       workers: [http://p1:8002]
     decode:
       workers:

@@ -2,6 +2,7 @@
 fleets:
   qwen:
     encode:
+      bypass: auto
       workers: [http://e1:8001, http://e2:8001]
     decode:
       workers: [http://pd1:8002, http://pd2:8002]

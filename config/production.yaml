@@ -8,7 +8,9 @@ fleets:
     models: [Qwen/Qwen3-VL-8B-Instruct]
     api_key: ${WORKER_KEY}
     cache_epoch: "1"
+    objective: {ttft: 2, tpot: 0.1}
     encode:
+      bypass: auto
       workers: [dns+http://qwen-encoders:8001]
     decode:
       workers: [dns+http://qwen-decoders:8002]

@@ -18,6 +18,7 @@ data:
       main:
         api_key: ${WORKER_KEY}
         encode:
+          bypass: auto
           workers: [dns+http://epd-encoders:8001]
         decode:
           workers: [dns+http://epd-decoders:8003]
