@@ -12,6 +12,7 @@ from epd_proxy.errors import ConfigError
 _COMMANDS = {
     "serve": ("commands.serve", "run the proxy"),
     "check": ("commands.check", "validate a configuration, and with --live its workers"),
+    "clean": ("commands.clean", "keep the folder of embeddings under a size"),
     "demo": ("commands.demo", "send a picture through a simulated fleet and show each stage"),
     "worker": ("commands.worker", "run a real encoder or decoder on Transformers"),
     "bench": ("commands.bench", "measure an OpenAI-compatible server under a load of pictures"),

@@ -147,3 +147,28 @@ async def test_it_says_which_workers_can_bypass(check, loads, expected):
     async with SimulatedFleet(prefills=1, decoders=2, decoders_load_embeddings=loads) as fleet:
         status, output = await check(merged(fleet.config(), auto), "--live")
     assert (status, output.count(expected), output.count("can bypass encode")) == (0, 2, 3), output
+
+
+@pytest.mark.parametrize(
+    ("loads", "expected"), [(True, "survives preemption"), (False, "requests die when it preempts")]
+)
+async def test_it_says_whether_decoders_survive_preemption(check, loads, expected):
+    async with SimulatedFleet(prefills=1, decoders_load_embeddings=loads) as fleet:
+        status, output = await check(fleet.config(), "--live")
+    assert (status, expected in output) == (0, True), output
+
+
+async def test_a_store_from_other_weights_is_found(check):
+    async with SimulatedFleet() as fleet:
+        assert (await check(fleet.config(), "--live"))[0] == 0
+        for embedding in fleet.store.embeddings.values():
+            embedding["content"] += " by the old weights"
+        status, output = await check(fleet.config(), "--live")
+    assert (status, "the store holds embeddings from other weights" in output) == (1, True), output
+
+
+async def test_a_store_path_that_is_not_the_workers_is_found(check, tmp_path):
+    async with SimulatedFleet() as fleet:
+        settings = merged(fleet.config(), {"fleets": {"sim": {"store": {"path": str(tmp_path)}}}})
+        status, output = await check(settings, "--live")
+    assert (status, "store.path lacks what the encoder" in output) == (1, True), output

@@ -105,3 +105,17 @@ def test_slower_streams_leave_less_time_for_prompts(rates):
         return rank.duty
 
     assert duty(0.02) > duty(0.05) > duty(0.2) > 0
+
+
+def test_a_prompt_that_was_far_quicker_than_expected_is_not_paid_for(rates):
+    rank = RankState()
+    send(rank, rates, prompt("a", 200_000)).answered(0.1)
+    assert (rank.backlog(0.1), rank.paced_until) == pytest.approx((0, 0.2))
+
+
+def test_a_hang_up_leaves_the_prefix_that_a_later_request_shares(rates):
+    rank, shared = RankState(), prompt("a")
+    first = send(rank, rates, shared)
+    send(rank, rates, shared)
+    first.end()
+    assert rank.index.held(shared.marks) == len(shared.marks)

@@ -1,5 +1,6 @@
 """The consumer uses the encoder's embedding, and does not encode a second time."""
 
+import os
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -7,7 +8,8 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from tests.interop.parts import photograph
+from epd_proxy.store.entries import FILE_NAME, delete_if_unused
+from tests.interop.parts import image, photograph
 from tests.interop.rig import FORMATS, KIND, ask, serving, setting, through_proxy, user
 
 
@@ -59,3 +61,16 @@ async def test_zeroing_the_stored_embedding_changes_the_answer(pools, plain, met
         [part] = parts
         grid = part["image_embeds"]["image_grid_thw"]
         assert isinstance(grid, str if metadata_format == "base64" else list)
+
+
+@pytest.mark.parametrize("metadata_format", FORMATS)
+async def test_with_store_path_a_deleted_entry_is_published_again(pools, plain, metadata_format):
+    store, messages = Path(setting("EPD_STORE_DIR")), user(image())
+    before, right = set(store.iterdir()), await ask(plain, messages)
+    async with through_proxy(pools, metadata_format, store={"path": str(store)}) as proxy:
+        assert await ask(proxy, messages) == right
+        (entry,) = (each for each in set(store.iterdir()) - before if each.is_dir())
+        os.utime(entry / FILE_NAME, (0, 0))
+        assert delete_if_unused(store, entry.name, 1)
+        assert await ask(proxy, messages) == right
+    assert len([each for each in set(store.iterdir()) - before if each.is_dir()]) == 1

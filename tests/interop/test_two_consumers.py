@@ -75,10 +75,14 @@ async def test_questions_about_shared_documents_hit_the_prefix_cache_more(pools,
             names = ("prefix_cache_hits_total", "prefix_cache_queries_total")
             return [await counter(first, name) + await counter(spare, name) for name in names]
 
-        pages, before = [image(picture_url((448, 448))) for _ in range(12)], await counts()
+        # Only whole blocks of 128 tokens are cached, and the model's pictures are far smaller.
+        pages = [(image(), {"type": "text", "text": "A long caption. " * 30}) for _ in range(12)]
+        before = await counts()
         async with through_proxy(pools, decode={"policy": policy}) as proxy:
             for question in range(3):
-                asked = [user(page, {"type": "text", "text": f"No. {question}."}) for page in pages]
+                asked = [
+                    user(*page, {"type": "text", "text": f"No. {question}."}) for page in pages
+                ]
                 for start in range(0, len(asked), 4):
                     await asyncio.gather(*(ask(proxy, each) for each in asked[start : start + 4]))
         hits, queries = map(operator.sub, await counts(), before)
@@ -88,6 +92,25 @@ async def test_questions_about_shared_documents_hit_the_prefix_cache_more(pools,
         ours, affinity = await hit_rate("least_work"), await hit_rate("affinity")
     print(f"Prefix hits: least_work {ours:.1%}, affinity {affinity:.1%}")
     assert ours > affinity
+
+
+async def test_an_adapter_that_one_consumer_has(proxy, plain, spare):
+    adapter = {"lora_name": "b", "lora_path": setting("EPD_ADAPTER_DIR")}
+    await plain.post("/load_lora_adapter", cast_to=str, body=adapter)
+    await spare.post("/v1/load_lora_adapter", json=adapter)
+    try:
+        for messages in (user(image()) for _ in range(6)):
+            assert await ask(proxy, messages, model="b") == await ask(plain, messages, model="b")
+        assert {model.id async for model in proxy.models.list()} == {MODEL, "a", "b"}
+    finally:
+        await plain.post("/unload_lora_adapter", cast_to=str, body=adapter)
+        await spare.post("/v1/unload_lora_adapter", json=adapter)
+
+
+async def test_stored_responses_are_found_on_either_consumer(proxy):
+    for number in range(8):
+        made = await proxy.responses.create(model=MODEL, input=f"No. {number}", max_output_tokens=2)
+        assert (await proxy.responses.retrieve(made.id)).output_text == made.output_text
 
 
 @pytest.mark.parametrize("mode", ["abort", "wait", "keep"])

@@ -237,3 +237,10 @@ def test_with_replicas_the_only_holder_of_a_system_prompt_does_not_get_everythin
     model.serve(model.d1, asked(0))
     model.fleet.decode.rates.others = 1
     assert shown(load(model, "d1:2000"), asked(1)) == "d2"
+
+
+@pytest.mark.parametrize(("tpot", "expected"), [(None, "d1"), (0.1, "d1 hold")])
+def test_only_an_objective_for_the_pace_holds_prompts_back_for_streams(tpot, expected):
+    model = load(Model("d1", objective={"ttft": 1, "tpot": tpot}), "d1:10")
+    model.d1.ranks[0].paced_until = 10
+    assert shown(model, SCAN) == expected

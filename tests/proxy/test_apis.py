@@ -217,19 +217,6 @@ async def test_official_clients_raise_on_a_refusal(path):
             await official(client.url, path, stream=False)
 
 
-async def test_stored_responses_are_said_to_be_unsupported():
-    async with rig() as (client, fleet):
-        replies = [
-            await client.post(BODIES[RESPONSES] | {"previous_response_id": "resp_1"}, RESPONSES),
-            await client.post(BODIES[RESPONSES] | {"background": True}, RESPONSES),
-            await client.get(f"{RESPONSES}/resp_1"),
-        ]
-        assert [reply.status for reply in replies] == [400, 400, 404]
-        for reply in replies:
-            assert "stored responses are not supported" in reply.error["message"].lower()
-        assert not calls(fleet.encoders + fleet.decoders)
-
-
 @both_ways
 @pytest.mark.parametrize(
     ("path", "body"),
@@ -339,8 +326,8 @@ async def test_audio_forms_pass_without_transfer_parameters():
 
 async def test_version_passes_and_administrative_routes_do_not():
     paths = [
-        *("/sleep", "/wake_up", "/pause", "/reset_prefix_cache", "/collective_rpc", "/invocations"),
-        *("/v1/load_lora_adapter", "/server_info", "/abort_requests", "/sim/stats"),
+        *("/sleep", "/wake_up", "/pause", "/reset_prefix_cache", "/collective_rpc"),
+        *("/server_info", "/abort_requests", "/sim/stats"),
     ]
     async with rig() as (client, fleet):
         assert (await client.get("/version")).json == {"version": "0.35.0"}

@@ -184,9 +184,19 @@ async def test_clients_cannot_set_transfer_parameters():
 async def test_whole_numbers_reach_encoders_as_integers():
     clip = {"modality": 2, "data_uri": support.video()["video_url"]["url"]}
     async with rig() as (caller, workers):
-        await assert_right(caller, workers, request(clip, media_io_kwargs={"video": {"fps": 2}}))
+        options = {"video": {"fps": 2}}
+        await assert_right(caller, workers, request(PICTURE, media_io_kwargs=options))
         assert type(workers.encoders[0].requests[0].body["media_io_kwargs"]["video"]["fps"]) is int
         assert workers.decoders[0].stats.encodes == 0
+        # The frontends name a video with options differently, so only the decoder encodes it.
+        await assert_right(caller, workers, request(clip, media_io_kwargs=options))
+        assert (len(workers.encoders[0].requests), workers.decoders[0].stats.encodes) == (1, 1)
+
+
+async def test_a_request_that_bypasses_the_prefix_cache_takes_no_handoff():
+    async with rig(prefills=1) as (caller, workers):
+        await assert_right(caller, workers, request(PICTURE, kv={"bypass_prefix_cache": True}))
+        assert not calls(workers.prefills)
 
 
 async def test_prompt_logprobs_skip_the_prefill_hop():
@@ -416,9 +426,9 @@ async def test_one_request_id_is_on_every_hop(in_message, in_metadata, expected)
         given = (await call.trailing_metadata())["x-request-id"]
         assert given == (expected or given) != ""
         assert workers.encoders[0].requests[0].headers["X-Request-Id"].startswith(given)
-        for record in calls([*workers.prefills, *workers.decoders]):
-            assert record.headers["x-request-id"] == given
-            assert record.body["request_id"] == (in_message or given)
+        records = calls([*workers.prefills, *workers.decoders])
+        (paired,) = {x for r in records for x in (r.headers["x-request-id"], r.body["request_id"])}
+        assert paired.startswith(f"{given}-")
 
 
 async def test_a_drain_finishes_running_calls():

@@ -75,7 +75,7 @@ async def test_key_trace_and_request_id_reach_every_hop():
         reply = await client.post(chat(image()), headers={**headers, "X-data-parallel-rank": "5"})
         assert (reply.status, reply.headers["X-Request-Id"]) == (200, "r1")
         records = calls(fleet.encoders + fleet.prefills + fleet.decoders)
-        assert [r.headers["X-Request-Id"].split(":")[0] for r in records] == ["r1"] * 3
+        assert [r.headers["X-Request-Id"][:3] for r in records] == ["r1:", "r1-", "r1-"]
         assert [r.headers["traceparent"] for r in records] == [trace] * 3
         assert not any("X-data-parallel-rank" in record.headers for record in records)
         assert (await client.get("/v1/models", headers=headers)).json["data"][0]["id"] == "m"

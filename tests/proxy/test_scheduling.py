@@ -14,7 +14,9 @@ from tests.support import (
     back_up,
     calls,
     chat,
+    configured,
     image,
+    merged,
     plain_answer,
     proxy_for,
     rig,
@@ -193,3 +195,37 @@ async def test_a_pool_of_one_is_not_polled():
         await client.post(chat(image()))
         await until(lambda: [p for p in workers.encoders[0].probes if p.path == "/metrics"])
         assert not [probe for probe in workers.decoders[0].probes if probe.path == "/metrics"]
+
+
+async def test_a_bare_uuid_beside_a_new_picture_takes_no_bypass():
+    async with rig({"media": {"client_uuids": "trust"}}, {"encode": AUTO}) as (client, workers):
+        await client.post(chat(image(1, uuid="known")))
+        back_up(client.proxy, "encode")
+        bare = {"type": "image_url", "image_url": None, "uuid": "known"}
+        assert (await client.post(chat(bare, image(2)))).status == 200
+        assert [record.status for record in calls(workers.decoders)] == [200, 200]
+
+
+async def test_requests_that_wait_for_the_encoders_do_not_block_text():
+    async with rig(fleet={"objective": {"ttft": 0.01}}) as (client, workers):
+        back_up(client.proxy, "encode")
+        blocker = await block(client, workers.decoders[0], huge_text())
+        pictures = [client.start(chat(image(seed))) for seed in range(4)]
+        await until_held(client, 4)
+        text = client.start(chat())
+        await until_held(client, 5)
+        blocker.cancel()
+        assert ((await text).status, await held(client)) == (200, 4)
+        for task in pictures:
+            task.cancel()
+
+
+async def test_a_held_request_follows_a_reload_that_removes_its_pool():
+    async with rig(fleet={"objective": {"ttft": 1}}, prefills=1) as (client, workers):
+        back_up(client.proxy, "prefill")
+        request = client.start(chat())
+        await until_held(client, 1)
+        await client.proxy.reload(
+            configured(merged(client.settings, {"fleets": {"sim": {"prefill": None}}}))
+        )
+        assert ((await request).status, calls(workers.prefills)) == (200, [])

@@ -28,7 +28,7 @@ async def test_salt_epoch_and_decoder_type_all_change_the_uuid():
     def clip(mime):
         return {"video_url": data_url(mime, b"same bytes")}
 
-    async with rig(encoders=0) as (client, fleet):
+    async with rig() as (client, fleet):
         for body in (
             chat(clip("video/mp4")),
             chat(clip("video/jpeg")),
@@ -36,7 +36,7 @@ async def test_salt_epoch_and_decoder_type_all_change_the_uuid():
         ):
             await client.post(body)
         uuids = {parts_of(record)[0]["uuid"] for record in calls(fleet.decoders)}
-    async with rig(fleet={"cache_epoch": "2"}, encoders=0) as (client, fleet):
+    async with rig(fleet={"cache_epoch": "2"}) as (client, fleet):
         await client.post(chat(clip("video/mp4")))
         assert len(uuids | {parts_of(fleet.decoders[0].requests[0])[0]["uuid"]}) == 4
 

@@ -1,4 +1,4 @@
-"""Whether a worker can do the work of the stages before it, as `bypass: auto` would ask."""
+"""Whether a worker can do the work of the stages before it, for a bypass or after preemption."""
 
 from epd_proxy.checking.pictures import new_picture, try_pictures
 from epd_proxy.checking.trials import Route, Trials, Verdict
@@ -25,3 +25,13 @@ async def try_own_prefill(
             advice = f"Give it the prefill workers' --ec-transfer-config. {_HARMLESS}"
             return Verdict("unsure", f"can bypass prefill for text; {pictures.result}", advice)
     return Verdict("ok", "can bypass prefill")
+
+
+async def try_recomputing(trials: Trials, decoder: WorkerState, encoder: WorkerState) -> Verdict:
+    """A decoder that runs short of memory drops a prompt's KV cache, and must prefill it again."""
+    outcome = await trials.send({"encode": encoder, "decode": decoder}, "json", new_picture())
+    # One that refuses metadata is sent raw media, which it can encode itself.
+    if outcome.error is not None and outcome.error.status not in (400, 422):
+        advice = "Give it the prefill workers' --ec-transfer-config. Preempted requests die now."
+        return Verdict("unsure", "cannot compute a prompt with a picture again", advice)
+    return Verdict("ok", "survives preemption")

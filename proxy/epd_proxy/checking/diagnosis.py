@@ -3,8 +3,9 @@
 import asyncio
 from collections.abc import AsyncIterator
 
-from epd_proxy.checking.bypasses import try_own_encoding, try_own_prefill
+from epd_proxy.checking.bypasses import try_own_encoding, try_own_prefill, try_recomputing
 from epd_proxy.checking.pictures import try_pictures
+from epd_proxy.checking.store import try_mount, try_staleness
 from epd_proxy.checking.trials import Outcome, Route, Trials, Verdict
 from epd_proxy.config.schema import Config, Stage
 from epd_proxy.errors import ProxyError
@@ -99,13 +100,21 @@ class Diagnosis:
                 routes[decoder] = {"decode": decoder}
                 if not encoders:
                     yield _names(decoder), _judge_text(await trials.send(routes[decoder]))
-        fleet, form, publisher = self._fleet, self._fleet.config.metadata_format, None
+        fleet, form = self._fleet, self._fleet.config.metadata_format
+        sound: Route | None = None  # The first that takes pictures.
         for encoder, consumer in _covering(encoders, list(routes)):
             route = {"encode": encoder, **routes[consumer]}
             verdict = await try_pictures(trials, route, form)
             if verdict.mark != "FAIL":
-                publisher = publisher or encoder
+                sound = sound or route
             yield _names(encoder, consumer), verdict
+        publisher = sound["encode"] if sound else None
+        if sound and publisher and not fleet.is_pushed_to:
+            yield "store", await try_staleness(trials, sound)
+            if fleet.config.store is not None:
+                yield "store", await try_mount(trials, sound, fleet.config.store)
+            for decoder in usable["decode"] if fleet.prefill else ():
+                yield _names(decoder), await try_recomputing(trials, decoder, publisher)
         if fleet.may_skip_prefill:
             for decoder in usable["decode"]:
                 yield _names(decoder), await try_own_prefill(trials, decoder, publisher, form)

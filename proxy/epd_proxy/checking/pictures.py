@@ -31,8 +31,7 @@ async def try_pictures(trials: Trials, route: Route, metadata_format: str) -> Ve
     encoded = await trials.send(route, "json", new_picture(), only_encode=True)
     if encoded.error:
         return Verdict("FAIL", encoded.error.message, "See the encoder's log.")
-    identifiers = [key for key in encoded.sent.get("ec_transfer_params", {}) if key != "ec_items"]
-    if not identifiers:
+    if not (identifiers := encoded.identifiers):
         advice = "Give the encoder an --ec-transfer-config with ec_role ec_producer."
         return Verdict("FAIL", "the encoder publishes nothing", advice)
     not_found = _OWN_OPTIONS if identifiers[0].startswith("content:") else _NO_STORE
@@ -107,10 +106,10 @@ def _consumer_failed(error: ProxyError, route: Route) -> bool:
     )
 
 
-def new_picture(colour: tuple[int, int, int] = _RED) -> str:
-    """One colour, with a few random pixels so that no cache has seen it."""
+def new_picture(colour: tuple[int, int, int] = _RED, last_pixels: bytes | None = None) -> str:
+    """One colour, by default with a few random pixels so that no cache has seen it."""
     row = b"\0" + bytes(colour) * _SIDE
-    pixels = row * (_SIDE - 1) + row[:-12] + os.urandom(12)
+    pixels = row * (_SIDE - 1) + row[:-12] + (last_pixels or os.urandom(12))
     start = png_start(_SIDE, _SIDE, bit_depth=8, colour_type=2)
     png = start + png_chunk(b"IDAT", zlib.compress(pixels)) + png_chunk(b"IEND", b"")
     return "data:image/png;base64," + pybase64.b64encode_as_string(png)

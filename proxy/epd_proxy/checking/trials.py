@@ -25,7 +25,14 @@ from epd_proxy.wire.request import JsonRequest
 
 Route = dict[Stage, WorkerState]
 
-_API = Chat()
+
+class _Unnamed(Chat):
+    """As on /v1/messages, where workers name a picture by its content."""
+
+    takes_uuid = takes_metadata = False
+
+
+_NAMED, _UNNAMED = Chat(), _Unnamed()
 
 
 class Verdict(NamedTuple):
@@ -43,6 +50,11 @@ class Outcome:
     had_handoff: bool = False
     prompt_tokens: int = 0
 
+    @property
+    def identifiers(self) -> list[str]:
+        """The encoder's names for the embeddings."""
+        return [key for key in self.sent.get("ec_transfer_params", {}) if key != "ec_items"]
+
     def distance(self, other: "Outcome") -> float:
         if self.text != other.text:
             return float("inf")
@@ -50,8 +62,8 @@ class Outcome:
 
 
 class _Watching(HttpLink):
-    def __init__(self, outcome: Outcome, *, stops_after_encoding: bool) -> None:
-        super().__init__(_API)
+    def __init__(self, api: Chat, outcome: Outcome, *, stops_after_encoding: bool) -> None:
+        super().__init__(api)
         self._outcome = outcome
         self._stops = stops_after_encoding
 
@@ -86,17 +98,22 @@ class _EncodedError(Exception):
 class _Trial(Exchange):
     """An exchange whose client is the check itself."""
 
-    def __init__(self, config: Config, body: Json, outcome: Outcome, *, only_encode: bool) -> None:
+    def __init__(
+        self, config: Config, api: Chat, body: Json, outcome: Outcome, *, only_encode: bool
+    ) -> None:
         headers = {"X-Request-Id": f"check-{os.urandom(8).hex()}"}
         if key := key_from_environment():
             headers["authorization"] = key
-        link = _Watching(outcome, stops_after_encoding=only_encode)
-        super().__init__(config, _API.path, headers, link)
+        link = _Watching(api, outcome, stops_after_encoding=only_encode)
+        super().__init__(config, api.path, headers, link)
+        self._api = api
         self._body = body
         self._outcome = outcome
 
     async def read(self, slot: Slot, heavy: HeavyWork) -> JsonRequest:
-        return JsonRequest(_API, Body(orjson.dumps(self._body), self.config.limits), self.config)
+        return JsonRequest(
+            self._api, Body(orjson.dumps(self._body), self.config.limits), self.config
+        )
 
     async def send(self, reply: Reply) -> None:
         _read_answer(loads_object(reply.body), self._outcome)
@@ -123,6 +140,7 @@ class Trials:
         name: str | None = None,
         *,
         only_encode: bool = False,
+        by_content: bool = False,
     ) -> Outcome:
         """Pictures with one `name` get one uuid."""
         runtime, outcome = self._runtime, Outcome()
@@ -132,14 +150,21 @@ class Trials:
             parts.insert(0, {"type": "image_url", "image_url": {"url": picture}, "uuid": name})
         body = {"model": self._model, "messages": [{"role": "user", "content": parts}]}
         asked = {**body, "max_tokens": 4, "temperature": 0, "logprobs": True}
-        await runtime.driver.serve(_Trial(runtime.config, asked, outcome, only_encode=only_encode))
+        if by_content:  # The prefix cache must not answer for the store.
+            asked["cache_salt"] = os.urandom(16).hex()
+        api = _UNNAMED if by_content else _NAMED
+        await runtime.driver.serve(
+            _Trial(runtime.config, api, asked, outcome, only_encode=only_encode)
+        )
         return outcome
 
     def _narrowed(self, route: Route, form: str) -> Config:
         """One worker per stage, with no retry, repair or fallback to hide a fault."""
         config, fleet = self._config, self._config.fleets[self._fleet]
         pools = {stage: {"workers": [worker.config]} for stage, worker in route.items()}
-        kept = fleet.model_dump(exclude={"encode", "prefill", "decode", "models", "objective"})
+        kept = fleet.model_dump(
+            exclude={"encode", "prefill", "decode", "models", "objective", "store"}
+        )
         narrowed = FleetConfig.model_validate({**kept, **pools, "metadata_format": form})
         return config.model_copy(
             update={

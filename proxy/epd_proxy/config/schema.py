@@ -30,6 +30,13 @@ PolicyName = Literal["least_work", "affinity", "least_loaded", "round_robin"]
 KvConnectorName = Literal["nixl", "mooncake"]
 
 
+ALWAYS_FORWARDED = ("traceparent", "tracestate", "baggage", "X-Session-ID", "X-Vllm-Priority")
+_OWN_HEADERS = re.compile(
+    "host|connection|keep-alive|te|trailer|transfer-encoding|upgrade|expect|content-.*|sec-.*|grpc-.*"
+    "|accept-encoding|authorization|x-api-key|x-request-id|x-data-parallel-rank"
+)
+
+
 def _worker_url(text: str) -> str:
     text = text.strip().rstrip("/")
     try:
@@ -88,6 +95,14 @@ def _path(text: str) -> str:
     return text
 
 
+def _header(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9_.-]+", name := text.strip().lower()):
+        raise ValueError("expected a header's name, like x-tenant-id")
+    if _OWN_HEADERS.fullmatch(name):
+        raise ValueError("the proxy sets this header itself")
+    return next((each for each in ALWAYS_FORWARDED if each.lower() == name), name)
+
+
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
@@ -127,6 +142,7 @@ class Listen(Section):
     host: str = "0.0.0.0"
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
     grpc_port: Annotated[int, Field(ge=0, le=65535)] | None = None
+    keep_alive: Seconds = 620  # Some load balancers keep an idle connection for 600 s.
 
 
 class Auth(Section):
@@ -261,6 +277,11 @@ class Objective(Section):
     tpot: Seconds | None = None
 
 
+class Store(Section):
+    path: FileName
+    max_bytes: PositiveInt | None = None
+
+
 class FleetConfig(Section):
     models: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
     engine: Literal["vllm", "sglang"] = "vllm"
@@ -270,6 +291,7 @@ class FleetConfig(Section):
     kv_connector: KvConnectorName = "nixl"
     dynamic_registration: bool = False
     objective: Objective = Field(default_factory=Objective)
+    store: Store | None = None
     encode: EncodePoolConfig | None = None
     prefill: PrefillPoolConfig | None = None
     decode: PoolConfig = Field(default_factory=PoolConfig)
@@ -285,6 +307,10 @@ class FleetConfig(Section):
             raise ValueError(
                 f"{engine.title}'s servers call encoders themselves: leave the encode pool out, "
                 "and give them --encoder-urls"
+            )
+        if self.store and not self.encode:
+            raise ValueError(
+                "store is the folder that encoders write to, so it needs an encode pool"
             )
         if self.prefill and self.prefill.bypass == "auto" and not engine.decoder_can_prefill:
             raise ValueError(f"prefill.bypass: {engine.title}'s decoders cannot prefill")
@@ -311,6 +337,9 @@ class Config(Section):
     tls: Tls = Field(default_factory=Tls)
     cors_origins: Annotated[
         tuple[Annotated[str, AfterValidator(_origin)], ...], BeforeValidator(_listed)
+    ] = ()
+    forward_headers: Annotated[
+        tuple[Annotated[str, AfterValidator(_header)], ...], BeforeValidator(_listed)
     ] = ()
     limits: Limits = Field(default_factory=Limits)
     media: MediaRules = Field(default_factory=MediaRules)

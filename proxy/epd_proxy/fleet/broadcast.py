@@ -1,4 +1,4 @@
-"""Calls that go to workers outside the request path: model lists and profiling."""
+"""Calls that go to workers outside the request path: model lists, adapters and profiling."""
 
 import asyncio
 import os
@@ -17,6 +17,7 @@ from epd_proxy.wire.body import Json
 from epd_proxy.wire.replies import loads_object
 
 _ANSWER_SECONDS = 10
+_ADAPTER_SECONDS = 300
 _PROFILE_SECONDS = 1800  # A profiler writes its whole trace before it answers a stop.
 
 
@@ -25,17 +26,6 @@ async def get(calls: Calls, pool: Pool, worker: WorkerState, path: str, key: str
     with Call(calls, Lease(pool, worker, None, 0), _ANSWER_SECONDS, None) as call:
         response = await call.send(worker.endpoints[path], _headers(key), None)
         return loads_object(await response.read())
-
-
-async def list_models(calls: Calls, fleets: Fleets, key: str | None) -> list[Json]:
-    answers = await ask_fleets(calls, fleets, "/v1/models", key)
-    return [
-        model
-        for name, answer in answers.items()
-        if isinstance(answer.get("data"), list)
-        for model in answer["data"]
-        if isinstance(model, dict) and fleets.routes_to(str(model.get("id")), name)
-    ]
 
 
 async def ask_fleets(calls: Calls, fleets: Fleets, path: str, key: str | None) -> dict[str, Json]:
@@ -66,6 +56,24 @@ def key_from_environment() -> str | None:
     """The Authorization value for calls that no client made, as in vLLM's example proxy."""
     key = os.environ.get("OPENAI_API_KEY")
     return f"Bearer {key}" if key else None
+
+
+async def change_adapter(
+    calls: Calls, pools: list[Pool], path: str, body: bytes
+) -> list[tuple[WorkerState, ProxyError | None]]:
+    """Load or unload an adapter on every worker of these pools. Returns each one's failure."""
+
+    async def change(pool: Pool, worker: WorkerState) -> tuple[WorkerState, ProxyError | None]:
+        try:
+            with Call(calls, Lease(pool, worker, None, 0), _ADAPTER_SECONDS, None) as call:
+                call.is_single_use = True
+                headers = _headers(key_from_environment())
+                await (await call.send(worker.endpoints[path], headers, [body])).read()
+        except ProxyError as error:
+            return worker, error
+        return worker, None
+
+    return await asyncio.gather(*(change(p, w) for p in pools for w in p.workers.values()))
 
 
 async def profile(calls: Calls, fleets: Fleets, path: str, body: bytes) -> Json:

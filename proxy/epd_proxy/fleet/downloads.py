@@ -1,6 +1,7 @@
 """Downloads media from the URLs that clients give, under the address policy."""
 
 import asyncio
+import contextlib
 import io
 import ipaddress
 import socket
@@ -18,10 +19,16 @@ from epd_proxy.wire.addresses import HostRules, RefusedUrlError, literal_address
 _MAX_REDIRECTS = 5
 _MAX_AT_ONCE = 512  # Of downloads, and of look-ups.
 _MAX_PER_CLIENT = 128
+_PAUSES_SECONDS = (0.1, 0.4)  # Before the second try and the third.
+_PASSING = (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError)
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
 
 # aiohttp tells a resolver nothing of the request that it works for.
 _asked_for: ContextVar[tuple[HostRules, int]] = ContextVar("asked_for")
+
+
+class _PassingError(RefusedUrlError):
+    """Another try may well succeed."""
 
 
 class _CheckingResolver(AbstractResolver):
@@ -107,6 +114,25 @@ class Downloader:
     ) -> tuple[str, bytes]:
         """The content type and the content. `on_bytes` may raise. Raises RefusedUrlError."""
         _asked_for.set((rules, client))
+        arrived = counted = 0
+
+        def count(size: int) -> None:
+            """A later try takes the place of an earlier one's bytes."""
+            nonlocal arrived, counted
+            if (arrived := arrived + size) > counted:
+                on_bytes(arrived - counted)
+                counted = arrived
+
+        for pause in _PAUSES_SECONDS:
+            with contextlib.suppress(_PassingError):
+                return await self._try(text, rules, client, count)
+            arrived = 0
+            await asyncio.sleep(pause)
+        return await self._try(text, rules, client, count)
+
+    async def _try(
+        self, text: str, rules: HostRules, client: int, on_bytes: Callable[[int], None]
+    ) -> tuple[str, bytes]:
         try:
             for _ in range(_MAX_REDIRECTS + 1):
                 url = parse_url(text)
@@ -125,7 +151,11 @@ class Downloader:
             OSError,
             ValueError,
         ) as error:
-            raise RefusedUrlError(f"the download failed: {_cause(error)}") from None
+            is_passing = isinstance(error, _PASSING) and not isinstance(
+                error, aiohttp.ClientSSLError
+            )
+            kind = _PassingError if is_passing else RefusedUrlError
+            raise kind(f"the download failed: {_cause(error)}") from None
         raise RefusedUrlError(f"the download took more than {_MAX_REDIRECTS} redirects")
 
     async def close(self) -> None:
@@ -135,7 +165,9 @@ class Downloader:
 
 async def _content(response: aiohttp.ClientResponse, on_bytes: Callable[[int], None]) -> bytes:
     if response.status != 200:
-        raise RefusedUrlError(f"the download failed with status {response.status}")
+        is_passing = response.status in (408, 429) or response.status >= 500
+        kind = _PassingError if is_passing else RefusedUrlError
+        raise kind(f"the download failed with status {response.status}")
     content = io.BytesIO()
     async for chunk in response.content.iter_any():
         on_bytes(len(chunk))

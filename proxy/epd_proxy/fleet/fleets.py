@@ -1,6 +1,7 @@
 """The fleets that the configuration describes, kept in step with it."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 
 from epd_proxy.config.engines import ENGINES
@@ -28,6 +29,7 @@ class Fleet:
         self.kv_connector = self.engine.kv_connector or config.kv_connector
         self.budget = budget
         self.pools = pools
+        self.is_replaced = False
         self.encode = pools.get("encode")
         self.prefill = pools.get("prefill")
         self.decode = pools["decode"]
@@ -41,6 +43,32 @@ class Fleet:
     @property
     def can_serve(self) -> bool:
         return bool(self.decode.up and (self.prefill is None or self.prefill.up))
+
+    def base_of(self, model: str | None) -> str | None:
+        """The model that an adapter belongs to; None for any other name."""
+        for worker in self.decode.holders.get(model or "", ()):
+            if isinstance(base := (worker.models or {}).get(model or "", {}).get("parent"), str):
+                return base
+        return None
+
+    def encoder_model(self, model: str | None) -> str | None:
+        """An adapter that no encoder has loaded leaves the vision model as it is."""
+        if self.encode is None or model not in self.encode.holders or self.encode.holders[model]:
+            return model
+        return self.base_of(model) or model
+
+    def index_models(self) -> None:
+        known = [w for pool in self.pools.values() for w in pool.workers.values() if w.models]
+        listers: dict[str, list[WorkerState]] = defaultdict(list)
+        for worker in known:
+            for name in worker.models or ():
+                listers[name].append(worker)
+        for pool in self.pools.values():
+            pool.holders = {
+                name: {worker for worker in workers if worker.stage == pool.stage}
+                for name, workers in listers.items()
+                if len(workers) < len(known) or (workers[0].models or {})[name].get("parent")
+            }
 
     def check_can_serve(self, *, needs_prefill: bool) -> None:
         for pool in (self.decode, self.prefill if needs_prefill else None):
@@ -80,7 +108,18 @@ class Fleets:
             if budget is None or budget.size != config.retries.budget:
                 budget = RetryBudget(config.retries.budget)
             self._fleets[name] = Fleet(name, settings, pools, budget)
+        for fleet in before.values():
+            fleet.is_replaced = True
+        self.index_models()
+
+    def index_models(self) -> None:
+        """An adapter goes to the fleet that lists its base model."""
         self._by_model = {model: fleet for fleet in self for model in fleet.config.models or [None]}
+        for fleet in self:
+            fleet.index_models()
+            for name in fleet.decode.holders:
+                if fleet.base_of(name) in fleet.config.models:
+                    self._by_model.setdefault(name, fleet)
 
     def __iter__(self) -> Iterator[Fleet]:
         return iter(self._fleets.values())

@@ -2,16 +2,21 @@
 
 import asyncio
 import contextlib
+import logging
+import math
 from time import monotonic
 
 from epd_proxy.fleet.fleets import Fleets
 from epd_proxy.fleet.pool import Pool
 from epd_proxy.fleet.transport.errors import TransportError
 from epd_proxy.fleet.transport.http import Transport
-from epd_proxy.fleet.work.readings import let_time_pass, take_reading
+from epd_proxy.fleet.work.readings import is_out_of_reach, let_time_pass, take_reading
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.wire.gauges import read_gauges
 
+log = logging.getLogger(__name__)
+
+_WARN_SECONDS = 60
 TICK_SECONDS = 0.125
 _POLL_SECONDS = 1
 _MOST_PER_TICK = 4  # A larger fleet is polled less often.
@@ -28,6 +33,7 @@ class Poller:
         self._due: dict[WorkerState, float] = {}
         self._running: dict[WorkerState, asyncio.Task[None]] = {}
         self._ticked_at = monotonic()
+        self._warned_at = -math.inf
 
     def tick(self, *, polls: bool) -> None:
         now, due = monotonic(), {}
@@ -70,3 +76,8 @@ class Poller:
             if number in readings:
                 ours = max(before, rank.open)
                 take_reading(rank, pool.rates, readings[number], ours, now, pool.stage != "encode")
+        if any(map(is_out_of_reach, ranks)) and now - self._warned_at > _WARN_SECONDS:
+            self._warned_at = now
+            log.warning(
+                "%s barely meets objective.tpot even without prompts, so it is sent few", worker
+            )

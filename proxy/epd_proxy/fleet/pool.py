@@ -30,6 +30,10 @@ class Pool:
         self.is_tracked = False  # Whether its workers' work and caches are estimated.
         self.rates = PoolRates()
         self.engines: list[tuple[WorkerState, int]] = []  # Every rank of the workers that are up.
+        # The workers that list each adapter, and each model that not all of the fleet serves.
+        self.holders: dict[str, set[WorkerState]] = {}
+        # Adapters that the encoders' embeddings do not serve, each with when to try them again.
+        self.own_towers: dict[str | None, float] = {}
         self.is_weighted = False
         self.has_backoffs = False
         self.turn = 0  # It goes up with each request or media item that the pool is given.
@@ -60,9 +64,7 @@ class Pool:
         for gone in before.values():
             gone.assume_restarted()
         self._leaving = [*self.leaving(), *before.values()]
-        sizes = {
-            w: 1 if self.stage == "encode" else w.config.dp_size for w in self.workers.values()
-        }
+        sizes = {worker: worker.config.dp_size for worker in self.workers.values()}
         engines = sum(sizes.values())
         self.is_tracked = needs_estimates or (self.policy == "least_work" and engines > 1)
         self.rates.most_pieces = min(_MOST_PIECES, _MOST_PIECES_IN_ALL // max(engines, 1))
@@ -70,6 +72,17 @@ class Pool:
             if len(worker.ranks) != size * self.is_tracked:
                 worker.ranks = [RankState() for _ in range(size * self.is_tracked)]
         self._refresh()
+
+    def serving(self, workers: list[WorkerState], model: str | None) -> list[WorkerState]:
+        """Those that may serve the model. If none does, all: their 404 is the right answer."""
+        if model is None or (holders := self.holders.get(model)) is None:
+            return workers
+        return [w for w in workers if w in holders or w.models is None] or workers
+
+    def lacks(self, model: str | None) -> bool:
+        """Whether its workers are known not to serve a model that others in the fleet do."""
+        is_unlisted = model in self.holders and not self.holders[model]
+        return is_unlisted and any(worker.models for worker in self.up)
 
     def leaving(self) -> list[WorkerState]:
         """Workers that were removed, and that requests still depend on."""

@@ -29,12 +29,14 @@ def candidates(
     failed: Collection[WorkerState],
     subjects: Collection[Hashable],
     now: float,
+    model: str | None = None,
 ) -> list[WorkerState]:
     """The workers that may take a request. `subjects` are what a worker could refuse about it.
 
     One that has failed this request, or is backed off, is taken only if there is no other.
     """
     workers = [worker for worker in pool.up if worker not in excluded] if excluded else pool.up
+    workers = pool.serving(workers, model)
     if pool.has_backoffs:
         workers = [w for w in workers if not w.health.is_backed_off(subjects, now)] or workers
     if failed:
@@ -92,6 +94,11 @@ def choose_encoder(
     return POLICIES[pool.policy].pick(workers, job)
 
 
+def encoder_rank(worker: WorkerState, uuid: str, cost: int, is_pinned: bool) -> int:
+    """Each rank has a cache of its own, so an item stays with one unless that is busier."""
+    return _rank(worker, Job(int(uuid[:16], 16), cost, 0, math.inf if is_pinned else 1, False))
+
+
 def _pinned_score(uuid: str, worker: WorkerState) -> float:
     """This hash must not change between releases, since only that encoder knows the uuid."""
     draw = blake2b(f"{uuid} {worker.url}".encode(), digest_size=6).digest()
@@ -127,9 +134,10 @@ class Lease:
             self._count_rank(rank, cost)
 
     def add(self, cost: int) -> None:
-        """More work for an encoder, which has no ranks."""
         self.cost += cost
         self.worker.load += cost
+        if self.rank is not None:
+            self._count_rank(self.rank, cost)
 
     def track(self, tokens: float, media: float, now: float) -> Work:
         """It has that many tokens to prefill, and that many tokens of media to encode."""

@@ -32,7 +32,18 @@ class WorkerState:
 
     __slots__ = (
         *("authorization", "config", "endpoints", "fleet", "formats", "health", "incarnation"),
-        *("labels", "load", "notes", "rank_loads", "ranks", "seed", "stage", "unable", "url"),
+        *(
+            "labels",
+            "load",
+            "models",
+            "notes",
+            "rank_loads",
+            "ranks",
+            "seed",
+            "stage",
+            "unable",
+            "url",
+        ),
         "weight",
     )
 
@@ -49,6 +60,7 @@ class WorkerState:
         self.seed = int.from_bytes(blake2b(config.url.encode(), digest_size=8).digest()) | 1
         self.health = Health(since=now)
         self.formats = FormatMemory()
+        self.models: dict[str, dict[str, Any]] | None = None  # Its cards by name, if known.
         self.load = 0  # Pending work: pixels or items on an encoder, and requests elsewhere.
         self.rank_loads: dict[int, int] = {}
         self.ranks: list[RankState] = []  # One for each data-parallel rank, if work is tracked.

@@ -4,13 +4,14 @@ import asyncio
 
 from aiohttp import web
 
-from epd_proxy.errors import ProxyError
+from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.fleet import broadcast
+from epd_proxy.fleet.failures import NoWorkerError
 from epd_proxy.fleet.health import Reason
 from epd_proxy.fleet.membership import Membership
 from epd_proxy.front import auth, instances
 from epd_proxy.front.control import Owner
-from epd_proxy.front.replies import error_reply, json_reply
+from epd_proxy.front.replies import OPENAI, error_reply, json_reply
 from epd_proxy.front.upload import announced_size, read_body
 from epd_proxy.pipeline.runtime import Runtime
 from epd_proxy.telemetry import status
@@ -60,7 +61,30 @@ class Admin:
         _require(self._may_observe(request))
         body = await self._small_body(request) or b"{}"
         calls, fleets = self._runtime.calls, self._runtime.fleets
-        return json_reply(await broadcast.profile(calls, fleets, request.path, body))
+        return json_reply(await broadcast.profile(calls, fleets, request.path.rstrip("/"), body))
+
+    async def change_adapter(self, request: web.BaseRequest) -> web.Response:
+        _require(self._may_observe(request))
+        body, runtime, query = await self._small_body(request), self._runtime, request.query
+        fleets = [fleet for fleet in runtime.fleets if query.get("fleet") in (None, fleet.name)]
+        if len(fleets) != 1:
+            raise bad_request("fleet", "name one of the fleets, as in ?fleet=NAME")
+        # An encoder refuses an adapter for the language model, since it has none.
+        skipped = None if query.get("encoders") == "true" else "encode"
+        pools = [pool for stage, pool in fleets[0].pools.items() if stage != skipped]
+        results = await broadcast.change_adapter(
+            runtime.calls, pools, request.path.rstrip("/"), body
+        )
+        await runtime.catalog.refresh(broadcast.key_from_environment())
+        workers = [
+            {"stage": worker.stage, "url": worker.url, "error": error and error.message}
+            for worker, error in results
+        ]
+        if not results:
+            raise NoWorkerError("decode")
+        if failure := next((error for _, error in results if error), None):
+            return json_reply({**OPENAI.error_body(failure), "workers": workers}, failure.status)
+        return json_reply({"workers": workers})
 
     def _may_observe(self, request: web.BaseRequest) -> bool:
         headers = (

@@ -12,7 +12,7 @@ def cors_headers(origins: tuple[str, ...], request: web.BaseRequest) -> dict[str
     headers = {
         "Vary": "Origin",
         "Access-Control-Allow-Origin": origin if origin in origins else "*",
-        "Access-Control-Expose-Headers": "X-Request-Id, Retry-After, Server-Timing",
+        "Access-Control-Expose-Headers": "X-Request-Id, Retry-After, Server-Timing, metadata",
     }
     if request.method == "OPTIONS":
         asked = request.headers.get("Access-Control-Request-Headers", "")

@@ -1,6 +1,7 @@
 """The HTTP side of an inference request: reading it, and writing what comes back."""
 
 import asyncio
+from collections.abc import Awaitable
 
 from aiohttp import web
 
@@ -27,10 +28,13 @@ _SLICE_BYTES = 256 * 1024
 _SEARCHED_IN_A_THREAD_BYTES = 4 * 2**20
 
 
-async def handle_inference(
+def handle_inference(
     runtime: Runtime, link: HttpLink, request: web.BaseRequest
-) -> web.StreamResponse:
-    exchange = HttpExchange(runtime, link, request)
+) -> Awaitable[web.StreamResponse]:
+    return serve_exchange(runtime, HttpExchange(runtime, link, request))
+
+
+async def serve_exchange(runtime: Runtime, exchange: "HttpExchange") -> web.StreamResponse:
     try:
         await runtime.driver.serve(exchange)
     finally:
@@ -97,7 +101,7 @@ class HttpExchange(Exchange):
             if self.heartbeat is not None:
                 self._stop_heartbeat()
             writer = self._writer = ReplyWriter(self._http, self._runtime.is_draining)
-            headers, body = self._headers(reply.content_type), reply.body
+            headers, body = self._headers(reply.content_type) + reply.headers, reply.body
             has_room = writer.begin_whole(reply.status, headers, len(body), body[:_SLICE_BYTES])
             for start in range(_SLICE_BYTES, len(body), _SLICE_BYTES):
                 if not has_room:

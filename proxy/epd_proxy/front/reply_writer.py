@@ -1,8 +1,9 @@
 """Writes an inference reply straight to the client's socket.
 
 aiohttp's own responses would wake a task for every token, and cost much even for a small reply.
-This is the only module that relies on more than aiohttp documents. `tests/front/test_aiohttp.py`
-fails if any of that changes, and pyproject.toml allows only the minor release that was tested.
+This is the only module that relies on more than aiohttp documents, so the handling of broken HTTP
+is here too. `tests/front/test_aiohttp.py` fails if any of that changes, and pyproject.toml allows
+only the minor release that was tested.
 """
 
 import functools
@@ -10,6 +11,9 @@ import time
 from email.utils import formatdate
 
 from aiohttp import HttpVersion11, web
+
+from epd_proxy.errors import ProxyError
+from epd_proxy.front.replies import error_reply
 
 
 class _Written(web.StreamResponse):
@@ -33,6 +37,32 @@ class _Written(web.StreamResponse):
 
 
 _STAY_OPEN, _CLOSE = _Written(keep_alive=True), _Written(keep_alive=False)
+
+
+class Connection(web.RequestHandler):
+    """aiohttp's protocol, but with our own JSON for a request that is not valid HTTP."""
+
+    __slots__ = ()
+
+    def handle_error(
+        self,
+        request: web.BaseRequest,
+        status: int = 500,
+        exc: BaseException | None = None,
+        message: str | None = None,
+    ) -> web.StreamResponse:
+        if status != 400:
+            return super().handle_error(request, status, exc, message)
+        response = error_reply(
+            ProxyError(400, "The request is not valid HTTP, or a header is too long")
+        )
+        response.force_close()
+        return response
+
+
+def has_bad_framing(request: web.BaseRequest) -> bool:
+    """Before a body has ended, only an error can be queued behind its request."""
+    return bool(request.protocol._messages) and not request.content.is_eof()
 
 
 @functools.lru_cache(maxsize=1)

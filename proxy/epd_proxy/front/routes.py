@@ -8,17 +8,18 @@ from aiohttp import web
 from epd_proxy.config.schema import STAGES
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet import broadcast
-from epd_proxy.front import instances
+from epd_proxy.front import instances, stored_responses
 from epd_proxy.front.admin import Admin
 from epd_proxy.front.connections import Connections
 from epd_proxy.front.cors import cors_headers
 from epd_proxy.front.inference import handle_inference
+from epd_proxy.front.realtime import Realtime
 from epd_proxy.front.replies import OPENAI, as_proxy_error, error_reply, json_reply
 from epd_proxy.pipeline.admission import authenticate
 from epd_proxy.pipeline.links.http import HttpLink
 from epd_proxy.pipeline.runtime import Runtime
+from epd_proxy.wire import realtime
 from epd_proxy.wire.apis import APIS
-from epd_proxy.wire.apis.responses import NOT_STORED
 from epd_proxy.wire.body import Json
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
@@ -36,7 +37,12 @@ class Routes:
                 for path, api in APIS.items()
             },
             "/v1/models": {"GET": self._models},
-            "/version": {"GET": self._version},
+            "/version": {"GET": functools.partial(self._ask_a_decoder, "/version")},
+            "/tokenizer_info": {"GET": functools.partial(self._ask_a_decoder, "/tokenizer_info")},
+            realtime.PATH: {"GET": lambda request: Realtime(runtime, request).serve()},
+            "/ping": {"GET": self._ping, "POST": self._ping},
+            "/v1/load_lora_adapter": {"POST": admin.change_adapter},
+            "/v1/unload_lora_adapter": {"POST": admin.change_adapter},
             "/health": {"GET": self._health},
             "/livez": {"GET": self._livez},
             "/metrics": {"GET": admin.metrics},
@@ -68,12 +74,15 @@ class Routes:
         return response
 
     async def _unrouted(self, request: web.BaseRequest) -> web.StreamResponse:
-        methods = self._table.get(request.path)
-        if methods is None and request.path.startswith("/v1/responses/"):
-            return error_reply(ProxyError(404, NOT_STORED.capitalize()))
+        path = request.path.rstrip("/")  # vLLM redirects such a path to the one without.
+        methods = self._table.get(path)
+        if methods is None and (method := stored_responses.method_of(path)):
+            methods = {method: functools.partial(stored_responses.handle_stored, self._runtime)}
         if methods is None:
             return error_reply(ProxyError(404, "No such route; chat is at /v1/chat/completions"))
-        if request.method == "HEAD" and "GET" in methods:
+        if request.method in methods:
+            return await methods[request.method](request)
+        if request.method == "HEAD" and "GET" in methods and path in self._table:
             return await methods["GET"](request)
         if request.method == "OPTIONS":  # A browser's preflight carries no key.
             response = web.Response(status=204)
@@ -83,18 +92,16 @@ class Routes:
         return response
 
     async def _models(self, request: web.BaseRequest) -> web.Response:
-        calls, fleets = self._runtime.calls, self._runtime.fleets
-        models = await broadcast.list_models(calls, fleets, self._key_for_workers(request))
+        models = await self._runtime.catalog.listing(self._key_for_workers(request))
         return json_reply({"object": "list", "data": models})
 
-    async def _version(self, request: web.BaseRequest) -> web.Response:
-        calls, fleets, key = (
-            self._runtime.calls,
-            self._runtime.fleets,
-            self._key_for_workers(request),
-        )
-        answers = await broadcast.ask_fleets(calls, fleets, "/version", key)
+    async def _ask_a_decoder(self, path: str, request: web.BaseRequest) -> web.Response:
+        runtime, key = self._runtime, self._key_for_workers(request)
+        answers = await broadcast.ask_fleets(runtime.calls, runtime.fleets, path, key)
         return json_reply(next(iter(answers.values())))
+
+    async def _ping(self, request: web.BaseRequest) -> web.Response:
+        return web.Response(status=200 if self.is_ready() else 503)
 
     def _key_for_workers(self, request: web.BaseRequest) -> str | None:
         settings = self._runtime.config.auth

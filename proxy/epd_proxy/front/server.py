@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import socket
 import time
@@ -17,6 +18,7 @@ from epd_proxy.front import instances
 from epd_proxy.front.admin import Admin
 from epd_proxy.front.connections import Connections
 from epd_proxy.front.control import Owner
+from epd_proxy.front.reply_writer import Connection
 from epd_proxy.front.routes import Routes
 from epd_proxy.pipeline.runtime import Runtime
 
@@ -28,8 +30,6 @@ log = logging.getLogger(__name__)
 _silent = logging.Logger("silent", logging.CRITICAL)
 
 _BACKLOG = 4096
-# Longer than the 60 s for which load balancers commonly keep an idle connection.
-_CLIENT_KEEP_ALIVE_SECONDS = 75
 _LAST_WRITES_SECONDS = 1
 # aiohttp stops reading a body once it holds twice this much, until the request is admitted.
 _READ_BUFFER_BYTES = 64 * 1024
@@ -69,14 +69,8 @@ class Server:
         self._owner = owner
         self._tls = listener_context(membership.config.tls)
         self._runner = web.ServerRunner(
-            web.Server(
-                self._routes.dispatch,
-                handler_cancellation=True,  # A hang-up cancels whichever stage is running.
-                access_log=None,
-                read_bufsize=_READ_BUFFER_BYTES,
-                logger=_silent,
-                keepalive_timeout=_CLIENT_KEEP_ALIVE_SECONDS,
-            ),
+            # A hang-up cancels whichever stage is running.
+            web.Server(self._routes.dispatch, handler_cancellation=True),
             shutdown_timeout=_LAST_WRITES_SECONDS,
         )
         self._forgetting: asyncio.Task[None] | None = None
@@ -86,8 +80,18 @@ class Server:
         await self.runtime.start()
         await self._runner.setup()
         assert self._runner.server is not None
+        connection = functools.partial(
+            Connection,
+            self._runner.server,
+            loop=asyncio.get_running_loop(),
+            access_log=_silent,
+            auto_decompress=False,  # It would answer an encoding that it lacks in plain text.
+            read_bufsize=_READ_BUFFER_BYTES,
+            logger=_silent,
+            keepalive_timeout=self.runtime.config.listen.keep_alive,
+        )
         self._listener = await asyncio.get_running_loop().create_server(
-            self._connections.watched(self._runner.server),
+            self._connections.watched(connection),
             sock=listener,
             backlog=_BACKLOG,
             ssl=self._tls,

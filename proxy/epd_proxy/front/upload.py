@@ -4,18 +4,20 @@ import asyncio
 import contextlib
 import ctypes
 import io
+import zlib
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from epd_proxy.config.schema import Timeouts
 from epd_proxy.errors import ProxyError
+from epd_proxy.front.reply_writer import has_bad_framing
 from epd_proxy.pipeline.admission import Slot
 
 _ENCODINGS = frozenset({"", "identity", "gzip", "deflate"})
 _TURN_BYTES = 2**19
-# A byte can unpack to a thousand, and aiohttp unpacks ahead of what is read.
-_MOST_UNPACKED, _UNPACKED_AHEAD_BYTES = 1032, 4 * _TURN_BYTES
+_MOST_UNPACKED = 1032  # From one byte.
+_CHUNK_CHECK_SECONDS = 0.25
 # A buffer that grows is copied again and again. It gets its full size once this much has come.
 _SIZED_AFTER_BYTES = 32 * 1024
 # `bytes(size)` would write zeros, which takes time, and memory for bytes that have not arrived.
@@ -31,7 +33,7 @@ def announced_size(request: web.BaseRequest, max_bytes: int) -> int:
     size = request.content_length or 0
     _check_size(size, max_bytes)
     if encoding and size * _MOST_UNPACKED > _TURN_BYTES:
-        return max(size, min(_UNPACKED_AHEAD_BYTES, max_bytes))
+        return max(size, min(4 * _TURN_BYTES, max_bytes))
     return size
 
 
@@ -47,7 +49,7 @@ async def read_body(
             return body
         with slot.uploading() if slot else contextlib.nullcontext():
             return await _receive(request, timeouts, max_bytes, slot)
-    except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
+    except (web.RequestPayloadError, HttpProcessingError, ConnectionError, zlib.error):
         raise ProxyError(400, "The request body is cut short or wrongly encoded") from None
 
 
@@ -61,16 +63,18 @@ async def _receive(
     is_plain = announced and "Content-Encoding" not in request.headers
     # The buffer is handed over as it is, so the body never exists twice.
     buffer, pace = io.BytesIO(), _Pace(timeouts)
+    reader = _Reader(request)
     try:
         async with pace.deadline:
-            while not content.at_eof():
+            while not content.at_eof() or reader.packed:
                 pace.renew()
                 if is_plain and size:
                     chunk, _ = await content.readchunk()
                 else:
                     # This also joins tiny chunks, and makes aiohttp read further ahead.
-                    chunk = await content.read(_TURN_BYTES)
-                    if size:  # Unpacking could otherwise go on and on without yielding.
+                    chunk = await reader.read()
+                    # Unpacking could otherwise go on and on without yielding.
+                    if size or reader.packed:
                         await asyncio.sleep(0)
                 _count(size + len(chunk), max_bytes, slot)
                 if slot and not is_plain:  # Its buffer is moved as it grows.
@@ -82,6 +86,7 @@ async def _receive(
     except TimeoutError:
         cause = f"came too slowly (timeouts.{pace.setting_at_fault()})"
         raise ProxyError(408, f"The request body {cause}") from None
+    reader.check_end()
     if slot and not is_plain:
         slot.shrink_to(size)
     buffer.truncate()  # Nothing that was left unfilled may ever be read.
@@ -93,6 +98,48 @@ def _count(size: int, max_bytes: int, slot: Slot | None) -> None:
     if slot is not None:
         slot.arrived = size
         slot.grow_to(size)
+
+
+class _Reader:
+    """Reads a body in turns of a bounded size, and unpacks it."""
+
+    def __init__(self, request: web.BaseRequest) -> None:
+        self.packed = b""  # What has been read, but not yet unpacked.
+        self._request = request
+        self._coding = request.headers.get("Content-Encoding", "").lower()
+        self._unpacker: zlib._Decompress | None = None
+
+    async def read(self) -> bytes:
+        data = self.packed or await self._arrived()
+        if self._coding in ("", "identity") or not data:
+            return data
+        if self._unpacker is None or self._unpacker.eof:  # One gzip stream may follow another.
+            # Many clients send deflate without zlib's header.
+            is_bare = self._coding == "deflate" and data[0] & 0xF != zlib.DEFLATED
+            self._unpacker = zlib.decompressobj(-zlib.MAX_WBITS if is_bare else 32 + zlib.MAX_WBITS)
+        chunk = self._unpacker.decompress(data, _TURN_BYTES)
+        self.packed = (
+            self._unpacker.unused_data if self._unpacker.eof else self._unpacker.unconsumed_tail
+        )
+        if not (self.packed or self._unpacker.eof):
+            # The last bytes read may have had more to give.
+            chunk += self._unpacker.decompress(b"")
+        return chunk
+
+    def check_end(self) -> None:
+        if self._unpacker is not None and not self._unpacker.eof:
+            raise zlib.error
+
+    async def _arrived(self) -> bytes:
+        content = self._request.content
+        if self._request.content_length is not None:
+            return await content.read(_TURN_BYTES)
+        # aiohttp does not wake a reader when a chunk's size is wrong.
+        while not has_bad_framing(self._request):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_CHUNK_CHECK_SECONDS):
+                    return await content.read(_TURN_BYTES)
+        raise web.RequestPayloadError
 
 
 class _Pace:

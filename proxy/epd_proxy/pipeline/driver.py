@@ -4,6 +4,7 @@ admit -> parse -> fetch -> plan -> [encode -> plan] -> [prefill -> plan] -> deco
 """
 
 import asyncio
+import os
 from collections.abc import Coroutine, Mapping
 from functools import partial
 from time import monotonic
@@ -13,7 +14,6 @@ from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.calls import Call, Calls
 from epd_proxy.fleet.downloads import Downloader
 from epd_proxy.fleet.failures import WorkerError
-from epd_proxy.fleet.fleets import Fleets
 from epd_proxy.fleet.probes import Prober
 from epd_proxy.fleet.scheduler import Lease
 from epd_proxy.pipeline import outcomes
@@ -24,24 +24,28 @@ from epd_proxy.pipeline.encoder_calls import EncodeStage
 from epd_proxy.pipeline.exchange import Exchange
 from epd_proxy.pipeline.fetch import fetch_urls
 from epd_proxy.pipeline.heavy_work import HeavyWork
-from epd_proxy.pipeline.history import Repair
+from epd_proxy.pipeline.history import FIRST_ATTEMPT, Repair
 from epd_proxy.pipeline.holding import Holding
 from epd_proxy.pipeline.links.base import Reply
 from epd_proxy.pipeline.plan import Plan, best_formats, plan, plan_decoder
+from epd_proxy.pipeline.routing import Router
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.replies import token_counts
-from epd_proxy.wire.request import Output, Request
+from epd_proxy.wire.request import Output
 from epd_proxy.wire.rewrite import Encodings, Rewrite
 
 # Hashing more than this would hold other requests up for milliseconds.
 _HASHED_IN_A_THREAD_BYTES = 4 * 2**20
 
 
+class _ReloadedError(Exception):
+    """The fleet was reconfigured before any worker had seen the request."""
+
+
 class Driver:
     def __init__(
         self,
         admission: Admission,
-        fleets: Fleets,
         downloader: Downloader,
         encode_stage: EncodeStage,
         kv_connectors: Mapping[str, KvConnector],
@@ -49,13 +53,14 @@ class Driver:
         prober: Prober,
         heavy: HeavyWork,
         holding: Holding,
+        router: Router,
     ) -> None:
         self.running: dict[Exchange, asyncio.Task[Any] | None] = {}
         self._prober = prober
         self._heavy = heavy
         self._holding = holding
         self._admission = admission
-        self._fleets = fleets
+        self._router = router
         self._downloader = downloader
         self._encode_stage = encode_stage
         self._kv_connectors = kv_connectors
@@ -67,19 +72,20 @@ class Driver:
         self.running[exchange] = asyncio.current_task()
         try:
             slot = await self._admit(exchange)
-            self._route(exchange, await exchange.read(slot, self._heavy))
+            exchange.request = await exchange.read(slot, self._heavy)
+            await self._router.route(exchange)
             if exchange.request.media or exchange.request.has_own_embeds:
-                await self._fetch_and_name(exchange, slot)
+                await self._fetch(exchange, slot)
+                await _name_media(exchange)
             while True:
                 exchange.begin_attempt()
                 try:
                     await self._relay(exchange, await self._attempt(exchange))
                     return
+                except _ReloadedError:
+                    await self._begin_again(exchange)
                 except WorkerError as error:
-                    connector = self._kv_connectors[exchange.fleet.kv_connector]
-                    await outcomes.recover(
-                        exchange, error, connector, self._prober, self._telemetry
-                    )
+                    await self._recover(exchange, error)
                 finally:
                     exchange.end_attempt()
         except (Exception, asyncio.CancelledError) as fault:
@@ -124,31 +130,32 @@ class Driver:
             trace.stages["queue"] = monotonic() - trace.began_at
         return slot
 
-    def _route(self, exchange: Exchange, request: Request) -> None:
-        """Find the fleet that serves the request's model."""
-        exchange.request, trace, headers = request, exchange.trace, exchange.headers
-        fleet = exchange.fleet = self._fleets.for_model(request.model, request.api.engines)
-        request.bind(fleet.engine, headers)
-        trace.fleet, headers["X-Request-Id"] = fleet.name, trace.request_id
-        if exchange.client_key and not exchange.config.auth.api_keys:
-            headers["Authorization"] = exchange.client_key
-        if request.content_type:
-            headers["Content-Type"] = request.content_type
-
-    async def _fetch_and_name(self, exchange: Exchange, slot: Slot) -> None:
-        """Download media URLs, and give every item the uuid that its content decides."""
-        request, fleet, trace = exchange.request, exchange.fleet, exchange.trace
+    async def _fetch(self, exchange: Exchange, slot: Slot) -> None:
+        request, trace = exchange.request, exchange.trace
         trace.media_count = len(request.media)
         if any([media.url for media in request.media]):  # noqa: C419 (a list is quicker)
-            fleet.check_can_serve(needs_prefill=request.api.is_disaggregated)
+            exchange.fleet.check_can_serve(needs_prefill=request.api.is_disaggregated)
             await fetch_urls(
                 request, exchange.config, self._downloader, exchange.client(), slot.grow_by, trace
             )
-        naming = (fleet.name, fleet.config.cache_epoch, exchange.client_key or "")
-        if request.size > _HASHED_IN_A_THREAD_BYTES:
-            await asyncio.to_thread(request.name_media, *naming)
+
+    async def _recover(self, exchange: Exchange, error: WorkerError) -> None:
+        error.drop_frames()
+        exchange.end_attempt()
+        if error.status == 404 and await self._router.has_misrouted(exchange):
+            await self._begin_again(exchange)
         else:
-            request.name_media(*naming)
+            connector = self._kv_connectors[exchange.fleet.kv_connector]
+            await outcomes.recover(exchange, error, connector, self._prober, self._telemetry)
+
+    async def _begin_again(self, exchange: Exchange) -> None:
+        """Its fleet has changed, or what we know of its model."""
+        if exchange.encode_job is not None:
+            exchange.encode_job.discard()
+        exchange.encode_job, exchange.history = None, FIRST_ATTEMPT
+        await self._router.route(exchange)
+        if exchange.request.media:
+            await _name_media(exchange)
 
     async def _attempt(self, exchange: Exchange) -> Reply:
         """Each worker is chosen only when its turn has come, on the freshest figures."""
@@ -167,8 +174,12 @@ class Driver:
         exchange.plan, exchange.trace.bypassed = made, made.bypassed
         if exchange.request.media:
             self._rewrite(exchange, encodings, consumer)
+            if not encodings and exchange.fleet.config.store is not None:
+                await self._job(exchange).mark_raw()
         if consumer is exchange.decoder:
             return await self._decode(exchange)
+        # Some connectors pair the two calls by this id, and clients may use one id twice.
+        exchange.headers["X-Request-Id"] = f"{exchange.trace.request_id}-{os.urandom(6).hex()}"
         paired = await self._prefill(exchange, consumer)
         self._take_decoder(exchange)
         decode = self._decode(exchange)
@@ -180,6 +191,8 @@ class Driver:
         looks_ahead = request.media and fleet.encode and (fleet.may_hold or fleet.may_skip_encode)
 
         def replan() -> Plan:
+            if fleet.is_replaced and not (is_encoded or exchange.history.attempts):
+                raise _ReloadedError
             left = None if is_encoded else self._job(exchange).unencoded() if looks_ahead else ()
             return plan(request, fleet, exchange.history, monotonic(), demand, left)
 
@@ -201,7 +214,7 @@ class Driver:
             self._encode_stage,
             exchange.request,
             exchange.fleet,
-            exchange.headers,
+            exchange.headers_for_encoders(),
             exchange.config.timeouts.encode,
             exchange.trace,
         )
@@ -268,6 +281,11 @@ class Driver:
         assert lease is not None
         # After a prefill the decoder needs no embedding, and would warn about the handles.
         added = exchange.handoff or (rewrite.handles if rewrite else None)
+        if exchange.request.may_be_stored:
+            added = {
+                **(added or {}),
+                **exchange.request.stored_as(lease.worker.url, exchange.owner()),
+            }
         body = exchange.request.body(rewrite, added, Output.AS_ASKED)
         with Call(self._calls, lease, exchange.config.timeouts.decode, exchange.trace) as call:
             if exchange.handoff:
@@ -305,6 +323,16 @@ class Driver:
             now = decoder.health.served_at = monotonic()
             if reply.stream is not None and exchange.decoder.work is not None:
                 exchange.decoder.work.finished(now)
+
+
+async def _name_media(exchange: Exchange) -> None:
+    """Give every item the uuid that its content decides."""
+    request, fleet = exchange.request, exchange.fleet
+    naming = (fleet.name, fleet.config.cache_epoch, exchange.client_key or "")
+    if request.size > _HASHED_IN_A_THREAD_BYTES:
+        await asyncio.to_thread(request.name_media, *naming)
+    else:
+        request.name_media(*naming)
 
 
 async def _together(prefill: Coroutine[Any, Any, Any], decode: Coroutine[Any, Any, Reply]) -> Reply:

@@ -7,7 +7,7 @@ from time import monotonic
 from epd_proxy.fleet.calls import Call
 from epd_proxy.fleet.failures import Cause, NoWorkerError, WorkerError
 from epd_proxy.fleet.fleets import Fleet
-from epd_proxy.fleet.scheduler import Lease, choose_encoder
+from epd_proxy.fleet.scheduler import Choice, Lease, choose_encoder, encoder_rank
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.pipeline.connectors.base import Push
 from epd_proxy.pipeline.encoder_calls import EncoderCall, EncodeStage, Outcome
@@ -23,6 +23,10 @@ from epd_proxy.wire.request import Request
 from epd_proxy.wire.rewrite import Encodings
 
 _Items = list[tuple[Media, int]]  # Items of this request, each with its place in a call.
+
+
+# A lost embedding is asked for under its own name, and then under a new one.
+_MOST_REPAIRS = 2
 
 
 class EncodeJob:
@@ -75,6 +79,7 @@ class EncodeJob:
         """
         if consumer is not None:
             self._aim_at(consumer)
+        repairs = 0
         while True:
             if self._failures:
                 raise self._failures.pop(0)
@@ -88,6 +93,14 @@ class EncodeJob:
                 self.discard()
                 return {}
             if not self._waiting:
+                if self._fleet.config.store is not None and (lost := await self._lost()):
+                    if repairs == _MOST_REPAIRS:
+                        return self._without_store()
+                    self._encode_again(lost, rename=repairs > 0)
+                    repairs += 1
+                    continue
+                if repairs:
+                    self.keep_names()
                 self._is_pushed = self.push is not None
                 return {media: self._encodings[media] for media in self._keys}
             self._wake = asyncio.get_running_loop().create_future()
@@ -107,11 +120,14 @@ class EncodeJob:
 
     def forget(self, *, rename: bool) -> None:
         """Distrust every encoding, since a consumer does not say which embedding it lacks."""
-        for media, key in self._keys.items():
-            self._shared.cache.drop(key)
-            if rename and not media.is_reference and self._request.api.takes_uuid:
-                self._keys[media] = (self._shared.renames.propose(media.uuid, key[0]), *key[1:])
+        self._encode_again(list(self._keys), rename=rename)
         self.discard()
+
+    async def mark_raw(self) -> None:
+        """A consumer loads what the store has for raw media too, so it must not be deleted now."""
+        if (store := self._fleet.config.store) is not None:
+            names = {f"uuid:{media.uuid}" for media in self._keys if media.shows_uuid}
+            await self._shared.keeper.missing(store, names)
 
     def keep_names(self) -> None:
         """The new uuids have worked, so later requests should use them too."""
@@ -128,6 +144,32 @@ class EncodeJob:
         self._waiting, self._encodings, self._failures, self._joined = {}, {}, [], ()
         self._pending, self._is_pushed = list(self._keys), False
         self.holders.clear()
+
+    async def _lost(self) -> list[Media]:
+        """The items whose embedding is not in the store. The others are marked as used."""
+        assert self._fleet.config.store is not None
+        names = {
+            media: {each.identifier for each in encoding.features if not each.has_handle}
+            for media, encoding in self._encodings.items()
+        }
+        missing = await self._shared.keeper.missing(
+            self._fleet.config.store, set().union(*names.values())
+        )
+        return [media for media, own in names.items() if own & missing and not media.is_reference]
+
+    def _encode_again(self, items: list[Media], *, rename: bool) -> None:
+        for media in items:
+            self._shared.cache.drop(key := self._keys[media])
+            if rename and not media.is_reference and self._request.api.takes_uuid:
+                self._keys[media] = (self._shared.renames.propose(media.uuid, key[0]), *key[1:])
+        self._pending = items
+
+    def _without_store(self) -> Encodings:
+        assert self._fleet.config.store is not None
+        if self._request.api.takes_uuid:  # Without a uuid, an item cannot be given a new name.
+            self._shared.keeper.warn(self._fleet.config.store, "lacks what the encoders write")
+        self.forget(rename=False)
+        return {}
 
     def _aim_at(self, consumer: Lease) -> None:
         """A push serves one attempt on one consumer, so anything else starts from the beginning."""
@@ -147,7 +189,7 @@ class EncodeJob:
         settings, has_choice = self._fleet.config.encode, len(pool.workers) > 1 or pool.is_tracked
         limit = settings.max_batch_images if settings else 0
         new: dict[EncoderCall, list[Media]] = {}
-        batches: dict[WorkerState, EncoderCall] = {}
+        batches: dict[Choice, EncoderCall] = {}
         sent: dict[ItemKey, tuple[EncoderCall, int]] = {}
         for media in self._pending:
             key, size = self._keys[media], len(media.data or b"")
@@ -157,19 +199,21 @@ class EncodeJob:
                 continue
             cost = encoding_cost(media) if has_choice else 1
             # A later part with only the client's uuid must find the encoder that saw the media.
-            worker = choose_encoder(pool, workers, media.uuid, cost, media.client_uuid is not None)
+            item = (media.uuid, cost, media.client_uuid is not None)
+            worker = choose_encoder(pool, workers, *item)
+            rank = encoder_rank(worker, *item) if worker.config.dp_size > 1 else None
             pool.turn += len(workers) > 1
             # A reply's positions follow the parts only within a modality, and a bare uuid may miss.
             may_batch = media.modality == "image" and (size or media.url)
-            call = batches.get(worker) if may_batch else None
+            call = batches.get((worker, rank)) if may_batch else None
             if call is not None and len(new[call]) != limit:
                 call.lease.add(cost)
             else:
-                lease = Lease(pool, worker, None, cost)
+                lease = Lease(pool, worker, rank, cost)
                 call = EncoderCall(shared, lease, media.modality, self._call_ended)
                 new[call], self._waiting[call] = [], []
                 if may_batch:
-                    batches[worker] = call
+                    batches[worker, rank] = call
             place = len(new[call])
             sent[key] = (call, place)
             new[call].append(media)
@@ -210,7 +254,8 @@ class EncodeJob:
             for media in items:
                 key = self._keys[media]
                 # Where the consumer will get no uuid, the encoder too must hash the content.
-                call.uuids.append(key[0] if has_metadata or media.shows_uuid else None)
+                is_named = has_metadata or media.shows_uuid
+                call.uuids.append(key[0] if is_named and not call.needs_no_uuid(media) else None)
                 call.keys.append(key if media.has_stable_uuid and push is None else None)
             opening, partition = usual, key[2]
             if push is not None or partition is not None:

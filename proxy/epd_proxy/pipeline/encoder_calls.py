@@ -10,9 +10,19 @@ from epd_proxy.fleet.scheduler import Lease
 from epd_proxy.fleet.transport.http import Response
 from epd_proxy.pipeline.connectors.base import EmbeddingConnector
 from epd_proxy.pipeline.reuse import ItemKey, Renames, ReplyCache
+from epd_proxy.store.keeper import Keeper
 from epd_proxy.telemetry.recorder import Trace
 from epd_proxy.wire.body import Buffer
-from epd_proxy.wire.encoder import ENCODER_PATH, Encoding, UnreadableReplyError, read_reply
+from epd_proxy.wire.encoder import (
+    ENCODER_PATH,
+    NAME_CLASH,
+    Encoding,
+    UnreadableReplyError,
+    read_reply,
+)
+from epd_proxy.wire.media import Media
+
+_ADDS_TRACKS = "adds_tracks"  # A note on an encoder that was started with use_audio_in_video.
 
 Outcome = list[Encoding] | BaseException
 Waiter = Callable[["EncoderCall", Outcome], None]
@@ -22,11 +32,16 @@ class EncodeStage:
     """What the requests of one process share in the encode stage."""
 
     def __init__(
-        self, calls: Calls, connectors: Sequence[EmbeddingConnector], cache: ReplyCache
+        self,
+        calls: Calls,
+        connectors: Sequence[EmbeddingConnector],
+        cache: ReplyCache,
+        keeper: Keeper,
     ) -> None:
         self.calls = calls
         self.connectors = connectors
         self.cache = cache
+        self.keeper = keeper
         self.renames = Renames()
         # The items that are being encoded now, each with its call and its place in that call.
         self.in_progress: dict[ItemKey, tuple[EncoderCall, int]] = {}
@@ -75,6 +90,11 @@ class EncoderCall:
             if key is not None and key not in shared.in_progress:
                 shared.in_progress[key] = (self, place)
 
+    def needs_no_uuid(self, media: Media) -> bool:
+        """Such an encoder gives a video and its sound two names only by hashing them itself."""
+        is_whole_video = media.modality == "video" and not media.is_reference
+        return is_whole_video and _ADDS_TRACKS in self.lease.worker.notes
+
     def leave(self, waiter: Waiter) -> None:
         self.waiters.remove(waiter)
         if not self.waiters:
@@ -85,7 +105,9 @@ class EncoderCall:
         try:
             outcome, worker = self._read(), self.lease.worker
             for key, encoding in zip(self.keys, outcome, strict=True):
-                if key is not None:
+                if encoding is NAME_CLASH:
+                    worker.notes[_ADDS_TRACKS] = True
+                elif key is not None:
                     self._shared.cache.put(key, encoding, worker)
         except Exception as error:  # Even a fault of our own must reach the waiters.
             outcome = self._finish(error) or error

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from time import monotonic
 
-from epd_proxy.config.schema import Config, Stage
+from epd_proxy.config.schema import ALWAYS_FORWARDED, Config, Stage
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.fleets import Fleet
 from epd_proxy.fleet.policies.least_work import Demand, Offer
@@ -21,8 +21,9 @@ from epd_proxy.wire.body import Json
 from epd_proxy.wire.request import Request
 from epd_proxy.wire.rewrite import Rewrite
 
+_CLAUDE_SESSION = "X-Claude-Code-Session-Id"
 # Only these reach workers, because workers also read headers that clients must not set.
-_PASSED_ON = ("traceparent", "tracestate", "baggage", "X-Session-ID", "X-Vllm-Priority")
+_PASSED_ON = (*ALWAYS_FORWARDED, _CLAUDE_SESSION)
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
 # It is our own, so that a program that embeds the proxy and seeds `random` repeats no ids.
 _random_bits = random.Random().getrandbits
@@ -32,13 +33,23 @@ def request_id_from(given: str | None) -> str:
     return given if given and _REQUEST_ID.fullmatch(given) else _random_bits(128).to_bytes(16).hex()
 
 
+def passed_on(given: Mapping[str, str], also: tuple[str, ...]) -> dict[str, str]:
+    headers = {}
+    for name in filter(given.__contains__, _PASSED_ON + also):
+        if (value := given[name]) and value.isascii():
+            headers[name] = value
+    if _CLAUDE_SESSION in headers:
+        headers.setdefault("X-Session-ID", headers.pop(_CLAUDE_SESSION))
+    return headers
+
+
 class Exchange:
     """Each protocol has a subclass, which reads from the client and writes to it."""
 
     __slots__ = (
         *("client_headers", "client_key", "config", "decoder", "encode_job", "fleet", "handoff"),
         *("headers", "history", "interruption", "is_prefilled", "link", "prefiller", "reply"),
-        *("demand", "plan", "request", "rewrite", "slot", "trace"),
+        *("demand", "has_met_404", "plan", "request", "rewrite", "slot", "trace"),
     )
     client_key: str | None  # As an Authorization value.
     request: Request  # From parsing until the first token.
@@ -50,16 +61,14 @@ class Exchange:
         self.config = config  # A reload does not change it.
         self.link = link
         self.client_headers = client_headers
-        self.headers: dict[str, str] = {}  # For every call to a worker.
-        for name in filter(client_headers.__contains__, _PASSED_ON):
-            if (value := client_headers[name]) and value.isascii():
-                self.headers[name] = value
+        self.headers = passed_on(client_headers, config.forward_headers)  # For calls to workers.
         self.trace = Trace(route, request_id_from(client_headers.get("X-Request-Id")))
         self.history = FIRST_ATTEMPT
         self.interruption: ProxyError | None = None  # Why we cancelled it, if we did.
         self.slot: Slot | None = None
         self.encode_job: EncodeJob | None = None
         self.demand: Demand | None = None
+        self.has_met_404 = False
         # The rest belongs to the current attempt.
         self.plan: Plan | None = None  # The one that chose the consumer.
         self.prefiller: Lease | None = None
@@ -80,6 +89,20 @@ class Exchange:
     def client(self) -> int:
         """Tells one client from another: by its key, or without one by its address."""
         return hash(self.client_key or self.peer())
+
+    def key_for_workers(self) -> str | None:
+        """The client's key, unless it is one of ours."""
+        return None if self.config.auth.api_keys else self.client_key
+
+    def owner(self) -> str:
+        """Whose its stored responses are; empty if clients have no keys of their own."""
+        return (self.config.auth.api_keys and self.client_key) or ""
+
+    def headers_for_encoders(self) -> Mapping[str, str]:
+        """An encoder's call may serve several clients, so it gets none of `forward_headers`."""
+        if not (forwarded := self.config.forward_headers):
+            return self.headers
+        return {name: value for name, value in self.headers.items() if name not in forwarded}
 
     async def read(self, slot: Slot, heavy: HeavyWork) -> Request:
         """Read and parse the request, counting its memory in `slot`."""

@@ -24,6 +24,7 @@ _TIMELY_MISSES, _LATE_MISSES = 8, 2
 class _Waiter:
     demand: Demand
     seconds: float  # Of its work.
+    encodes: bool  # Whether it is the encoders that it needs next.
     late_at: float
     refused_at: float
     turn: asyncio.Future[None] | None = None
@@ -56,7 +57,7 @@ class Holding:
         line.task = line.task or asyncio.create_task(self._serve(fleet, line))
         # A request too large ever to be in time would otherwise always go last.
         late_at = demand.due - min(made.seconds, (demand.ttft or 0) / 2)
-        waiter = _Waiter(demand, made.seconds, late_at, refused_at)
+        waiter = _Waiter(demand, made.seconds, made.encodes, late_at, refused_at)
         (line.late if demand.is_late else line.timely)[waiter] = None
         try:
             while True:
@@ -104,10 +105,10 @@ def _refuse(waiter: _Waiter, limit: str) -> None:
         waiter.turn.set_exception(at_capacity(limit))
 
 
-async def _give_turns(order: list[_Waiter], waiting: dict[_Waiter, None], misses: int) -> None:
+async def _give_turns(order: list[_Waiter], waiting: dict[_Waiter, None], most_misses: int) -> None:
+    misses = [0, 0]  # Requests that wait for the encoders must not keep the others waiting.
     for waiter in order:
-        if waiter.turn is not None and not waiter.turn.done():
+        if misses[waiter.encodes] < most_misses and waiter.turn and not waiter.turn.done():
             waiter.turn.set_result(None)
             await asyncio.sleep(0)  # It plans and takes its worker before the next one looks.
-            if not (misses := misses - (waiter in waiting)):
-                return
+            misses[waiter.encodes] += waiter in waiting

@@ -19,6 +19,7 @@ from epd_proxy.wire.rewrite import Format, Rewrite
 log = logging.getLogger(__name__)
 
 _BELIEVED_REFUSALS = 2  # A request's later ones count only once another worker has served it.
+_OWN_TOWER_SECONDS = 600
 _FORMAT_NAMES = [fmt.name.lower() for fmt in Format]
 
 
@@ -30,8 +31,6 @@ async def recover(
     telemetry: Telemetry,
 ) -> None:
     """Do what `decide` says. Raises the client's error if there is no next attempt."""
-    error.drop_frames()
-    exchange.end_attempt()
     fleet, job, client = exchange.fleet, exchange.encode_job, exchange.client()
     pool = fleet.pools[error.worker.stage]
     is_gone = await _judge(pool, error, prober, exchange)
@@ -108,6 +107,11 @@ def retry_succeeded(exchange: Exchange) -> None:
         exchange.encode_job.keep_names()
     request, now = exchange.request, monotonic()
     left = [worker for pool in pools.values() for worker in eligible(pool, request, history, now)]
+    if history.repair is Repair.RAW and request.encoder_fields.get("model") != request.model:
+        # With --enable-tower-connector-lora, a consumer names an adapter's embeddings apart.
+        decode = exchange.fleet.decode
+        decode.own_towers = {name: at for name, at in decode.own_towers.items() if at > now}
+        decode.own_towers[request.model] = now + _OWN_TOWER_SECONDS
     for worker in culprits(history, workers, left):
         pools[worker.stage].failed_request(worker, now)
     if (late := history.timed_out) is not None:

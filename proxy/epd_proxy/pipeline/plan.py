@@ -55,12 +55,16 @@ def plan(
     is_split = request.api.is_disaggregated
     if is_split and fleet.prefill is not None and fleet.engine.decoder_can_prefill:
         # The decoder then does it all, since behind a prefill pool it may load no embeddings.
-        is_split = request.can_hand_off()
+        is_split = request.can_hand_off() and not (
+            fleet.prefill.holders and fleet.prefill.lacks(request.model)
+        )
     pool = fleet.prefill if is_split and fleet.prefill else fleet.decode
     scene = _Scene(request, fleet, history, now, demand, pool)
     if pool is not fleet.decode:
         scene.check(fleet.decode)
-    if not (request.media and fleet.encode and is_split) or history.repair is Repair.RAW:
+    if not (
+        request.media and fleet.encode and is_split and _may_encode(request, fleet, history, now)
+    ):
         return scene.reading(frozenset(request.media), is_raw=True)
     if unencoded is None:
         return scene.reading((), is_raw=False)
@@ -91,14 +95,23 @@ def best_formats(
 
 def eligible(pool: Pool, request: Request, history: History, now: float) -> list[WorkerState]:
     """The workers of a pool that the next attempt may use."""
-    if not (history.attempts or pool.has_backoffs):
+    if not (history.attempts or history.excluded or pool.has_backoffs or pool.holders):
         return pool.up
     subjects = (EVERYTHING, *request.subjects().values())
-    workers = candidates(pool, history.excluded, history.failed, subjects, now)
+    model = request.encoder_fields.get("model") if pool.stage == "encode" else request.model
+    workers = candidates(pool, history.excluded, history.failed, subjects, now, model)
     if any(refusal.worker.stage == pool.stage for refusal in history.refusals):
         # Workers that refuse look idle, so the next choice would likely be another of them.
         return [w for w in workers if now - w.health.delivered_at < _RECENT_SECONDS] or workers
     return workers
+
+
+def _may_encode(request: Request, fleet: Fleet, history: History, now: float) -> bool:
+    if history.repair is Repair.RAW or not request.can_use_encoders:
+        return False
+    if request.stored_id is not None and fleet.is_pushed_to:
+        return False  # The consumer would wait for pushes of the earlier turns' media too.
+    return now >= fleet.decode.own_towers.get(request.model, now)
 
 
 @dataclass(slots=True)
@@ -137,13 +150,13 @@ class _Scene:
             made.encodes = True
         if not (demand and unencoded and encoders.is_tracked and encoders.engines):
             return made
-        backlog = min([worker.ranks[0].backlog(self.now) for worker in encoders.up])
+        backlog = min([w.ranks[rank].backlog(self.now) for w, rank in encoders.engines])
         per_call, _, per_media, _ = encoders.rates.seconds.rates
         tokens = sum([tokens for _, media, tokens in demand.prefix.media if media in unencoded])
         seconds = per_call + tokens * per_media
         made.seconds += seconds
         made.wait = max(made.wait, backlog - demand.most_backlog)
-        may_go_raw = not any(media.is_reference for media in unencoded)
+        may_go_raw = not any(media.is_reference for media in self.request.media)
         if not (fleet.may_skip_encode and may_go_raw and not self.history.attempts):
             return made
         raw = self._standing_in(unencoded)
@@ -181,16 +194,15 @@ class _Scene:
         usual, decoder = made.consumer, self.best(fleet.decode, Task(encodes, stands_in=True), able)
         assert usual is not None
         is_cached = decoder.tokens <= min(demand.prefix.tokens / 2, usual.tokens + 1)
-        is_sooner = usual.wait or decoder.score * _STAND_IN_WEIGHT < usual.score + _handoff_seconds(
-            fleet
-        )
+        score = decoder.score * (1 if is_cached else _STAND_IN_WEIGHT)
+        is_sooner = usual.wait or score < usual.score + _handoff_seconds(fleet)
         if decoder.wait or not (is_sooner and (is_cached or self._is_backed_up(usual.backlog))):
             return made
         why: dict[Stage, str] = {"prefill": "cached" if is_cached else "backlog"}
         return Plan(False, decoder, why, ability, 0, decoder.seconds)
 
     def _usual(self, encodes: Collection[Media], among: list[WorkerState] | None = None) -> Plan:
-        task = Task(encodes, decodes=self.consumers is self.fleet.decode)
+        task = Task(encodes, True, self.consumers is self.fleet.decode, among is not None)
         consumer = self.best(self.consumers, task, among)
         return Plan(False, consumer, {}, None, consumer.wait, consumer.seconds)
 

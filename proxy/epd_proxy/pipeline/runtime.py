@@ -8,6 +8,7 @@ from epd_proxy.config.schema import Tls
 from epd_proxy.config.tls import worker_context
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.calls import Calls
+from epd_proxy.fleet.catalog import Catalog
 from epd_proxy.fleet.downloads import Downloader
 from epd_proxy.fleet.fleets import Fleets
 from epd_proxy.fleet.polls import TICK_SECONDS, Poller
@@ -20,12 +21,15 @@ from epd_proxy.pipeline.encoder_calls import EncodeStage
 from epd_proxy.pipeline.heavy_work import HeavyWork
 from epd_proxy.pipeline.holding import Holding
 from epd_proxy.pipeline.reuse import ReplyCache
+from epd_proxy.pipeline.routing import Router
+from epd_proxy.store.keeper import Keeper
 from epd_proxy.telemetry.log_writer import dropped_lines
 from epd_proxy.telemetry.metrics import Series
 from epd_proxy.telemetry.recorder import Telemetry
 from epd_proxy.telemetry.snapshots import Snapshot
 
 _DNS_SECONDS = 5
+_CLEAN_SECONDS = 2  # Most turns only read the last pass's report.
 
 
 class Runtime:
@@ -38,18 +42,19 @@ class Runtime:
         self._telemetry = Telemetry()
         self.calls = Calls(Transport(config.timeouts), self._telemetry)
         self.trust(config.tls)
-        self._admission = Admission(config)
+        self.admission = Admission(config)
         self._downloader = Downloader()
         self._heavy = HeavyWork()
         self._prober = Prober(self.fleets, self.calls, config.probes)
         self._poller = Poller(self.fleets, self.calls.transport)
-        self._holding = Holding(self._admission)
+        self._holding = Holding(self.admission)
         embedding, kv = embedding_connectors(), kv_connectors()
         self._connectors = [*embedding, *kv.values()]
-        self._encoders = EncodeStage(self.calls, embedding, ReplyCache(config.cache, embedding))
+        self.catalog, self._keeper = Catalog(self.fleets, self.calls), Keeper()
+        cache = ReplyCache(config.cache, embedding)
+        self._encoders = EncodeStage(self.calls, embedding, cache, self._keeper)
         self.driver = Driver(
-            self._admission,
-            self.fleets,
+            self.admission,
             self._downloader,
             self._encoders,
             kv,
@@ -57,6 +62,7 @@ class Runtime:
             self._prober,
             self._heavy,
             self._holding,
+            Router(self.fleets, self.catalog),
         )
         self._configuring = asyncio.Lock()
         self._upkeep: list[asyncio.Task[None]] = []
@@ -66,7 +72,10 @@ class Runtime:
         self._prober.tick()
         await self._prober.finish()
         self._upkeep = list(
-            map(asyncio.create_task, (self._probe(), self._follow_dns(), self._sweep()))
+            map(
+                asyncio.create_task,
+                (self._probe(), self._follow_dns(), self._sweep(), self._clean()),
+            )
         )
 
     async def configure(self, config: Config) -> None:
@@ -78,7 +87,7 @@ class Runtime:
             self.calls.transport.configure(config.timeouts)
             self._list_workers()
             self._telemetry.logs_requests = config.log_requests
-            self._admission.configure(config)
+            self.admission.configure(config)
             self._encoders.cache.configure(config.cache)
 
     def trust(self, tls: Tls) -> None:
@@ -89,16 +98,16 @@ class Runtime:
     def load(self) -> dict[str, int]:
         """All zero when the process is idle."""
         return {
-            "in_flight": self._admission.in_flight,
-            "queued": len(self._admission.waiting),
-            "held_bytes": self._admission.held_bytes,
+            "in_flight": self.admission.in_flight,
+            "queued": len(self.admission.waiting),
+            "held_bytes": self.admission.held_bytes,
             "encoder_calls": self._encoders.running,
             "worker_load": sum(worker.load for worker in self.fleets.workers()),
             "push_cancellations": sum(each.pending_work() for each in self._connectors),
         }
 
     def snapshot(self) -> Snapshot:
-        admission = self._admission
+        admission = self.admission
         gauges: Series = {
             ("epd_in_flight", ()): admission.in_flight,
             ("epd_queued", ()): len(admission.waiting),
@@ -118,6 +127,9 @@ class Runtime:
         held = self._holding.counts()
         for fleet in self.fleets:
             gauges["epd_held_requests", (fleet.name,)] = held.get(fleet.name, 0)
+        for name, report in self._keeper.reports.items():
+            gauges["epd_store_bytes", (name,)] = report.size
+            gauges["epd_store_entries", (name,)] = report.entries
         return self._telemetry.snapshot(gauges)
 
     async def close(self) -> None:
@@ -127,6 +139,8 @@ class Runtime:
         await self._prober.finish(cancel=True)
         await self._poller.close()
         await self._holding.close()
+        await self.catalog.close()
+        self._keeper.close()
         for connector in self._connectors:
             await connector.close()
         await self._downloader.close()
@@ -145,7 +159,7 @@ class Runtime:
         """Looking over all requests now and then costs less than a timer for each."""
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            self._admission.tick(time.monotonic())
+            self.admission.tick(time.monotonic())
             self._end_overdue(time.monotonic())
             self._poller.tick(polls=bool(self.config.probes.interval))
 
@@ -154,6 +168,13 @@ class Runtime:
             if now - exchange.trace.began_at > exchange.config.timeouts.whole_request():
                 late = ProxyError(504, "The request took too long (timeouts.request)")
                 self.driver.interrupt(exchange, late)
+
+    async def _clean(self) -> None:
+        while True:
+            await self._keeper.clean(
+                {f.name: f.config.store for f in self.fleets if f.config.store}
+            )
+            await asyncio.sleep(_CLEAN_SECONDS)
 
     async def _follow_dns(self) -> None:
         while True:

@@ -58,6 +58,8 @@ METRICS = {
     "epd_bypasses_total": Definition("counter", ("fleet", "stage", "why"), "Stages skipped"),
     "epd_held_requests": Definition("gauge", ("fleet",), "Requests that wait for room on a worker"),
     "epd_hold_seconds": Definition("histogram", ("fleet",), "That wait, for those that had one"),
+    "epd_store_bytes": Definition("gauge", ("fleet",), "The size of the embeddings in store.path"),
+    "epd_store_entries": Definition("gauge", ("fleet",), "Their number"),
     "epd_media_items_total": Definition("counter", ("fleet", "outcome"), "Media items, by reuse"),
     "epd_spared_bytes_total": Definition("counter", ("fleet", "stage"), "Media bytes not sent"),
     "epd_metadata_format_total": Definition(

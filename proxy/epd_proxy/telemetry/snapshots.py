@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 from epd_proxy.telemetry.metrics import METRICS, Series, of_workers
 
 RECENT_REQUESTS = 30
-_MERGED_BY: dict[str, Any] = {"epd_worker_up": min, "epd_worker_state_seconds": max}
+_MERGED_BY: dict[str, Any] = {
+    "epd_worker_up": min,
+    **dict.fromkeys(("epd_worker_state_seconds", "epd_store_bytes", "epd_store_entries"), max),
+}
 
 
 class Snapshot(NamedTuple):

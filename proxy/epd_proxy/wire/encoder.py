@@ -45,6 +45,10 @@ class Encoding:
     features: tuple[Feature, ...]
 
 
+# A video and its sound got one identifier, so one would stand for both. It goes raw, with no uuid.
+NAME_CLASH = Encoding(None, ())
+
+
 def pack(encoding: Encoding) -> str:
     """For keeping. As objects it takes four times the memory, and slows garbage collection."""
     return orjson.dumps(encoding).decode()  # orjson's own bytes take 4 KiB, however short.
@@ -128,6 +132,8 @@ def read_reply(reply: bytes, modality: str, uuids: Sequence[str | None]) -> list
                 raise UnreadableReplyError("invalid item_indices")
             placed[index] = identifier
     if modality == "video" and len(placed) == 2:
+        if placed[0] == placed[1]:
+            return [NAME_CLASH]
         return [Encoding(uuids[0], _video_with_audio(entries, placed))]
     encodings = []
     for index, uuid in enumerate(uuids):
@@ -145,9 +151,6 @@ def _unplaced(entries: Json, uuid: str | None, count: int) -> str | None:
 
 
 def _video_with_audio(entries: dict[str, Json], placed: dict[int, str]) -> tuple[Feature, ...]:
-    if placed[0] == placed[1]:
-        # Without options both features get one identifier, so one's metadata hides the other's.
-        return (_feature(placed[0], {**entries[placed[0]], "metadata": {}}, "video", 0),)
     features = [_feature(key, entries[key], "video", index) for index, key in placed.items()]
     if sum(feature.modality == "audio" for feature in features) != 1:
         raise UnreadableReplyError("two entries for a video, and not one of them audio")

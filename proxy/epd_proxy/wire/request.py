@@ -19,6 +19,7 @@ from epd_proxy.wire.media import Media
 from epd_proxy.wire.prefix import Prefix
 from epd_proxy.wire.rewrite import Rewrite
 from epd_proxy.wire.sanitise import Scan
+from epd_proxy.wire.stored import response_id
 
 _MAX_COPIED_BYTES = 64 * 1024
 _MAX_OPTIONS_BYTES = 4 * 2**20  # Over all of a request's encoder calls.
@@ -42,6 +43,10 @@ class Request:
     content_type: str | None = None  # Of the body that workers get, if it is not JSON.
     encoder_fields: Mapping[str, Any] = {}
     partitions: Mapping[Media, tuple[int, int]] = {}
+    can_use_encoders = True
+    own_id: str | None = None  # The request_id in its body.
+    may_be_stored = False  # Whether the decoder may keep the response, for later requests.
+    stored_id: str | None = None  # The stored response that it needs.
     engine = ENGINES["vllm"]
     _headers: Mapping[str, str] = {}
     _cache_salt: object = None
@@ -60,6 +65,14 @@ class Request:
     def can_hand_off(self) -> bool:
         """Whether a decoder gives the right answer from another worker's prefill."""
         return False
+
+    def stored_as(self, worker_url: str, owner: str) -> Json:
+        """The field that gives the response an id by which it is found again."""
+        return {"request_id": response_id(self.own_id, worker_url, owner)}
+
+    def name_encoder_model(self, model: str | None) -> None:
+        if model and model != self.encoder_fields.get("model"):
+            self.encoder_fields = {**self.encoder_fields, "model": model}
 
     def bind(self, engine: Engine, headers: Mapping[str, str]) -> None:
         """Refuse what the fleet's engine cannot serve. `headers` are those that workers get."""
@@ -91,6 +104,8 @@ class Request:
         They are hashes, since they are a client's text and are kept.
         """
         key = ("key", hash(self._headers.get("Authorization")))
+        if self.stored_id is not None:  # A 404 then says nothing about the model.
+            return {401: key, 403: key}
         return {401: key, 403: key, 404: ("model", hash((self.api.path, self.model)))}
 
     def options_digest(self) -> str:
@@ -145,6 +160,18 @@ def _size(value: object) -> int:
     return sum(map(len, dump(value)))
 
 
+class StoredRequest(Request):
+    """It names a stored response in its path, and has no body."""
+
+    def __init__(self, api: Api, stored_id: str, *, is_post: bool) -> None:
+        super().__init__(api, None, 0)
+        self.stored_id = stored_id
+        self._is_post = is_post
+
+    def body(self, rewrite: Rewrite | None, added: Json | None, output: Output) -> list[Buffer]:
+        return [b""] if self._is_post else []
+
+
 class JsonRequest(Request):
     def __init__(self, api: Api, body: Body, config: Config) -> None:
         tree = self._tree = body.parse()
@@ -153,6 +180,10 @@ class JsonRequest(Request):
         scan.finish()
         super().__init__(api, tree.get("model"), len(body.raw))
         self.is_stream = api.is_disaggregated and tree.get("stream") in (True, "true")
+        if "request_id" in tree and isinstance(tree["request_id"], str):
+            self.own_id = tree["request_id"]
+        if api.stores:
+            self.may_be_stored, self.stored_id = api.storage(tree)
         self._unchanged = None if scan.changed or scan.media else body.raw
         if scan.media or scan.embeds_names or "mm_processor_kwargs" in tree:
             self.media, self._embeds_names = scan.media, scan.embeds_names

@@ -54,7 +54,10 @@ class Rewrite:
         """The uuid for an item that goes raw, by which the worker finds its embedding."""
         if not media.shows_uuid or (self._hides_uuids and not media.is_reference):
             return None
-        return self.encodings[media].uuid if self.encodings else media.uuid
+        if self.encodings:
+            return self.encodings[media].uuid
+        # A worker that takes sound from videos would give both one name, and no encoder has told.
+        return media.uuid if media.modality != "video" or media.client_uuid else None
 
     def spared_bytes(self) -> int:
         """The size of the media that metadata stands in for."""
@@ -68,7 +71,7 @@ def _possible_formats(encodings: Encodings, wanted: Formats) -> Formats:
     coupled = "audio" in formats
     for media, encoding in encodings.items():
         modality = media.modality
-        if not encoding.features:
+        if not encoding.features or encoding.uuid is None:
             formats[modality] = Format.RAW
         for feature in encoding.features:
             # Raw and embeds parts of one modality cannot mix, nor can embeds with different keys.

@@ -15,7 +15,7 @@ class Job:
     key: int | None  # Work with the same key should keep going to the same worker.
     cost: int
     turn: int  # It goes up with each job in a pool.
-    slack: int  # A worker with less load than this is never passed over.
+    slack: float  # A worker with less load than this is never passed over.
     is_weighted: bool  # Whether the workers' weights differ.
 
 

@@ -83,8 +83,9 @@ def pick(workers: Sequence[WorkerState], job: Job) -> WorkerState:
     """An encoder. An item stays with its own, whose cache may have it, unless that is busier."""
 
     def finish(worker: WorkerState) -> float:
-        rank = worker.ranks[0]
-        return ((worker.load + rank.foreign * job.cost) / worker.weight + job.cost) * rank.slowness
+        rank = worker.ranks[0]  # Its ranks get like shares, so one stands for all.
+        waiting = worker.load / len(worker.ranks) + rank.foreign * job.cost
+        return (waiting / worker.weight + job.cost) * rank.slowness
 
     home = rendezvous(workers, job.key or job.turn * _MIX, job.is_weighted)
     if finish(home) <= job.cost:
@@ -109,7 +110,8 @@ def best_offer(pool: Pool, engines: Engines, demand: Demand, task: Task, now: fl
     weight = _WORK_WEIGHT if task.prefills else _LOADING_WEIGHT
     is_paced, most_backlog = task.prefills and task.decodes, demand.most_backlog
     part = _LATE_BURST if demand.is_late else _BYPASS_BURST if task.stands_in else 1
-    burst = rates.stream_seconds * _BURST_PART * part
+    keeps_pace = rates.tpot is not None or task.stands_in
+    burst = rates.stream_seconds * _BURST_PART * part if keeps_pace else math.inf
     best, least = None, math.inf
     for place, state in enumerate(states):
         held, slowness = helds[place], state.slowness
@@ -125,7 +127,8 @@ def best_offer(pool: Pool, engines: Engines, demand: Demand, task: Task, now: fl
             cached = _SENT_BY_OTHERS * min(2 * rates.others, 1) * min(4 * rates.reuse, 1)
             # If it alone holds a system prompt, it is the home of everything and must not attract.
             pull = 1 if helds.count(deepest) > 1 else min(ends[held] / (tokens or 1), 1)
-            score -= weight * work * cached * pull + (per_open / 2 if held == deepest else 0)
+            score -= weight * work * cached * pull
+            score -= per_open / 2 if held == deepest or demand.session is not None else 0
             tokens, media, work = tokens * (1 - cached), media * (1 - cached), work * (1 - cached)
         if opens[place] > crowded:
             # A prefix that everyone uses is worth copying, or one engine would get all the streams.

@@ -10,6 +10,7 @@ import errno
 import logging
 import math
 import ssl
+import zlib
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
@@ -43,6 +44,7 @@ _JOINED_BYTES = 64 * 1024
 _PAUSE_ABOVE_BYTES = 256 * 1024
 _MAX_HEAD_BYTES = 2**20
 _MAX_REPLY_BYTES = 2**30
+_CODINGS, _GZIP_OR_ZLIB = (b"gzip", b"deflate"), 32 + zlib.MAX_WBITS
 
 
 class _Origin(NamedTuple):
@@ -221,7 +223,7 @@ class Transport:
 
     def trust(self, authority: ssl.SSLContext | None) -> None:
         """Set the authority for new connections; None stands for the system's."""
-        self._tls = authority
+        self.tls = authority
 
     def configure(self, timeouts: Timeouts) -> None:
         self._connect_seconds = timeouts.connect
@@ -327,13 +329,13 @@ class Transport:
             raise (ResolverError if is_ours else TransportError)(type(error).__name__) from None
 
     async def _open(self, address: str, origin: _Origin, fresh: bool) -> "_Connection":
-        if origin.is_tls and self._tls is None:
-            self._tls = worker_context(None)  # It is slow to load, so not at the start.
+        if origin.is_tls and self.tls is None:
+            self.tls = worker_context(None)  # It is slow to load, so not at the start.
         _, connection = await self._loop.create_connection(
             lambda: _Connection(self, origin, fresh),
             address,
             origin.port,
-            ssl=self._tls if origin.is_tls else None,
+            ssl=self.tls if origin.is_tls else None,
             server_hostname=origin.host if origin.is_tls else None,
         )
         return connection
@@ -390,6 +392,7 @@ class _Connection(asyncio.Protocol):
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._response: Response | None = None
         self._unsent: deque[Buffer] = deque()
+        self._unpacker: zlib._Decompress | None = None
         self._written_at = 0.0
         self._head_bytes = 0
         self._may_write = self._is_reading = True
@@ -428,6 +431,17 @@ class _Connection(asyncio.Protocol):
             self.socket.writelines(batch)
             self._written_at = monotonic()
 
+    def _unpack(self, response: Response) -> bool:
+        """Returns whether any bytes came of it."""
+        assert self._unpacker is not None
+        packed, self._pieces[:] = b"".join(self._pieces), []
+        try:
+            if data := self._unpacker.decompress(packed, _MAX_REPLY_BYTES):
+                self._pieces.append(data)
+        except zlib.error:
+            response.fail(TransportError("not valid gzip"))
+        return bool(self._pieces)
+
     # The event loop calls these.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -461,7 +475,8 @@ class _Connection(asyncio.Protocol):
             if not response.has_ended:
                 response._end(None)
         elif self._pieces:
-            response._receive(self._pieces)
+            if self._unpacker is None or self._unpack(response):
+                response._receive(self._pieces)
         elif response.status:
             self._headers.clear()  # These are trailers.
         else:
@@ -499,6 +514,11 @@ class _Connection(asyncio.Protocol):
             return
         if (status := parser.get_status_code()) >= 200:
             response.status, response._headers = status, self._headers.copy()
+            # None is asked for, but a sidecar in front of the worker may compress all the same.
+            coding = self._headers.get(b"content-encoding") or self._headers.get(
+                b"Content-Encoding"
+            )
+            self._unpacker = zlib.decompressobj(_GZIP_OR_ZLIB) if coding in _CODINGS else None
             if response._waiter is not None:
                 response._wake()
 
@@ -506,6 +526,8 @@ class _Connection(asyncio.Protocol):
         response, parser = self._response, self._parser
         if response is None or parser is None or self._is_complete or not response.status:
             return
+        if self._unpacker is not None:
+            self._unpack(response)
         self._is_complete = True
         if response._deliver is None:
             response._chunks += self._pieces

@@ -34,13 +34,13 @@ class PoolRates:
 class RankState:
     __slots__ = (
         *("busy_until", "cache_tokens", "duty", "foreign", "gauges", "index", "lag", "most_open"),
-        *("open", "open_at_poll", "paced_until", "pending", "polled", "slowness"),
+        *("open", "open_at_poll", "paced_until", "pending", "polled", "sent", "slowness"),
     )
 
     def __init__(self) -> None:
         self.index = PrefixIndex()
         self.cache_tokens: float = _USUAL_CACHE_TOKENS
-        self.open = 0
+        self.open = self.sent = 0
         self.pending: dict[Work, None] = {}  # Those with no first token yet, the oldest first.
         self.busy_until = 0.0  # When all of that should be done.
         # Reading prompts stalls running streams, so it may take only `duty` of the engine's time.
@@ -92,7 +92,7 @@ class Work:
 
     __slots__ = (
         *("ahead", "answered_at", "due", "held", "is_watched", "media", "prefix", "rank", "rates"),
-        *("seconds", "sent_at", "tokens"),
+        *("duty", "number", "seconds", "sent_at", "tokens"),
     )
 
     def __init__(
@@ -109,6 +109,8 @@ class Work:
         seconds = self.seconds = (tokens * per_token + media * per_media) * rank.slowness
         self.ahead = max(rank.busy_until - now, 0)
         rank.busy_until = now + self.ahead + seconds
+        self.duty, self.number = rank.duty, rank.sent + 1
+        rank.sent = self.number
         rank.paced_until = max(rank.paced_until, now) + seconds / rank.duty
         self.due = rank.busy_until + per_call * rank.slowness
         rank.polled.seconds += seconds
@@ -125,6 +127,8 @@ class Work:
     def answered(self, now: float, prompt_tokens: int = 0, output_tokens: int = 0) -> None:
         """The first token has come, or the whole reply with its token counts."""
         rank, rates, self.answered_at = self.rank, self.rates, now
+        # It cannot have stalled the streams for longer than it took, whatever we expected.
+        rank.paced_until -= max(self.seconds - (now - self.sent_at), 0) / self.duty
         if self in rank.pending:
             # An engine works in order, so whatever was sent before this is no longer in the way.
             for work in list(rank.pending):
@@ -158,8 +162,8 @@ class Work:
             # It failed or was given up, so it must leave no trace that would turn others away.
             if rank.pending.pop(self, self) is None:
                 rank.busy_until -= self.seconds
-            rank.paced_until -= self.seconds / rank.duty
-            if self.prefix is not None:
+            rank.paced_until -= self.seconds / self.duty
+            if self.prefix is not None and self.number == rank.sent:  # Later ones may share it.
                 rank.index.remove(self.prefix.marks[self.held :])
         if not rank.open:
             rank.busy_until = rank.paced_until = 0

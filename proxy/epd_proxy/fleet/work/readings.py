@@ -50,6 +50,11 @@ def let_time_pass(ranks: Sequence[RankState], rates: PoolRates, now: float, seco
     rates.others += (seen - rates.others) * min(seconds / memory, 1)
 
 
+def is_out_of_reach(rank: RankState) -> bool:
+    """Whether its streams leave no time for prompts within the objective."""
+    return rank.duty <= _LEAST_DUTY
+
+
 def _has_restarted(before: Gauges, now: Gauges) -> bool:
     return now.prompt_tokens < before.prompt_tokens or now.output_tokens < before.output_tokens
 

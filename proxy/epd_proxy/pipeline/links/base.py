@@ -40,6 +40,7 @@ class Reply:
     content_type: str
     body: bytes
     stream: Stream | None
+    headers: str = ""  # Whole lines of the worker's, which the client needs too.
 
 
 class Link(Protocol):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from epd_proxy.fleet.calls import Call
 from epd_proxy.fleet.failures import Cause
 from epd_proxy.fleet.transport.errors import TransportError
-from epd_proxy.fleet.transport.http import Response
+from epd_proxy.fleet.transport.http import Endpoint, Response
 from epd_proxy.pipeline.links.base import Reply, Sink
 from epd_proxy.wire import sse
 from epd_proxy.wire.apis import Api
@@ -17,8 +17,10 @@ _EVENT_STREAM = "text/event-stream"
 
 
 class HttpLink:
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: Api, target: str | None = None) -> None:
+        """`target` is the path and query to call, if they differ from one request to the next."""
         self.api = api
+        self._target = target
 
     async def prefill(
         self, call: Call, headers: Mapping[str, str], body: list[Buffer]
@@ -41,11 +43,18 @@ class HttpLink:
         headers: Mapping[str, str],
         body: list[Buffer],
     ) -> Reply:
-        response = await call.send(call.worker.endpoints[self.api.path], headers, body)
+        worker, target = call.worker, self._target
+        to = worker.endpoints[self.api.path] if target is None else Endpoint(worker.url + target)
+        response = await call.send(to, headers, body or None)
         # The parser lets no line break through, so this can go into our own reply as it is.
         content_type = response.header(b"content-type") or "application/json"
         if not content_type.startswith(_EVENT_STREAM):
             whole = response.body() if response.has_ended else await response.read()
+            if not self.api.is_disaggregated and (metadata := response.header(b"metadata")):
+                # Embeddings as bytes, which only this header explains.
+                return Reply(
+                    response.status, content_type, whole, None, f"metadata: {metadata}\r\n"
+                )
             if self.api.abort_hint in whole:
                 self._check_abort(call, loads_object(whole))
             return Reply(response.status, content_type, scrub_reply(whole), None)

@@ -25,6 +25,7 @@ _ERROR_TYPES = {
 }
 # Only the decoder may see these: a minimum above prefill's one token is a 400.
 _DECODE_ONLY_KEYS = ("stream_options", "min_tokens")
+_WHOLE_PROMPT_SWITCHES = ("use_beam_search", "skip_reading_prefix_cache")
 _STOP_KEYS = ("stop", "stop_token_ids", "stop_sequences")
 
 
@@ -35,6 +36,7 @@ class Api:
     is_multipart = False
     takes_metadata = False
     takes_uuid = True
+    stores = False  # Whether `storage` has anything to say.
     abort_hint = b'"abort"'  # Only a reply that holds these bytes is parsed for `is_aborted`.
     encoder_keys: tuple[str, ...] = ("model", *OPTION_KEYS, "priority", "session_id")
 
@@ -56,14 +58,23 @@ class Api:
     def can_hand_off(self, tree: Json) -> bool:
         """Whether prefill and decode can be on different workers.
 
-        Sequences that share one hand-off get wrong answers, and a hand-off has no prompt logprobs.
+        Sequences that share one hand-off get wrong answers. A decoder ignores the hand-off when
+        it must look at the prompt's own tokens.
         """
         return (
             tree.get("n") in (None, 1)
-            and not tree.get("use_beam_search")
+            and not any(map(tree.get, _WHOLE_PROMPT_SWITCHES))
             and tree.get("prompt_logprobs") is None
-            and not (tree.get("echo") and tree.get("logprobs") is not None)
+            and tree.get("prompt_logprob_token_ids") is None
+            and not self.echoes_logprobs(tree)
         )
+
+    def echoes_logprobs(self, tree: Json) -> bool:
+        return bool(tree.get("echo")) and tree.get("logprobs") is not None
+
+    def storage(self, tree: Json) -> tuple[bool, str | None]:
+        """Whether the response may be stored, and the id of the stored one that it follows."""
+        return False, None
 
     def for_prefill(self, tree: Json) -> Json:
         body = {**self.unstreamed(tree), "max_tokens": 1}

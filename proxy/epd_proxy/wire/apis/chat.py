@@ -27,6 +27,9 @@ class Chat(Api):
         heading = [tree.get(key) for key in ("chat_template_kwargs", "tools", "documents")]
         return add_messages(heading, tree["messages"])
 
+    def echoes_logprobs(self, tree: Json) -> bool:
+        return bool(tree.get("echo"))  # vLLM then computes them, asked for or not.
+
     def is_preamble(self, event: Json) -> bool:
         choices = event.get("choices")
         return isinstance(choices, list) and all(map(_holds_only_a_role, choices))
@@ -77,7 +80,7 @@ def add_content(parts: list[Any], content: Any) -> None:
             add_content(parts, part["content"])
         elif str(part.get("type")).endswith("_embeds"):
             parts.append(part.get("uuid"))
-        else:
+        elif part:
             parts.append({**part, "cache_control": None})
 
 

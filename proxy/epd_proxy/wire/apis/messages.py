@@ -59,6 +59,9 @@ class Messages(Api):
         source = {"type": "base64", "media_type": media.mime, "data": Spliced("", media.data)}
         return {**media.part, "source": {**media.holder, **source}}
 
+    def without_stops(self, tree: Json) -> Json:
+        return {**super().without_stops(tree), "min_tokens": 1}  # This API has no ignore_eos.
+
     def is_preamble(self, event: Json) -> bool:
         return event.get("type") in (
             "message_start",

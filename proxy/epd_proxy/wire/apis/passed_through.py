@@ -2,16 +2,27 @@
 
 from typing import Any
 
-from epd_proxy.errors import bad_request
+import orjson
+
+from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.wire.apis.base import Api
-from epd_proxy.wire.apis.chat import scan_message
+from epd_proxy.wire.apis.chat import Chat, scan_message
+from epd_proxy.wire.apis.completions import Completions
+from epd_proxy.wire.apis.messages import Messages
+from epd_proxy.wire.apis.responses import Responses
+from epd_proxy.wire.body import Json
+from epd_proxy.wire.media import Media, Modality
 from epd_proxy.wire.sanitise import Scan
 
 # Where these routes take messages, or objects with `content` like a message's.
 _INPUT_KEYS = (
     *("messages", "input", "query", "queries", "documents", "items"),
-    *("text_1", "text_2", "data_1", "data_2"),
+    *("text_1", "text_2", "data_1", "data_2", "inputs", "chat_request"),
 )
+# And where they take bare URLs.
+_URL_KEYS: dict[str, Modality] = {"images": "image", "audio": "audio", "videos": "video"}
+_BARE = "url"
+_OPEN_ENDED = ("/pooling", "/invocations")
 
 
 class PassedThrough(Api):
@@ -23,11 +34,42 @@ class PassedThrough(Api):
         self.is_multipart = is_multipart
 
     def scan(self, scan: Scan) -> None:
+        tree = scan.body.tree
         for key in ("image_data", "video_data", "audio_data"):
-            if scan.body.tree.get(key) is not None:
+            if tree.get(key) is not None:
                 raise bad_request(key, "media in this form is taken only by /generate")
         for key in _INPUT_KEYS:
-            _scan_input(scan, scan.body.tree.get(key), key)
+            _scan_input(scan, tree.get(key), key)
+        for key, modality in _URL_KEYS.items():
+            for index, url in enumerate(urls if isinstance(urls := tree.get(key), list) else ()):
+                media = Media(f"{key}[{index}]", modality, _BARE, {})
+                if source := scan.source(url, media.where):
+                    media.set_source(source)
+                scan.add(urls, index, media)
+        if self.path in _OPEN_ENDED:
+            Completions().scan(scan)
+            # A plugin reads it, and may take it for a URL or a file.
+            if tree.get("data") is not None:
+                scan.require_embeds_allowed("data")
+
+    def raw_part(self, media: Media, uuid: str | None) -> Any:
+        return media.as_url() if media.key == _BARE else super().raw_part(media, uuid)
+
+
+class CohereChat(PassedThrough):
+    def error_body(self, error: ProxyError) -> Json:
+        return {"message": error.message}
+
+    def error_events(self, error: ProxyError) -> bytes:
+        end = {"type": "message-end", "delta": {"finish_reason": "ERROR", "error": error.message}}
+        return b"data: %b\n\n" % orjson.dumps(end)
+
+
+def _rendering(kind: type[Api]) -> Api:
+    """The route that turns a request of this API into tokens, and generates nothing."""
+    api = kind()
+    api.path, api.is_disaggregated, api.takes_uuid = f"{kind.path}/render", False, False
+    return api
 
 
 def _scan_input(scan: Scan, value: Any, where: str) -> None:
@@ -36,6 +78,7 @@ def _scan_input(scan: Scan, value: Any, where: str) -> None:
             if value.get(key) is not None and not scan.is_inline(value[key]):
                 raise bad_request(f"{where}.{key}", "expected a data URL")
         scan_message(scan, value, where)
+        _scan_input(scan, value.get("messages"), f"{where}.messages")
     elif isinstance(value, list):
         for index, item in enumerate(value):
             if isinstance(item, dict | list):
@@ -45,6 +88,11 @@ def _scan_input(scan: Scan, value: Any, where: str) -> None:
 APIS = [
     *map(PassedThrough, ("/tokenize", "/detokenize", "/v1/embeddings", "/score", "/v1/score")),
     *map(PassedThrough, ("/rerank", "/v1/rerank", "/v2/rerank")),
+    *map(PassedThrough, ("/classify", "/v2/embed", "/v1/chat/completions/batch", *_OPEN_ENDED)),
+    *map(PassedThrough, ("/generative_scoring", "/v1/decisions", "/v1/systemone")),
+    *map(PassedThrough, ("/v1/chat/completions/derender", "/v1/completions/derender")),
+    *map(_rendering, (Chat, Completions, Messages, Responses)),
+    CohereChat("/cohere/v2/chat"),
     PassedThrough("/v1/audio/transcriptions", is_multipart=True),
     PassedThrough("/v1/audio/translations", is_multipart=True),
 ]

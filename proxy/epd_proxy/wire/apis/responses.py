@@ -11,8 +11,8 @@ from epd_proxy.wire.body import Json
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.sanitise import Scan
 
-NOT_STORED = "stored responses are not supported; send the whole conversation in input"
-
+_MAX_ID = 256
+_CLIENT_TOOLS = ("function", "custom", "namespace")
 _OPENING_EVENTS = frozenset(
     f"response.{name}"
     for name in ("created", "queued", "in_progress", "output_item.added", "content_part.added")
@@ -22,13 +22,19 @@ _OPENING_EVENTS = frozenset(
 class Responses(Api):
     path = "/v1/responses"
     abort_hint = b""
+    stores = True
 
     def scan(self, scan: Scan) -> None:
         tree = scan.body.tree
-        # A stored response would live on one worker only.
-        for key in ("previous_response_id", "background", "conversation"):
-            if tree.get(key):
-                raise bad_request(key, NOT_STORED)
+        if tree.get("conversation"):
+            raise bad_request("conversation", "workers keep none; use previous_response_id")
+        for key in ("previous_response_id", "request_id"):
+            if (
+                not isinstance(name := tree.get(key) or "", str)
+                or len(name) > _MAX_ID
+                or name in scan.body.lifted
+            ):
+                raise bad_request(key, f"expected a string of up to {_MAX_ID} characters")
         if not isinstance(tree.get("input"), str | list):
             raise bad_request("input", "expected a string or a list of objects")
         for key in ("input", "previous_input_messages"):
@@ -53,7 +59,18 @@ class Responses(Api):
         return {**media.part, "image_url": media.as_url(), **({"uuid": uuid} if uuid else {})}
 
     def for_prefill(self, tree: Json) -> Json:
-        return {**self.unstreamed(tree), "max_output_tokens": 1}
+        return {**self.unstreamed(tree), "max_output_tokens": 1, "store": False}
+
+    def can_hand_off(self, tree: Json) -> bool:
+        """Only the decoder has the earlier turns. A tool that it runs starts a new prompt."""
+        tools = tools if isinstance(tools := tree.get("tools"), list) else ()
+        runs_tools = any(isinstance(t, dict) and t.get("type") not in _CLIENT_TOOLS for t in tools)
+        is_bound = tree.get("previous_response_id") or tree.get("background")
+        return not (is_bound or runs_tools) and super().can_hand_off(tree)
+
+    def storage(self, tree: Json) -> tuple[bool, str | None]:
+        may_store = self.is_disaggregated and tree.get("store") is not False
+        return may_store, tree.get("previous_response_id") or None
 
     def is_preamble(self, event: Json) -> bool:
         return str(event.get("type")) in _OPENING_EVENTS
@@ -77,4 +94,23 @@ class Responses(Api):
         return b"event: error\ndata: %b\n\n" % orjson.dumps(event)
 
 
+class Stored(Responses):
+    """What is read back may well have failed or been cancelled, through no fault of the worker."""
+
+    is_disaggregated = False
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def is_preamble(self, event: Json) -> bool:
+        return False
+
+    def is_aborted(self, reply: Json) -> bool:
+        return False
+
+    def error_status(self, event: Json) -> int | None:
+        return None
+
+
+RETRIEVE, CANCEL = Stored("/v1/responses/{id}"), Stored("/v1/responses/{id}/cancel")
 APIS = [Responses()]

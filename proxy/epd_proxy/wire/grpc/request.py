@@ -42,7 +42,7 @@ class GrpcRequest(Request):
             message = self._message = GenerateRequest.FromString(raw)
         except DecodeError:
             raise ProxyError(400, "The message is not a GenerateRequest") from None
-        super().__init__(_API, message.model or None, len(raw))
+        super().__init__(_API, message.lora_name or message.model or None, len(raw))
         self.request_id: str = message.request_id or request_id
         message.request_id = self.request_id
         for key in TRANSFER_KEYS if message.HasField("kv") else ():
@@ -63,6 +63,10 @@ class GrpcRequest(Request):
             io_options = from_struct(message.media_io_kwargs)
         except ValueError:
             raise bad_request("media_io_kwargs", "holds a value of no kind") from None
+        # The Rust frontend and the encoders give a video with options different identifiers.
+        self.can_use_encoders = not (
+            io_options.get("video") and any(m.modality == "video" for m in self.media)
+        )
         fields = {
             "model": message.lora_name or message.model,
             "media_io_kwargs": io_options,
@@ -72,7 +76,7 @@ class GrpcRequest(Request):
         self._set_encoder_fields({key: value for key, value in fields.items() if value})
 
     def can_hand_off(self) -> bool:
-        return not self._message.response.prompt_logprobs
+        return not (self._message.response.prompt_logprobs or self._message.kv.bypass_prefix_cache)
 
     def body(self, rewrite: Rewrite | None, added: Json | None, output: Output) -> list[Buffer]:
         message = GenerateRequest()
@@ -82,6 +86,8 @@ class GrpcRequest(Request):
             item.uuid = (rewrite and rewrite.raw_uuid(media)) or ""
             if media.data is not None and not item.HasField("raw_bytes"):
                 item.data_uri = f"data:{media.mime};base64,{str(media.data, 'ascii')}"
+        if output is not Output.AS_ASKED or "kv_transfer_params" in (added or ()):
+            message.request_id = self._headers["X-Request-Id"]  # The two calls pair by it.
         for key, params in (added or {}).items():
             getattr(message.kv, key).update(params)
         if output is not Output.AS_ASKED:

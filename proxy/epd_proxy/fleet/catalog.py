@@ -1,0 +1,93 @@
+"""Which worker serves which model or adapter, from their /v1/models.
+
+Workers are asked only when there is a reason: a 404, a client's own listing, or traffic for a
+model that not all of them have. So a fleet with one model is never asked.
+"""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Iterable
+from time import monotonic
+
+from epd_proxy.errors import ProxyError
+from epd_proxy.fleet import broadcast
+from epd_proxy.fleet.calls import Calls
+from epd_proxy.fleet.fleets import Fleets
+from epd_proxy.fleet.pool import Pool
+from epd_proxy.fleet.worker import WorkerState
+from epd_proxy.wire.body import Json
+
+_ANSWER_SECONDS = 2
+_FRESH_SECONDS = 10
+# However many clients ask for models that do not exist, workers get no more calls than this.
+_CALLS_PER_SECOND = 100
+_MAX_MODELS = 10_000  # For each worker.
+
+
+class Catalog:
+    def __init__(self, fleets: Fleets, calls: Calls) -> None:
+        self._fleets = fleets
+        self._calls = calls
+        self._asked_at = -math.inf
+        self._key: str | None = None  # Where clients' keys are passed on, workers need one.
+        self._next: asyncio.Event | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    def keep_fresh(self, key: str | None) -> None:
+        if monotonic() - self._asked_at > _FRESH_SECONDS:
+            self._ask(key)
+
+    async def refresh(self, key: str | None) -> None:
+        """Waits a short while for answers that are newer than this call."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(2 * _ANSWER_SECONDS):
+                await self._ask(key).wait()
+
+    async def listing(self, key: str | None) -> list[Json]:
+        """The union of the decoders' models. One of them first judges the client's key."""
+        answers = await broadcast.ask_fleets(self._calls, self._fleets, "/v1/models", key)
+        await self.refresh(key)
+        cards: dict[str, Json] = {}
+        for fleet in self._fleets:
+            if fleet.name in answers:
+                for models in (_cards(answers[fleet.name]), *(w.models for w in fleet.decode.up)):
+                    for name, card in (models or {}).items():
+                        if self._fleets.routes_to(name, fleet.name):
+                            cards.setdefault(name, card)
+        return list(cards.values())
+
+    async def close(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    def _ask(self, key: str | None) -> asyncio.Event:
+        self._key = key or self._key
+        self._next = self._next or asyncio.Event()
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._serve())
+        return self._next
+
+    async def _serve(self) -> None:
+        while self._next is not None:
+            pause = len(self._fleets.workers()) / _CALLS_PER_SECOND
+            await asyncio.sleep(max(self._asked_at + pause - monotonic(), 0))
+            done, self._next, self._asked_at = self._next, None, monotonic()
+            key, self._key = self._key, None
+            reads = (self._read(pool, w, key) for pool in self._fleets.pools() for w in pool.up)
+            await asyncio.gather(*reads)
+            self._fleets.index_models()
+            done.set()
+
+    async def _read(self, pool: Pool, worker: WorkerState, key: str | None) -> None:
+        """A worker that does not answer is taken to serve what it did before."""
+        with contextlib.suppress(ProxyError, TimeoutError):
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                answer = await broadcast.get(self._calls, pool, worker, "/v1/models", key)
+            worker.models = _cards(answer) or None
+
+
+def _cards(answer: Json) -> dict[str, Json]:
+    cards: Iterable[object] = data[:_MAX_MODELS] if type(data := answer.get("data")) is list else ()
+    return {str(card.get("id")): card for card in cards if isinstance(card, dict)}

@@ -1,0 +1,140 @@
+"""/v1/realtime: a WebSocket that carries sound to one decoder, and its transcript back."""
+
+import asyncio
+import contextlib
+from time import monotonic
+
+import aiohttp
+import orjson
+from aiohttp import WSCloseCode, WSMsgType, web
+
+from epd_proxy.errors import ProxyError, bad_request
+from epd_proxy.fleet.failures import NoWorkerError
+from epd_proxy.fleet.scheduler import Lease
+from epd_proxy.fleet.transport import websocket
+from epd_proxy.fleet.transport.errors import TransportError
+from epd_proxy.fleet.worker import WorkerState
+from epd_proxy.pipeline.admission import authenticate
+from epd_proxy.pipeline.exchange import passed_on, request_id_from
+from epd_proxy.pipeline.runtime import Runtime
+from epd_proxy.telemetry.recorder import Trace
+from epd_proxy.wire.realtime import MAX_EVENT_BYTES, PATH, client_event
+
+_MAX_TRIES = 3
+
+
+class Realtime:
+    """One session. It counts as a running request, and as load on its worker, until it ends."""
+
+    def __init__(self, runtime: Runtime, request: web.BaseRequest) -> None:
+        self._runtime, self._config, self._http = runtime, runtime.config, request
+        self._trace = Trace(PATH, request_id_from(request.headers.get("X-Request-Id")))
+        self._client = web.WebSocketResponse(max_msg_size=MAX_EVENT_BYTES, compress=False)
+        self._unanswered = 0  # The bytes of sound that the worker may still be holding.
+
+    async def serve(self) -> web.StreamResponse:
+        config, request, trace = self._config, self._http, self._trace
+        try:
+            async with contextlib.AsyncExitStack() as stack:
+                key = authenticate(config.auth, request.headers)
+                self._check_handshake()
+                slot = await self._runtime.admission.admit(
+                    lambda: hash(key or request.remote),
+                    min(MAX_EVENT_BYTES, config.limits.max_body_bytes),
+                )
+                stack.callback(slot.release)
+                trace.stages["queue"] = monotonic() - trace.began_at
+                worker = await self._connect(stack, None if config.auth.api_keys else key)
+                await self._client.prepare(request)
+                trace.status = 101
+                await self._relay(worker)
+                return self._client
+        except ProxyError as error:
+            trace.status = error.status
+            raise
+        finally:
+            self._runtime.calls.telemetry.request_ended(trace)
+
+    def _check_handshake(self) -> None:
+        if not self._client.can_prepare(self._http):
+            raise bad_request("Upgrade", "this route takes a WebSocket")
+        # Browsers apply no CORS to WebSockets, so any page could otherwise use an open proxy.
+        allowed, origin = self._config.cors_origins, self._http.headers.get("Origin")
+        is_own = origin is None or origin.partition("://")[2] == self._http.host
+        if not (is_own or origin in allowed or "*" in allowed):
+            raise ProxyError(403, "This origin is not in cors_origins")
+
+    async def _connect(
+        self, stack: contextlib.AsyncExitStack, key: str | None
+    ) -> aiohttp.ClientWebSocketResponse:
+        model = self._http.query.get("model")
+        fleet = self._runtime.fleets.for_model(model, ("vllm",))
+        pool, self._trace.fleet = fleet.decode, fleet.name
+        headers = passed_on(self._http.headers, self._config.forward_headers)
+        headers |= {"Authorization": key} if key else {}
+        failure: ProxyError = NoWorkerError("decode")
+        for worker in sorted(pool.serving(pool.up, model), key=_load)[:_MAX_TRIES]:
+            lease = Lease(pool, worker, None, 1)
+            stack.callback(lease.release)
+            tls, seconds = self._runtime.calls.transport.tls, self._config.timeouts.connect
+            try:
+                return await stack.enter_async_context(
+                    websocket.connect(
+                        worker.url + PATH, headers | worker.authorization, tls, seconds
+                    )
+                )
+            except TransportError as error:
+                lease.release()
+                if isinstance(error, websocket.HandshakeRefusedError) and 400 <= error.status < 500:
+                    failure = ProxyError(
+                        error.status, "The worker refuses the key, or has no realtime model"
+                    )
+        raise failure
+
+    async def _relay(self, worker: aiohttp.ClientWebSocketResponse) -> None:
+        code: int = WSCloseCode.GOING_AWAY
+        with contextlib.suppress(TimeoutError, ConnectionError):
+            async with asyncio.timeout(self._config.timeouts.stream_idle) as self._idle:
+                pumps = [*map(asyncio.create_task, (self._upward(worker), self._downward(worker)))]
+                try:
+                    code = await next(asyncio.as_completed(pumps))
+                finally:
+                    for pump in pumps:
+                        pump.cancel()
+                    await asyncio.gather(*pumps, return_exceptions=True)
+        await self._client.close(code=code)
+
+    async def _upward(self, worker: aiohttp.ClientWebSocketResponse) -> int:
+        async for message in self._client:
+            if message.type is not WSMsgType.TEXT:
+                return WSCloseCode.UNSUPPORTED_DATA
+            self._note_activity()
+            self._unanswered += len(message.data)
+            if self._unanswered > self._config.limits.max_body_bytes:
+                return WSCloseCode.MESSAGE_TOO_BIG
+            try:
+                await worker.send_str(client_event(message.data, self._config.limits))
+            except ProxyError as error:
+                event = {"type": "error", "error": error.message, "code": "invalid_event"}
+                await self._client.send_str(orjson.dumps(event).decode())
+            await asyncio.sleep(0)  # Buffered events would otherwise be handled with no pause.
+        return WSCloseCode.OK
+
+    async def _downward(self, worker: aiohttp.ClientWebSocketResponse) -> int:
+        async for message in worker:
+            if message.type is WSMsgType.TEXT:
+                self._note_activity()
+                if '"transcription.done"' in message.data:
+                    self._unanswered = 0
+                await self._client.send_str(message.data)
+        is_clean = worker.close_code == WSCloseCode.OK
+        return WSCloseCode.OK if is_clean else WSCloseCode.BAD_GATEWAY
+
+    def _note_activity(self) -> None:
+        if not self._idle.expired():
+            seconds = self._config.timeouts.stream_idle
+            self._idle.reschedule(asyncio.get_running_loop().time() + seconds)
+
+
+def _load(worker: WorkerState) -> float:
+    return worker.load / worker.weight

@@ -1,0 +1,74 @@
+"""Finds a request's fleet, the name that its encoders know, and the worker that it is bound to."""
+
+from epd_proxy.errors import ProxyError
+from epd_proxy.fleet.catalog import Catalog
+from epd_proxy.fleet.fleets import Fleet, Fleets
+from epd_proxy.pipeline.exchange import Exchange, request_id_from
+from epd_proxy.pipeline.history import History
+from epd_proxy.wire.stored import is_stored_at
+
+
+class Router:
+    def __init__(self, fleets: Fleets, catalog: Catalog) -> None:
+        self._fleets = fleets
+        self._catalog = catalog
+
+    async def route(self, exchange: Exchange) -> None:
+        request, trace, headers = exchange.request, exchange.trace, exchange.headers
+        try:
+            fleet = exchange.fleet = self._fleet_for(exchange)
+        except ProxyError as error:
+            if error.param != "model" or error.status != 404:
+                raise
+            await self._catalog.refresh(exchange.key_for_workers())  # It may be a new adapter.
+            fleet = exchange.fleet = self._fleet_for(exchange)
+        request.bind(fleet.engine, headers)
+        if request.own_id and "X-Request-Id" not in exchange.client_headers:
+            trace.request_id = request_id_from(request.own_id)  # Our header would override it.
+        trace.fleet, headers["X-Request-Id"] = fleet.name, trace.request_id
+        if exchange.client_key and (key := exchange.key_for_workers()):
+            headers["Authorization"] = key
+        if request.content_type:
+            headers["Content-Type"] = request.content_type
+        if request.media:
+            request.name_encoder_model(fleet.encoder_model(request.model))
+        if fleet.decode.holders:
+            self._catalog.keep_fresh(exchange.key_for_workers())
+        if request.stored_id is not None:
+            self._bind_to_holder(exchange, request.stored_id)
+
+    async def has_misrouted(self, exchange: Exchange) -> bool:
+        """After a worker's 404, ask what they all serve. True if the request should start over."""
+        request = exchange.request
+        if exchange.has_met_404 or exchange.reply is not None or not request.model:
+            return False
+        exchange.has_met_404 = True
+        await self._catalog.refresh(exchange.key_for_workers())
+        fleet = self._fleet_for(exchange)
+        return any(request.model in pool.holders for pool in fleet.pools.values()) or (
+            fleet.name != exchange.fleet.name
+        )
+
+    def _fleet_for(self, exchange: Exchange) -> Fleet:
+        request = exchange.request
+        if request.stored_id is not None and not request.model:
+            name, owner = request.stored_id, exchange.owner()
+            for fleet in self._fleets:
+                if any(is_stored_at(name, url, owner) for url in fleet.decode.workers):
+                    return fleet
+            if len(list(self._fleets)) > 1:
+                raise _not_found()
+        return self._fleets.for_model(request.model, request.api.engines)
+
+    def _bind_to_holder(self, exchange: Exchange, name: str) -> None:
+        workers, owner = exchange.fleet.decode.workers.values(), exchange.owner()
+        others = frozenset(w for w in workers if not is_stored_at(name, w.url, owner))
+        if len(others) < len(workers):
+            exchange.history = History(excluded=others)
+        elif owner:
+            raise _not_found()
+        # Otherwise the client chose the id itself, and the workers are asked in turn.
+
+
+def _not_found() -> ProxyError:
+    return ProxyError(404, "There is no stored response with this id", "response_id")

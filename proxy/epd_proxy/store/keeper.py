@@ -1,0 +1,82 @@
+"""The stores as the event loop uses them. A folder that hangs or fails never fails a request."""
+
+import asyncio
+import logging
+import math
+import threading
+from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from time import monotonic
+
+from epd_proxy.config.schema import Store
+from epd_proxy.store.cleaner import Report, clean_in_turn
+from epd_proxy.store.entries import mark_used
+
+log = logging.getLogger(__name__)
+
+_MARK_SECONDS = 1
+_PAUSE_SECONDS = 5  # A folder that has hung is left alone for this long.
+_WARN_SECONDS = 60
+
+
+class Keeper:
+    def __init__(self) -> None:
+        self.reports: dict[str, Report] = {}  # By fleet.
+        # Threads of its own, since a network mount can hold them for minutes.
+        self._marking = ThreadPoolExecutor(4, "store-mark")
+        self._cleaning = ThreadPoolExecutor(1, "store-clean")
+        self._stop = threading.Event()
+        self._paused_until = 0.0
+        self._warned_at = -math.inf
+
+    async def missing(self, store: Store, identifiers: Collection[str]) -> set[str]:
+        """Marks the others as used. If the folder cannot be asked, nothing counts as missing."""
+
+        def look() -> set[str]:
+            folder.stat()  # Without the folder, every entry would seem to be missing.
+            return {name for name in identifiers if not mark_used(folder, name)}
+
+        folder = Path(store.path)
+        if not identifiers or monotonic() < self._paused_until:
+            return set()
+        try:
+            async with asyncio.timeout(_MARK_SECONDS):
+                return await asyncio.get_running_loop().run_in_executor(self._marking, look)
+        except TimeoutError:
+            self._paused_until = monotonic() + _PAUSE_SECONDS
+            self.warn(store, "does not answer")
+        except OSError as error:
+            self.warn(store, f"cannot be used ({error.strerror or error})")
+        return set()
+
+    async def clean(self, stores: Mapping[str, Store]) -> None:
+        """`stores` are by fleet."""
+        self.reports = {name: each for name, each in self.reports.items() if name in stores}
+        run = asyncio.get_running_loop().run_in_executor
+        for name, store in stores.items():
+            # Fleets that share a folder keep it within the least of their limits.
+            limits = (each.max_bytes for each in stores.values() if each.path == store.path)
+            most = min(filter(None, limits), default=None)
+            try:
+                report = await run(
+                    self._cleaning, clean_in_turn, Path(store.path), most, self._stop
+                )
+            except OSError as error:
+                self.warn(store, f"cannot be cleaned ({error.strerror})")
+                continue
+            if report is not None:
+                self.reports[name] = report
+                if most and report.size > most:
+                    why = "may not be deleted by this user" if report.refused else "are in use"
+                    self.warn(store, f"is over store.max_bytes, since its entries {why}")
+
+    def warn(self, store: Store, what: str) -> None:
+        if monotonic() - self._warned_at > _WARN_SECONDS:
+            self._warned_at = monotonic()
+            log.warning("the store %s %s", store.path, what)
+
+    def close(self) -> None:
+        self._stop.set()
+        for threads in (self._marking, self._cleaning):
+            threads.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,24 @@
+"""The events that a client may send to /v1/realtime."""
+
+from epd_proxy.config.schema import Limits
+from epd_proxy.errors import bad_request
+from epd_proxy.wire.body import Body, dumps
+
+PATH = "/v1/realtime"
+MAX_EVENT_BYTES = 2**20
+
+_FIELDS = {
+    "session.update": "model",
+    "input_audio_buffer.append": "audio",
+    "input_audio_buffer.commit": "final",
+}
+
+
+def client_event(text: str, limits: Limits) -> str:
+    """The event with only the field that its type takes. None of these can name a URL."""
+    body = Body(text.encode(), limits)
+    event = body.parse()
+    body.restore_unclaimed()
+    if (field := _FIELDS.get(str(event.get("type")))) is None:
+        raise bad_request("type", f"expected one of {', '.join(_FIELDS)}")
+    return dumps({key: event[key] for key in ("type", field) if key in event}).decode()
