@@ -12,7 +12,8 @@ from pathlib import Path
 import aiohttp
 from aiohttp import web
 
-from epd_proxy.front.reply_writer import ReplyWriter
+from epd_proxy.front.reply_writer import ReplyWriter, has_bad_framing
+from tests.support import until
 
 ROOT = Path(__file__).parents[2]
 GET = b"GET / HTTP/1.1\r\nHost: x\r\n\r\n"
@@ -62,6 +63,21 @@ async def test_a_client_that_does_not_read_is_noticed_and_can_be_waited_for():
         assert seen == []
         assert len(await reader.read()) == size
         assert seen == ["room"]
+
+
+async def test_a_wrong_chunk_size_shows_while_the_body_is_being_read():
+    reading = asyncio.Queue()
+
+    async def handler(request):
+        reading.put_nowait(request)
+        await asyncio.Event().wait()
+
+    async with connected_to(handler) as (_, writer):
+        writer.write(b"POST / HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\n1\r\na\r\n")
+        request = await reading.get()
+        assert not has_bad_framing(request)
+        writer.write(b"zz\r\n")
+        await until(lambda: has_bad_framing(request))
 
 
 def test_only_the_tested_minor_release_is_allowed():

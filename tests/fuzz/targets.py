@@ -14,7 +14,9 @@ from epd_proxy.wire.form_request import FormRequest
 from epd_proxy.wire.grpc.messages import GenerateRequest
 from epd_proxy.wire.grpc.request import GrpcRequest
 from epd_proxy.wire.media import Media
+from epd_proxy.wire.realtime import client_event
 from epd_proxy.wire.request import Output
+from epd_proxy.wire.stored import is_stored_at, response_id
 from epd_proxy.wire.tensor_files import UnreadableTensorError, inspect_tensor
 from epd_proxy.wire.tensors import to_array, torch_save
 from tests.fuzz.cost import linear_in
@@ -106,7 +108,29 @@ def message(data):
     assert request.model == (GenerateRequest.FromString(data).model or None)
 
 
+def realtime_event(data):
+    text = data.replace(b"~", b"A" * MIN_LIFTED_BYTES).decode(errors="replace")
+    try:
+        with linear_in(len(text)):
+            event = json.loads(client_event(text, LIMITS))
+    except ProxyError:
+        return
+    assert event.items() <= json.loads(text).items()
+    assert event.keys() <= {"type", "model", "audio", "final"}
+
+
+def stored_id(data):
+    wished = data.decode(errors="surrogateescape")
+    name = response_id(wished, "http://d1", "owner")
+    assert is_stored_at(name, "http://d1", "owner")
+    assert not is_stored_at(name, "http://d2", "owner")
+    assert not is_stored_at(name, "http://d1", "other")
+    assert not is_stored_at(wished, "http://d1", "owner")
+
+
 SEEDS = {
+    realtime_event: [b'{"type":"input_audio_buffer.append","audio":"~","url":"data:~"}'],
+    stored_id: [b"resp_0123456789abcdef0123"],
     picture: [
         b"\xff\xd8\xff\xfe\0\2\xff\xff\xc0\0\x11\x08\2\0\3\0" + bytes(8),
         b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\2\0\0\0\3\0",

@@ -11,7 +11,11 @@ def pytest_collection_modifyitems(items):
         is_repeat = params.get("metadata_format", "auto") != "auto" or (
             params.get("pools") == "E+P+D" and ("part" in params or "role" in params)
         )
-        if is_repeat and not is_everyday:
+        # What a field does to a hand-off shows only with all three stages.
+        is_milder = (
+            item.path.name in ("test_fields.py", "test_routes.py") and params.get("pools") == "E+PD"
+        )
+        if is_milder or (is_repeat and not is_everyday):
             item.add_marker(pytest.mark.thorough)
 
 

@@ -22,6 +22,7 @@ VARYING = {
 }
 SCHEMA = {"type": "object", "properties": {"a": {"enum": ["x", "y"]}}, "required": ["a"]}
 FUNCTION = {"name": "f", "description": "Finds.", "parameters": SCHEMA}
+STOPS = list("hpxo")  # Letters that the test model often says.
 SAMPLED = {"temperature": 1, "seed": 5}
 SAMPLING = {
     "seed": SAMPLED,
@@ -32,8 +33,8 @@ SAMPLING = {
     "presence_penalty": 2,
     "repetition_penalty": 1.8,
     "logit_bias": {"logit_bias": {"70": 20}},
-    "stop": {"stop": list("abcdefghij")},
-    "include_stop_str_in_output": {"stop": list("abcdefghij"), "include_stop_str_in_output": True},
+    "stop": {"stop": STOPS},
+    "include_stop_str_in_output": {"stop": STOPS, "include_stop_str_in_output": True},
     "stop_token_ids": list(range(60, 90)),
     "ignore_eos": True,
     "skip_special_tokens": False,
@@ -42,7 +43,7 @@ SAMPLING = {
     "watermarking": False,
 }
 TOKENS = SAMPLING | {
-    "n": 2,
+    "n": SAMPLED | {"n": 2},
     "max_tokens": 1,
     "min_tokens": 5,
     "prompt_logprobs": 1,
@@ -86,7 +87,7 @@ FIELDS = {
     | {
         "max_completion_tokens": 3,
         "top_logprobs": 3,
-        "tools": [{"type": "function", "function": FUNCTION}],
+        "tools": {"tools": [{"type": "function", "function": FUNCTION}], "tool_choice": "none"},
         "tool_choice": "none",
         "parallel_tool_calls": False,
         "reasoning_effort": "low",
@@ -133,13 +134,16 @@ FIELDS = {
         "system": "Be brief.",
         "max_tokens": 1,
         "min_tokens": 5,
-        "stop_sequences": list("abcdefghij"),
+        "stop_sequences": STOPS,
         "top_k": {"temperature": 1, "top_k": 1},
         "top_p": 0.5,
         "metadata": {"metadata": {"user_id": "u"}},
         "thinking": {"thinking": {"type": "disabled"}},
         "output_config": {"output_config": {"effort": "low"}},
-        "tools": [{"name": "f", "input_schema": SCHEMA}],
+        "tools": {
+            "tools": [{"name": "f", "input_schema": SCHEMA}],
+            "tool_choice": {"type": "none"},
+        },
         "tool_choice": {"tool_choice": {"type": "none"}},
         "cache_salt": "salt",
         "watermarking": False,
@@ -149,12 +153,14 @@ FIELDS = {
     "/inference/v1/generate": TOKENS
     | {
         "skip_reading_prefix_cache": True,
-        "prompt_logprob_token_ids": [70],
+        "prompt_logprob_token_ids": [[70, 71]],
         "prompt_logprob_start": {"prompt_logprobs": 1, "prompt_logprob_start": 2},
         "logprob_token_ids": [70],
         "detokenize": False,
     },
 }
+# The test servers are not set up for these, so only the refusals are compared.
+REFUSED = {"chat_template", "prompt", "suffix", "thinking_token_budget"}
 # In every request, the proxy's own, tried elsewhere, or read only by the render routes.
 LEFT_OUT = {
     *("model", "messages", "prompt", "input", "temperature", "logprobs", "prompt_embeds"),
@@ -217,7 +223,7 @@ async def call(api, path, body):
         return comparable(json.loads(text))
     pieces = re.findall(r'"(?:content|text|delta)":"((?:[^"\\]|\\.)*)"', text)
     last = json.loads(re.findall(r"^data: (\{.*)$", text, re.MULTILINE)[-1])
-    return "".join(pieces), comparable({**last, "choices": None})
+    return ["".join(pieces), comparable({**last, "choices": None, "sequence_number": None})]
 
 
 def cases():
@@ -235,6 +241,8 @@ async def test_a_field(proxy, plain, path, name):
     if "sampling_params" in body:
         chat = {"model": MODEL, "messages": user(image(body["content_parts"][0]["url"]))}
         tokens = (await call(plain, "/tokenize", chat))["tokens"]
+        if name == "prompt_logprob_token_ids":  # It takes a row for each token that is scored.
+            fields["prompt_logprob_start"] = len(tokens) - 2
         # The worker expands one placeholder for each picture.
         repeated = max(tokens, key=tokens.count)
         ids = [
@@ -246,8 +254,7 @@ async def test_a_field(proxy, plain, path, name):
     else:
         body |= fields
     ours, theirs = await call(proxy, path, body), await call(plain, path, body)
-    if isinstance(theirs, int):
-        print(f"The plain server refuses {name} on {path}")
+    assert not isinstance(theirs, int) or name in REFUSED
     assert_alike([ours], [theirs])
 
 

@@ -37,5 +37,5 @@ QUESTION = {"instructions": "Is it red?"}
 )
 async def test_a_route(proxy, plain, path, body):
     ours, theirs = [await call(api, path, {"model": MODEL, **body}) for api in (proxy, plain)]
-    print(path, theirs if isinstance(theirs, int) else 200)
+    assert not isinstance(theirs, int) or "questions" in body  # The test model answers no such.
     assert_alike([ours], [theirs])

@@ -1,6 +1,7 @@
 """What each worker is sent."""
 
 import json
+from contextlib import asynccontextmanager
 
 import pytest
 from aiohttp import web
@@ -216,3 +217,58 @@ async def test_a_fixed_format_never_steps_down():
     async with rig(fleet={"metadata_format": "json"}, forms=()) as (client, fleet):
         assert (await client.post(chat(image()))).status == 400
         assert forms_seen(fleet.decoders[0]) == ["json"]
+
+
+@asynccontextmanager
+async def encoded_by(answer, **worker):
+    """Yields a client, the encoder's calls and the decoder's parts. `answer` gives its entries."""
+    asked, sent = [], []
+
+    async def encoder(request):
+        (part,) = (await request.json())["messages"][0]["content"]
+        asked.append((part.get("uuid"), request.headers.get("X-data-parallel-rank")))
+        return web.json_response({"ec_transfer_params": answer(*asked[-1])})
+
+    async def decoder(request):
+        sent.append((await request.json())["messages"][0]["content"][0])
+        return web.json_response({})
+
+    async with scripted(encoder) as e, scripted(decoder) as d:
+        settings = fleet_of(encode={"url": e, **worker}, decode=d) | {"cache": {"peer_ttl": 100}}
+        async with proxy_for(settings) as client:
+            yield client, asked, sent
+
+
+def pulled(uuid, rank):
+    entry = {"item_indices": [0], "metadata": {"image_grid_thw": [1, 2, 2]}}
+    return {uuid: entry | {"peer_host": "e", "peer_port": 1000 + int(rank or 0)}}
+
+
+async def test_an_encoders_ranks_are_addressed_and_do_not_look_like_restarts():
+    async with encoded_by(pulled, dp_size=2) as (client, asked, _):
+        for seed in [*range(20)] * 2:
+            assert (await client.post(chat(image(seed)))).status == 200
+    assert len(asked) == 20
+    assert {rank for _, rank in asked} == {"0", "1"}
+
+
+async def test_that_a_pull_connector_cannot_serve_an_item_is_not_remembered():
+    answers = iter([pulled, lambda uuid, _: {uuid: {"item_indices": [0], "metadata": {}}}, pulled])
+    async with encoded_by(lambda *call: next(answers)(*call)) as (client, _, sent):
+        for seed in (1, 2, 2):
+            await client.post(chat(image(seed)))
+    assert [part["type"] for part in sent] == ["image_embeds", "image_url", "image_embeds"]
+
+
+async def test_a_video_and_its_sound_get_two_names_or_none():
+    def with_sound(uuid, _):
+        if uuid:
+            return {uuid: {"item_indices": [0, 1], "metadata": {"video_grid_thw": [1, 2, 2]}}}
+        kinds = enumerate(("video", "audio"))
+        return {kind: {"item_indices": [at], "modality": kind} for at, kind in kinds}
+
+    async with encoded_by(with_sound) as (client, asked, sent):
+        for seed in (1, 2):
+            await client.post(chat(video(seed)))
+    assert [uuid is None for uuid, _ in asked] == [False, True]
+    assert sent == [video(1), video(2)]

@@ -84,6 +84,7 @@ async def test_a_uuid_alone_names_the_setting():
 async def test_transfer_parameters_are_dropped():
     evil = {"ec_transfer_params": {"peer_host": "evil"}, "kv_transfer_params": {"h": "evil"}}
     body = chat({"type": "text", "text": "x", "uuid": "evil"}, bootstrap_host="evil", **evil)
+    body |= {"encoder_handoff": {"url": "evil"}}
     body |= {"vllm_xargs": {**evil, "mine": 1}, "sampling_params": {"extra_args": evil}}
     async with rig() as (client, fleet):
         assert (await client.post(body)).status == 200

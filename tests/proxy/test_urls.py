@@ -40,6 +40,16 @@ async def site():
                 )
             case "/changing":
                 return png(len(seen))
+            case "/busy" if len(seen) <= int(request.query["times"]):
+                return web.Response(status=503)
+            case "/cut" if len(seen) <= int(request.query["times"]):
+                response = web.StreamResponse(headers={"Content-Length": "9999"})
+                await response.prepare(request)
+                await response.write(b"half")
+                request.transport.close()
+                return response
+            case "/busy" | "/cut":
+                return png(1)
             case "/empty":
                 return web.Response()
         return (
@@ -138,3 +148,20 @@ async def test_a_file_url_is_left_to_the_worker():
     async with rig() as (client, fleet):
         await client.post(chat({"image_url": "file:///pictures/a.png"}))
         assert b"file:///pictures/a.png" in fleet.encoders[0].requests[0].raw
+
+
+@pytest.mark.parametrize(
+    ("path", "tries", "status"),
+    [
+        ("/busy?times=2", 3, 200),
+        ("/cut?times=1", 2, 200),
+        ("/busy?times=3", 3, 400),
+        ("/absent", 1, 400),
+    ],
+)
+async def test_a_passing_failure_of_the_host_is_tried_again(path, tries, status):
+    async with site() as (url, seen), rig(LOOPBACK) as (client, fleet):
+        reply = await client.post(chat({"image_url": url + path}))
+        assert (len(seen), reply.status) == (tries, status)
+        if status == 200:
+            assert reply.text == await plain_answer(client, fleet, chat(image(1)))
