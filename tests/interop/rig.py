@@ -16,6 +16,7 @@ from tests.support import merged
 
 KIND = os.environ.get("EPD_WORKER_KIND") or "qwen3"
 MODEL = os.environ.get("EPD_MODEL") or "m"
+ADMIN = {"X-API-Key": "admin"}
 # The Rust frontend takes raw media alone and SmolVLM reports no metadata to put in a format.
 FORMATS = ["auto", "json", "base64", "raw"] if KIND == "qwen3" else ["auto"]
 
@@ -56,6 +57,7 @@ async def through_proxy(pools, metadata_format="auto", urls="forward", **setting
     config = {
         "listen": {"host": "127.0.0.1", "port": 0},
         "media": {"urls": urls, "allowed_hosts": "127.0.0.1"},
+        "auth": {"admin_key": ADMIN["X-API-Key"]},
         "fleets": {"real": fleet},
     }
     async with epd_proxy.Proxy(epd_proxy.load_config(config)) as proxy, client(proxy.url) as api:

@@ -11,7 +11,7 @@ from aiohttp import web
 from anthropic import AsyncAnthropic
 
 from tests.interop.parts import b64, image, picture, picture_url
-from tests.interop.rig import MODEL, ask_all, only, serving, setting, through_proxy, user
+from tests.interop.rig import ADMIN, MODEL, ask_all, only, serving, setting, through_proxy, user
 from tests.interop.test_store import zero
 
 # OpenAI's client calls Completions deprecated.
@@ -27,7 +27,9 @@ def root(api):
 
 
 async def post(api, path, body):
-    async with aiohttp.request("POST", root(api) + path, json={"model": MODEL, **body}) as reply:
+    async with aiohttp.request(
+        "POST", root(api) + path, json={"model": MODEL, **body}, headers=ADMIN
+    ) as reply:
         return reply.status, await reply.json()
 
 

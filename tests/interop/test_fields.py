@@ -274,7 +274,7 @@ async def test_every_field_of_vllm_is_in_the_table(schema, path):
 async def test_every_route_of_vllm_is_served_or_refused_for_a_reason(schema, proxy):
     """The schema lacks WebSockets and the routes of other tasks, so the source is read too."""
     source = Path(setting("EPD_VLLM_PROTO")).parents[2] / "vllm/entrypoints"
-    route = re.compile(r'@router\.(?:get|post|put|delete|websocket)\(\s*"([^"]+)"')
+    route = re.compile(r'@\w*router\.(?:get|post|put|delete|websocket)\(\s*"([^"]+)"')
     paths = {path for file in source.rglob("*.py") for path in route.findall(file.read_text())}
     assert {"/v1/realtime", "/classify"} < paths
     manual = (Path(__file__).parents[2] / "docs/apis.md").read_text()

@@ -7,7 +7,7 @@ import aiohttp
 import pytest
 
 from tests.interop.parts import image, picture_url, video
-from tests.interop.rig import MODEL, ask, kill, listener, setting, through_proxy, user
+from tests.interop.rig import ADMIN, MODEL, ask, kill, listener, setting, through_proxy, user
 from tests.support import back_up
 
 AUTO = {"bypass": "auto"}
@@ -38,7 +38,10 @@ async def until_generating(worker):
 
 
 async def exposed(proxy):
-    async with aiohttp.ClientSession() as session, session.get(f"{proxy.proxy.url}/metrics") as got:
+    async with (
+        aiohttp.ClientSession() as session,
+        session.get(f"{proxy.proxy.url}/metrics", headers=ADMIN) as got,
+    ):
         return await got.text()
 
 

@@ -50,6 +50,7 @@ def carrying(part):
         "/invocations": {"documents": [content]},
         "/v2/embed": {"inputs": [content]},
         "/cohere/v2/chat": {"messages": messages},
+        "/cohere/v2/chat/render": {"messages": messages},
         "/v1/chat/completions/batch": {"messages": [messages, messages]},
         "/v1/chat/completions/render": {"messages": messages},
         "/v1/chat/completions/derender": {"chat_request": {"messages": messages}},
@@ -121,6 +122,39 @@ async def test_a_compressed_reply_is_readable(coding, status, kind, body):
         for _ in range(2):
             reply = await client.post(chat())
             assert reply.raw == body if status == 200 else "Too long" in reply.error["message"]
+
+
+WHOLE = gzip.compress(b'{"choices":[]}')
+
+
+@pytest.mark.parametrize(
+    ("coding", "body", "status"),
+    [
+        ("GZIP", WHOLE, 200),
+        ("identity", b'{"choices":[]}', 200),
+        ("gzip", WHOLE[:-9], 502),
+        ("gzip", WHOLE * 2, 502),
+        ("br", b"????", 502),
+    ],
+)
+async def test_a_reply_that_cannot_be_unpacked_whole_is_never_passed_on(coding, body, status):
+    async def worker(request):
+        return web.Response(body=body, headers={"Content-Encoding": coding})
+
+    async with before(worker) as client:
+        assert (await client.post(chat())).status == status
+
+
+async def test_packed_bytes_that_unpack_to_nothing_are_bounded():
+    async def empty_blocks():
+        for _ in range(100):
+            yield b"\0\0\0\xff\xff" * 1000
+
+    async with rig({"limits": {"max_body_bytes": 100_000}}) as (client, _):
+        reply = await client.post(gzip.compress(b"") * 2000, CHAT, {"Content-Encoding": "gzip"})
+        assert "compressed streams" in reply.error["message"]
+        reply = await client.post(empty_blocks(), CHAT, {"Content-Encoding": "deflate"})
+        assert reply.status == 413
 
 
 def bare_deflate(data):

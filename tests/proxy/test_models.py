@@ -18,10 +18,12 @@ class Worker:
 
     def __init__(self, name, base, adapters):
         self.name, self.base, self.adapters = name, base, set(adapters)
-        self.asked, self.stored, self.listings = [], set(), 0
+        self.asked, self.stored, self.listings, self.key = [], set(), 0, None
 
     async def __call__(self, request):
         path = request.path
+        if self.key not in (None, request.headers.get("Authorization")):
+            return web.json_response({"error": "Unauthorized"}, status=401)
         if path == "/v1/models":
             self.listings += 1
             adapters = [{"id": name, "parent": self.base} for name in sorted(self.adapters)]
@@ -62,7 +64,8 @@ async def fleets(settings=None, **layouts):
             for name, *adapters in (each.split("+") for each in layout.split()):
                 workers[name] = Worker(name, base, adapters)
                 stage = {"e": "encode", "p": "prefill", "d": "decode"}[name[0]]
-                url = await stack.enter_async_context(scripted(workers[name]))
+                server = workers[name].server = await stack.enter_async_context(AsyncExitStack())
+                url = await server.enter_async_context(scripted(workers[name]))
                 config[base].setdefault(stage, {"workers": []})["workers"].append(url)
         whole = merged({"fleets": config}, settings or {})
         client = await stack.enter_async_context(proxy_for(whole))
@@ -136,13 +139,13 @@ async def test_unknown_models_share_one_question_and_one_model_needs_none():
 
 @pytest.mark.parametrize(("query", "encoders"), [("", set()), ("?encoders=true", {"a"})])
 async def test_loading_and_unloading_reach_the_pools(query, encoders):
-    async with fleets(m="e1 p1 d1 d2") as (client, workers):
-        reply = await client.post({"lora_name": "a", "lora_path": "/a"}, LOAD + query)
+    async with fleets({"auth": {"admin_key": "admin"}}, m="e1 p1 d1 d2") as (client, workers):
+        reply = await client.post({"lora_name": "a", "lora_path": "/a"}, LOAD + query, key("admin"))
         assert (reply.status, len(reply.json["workers"])) == (200, 3 + len(encoders))
         assert [worker.adapters for worker in workers.values()] == [encoders, *[{"a"}] * 3]
         assert await listed(client) == ["a", "m"]
         workers["p1"].adapters.clear()
-        reply = await client.post({"lora_name": "a"}, UNLOAD)
+        reply = await client.post({"lora_name": "a"}, UNLOAD, key("admin"))
         failed = [each["stage"] for each in reply.json["workers"] if each["error"]]
         assert (reply.status, failed) == (404, ["prefill"])
         assert await listed(client) == ["m"]
@@ -155,6 +158,41 @@ async def test_adapters_are_changed_only_by_an_admin_and_in_one_fleet():
         assert (await client.post(adapter, LOAD, key("admin"))).error["param"] == "fleet"
         assert (await client.post(adapter, f"{LOAD}?fleet=n", key("admin"))).status == 200
         assert [worker.adapters for worker in workers.values()] == [set(), {"a"}]
+
+
+@pytest.mark.parametrize("path", [LOAD, UNLOAD])
+async def test_without_an_admin_key_nobody_changes_adapters(path):
+    async with fleets(m="d1+a") as (client, workers):
+        assert (await client.post({"lora_name": "a"}, path)).status == 403
+        assert workers["d1"].adapters == {"a"}
+
+
+async def test_an_adapter_whose_workers_are_down_is_unavailable_and_not_unknown():
+    async with fleets({"probes": {"interval": 0.05}}, m="d1+a d2") as (client, workers):
+        await listed(client)
+        await workers["d1"].server.aclose()
+        assert await served_by(client, "a") <= {502, 503}
+        assert await served_by(client, "m") == {"d2"}
+
+
+async def test_a_client_with_a_wrong_key_does_not_hide_adapters_from_the_others():
+    async def pester():
+        while True:
+            await client.post(chat(model="unknown"), CHAT, key("wrong"))
+
+    async with fleets(m="d1 d2 d3", n="d4") as (client, workers):
+        for worker in workers.values():
+            worker.key = "Bearer right"
+        workers["d2"].adapters = {"a"}
+        pests = [asyncio.create_task(pester()) for _ in range(8)]
+        models = (await client.get("/v1/models", headers=key("right"))).json["data"]
+        workers["d3"].adapters = {"b"}
+        reply = await client.post(chat(model="b"), CHAT, key("right"))
+        for pest in pests:
+            pest.cancel()
+        await asyncio.wait(pests)
+    assert "a" in [card["id"] for card in models]
+    assert reply.json["by"] == "d3"
 
 
 def key(name):
@@ -243,3 +281,12 @@ async def test_the_two_halves_of_each_try_share_an_id_that_no_other_has():
                 assert reply.headers["X-Request-Id"] == "same"
     assert ids[0] == ids[1] != ids[2] == ids[3]
     assert all(each.startswith("same-") for each in ids)
+
+
+@pytest.mark.parametrize("store", [True, False])
+async def test_the_two_halves_of_a_response_share_the_id_in_their_bodies(store):
+    async with fleets(m="p1 d1 d2") as (client, workers):
+        made = [(await respond(client, store=store)).json["id"] for _ in range(4)]
+        assert len(set(made)) == 4
+        assert (await respond(client, store=store, request_id="mine")).json["id"] == "mine"
+        assert workers["p1"].stored == set(made)

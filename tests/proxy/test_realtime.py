@@ -7,7 +7,8 @@ import aiohttp
 import pytest
 from aiohttp import WSCloseCode, web
 
-from tests.support import fleet_of, merged, proxy_for, scripted, until
+from epd_proxy import Proxy
+from tests.support import configured, fleet_of, merged, proxy_for, scripted, until
 
 PATH = "/v1/realtime"
 SOUND = {"type": "input_audio_buffer.append", "audio": "AAAA" * 2000}
@@ -40,6 +41,7 @@ async def echoing(settings=None):
         scripted(worker) as url,
         proxy_for(merged(fleet_of(decode=url), settings or {})) as client,
     ):
+        client.settings = fleet_of(decode=url)
         client.open = lambda **options: client.session.ws_connect(client.url + PATH, **options)
         yield client, sessions
         await until(lambda: not sessions)
@@ -120,3 +122,13 @@ async def test_a_session_that_cannot_go_on_is_closed_with_the_cause(settings, ac
     async with echoing(settings) as (client, _), client.open() as socket:
         await act(socket)
         assert (await socket.receive()).data == code
+
+
+async def test_a_session_is_told_when_the_proxy_goes_away():
+    async with echoing() as (client, _):
+        settings = {"timeouts": {"drain": 0.1}, **client.settings}
+        async with Proxy(configured(settings)) as proxy:
+            socket = await client.session.ws_connect(proxy.url + PATH)
+            assert await exchange(socket, SOUND) == SOUND
+            closing = asyncio.create_task(socket.receive())
+        assert (await closing).data == WSCloseCode.GOING_AWAY

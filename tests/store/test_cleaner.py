@@ -58,6 +58,13 @@ def test_a_mark_or_a_workers_read_is_a_use(tmp_path):
     assert left(tmp_path) == "ab"
 
 
+def test_a_pass_never_sets_an_entrys_time_back(tmp_path, monkeypatch):
+    file, look = put(tmp_path, "a", 9 * DAY, read=3 * DAY), os.lstat
+    monkeypatch.setattr(os, "lstat", lambda path: (look(path), mark_used(tmp_path, "a"))[0])
+    clean(tmp_path, 0, GO_ON)
+    assert file.stat().st_mtime > time.time() - DAY
+
+
 def test_nothing_but_embeddings_is_touched(tmp_path):
     (store := tmp_path / "store").mkdir()
     outside = put(tmp_path, "outside")

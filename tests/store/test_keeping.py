@@ -70,8 +70,12 @@ async def test_the_folder_is_kept_small_and_its_size_is_shown(tmp_path):
 @pytest.mark.parametrize("name", ["absent", "."])
 async def test_a_path_that_is_not_the_workers_fails_no_request(tmp_path, name, caplog):
     async with rig(fleet={"store": {"path": str(tmp_path / name)}}) as (client, fleet):
-        for _ in range(2):
-            await assert_right(client, fleet, chat(image()))
+        await assert_right(client, fleet, chat(image()))
+        asked = len(calls(fleet.encoders))
+        for seed in (0, 1):
+            await assert_right(client, fleet, chat(image(seed)))
+        assert len(calls(fleet.encoders)) == asked + 1
+        assert fleet.decoders[0].stats.encodes == 0
     assert len([text for text in caplog.messages if text.startswith("the store")]) == 1
 
 

@@ -30,7 +30,9 @@ class Catalog:
         self._fleets = fleets
         self._calls = calls
         self._asked_at = -math.inf
-        self._key: str | None = None  # Where clients' keys are passed on, workers need one.
+        # Where clients' keys are passed on, workers need one. The newest may well be a wrong one.
+        self._key: str | None = None
+        self._accepted_key: str | None = None
         self._next: asyncio.Event | None = None
         self._task: asyncio.Task[None] | None = None
 
@@ -38,8 +40,10 @@ class Catalog:
         if monotonic() - self._asked_at > _FRESH_SECONDS:
             self._ask(key)
 
-    async def refresh(self, key: str | None) -> None:
+    async def refresh(self, key: str | None, *, is_accepted: bool = False) -> None:
         """Waits a short while for answers that are newer than this call."""
+        if is_accepted and key:
+            self._accepted_key = key
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(2 * _ANSWER_SECONDS):
                 await self._ask(key).wait()
@@ -47,7 +51,7 @@ class Catalog:
     async def listing(self, key: str | None) -> list[Json]:
         """The union of the decoders' models. One of them first judges the client's key."""
         answers = await broadcast.ask_fleets(self._calls, self._fleets, "/v1/models", key)
-        await self.refresh(key)
+        await self.refresh(key, is_accepted=True)
         cards: dict[str, Json] = {}
         for fleet in self._fleets:
             if fleet.name in answers:
@@ -82,10 +86,13 @@ class Catalog:
 
     async def _read(self, pool: Pool, worker: WorkerState, key: str | None) -> None:
         """A worker that does not answer is taken to serve what it did before."""
-        with contextlib.suppress(ProxyError, TimeoutError):
+        with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_ANSWER_SECONDS):
-                answer = await broadcast.get(self._calls, pool, worker, "/v1/models", key)
-            worker.models = _cards(answer) or None
+                for each in dict.fromkeys((self._accepted_key or key, key)):
+                    with contextlib.suppress(ProxyError):
+                        answer = await broadcast.get(self._calls, pool, worker, "/v1/models", each)
+                        worker.models, self._accepted_key = _cards(answer) or None, each
+                        return
 
 
 def _cards(answer: Json) -> dict[str, Json]:

@@ -74,10 +74,12 @@ class Pool:
         self._refresh()
 
     def serving(self, workers: list[WorkerState], model: str | None) -> list[WorkerState]:
-        """Those that may serve the model. If none does, all: their 404 is the right answer."""
+        """Those that may serve the model. If none lists it, all: their 404 is the right answer."""
         if model is None or (holders := self.holders.get(model)) is None:
             return workers
-        return [w for w in workers if w in holders or w.models is None] or workers
+        serving = [w for w in workers if w in holders or w.models is None]
+        # While its holders are down, a 404 would tell clients to give up for good.
+        return serving if serving or not holders.issubset(self.up) else workers
 
     def lacks(self, model: str | None) -> bool:
         """Whether its workers are known not to serve a model that others in the fleet do."""

@@ -64,7 +64,7 @@ class Admin:
         return json_reply(await broadcast.profile(calls, fleets, request.path.rstrip("/"), body))
 
     async def change_adapter(self, request: web.BaseRequest) -> web.Response:
-        _require(self._may_observe(request))
+        _require(auth.has_admin_key(self._runtime.config.auth, request.headers))
         body, runtime, query = await self._small_body(request), self._runtime, request.query
         fleets = [fleet for fleet in runtime.fleets if query.get("fleet") in (None, fleet.name)]
         if len(fleets) != 1:

@@ -21,6 +21,7 @@ from epd_proxy.telemetry.recorder import Trace
 from epd_proxy.wire.realtime import MAX_EVENT_BYTES, PATH, client_event
 
 _MAX_TRIES = 3
+_CLOSE_SECONDS = 1
 
 
 class Realtime:
@@ -29,7 +30,9 @@ class Realtime:
     def __init__(self, runtime: Runtime, request: web.BaseRequest) -> None:
         self._runtime, self._config, self._http = runtime, runtime.config, request
         self._trace = Trace(PATH, request_id_from(request.headers.get("X-Request-Id")))
-        self._client = web.WebSocketResponse(max_msg_size=MAX_EVENT_BYTES, compress=False)
+        self._client = web.WebSocketResponse(
+            timeout=_CLOSE_SECONDS, max_msg_size=MAX_EVENT_BYTES, compress=False
+        )
         self._unanswered = 0  # The bytes of sound that the worker may still be holding.
 
     async def serve(self) -> web.StreamResponse:
@@ -47,7 +50,12 @@ class Realtime:
                 worker = await self._connect(stack, None if config.auth.api_keys else key)
                 await self._client.prepare(request)
                 trace.status = 101
-                await self._relay(worker)
+                code: int = WSCloseCode.GOING_AWAY  # Also when the proxy shuts down.
+                try:
+                    with contextlib.suppress(TimeoutError, ConnectionError):
+                        code = await self._relay(worker)
+                finally:
+                    await self._client.close(code=code)
                 return self._client
         except ProxyError as error:
             trace.status = error.status
@@ -91,18 +99,16 @@ class Realtime:
                     )
         raise failure
 
-    async def _relay(self, worker: aiohttp.ClientWebSocketResponse) -> None:
-        code: int = WSCloseCode.GOING_AWAY
-        with contextlib.suppress(TimeoutError, ConnectionError):
-            async with asyncio.timeout(self._config.timeouts.stream_idle) as self._idle:
-                pumps = [*map(asyncio.create_task, (self._upward(worker), self._downward(worker)))]
-                try:
-                    code = await next(asyncio.as_completed(pumps))
-                finally:
-                    for pump in pumps:
-                        pump.cancel()
-                    await asyncio.gather(*pumps, return_exceptions=True)
-        await self._client.close(code=code)
+    async def _relay(self, worker: aiohttp.ClientWebSocketResponse) -> int:
+        """Returns the code to close with."""
+        async with asyncio.timeout(self._config.timeouts.stream_idle) as self._idle:
+            pumps = [*map(asyncio.create_task, (self._upward(worker), self._downward(worker)))]
+            try:
+                return await next(asyncio.as_completed(pumps))
+            finally:
+                for pump in pumps:
+                    pump.cancel()
+                await asyncio.gather(*pumps, return_exceptions=True)
 
     async def _upward(self, worker: aiohttp.ClientWebSocketResponse) -> int:
         async for message in self._client:

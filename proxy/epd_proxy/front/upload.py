@@ -17,6 +17,7 @@ from epd_proxy.pipeline.admission import Slot
 _ENCODINGS = frozenset({"", "identity", "gzip", "deflate"})
 _TURN_BYTES = 2**19
 _MOST_UNPACKED = 1032  # From one byte.
+_MAX_STREAMS = 1024  # Each one that ends costs a copy of the bytes after it.
 _CHUNK_CHECK_SECONDS = 0.25
 # A buffer that grows is copied again and again. It gets its full size once this much has come.
 _SIZED_AFTER_BYTES = 32 * 1024
@@ -76,6 +77,7 @@ async def _receive(
                     # Unpacking could otherwise go on and on without yielding.
                     if size or reader.packed:
                         await asyncio.sleep(0)
+                _check_size(content.total_bytes, max_bytes)  # Packed bytes may unpack to nothing.
                 _count(size + len(chunk), max_bytes, slot)
                 if slot and not is_plain:  # Its buffer is moved as it grows.
                     slot.grow_to(min(2 * size, max_bytes))
@@ -108,12 +110,18 @@ class _Reader:
         self._request = request
         self._coding = request.headers.get("Content-Encoding", "").lower()
         self._unpacker: zlib._Decompress | None = None
+        self._streams = 0
 
     async def read(self) -> bytes:
         data = self.packed or await self._arrived()
         if self._coding in ("", "identity") or not data:
             return data
         if self._unpacker is None or self._unpacker.eof:  # One gzip stream may follow another.
+            self._streams += 1
+            if self._streams > _MAX_STREAMS:
+                raise ProxyError(
+                    400, f"The request body has over {_MAX_STREAMS} compressed streams"
+                )
             # Many clients send deflate without zlib's header.
             is_bare = self._coding == "deflate" and data[0] & 0xF != zlib.DEFLATED
             self._unpacker = zlib.decompressobj(-zlib.MAX_WBITS if is_bare else 32 + zlib.MAX_WBITS)

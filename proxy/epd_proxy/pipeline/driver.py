@@ -180,8 +180,11 @@ class Driver:
             return await self._decode(exchange)
         # Some connectors pair the two calls by this id, and clients may use one id twice.
         exchange.headers["X-Request-Id"] = f"{exchange.trace.request_id}-{os.urandom(6).hex()}"
+        if exchange.request.api.stores:  # Its id is in its body instead, and names the decoder.
+            self._take_decoder(exchange)
         paired = await self._prefill(exchange, consumer)
-        self._take_decoder(exchange)
+        if exchange.decoder is None:
+            self._take_decoder(exchange)
         decode = self._decode(exchange)
         return await (decode if paired is None else _together(paired, decode))
 
@@ -250,7 +253,7 @@ class Driver:
         seconds = exchange.config.timeouts.prefill
         begin_call = partial(Call, self._calls, seconds=seconds, trace=exchange.trace)
         pairing = await self._kv_connectors[exchange.fleet.kv_connector].pair(lease, begin_call)
-        rewrite, fields = exchange.rewrite, pairing.to_prefill
+        rewrite, fields = exchange.rewrite, {**pairing.to_prefill, **exchange.response_id}
 
         async def prefill() -> Json | None:
             added = {**rewrite.handles, **fields} if rewrite else fields
@@ -272,7 +275,7 @@ class Driver:
             return prefill()
         params = await prefill()
         exchange.handoff = {"kv_transfer_params": params} if params else None
-        exchange.is_prefilled = True
+        exchange.is_prefilled = not exchange.response_id  # Another decoder would change the id.
         return None
 
     async def _decode(self, exchange: Exchange) -> Reply:
@@ -281,11 +284,8 @@ class Driver:
         assert lease is not None
         # After a prefill the decoder needs no embedding, and would warn about the handles.
         added = exchange.handoff or (rewrite.handles if rewrite else None)
-        if exchange.request.may_be_stored:
-            added = {
-                **(added or {}),
-                **exchange.request.stored_as(lease.worker.url, exchange.owner()),
-            }
+        if exchange.response_id:
+            added = {**(added or {}), **exchange.response_id}
         body = exchange.request.body(rewrite, added, Output.AS_ASKED)
         with Call(self._calls, lease, exchange.config.timeouts.decode, exchange.trace) as call:
             if exchange.handoff:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Mapping
 from time import monotonic
 
+from epd_proxy.config.schema import Store
 from epd_proxy.fleet.calls import Call
 from epd_proxy.fleet.failures import Cause, NoWorkerError, WorkerError
 from epd_proxy.fleet.fleets import Fleet
@@ -79,7 +80,7 @@ class EncodeJob:
         """
         if consumer is not None:
             self._aim_at(consumer)
-        repairs = 0
+        repairs: list[set[str]] = []  # The identifiers that were missing before each.
         while True:
             if self._failures:
                 raise self._failures.pop(0)
@@ -93,12 +94,17 @@ class EncodeJob:
                 self.discard()
                 return {}
             if not self._waiting:
-                if self._fleet.config.store is not None and (lost := await self._lost()):
-                    if repairs == _MOST_REPAIRS:
-                        return self._without_store()
-                    self._encode_again(lost, rename=repairs > 0)
-                    repairs += 1
-                    continue
+                store = self._fleet.config.store
+                if store is not None and (lost := await self._lost(store)):
+                    names = set[str]().union(*lost.values())
+                    if len(repairs) < _MOST_REPAIRS:
+                        self._encode_again(list(lost), rename=bool(repairs))
+                        repairs.append(names)
+                        continue
+                    if not names.isdisjoint(repairs[-1]):  # It cannot be given a new name.
+                        self.forget(rename=False)
+                        return {}
+                    self._shared.keeper.doubt(store)
                 if repairs:
                     self.keep_names()
                 self._is_pushed = self.push is not None
@@ -145,17 +151,15 @@ class EncodeJob:
         self._pending, self._is_pushed = list(self._keys), False
         self.holders.clear()
 
-    async def _lost(self) -> list[Media]:
-        """The items whose embedding is not in the store. The others are marked as used."""
-        assert self._fleet.config.store is not None
+    async def _lost(self, store: Store) -> dict[Media, set[str]]:
+        """The items with embeddings that are not in the store. The others are marked as used."""
         names = {
             media: {each.identifier for each in encoding.features if not each.has_handle}
             for media, encoding in self._encodings.items()
         }
-        missing = await self._shared.keeper.missing(
-            self._fleet.config.store, set().union(*names.values())
-        )
-        return [media for media, own in names.items() if own & missing and not media.is_reference]
+        missing = await self._shared.keeper.missing(store, set().union(*names.values()))
+        lost = {media: own & missing for media, own in names.items() if not media.is_reference}
+        return {media: own for media, own in lost.items() if own}
 
     def _encode_again(self, items: list[Media], *, rename: bool) -> None:
         for media in items:
@@ -163,13 +167,6 @@ class EncodeJob:
             if rename and not media.is_reference and self._request.api.takes_uuid:
                 self._keys[media] = (self._shared.renames.propose(media.uuid, key[0]), *key[1:])
         self._pending = items
-
-    def _without_store(self) -> Encodings:
-        assert self._fleet.config.store is not None
-        if self._request.api.takes_uuid:  # Without a uuid, an item cannot be given a new name.
-            self._shared.keeper.warn(self._fleet.config.store, "lacks what the encoders write")
-        self.forget(rename=False)
-        return {}
 
     def _aim_at(self, consumer: Lease) -> None:
         """A push serves one attempt on one consumer, so anything else starts from the beginning."""

@@ -49,7 +49,7 @@ class Exchange:
     __slots__ = (
         *("client_headers", "client_key", "config", "decoder", "encode_job", "fleet", "handoff"),
         *("headers", "history", "interruption", "is_prefilled", "link", "prefiller", "reply"),
-        *("demand", "has_met_404", "plan", "request", "rewrite", "slot", "trace"),
+        *("demand", "has_met_404", "plan", "request", "response_id", "rewrite", "slot", "trace"),
     )
     client_key: str | None  # As an Authorization value.
     request: Request  # From parsing until the first token.
@@ -75,7 +75,8 @@ class Exchange:
         self.decoder: Lease | None = None
         self.rewrite: Rewrite | None = None
         self.handoff: Json | None = None  # What the decoder needs to find the prefilled KV cache.
-        self.is_prefilled = False  # Whether prefill ended before the decode call began.
+        self.is_prefilled = False  # Whether a finished prefill could serve any decoder.
+        self.response_id: Json = {}  # The field that names the response, if we choose its name.
         self.reply: Reply | None = None
 
     def announced_size(self) -> int:
@@ -143,7 +144,11 @@ class Exchange:
         # A retry takes no turn, or the next request would meet the worker that just failed.
         pool.turn += not self.history.attempts
         if stage == "decode":
-            self.decoder = lease
+            self.decoder, request = lease, self.request
+            if request.api.stores:
+                is_named = request.may_be_stored or not reads_prompt
+                url = offer.worker.url
+                self.response_id = request.stored_as(url, self.owner()) if is_named else {}
         else:
             self.prefiller = lease
         if demand is not None and pool.is_tracked:

@@ -43,7 +43,7 @@ class Router:
         if exchange.has_met_404 or exchange.reply is not None or not request.model:
             return False
         exchange.has_met_404 = True
-        await self._catalog.refresh(exchange.key_for_workers())
+        await self._catalog.refresh(exchange.key_for_workers(), is_accepted=True)
         fleet = self._fleet_for(exchange)
         return any(request.model in pool.holders for pool in fleet.pools.values()) or (
             fleet.name != exchange.fleet.name

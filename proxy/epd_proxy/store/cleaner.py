@@ -48,6 +48,8 @@ def clean_in_turn(folder: Path, max_bytes: int | None, stop: threading.Event) ->
     with open(
         os.open(folder / _REPORT_NAME, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), "r+b"
     ) as file:
+        with contextlib.suppress(OSError):  # Replicas may run as other users, whatever our umask.
+            os.fchmod(file.fileno(), 0o666)
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -46,9 +46,11 @@ def entries(folder: Path) -> Iterator[Entry]:
                     (info := os.lstat(path)).st_mode
                 ):
                     used_at = _used_at(info)
-                    if used_at > info.st_mtime:
-                        with contextlib.suppress(OSError):  # This lets the next read be noted too.
-                            os.utime(path, (used_at, used_at))
+                    if used_at > info.st_mtime and used_at > time.time() - 1:
+                        # This lets the next read be noted too. A time in the past is never
+                        # written, since it could undo a mark that was made a moment ago.
+                        with contextlib.suppress(OSError):
+                            os.utime(path)
                     yield Entry(used_at, info.st_size, each.name)
 
 

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 _MARK_SECONDS = 1
 _PAUSE_SECONDS = 5  # A folder that has hung is left alone for this long.
+_DOUBT_SECONDS = 60
 _WARN_SECONDS = 60
 
 
@@ -27,7 +28,8 @@ class Keeper:
         self._marking = ThreadPoolExecutor(4, "store-mark")
         self._cleaning = ThreadPoolExecutor(1, "store-clean")
         self._stop = threading.Event()
-        self._paused_until = 0.0
+        self._paused_until: dict[str, float] = {}  # These two are by path.
+        self._doubted_until: dict[str, float] = {}
         self._warned_at = -math.inf
 
     async def missing(self, store: Store, identifiers: Collection[str]) -> set[str]:
@@ -38,17 +40,24 @@ class Keeper:
             return {name for name in identifiers if not mark_used(folder, name)}
 
         folder = Path(store.path)
-        if not identifiers or monotonic() < self._paused_until:
+        if not identifiers or monotonic() < self._paused_until.get(store.path, 0):
             return set()
         try:
             async with asyncio.timeout(_MARK_SECONDS):
-                return await asyncio.get_running_loop().run_in_executor(self._marking, look)
+                names = await asyncio.get_running_loop().run_in_executor(self._marking, look)
+            if monotonic() >= self._doubted_until.get(store.path, 0):
+                return names
         except TimeoutError:
-            self._paused_until = monotonic() + _PAUSE_SECONDS
+            self._paused_until[store.path] = monotonic() + _PAUSE_SECONDS
             self.warn(store, "does not answer")
         except OSError as error:
             self.warn(store, f"cannot be used ({error.strerror or error})")
         return set()
+
+    def doubt(self, store: Store) -> None:
+        """It lacks what was written a moment ago, so for a while nothing counts as missing."""
+        self._doubted_until[store.path] = monotonic() + _DOUBT_SECONDS
+        self.warn(store, "lacks what the encoders write")
 
     async def clean(self, stores: Mapping[str, Store]) -> None:
         """`stores` are by fleet."""

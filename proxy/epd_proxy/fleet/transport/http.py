@@ -44,7 +44,7 @@ _JOINED_BYTES = 64 * 1024
 _PAUSE_ABOVE_BYTES = 256 * 1024
 _MAX_HEAD_BYTES = 2**20
 _MAX_REPLY_BYTES = 2**30
-_CODINGS, _GZIP_OR_ZLIB = (b"gzip", b"deflate"), 32 + zlib.MAX_WBITS
+_CODINGS, _GZIP_OR_ZLIB = (b"gzip", b"x-gzip", b"deflate"), 32 + zlib.MAX_WBITS
 
 
 class _Origin(NamedTuple):
@@ -431,12 +431,15 @@ class _Connection(asyncio.Protocol):
             self.socket.writelines(batch)
             self._written_at = monotonic()
 
-    def _unpack(self, response: Response) -> bool:
+    def _unpack(self, response: Response, *, is_last: bool = False) -> bool:
         """Returns whether any bytes came of it."""
         assert self._unpacker is not None
         packed, self._pieces[:] = b"".join(self._pieces), []
         try:
-            if data := self._unpacker.decompress(packed, _MAX_REPLY_BYTES):
+            data = self._unpacker.decompress(packed, _MAX_REPLY_BYTES)
+            if self._unpacker.unused_data or (is_last and not self._unpacker.eof):
+                raise zlib.error
+            if data:
                 self._pieces.append(data)
         except zlib.error:
             response.fail(TransportError("not valid gzip"))
@@ -499,7 +502,7 @@ class _Connection(asyncio.Protocol):
             and response.header(b"content-length") is None
             and "chunked" not in (response.header(b"transfer-encoding") or "").lower()
         )
-        is_whole = ends_at_close and error is None
+        is_whole = ends_at_close and error is None and (not self._unpacker or self._unpacker.eof)
         response._end(None if is_whole else TransportError("connection closed"))
 
     # The parser calls these.
@@ -518,7 +521,11 @@ class _Connection(asyncio.Protocol):
             coding = self._headers.get(b"content-encoding") or self._headers.get(
                 b"Content-Encoding"
             )
-            self._unpacker = zlib.decompressobj(_GZIP_OR_ZLIB) if coding in _CODINGS else None
+            self._unpacker = None
+            if coding and coding.lower() != b"identity":
+                self._unpacker = zlib.decompressobj(_GZIP_OR_ZLIB)
+                if coding.lower() not in _CODINGS:
+                    response.fail(TransportError("unknown Content-Encoding"))
             if response._waiter is not None:
                 response._wake()
 
@@ -527,7 +534,7 @@ class _Connection(asyncio.Protocol):
         if response is None or parser is None or self._is_complete or not response.status:
             return
         if self._unpacker is not None:
-            self._unpack(response)
+            self._unpack(response, is_last=True)
         self._is_complete = True
         if response._deliver is None:
             response._chunks += self._pieces

@@ -92,7 +92,7 @@ APIS = [
     *map(PassedThrough, ("/generative_scoring", "/v1/decisions", "/v1/systemone")),
     *map(PassedThrough, ("/v1/chat/completions/derender", "/v1/completions/derender")),
     *map(_rendering, (Chat, Completions, Messages, Responses)),
-    CohereChat("/cohere/v2/chat"),
+    *map(CohereChat, ("/cohere/v2/chat", "/cohere/v2/chat/render")),
     PassedThrough("/v1/audio/transcriptions", is_multipart=True),
     PassedThrough("/v1/audio/translations", is_multipart=True),
 ]

@@ -62,10 +62,13 @@ class Responses(Api):
         return {**self.unstreamed(tree), "max_output_tokens": 1, "store": False}
 
     def can_hand_off(self, tree: Json) -> bool:
-        """Only the decoder has the earlier turns. A tool that it runs starts a new prompt."""
+        """Only the decoder has the earlier turns. A tool that it runs starts a new prompt.
+
+        A push connector pairs the two calls by their id, and a client's own id may repeat.
+        """
         tools = tools if isinstance(tools := tree.get("tools"), list) else ()
         runs_tools = any(isinstance(t, dict) and t.get("type") not in _CLIENT_TOOLS for t in tools)
-        is_bound = tree.get("previous_response_id") or tree.get("background")
+        is_bound = any(map(tree.get, ("previous_response_id", "background", "request_id")))
         return not (is_bound or runs_tools) and super().can_hand_off(tree)
 
     def storage(self, tree: Json) -> tuple[bool, str | None]:
