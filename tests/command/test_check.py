@@ -150,7 +150,7 @@ async def test_it_says_which_workers_can_bypass(check, loads, expected):
 
 
 @pytest.mark.parametrize(
-    ("loads", "expected"), [(True, "survives preemption"), (False, "requests die when it preempts")]
+    ("loads", "expected"), [(True, "survives preemption"), (False, "Preempted requests die")]
 )
 async def test_it_says_whether_decoders_survive_preemption(check, loads, expected):
     async with SimulatedFleet(prefills=1, decoders_load_embeddings=loads) as fleet:

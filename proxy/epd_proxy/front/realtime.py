@@ -27,7 +27,10 @@ _CLOSE_SECONDS = 1
 class Realtime:
     """One session. It counts as a running request, and as load on its worker, until it ends."""
 
-    def __init__(self, runtime: Runtime, request: web.BaseRequest) -> None:
+    def __init__(
+        self, runtime: Runtime, request: web.BaseRequest, sessions: set["Realtime"]
+    ) -> None:
+        self._sessions = sessions  # Those that are relaying.
         self._runtime, self._config, self._http = runtime, runtime.config, request
         self._trace = Trace(PATH, request_id_from(request.headers.get("X-Request-Id")))
         self._client = web.WebSocketResponse(
@@ -50,18 +53,20 @@ class Realtime:
                 worker = await self._connect(stack, None if config.auth.api_keys else key)
                 await self._client.prepare(request)
                 trace.status = 101
-                code: int = WSCloseCode.GOING_AWAY  # Also when the proxy shuts down.
-                try:
-                    with contextlib.suppress(TimeoutError, ConnectionError):
-                        code = await self._relay(worker)
-                finally:
-                    await self._client.close(code=code)
+                code: int = WSCloseCode.GOING_AWAY
+                with contextlib.suppress(TimeoutError, ConnectionError):
+                    code = await self._relay(worker)
+                await self._client.close(code=code)
                 return self._client
         except ProxyError as error:
             trace.status = error.status
             raise
         finally:
             self._runtime.calls.telemetry.request_ended(trace)
+
+    def end(self) -> None:
+        if not self._idle.expired():
+            self._idle.reschedule(0)
 
     def _check_handshake(self) -> None:
         if not self._client.can_prepare(self._http):
@@ -103,9 +108,11 @@ class Realtime:
         """Returns the code to close with."""
         async with asyncio.timeout(self._config.timeouts.stream_idle) as self._idle:
             pumps = [*map(asyncio.create_task, (self._upward(worker), self._downward(worker)))]
+            self._sessions.add(self)
             try:
                 return await next(asyncio.as_completed(pumps))
             finally:
+                self._sessions.discard(self)
                 for pump in pumps:
                     pump.cancel()
                 await asyncio.gather(*pumps, return_exceptions=True)

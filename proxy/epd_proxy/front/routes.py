@@ -29,6 +29,7 @@ class Routes:
     def __init__(self, runtime: Runtime, admin: Admin, connections: Connections) -> None:
         self._connections = connections
         self.active = 0  # How many requests are running, on any route.
+        self.sessions: set[Realtime] = set()
         self._runtime = runtime
         self._admin = admin
         self._table: dict[str, dict[str, Handler]] = {
@@ -39,7 +40,9 @@ class Routes:
             "/v1/models": {"GET": self._models},
             "/version": {"GET": functools.partial(self._ask_a_decoder, "/version")},
             "/tokenizer_info": {"GET": functools.partial(self._ask_a_decoder, "/tokenizer_info")},
-            realtime.PATH: {"GET": lambda request: Realtime(runtime, request).serve()},
+            realtime.PATH: {
+                "GET": lambda request: Realtime(runtime, request, self.sessions).serve()
+            },
             "/ping": {"GET": self._ping, "POST": self._ping},
             "/v1/load_lora_adapter": {"POST": admin.change_adapter},
             "/v1/unload_lora_adapter": {"POST": admin.change_adapter},

@@ -120,8 +120,11 @@ class Server:
             if self.grpc is not None:
                 tasks.create_task(self.grpc.drain(seconds + _LAST_WRITES_SECONDS))
             await self._until_idle(seconds)
-            if late := list(self.runtime.driver.running):
-                log.warning("timeouts.drain has passed; cutting off %d requests", len(late))
+            late, sessions = list(self.runtime.driver.running), self._routes.sessions
+            if count := len(late) + len(sessions):
+                log.warning("timeouts.drain has passed; cutting off %d requests", count)
+                for session in sessions:
+                    session.end()
                 for exchange in late:
                     error = ProxyError(503, "The proxy is shutting down", retry_after="1")
                     self.runtime.driver.interrupt(exchange, error)

@@ -77,7 +77,7 @@ async def _receive(
                     # Unpacking could otherwise go on and on without yielding.
                     if size or reader.packed:
                         await asyncio.sleep(0)
-                _check_size(content.total_bytes, max_bytes)  # Packed bytes may unpack to nothing.
+                _check_size(reader.received, max_bytes)  # Packed bytes may unpack to nothing.
                 _count(size + len(chunk), max_bytes, slot)
                 if slot and not is_plain:  # Its buffer is moved as it grows.
                     slot.grow_to(min(2 * size, max_bytes))
@@ -107,13 +107,15 @@ class _Reader:
 
     def __init__(self, request: web.BaseRequest) -> None:
         self.packed = b""  # What has been read, but not yet unpacked.
+        self.received = 0
         self._request = request
         self._coding = request.headers.get("Content-Encoding", "").lower()
         self._unpacker: zlib._Decompress | None = None
         self._streams = 0
 
     async def read(self) -> bytes:
-        data = self.packed or await self._arrived()
+        if not (data := self.packed):
+            self.received += len(data := await self._arrived())
         if self._coding in ("", "identity") or not data:
             return data
         if self._unpacker is None or self._unpacker.eof:  # One gzip stream may follow another.

@@ -12,7 +12,8 @@ _FIELDS = {
     "Stopping": "1 max_new_tokens uint32, 2 min_new_tokens uint32, 3 stop_token_ids uint32*, "
     "4 stop_strings string*, 6 ignore_eos bool",
     "ResponseOptions": "2 prompt_logprobs bool, 5 output_token_ids bool",
-    "Kv": "2 cache_salt string, 3 kv_transfer_params Struct, 4 ec_transfer_params Struct",
+    "Kv": "1 bypass_prefix_cache bool, 2 cache_salt string, "
+    "3 kv_transfer_params Struct, 4 ec_transfer_params Struct",
     "Features": "1 kwargs bytes, 2 identifier string, 3 offset uint64, 4 length uint64",
     "MediaItem": "1 modality int32, 2 url string, 3 data_uri string, 4 raw_bytes bytes, "
     "5 mime_type string, 6 uuid string, 7 features Features",

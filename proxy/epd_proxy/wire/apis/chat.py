@@ -80,8 +80,8 @@ def add_content(parts: list[Any], content: Any) -> None:
             add_content(parts, part["content"])
         elif str(part.get("type")).endswith("_embeds"):
             parts.append(part.get("uuid"))
-        elif part:
-            parts.append({**part, "cache_control": None})
+        else:
+            parts.append({**part, "cache_control": None} if part else None)
 
 
 def through_first_user_message(messages: list[Any]) -> list[Any]:
