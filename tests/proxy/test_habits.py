@@ -124,7 +124,7 @@ async def test_a_compressed_reply_is_readable(coding, status, kind, body):
             assert reply.raw == body if status == 200 else "Too long" in reply.error["message"]
 
 
-WHOLE = gzip.compress(b'{"choices":[]}')
+WHOLE = gzip.compress(b'{"choices":[]}', mtime=0)
 
 
 @pytest.mark.parametrize(
