@@ -22,7 +22,9 @@ MAY_IMPORT = {name: set(LAYERS[: index + 1]) for index, name in enumerate(LAYERS
     "workers": {"errors", "config", "wire", "workers"},
     "testing": {"testing"},  # a judge of the rest
 }
-ONLY_IMPORTER = {"torch": "workers", "transformers": "workers", "httptools": "fleet"}
+ONLY_IMPORTER = dict.fromkeys(("torch", "transformers", "sglang"), "workers") | {
+    "httptools": "fleet"
+}
 
 
 def imports(folder):
@@ -99,6 +101,7 @@ def test_every_library_that_is_imported_is_declared():
     libraries = {name.split(".")[0] for file in PACKAGE.rglob("*.py") for name in imports_of(file)}
     # The plugin is imported only by pytest itself.
     libraries -= {*sys.stdlib_module_names, "epd_proxy", "pytest", "pytest_asyncio"}
+    libraries -= {"sglang", "starlette"}  # That worker is installed into SGLang's environment.
     sources = packages_distributions()
     missing = {lib for lib in libraries if names.isdisjoint(map(canonicalize_name, sources[lib]))}
     assert not missing

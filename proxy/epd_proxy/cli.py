@@ -14,7 +14,7 @@ _COMMANDS = {
     "check": ("commands.check", "validate a configuration, and with --live its workers"),
     "clean": ("commands.clean", "keep the folder of embeddings under a size"),
     "demo": ("commands.demo", "send a picture through a simulated fleet and show each stage"),
-    "worker": ("commands.worker", "run a real encoder or decoder on Transformers"),
+    "worker": ("commands.worker", "run a real worker, on Transformers or SGLang"),
     "bench": ("commands.bench", "measure an OpenAI-compatible server under a load of pictures"),
     "sim": ("testing.command", "run simulated workers, which need no GPU"),
 }

@@ -1,10 +1,10 @@
 """The proxy as the front router of simulated SGLang servers."""
 
+import orjson
 import pytest
 
-from epd_proxy.errors import ConfigError
 from epd_proxy.testing import Fault, picture
-from tests.support import CHAT, calls, chat, configured, image, until
+from tests.support import CHAT, calls, chat, image, open_stream, proxy_for, scripted, until
 from tests.support import rig as any_rig
 
 GENERATE = "/generate"
@@ -23,7 +23,6 @@ PRECOMPUTED = {
 }
 BODIES = [
     (CHAT, chat(image(), max_tokens=5)),
-    (CHAT, chat(n=2)),
     ("/v1/completions", {"model": "m", "prompt": "Once"}),
     (GENERATE, {"text": "What?", "image_data": picture()}),
     (GENERATE, {"text": "What?", "image_data": [picture(1).partition(",")[2], {"url": picture()}]}),
@@ -32,7 +31,7 @@ BODIES = [
 
 
 def rig(settings=None, fleet=None, **options):
-    return any_rig(settings, fleet, engine="sglang", **options)
+    return any_rig(settings, fleet, engine="sglang", **{"takes_precomputed": True} | options)
 
 
 def precomputed(**changes):
@@ -143,10 +142,93 @@ async def test_a_stopped_worker_is_passed_over(stage):
             await assert_right(client, workers, chat(image(seed)), CHAT)
 
 
-def test_an_encode_pool_is_an_error_that_says_why():
-    pool = {"workers": ["http://127.0.0.1:1"]}
-    with pytest.raises(ConfigError, match="call encoders themselves"):
-        configured({"fleets": {"f": {"engine": "sglang", "encode": pool, "decode": pool}}})
+async def test_a_stock_server_that_refuses_precomputed_input_gets_a_short_reason():
+    async with rig(EMBEDS, takes_precomputed=False) as (client, _):
+        for stream in (False, True):
+            reply = await client.post(precomputed() | {"stream": stream}, GENERATE)
+            assert reply.status == 400
+            assert "epd-proxy worker --engine sglang" in reply.error["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "field"),
+    [
+        (CHAT, chat(n=2), "n"),
+        (GENERATE, {"text": "a", "sampling_params": {"n": 2}}, "sampling_params.n"),
+    ],
+)
+async def test_several_choices_with_a_prefill_pool_are_our_own_400(path, body, field):
+    async with rig(prefills=1) as (client, workers):
+        assert (await client.post(body, path)).error["param"] == field
+        assert not calls(workers.prefills + workers.decoders)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "tries"),
+    [
+        (CHAT, chat(image(), n=2), 400, 1),
+        (GENERATE, {"text": ["a", "b"], "image_data": [picture()] * 2}, 400, 1),
+        (CHAT, chat(n=2), 502, 3),
+        (CHAT, chat(image()), 502, 3),
+    ],
+)
+async def test_a_500_is_the_requests_only_with_several_sequences_of_media(
+    path, body, status, tries
+):
+    async with rig() as (client, workers):
+        workers.decoders[0].inject(Fault(status=500), None)
+        assert (await client.post(body, path)).status == status
+        assert len(calls(workers.decoders)) == tries
+
+
+async def test_a_server_is_not_blamed_for_its_encoder():
+    async with rig(fleet={"decode": {"policy": "round_robin"}}, decoders=2) as (client, workers):
+        fault = Fault(status=502, message="no route to 10.0.0.1", only="image_url")
+        workers.decoders[0].inject(fault, None)
+        for seed in range(12):
+            await assert_right(client, workers, chat(image(seed)), CHAT)
+        assert len(workers.decoders[0].requests) == 6
+        workers.decoders[1].inject(fault, None)
+        error = (await client.post(chat(image()))).error
+        assert error["code"] == 503
+        assert error["message"] == "The decode worker got no answer from its encoder"
+
+
+async def test_an_aborted_stream_gives_its_reason():
+    reason = {"type": "abort", "status_code": 400, "message": "Too long"}
+
+    async def worker(request):
+        response = await open_stream(request)
+        await response.write(
+            b"data: %b\n\n" % orjson.dumps({"meta_info": {"finish_reason": reason}})
+        )
+        return response
+
+    async with scripted(worker) as url:
+        fleet = {"engine": "sglang", "decode": {"workers": [url]}}
+        async with proxy_for({"fleets": {"f": fleet}, "probes": {"interval": 0}}) as client:
+            reply = await client.post({"text": "a", "stream": True}, GENERATE)
+    assert (reply.status, reply.error["message"]) == (400, "Too long")
+
+
+async def test_probes_take_the_cheap_route_until_a_worker_is_in_doubt():
+    async with rig({"probes": {"interval": 0.05}}) as (client, workers):
+        [worker] = workers.decoders
+
+        def asked():
+            return {record.path for record in worker.probes}
+
+        await until(lambda: len(worker.probes) > 3)
+        assert asked() == {"/ready"}
+        worker.inject(Fault(hang=True))
+        waiting = client.start(chat())
+        await until(lambda: "/health" in asked())
+        waiting.cancel()
+
+
+async def test_the_version_is_all_that_clients_see_of_the_servers_settings():
+    async with rig() as (client, _):
+        assert (await client.get("/version")).json == {"version": "1.0.1"}
 
 
 async def test_each_engine_has_only_its_own_generate():

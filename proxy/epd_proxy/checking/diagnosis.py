@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 
 from epd_proxy.checking.bypasses import try_own_encoding, try_own_prefill, try_recomputing
-from epd_proxy.checking.pictures import try_pictures
+from epd_proxy.checking.pictures import try_any_picture, try_pictures
 from epd_proxy.checking.store import try_mount, try_staleness
 from epd_proxy.checking.trials import Outcome, Route, Trials, Verdict
 from epd_proxy.config.schema import Config, Stage
@@ -47,12 +47,14 @@ class Diagnosis:
         async for finding in self._try_routes(usable):
             yield finding
 
-    async def _models(self, worker: WorkerState) -> dict[str, str] | ProxyError:
-        """The path of each model that the worker serves, by name; empty if it gives none."""
+    async def _models(self, worker: WorkerState) -> dict[str, str] | ProxyError | None:
+        """The path of each model that the worker serves, by name; None if it has no such list."""
         pool, key = self._fleet.pools[worker.stage], broadcast.key_from_environment()
         try:
-            for path in ("/health", "/v1/models"):
-                reply = await broadcast.get(self._runtime.calls, pool, worker, path, key)
+            await broadcast.get(self._runtime.calls, pool, worker, "/health", key)
+            if worker.stage == "encode" and self._fleet.hands_off_encoding:
+                return None
+            reply = await broadcast.get(self._runtime.calls, pool, worker, "/v1/models", key)
         except ProxyError as error:
             return error
         cards = reply.get("data")
@@ -62,7 +64,9 @@ class Diagnosis:
             if isinstance(card, dict)
         }
 
-    def _judge_models(self, served: dict[str, str] | ProxyError) -> Verdict:
+    def _judge_models(self, served: dict[str, str] | ProxyError | None) -> Verdict:
+        if served is None:
+            return Verdict("ok", "is healthy")
         if isinstance(served, ProxyError):
             if served.status in (401, 403):
                 advice = "Set the fleet's api_key, or OPENAI_API_KEY."
@@ -101,6 +105,13 @@ class Diagnosis:
                 if not encoders:
                     yield _names(decoder), _judge_text(await trials.send(routes[decoder]))
         fleet, form = self._fleet, self._fleet.config.metadata_format
+        if fleet.engine.calls_own_encoders:
+            for encoder, consumer in _covering(encoders, list(routes)):
+                route = {"encode": encoder, **routes[consumer]}
+                yield _names(encoder, consumer), await try_any_picture(trials, route)
+            for consumer, route in routes.items() if fleet.encode is None else ():
+                yield _names(consumer), await try_any_picture(trials, route)
+            return
         sound: Route | None = None  # The first that takes pictures.
         for encoder, consumer in _covering(encoders, list(routes)):
             route = {"encode": encoder, **routes[consumer]}

@@ -2,6 +2,7 @@
 
 import os
 import zlib
+from typing import Literal
 
 import pybase64
 
@@ -20,6 +21,10 @@ _NO_STORE = (
 _OWN_OPTIONS = (
     "The encoder has --media-io-kwargs. Give the consumer the same, and the same model path and "
     "store."
+)
+_NO_HANDOFF = (
+    "Start it with --language-only, SGLANG_RUST_SERVER=1 and "
+    "SGLANG_ENABLE_EXTERNAL_ENCODER_HANDOFF=1, and list this encoder's URL in --encoder-urls."
 )
 _OWN_SIZES = (
     "Give both the same --mm-processor-kwargs. Metadata works, but a fallback to raw media would "
@@ -49,6 +54,21 @@ async def try_pictures(trials: Trials, route: Route, metadata_format: str) -> Ve
         return Verdict("ok", f"takes {', '.join(taken)}, raw")
     why = "" if has_metadata else " (the model has no metadata)"
     return raw._replace(result=f"takes raw{why}; {raw.result}")
+
+
+async def try_any_picture(trials: Trials, route: Route) -> Verdict:
+    """For SGLang, which shows no embedding: two pictures must at least get different answers."""
+    red, blue = [await trials.send(route, "raw", new_picture(each)) for each in (_RED, _BLUE)]
+    if (error := red.error or blue.error) is None:
+        if red.distance(blue) < _SAME_LOGPROBS:
+            return Verdict("unsure", "answers two pictures alike", "See the workers' logs.")
+        return Verdict("ok", "takes pictures")
+    if "encoder_handoff" in error.message:
+        advice = _NO_HANDOFF if "encode" in route else "List its encoders as the encode pool."
+        return Verdict("FAIL", error.message, advice)
+    # The model may be one for text alone, or one whose chats we cannot hand off.
+    mark: Literal["unsure", "FAIL"] = "unsure" if error.status == 400 else "FAIL"
+    return Verdict(mark, f"a picture fails: {error.message}", "See the workers' logs.")
 
 
 async def _try_metadata(trials: Trials, route: Route, not_found: str) -> list[str] | Verdict:

@@ -5,26 +5,35 @@ import asyncio
 import importlib.util
 import logging
 import signal
+import socket
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
 import uvloop
+from yarl import URL
 
 from epd_proxy.commands.values import json_object, number
 from epd_proxy.errors import ConfigError
 from epd_proxy.workers.options import DEFAULT_ITEM_LIMIT, MODALITIES, Options
 
 READY = "Serving at "
+_SGLANG_KEYS = ("run", "engine", "model", "host", "port", "served_model_name", "sglang_flags")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--role", required=True, choices=["encode", "decode"])
-    add("--model", required=True, metavar="NAME_OR_DIR", help="a SmolVLM or Qwen2.5-VL checkpoint")
-    add("--store", required=True, metavar="DIR", type=Path, help="the folder both roles share")
+    add(
+        "--engine", choices=["transformers", "sglang"], default="transformers", help="(%(default)s)"
+    )
+    model = "for Transformers, a SmolVLM or Qwen2.5-VL checkpoint"
+    add("--model", required=True, metavar="NAME_OR_DIR", help=model)
     add("--host", default="127.0.0.1", help="(%(default)s)")
     add("--port", type=number(int, 0, 65535), default=0, help="(any free one)")
     add("--served-model-name", metavar="NAME", help="the name in requests (that of --model)")
+    add("sglang_flags", nargs="*", metavar="-- FLAG", help="with sglang: those of `sglang serve`")
+    add = parser.add_argument_group("with Transformers").add_argument
+    add("--role", choices=["encode", "decode"], help="required")
+    add("--store", metavar="DIR", type=Path, help="the folder both roles share; required")
     add("--device", default=Options.device, help="a torch device (%(default)s)")
     add("--dtype", default=Options.dtype, choices=["auto", "float32", "bfloat16", "float16"])
     add("--compile", action="store_true", help="compile the encoder's towers")
@@ -40,6 +49,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.engine == "sglang":
+        return _run_sglang(args)
+    if args.sglang_flags:
+        raise ConfigError(f"{args.sglang_flags[0]}: further flags need --engine sglang")
+    if not (args.role and args.store):
+        raise ConfigError("--role and --store are required")
     require_extra()
     # This import takes seconds, so it is not at the top, where it would slow down --help.
     from epd_proxy.workers.server import Worker
@@ -49,6 +64,26 @@ def run(args: argparse.Namespace) -> int:
     given = {key: value for key, value in vars(args).items() if key in Options.__annotations__}
     worker = Worker(Options(**given, store_bytes=args.store_mib * 2**20))
     uvloop.run(_serve(worker.serving(args.host, args.port)))
+    return 0
+
+
+def _run_sglang(args: argparse.Namespace) -> int:
+    add_arguments(parser := argparse.ArgumentParser())
+    for key, value in vars(args).items():
+        if key not in _SGLANG_KEYS and value != parser.get_default(key):
+            flag = "--" + key.replace("_", "-")
+            raise ConfigError(f"{flag} is for Transformers; SGLang's own flags go after --")
+    if not importlib.util.find_spec("sglang"):
+        raise ConfigError("SGLang is not installed here; install epd-proxy into its environment")
+    from epd_proxy.workers.sglang import serve
+
+    if not (port := args.port):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+    flags = ["--model-path", args.model, "--host", args.host, "--port", str(port)]
+    flags += ["--served-model-name", args.served_model_name or args.model, *args.sglang_flags]
+    url = URL.build(scheme="http", host=args.host, port=port)
+    serve(flags, lambda: print(f"{READY}{url}", flush=True))
     return 0
 
 

@@ -8,10 +8,12 @@ class Engine(NamedTuple):
     title: str
     takes_uuids: bool  # Whether a media part can carry the name of its embedding.
     confines_files: bool  # Whether a worker's flag limits the files that a file: URL may read.
-    calls_own_encoders: bool
+    calls_own_encoders: bool  # Even one that we choose delivers straight to the consumer.
     picks_own_ranks: bool
     decoder_can_prefill: bool
     engine_probe: str | None  # A route that shows whether the engine is paused, or taking steps.
+    cheap_probe: str | None  # It stands in for /health, where that runs the model.
+    version_path: str
     kv_connector: str | None  # Its only one; None if the configuration chooses.
 
 
@@ -25,6 +27,8 @@ ENGINES = {
         picks_own_ranks=False,
         decoder_can_prefill=True,
         engine_probe="/health_generate",
+        cheap_probe=None,
+        version_path="/version",
         kv_connector=None,
     ),
     "sglang": Engine(
@@ -36,6 +40,8 @@ ENGINES = {
         picks_own_ranks=True,
         decoder_can_prefill=False,
         engine_probe=None,
+        cheap_probe="/ready",
+        version_path="/server_info",
         kv_connector="sglang",
     ),
 }

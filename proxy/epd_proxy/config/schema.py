@@ -304,10 +304,14 @@ class FleetConfig(Section):
         consumer = "prefill" if self.prefill else "decode"
         engine = ENGINES[self.engine]
         if engine.calls_own_encoders and self.encode:
-            raise ValueError(
-                f"{engine.title}'s servers call encoders themselves: leave the encode pool out, "
-                "and give them --encoder-urls"
-            )
+            for key in ("bypass", "when_down", "max_batch_images"):
+                if getattr(self.encode, key) != EncodePoolConfig.model_fields[key].default:
+                    raise ValueError(
+                        f"encode.{key} is for vLLM; with {engine.title}, one encoder always "
+                        "does all of a request's media"
+                    )
+            if self.store:
+                raise ValueError(f"store is for vLLM; {engine.title}'s encoders write no folder")
         if self.store and not self.encode:
             raise ValueError(
                 "store is the folder that encoders write to, so it needs an encode pool"

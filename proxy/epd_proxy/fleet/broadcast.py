@@ -41,6 +41,9 @@ async def ask_fleets(calls: Calls, fleets: Fleets, path: str, key: str | None) -
 async def _ask(calls: Calls, pool: Pool, path: str, key: str | None) -> Json | ProxyError:
     for worker in pool.up:
         try:
+            if path == "/version" != pool.engine.version_path:
+                info = await get(calls, pool, worker, pool.engine.version_path, key)
+                return {"version": info.get("version")}  # The rest is for operators alone.
             return await get(calls, pool, worker, path, key)
         except WorkerError as failure:
             if failure.cause is Cause.REJECTED:

@@ -21,7 +21,7 @@ from epd_proxy.fleet.transport.http import Endpoint, Response, Transport
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.telemetry.recorder import Telemetry, Trace
 from epd_proxy.wire.body import Buffer, Json
-from epd_proxy.wire.replies import loads_object, read_error
+from epd_proxy.wire.replies import Explain, loads_object, read_error
 
 if TYPE_CHECKING:
     from epd_proxy.telemetry.spans import Span
@@ -116,7 +116,7 @@ class Call:
 
     __slots__ = (
         *("_calls", "_key", "_span", "_trace", "began_at", "is_single_use", "lease", "pulls_from"),
-        *("tokens", "upstream", "worker"),
+        *("explain", "tokens", "upstream", "worker"),
     )
 
     def __init__(self, calls: Calls, lease: Lease, seconds: float, trace: Trace | None) -> None:
@@ -130,6 +130,7 @@ class Call:
         self.is_single_use = False
         self.pulls_from: Collection[WorkerState] = ()  # The encoders that hold its embeddings.
         self.tokens = (0, 0)  # Of the prompt and the answer, if a prefill worker reports them.
+        self.explain: Explain | None = None
         self._calls = calls
         self._trace = trace
         self._key: str | None = None
@@ -218,6 +219,8 @@ class Call:
 
     def refusal(self, status: int, reply: Json) -> WorkerError:
         """For an error that the worker itself reported."""
+        if self.explain is not None and (meant := self.explain(status, reply)):
+            return self._as_meant(meant)
         worker, is_overload = self.worker, status in (429, 503)
         if not (is_overload or 400 <= status < 500 or status == 501):
             return self.failure(Cause.FAILED, f"failed with status {status}")
@@ -244,6 +247,16 @@ class Call:
         if isinstance(error, SilenceError):
             return self.failure(Cause.TIMEOUT, "fell silent", 504)
         return self.failure(Cause.BROKEN, "dropped the connection")
+
+    def _as_meant(self, meant: ProxyError) -> WorkerError:
+        if meant.status < 500:
+            error = WorkerError(
+                self.worker, Cause.REJECTED, meant.status, meant.message, self.began_at
+            )
+        else:
+            error = self.failure(Cause.FAILED, meant.message, meant.status)
+        error.param, error.retry_after, error.is_blameless = meant.param, meant.retry_after, True
+        return error
 
     def _blame(self, error: TransportError) -> ProxyError:
         pool, worker, now = self.lease.pool, self.worker, monotonic()

@@ -27,6 +27,7 @@ class WorkerError(ProxyError):
         self.cause = cause
         self.began_at = began_at  # When the call was made.
         self.is_stuck = False  # After a time-out: whether only this worker delivered nothing.
+        self.is_blameless = False  # Whether the worker only passed on another's failure.
 
 
 class NoWorkerError(ProxyError):

@@ -35,6 +35,8 @@ class Fleet:
         self.decode = pools["decode"]
         self.may_skip_encode = config.encode is not None and config.encode.bypass == "auto"
         self.may_skip_prefill = config.prefill is not None and config.prefill.bypass == "auto"
+        # Its encoders are called beside the consumer, and not before it.
+        self.hands_off_encoding = self.engine.calls_own_encoders and self.encode is not None
         self.may_hold = bool(config.objective.ttft or config.objective.tpot)
         consumers = (self.prefill or self.decode).workers.values()
         # An encoder that pushes must be told its consumer, which is then chosen before encoding.
@@ -103,7 +105,7 @@ class Fleets:
                     time.monotonic(),
                     needs_estimates=_needs_estimates(settings),
                 )
-                pool.rates.tpot = settings.objective.tpot
+                pool.rates.tpot, pool.engine = settings.objective.tpot, ENGINES[settings.engine]
             budget = before[name].budget if name in before else None
             if budget is None or budget.size != config.retries.budget:
                 budget = RetryBudget(config.retries.budget)

@@ -101,9 +101,6 @@ class Membership:
         }
 
     def _check(self, change: Registration, old_role: Role | None, present: set[Role]) -> None:
-        engine = ENGINES[self.config.fleets[change.fleet].engine]
-        if change.role == "encode" and engine.calls_own_encoders:
-            raise bad_request("role", f"{engine.title}'s servers call encoders themselves")
         if old_role not in (None, change.role):
             raise ProxyError(409, "role: remove the worker before changing its role", "role")
         present = present | {change.role}
@@ -113,7 +110,8 @@ class Membership:
     def _with_registered(self, name: str, fleet: FleetConfig) -> FleetConfig:
         registered = [r for r in self.registrations if r.fleet == name]
         pools = fleet.pools()
-        if not ENGINES[fleet.engine].calls_own_encoders:
+        has_encoder = any(r.role == "encode" for r in registered)
+        if has_encoder or not ENGINES[fleet.engine].calls_own_encoders:
             pools.setdefault("encode", EncodePoolConfig())
         if any(r.role in ("prefill", "decode") for r in registered):
             pools.setdefault("prefill", PrefillPoolConfig())

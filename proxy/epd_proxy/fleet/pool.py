@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Hashable, Iterable
 
+from epd_proxy.config.engines import ENGINES
 from epd_proxy.config.schema import PoolConfig, Probes, Stage, WorkerConfig
 from epd_proxy.fleet.health import EVERYTHING, Health, Reason, is_silent_alone, may_eject
 from epd_proxy.fleet.work.rank import PoolRates, RankState
@@ -24,6 +25,7 @@ class Pool:
     def __init__(self, fleet: str, stage: Stage) -> None:
         self.fleet = fleet
         self.stage = stage
+        self.engine = ENGINES["vllm"]
         self.workers: dict[str, WorkerState] = {}
         self.up: list[WorkerState] = []
         self.policy = "least_work"

@@ -18,6 +18,7 @@ from epd_proxy.wire.replies import loads_object
 # A worker that is ejected or paused is asked at least this often, so that it is soon back.
 _TICK_SECONDS = 1
 _AT_ONCE = 256
+_LACKS_CHEAP_PROBE = "lacks_cheap_probe"
 
 
 class _Answer(Enum):
@@ -90,13 +91,13 @@ class Prober:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _check(self, pool: Pool, worker: WorkerState) -> bool:
-        if reason := _GONE.get(await self._ask(worker)):
+        if reason := _GONE.get(await self._ask(pool, worker)):
             pool.probe_failed(worker, reason, monotonic(), is_sure=True)
         return reason is not None
 
     async def _probe(self, fleet: Fleet, pool: Pool, worker: WorkerState, is_first: bool) -> None:
         async with self._room:
-            began_at, answer = monotonic(), await self._ask(worker)
+            began_at, answer = monotonic(), await self._ask(pool, worker)
         # A worker that fails its very first probe is still starting, so it is ejected at once.
         is_starting = is_first and not worker.load and not worker.health.delivered_at
         if answer is _Answer.WELL:
@@ -115,8 +116,8 @@ class Prober:
         if is_out or health.is_passed_over(Reason.FROZEN):
             self._calls.abandon(worker, self.settings.timeout, has_stand_in=bool(pool.up))
 
-    async def _ask(self, worker: WorkerState) -> _Answer:
-        response = self._get(worker, self.settings.path)
+    async def _ask(self, pool: Pool, worker: WorkerState) -> _Answer:
+        response = self._get(worker, path := self._path(pool, worker))
         try:
             async with asyncio.timeout(self.settings.timeout):
                 await response.changed()
@@ -134,15 +135,29 @@ class Prober:
             return _Answer.UNREACHABLE
         finally:
             response.close()
+        if response.status == 404 and path != self.settings.path:
+            worker.notes[_LACKS_CHEAP_PROBE] = True
+            return await self._ask(pool, worker)
         # When clients' keys are passed on we have none, and a refusal shows a live server.
         lacks_key = response.status in (401, 403) and not worker.authorization
         return _Answer.WELL if response.status == 200 or lacks_key else _Answer.FAILS
 
+    def _path(self, pool: Pool, worker: WorkerState) -> str:
+        """A cheap probe does not see a hung engine, so a worker in doubt gets the full one."""
+        path, cheap = self.settings.path, pool.engine.cheap_probe
+        if cheap is None or path != "/health" or _LACKS_CHEAP_PROBE in worker.notes:
+            return path
+        health = worker.health
+        return path if health.failed_probes or not health.is_up or self._is_quiet(worker) else cheap
+
+    def _is_quiet(self, worker: WorkerState) -> bool:
+        silence = monotonic() - worker.health.delivered_at
+        return bool(worker.load) and silence > self.settings.interval
+
     async def _probe_engine(self, pool: Pool, worker: WorkerState, path: str) -> None:
         """A paused engine passes the usual probe. Asking it costs more, so we do on suspicion."""
         health, seconds = worker.health, self.settings.timeout
-        is_quiet = worker.load and monotonic() - health.delivered_at > self.settings.interval
-        if not (is_quiet or EVERYTHING in health.backoffs):
+        if not (self._is_quiet(worker) or EVERYTHING in health.backoffs):
             return
         response, reply = self._get(worker, path), b""
         with contextlib.closing(response), contextlib.suppress(TimeoutError, TransportError):

@@ -5,10 +5,10 @@ admit -> parse -> fetch -> plan -> [encode -> plan] -> [prefill -> plan] -> deco
 
 import asyncio
 import os
-from collections.abc import Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from functools import partial
 from time import monotonic
-from typing import Any, cast
+from typing import Any
 
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.calls import Call, Calls
@@ -16,7 +16,7 @@ from epd_proxy.fleet.downloads import Downloader
 from epd_proxy.fleet.failures import WorkerError
 from epd_proxy.fleet.probes import Prober
 from epd_proxy.fleet.scheduler import Lease
-from epd_proxy.pipeline import outcomes
+from epd_proxy.pipeline import encoder_handoff, outcomes
 from epd_proxy.pipeline.admission import Admission, Slot, authenticate
 from epd_proxy.pipeline.connectors.base import KvConnector
 from epd_proxy.pipeline.encode import EncodeJob
@@ -29,6 +29,7 @@ from epd_proxy.pipeline.holding import Holding
 from epd_proxy.pipeline.links.base import Reply
 from epd_proxy.pipeline.plan import Plan, best_formats, plan, plan_decoder
 from epd_proxy.pipeline.routing import Router
+from epd_proxy.pipeline.together import together
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.replies import token_counts
 from epd_proxy.wire.request import Output
@@ -36,6 +37,8 @@ from epd_proxy.wire.rewrite import Encodings, Rewrite
 
 # Hashing more than this would hold other requests up for milliseconds.
 _HASHED_IN_A_THREAD_BYTES = 4 * 2**20
+
+_Prefill = Callable[[], Coroutine[Any, Any, Json | None]]
 
 
 class _ReloadedError(Exception):
@@ -163,9 +166,11 @@ class Driver:
             self._take_decoder(exchange)
             return await self._decode(exchange)
         encodings: Encodings = {}
+        if is_beside := exchange.fleet.hands_off_encoding and exchange.request.has_media_to_encode:
+            await encoder_handoff.tokenize(exchange, self._calls)
         made = await self._plan(exchange, is_encoded=False)
         consumer = exchange.take(made.consumer, reads_prompt=True) if made.consumer else None
-        if made.encodes:
+        if made.encodes and not is_beside:
             encodings = await self._encode(exchange, consumer)
         if consumer is None:
             made = await self._plan(exchange, is_encoded=True)
@@ -176,6 +181,12 @@ class Driver:
             self._rewrite(exchange, encodings, consumer)
             if not encodings and exchange.fleet.config.store is not None:
                 await self._job(exchange).mark_raw()
+        generate = partial(self._generate, exchange, consumer)
+        if is_beside:
+            return await encoder_handoff.encode_beside(exchange, self._calls, generate)
+        return await generate()
+
+    async def _generate(self, exchange: Exchange, consumer: Lease) -> Reply:
         if consumer is exchange.decoder:
             return await self._decode(exchange)
         # Some connectors pair the two calls by this id, and clients may use one id twice.
@@ -185,13 +196,14 @@ class Driver:
         paired = await self._prefill(exchange, consumer)
         if exchange.decoder is None:
             self._take_decoder(exchange)
-        decode = self._decode(exchange)
-        return await (decode if paired is None else _together(paired, decode))
+        decode = partial(self._decode, exchange)
+        return await (decode() if paired is None else together([paired], decode))
 
     async def _plan(self, exchange: Exchange, *, is_encoded: bool) -> Plan:
         """With an objective, this waits until a worker has room."""
         request, fleet, demand = exchange.request, exchange.fleet, exchange.estimate()
         looks_ahead = request.media and fleet.encode and (fleet.may_hold or fleet.may_skip_encode)
+        looks_ahead = looks_ahead and not fleet.hands_off_encoding
 
         def replan() -> Plan:
             if fleet.is_replaced and not (is_encoded or exchange.history.attempts):
@@ -248,7 +260,7 @@ class Driver:
         if exchange.rewrite is not None and exchange.rewrite.formats:
             exchange.rewrite = exchange.rewrite.at_most(best_formats(*scene, offer.worker, now))
 
-    async def _prefill(self, exchange: Exchange, lease: Lease) -> Coroutine[Any, Any, Any] | None:
+    async def _prefill(self, exchange: Exchange, lease: Lease) -> _Prefill | None:
         """Prefill now, or return the call if its connector needs it to run beside decode."""
         seconds = exchange.config.timeouts.prefill
         begin_call = partial(Call, self._calls, seconds=seconds, trace=exchange.trace)
@@ -260,6 +272,7 @@ class Driver:
             body = exchange.request.body(rewrite, added, pairing.output)
             with begin_call(lease) as call:
                 call.is_single_use = pairing.to_decode is not None
+                call.explain = exchange.request.explain
                 if exchange.encode_job is not None:
                     exchange.encode_job.attach(call)
                 params = await exchange.link.prefill(call, exchange.headers, body)
@@ -272,7 +285,7 @@ class Driver:
 
         if pairing.to_decode is not None:
             exchange.handoff = pairing.to_decode
-            return prefill()
+            return prefill
         params = await prefill()
         exchange.handoff = {"kv_transfer_params": params} if params else None
         exchange.is_prefilled = not exchange.response_id  # Another decoder would change the id.
@@ -288,6 +301,7 @@ class Driver:
             added = {**(added or {}), **exchange.response_id}
         body = exchange.request.body(rewrite, added, Output.AS_ASKED)
         with Call(self._calls, lease, exchange.config.timeouts.decode, exchange.trace) as call:
+            call.explain = exchange.request.explain
             if exchange.handoff:
                 call.is_single_use = True
             elif exchange.encode_job is not None:
@@ -333,28 +347,3 @@ async def _name_media(exchange: Exchange) -> None:
         await asyncio.to_thread(request.name_media, *naming)
     else:
         request.name_media(*naming)
-
-
-async def _together(prefill: Coroutine[Any, Any, Any], decode: Coroutine[Any, Any, Reply]) -> Reply:
-    """If either call fails both are dropped, since the other would wait for it for minutes."""
-    tasks = [asyncio.create_task(prefill), asyncio.create_task(decode)]
-    try:
-        await asyncio.gather(*tasks)
-        return cast(Reply, tasks[1].result())
-    except BaseException:
-        for task in tasks:
-            task.cancel()
-            task.add_done_callback(_discard)
-        await asyncio.wait(tasks)
-        raise
-    finally:
-        tasks.clear()  # An error's frames refer to them, and they to the error and the body.
-
-
-def _discard(task: asyncio.Task[Any]) -> None:
-    if task.cancelled():
-        return
-    if isinstance(error := task.exception(), WorkerError):
-        error.drop_frames()
-    elif error is None and isinstance(reply := task.result(), Reply) and reply.stream:
-        reply.stream.close()

@@ -197,7 +197,7 @@ def _move_on(history: History, failure: Failure) -> History:
     """Prefer another worker next time, and remember who may be to blame."""
     worker = failure.error.worker
     failed, suspects = {*history.failed, worker}, dict(history.suspects)
-    if failure.error.cause in (Cause.FAILED, Cause.BROKEN):
+    if failure.error.cause in (Cause.FAILED, Cause.BROKEN) and not failure.error.is_blameless:
         prefill = failure.workers.get("prefill") if worker.stage == "decode" else None
         prefiller = prefill[0] if prefill else None
         # When two decoders cannot use its hand-offs, the prefill worker is the likelier culprit.

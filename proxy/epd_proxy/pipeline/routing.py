@@ -1,10 +1,11 @@
 """Finds a request's fleet, the name that its encoders know, and the worker that it is bound to."""
 
-from epd_proxy.errors import ProxyError
+from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.fleet.catalog import Catalog
 from epd_proxy.fleet.fleets import Fleet, Fleets
 from epd_proxy.pipeline.exchange import Exchange, request_id_from
 from epd_proxy.pipeline.history import History
+from epd_proxy.wire.request import Request
 from epd_proxy.wire.stored import is_stored_at
 
 
@@ -23,6 +24,8 @@ class Router:
             await self._catalog.refresh(exchange.key_for_workers())  # It may be a new adapter.
             fleet = exchange.fleet = self._fleet_for(exchange)
         request.bind(fleet.engine, headers)
+        if fleet.prefill and not fleet.engine.decoder_can_prefill:
+            _check_one_choice(request)
         if request.own_id and "X-Request-Id" not in exchange.client_headers:
             trace.request_id = request_id_from(request.own_id)  # Our header would override it.
         trace.fleet, headers["X-Request-Id"] = fleet.name, trace.request_id
@@ -68,6 +71,12 @@ class Router:
         elif owner:
             raise _not_found()
         # Otherwise the client chose the id itself, and the workers are asked in turn.
+
+
+def _check_one_choice(request: Request) -> None:
+    if request.api.is_disaggregated and (field := request.choices_field()):
+        cause = f"{request.engine.title}'s prefill pool serves one choice; send a request for each"
+        raise bad_request(field, cause)
 
 
 def _not_found() -> ProxyError:

@@ -54,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-metadata", dest="metadata", action="store_false", help="encoders report no metadata")
     add("--forms", nargs="*", choices=FORMS, default=list(FORMS), help="metadata forms to accept")
     add("--decoders-load-embeddings", action="store_true", help="also behind prefill workers")
+    add("--takes-precomputed", action="store_true", help="as `worker --engine sglang` does")
     add("--api-key", help="required on /v1 paths")
     add("--dp-size", type=int, default=1, metavar="N", help="replicas per prefill or decode worker")
     add("--max-model-len", type=int, default=Settings.max_model_len, metavar="N")

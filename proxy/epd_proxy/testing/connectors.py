@@ -1,4 +1,4 @@
-"""The three EC connectors, which carry an embedding from an encoder to a consumer.
+"""The EC connectors, which carry an embedding from an encoder to a consumer.
 
 The consumer is the worker that loads embeddings: prefill, or decode if there is no prefill pool.
 """
@@ -135,4 +135,16 @@ def _items(params: Json) -> list[Json]:
     return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
 
 
-BY_NAME = {"shared_storage": SharedStorage, "pull": Pull, "mooncake": Mooncake}
+class EncoderHandoff(SharedStorage):
+    """SGLang's encoders deliver once for each request, as `sglang.py` has it, and keep nothing."""
+
+    def publish(self, feature: Feature) -> None:
+        """Stores nothing."""
+
+
+BY_NAME = {
+    "shared_storage": SharedStorage,
+    "pull": Pull,
+    "mooncake": Mooncake,
+    "encoder_handoff": EncoderHandoff,
+}

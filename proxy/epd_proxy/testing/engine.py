@@ -33,7 +33,7 @@ class Engine:
         self.dead = False
         # A prefill worker's bootstrap server, as host:port. Only SGLang and Mooncake KV have one.
         self.bootstrap = ""
-        self._role = role
+        self.role = role
         self._settings = settings
         self._store = store
         self._stats = stats
@@ -87,7 +87,7 @@ class Engine:
     @asynccontextmanager
     async def run(self, job: Job, prompt: Prompt, rank: int) -> AsyncIterator[Result]:
         """Computes the answer. The request keeps its slot while the caller sends the tokens."""
-        if self._role == "encode":
+        if self.role == "encode":
             yield await self._encode_request(job, prompt)
             return
         if self._settings.timing.batch_tokens:
@@ -106,7 +106,7 @@ class Engine:
 
     def release(self, kv_params: object) -> None:
         """A decoder frees the prefill's blocks even for a request that it rejects or aborts."""
-        if self._role == "decode" and not self.dead and isinstance(kv_params, dict):
+        if self.role == "decode" and not self.dead and isinstance(kv_params, dict):
             leases.release(self._store, kv_params)
 
     def die(self) -> WorkerError:
@@ -168,7 +168,7 @@ class Engine:
                 await pause(self._encode_seconds(feature))
             self._stats.encodes += 1
             self._encoded.put(name, True)
-            if self._role == "encode":
+            if self.role == "encode":
                 self._connector.publish(feature)
         except OSError:
             raise self.die() from None
@@ -184,7 +184,7 @@ class Engine:
         length = prompt_length(prompt)
         prompt_hash = _prompt_hash(prompt)
         kv_params = None
-        if self._role == "decode" and (lease := await self._receive_kv(job)):
+        if self.role == "decode" and (lease := await self._receive_kv(job)):
             # vLLM does not check that prefill and decode got the same prompt. If they differ, the
             # answer is wrong and there is no error.
             if sequence is not None:
@@ -200,7 +200,7 @@ class Engine:
             state = digest(prompt_hash, await self._embeddings(job, prompt, rank, sequence))
             states = [state] * job.choices
             cached = 0 if sequence else await self._prefill(job, prompt, rank)
-            if self._role == "prefill":
+            if self.role == "prefill":
                 kv_cache = {"state": state, "prompt_hash": prompt_hash}
                 if self._settings.engine == "sglang":
                     await self._send_kv_sglang(job, kv_cache)
@@ -208,7 +208,10 @@ class Engine:
                 if job.kv_params.get("do_remote_decode"):
                     if self._settings.kv_connector == "mooncake":
                         return self._send_kv_mooncake(job, kv_cache, length, rank)
-                    kv_params = leases.grant(self._store, self.id, kv_cache, length, cached)
+                    is_push = self._settings.kv_connector == "nixl_push"
+                    kv_params = leases.grant(
+                        self._store, self.id, kv_cache, length, cached, is_push
+                    )
         self._stats.prompt_tokens += length
         count = job.max_tokens or max(DEFAULT_MAX_TOKENS, job.min_tokens)
         return Result([_letters(state, count) for state in states], length, kv_params=kv_params)
@@ -252,8 +255,8 @@ class Engine:
         features = _features(prompt)
         wanted = [feature.identifier for feature in features if not feature.is_embedding]
         loaded: dict[str, Json] = {}
-        loads = self._role == "decode" and self._settings.decoders_load_embeddings
-        if wanted and (loads or self._role in ("prefill", "prefill_decode")):
+        loads = self.role == "decode" and self._settings.decoders_load_embeddings
+        if wanted and (loads or self.role in ("prefill", "prefill_decode")):
             loaded = await self._connector.load(wanted, job.ec_params, rank)
             self._stats.embeddings_loaded += len(loaded)
         contents = []

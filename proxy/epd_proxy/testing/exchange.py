@@ -11,12 +11,14 @@ from dataclasses import replace
 
 from aiohttp import web
 
+from . import sglang
 from .codec import dump_json, parse_json
 from .dialects import Dialect
 from .engine import Engine, pause
 from .errors import WorkerError
 from .job import Job, Prompt, Result
 from .options import Fault, Settings
+from .store import Store
 from .tokens import prompt_length
 
 
@@ -114,13 +116,15 @@ class Exchange(BaseExchange):
         self._id = request_id
 
     async def generate(
-        self, dialect: type[Dialect], raw: bytes, engine: Engine, settings: Settings
+        self, dialect: type[Dialect], raw: bytes, engine: Engine, settings: Settings, store: Store
     ) -> web.StreamResponse:
         body = parse_json(raw)
         if not isinstance(body, dict):
             raise WorkerError("The body must be an object.")
         try:
             await self.apply_fault(streamed=bool(body.get("stream")))
+            if settings.engine == "sglang":
+                body = await sglang.admitted(body, engine.role, settings, store)
             api = dialect(body, self._id, settings.model)
             rank = engine.rank(self._request.headers.get("X-data-parallel-rank"))
             prompts = [await engine.admit(job) for job in api.jobs]

@@ -30,6 +30,7 @@ class SimulatedFleet:
         engine: str = Settings.engine,
         kv_connector: str = Settings.kv_connector,
         decoders_load_embeddings: bool = False,
+        takes_precomputed: bool = False,
     ) -> None:
         self._settings = settings = Settings(
             model=model,
@@ -45,13 +46,15 @@ class SimulatedFleet:
             engine=engine,
             kv_connector=kv_connector,
             decoders_load_embeddings=decoders_load_embeddings,
+            takes_precomputed=takes_precomputed,
         )
         self.store = Store()
 
         def pool(role: Role, size: int) -> list[SimulatedWorker]:
             return [SimulatedWorker(role, settings, self.store) for _ in range(size)]
 
-        self.encoders = pool("encode", encoders if engine == "vllm" else 0)
+        has_encoders = engine == "vllm" or connector == "encoder_handoff"
+        self.encoders = pool("encode", encoders if has_encoders else 0)
         self.prefills = pool("prefill", prefills)
         self.decoders = pool("decode" if prefills else "prefill_decode", decoders)
         self.plain = SimulatedWorker("plain", settings, self.store)
@@ -78,9 +81,10 @@ class SimulatedFleet:
             for name, workers in pools.items()
             if workers
         }
-        for key in ("engine", "kv_connector"):
-            if (value := getattr(self._settings, key)) != getattr(Settings, key):
-                fleet[key] = value
+        if self._settings.engine != Settings.engine:
+            fleet["engine"] = self._settings.engine
+        if self._settings.kv_connector == "mooncake":  # The proxy's `nixl` drives NIXL push too.
+            fleet["kv_connector"] = "mooncake"
         return {"fleets": {"sim": fleet}}
 
     def stranded(self) -> int:

@@ -9,9 +9,16 @@ from .store import Store
 
 LEASE_SECONDS = 30.0
 _ADDRESS = ("remote_engine_id", "remote_block_ids", "remote_host", "remote_port")
+_PULL_ONLY = (
+    "remote_blocks_expiry_time",
+    "remote_lease_extension",
+    "remote_registration_generation",
+)
 
 
-def grant(store: Store, engine_id: str, kv_cache: Json, tokens: int, cached: int) -> Json:
+def grant(
+    store: Store, engine_id: str, kv_cache: Json, tokens: int, cached: int, is_push: bool
+) -> Json:
     """Holds the KV cache for a decoder, and returns the `kv_transfer_params` that claim it."""
     expires = time.time() + LEASE_SECONDS
     name = f"prefill-{secrets.token_hex(8)}"
@@ -33,6 +40,9 @@ def grant(store: Store, engine_id: str, kv_cache: Json, tokens: int, cached: int
         "transfer_mode": "pull",
         "remote_prefill_cached_tokens": cached,
     }
+    if is_push:
+        params = {key: params[key] for key in params if key not in _PULL_ONLY}
+        params["transfer_mode"] = "push"
     address = [params[key] for key in _ADDRESS]
     store.leases.put(name, {**kv_cache, "owner": engine_id, "expires": expires, "address": address})
     return params

@@ -6,9 +6,9 @@ from typing import Literal, get_args
 
 Role = Literal["encode", "prefill", "decode", "prefill_decode", "plain"]
 ROLES: tuple[Role, ...] = get_args(Role)
-CONNECTORS = ("shared_storage", "pull", "mooncake")
+CONNECTORS = ("shared_storage", "pull", "mooncake", "encoder_handoff")
 ENGINES = ("vllm", "sglang")
-KV_CONNECTORS = ("nixl", "mooncake")
+KV_CONNECTORS = ("nixl", "nixl_push", "mooncake")
 FORMS = ("json", "base64")
 
 
@@ -64,6 +64,7 @@ class Settings:
     engine: str = "vllm"
     kv_connector: str = "nixl"
     decoders_load_embeddings: bool = False
+    takes_precomputed: bool = False
 
     def __post_init__(self) -> None:
         if self.connector not in CONNECTORS:
@@ -74,6 +75,10 @@ class Settings:
             raise ValueError(f"kv_connector must be one of {KV_CONNECTORS}")
         if self.engine == "sglang" and (self.grpc or self.kv_connector != "nixl"):
             raise ValueError("grpc and kv_connector are for vLLM")
+        if self.engine == "vllm" and (
+            self.connector == "encoder_handoff" or self.takes_precomputed
+        ):
+            raise ValueError("encoder_handoff and takes_precomputed are for SGLang")
         if not set(self.forms) <= set(FORMS):
             raise ValueError(f"forms must be a subset of {FORMS}")
         if self.dp_size < 1:

@@ -34,7 +34,12 @@ class Processor:
         prompt: Prompt = []
         for part in job.parts:
             if isinstance(part, str):
-                prompt.append(_utf8(part))
+                # SGLang's chats must equal their own token ids, which know no parts.
+                is_joined = self._settings.engine == "sglang" and prompt
+                if is_joined and isinstance(last := prompt[-1], bytes):
+                    prompt[-1] = last + _utf8(part)
+                else:
+                    prompt.append(_utf8(part))
                 continue
             data = await self._receive(part.url) if part.url else None
             place = next(places) if part.modality == "video" else None

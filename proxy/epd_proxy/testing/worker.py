@@ -1,4 +1,4 @@
-"""One simulated vLLM server: its routes, its life cycle and its queue of faults."""
+"""One simulated server: its routes, its life cycle and its queue of faults."""
 
 import asyncio
 import secrets
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
 
+from . import sglang
 from .codec import parse_json, validated
 from .dialects import DIALECTS, Dialect
 from .engine import Engine, replicas
@@ -139,7 +140,9 @@ class SimulatedWorker:
         self._running = listener, runner
         self.port = listener.sockets[0].getsockname()[1]
         settings = self._settings
-        if self.role == "prefill" and (settings.engine, settings.kv_connector) != ("vllm", "nixl"):
+        if self.role == "prefill" and (
+            settings.engine == "sglang" or settings.kv_connector == "mooncake"
+        ):
             self._bootstrap = await loop.create_server(runner.server, HOST, self.bootstrap_port)
             self.bootstrap_port = self._bootstrap.sockets[0].getsockname()[1]
             engine.bootstrap = f"{HOST}:{self.bootstrap_port}"
@@ -222,7 +225,7 @@ class SimulatedWorker:
             self.active -= 1
 
     def _fault_for(self, request: web.Request, raw: bytes) -> Fault:
-        if request.path == "/health":
+        if request.path in ("/health", "/ready"):
             return next((fault for fault, _ in list(self._faults) if fault.health), _NO_FAULT)
         return self._next_fault(raw) if request.method == "POST" else _NO_FAULT
 
@@ -241,13 +244,19 @@ class SimulatedWorker:
     async def _route(
         self, request: web.Request, exchange: Exchange, raw: bytes, engine: Engine
     ) -> web.StreamResponse:
-        dialect = DIALECTS.get(request.path)
+        dialect, is_sglang = DIALECTS.get(request.path), self._settings.engine == "sglang"
+        if is_sglang and self.role == "encode" and request.path != "/health":
+            if (request.method, request.path) != ("POST", "/encode"):
+                return web.json_response({"detail": "Not Found"}, status=404)
+            await exchange.apply_fault()
+            await sglang.encode(raw, self.url, engine, self._store)
+            return web.json_response(text="null")
         if (
             request.method == "POST"
             and dialect
             and request.path != _MISSING_ROUTE[self._settings.engine]
         ):
-            return await exchange.generate(dialect, raw, engine, self._settings)
+            return await exchange.generate(dialect, raw, engine, self._settings, self._store)
         await exchange.apply_fault()
         if request.method == "POST" and (answer := SIDE_ROUTES.get(request.path)):
             call = Call(raw, request.headers.get("Content-Type", ""), engine, self._settings)
@@ -257,7 +266,11 @@ class SimulatedWorker:
                 return web.Response(status=503 if engine.dead else 200)
             case "GET", "/metrics" if self._settings.engine == "vllm":
                 return web.Response(text=engine.metrics())
-            case "GET", "/version":
+            case "GET", "/ready" if is_sglang:
+                return web.Response(status=503 if engine.dead else 200)
+            case "GET", "/model_info" | "/server_info" if is_sglang:
+                return web.json_response(sglang.info(request.path, self._settings))
+            case "GET", "/version" if not is_sglang:
                 return web.json_response({"version": "0.35.0"})
             case "GET", "/v1/models":
                 return web.json_response({"object": "list", "data": [self._model_card()]})

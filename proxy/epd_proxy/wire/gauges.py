@@ -10,8 +10,12 @@ _FIELDS = {
     b"prompt_tokens_total": "prompt_tokens",
     b"generation_tokens_total": "output_tokens",
     b"cache_config_info": "cache_tokens",
+    # SGLang's gauges of requests are renewed too seldom to tell our own requests from others'.
+    b"max_total_num_tokens": "cache_tokens",
 }
-_SAMPLE = re.compile(rb"\nvllm:(%b)(\{[^\n]{0,8192}\})? +(\S{1,32})" % b"|".join(_FIELDS))
+_SAMPLE = re.compile(
+    rb"\n(?:vllm|sglang(?=:max)):(%b)(\{[^\n]{0,8192}\})? +(\S{1,32})" % b"|".join(_FIELDS)
+)
 _LABEL = re.compile(rb'[{,](\w{1,64})="([^"]{0,64})"')
 _MAX_RANKS = 4096
 
@@ -33,7 +37,7 @@ def read_gauges(text: bytes, *, by_rank: bool) -> dict[int, Gauges]:
     for name, label_text, number in _SAMPLE.findall(b"\n" + text):
         labels, field = dict(_LABEL.findall(label_text)), _FIELDS[name]
         rank = _number(labels.get(b"engine", b"0")) if by_rank else 0
-        value = _cache_tokens(labels) if field == "cache_tokens" else _number(number)
+        value = _cache_tokens(labels) if name == b"cache_config_info" else _number(number)
         if value is not None and rank is not None and rank < _MAX_RANKS:
             gauges = ranks[int(rank)]
             setattr(gauges, field, (getattr(gauges, field) or 0) + value)

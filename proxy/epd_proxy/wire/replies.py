@@ -2,16 +2,18 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import orjson
 
-from epd_proxy.errors import well_formed
+from epd_proxy.errors import ProxyError, well_formed
 from epd_proxy.wire.body import Buffer, Json, dumps, loads
 
 TRANSFER_KEYS = ("ec_transfer_params", "kv_transfer_params")
 FILLED_TRANSFER_KEY = re.compile(rb'_transfer_params"\s*:\s*[^n\s]')
+# Gives the error that a worker's status and reply really stand for, if it is another.
+Explain = Callable[[int, Json], ProxyError | None]
 
 _USAGE_BYTES = 512
 _PROMPT_TOKENS = re.compile(rb'"(?:prompt|input)_tokens": ?(\d{1,9})')
@@ -69,7 +71,11 @@ class ErrorFields(NamedTuple):
 
 def read_error(reply: Json, secrets: Iterable[str | None]) -> ErrorFields:
     """A worker's error, without the media that it quotes and without any of `secrets`."""
-    error = reply.get("error", reply)
+    match reply:
+        case {"meta_info": {"finish_reason": error}}:  # SGLang's streams end so.
+            pass
+        case _:
+            error = reply.get("error", reply)
     fields = error if isinstance(error, dict) else {"message": error}
     message = fields.get("message") or fields.get("detail")
     message = _PAYLOAD.sub("...", message[: 64 * _MAX_MESSAGE]) if isinstance(message, str) else ""

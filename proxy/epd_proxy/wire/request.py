@@ -1,10 +1,12 @@
 """A client's request: parsed, cleaned, and never altered once its media has been named."""
 
+import copy
 import math
 import os
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 from blake3 import blake3
 
@@ -17,8 +19,10 @@ from epd_proxy.wire.encoder import OPTION_KEYS, video_partitions
 from epd_proxy.wire.identity import digest, embeds_uuid, media_uuid, scope_of
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.prefix import Prefix
+from epd_proxy.wire.replies import Explain
 from epd_proxy.wire.rewrite import Rewrite
 from epd_proxy.wire.sanitise import Scan
+from epd_proxy.wire.sglang import errors as sglang_errors
 from epd_proxy.wire.stored import response_id
 
 _MAX_COPIED_BYTES = 64 * 1024
@@ -48,6 +52,7 @@ class Request:
     may_be_stored = False  # Whether the decoder may keep the response, for later requests.
     stored_id: str | None = None  # The stored response that it needs.
     engine = ENGINES["vllm"]
+    explain: Explain | None = None
     _headers: Mapping[str, str] = {}
     _cache_salt: object = None
 
@@ -66,6 +71,18 @@ class Request:
         """Whether a decoder gives the right answer from another worker's prefill."""
         return False
 
+    @property
+    def has_media_to_encode(self) -> bool:
+        return bool(self.media) and self.api.is_disaggregated
+
+    def choices_field(self) -> str | None:
+        """The field that asks for several answers to one prompt, if any does."""
+        return None
+
+    def batch_field(self) -> str | None:
+        """The field that holds several prompts, if any does."""
+        return None
+
     def stored_as(self, worker_url: str, owner: str) -> Json:
         """The field that gives the response an id by which it is found again."""
         return {"request_id": response_id(self.own_id, worker_url, owner)}
@@ -79,6 +96,9 @@ class Request:
         if engine.name not in self.api.engines:
             raise ProxyError(404, f"This model is served by {engine.name}, which lacks this API")
         self.engine, self._headers = engine, headers
+        if engine.name == "sglang":
+            several = (self.choices_field() or self.batch_field()) if self.media else None
+            self.explain = partial(sglang_errors.explain, several)
         for media in () if engine.takes_uuids and engine.confines_files else self.media:
             if media.is_reference and not engine.takes_uuids:
                 raise bad_request(media.where, f"{engine.title} cannot find media by a uuid")
@@ -174,7 +194,7 @@ class StoredRequest(Request):
 
 class JsonRequest(Request):
     def __init__(self, api: Api, body: Body, config: Config) -> None:
-        tree = self._tree = body.parse()
+        tree = self.tree = body.parse()
         scan = Scan(body, config, api.takes_uuid)
         api.scan(scan)
         scan.finish()
@@ -194,13 +214,25 @@ class JsonRequest(Request):
             self.partitions = video_partitions(self.encoder_fields, scan.videos)
 
     def can_hand_off(self) -> bool:
-        return self.api.can_hand_off(self._tree)
+        return self.api.can_hand_off(self.tree)
+
+    def choices_field(self) -> str | None:
+        return self.api.choices_field(self.tree)
+
+    def batch_field(self) -> str | None:
+        return self.api.batch_field(self.tree)
+
+    def translated(self, api: Api, tree: Json) -> Self:
+        """The same request and media, in another body."""
+        other = copy.copy(self)
+        other.api, other.tree = api, tree
+        return other
 
     def body(self, rewrite: Rewrite | None, added: Json | None, output: Output) -> list[Buffer]:
         if self._unchanged is not None and not added:
             return [self._unchanged]
         api = self.api
-        tree = self._tree if output is Output.AS_ASKED else api.for_prefill(self._tree)
+        tree = self.tree if output is Output.AS_ASKED else api.for_prefill(self.tree)
         if output is Output.EXACTLY_ONE_TOKEN:
             tree = api.without_stops(tree)
         if added:
@@ -211,16 +243,16 @@ class JsonRequest(Request):
         return dump(tree, lambda media: parts.get(media) or api.raw_part(media, uuid_of(media)))
 
     def _session(self) -> object:
-        tree, header = self._tree, self._headers.get("X-Session-ID")
+        tree, header = self.tree, self._headers.get("X-Session-ID")
         return tree.get("session_id") or header or tree.get("prompt_cache_key")
 
     def _prompt(self) -> list[Any]:
-        return [self._tree.get("cache_salt"), *self.api.prompt(self._tree)]
+        return [self.tree.get("cache_salt"), *self.api.prompt(self.tree)]
 
     def _conversation(self) -> list[Buffer]:
         if session := self._session():
             return dump(session)
-        if not (opening := self.api.opening(self._tree)):
+        if not (opening := self.api.opening(self.tree)):
             return []
         names: list[str] = []
 

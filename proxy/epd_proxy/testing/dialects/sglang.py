@@ -1,5 +1,6 @@
 """SGLang's /generate, for one prompt."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from ..job import Json, Media, Result, digest
 from ..tokens import Token, detokenize
 from .base import DONE, Dialect, Request, event
 
+_PLACEHOLDER = re.compile(r"<\|vision_start\|><\|(image|video)_pad\|><\|vision_end\|>")
 _Entries = str | Json | list[str | Json] | None
 
 
@@ -23,6 +25,7 @@ class _Request(Request):
     text: str | None = None
     input_ids: list[Token] | None = None
     sampling_params: _Sampling | None = None
+    rid: str | None = None
     image_data: _Entries = None
     video_data: _Entries = None
     audio_data: _Entries = None
@@ -33,11 +36,11 @@ class SglangGenerate(Dialect):
         request = validated(body, _Request)
         if (request.text is None) == (request.input_ids is None):
             raise WorkerError("Give either text or input_ids.")
-        parts = [*_media(request), request.text or detokenize(request.input_ids or [])]
+        parts = _in_place(request.text or detokenize(request.input_ids or []), [*_media(request)])
         sampling = request.sampling_params or _Sampling()
         limits = {"max_tokens": sampling.max_new_tokens, "min_tokens": sampling.min_new_tokens}
         self.jobs = [request.job(parts, **limits)]
-        self._id = request_id
+        self._id = request.rid or request_id
 
     def whole(self, result: Result) -> Json:
         return self._so_far(result, len(result.choices[0]))
@@ -58,6 +61,20 @@ class SglangGenerate(Dialect):
         counts = {"prompt_tokens": result.prompt_tokens, "completion_tokens": count}
         meta = {"id": self._id, "finish_reason": reason, **counts}
         return {"text": text, "output_ids": list(text.encode()), "meta_info": meta}
+
+
+def _in_place(text: str, items: list[str | Media]) -> list[str | Media]:
+    """Each item takes the place of its placeholder. A text with none follows the items."""
+    pieces = _PLACEHOLDER.split(text)
+    if len(pieces) == 1 or not items:
+        return [*items, text]
+    if sorted(pieces[1::2]) != sorted(getattr(item, "modality", "") for item in items):
+        raise WorkerError("Failed to assemble multimodal inputs: the counts differ.", 500)
+    queues = {
+        kind: iter([item for item in items if getattr(item, "modality", "") == kind])
+        for kind in set(pieces[1::2])
+    }
+    return [next(queues[piece]) if at % 2 else piece for at, piece in enumerate(pieces) if piece]
 
 
 def _media(request: _Request) -> Iterator[str | Media]:

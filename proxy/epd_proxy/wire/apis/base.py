@@ -69,6 +69,12 @@ class Api:
             and not self.echoes_logprobs(tree)
         )
 
+    def choices_field(self, tree: Json) -> str | None:
+        return None if tree.get("n") in (None, 1) else "n"
+
+    def batch_field(self, tree: Json) -> str | None:
+        return None
+
     def echoes_logprobs(self, tree: Json) -> bool:
         return bool(tree.get("echo")) and tree.get("logprobs") is not None
 

@@ -69,7 +69,7 @@ def add_messages(parts: list[Any], messages: list[Any]) -> list[Any]:
 
 def add_content(parts: list[Any], content: Any) -> None:
     """A string and a list of one text give the same prompt. Cache markers are no part of it."""
-    for part in content if type(content) is list else (content,):
+    for part in filter(None, content if type(content) is list else (content,)):
         if len(parts) > MAX_PARTS:
             return
         if type(part) is not dict:
@@ -81,7 +81,7 @@ def add_content(parts: list[Any], content: Any) -> None:
         elif str(part.get("type")).endswith("_embeds"):
             parts.append(part.get("uuid"))
         else:
-            parts.append({**part, "cache_control": None} if part else None)
+            parts.append({**part, "cache_control": None})
 
 
 def through_first_user_message(messages: list[Any]) -> list[Any]:

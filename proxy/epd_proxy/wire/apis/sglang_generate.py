@@ -8,18 +8,13 @@ from typing import Any
 from epd_proxy.errors import bad_request
 from epd_proxy.wire.apis.base import OPENING_CHARACTERS, Api
 from epd_proxy.wire.apis.completions import plain_prompts
-from epd_proxy.wire.apis.sglang_precomputed import check_precomputed
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.media import UNKNOWN_TYPE, Media, Modality
 from epd_proxy.wire.prefix import CUT, MAX_PARTS
 from epd_proxy.wire.sanitise import Scan
+from epd_proxy.wire.sglang.precomputed import MEDIA_FIELDS, check_precomputed
 
 _OPENING_ENTRIES = 256
-_MEDIA_FIELDS: dict[str, Modality] = {
-    "image_data": "image",
-    "video_data": "video",
-    "audio_data": "audio",
-}
 
 
 class SglangGenerate(Api):
@@ -34,9 +29,9 @@ class SglangGenerate(Api):
             if tree.get(key) is not None:
                 scan.require_embeds_allowed(key)
         given = tree.get("input_ids") or tree.get("text")
-        is_batch = isinstance(given, list) and bool(given) and isinstance(given[0], list | str)
+        is_batch = self.batch_field(tree)
         prompts: Any = given if is_batch else [given]
-        for key, modality in _MEDIA_FIELDS.items():
+        for key, modality in MEDIA_FIELDS.items():
             if is_batch and isinstance(tree.get(key), list):
                 for index in range(len(tree[key])):  # A batch has one entry per prompt.
                     own = prompts[index : index + 1] or [None]
@@ -45,7 +40,7 @@ class SglangGenerate(Api):
                 _scan_entry(scan, tree, key, key, modality, prompts)
 
     def opening(self, tree: Json) -> list[Any]:
-        flat = (entry for key in _MEDIA_FIELDS for entry in _flat(tree.get(key)))
+        flat = (entry for key in MEDIA_FIELDS for entry in _flat(tree.get(key)))
         entries = [entry for entry in islice(flat, _OPENING_ENTRIES) if entry is not None]
         given = [entry.get("hash") for entry in entries if isinstance(entry, dict)]
         if hashes := [value for value in given if value is not None]:
@@ -57,13 +52,30 @@ class SglangGenerate(Api):
         ]
 
     def prompt(self, tree: Json) -> list[Any]:
-        flat = (entry for key in _MEDIA_FIELDS for entry in _flat(tree.get(key)))
+        flat = (entry for key in MEDIA_FIELDS for entry in _flat(tree.get(key)))
         media = [e.get("hash") if isinstance(e, dict) else e for e in islice(flat, MAX_PARTS // 2)]
         cut = [CUT] if any(each is not None for each in media) else []
         return [*media, *cut, *plain_prompts(tree.get("input_ids") or tree.get("text"))]
 
+    def choices_field(self, tree: Json) -> str | None:
+        given = tree.get("sampling_params")
+        first = given[0] if isinstance(given, list) and given else given
+        is_several = isinstance(first, dict) and super().choices_field(first)
+        return "sampling_params.n" if is_several else None
+
+    def batch_field(self, tree: Json) -> str | None:
+        given = tree.get(key := "input_ids" if tree.get("input_ids") else "text")
+        is_batch = isinstance(given, list) and given and isinstance(given[0], list | str)
+        return key if is_batch else None
+
     def raw_part(self, media: Media, uuid: str | None) -> Any:
         return {**media.holder, "url": media.as_url()} if media.holder else media.as_url()
+
+    def is_aborted(self, reply: Json) -> bool:
+        match reply:
+            case {"meta_info": {"finish_reason": {"type": "abort"}}}:
+                return True
+        return False
 
     def error_status(self, event: Json) -> int | None:
         match event:

@@ -1,12 +1,18 @@
-"""Precomputed metadata on SGLang's /generate. It is forwarded unchanged, but what SGLang 0.5.23
-would silently ignore or recompute is refused, since the caller meant to spare it that work.
+"""Precomputed input on SGLang's /generate. It is forwarded unchanged, but values in a form that
+SGLang would silently pass over are refused, since the caller meant to spare it that work.
 """
 
 from typing import Any
 
 from epd_proxy.errors import bad_request
 from epd_proxy.wire.body import Json
+from epd_proxy.wire.media import Modality
 
+MEDIA_FIELDS: dict[str, Modality] = {
+    "image_data": "image",
+    "video_data": "video",
+    "audio_data": "audio",
+}
 _FORMATS = ("processor_output", "precomputed_embedding")
 
 

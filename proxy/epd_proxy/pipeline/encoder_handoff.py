@@ -1,0 +1,118 @@
+"""SGLang's encode stage. The encoder delivers straight to the consumer, so both are called at once.
+
+Each request needs a delivery of its own, so no call is shared and no reply is kept.
+"""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from time import monotonic
+
+from epd_proxy.errors import bad_request
+from epd_proxy.fleet.calls import Call, Calls, worker_failed
+from epd_proxy.fleet.failures import Cause, WorkerError
+from epd_proxy.fleet.scheduler import Lease, choose, choose_encoder
+from epd_proxy.pipeline.exchange import Exchange
+from epd_proxy.pipeline.links.base import Reply
+from epd_proxy.pipeline.links.sglang_chat import ChatLink
+from epd_proxy.pipeline.plan import eligible
+from epd_proxy.pipeline.together import together
+from epd_proxy.wire.apis import APIS
+from epd_proxy.wire.body import Buffer, dump
+from epd_proxy.wire.cost import encoding_cost
+from epd_proxy.wire.replies import loads_object
+from epd_proxy.wire.request import JsonRequest
+from epd_proxy.wire.sglang import chat, handoff
+
+_FACTS = "server_facts"
+_BYTES_PER_TOKEN = 48  # In a list, and in the body.
+_VERDICT_SECONDS = 1
+
+
+async def tokenize(exchange: Exchange, calls: Calls) -> None:
+    """Make the request one for /generate with token ids, which a decode worker supplies."""
+    request, pool = exchange.request, exchange.fleet.decode
+    assert isinstance(request, JsonRequest)
+    handoff.check_servable(request)
+    is_chat, began_at = request.api.path == handoff.CHAT, monotonic()
+    if not is_chat and request.tree.get("text") is None:
+        return
+    worker, _ = choose(pool, eligible(pool, request, exchange.history, began_at), None)
+    lease = Lease(pool, worker, None, 1)
+
+    async def ask(path: str, body: list[Buffer] | None = None) -> bytes:
+        with Call(calls, lease, exchange.config.timeouts.encode, None) as call:
+            return await (await call.send(worker.endpoints[path], exchange.headers, body)).read()
+
+    try:
+        if (facts := worker.notes.get(_FACTS)) is None:
+            infos = [loads_object(await ask(path)) for path in ("/model_info", "/server_info")]
+            facts = worker.notes[_FACTS] = handoff.read_facts(*infos)
+        if is_chat:
+            tree, body = chat.generate_tree(request), chat.tokenize_body(request, facts)
+        else:
+            tree, body = {**request.tree, "text": None}, dump({"prompt": request.tree["text"]})
+        reply = await ask("/tokenize", body)
+    finally:
+        lease.release()
+        exchange.trace.add_time("encode", began_at)
+    # A long list is not parsed. Nor is its media sent, which an encoder would hold for minutes.
+    if (count := reply.count(b",", 0, reply.rfind(b"]")) + 1) > (facts.most_tokens or count):
+        cause = f"the prompt is longer than the model's {facts.most_tokens} tokens"
+        raise bad_request("messages" if is_chat else "text", cause)
+    if exchange.slot is not None:
+        exchange.slot.grow_by(count * _BYTES_PER_TOKEN)
+    if not isinstance(ids := loads_object(reply).get("tokens"), list):
+        raise worker_failed(worker, Cause.FAILED, "gave no token ids", began_at=began_at)
+    if is_chat:
+        exchange.link = ChatLink(chat.ChatAnswer(request, facts, int(time.time())))
+    exchange.request = request.translated(APIS[handoff.GENERATE], {**tree, "input_ids": ids})
+
+
+async def encode_beside(
+    exchange: Exchange, calls: Calls, generate: Callable[[], Awaitable[Reply]]
+) -> Reply:
+    """`generate` calls the stages after the encoder."""
+    request, pool, trace = exchange.request, exchange.fleet.pools["encode"], exchange.trace
+    assert isinstance(request, JsonRequest)
+    assert exchange.rewrite is not None
+    began_at, cost = monotonic(), sum(map(encoding_cost, request.media))
+    workers = eligible(pool, request, exchange.history, began_at)
+    # One encoder serves the whole request. Later turns begin with the same item, and so follow.
+    worker = choose_encoder(pool, workers, request.media[0].uuid, cost, False)
+    # The id is always ours: whoever knew it could take the embeddings.
+    bodies, exchange.rewrite.handles = handoff.bodies(request, os.urandom(16).hex(), worker.url)
+    trace.items.update(
+        {m.where: ("encoded", worker.url, len(m.data or b"")) for m in request.media}
+    )
+    lease, delivered = Lease(pool, worker, None, cost), asyncio.Event()
+    pool.turn += 1
+
+    async def encode(body: list[Buffer]) -> None:
+        with Call(calls, lease, exchange.config.timeouts.encode, trace) as call:
+            call.is_single_use = True
+            headers = exchange.headers_for_encoders()
+            await (await call.send(worker.endpoints["/encode"], headers, body)).read()
+        bodies.remove(body)
+        if not bodies:
+            delivered.set()
+            lease.release()
+            worker.health.failed_requests = 0
+            trace.add_time("encode", began_at)
+
+    async def consume() -> Reply:
+        try:
+            return await generate()
+        except WorkerError as error:
+            if error.cause is Cause.FAILED:  # If the encoder is why, its own error should win.
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(delivered.wait(), _VERDICT_SECONDS)
+            raise
+
+    try:
+        return await together([partial(encode, body) for body in bodies], consume)
+    finally:
+        lease.release()

@@ -1,0 +1,36 @@
+"""Runs calls to workers that wait for one another."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, cast
+
+from epd_proxy.fleet.failures import WorkerError
+from epd_proxy.pipeline.links.base import Reply
+
+
+async def together(
+    earlier: Iterable[Callable[[], Coroutine[Any, Any, Any]]],
+    last: Callable[[], Coroutine[Any, Any, Reply]],
+) -> Reply:
+    """If one call fails all are dropped, since the others would wait for it for minutes."""
+    tasks = [asyncio.create_task(call()) for call in (*earlier, last)]
+    try:
+        await asyncio.gather(*tasks)
+        return cast(Reply, tasks[-1].result())
+    except BaseException:
+        for task in tasks:
+            task.cancel()
+            task.add_done_callback(_discard)
+        await asyncio.wait(tasks)
+        raise
+    finally:
+        tasks.clear()  # An error's frames refer to them, and they to the error and the body.
+
+
+def _discard(task: asyncio.Task[Any]) -> None:
+    if task.cancelled():
+        return
+    if isinstance(error := task.exception(), WorkerError):
+        error.drop_frames()
+    elif error is None and isinstance(reply := task.result(), Reply) and reply.stream:
+        reply.stream.close()

@@ -1,0 +1,1 @@
+"""What only SGLang's servers take and answer."""

@@ -1,0 +1,29 @@
+"""SGLang's errors whose status blames the wrong party, or whose words do not say what to do."""
+
+from epd_proxy.errors import ProxyError, bad_request
+from epd_proxy.wire.body import Json
+from epd_proxy.wire.replies import read_error
+
+_NO_PRECOMPUTED = (
+    "This SGLang server takes no precomputed input; serve the model with "
+    "`epd-proxy worker --engine sglang`"
+)
+_PLACEHOLDERS = "The prompt must hold exactly one placeholder token for each media item"
+_NO_SEQUENCES = "SGLang failed on several sequences with media; send one request for each"
+
+
+def explain(several: str | None, status: int, reply: Json) -> ProxyError | None:
+    """A better error, if there is one. A 5xx then means that the server's encoder has failed.
+
+    `several` is the field that asks for several sequences, in a request that has media.
+    """
+    message = read_error(reply, ()).message
+    if status == 400 and message.startswith("unknown field `format`"):
+        return ProxyError(400, _NO_PRECOMPUTED)
+    if status == 500 and message.startswith("Failed to assemble multimodal inputs"):
+        return ProxyError(400, _PLACEHOLDERS)
+    if status == 500 and several:  # A --language-only server always does, at times with no words.
+        return bad_request(several, _NO_SEQUENCES)
+    if status in (502, 504) and message:  # A gateway in front of the server would write no JSON.
+        return ProxyError(503, "got no answer from its encoder", retry_after="1")
+    return None
