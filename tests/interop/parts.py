@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+import wave
 from pathlib import Path
 
 from PIL import Image
@@ -43,3 +44,23 @@ def photograph():
 
 def mp4():
     return video(f"data:video/mp4;base64,{b64((MEDIA / 'clip.mp4').read_bytes())}")
+
+
+def wav(seconds=0.5):
+    file = io.BytesIO()
+    with wave.open(file, "wb") as sound:
+        sound.setparams((1, 2, 16000, 0, "NONE", ""))
+        sound.writeframes(os.urandom(2 * int(seconds * 16000)))
+    return b64(file.getvalue())
+
+
+def sound(seconds=0.5):
+    return {"type": "input_audio", "input_audio": {"data": wav(seconds), "format": "wav"}}
+
+
+def sound_url():
+    return {"type": "audio_url", "audio_url": {"url": f"data:audio/wav;base64,{wav()}"}}
+
+
+def mp4_with_sound():
+    return video(f"data:video/mp4;base64,{b64((MEDIA / 'clip-with-sound.mp4').read_bytes())}")

@@ -1,10 +1,14 @@
 """The real workers that the environment names, and how the tests talk to them."""
 
+import asyncio
+import json
 import os
 import secrets
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
+import aiohttp
 import psutil
 import pytest
 from aiohttp import test_utils, web
@@ -12,7 +16,8 @@ from openai import AsyncOpenAI
 from yarl import URL
 
 import epd_proxy
-from tests.support import merged
+from tests.recording import by_stage, recording
+from tests.support import merged, until
 
 KIND = os.environ.get("EPD_WORKER_KIND") or "qwen3"
 MODEL = os.environ.get("EPD_MODEL") or "m"
@@ -44,12 +49,40 @@ def kill(process):
         each.kill()
 
 
+async def kill_while_called(url, calls):
+    """Runs `calls`, and kills the worker once one of them is waiting on it."""
+    process, port = listener(url), URL(url).port
+    for each in [process, *process.children(recursive=True)]:
+        each.suspend()
+    with recording() as hops:
+        results = asyncio.gather(*calls)
+        await until(lambda: any(URL(hop["url"]).port == port for hop in hops))
+    await asyncio.sleep(0.5)
+    kill(process)
+    return await results
+
+
+async def counter(url, name, label=""):
+    """The sum of a worker's samples of one metric, of those that have `label`."""
+    async with aiohttp.request("GET", f"{url}/metrics") as reply:
+        lines = (await reply.text()).splitlines()
+    samples = [line for line in lines if line.startswith(f"{name}{{") and label in line]
+    return sum(float(line.split()[-1]) for line in samples)
+
+
+def capture(name, body, hops, pools, path="/v1/chat/completions"):
+    """With EPD_CAPTURE_DIR, the traffic is kept for tests/simulated to compare with."""
+    if folder := os.environ.get("EPD_CAPTURE_DIR"):
+        kept = {"path": path, "client_request": body, "hops": by_stage(hops, pools)}
+        Path(folder, f"{KIND}_{name}.json").write_text(json.dumps(kept, indent=1) + "\n")
+
+
 def client(url):
     return AsyncOpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
 
 
 @asynccontextmanager
-async def through_proxy(pools, metadata_format="auto", urls="forward", **settings):
+async def through_proxy(pools, metadata_format="auto", urls="forward", general=None, **settings):
     """A client of a new proxy, whose uuids no store or cache has seen."""
     fleet = {role: {"workers": workers} for role, workers in pools.items()}
     fleet |= {"metadata_format": metadata_format, "cache_epoch": secrets.token_hex(8)}
@@ -60,7 +93,10 @@ async def through_proxy(pools, metadata_format="auto", urls="forward", **setting
         "auth": {"admin_key": ADMIN["X-API-Key"]},
         "fleets": {"real": fleet},
     }
-    async with epd_proxy.Proxy(epd_proxy.load_config(config)) as proxy, client(proxy.url) as api:
+    async with (
+        epd_proxy.Proxy(epd_proxy.load_config(merged(config, general or {}))) as proxy,
+        client(proxy.url) as api,
+    ):
         api.proxy = proxy
         yield api
 

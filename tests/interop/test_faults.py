@@ -1,16 +1,13 @@
 """A killed encoder and a deleted embedding cost no request."""
 
-import asyncio
 import shutil
 from pathlib import Path
 
 import openai
-import psutil
 import pytest
-from yarl import URL
 
 from tests.interop.parts import image
-from tests.interop.rig import ask, kill, listener, only, setting, through_proxy, user
+from tests.interop.rig import ask, kill_while_called, only, setting, through_proxy, user
 
 
 @only("qwen3")
@@ -32,16 +29,9 @@ async def test_a_deleted_embedding_is_repaired(proxy, plain, stream):
 async def test_an_encoder_that_is_killed_under_load(plain):
     """EPD_SPARE_ENCODER_URL names a second encoder on this machine, which this test kills."""
     spare = setting("EPD_SPARE_ENCODER_URL")
-    process = listener(spare)
     encoders = [*setting("EPD_ENCODER_URLS").split(","), spare]
     pools = {"encode": encoders, "decode": [setting("EPD_PREFILL_DECODE_URL")]}
     chats = [user(image(), image()) for _ in range(16)]
     async with through_proxy(pools) as proxy:
-        process.suspend()  # so that calls are certain to be waiting on it when it dies
-        answers = asyncio.gather(*(ask(proxy, messages) for messages in chats))
-        while not any(
-            c.raddr and c.raddr.port == URL(spare).port for c in psutil.Process().net_connections()
-        ):
-            await asyncio.sleep(0.05)
-        kill(process)
-        assert await answers == [await ask(plain, messages) for messages in chats]
+        answers = await kill_while_called(spare, [ask(proxy, messages) for messages in chats])
+    assert answers == [await ask(plain, messages) for messages in chats]

@@ -1,5 +1,6 @@
 """A client generated from vLLM's own inference.proto, through the proxy to Rust frontends."""
 
+import asyncio
 import importlib
 import secrets
 import shutil
@@ -13,13 +14,14 @@ import pytest
 from aiohttp import web
 from yarl import URL
 
-from tests.interop.parts import b64, picture
-from tests.interop.rig import MODEL, only, serving, setting
+from tests.interop.parts import MEDIA, b64, picture
+from tests.interop.rig import MODEL, counter, kill, listener, only, serving, setting
 from tests.interop.test_store import zero
 from tests.support import proxy_for
 
 pytestmark = only("rust")
-PICTURE_MARKER = [259, 261, 260]  # the tiny model's vision start, image and vision end
+# The tiny model's vision start, its token for an image or a video, and its vision end.
+MARKERS = {"MODALITY_IMAGE": [259, 261, 260], "MODALITY_VIDEO": [259, 262, 260]}
 BOTH_WAYS = pytest.mark.parametrize("stream", [False, True], ids=["unary", "streamed"])
 
 
@@ -42,18 +44,21 @@ def grpc_address(name):
     return f"{url.host}:{url.port + 10}"
 
 
+def entry(name, address=None):
+    return {"url": setting(name), "grpc_url": address or grpc_address(name)}
+
+
 @asynccontextmanager
-async def through_proxy(decoder=None):
+async def through_proxy(decoder=None, prefills=()):
     """The gRPC address of a new proxy, whose uuids no store or cache has seen."""
-    worker = {
-        "url": setting("EPD_PREFILL_DECODE_URL"),
-        "grpc_url": decoder or grpc_address("EPD_PREFILL_DECODE_URL"),
-    }
+    worker = entry("EPD_DECODE_URL" if prefills else "EPD_PREFILL_DECODE_URL", decoder)
     fleet = {
         "encode": {"workers": setting("EPD_ENCODER_URLS").split(",")},
         "decode": {"workers": [worker]},
         "cache_epoch": secrets.token_hex(8),
     }
+    if prefills:
+        fleet["prefill"] = {"workers": list(map(entry, prefills)), "policy": "round_robin"}
     settings = {"listen": {"grpc_port": 0}, "media": {"allowed_hosts": "127.0.0.1"}}
     async with proxy_for(settings | {"fleets": {"real": fleet}}) as client:
         yield client.proxy.grpc_url
@@ -61,9 +66,11 @@ async def through_proxy(decoder=None):
 
 async def ask(vllm, address, *sources, stream=False, **fields):
     """Token ids, and log probabilities since a few tokens can agree by chance."""
+    media = [{"modality": "MODALITY_IMAGE", **source} for source in sources]
+    markers = [token for item in media for token in MARKERS[item["modality"]]]
     request = vllm.GenerateRequest(
-        token_ids={"ids": [*PICTURE_MARKER * len(sources), *b"What do you see?"]},
-        media=[{"modality": "MODALITY_IMAGE", **source} for source in sources],
+        token_ids={"ids": [*markers, *b"What do you see?"]},
+        media=media,
         temperature=0,
         stopping={"max_new_tokens": 8, "ignore_eos": True},
         response={"output_token_ids": True, "output_logprobs": True},
@@ -146,3 +153,44 @@ async def test_a_workers_status_passes_through(vllm, stream):
         with pytest.raises(grpc.aio.AioRpcError) as caught:
             await ask(vllm, address, stream=stream, model="other")
     assert caught.value.code() is grpc.StatusCode.NOT_FOUND
+
+
+@BOTH_WAYS
+async def test_a_video_comes_from_its_stored_embedding(vllm, stream):
+    store, clip = Path(setting("EPD_STORE_DIR")), (MEDIA / "clip.mp4").read_bytes()
+    source = {"modality": "MODALITY_VIDEO", "raw_bytes": clip, "mime_type": "video/mp4"}
+
+    def zero_embedding(request):
+        zero(store / f"uuid:{request.media[0].uuid}" / "encoder_cache.safetensors")
+
+    expected = await plain(vllm, source)
+    async with through_proxy() as address:
+        assert await ask(vllm, address, source, stream=stream) == expected
+    async with tapped(vllm, zero_embedding) as tap, through_proxy(tap) as address:
+        assert await ask(vllm, address, source, stream=stream) != expected
+
+
+def new_picture():
+    return {"raw_bytes": picture(), "mime_type": "image/png"}
+
+
+@BOTH_WAYS
+async def test_the_decoder_uses_the_prefill_workers_cache(vllm, stream):
+    def handed_over():
+        return counter(setting("EPD_DECODE_URL"), "vllm:external_prefix_cache_hits_total")
+
+    source, before = new_picture(), await handed_over()
+    async with through_proxy(prefills=["EPD_PREFILL_URL"]) as address:
+        assert await ask(vllm, address, source, stream=stream) == await plain(vllm, source)
+    assert await handed_over() > before
+
+
+async def test_a_killed_prefill_worker_costs_no_request(vllm):
+    sources, process = [new_picture() for _ in range(6)], listener(setting("EPD_SPARE_PREFILL_URL"))
+    async with through_proxy(prefills=["EPD_PREFILL_URL", "EPD_SPARE_PREFILL_URL"]) as address:
+        for each in [process, *process.children(recursive=True)]:
+            each.suspend()
+        calls = [asyncio.create_task(ask(vllm, address, source)) for source in sources]
+        await asyncio.wait(calls, return_when=asyncio.FIRST_COMPLETED)
+        kill(process)
+        assert await asyncio.gather(*calls) == [await plain(vllm, source) for source in sources]

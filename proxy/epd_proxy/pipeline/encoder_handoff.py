@@ -5,6 +5,7 @@ Each request needs a delivery of its own, so no call is shared and no reply is k
 
 import asyncio
 import contextlib
+import logging
 import os
 import time
 from collections.abc import Awaitable, Callable
@@ -27,6 +28,12 @@ from epd_proxy.wire.replies import loads_object
 from epd_proxy.wire.request import JsonRequest
 from epd_proxy.wire.sglang import chat, handoff
 
+log = logging.getLogger(__name__)
+
+_NO_DEFAULTS = (
+    "chats with media will not get the sampling defaults of generation_config.json; "
+    "give the server those values in --preferred-sampling-params"
+)
 _FACTS = "server_facts"
 _BYTES_PER_TOKEN = 48  # In a list, and in the body.
 _VERDICT_SECONDS = 1
@@ -51,6 +58,8 @@ async def tokenize(exchange: Exchange, calls: Calls) -> None:
         if (facts := worker.notes.get(_FACTS)) is None:
             infos = [loads_object(await ask(path)) for path in ("/model_info", "/server_info")]
             facts = worker.notes[_FACTS] = handoff.read_facts(*infos)
+            if facts.hides_defaults:
+                log.warning("%s: %s", worker, _NO_DEFAULTS)
         if is_chat:
             tree, body = chat.generate_tree(request), chat.tokenize_body(request, facts)
         else:

@@ -22,7 +22,7 @@ from starlette.routing import Route
 
 from epd_proxy.errors import ConfigError, ProxyError
 from epd_proxy.wire.replies import loads_object
-from epd_proxy.workers.precomputed import take_precomputed
+from epd_proxy.workers.precomputed import layout_of, take_precomputed
 
 _REQUEST = TypeAdapter(GenerateReqInput)
 
@@ -57,7 +57,8 @@ async def _generate(request: Request) -> Any:
 def _parse(raw: bytes) -> Any:
     if not (body := loads_object(raw)):
         raise ProxyError(400, "The request body must be a JSON object")
-    precomputed = take_precomputed(body)
+    model = http_server.get_global_state().tokenizer_manager.model_config
+    precomputed = take_precomputed(body, layout_of(model.hf_config, model.context_len))
     if cause := generate_contract_error(body):
         raise ProxyError(400, cause)
     try:

@@ -122,7 +122,8 @@ class ChatAnswer:
             b"" if self._has_begun else self._chunk(meta, {"role": "assistant", "content": ""})
         )
         self._has_begun = True
-        if text or (logprobs and logprobs["content"]):
+        # As in SGLang's own chat streams, a token that stops the answer is left out.
+        if text or (logprobs and logprobs["content"] and _finish(meta)["finish_reason"] != "stop"):
             written += self._chunk(meta, {"content": text}, logprobs=logprobs)
         if meta.get("finish_reason"):
             written += self._chunk(meta, {}, **_finish(meta))

@@ -20,6 +20,8 @@ class ServerFacts(NamedTuple):
     most_tokens: int | None  # Of a prompt.
     parses_reasoning: bool
     streams_increments: bool  # If not, each event repeats the whole answer so far.
+    # Chats take defaults from the model's files, which /generate ignores and no route shows.
+    hides_defaults: bool
 
 
 def read_facts(model_info: Json, server_info: Json) -> ServerFacts:
@@ -30,6 +32,8 @@ def read_facts(model_info: Json, server_info: Json) -> ServerFacts:
         most if isinstance(most, int) else None,
         bool(model_info.get("reasoning_parser")),
         bool(server_info.get("incremental_streaming_output")),
+        server_info.get("sampling_defaults") == "model"
+        and not model_info.get("preferred_sampling_params"),
     )
 
 
