@@ -28,10 +28,11 @@ def url(role):
 def pools_of(layout):
     pools = {stage: [*map(url, roles.split())] for stage, roles in layout.items()}
     if "prefill" in pools:
-        entries = (
-            {"url": each, "bootstrap_port": URL(each).port + 10} for each in pools["prefill"]
-        )
-        pools["prefill"] = list(entries)
+        # The Rust frontend keeps its rooms on its own port.
+        step = 0 if layout["prefill"] == "handoff-p" else 10
+        pools["prefill"] = [
+            {"url": each, "bootstrap_port": URL(each).port + step} for each in pools["prefill"]
+        ]
     return pools
 
 
