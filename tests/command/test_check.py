@@ -172,3 +172,19 @@ async def test_a_store_path_that_is_not_the_workers_is_found(check, tmp_path):
         settings = merged(fleet.config(), {"fleets": {"sim": {"store": {"path": str(tmp_path)}}}})
         status, output = await check(settings, "--live")
     assert (status, "store.path lacks what the encoder" in output) == (1, True), output
+
+
+@pytest.mark.parametrize("prefills", [0, 1])
+@pytest.mark.parametrize("connector", ["shared_storage", "encoder_handoff"])
+async def test_sglang_is_sent_a_picture(check, connector, prefills):
+    async with SimulatedFleet(engine="sglang", connector=connector, prefills=prefills) as fleet:
+        status, output = await check(fleet.config(), "--live")
+    assert (status, "takes pictures" in output) == (0, True), output
+
+
+async def test_sglang_servers_that_wait_for_an_encode_pool(check):
+    async with SimulatedFleet(engine="sglang", connector="encoder_handoff") as fleet:
+        config = fleet.config()
+        del config["fleets"]["sim"]["encode"]
+        status, output = await check(config, "--live")
+    assert (status, "as the encode pool" in output) == (1, True), output

@@ -4,7 +4,7 @@ import asyncio
 import json
 import os
 import secrets
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,6 +49,18 @@ def kill(process):
         each.kill()
 
 
+@contextmanager
+def frozen(url):
+    family = [process := listener(url), *process.children(recursive=True)]
+    for each in family:
+        each.suspend()
+    try:
+        yield
+    finally:
+        for each in family:
+            each.resume()
+
+
 async def kill_while_called(url, calls):
     """Runs `calls`, and kills the worker once one of them is waiting on it."""
     process, port = listener(url), URL(url).port
@@ -70,11 +82,14 @@ async def counter(url, name, label=""):
     return sum(float(line.split()[-1]) for line in samples)
 
 
-def capture(name, body, hops, pools, path="/v1/chat/completions"):
+def keep(name, traffic):
     """With EPD_CAPTURE_DIR, the traffic is kept for tests/simulated to compare with."""
     if folder := os.environ.get("EPD_CAPTURE_DIR"):
-        kept = {"path": path, "client_request": body, "hops": by_stage(hops, pools)}
-        Path(folder, f"{KIND}_{name}.json").write_text(json.dumps(kept, indent=1) + "\n")
+        Path(folder, f"{KIND}_{name}.json").write_text(json.dumps(traffic, indent=1) + "\n")
+
+
+def capture(name, body, hops, pools, path="/v1/chat/completions"):
+    keep(name, {"path": path, "client_request": body, "hops": by_stage(hops, pools)})
 
 
 def client(url):

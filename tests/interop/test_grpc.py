@@ -15,7 +15,7 @@ from aiohttp import web
 from yarl import URL
 
 from tests.interop.parts import MEDIA, b64, picture
-from tests.interop.rig import MODEL, counter, kill, listener, only, serving, setting
+from tests.interop.rig import MODEL, counter, keep, kill, listener, only, serving, setting
 from tests.interop.test_store import zero
 from tests.support import proxy_for
 
@@ -183,6 +183,27 @@ async def test_the_decoder_uses_the_prefill_workers_cache(vllm, stream):
     async with through_proxy(prefills=["EPD_PREFILL_URL"]) as address:
         assert await ask(vllm, address, source, stream=stream) == await plain(vllm, source)
     assert await handed_over() > before
+
+
+async def test_replies_have_the_fields_that_the_simulator_is_held_to(vllm):
+    kept = {}
+    for stage, method in (("plain", "GenerateStream"), ("prefill", "Generate")):
+        request = vllm.GenerateRequest(
+            model=MODEL,
+            token_ids={"ids": [*b"What?"]},
+            temperature=0,
+            stopping={"max_new_tokens": 1},
+            response={"output_token_ids": True},
+        )
+        if stage == "prefill":
+            request.kv.kv_transfer_params.update({"do_remote_decode": True})
+        raw = request.SerializeToString()
+        async with grpc.aio.insecure_channel(grpc_address(f"EPD_{stage.upper()}_URL")) as channel:
+            replies = [r async for r in channel.unary_stream(f"/vllm.Inference/{method}")(raw)]
+        finish = vllm.GenerateResponse.FromString(replies[-1]).outputs.finish_info
+        assert finish.HasField("kv_transfer_params") == (stage == "prefill")
+        kept[stage] = {"method": method, "request": b64(raw), "replies": list(map(b64, replies))}
+    keep("grpc", kept)
 
 
 async def test_a_killed_prefill_worker_costs_no_request(vllm):

@@ -2,12 +2,13 @@
 
 import asyncio
 import operator
+import re
 
 import aiohttp
 import pytest
 
 from tests.interop.parts import image, picture_url, video
-from tests.interop.rig import ADMIN, MODEL, ask, kill, listener, setting, through_proxy, user
+from tests.interop.rig import ADMIN, MODEL, ask, frozen, kill, listener, setting, through_proxy, user
 from tests.support import back_up
 
 AUTO = {"bypass": "auto"}
@@ -159,6 +160,36 @@ async def test_an_aborted_answer_is_asked_for_again(proxy, spare, path, fields):
         assert await counts == whole
     finally:
         await spare.post("/resume")
+
+
+async def test_requests_that_are_held_for_an_objective_get_the_plain_answer(pools, plain):
+    chats = [user(image()) for _ in range(24)]
+    async with through_proxy(pools, objective={"ttft": 0.2}) as proxy:
+        for messages in chats[:4]:  # It learns the workers' speed from these.
+            await ask(proxy, messages, stream=True)
+        answers = await asyncio.gather(*(ask(proxy, each, stream=True) for each in chats))
+        assert 'epd_hold_seconds_count{fleet="real"}' in await exposed(proxy)
+    assert answers == [await ask(plain, messages) for messages in chats]
+
+
+@pytest.mark.parametrize("fault", ["frozen", "slow"])
+async def test_a_consumer_that_stands_still_loses_nothing(pools, plain, fault):
+    async def stand_still():
+        while True:
+            with frozen(setting("EPD_SPARE_CONSUMER_URL")):
+                await asyncio.sleep(600 if fault == "frozen" else 0.4)
+            await asyncio.sleep(0.1)
+
+    chats, probes = [user(image()) for _ in range(8)], {"probes": {"interval": 1}}
+    async with through_proxy(pools, general=probes, decode={"policy": "round_robin"}) as proxy:
+        standing = asyncio.create_task(stand_still())
+        try:
+            answers = await asyncio.gather(*(ask(proxy, messages) for messages in chats))
+            is_ejected = re.search(r"^epd_worker_up\S+ 0", await exposed(proxy), re.MULTILINE)
+        finally:
+            standing.cancel()
+    assert answers == [await ask(plain, messages) for messages in chats]
+    assert bool(is_ejected) == (fault == "frozen")
 
 
 async def test_a_killed_consumer_loses_nothing(proxy, plain, spare):

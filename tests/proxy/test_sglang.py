@@ -68,7 +68,7 @@ async def test_clients_internal_fields_are_dropped():
     entry = {"url": picture(), "content_hash": "sha256:0"}
     async with rig() as (client, workers):
         await client.post({"text": "a", "image_data": entry, **internal}, GENERATE)
-        assert calls(workers.decoders)[0].body == {"text": "a", "image_data": {"url": picture()}}
+        assert calls(workers.decoders)[0].body == {"text": "a", "image_data": picture()}
 
 
 @pytest.mark.parametrize("prefills", [0, 4], ids=["whole", "split"])

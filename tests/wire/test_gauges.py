@@ -44,3 +44,8 @@ def test_damaged_text_gives_sound_figures_or_none():
             text[at : at + rng.randrange(4)] = rng.choice(junk)
         for gauges in read_gauges(bytes(text), by_rank=rng.random() < 0.5).values():
             assert all(each is None or 0 <= each < math.inf for each in astuple(gauges))
+
+
+def test_sglang_gives_only_its_caches_size():
+    text = b'sglang:max_total_num_tokens{model_name="m",tp_rank="0"} 4096.0\n'
+    assert read_gauges(text, by_rank=False)[0].cache_tokens == 4096

@@ -40,3 +40,19 @@ def test_the_demo_describes_a_photograph(request):
     photograph = request.config.rootpath / "tests/interop/media/astronaut.jpg"
     done = demo("--model", SMOLVLM, "--image", photograph)
     assert any(word in done.stdout.lower() for word in ("astronaut", "woman", "space")), done
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--engine=sglang"], "SGLang is not installed here"),
+        (["--engine=sglang", "--dtype=float16"], "SGLang's own flags go after --"),
+        (["--", "--tp", "2"], "--tp: further flags need --engine sglang"),
+        ([], "--role and --store are required"),
+    ],
+)
+def test_flags_of_the_other_engine_are_one_line(words, cause, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "sglang", None)
+    assert main(["worker", "--model=m", *words]) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert cause in line

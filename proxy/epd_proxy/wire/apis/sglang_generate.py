@@ -69,7 +69,9 @@ class SglangGenerate(Api):
         return key if is_batch else None
 
     def raw_part(self, media: Media, uuid: str | None) -> Any:
-        return {**media.holder, "url": media.as_url()} if media.holder else media.as_url()
+        # Beside a video, SGLang's Python frontend reads a picture only as a plain string.
+        has_options = len(media.holder) > 1
+        return {**media.holder, "url": media.as_url()} if has_options else media.as_url()
 
     def is_aborted(self, reply: Json) -> bool:
         match reply:

@@ -1,0 +1,88 @@
+"""What the SGLang worker lets through to its engine, which sizes that disagree would kill."""
+
+import base64
+import io
+import random
+
+import pytest
+import torch
+
+from epd_proxy.errors import ProxyError
+from epd_proxy.workers.precomputed import Layout, take_precomputed
+
+LAYOUT = Layout({"image": 9, "video": 8}, merge=2, patch_width=6, embedding_width=5, context=64)
+IDS = [1, 9, 9, 2]
+
+
+def saved(*shape):
+    torch.save(torch.ones(shape), file := io.BytesIO())
+    return base64.b64encode(file.getvalue()).decode()
+
+
+ENTRY = {
+    "format": "processor_output",
+    "pixel_values": saved(8, 6),
+    "image_grid_thw": [[1, 2, 4]],
+    "hash": 7,
+    "pad_value": 1_000_007,
+    "offsets": [[1, 2]],
+    "mrope_positions": [[0, 1, 1, 3]] * 3,
+    "mrope_position_delta": 0,
+}
+
+
+def take(**changes):
+    body = {"input_ids": IDS, "image_data": [ENTRY | changes]}
+    taken = take_precomputed(body, LAYOUT)
+    assert body == {"input_ids": IDS}
+    return taken["image_data"]
+
+
+def test_the_callers_values_reach_the_engine():
+    taken = take()
+    assert taken.pop("pixel_values").shape == (8, 6)
+    assert taken.pop("image_grid_thw").tolist() == ENTRY["image_grid_thw"]
+    assert taken.items() <= {**ENTRY, "modality": "image"}.items()
+    assert len(taken) == len(ENTRY) - 1
+
+
+def test_an_embedding_gets_the_name_that_qwen_reads():
+    given = {"format": "precomputed_embedding", "pixel_values": None, "pad_value": None}
+    taken = take(**given, feature=saved(2, 5), offsets=None)
+    assert (taken["precomputed_embeddings"].shape, taken["offsets"]) == ((2, 5), [[1, 2]])
+
+
+@pytest.mark.parametrize(
+    ("changes", "field"),
+    [
+        ({"pixel_values": saved(4, 6)}, "pixel_values"),
+        ({"pixel_values": "AAAA"}, "pixel_values"),
+        ({"image_grid_thw": [[1, 1, 8]]}, "image_grid_thw"),
+        ({"offsets": [[1, 1], [2, 2]]}, "offsets"),
+        ({"mrope_position_delta": 60}, "mrope_positions"),
+        ({"other": 1}, "other"),
+    ],
+)
+def test_what_does_not_fit_is_named(changes, field):
+    with pytest.raises(ProxyError) as caught:
+        take(**changes)
+    assert (caught.value.status, caught.value.param) == (400, f"image_data.{field}")
+
+
+def test_any_values_give_a_400_or_sizes_that_agree():
+    def junk(dice, depth=0):
+        if depth < 3 and dice.random() < 0.6:
+            return [junk(dice, depth + 1) for _ in range(dice.randint(0, 3))]
+        return dice.choice([None, True, -1, 0, 1, 2, 4, 2**70, 0.5, "", "a", {}, saved(2)])
+
+    for seed in range(1500):
+        dice = random.Random(seed)
+        keys = dice.sample([*ENTRY, "feature", "modality", "second_per_grid_ts"], 2)
+        try:
+            taken = take(**{key: junk(dice) for key in keys[: seed % 2 + 1]})
+        except ProxyError as error:
+            status = error.status
+        else:
+            status, tokens = 400, sum(end - start + 1 for start, end in taken["offsets"])
+            assert len(taken["pixel_values"]) == taken["image_grid_thw"].prod(1).sum() == 4 * tokens
+        assert status == 400, seed
