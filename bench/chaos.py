@@ -12,6 +12,7 @@ import asyncio
 import base64
 import json
 import random
+import re
 import signal
 import sys
 import time
@@ -77,7 +78,7 @@ class Request:
     hang_up_after: float | None
 
 
-def make_requests(rng: random.Random, count: int) -> list[Request]:
+def make_requests(rng: random.Random, count: int, resumes: bool) -> list[Request]:
     """A third are new, so encoders stay busy and the reply cache turns over; the rest repeat."""
     pictures: list[str] = []
     questions: list[Question] = []
@@ -103,12 +104,14 @@ def make_requests(rng: random.Random, count: int) -> list[Request]:
     for number in range(count):
         if not questions or rng.random() < 1 / 3:
             message = user(f"Question {number}", *rng.choices(mixes, (4, 6, 5, 2, 2, 1))[0]())
-            question = Question({"model": "m", "max_tokens": 8, "messages": [message]})
+            question = Question(
+                {"model": "m", "max_tokens": 24 if resumes else 8, "messages": [message]}
+            )
             questions.append(question)
         else:
             question = rng.choice(questions[-200:])
         hang_up_after = rng.uniform(0, 0.2) if rng.random() < 0.05 else None
-        requests.append(Request(question, rng.random() < 0.5, hang_up_after))
+        requests.append(Request(question, rng.random() < 0.5 or resumes, hang_up_after))
     return requests
 
 
@@ -142,7 +145,7 @@ def settings(slack: float) -> Json:
     }
 
 
-def write_config(fleet: Fleet, sink: str, slack: float, version: int) -> Path:
+def write_config(fleet: Fleet, sink: str, args: argparse.Namespace, version: int) -> Path:
     """Each version changes weights and policies, and the admin key, which shows that it loaded."""
     pools = {
         role: {
@@ -160,8 +163,8 @@ def write_config(fleet: Fleet, sink: str, slack: float, version: int) -> Path:
         "encode": {"workers": [f"{sink}/e1", f"{sink}/e2"]},
         "decode": {"workers": [sink]},
     }
-    fleets = {"sim": {"models": ["m"], **pools}, "costly": costly}
-    config = {"fleets": fleets, "auth": {"admin_key": f"key-{version}"}, **settings(slack)}
+    fleets = {"sim": {"models": ["m"], "resume_streams": args.resume, **pools}, "costly": costly}
+    config = {"fleets": fleets, "auth": {"admin_key": f"key-{version}"}, **settings(args.slack)}
     draft = fleet.store / "draft.yaml"
     draft.write_text(json.dumps(config))
     return draft.replace(fleet.store / "proxy.yaml")
@@ -202,7 +205,7 @@ class Run:
             reply.end = "hung up"
         outcome = judge(reply, request.question.answer)
         self.outcomes[outcome] += 1
-        if outcome in (SILENT, LOST, WRONG):
+        if outcome in (SILENT, LOST, WRONG) or (outcome == BROKEN and self.args.resume):
             self.failures.append(
                 {"sent": sent, "outcome": outcome, "end": reply.end, "detail": reply.detail[:300]}
             )
@@ -255,7 +258,7 @@ class Run:
             return
         self.faults["reload: SIGHUP" if by_signal else "reload: file change"] += 1
         self.version += 1
-        write_config(self.fleet, self.sink, self.args.slack, self.version)
+        write_config(self.fleet, self.sink, self.args, self.version)
         if by_signal:
             self.proxy.process.send_signal(signal.SIGHUP)
         headers = {"X-API-Key": f"key-{self.version}"}
@@ -304,6 +307,17 @@ class Run:
             await self.until(moment)
             await action()
 
+    async def resumes(self) -> Json:
+        """By outcome, with the mean pause of those that went on."""
+        key = {"X-API-Key": f"key-{self.version}"}
+        async with self.session.get(f"{self.proxy.url}/metrics", headers=key) as response:
+            text = await response.text()
+        found = dict(re.findall(r'^epd_resumes_total.*outcome="(\w+)"\} (\S+)', text, re.MULTILINE))
+        pauses = dict(re.findall(r"^epd_resume_seconds_(sum|count)\S* (\S+)", text, re.MULTILINE))
+        if pauses:
+            found["mean pause, ms"] = round(1000 * float(pauses["sum"]) / float(pauses["count"]))
+        return found
+
     async def load_at_rest(self) -> Json:
         for _ in range(50):
             load: Json = (await get(self.session, f"{self.proxy.url}/health"))["load"]
@@ -333,6 +347,7 @@ class Run:
             "faults": dict(sorted(self.faults.items())),
             "seconds_until_whole": self.returns,
             "bad_client": dict(sorted(self.bad_client.statuses.items())),
+            "resumes": await self.resumes() if self.is_ours else {},
             "missed_reloads": self.missed_reloads,
             "load": await self.load_at_rest() if self.is_ours else None,
             "rss_by_quarter": [
@@ -353,7 +368,7 @@ def run(peer: Peer, args: argparse.Namespace, requests: list[Request]) -> Json:
         serve("sink", partial(workers.command, "sink")) as sink,
     ):
         if peer is OURS:
-            config = write_config(fleet, sink.url, args.slack, 0)
+            config = write_config(fleet, sink.url, args, 0)
             command = [*peer.install(), "--config", str(config), "--host", "127.0.0.1"]
             server = serve(peer.name, lambda port: [*command, "--port", str(port)])
         else:
@@ -364,7 +379,7 @@ def run(peer: Peer, args: argparse.Namespace, requests: list[Request]) -> Json:
 
 
 def measure(args: argparse.Namespace) -> Json:
-    requests = make_requests(random.Random(args.seed), args.requests)
+    requests = make_requests(random.Random(args.seed), args.requests, args.resume)
     with simulate({"plain": 1}) as fleet:
         uvloop.run(learn_answers(fleet.urls("plain")[0], requests))
     runs = [run(peer, args, requests) for peer in [OURS, VLLM_EXAMPLE][: 2 - args.ours_only]]
@@ -380,6 +395,8 @@ def measure(args: argparse.Namespace) -> Json:
         "every reload took effect": not ours["missed_reloads"],
         "every load counter ends at zero": not any(ours["load"].values()),
     }
+    if args.resume:
+        checks["no stream breaks"] = not ours["outcomes"][BROKEN]
     if args.requests >= MIN_REQUESTS_FOR_MEMORY:
         _, second, _, last = ours["rss_by_quarter"]
         name = f"memory levels off (last quarter at most {MAX_GROWTH:.0%} above the second)"
@@ -419,6 +436,7 @@ def render(report: Json) -> str:
             "",
             f"The bad client ({OURS.name} only): {listed(ours['bad_client'])}",
             f"Most seconds until a pool was whole: {listed(returns)}",
+            f"Streams that lost their worker: {listed(ours['resumes']) or 'not counted'}",
             f"Load at the end: {listed(ours['load'])}",
             *(f"{'met' if met else 'FAILED':6} {name}" for name, met in report["checks"].items()),
             *(json.dumps(failure) for failure in ours["first_failures"]),
@@ -433,6 +451,7 @@ def main() -> int:
     add("--rate", type=float, default=100, help="requests a second; default: 100")
     add("--outage", type=float, default=6, help="seconds that a worker stays down; default: 6")
     add("--slack", type=float, default=1, help="multiplies the time-outs, for a busy machine")
+    add("--resume", action="store_true", help="only longer streams, with resume_streams on")
     add("--seed", type=int, default=1)
     add("--ours-only", action="store_true", help="leave out the example proxy")
     add("--json", type=Path, metavar="FILE", help="also write the results here")

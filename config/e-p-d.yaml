@@ -1,6 +1,7 @@
 # E+P+D: a pool for each stage, with KV moved by NIXL.
 fleets:
   qwen:
+    resume_streams: true
     encode:
       bypass: auto
       workers: [http://e1:8001, http://e2:8001]

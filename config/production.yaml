@@ -8,6 +8,7 @@ fleets:
     models: [Qwen/Qwen3-VL-8B-Instruct]
     api_key: ${WORKER_KEY}
     cache_epoch: "1"
+    resume_streams: true
     objective: {ttft: 2, tpot: 0.1}
     encode:
       bypass: auto
@@ -16,5 +17,6 @@ fleets:
       workers: [dns+http://qwen-decoders:8002]
   smol:
     models: [HuggingFaceTB/SmolVLM-256M-Instruct]
+    resume_streams: true
     decode:
       workers: [http://smol:8000]

@@ -7,6 +7,7 @@ proxy did its job.
 import asyncio
 import resource
 import sys
+from functools import cache
 from typing import Any
 
 import orjson
@@ -29,19 +30,22 @@ def answer(images: int) -> str:
     return f"I was sent {images} embeddings."
 
 
-def _event(delta: dict[str, str], finish_reason: str | None = None) -> bytes:
-    choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish_reason}
+def _event(delta: dict[str, str], has_ids: bool, finish_reason: str | None = None) -> bytes:
+    choice: dict[str, Any] = {"index": 0, "delta": delta, "logprobs": None}
+    choice["finish_reason"] = finish_reason
     chunk = {**_ENVELOPE, "object": "chat.completion.chunk", "choices": [choice]}
+    if "role" in delta:
+        chunk["prompt_token_ids"] = list(range(1000, 1032)) if has_ids else None
+    else:
+        choice["token_ids"] = [12345] if has_ids else None
     return b"data: " + orjson.dumps(chunk) + b"\n\n"
 
 
-_ROLE = _event({"role": "assistant", "content": ""})
-_TOKEN = _event({"content": " token"})
-_LAST = _event({"content": " token"}, "length")
-
-
-def events(tokens: int) -> list[bytes]:
-    return [_ROLE, *[_TOKEN] * (tokens - 1), _LAST, b"data: [DONE]\n\n"]
+@cache
+def events(tokens: int, has_ids: bool = False) -> list[bytes]:
+    token, last = (_event({"content": " token"}, has_ids, end) for end in (None, "length"))
+    role = _event({"role": "assistant", "content": ""}, has_ids)
+    return [role, *[token] * (tokens - 1), last, b"data: [DONE]\n\n"]
 
 
 def _completion(text: str, entries: dict[str, Any] | None = None) -> web.Response:
@@ -74,8 +78,8 @@ async def decode(request: web.Request) -> web.StreamResponse:
         return _completion(answer(len(uuids)))
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
     await response.prepare(request)
-    for event in events(chat.get("max_tokens", 1)):
-        if chat.get("hold") and event is _LAST:
+    for event in (stream := events(chat.get("max_tokens", 1), "return_token_ids" in chat)):
+        if chat.get("hold") and event is stream[-2]:
             await asyncio.Event().wait()  # `hold` keeps the stream open until the proxy hangs up.
         await response.write(event)
         await asyncio.sleep(TOKEN_GAP_S)

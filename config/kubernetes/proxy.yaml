@@ -17,6 +17,7 @@ data:
     fleets:
       main:
         api_key: ${WORKER_KEY}
+        resume_streams: true
         encode:
           bypass: auto
           workers: [dns+http://epd-encoders:8001]

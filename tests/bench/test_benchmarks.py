@@ -34,6 +34,12 @@ def test_chaos(bench):
     assert {"encode", "prefill", "decode", "reload"} <= {f.split(":")[0] for f in run["faults"]}
 
 
+def test_resume(tmp_path):
+    flags = ["--rounds", "1", "--open", "4", "--json", report := tmp_path / "report.json"]
+    subprocess.run([sys.executable, BENCH / "resume.py", *flags], timeout=100, check=True)
+    assert json.loads(report.read_text())["cpu_ratio"]["median"] > 0
+
+
 def test_goodput(bench):
     flags = "--workloads documents --workers 2 --seconds 2 --steps 1 --rounds 1"
     (run,) = bench("goodput.py", flags)["runs"]

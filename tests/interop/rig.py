@@ -108,11 +108,12 @@ async def through_proxy(pools, metadata_format="auto", urls="forward", general=N
         "auth": {"admin_key": ADMIN["X-API-Key"]},
         "fleets": {"real": fleet},
     }
+    config = merged(config, general or {})
     async with (
-        epd_proxy.Proxy(epd_proxy.load_config(merged(config, general or {}))) as proxy,
+        epd_proxy.Proxy(epd_proxy.load_config(config)) as proxy,
         client(proxy.url) as api,
     ):
-        api.proxy = proxy
+        api.proxy, api.settings = proxy, config
         yield api
 
 

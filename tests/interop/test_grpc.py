@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import math
 import secrets
 import shutil
 import subprocess
@@ -56,6 +57,7 @@ async def through_proxy(decoder=None, prefills=()):
         "encode": {"workers": setting("EPD_ENCODER_URLS").split(",")},
         "decode": {"workers": [worker]},
         "cache_epoch": secrets.token_hex(8),
+        "resume_streams": True,
     }
     if prefills:
         fleet["prefill"] = {"workers": list(map(entry, prefills)), "policy": "round_robin"}
@@ -103,14 +105,19 @@ async def test_answers_equal_the_plain_servers(vllm, pictures, stream):
 
 @asynccontextmanager
 async def tapped(vllm, on_request):
-    """The consumer's gRPC address, with `on_request` called just before it gets a message."""
+    """The consumer's gRPC address, with `on_request` called just before it gets a message.
+
+    If that returns a number, the stream breaks after so many messages.
+    """
     async with grpc.aio.insecure_channel(grpc_address("EPD_PREFILL_DECODE_URL")) as channel:
 
         def relay(name):
-            async def handle(raw, _):
-                on_request(vllm.GenerateRequest.FromString(raw))
+            async def handle(raw, context):
+                left = on_request(vllm.GenerateRequest.FromString(raw)) or math.inf
                 async for reply in channel.unary_stream(f"/vllm.Inference/{name}")(raw):
                     yield reply
+                    if not (left := left - 1):
+                        await context.abort(grpc.StatusCode.UNAVAILABLE)
 
             return grpc.unary_stream_rpc_method_handler(handle)
 
@@ -168,6 +175,13 @@ async def test_a_video_comes_from_its_stored_embedding(vllm, stream):
         assert await ask(vllm, address, source, stream=stream) == expected
     async with tapped(vllm, zero_embedding) as tap, through_proxy(tap) as address:
         assert await ask(vllm, address, source, stream=stream) != expected
+
+
+async def test_a_broken_stream_goes_on(vllm):
+    source, cuts = new_picture(), [None, 3]
+    async with tapped(vllm, lambda _: cuts.pop()) as tap, through_proxy(tap) as address:
+        assert await ask(vllm, address, source, stream=True) == await plain(vllm, source)
+    assert not cuts
 
 
 def new_picture():

@@ -12,6 +12,7 @@ import aiohttp
 import pytest
 from yarl import URL
 
+from tests.interop.breaks import assert_resumed
 from tests.interop.parts import image, mp4_with_sound, picture_url, sound, sound_url, video
 from tests.interop.rig import (
     KIND,
@@ -26,6 +27,8 @@ from tests.interop.rig import (
     user,
 )
 from tests.recording import by_stage, recording
+from tests.streams import BODIES
+from tests.support import CHAT
 
 pytestmark = only("audio", "pull", "push", "mooncake", "ranks")
 TRACK = {"mm_processor_kwargs": {"use_audio_in_video": True}}
@@ -141,6 +144,13 @@ async def test_the_other_apis_hand_their_cache_over(pools, path):
     async with strict_proxy(pools) as proxy:
         assert await answer(proxy.proxy.url) == await answer(setting("EPD_PLAIN_URL"))
     assert await handed_over() > before
+
+
+async def test_a_broken_stream_goes_on(pools):
+    parts, options = CASES["track" if KIND == "audio" else "picture"]()
+    body = BODIES[CHAT](None, messages=user(*parts), temperature=0, **options)
+    settings = {"kv_connector": "mooncake"} if KIND == "mooncake" else {}
+    await assert_resumed(pools, setting("EPD_PLAIN_URL"), CHAT, body, 7, **settings)
 
 
 @only("ranks")

@@ -8,7 +8,17 @@ import aiohttp
 import pytest
 
 from tests.interop.parts import image, picture_url, video
-from tests.interop.rig import ADMIN, MODEL, ask, frozen, kill, listener, setting, through_proxy, user
+from tests.interop.rig import (
+    ADMIN,
+    MODEL,
+    ask,
+    frozen,
+    kill,
+    listener,
+    setting,
+    through_proxy,
+    user,
+)
 from tests.support import back_up
 
 AUTO = {"bypass": "auto"}

@@ -16,15 +16,16 @@ import aiohttp
 import pybase64
 import uvloop
 
-from epd_proxy.commands.model_demo import real_fleet, stream_answer
+from epd_proxy.commands.model_demo import real_fleet, show_event, stream_answer
 from epd_proxy.commands.values import json_object
 from epd_proxy.config import load_config
 from epd_proxy.errors import ConfigError
 from epd_proxy.front.lifecycle.embedded import Proxy
-from epd_proxy.testing import SimulatedFleet, SimulatedWorker, picture
+from epd_proxy.testing import Fault, SimulatedFleet, SimulatedWorker, picture
 from epd_proxy.wire.body import Json
 
 _QUESTION = "What is in this picture?"
+_HALF_TOKENS = 12
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -68,9 +69,12 @@ def _chat(image: str) -> Json:
 async def _demo(image: str, port: int, *, keep: bool) -> int:
     print("The workers are simulated: they speak vLLM's protocol, but no model runs.\n")
     async with SimulatedFleet(encoders=2, prefills=1, decoders=2) as fleet:
-        config = load_config({"listen": {"host": "127.0.0.1", "port": port}, **fleet.config()})
+        settings = fleet.config()
+        settings["fleets"]["sim"]["resume_streams"] = True
+        config = load_config({"listen": {"host": "127.0.0.1", "port": port}, **settings})
         async with Proxy(config) as proxy, aiohttp.ClientSession() as session:
             is_right = await _show_request(session, proxy.url, fleet, json.dumps(_chat(image)))
+            is_right = is_right and await _show_resume(session, proxy.url, fleet, _chat(image))
             if keep:
                 switching = asyncio.create_task(_switch_on_signal(fleet.decoders[0]))
                 try:
@@ -109,6 +113,30 @@ async def _show_request(
     calls = sum(len(encoder.requests) for encoder in fleet.encoders)
     print(f"Encoder calls after asking twice: {calls}")
     return answer == plain
+
+
+async def _show_resume(
+    session: aiohttp.ClientSession, url: str, fleet: SimulatedFleet, chat: Json
+) -> bool:
+    chat, said = chat | {"max_tokens": 2 * _HALF_TOKENS}, ""
+    for worker in fleet.decoders:  # Whichever is chosen waits in mid-answer to be killed.
+        worker.inject(Fault(hang=True, after_tokens=_HALF_TOKENS, only='"stream"'))
+    print("\nA streamed answer:     ", end="", flush=True)
+    payload = aiohttp.BytesPayload(json.dumps(chat | {"stream": True}).encode())
+    async with session.post(f"{url}/v1/chat/completions", data=payload) as response:
+        async for line in response.content:
+            text = show_event(json.loads(line[6:])) if line.startswith(b"data: {") else ""
+            said += text or ""
+            if text and len(said) == _HALF_TOKENS:
+                killed = next(worker for worker in fleet.decoders if worker.active)
+                for worker in fleet.decoders:
+                    worker.heal()
+                print(" [its decoder is killed] ", end="", flush=True)
+                await killed.stop()
+    await killed.start()
+    plain, _ = await _ask(session, fleet.plain.url, json.dumps(chat))
+    print(f"\nFrom one plain server: {plain}")
+    return said == plain
 
 
 async def _ask(session: aiohttp.ClientSession, url: str, body: str) -> tuple[str, bool]:

@@ -56,22 +56,24 @@ async def stream_answer(url: str, chat: Json) -> bool:
         session.post(f"{url}/v1/chat/completions", data=payload) as response,
     ):
         if not response.ok:
-            return _show(await response.json())
+            show_event(await response.json())
+            return False
         async for line in response.content:
-            if line.startswith(b"data: {") and not _show(orjson.loads(line[6:])):
+            if line.startswith(b"data: {") and show_event(orjson.loads(line[6:])) is None:
                 return False
     return True
 
 
-def _show(event: Json) -> bool:
+def show_event(event: Json) -> str | None:
+    """Prints it, and returns its text; None for an error."""
     if "error" in event:
         print(f"\nThe request failed: {event['error']['message']}")
-        return False
-    for choice in event["choices"]:
-        print(choice["delta"].get("content") or "", end="", flush=True)
+        return None
+    text = "".join(choice["delta"].get("content") or "" for choice in event["choices"])
+    print(text, end="", flush=True)
     if usage := event.get("usage"):
         print(f"\n\n{usage['prompt_tokens']} tokens in, {usage['completion_tokens']} out.")
-    return True
+    return text
 
 
 @contextlib.asynccontextmanager

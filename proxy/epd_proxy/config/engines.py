@@ -11,6 +11,7 @@ class Engine(NamedTuple):
     calls_own_encoders: bool  # Even one that we choose delivers straight to the consumer.
     picks_own_ranks: bool
     decoder_can_prefill: bool
+    streams_chat_ids: bool  # Whether a streamed chat may ask for its token ids.
     engine_probe: str | None  # A route that shows whether the engine is paused, or taking steps.
     cheap_probe: str | None  # It stands in for /health, where that runs the model.
     version_path: str
@@ -26,6 +27,7 @@ ENGINES = {
         calls_own_encoders=False,
         picks_own_ranks=False,
         decoder_can_prefill=True,
+        streams_chat_ids=True,
         engine_probe="/health_generate",
         cheap_probe=None,
         version_path="/version",
@@ -39,6 +41,7 @@ ENGINES = {
         calls_own_encoders=True,
         picks_own_ranks=True,
         decoder_can_prefill=False,
+        streams_chat_ids=False,
         engine_probe=None,
         cheap_probe="/ready",
         version_path="/server_info",

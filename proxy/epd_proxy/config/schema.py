@@ -290,6 +290,7 @@ class FleetConfig(Section):
     cache_epoch: str = ""
     kv_connector: KvConnectorName = "nixl"
     dynamic_registration: bool = False
+    resume_streams: bool = False
     objective: Objective = Field(default_factory=Objective)
     store: Store | None = None
     encode: EncodePoolConfig | None = None

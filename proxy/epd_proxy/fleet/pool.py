@@ -65,6 +65,7 @@ class Pool:
                 worker.health.restore(now)
         for gone in before.values():
             gone.assume_restarted()
+            gone.left_at = now
         self._leaving = [*self.leaving(), *before.values()]
         sizes = {worker: worker.config.dp_size for worker in self.workers.values()}
         engines = sum(sizes.values())

@@ -34,6 +34,7 @@ class WorkerState:
         *("authorization", "config", "endpoints", "fleet", "formats", "health", "incarnation"),
         *(
             "labels",
+            "left_at",
             "load",
             "models",
             "notes",
@@ -59,6 +60,7 @@ class WorkerState:
         self.authorization: dict[str, str] = {}
         self.seed = int.from_bytes(blake2b(config.url.encode(), digest_size=8).digest()) | 1
         self.health = Health(since=now)
+        self.left_at: float | None = None  # When it was removed from its pool.
         self.formats = FormatMemory()
         self.models: dict[str, dict[str, Any]] | None = None  # Its cards by name, if known.
         self.load = 0  # Pending work: pixels or items on an encoder, and requests elsewhere.

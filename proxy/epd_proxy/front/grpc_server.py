@@ -22,6 +22,8 @@ from epd_proxy.pipeline.links.grpc import GrpcLink, status_code
 from epd_proxy.pipeline.runtime import Runtime
 from epd_proxy.wire.grpc.messages import SERVICE
 from epd_proxy.wire.grpc.request import GrpcRequest
+from epd_proxy.wire.grpc.transcript import GrpcTranscript
+from epd_proxy.wire.resume.transcript import Transcript
 
 CallContext = grpc.aio.ServicerContext[bytes, bytes]
 
@@ -91,7 +93,7 @@ class GrpcServer:
 class GrpcExchange(Exchange):
     """It is also the sink of its own stream, with room for one message."""
 
-    __slots__ = ("_call", "_unsent")
+    __slots__ = ("_call", "_is_stream", "_unsent")
 
     def __init__(
         self, config: Config, call: CallContext, client: GrpcClient, *, is_stream: bool
@@ -102,6 +104,7 @@ class GrpcExchange(Exchange):
         route = f"/{SERVICE}/Generate{'Stream' if is_stream else ''}"
         super().__init__(config, route, headers, GrpcLink(client, config, is_stream=is_stream))
         self._call = call
+        self._is_stream = is_stream
         self._unsent = b""
 
     def peer(self) -> str | None:
@@ -117,7 +120,12 @@ class GrpcExchange(Exchange):
         request = await heavy.run(self.client(), parse) if len(raw) > _LIGHT_BYTES else parse()
         slot.grow_to(request.memory, is_parsed=True)
         self.trace.request_id = request_id_from(request.request_id)
+        request.is_stream = self._is_stream
         return request
+
+    def transcript(self) -> Transcript | None:
+        assert isinstance(self.request, GrpcRequest)
+        return GrpcTranscript(self.request)
 
     async def send(self, reply: Reply) -> None:
         self._set_trailers()

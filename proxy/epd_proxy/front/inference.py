@@ -20,6 +20,8 @@ from epd_proxy.wire import sse
 from epd_proxy.wire.body import Body
 from epd_proxy.wire.form_request import FormRequest
 from epd_proxy.wire.request import JsonRequest, Request
+from epd_proxy.wire.resume import TRANSCRIPTS
+from epd_proxy.wire.resume.transcript import Transcript
 
 # The second header stops an nginx in front of us from buffering the stream.
 _UNBUFFERED = "Cache-Control: no-cache\r\nX-Accel-Buffering: no\r\n"
@@ -84,6 +86,15 @@ class HttpExchange(Exchange):
         if request.is_stream:
             self._await_beat()
         return request
+
+    def transcript(self) -> Transcript | None:
+        kind = TRANSCRIPTS.get(self._api.path)
+        return kind(self.request) if kind else None
+
+    def pause(self) -> None:
+        super().pause()
+        if self.heartbeat is None:
+            self._await_beat()
 
     def _await_beat(self) -> None:
         seconds = self.config.timeouts.stream_heartbeat

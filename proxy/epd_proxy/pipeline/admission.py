@@ -49,13 +49,14 @@ class Slot:
     Releasing it twice is safe.
     """
 
-    __slots__ = ("_admission", "arrived", "client", "is_taken", "size")
+    __slots__ = ("_admission", "arrived", "client", "is_taken", "kept", "size")
     arrived: int  # The bytes of its body that have come, while more are awaited.
 
     def __init__(self, admission: "Admission", client: Callable[[], int], size: int) -> None:
         self._admission = admission
         self.client = client
         self.size = size
+        self.kept = 0  # The part of its size that is only for resuming its stream.
         self.is_taken = False
 
     def grow_to(self, size: int, *, is_parsed: bool = False) -> None:
@@ -83,9 +84,22 @@ class Slot:
         finally:
             self._admission.uploads.pop(self, None)
 
+    def keep(self, size: int) -> bool:
+        """Hold just this much for a resume, if all such bytes stay within half of the limit."""
+        admission, most = self._admission, self._admission.max_held_bytes
+        kept, held = admission.kept_bytes - self.kept, admission.held_bytes - self.size
+        if kept + size > most // 2 or (size > self.size and held + size > most):
+            return False
+        is_smaller, self.kept, self.size = size < self.size, size, size
+        admission.kept_bytes, admission.held_bytes = kept + size, held + size
+        if is_smaller and admission.waiting:
+            admission.admit_waiting()
+        return True
+
     def shrink_to(self, size: int) -> None:
         if self.is_taken and size < self.size:
             admission = self._admission
+            admission.kept_bytes, self.kept = admission.kept_bytes - self.kept, 0
             admission.held_bytes -= self.size - size
             self.size = size
             if admission.waiting:
@@ -97,6 +111,7 @@ class Slot:
             del self.client  # It is a method of the exchange, which refers back to this slot.
             admission.in_flight -= 1
             admission.held_bytes -= self.size
+            admission.kept_bytes -= self.kept
             if admission.waiting:
                 admission.admit_waiting()
 
@@ -110,7 +125,7 @@ class Admission:
 
     def __init__(self, config: Config) -> None:
         self.in_flight = 0
-        self.held_bytes = 0
+        self.held_bytes = self.kept_bytes = 0
         self.waiting: OrderedDict[Slot, asyncio.Future[None]] = OrderedDict()
         self.uploads: dict[
             Slot, tuple[float, int]
@@ -151,6 +166,13 @@ class Admission:
             _, admitted = self.waiting.popitem(last=False)
             if not admitted.done():
                 admitted.set_result(None)
+
+    def lacks_bytes(self) -> bool:
+        """Whether the next request waits for memory that is only kept for resumes."""
+        if not self.waiting or self.in_flight >= self._max_in_flight:
+            return False
+        size = next(iter(self.waiting)).size
+        return self.held_bytes - self.kept_bytes + size <= self.max_held_bytes
 
     def tick(self, now: float) -> None:
         """Take back what was set aside for uploads that are too slow at their present pace."""

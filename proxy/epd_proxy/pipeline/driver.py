@@ -1,6 +1,8 @@
 """Takes a request through its stages. `plan` and `decide` choose; this module does the I/O.
 
 admit -> parse -> fetch -> plan -> [encode -> plan] -> [prefill -> plan] -> decode -> relay
+
+After a failure it plans again: for a new attempt, or for the rest of a stream.
 """
 
 import asyncio
@@ -28,11 +30,13 @@ from epd_proxy.pipeline.history import FIRST_ATTEMPT, Repair
 from epd_proxy.pipeline.holding import Holding
 from epd_proxy.pipeline.links.base import Reply
 from epd_proxy.pipeline.plan import Plan, best_formats, plan, plan_decoder
+from epd_proxy.pipeline.resume.resumption import Resumption
 from epd_proxy.pipeline.routing import Router
 from epd_proxy.pipeline.together import together
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.replies import token_counts
 from epd_proxy.wire.request import Output
+from epd_proxy.wire.resume.joint import MisfitError
 from epd_proxy.wire.rewrite import Encodings, Rewrite
 
 # Hashing more than this would hold other requests up for milliseconds.
@@ -59,6 +63,7 @@ class Driver:
         router: Router,
     ) -> None:
         self.running: dict[Exchange, asyncio.Task[Any] | None] = {}
+        self.resumptions: dict[Exchange, Resumption] = {}  # Of the streams that may need one.
         self._prober = prober
         self._heavy = heavy
         self._holding = holding
@@ -89,6 +94,8 @@ class Driver:
                     await self._begin_again(exchange)
                 except WorkerError as error:
                     await self._recover(exchange, error)
+                except MisfitError:
+                    await self.resumptions[exchange].go_on()
                 finally:
                     exchange.end_attempt()
         except (Exception, asyncio.CancelledError) as fault:
@@ -98,6 +105,8 @@ class Driver:
             del cause  # An error that is not ours keeps its frames, and this one is among them.
         finally:
             self.running.pop(exchange, None)
+            if self.resumptions and (resumption := self.resumptions.pop(exchange, None)):
+                resumption.close()
             exchange.close()
             self._telemetry.request_ended(exchange.trace)
 
@@ -111,14 +120,13 @@ class Driver:
         """What to tell the client; None if it has hung up."""
         self.running.pop(exchange, None)
         exchange.free_request()
-        if isinstance(fault, Exception):
-            return fault
-        task = asyncio.current_task()
-        return (
-            exchange.interruption
-            if exchange.interruption and task and not task.uncancel()
-            else None
-        )
+        if not isinstance(fault, Exception):
+            task = asyncio.current_task()
+            if not exchange.interruption or not task or task.uncancel():
+                return None
+            fault = exchange.interruption
+        resumption = self.resumptions.get(exchange)
+        return resumption.end(fault) if resumption else fault
 
     async def _admit(self, exchange: Exchange) -> Slot:
         trace, spans = exchange.trace, self._telemetry.spans
@@ -147,9 +155,21 @@ class Driver:
         exchange.end_attempt()
         if error.status == 404 and await self._router.has_misrouted(exchange):
             await self._begin_again(exchange)
-        else:
-            connector = self._kv_connectors[exchange.fleet.kv_connector]
-            await outcomes.recover(exchange, error, connector, self._prober, self._telemetry)
+            return
+        resumption, has_broken = self.resumptions.get(exchange), exchange.reply is not None
+        if resumption and has_broken:
+            resumption.broke(error)
+        parts = (self._kv_connectors[exchange.fleet.kv_connector], self._prober, self._telemetry)
+        can_resume = resumption is not None and resumption.is_possible()
+        try:
+            await outcomes.recover(exchange, error, *parts, can_resume=can_resume)
+        except WorkerError as final:
+            # A worker that refuses one way of going on may take another.
+            if has_broken or not (resumption and resumption.is_pausing and final.status == 400):
+                raise
+            has_broken = True
+        if resumption and has_broken:
+            await resumption.go_on()
 
     async def _begin_again(self, exchange: Exchange) -> None:
         """Its fleet has changed, or what we know of its model."""
@@ -165,6 +185,8 @@ class Driver:
         if exchange.history.has_handoff:
             self._take_decoder(exchange)
             return await self._decode(exchange)
+        if exchange.fleet.config.resume_streams and exchange not in self.resumptions:
+            self._prepare_to_resume(exchange)
         encodings: Encodings = {}
         if is_beside := exchange.fleet.hands_off_encoding and exchange.request.has_media_to_encode:
             await encoder_handoff.tokenize(exchange, self._calls)
@@ -185,6 +207,12 @@ class Driver:
         if is_beside:
             return await encoder_handoff.encode_beside(exchange, self._calls, generate)
         return await generate()
+
+    def _prepare_to_resume(self, exchange: Exchange) -> None:
+        request = exchange.request
+        is_translated = exchange.fleet.hands_off_encoding and request.media
+        if request.is_stream and not is_translated and (transcript := exchange.transcript()):
+            self.resumptions[exchange] = Resumption(exchange, transcript, self._calls)
 
     async def _generate(self, exchange: Exchange, consumer: Lease) -> Reply:
         if consumer is exchange.decoder:
@@ -318,14 +346,18 @@ class Driver:
         assert exchange.decoder is not None
         decoder, trace = exchange.decoder.worker, exchange.trace
         exchange.reply = reply
-        self._telemetry.first_token(trace, decoder.labels)
+        if trace.ttft is None:
+            self._telemetry.first_token(trace, decoder.labels)
         if exchange.fleet.budget.spent:
             exchange.fleet.budget.request_succeeded(exchange.client(), monotonic())
         if exchange.prefiller is not None:
             exchange.prefiller.worker.health.failed_requests = 0
         if exchange.history.attempts:
             outcomes.retry_succeeded(exchange)
-        exchange.free_request()
+        if self.resumptions and (resumption := self.resumptions.get(exchange)):
+            resumption.watch(reply)
+        else:
+            exchange.free_request()
         await exchange.send(reply)
         if reply.stream is not None and reply.stream.error_status:
             trace.status = reply.stream.error_status

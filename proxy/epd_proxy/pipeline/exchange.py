@@ -19,6 +19,7 @@ from epd_proxy.pipeline.plan import Plan
 from epd_proxy.telemetry.recorder import Trace
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.request import Request
+from epd_proxy.wire.resume.transcript import Transcript
 from epd_proxy.wire.rewrite import Rewrite
 
 _CLAUDE_SESSION = "X-Claude-Code-Session-Id"
@@ -50,9 +51,10 @@ class Exchange:
         *("client_headers", "client_key", "config", "decoder", "encode_job", "fleet", "handoff"),
         *("headers", "history", "interruption", "is_prefilled", "link", "prefiller", "reply"),
         *("demand", "has_met_404", "plan", "request", "response_id", "rewrite", "slot", "trace"),
+        "waiting_since",
     )
     client_key: str | None  # As an Authorization value.
-    request: Request  # From parsing until the first token.
+    request: Request  # From parsing until the first token, or for as long as it may be resumed.
     fleet: Fleet
 
     def __init__(
@@ -63,6 +65,7 @@ class Exchange:
         self.client_headers = client_headers
         self.headers = passed_on(client_headers, config.forward_headers)  # For calls to workers.
         self.trace = Trace(route, request_id_from(client_headers.get("X-Request-Id")))
+        self.waiting_since = self.trace.began_at  # For a first token, or for one after a break.
         self.history = FIRST_ATTEMPT
         self.interruption: ProxyError | None = None  # Why we cancelled it, if we did.
         self.slot: Slot | None = None
@@ -116,6 +119,14 @@ class Exchange:
     async def fail(self, fault: Exception) -> None:
         """Tell the client, whatever it has been sent so far."""
         raise NotImplementedError
+
+    def transcript(self) -> Transcript | None:
+        """For a streamed request. It may add to what the request asks of workers."""
+        return None
+
+    def pause(self) -> None:
+        """The stream has broken, and the client waits for another worker's."""
+        self.reply, self.demand, self.response_id = None, None, {}
 
     def begin_attempt(self) -> None:
         self.decoder = self.plan = None

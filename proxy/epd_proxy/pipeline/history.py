@@ -24,6 +24,7 @@ class Repair(Enum):
 @dataclass(frozen=True, slots=True)
 class History:
     attempts: int = 0  # How many have failed.
+    resumes: int = 0  # How often its stream has broken. Each time the rest starts afresh.
     # These workers are not tried again: they were unreachable or gone, or they refused.
     excluded: frozenset[WorkerState] = frozenset()
     failed: frozenset[WorkerState] = frozenset()  # These are tried again only if no other is left.

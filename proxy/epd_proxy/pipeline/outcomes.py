@@ -29,6 +29,8 @@ async def recover(
     connector: KvConnector,
     prober: Prober,
     telemetry: Telemetry,
+    *,
+    can_resume: bool,
 ) -> None:
     """Do what `decide` says. Raises the client's error if there is no next attempt."""
     fleet, job, client = exchange.fleet, exchange.encode_job, exchange.client()
@@ -52,6 +54,7 @@ async def recover(
         has_handoff=exchange.is_prefilled,
         bypass=exchange.plan.ability if exchange.plan else None,
         has_answered=exchange.reply is not None,
+        can_resume=can_resume,
     )
     action = decide(exchange.history, failure)
     exchange.history = action.history
@@ -62,8 +65,9 @@ async def recover(
         job.forget(rename=action.encodings == "rename")
     if action.error is not None:
         raise action.error
-    exchange.trace.retries += 1
-    telemetry.count("epd_retries_total", labels)
+    if exchange.reply is None:
+        exchange.trace.retries += 1
+        telemetry.count("epd_retries_total", labels)
 
 
 async def _judge(pool: Pool, error: WorkerError, prober: Prober, exchange: Exchange) -> bool:

@@ -17,6 +17,9 @@ from epd_proxy.pipeline.history import History, Repair
 from epd_proxy.wire.rewrite import Format, Formats
 
 _MAX_REFUSALS = 8
+MAX_RESUMES = 3
+# A request that a worker has served for this long is not what killed the one before.
+_HARMLESS_SECONDS = 60
 _UNABLE = (Cause.REJECTED, Cause.FAILED)
 
 
@@ -39,6 +42,7 @@ class Failure:
     has_handoff: bool = False  # Whether prefill had finished.
     bypass: Ability | None = None  # What the consumer was asked to do for an earlier stage.
     has_answered: bool = False  # Whether the client has had its first token.
+    can_resume: bool = False  # Whether another worker could go on from there.
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +59,7 @@ def decide(history: History, failure: Failure) -> Action:
     kept = {**history.kept, **failure.workers}
     history = replace(history, attempts=history.attempts + 1, kept=kept, has_handoff=False)
     if failure.has_answered:
-        return Action(history, error)
+        return _resume(history, failure)
     if error.cause is Cause.UNREACHED:
         # The worker saw nothing, so this costs no retry and a finished prefill is still good.
         history = replace(history, excluded=history.excluded | {worker})
@@ -100,6 +104,20 @@ def culprits(
         # A decoder also fails when the prefill worker that it reads from has died.
         and prefiller in (None, used.get("prefill"))
     ]
+
+
+def _resume(history: History, failure: Failure) -> Action:
+    error = failure.error
+    if not failure.can_resume or error.cause is Cause.REJECTED or history.resumes >= MAX_RESUMES:
+        return Action(history, error)
+    is_harmless = failure.now - error.began_at > _HARMLESS_SECONDS
+    history = History(
+        attempts=1,
+        resumes=history.resumes + 1,
+        failed=frozenset([error.worker]),
+        deaths={} if is_harmless else history.deaths,
+    )
+    return _leave_the_dead(history, failure) if failure.is_gone else Action(history)
 
 
 def _leave_the_dead(history: History, failure: Failure) -> Action:

@@ -43,7 +43,7 @@ class Router:
     async def has_misrouted(self, exchange: Exchange) -> bool:
         """After a worker's 404, ask what they all serve. True if the request should start over."""
         request = exchange.request
-        if exchange.has_met_404 or exchange.reply is not None or not request.model:
+        if exchange.has_met_404 or exchange.trace.ttft is not None or not request.model:
             return False
         exchange.has_met_404 = True
         await self._catalog.refresh(exchange.key_for_workers(), is_accepted=True)

@@ -161,13 +161,28 @@ class Runtime:
             await asyncio.sleep(TICK_SECONDS)
             self.admission.tick(time.monotonic())
             self._end_overdue(time.monotonic())
+            self._tend_streams(time.monotonic())
             self._poller.tick(polls=bool(self.config.probes.interval))
 
     def _end_overdue(self, now: float) -> None:
         for exchange in [each for each in self.driver.running if each.reply is None]:
-            if now - exchange.trace.began_at > exchange.config.timeouts.whole_request():
+            if now - exchange.waiting_since > exchange.config.timeouts.whole_request():
                 late = ProxyError(504, "The request took too long (timeouts.request)")
                 self.driver.interrupt(exchange, late)
+
+    def _tend_streams(self, now: float) -> None:
+        """Count what is kept for resumes, and take streams off workers whose drain has run out."""
+        admission, kept = self.admission, self.driver.resumptions
+        streams = [each for each in kept if each.reply and each.slot and each.slot.kept]
+        if admission.lacks_bytes():
+            streams.sort(key=lambda each: -each.slot.kept if each.slot else 0)
+        for exchange in streams:
+            kept[exchange].count_memory(must_yield=admission.lacks_bytes())
+            lease, reply = exchange.decoder, exchange.reply
+            if lease is None or (left_at := lease.worker.left_at) is None or not lease.pool.up:
+                continue
+            if now - left_at > exchange.config.timeouts.drain and reply is not None:
+                kept[exchange].move(reply)
 
     async def _clean(self) -> None:
         while True:

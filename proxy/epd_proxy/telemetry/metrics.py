@@ -45,6 +45,8 @@ METRICS = {
     "epd_retries_total": Definition(
         "counter", (*_WORKER, "cause"), "Failures that led to another try"
     ),
+    "epd_resumes_total": Definition("counter", ("fleet", "outcome"), "Streams that broke"),
+    "epd_resume_seconds": Definition("histogram", ("fleet",), "From a break to the next token"),
     "epd_worker_up": Definition("gauge", _WORKER, "1 if no process has ejected the worker"),
     "epd_worker_state_seconds": Definition(
         "gauge", (*_WORKER, "state", "reason"), "How long the worker has been in its state"

@@ -34,7 +34,7 @@ class Trace:
 
     __slots__ = (
         *("began_at", "fleet", "formats", "items", "media_count", "request_id", "retries"),
-        *("bypassed", "choices", "prompt_tokens"),
+        *("bypassed", "choices", "prompt_tokens", "resumes"),
         *("route", "span", "stages", "status", "took", "ttft", "workers"),
     )
     took: float
@@ -57,6 +57,8 @@ class Trace:
         # By stage: why its worker was chosen, the tokens that it had cached, and its backlog.
         self.choices: dict[str, tuple[str, float, float]] = {}
         self.bypassed: Mapping[Any, str] = {}  # The stages that were skipped, and why.
+        # For each break of its stream: the worker, the cause, the outcome and the pause.
+        self.resumes: tuple[tuple[str, str, str, float], ...] = ()
         self.span: Span | None = None
 
     def add_time(self, stage: str, since: float) -> None:
@@ -83,6 +85,10 @@ class Trace:
             "stages_ms": {stage: round(took * 1000, 1) for stage, took in self.stages.items()},
             "workers": self.workers,
             "retries": self.retries,
+            "resumes": [
+                {"worker": worker, "cause": cause, "outcome": outcome, "ms": round(took * 1000, 1)}
+                for worker, cause, outcome, took in self.resumes
+            ],
             "estimated_tokens": self.prompt_tokens and round(self.prompt_tokens),
             "choices": {
                 stage: {
@@ -132,6 +138,9 @@ class Telemetry:
         """It is not left for the request's end, which in a long stream is minutes away."""
         ttft = trace.ttft = monotonic() - trace.began_at
         self._samples["epd_time_to_first_token_seconds", worker].append(ttft)
+
+    def resumed(self, trace: Trace, pause: float) -> None:
+        self._samples["epd_resume_seconds", (str(trace.fleet),)].append(pause)
 
     def request_ended(self, trace: Trace) -> None:
         trace.took = monotonic() - trace.began_at

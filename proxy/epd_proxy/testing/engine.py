@@ -10,9 +10,7 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
 
-from blake3 import blake3
-
-from . import connectors, leases, rooms
+from . import answers, connectors, leases, rooms
 from .batching import BLOCK_TOKENS, PrefixCache, Sequence
 from .errors import WorkerError, engine_dead, transfer_failed
 from .job import Feature, Job, Json, Prompt, Result, Stats, digest
@@ -23,7 +21,6 @@ from .store import Lru, Store
 from .tokens import TOKEN_BYTES, prompt_length, token_bytes
 
 DEFAULT_MAX_TOKENS = 16
-_LETTERS = bytes(ord("a") + byte % 26 for byte in range(256))
 
 
 class Engine:
@@ -182,7 +179,7 @@ class Engine:
         if any(feature.is_fatal for feature in _features(prompt)):
             raise self.die()
         length = prompt_length(prompt)
-        prompt_hash = _prompt_hash(prompt)
+        prompt_hash = answers.prompt_hash(prompt)
         kv_params = None
         if self.role == "decode" and (lease := await self._receive_kv(job)):
             # vLLM does not check that prefill and decode got the same prompt. If they differ, the
@@ -197,14 +194,14 @@ class Engine:
             if self._settings.engine == "sglang":  # SGLang transfers each choice's KV separately.
                 states = [state] * job.choices
         else:
-            state = digest(prompt_hash, await self._embeddings(job, prompt, rank, sequence))
+            state = answers.state_after(prompt, await self._embeddings(job, prompt, rank, sequence))
             states = [state] * job.choices
             cached = 0 if sequence else await self._prefill(job, prompt, rank)
             if self.role == "prefill":
                 kv_cache = {"state": state, "prompt_hash": prompt_hash}
                 if self._settings.engine == "sglang":
                     await self._send_kv_sglang(job, kv_cache)
-                    return Result([_letters(state, 1)] * job.choices, length)
+                    return Result([answers.letters(state, 1)] * job.choices, length)
                 if job.kv_params.get("do_remote_decode"):
                     if self._settings.kv_connector == "mooncake":
                         return self._send_kv_mooncake(job, kv_cache, length, rank)
@@ -214,7 +211,10 @@ class Engine:
                     )
         self._stats.prompt_tokens += length
         count = job.max_tokens or max(DEFAULT_MAX_TOKENS, job.min_tokens)
-        return Result([_letters(state, count) for state in states], length, kv_params=kv_params)
+        result = Result(
+            [answers.letters(state, count) for state in states], length, kv_params=kv_params
+        )
+        return answers.stopped(result, job) if self._settings.engine == "vllm" else result
 
     async def _receive_kv(self, job: Job) -> Json | None:
         """Returns the KV cache from the prefill worker, or None if the request had no prefill."""
@@ -236,7 +236,7 @@ class Engine:
 
     def _send_kv_mooncake(self, job: Job, kv_cache: Json, length: int, rank: int) -> Result:
         """Mooncake keeps the blocks only of a request that ends on the length limit."""
-        text = _letters(kv_cache["state"], job.max_tokens or DEFAULT_MAX_TOKENS)
+        text = answers.letters(kv_cache["state"], job.max_tokens or DEFAULT_MAX_TOKENS)
         if any(
             stop in text if isinstance(stop, str) else stop in map(ord, text) for stop in job.stops
         ):
@@ -302,10 +302,6 @@ async def pause(seconds: float) -> None:
         await asyncio.sleep(seconds)
 
 
-def _letters(state: str, count: int) -> str:
-    return blake3(state.encode()).digest(count).translate(_LETTERS).decode()
-
-
 def _room(job: Job) -> str:
     if job.room is None:
         raise WorkerError("A disaggregated request needs a bootstrap_room.")
@@ -314,14 +310,3 @@ def _room(job: Job) -> str:
 
 def _features(prompt: Prompt) -> list[Feature]:
     return [piece for piece in prompt if isinstance(piece, Feature)]
-
-
-def _prompt_hash(prompt: Prompt) -> str:
-    """Hashes the text and the placeholders, which is all a worker knows without embeddings."""
-    hasher = blake3()
-    for piece in prompt:
-        if isinstance(piece, Feature):
-            values = {key: list(map(float, value)) for key, value in piece.metadata.items()}
-            piece = digest(piece.modality, values).encode()
-        hasher.update(piece + b"\n")
-    return hasher.hexdigest()

@@ -19,7 +19,7 @@ from .errors import WorkerError
 from .job import Job, Prompt, Result
 from .options import Fault, Settings
 from .store import Store
-from .tokens import prompt_length
+from .tokens import prompt_length, tokenize
 
 
 def reset(transport: asyncio.Transport | None) -> None:
@@ -76,7 +76,8 @@ class BaseExchange(ABC):
     def _unless_aborted(self, result: Result) -> Result:
         if not self._fault.abort:
             return result
-        return Result([""] * len(result.choices), result.prompt_tokens, "abort")
+        choices = [choice[: self._fault.after_tokens or 0] for choice in result.choices]
+        return Result(choices, result.prompt_tokens, "abort", held=result.held)
 
     async def _paced(self, result: Result, engine: Engine, pace: float) -> AsyncIterator[int]:
         """Yields the position of each token of a stream at the time when it is due."""
@@ -128,6 +129,8 @@ class Exchange(BaseExchange):
             api = dialect(body, self._id, settings.model)
             rank = engine.rank(self._request.headers.get("X-data-parallel-rank"))
             prompts = [await engine.admit(job) for job in api.jobs]
+            if body.get("return_token_ids"):
+                api.prompt_ids = tokenize(prompts[0])
             pace = settings.timing.decode_token * self._fault.slowdown
             if api.jobs[0].stream:
                 return await self._stream(api, engine, prompts, rank, pace)

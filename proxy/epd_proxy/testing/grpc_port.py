@@ -17,7 +17,7 @@ from .grpc_messages import GenerateRequest, GenerateResponse
 from .job import Job, Json, Media, Result
 from .options import Fault, Settings
 from .records import Record
-from .tokens import detokenize, prompt_length
+from .tokens import from_ids, prompt_length
 
 _MODALITIES = {1: "image", 2: "video", 3: "audio"}
 _CODES = {
@@ -29,7 +29,7 @@ _CODES = {
     429: grpc.StatusCode.RESOURCE_EXHAUSTED,
     503: grpc.StatusCode.UNAVAILABLE,
 }
-_LENGTH = 1
+_REASONS = {"length": 1, "stop": 2, "abort": 3}
 _FLUSH_SECONDS = 0.05
 
 
@@ -124,6 +124,8 @@ class _Exchange(BaseExchange):
             if is_stream:
                 await self._write(**opening)
             async with engine.run(job, prompt, rank) as result:
+                if self._fault.after_tokens:
+                    result = self._unless_aborted(result)
                 if is_stream:
                     async for position in self._paced(result, engine, pace):
                         await self._write(outputs=_output(result, position, position + 1))
@@ -149,10 +151,12 @@ def _job(body: Json) -> Job:
         raise WorkerError("The request needs a prompt, and with media one of token ids.")
     if body.get("sampling", {}).get("num_sequences", 0) > 1:
         raise WorkerError("num_sequences must be 1.")
-    text = body.get("text") or detokenize(body.get("token_ids", {}).get("ids", []))
+    text = (
+        [body["text"]] if body.get("text") else from_ids(body.get("token_ids", {}).get("ids", []))
+    )
     stopping, kv = body.get("stopping", {}), body.get("kv", {})
     return Job(
-        [*media, text],
+        [*media, *text],
         model=body.get("model"),
         max_tokens=stopping.get("max_new_tokens") or None,
         min_tokens=stopping.get("min_new_tokens", 0),
@@ -182,9 +186,9 @@ def _restore_integers(value: Any) -> Any:
 
 
 def _output(result: Result, start: int, end: int) -> Json:
-    text = result.choices[0][start:end]
-    output: Json = {"text": text, "num_tokens": len(text), "token_ids": list(text.encode())}
+    text = "".join(result.delta(0, position) for position in range(start, end))
+    output: Json = {"text": text, "num_tokens": end - start, "token_ids": result.ids(0)[start:end]}
     if end == len(result.choices[0]):
-        finish = {"num_output_tokens": end, "finish_reason": _LENGTH}
+        finish = {"num_output_tokens": end, "finish_reason": _REASONS[result.finish_reason]}
         output["finish_info"] = {**finish, "kv_transfer_params": result.kv_params}
     return output

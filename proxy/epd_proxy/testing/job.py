@@ -26,6 +26,16 @@ class Media:
     track_embeds: object = None
 
 
+class Begun(str):
+    """Letters at a prompt's end that may be the start of its answer. Each is one token."""
+
+    __slots__ = ()
+
+
+class BegunTokens(bytes):
+    """The same, in a prompt that has been processed."""
+
+
 @dataclass(frozen=True)
 class Job:
     parts: list[str | Media]
@@ -74,6 +84,22 @@ class Result:
     kv_params: Json | None = None
     # With batching, this waits until the answer has that many tokens.
     reach: Callable[[int], Awaitable[None]] | None = None
+    stop: str | None = None  # The stop string that the tokens end with.
+    held: int = 0  # How many letters a stream holds back, in case they begin a stop string.
+
+    def text(self, index: int = 0) -> str:
+        return self.choices[index].removesuffix(self.stop or "")
+
+    def delta(self, index: int, position: int) -> str:
+        """The text that a stream sends along with the token at that position."""
+        tokens, start = self.choices[index], max(position - self.held, 0)
+        if position + 1 >= len(tokens):
+            return self.text(index)[start:]
+        return tokens[start : max(position + 1 - self.held, 0)]
+
+    def ids(self, index: int, position: int | None = None) -> list[int]:
+        tokens = self.choices[index]
+        return list((tokens if position is None else tokens[position : position + 1]).encode())
 
 
 @dataclass

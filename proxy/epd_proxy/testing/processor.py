@@ -8,11 +8,13 @@ from dataclasses import replace
 from blake3 import blake3
 
 from . import media
+from .codec import validated
 from .errors import WorkerError
-from .job import Feature, Job, Json, Media, Prompt, Stats, digest
+from .job import Begun, BegunTokens, Feature, Job, Json, Media, Prompt, Stats, digest
 from .metadata import FIELDS, read_metadata, read_tensor
 from .options import Settings
 from .store import Lru
+from .tokens import Token, from_ids, tokenize
 
 _PARTITION = "_epd_video_partition"
 _PER_VIDEO = ("fps", "num_frames")
@@ -33,6 +35,9 @@ class Processor:
         places = iter(_video_positions(job, items))
         prompt: Prompt = []
         for part in job.parts:
+            if isinstance(part, Begun):
+                prompt.append(BegunTokens(part.encode()))
+                continue
             if isinstance(part, str):
                 # SGLang's chats must equal their own token ids, which know no parts.
                 is_joined = self._settings.engine == "sglang" and prompt
@@ -45,7 +50,8 @@ class Processor:
             place = next(places) if part.modality == "video" else None
             for unit in _with_audio_track(part, job):
                 prompt.append(self._feature(unit, data, _options(job, unit.modality, place)))
-        return prompt
+        ids = None if items else job.kv_params.get("prompt_token_ids")
+        return _with_ids(prompt, validated(ids, list[Token])) if ids else prompt
 
     def _check(self, items: list[Media], job: Job) -> None:
         limit = self._settings.max_items
@@ -106,6 +112,17 @@ class Processor:
         # vLLM's frontend lets these through, and the model runner then crashes on them.
         fatal = len(size) != (1 if modality == "audio" else 3) or float in map(type, size)
         return Feature(modality, identifier, metadata, _tokens(modality, metadata), is_fatal=fatal)
+
+
+def _with_ids(prompt: Prompt, ids: list[int]) -> Prompt:
+    """The ids take the place of a prompt without media. Where they agree, it keeps its pieces."""
+    own = tokenize(prompt)
+    kept, rest = (prompt, ids[len(own) :]) if ids[: len(own)] == own else ([], ids)
+    parts = [part for part in from_ids(rest) if part]
+    pieces = [BegunTokens(p.encode()) if isinstance(p, Begun) else _utf8(p) for p in parts]
+    if kept and pieces and isinstance(kept[-1], BegunTokens) and isinstance(parts[0], Begun):
+        return [*kept[:-1], BegunTokens(kept[-1] + pieces[0])]
+    return [*kept, *pieces]
 
 
 def _utf8(text: str) -> bytes:

@@ -69,6 +69,8 @@ async def admitted(body: Json, role: str, settings: Settings, store: Store) -> J
         raise WorkerError("unknown field `format`, expected one of `url`, `detail`")
     if role in ("prefill", "decode") and body.get("n") not in (None, 1):
         raise WorkerError("With prefill and decode apart, send separate requests.")
+    if body.get("messages") and body.get("stream") and body.get("return_token_ids"):
+        raise WorkerError("A streamed chat has no token ids.")
     takes_handoff = settings.connector == "encoder_handoff" and role not in ("decode", "plain")
     if body.get("encoder_handoff") is None:
         if takes_handoff and (entries or _has_media(body)):

@@ -41,6 +41,8 @@ class _Content:
 class _Request(Request):
     prompt: str | None = None
     messages: list[Message] | None = None
+    tools: list[Json] | None = None
+    continue_final_message: bool = False
     tokens: list[Token] | None = None
     input: str | list[str] | None = None
     query: str | _Content | None = None
@@ -57,7 +59,8 @@ def _read(call: Call) -> _Request:
 async def _tokenize(call: Call) -> Json:
     request = _read(call)
     text: list[str | Media] = [request.prompt or ""]
-    parts = list(conversation(request.messages)) if request.messages else text
+    chat = conversation(request.messages or [], request.tools, request.continue_final_message)
+    parts = list(chat) or text
     ids = tokenize(await call.engine.admit(request.job(parts)))
     limit = call.settings.max_model_len
     return {"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": None}

@@ -1,10 +1,11 @@
 """The tokenizer. A token id is up to four bytes of text, so a letter's id is its ASCII code."""
 
+from string import ascii_lowercase
 from typing import Annotated
 
 from pydantic import Field
 
-from .job import Feature, Prompt, digest
+from .job import Begun, BegunTokens, Feature, Prompt, digest
 
 TOKEN_BYTES = 4
 PLACEHOLDER = 0
@@ -16,6 +17,8 @@ def prompt_length(prompt: Prompt) -> int:
 
 
 def _length(piece: bytes | Feature) -> int:
+    if isinstance(piece, BegunTokens):
+        return len(piece)
     return piece.tokens if isinstance(piece, Feature) else -(-len(piece) // TOKEN_BYTES)
 
 
@@ -29,7 +32,9 @@ def token_bytes(piece: bytes | Feature) -> bytes:
 def tokenize(prompt: Prompt) -> list[int]:
     ids: list[int] = []
     for piece in prompt:
-        if isinstance(piece, bytes):
+        if isinstance(piece, BegunTokens):
+            ids += piece
+        elif isinstance(piece, bytes):
             starts = range(0, len(piece), TOKEN_BYTES)
             ids += (int.from_bytes(piece[at : at + TOKEN_BYTES], "little") for at in starts)
         else:
@@ -40,3 +45,17 @@ def tokenize(prompt: Prompt) -> list[int]:
 def detokenize(ids: list[int]) -> str:
     data = b"".join(token.to_bytes(TOKEN_BYTES, "little").rstrip(b"\0") for token in ids)
     return data.decode(errors="replace")
+
+
+def from_ids(ids: list[int]) -> list[str]:
+    """A prompt's parts. Any ids of single letters at its end may be the start of the answer."""
+    end = len(ids)
+    while end and ord("a") <= ids[end - 1] <= ord("z"):
+        end -= 1
+    return [detokenize(ids[:end]), *([Begun(detokenize(ids[end:]))] if ids[end:] else [])]
+
+
+def continued(text: str) -> list[str]:
+    """The parts of a message that the model is asked to go on with."""
+    start = text.rstrip(ascii_lowercase)
+    return [part for part in (start, Begun(text[len(start) :])) if part]

@@ -1,4 +1,4 @@
-"""A client's request: parsed, cleaned, and never altered once its media has been named."""
+"""A client's request: parsed, cleaned, and not altered by any attempt."""
 
 import copy
 import math
@@ -42,7 +42,7 @@ class Request:
 
     # These defaults are those of a request without media, which most requests keep.
     media: Sequence[Media] = ()
-    is_stream = False  # Whether the client asked for server-sent events.
+    is_stream = False  # Whether the client asked for its answer piece by piece.
     has_own_embeds = False  # Whether the client sent embeddings under names of its own choice.
     content_type: str | None = None  # Of the body that workers get, if it is not JSON.
     encoder_fields: Mapping[str, Any] = {}
@@ -225,8 +225,13 @@ class JsonRequest(Request):
     def translated(self, api: Api, tree: Json) -> Self:
         """The same request and media, in another body."""
         other = copy.copy(self)
-        other.api, other.tree = api, tree
+        other.api, other.tree, other._unchanged = api, tree, None
         return other
+
+    def add(self, fields: Json) -> None:
+        """Ask for more than the client did."""
+        self.tree |= fields
+        self._unchanged = None
 
     def body(self, rewrite: Rewrite | None, added: Json | None, output: Output) -> list[Buffer]:
         if self._unchanged is not None and not added:
@@ -236,7 +241,9 @@ class JsonRequest(Request):
         if output is Output.EXACTLY_ONE_TOKEN:
             tree = api.without_stops(tree)
         if added:
-            tree = {**tree, **added}
+            own, tree = tree.get("kv_transfer_params"), {**tree, **added}
+            if own:  # A resumed chat has its prompt's ids there.
+                tree["kv_transfer_params"] = own | tree["kv_transfer_params"]
         if rewrite is None:
             return dump(tree)
         parts, uuid_of = rewrite.embeds_parts, rewrite.raw_uuid

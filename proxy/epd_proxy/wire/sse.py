@@ -1,6 +1,7 @@
 """Server-sent events, cut at their boundaries and otherwise left as they are."""
 
 import re
+from itertools import pairwise
 
 from epd_proxy.wire.replies import FILLED_TRANSFER_KEY, scrub_reply
 
@@ -9,7 +10,7 @@ MAX_HELD_BYTES = 2**20
 # This finds errors and transfer parameters. It starts with plain letters, which makes it quick.
 NEEDS_A_LOOK = re.compile(rb'er(?:ror|_params)"')
 
-_BOUNDARIES = (b"\n\n", b"\n\r\n", b"\r\r")
+BOUNDARIES = (b"\n\n", b"\n\r\n", b"\r\r")
 _BOUNDARY = re.compile(rb"(?:\r\n|\n|\r(?!\n)){2}")
 _DATA_LINE = re.compile(rb"(?:^|(?<=[\r\n]))data: ?([^\r\n]*)")
 
@@ -28,7 +29,7 @@ class Framer:
         held = self.held
         start = max(len(held) - 2, 0)
         held += chunk
-        found = [(held.rfind(boundary, start), len(boundary)) for boundary in _BOUNDARIES]
+        found = [(held.rfind(boundary, start), len(boundary)) for boundary in BOUNDARIES]
         end = max((at + size for at, size in found if at >= 0), default=0)
         if end:
             self.mid_event = False
@@ -43,6 +44,12 @@ class Framer:
         rest = bytes(self.held)
         self.held.clear()
         return rest
+
+
+def split(events: bytes) -> list[bytes]:
+    """Whole events, each as it was written."""
+    ends = [boundary.end() for boundary in _BOUNDARY.finditer(events)]
+    return [events[start:end] for start, end in pairwise([0, *ends])]
 
 
 def payloads(events: bytes) -> list[bytes]:

@@ -23,12 +23,11 @@ _EMBEDS_KEYS = {f"{modality}_embeds": modality for modality in MODALITIES}
 _UNSUPPORTED = (
     *("tools", "structured_outputs", "logit_bias", "presence_penalty", "frequency_penalty"),
     *("min_p", "min_tokens", "bad_words", "stop_token_ids", "use_beam_search", "echo"),
-    *("chat_template", "chat_template_kwargs", "continue_final_message", "truncate_prompt_tokens"),
+    *("chat_template", "chat_template_kwargs", "truncate_prompt_tokens"),
     *("mm_processor_kwargs", "media_io_kwargs", "kv_transfer_params", "allowed_token_ids"),
 )
 # These fields are accepted only with their default value.
 _FIXED_DEFAULTS = {
-    "add_generation_prompt": True,
     "skip_special_tokens": True,
     "prompt_logprobs": None,
 }
@@ -69,6 +68,8 @@ class Chat(_Schema):
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
     return_token_ids: bool | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,8 @@ def parse(body: bytes) -> Request:
     for key, default in _FIXED_DEFAULTS.items():
         if fields.get(key) not in (None, default):
             raise bad_request(key, "the built-in workers do not support this")
+    if chat.continue_final_message == chat.add_generation_prompt:
+        raise bad_request("add_generation_prompt", "must be the opposite of continue_final_message")
     if any(message.get("tool_calls") for message in fields["messages"]):
         raise bad_request("messages", "the built-in workers do not support tool calls")
     if fields.get("response_format") not in (None, {"type": "text"}):

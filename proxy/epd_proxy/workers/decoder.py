@@ -33,6 +33,7 @@ class Generation:
         with torch.inference_mode():
             built = prompt.build(model, store, request)
         self.prompt_tokens: int = built.ids.shape[1]
+        self.prompt_ids: list[int] = built.ids[0].tolist()
         self._ids = built.ids
         self._input, self._positions = built.embeddings, built.positions
         room = model.context - self.prompt_tokens

@@ -13,7 +13,7 @@ from epd_proxy.workers.model import Model
 from epd_proxy.workers.store import Store
 
 # A prompt that is far too long is refused by its length, before the tokenizer spends time on it.
-_MAX_CHARACTERS_PER_TOKEN = 32
+MAX_CHARACTERS_PER_TOKEN = 32
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,7 @@ class Prompt:
 
 def build(model: Model, store: Store, request: Request) -> Prompt:
     items = [(item.modality, _metadata(model, item)) for item in request.items]
-    if sum(model.rows(*item) for item in items) >= model.context:
-        raise bad_request("messages", f"the media exceed the context of {model.context} tokens")
-    ids = _tokenize(model, _render(model, request, items))
+    ids = _ids(model, request, items)
     embeddings = model.module.get_input_embeddings()(ids.to(model.device))
     stored: dict[str, list[torch.Tensor]] = {}
     for item, (modality, sizes) in zip(request.items, items, strict=True):
@@ -41,6 +39,17 @@ def build(model: Model, store: Store, request: Request) -> Prompt:
     return Prompt(ids, embeddings, model.family.positions(ids, items).to(model.device))
 
 
+def token_ids(model: Model, request: Request) -> list[int]:
+    items = [(item.modality, _metadata(model, item)) for item in request.items]
+    return list(_ids(model, request, items)[0].tolist())
+
+
+def _ids(model: Model, request: Request, items: list[tuple[str, Metadata]]) -> torch.Tensor:
+    if sum(model.rows(*item) for item in items) >= model.context:
+        raise bad_request("messages", f"the media exceed the context of {model.context} tokens")
+    return _tokenize(model, _render(model, request, items))
+
+
 def _metadata(model: Model, item: Item) -> Metadata:
     if item.url is None:
         return metadata.read(item, model.family.metadata_keys[item.modality])
@@ -51,9 +60,12 @@ def _metadata(model: Model, item: Item) -> Metadata:
 def _render(model: Model, request: Request, items: list[tuple[str, Metadata]]) -> str:
     try:
         text: str = model.processor.apply_chat_template(
-            request.conversation, add_generation_prompt=True, tokenize=False
+            request.conversation,
+            add_generation_prompt=request.chat.add_generation_prompt,
+            continue_final_message=request.chat.continue_final_message,
+            tokenize=False,
         )
-    except TemplateError:
+    except (TemplateError, ValueError):
         raise bad_request("messages", "the model's chat template refuses them") from None
     for modality in model.family.metadata_keys:
         token = getattr(model.processor, f"{modality}_token")
@@ -68,7 +80,7 @@ def _render(model: Model, request: Request, items: list[tuple[str, Metadata]]) -
 
 def _tokenize(model: Model, text: str) -> torch.Tensor:
     tokenizer = model.processor.tokenizer
-    if len(text) <= model.context * _MAX_CHARACTERS_PER_TOKEN:
+    if len(text) <= model.context * MAX_CHARACTERS_PER_TOKEN:
         has_start = tokenizer.bos_token and text.startswith(tokenizer.bos_token)
         ids = tokenizer(text, add_special_tokens=not has_start, verbose=False)["input_ids"]
         if len(ids) < model.context:

@@ -25,9 +25,11 @@ class Reply:
             "usage": _usage(prompt_tokens, len(steps)),
         }
 
-    def chunk(self, step: Step, *, is_first: bool) -> Json:
-        delta = ({"role": "assistant"} if is_first else {}) | {"content": step.text}
-        return self._chunk([self._choice([step]) | {"delta": delta}])
+    def chunk(self, step: Step, prompt_ids: list[int] | None) -> Json:
+        """Only the first is given the prompt's ids."""
+        delta = ({"role": "assistant"} if prompt_ids else {}) | {"content": step.text}
+        prompt = {"prompt_token_ids": prompt_ids} if self._chat.return_token_ids else {}
+        return self._chunk([self._choice([step]) | {"delta": delta}]) | prompt
 
     def usage_chunk(self, prompt_tokens: int, completion_tokens: int) -> Json:
         return self._chunk([]) | {"usage": _usage(prompt_tokens, completion_tokens)}

@@ -5,8 +5,9 @@ import contextlib
 import logging
 import os
 import traceback
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 import orjson
@@ -14,7 +15,7 @@ from aiohttp import web
 
 from epd_proxy.errors import ConfigError, ProxyError, bad_request
 from epd_proxy.wire.body import Json
-from epd_proxy.workers import chat
+from epd_proxy.workers import chat, tokens
 from epd_proxy.workers.decoder import Generation
 from epd_proxy.workers.encoder import Encoder
 from epd_proxy.workers.model import Model
@@ -24,6 +25,7 @@ from epd_proxy.workers.store import Store
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
+_Answer = Callable[[web.Request, web.StreamResponse], Awaitable[web.StreamResponse]]
 _MAX_BODY_BYTES = 128 * 2**20
 _MAX_GENERATIONS = 4  # Each one holds a KV cache in memory.
 _WRITE_SECONDS = 30
@@ -55,7 +57,9 @@ class Worker:
         app = web.Application(client_max_size=_MAX_BODY_BYTES)
         app.router.add_get("/health", self._health)
         app.router.add_get("/v1/models", self._models)
-        app.router.add_post("/v1/chat/completions", self._chat)
+        app.router.add_post("/v1/chat/completions", partial(self._limited, self._answer))
+        for path, convert in tokens.ROUTES.items():
+            app.router.add_post(path, partial(self._limited, partial(self._convert, convert)))
         app.router.add_route("*", "/{path:.*}", self._unknown)
         runner = web.AppRunner(
             app, handler_cancellation=True, access_log=None, shutdown_timeout=_SHUTDOWN_SECONDS
@@ -87,14 +91,14 @@ class Worker:
             ProxyError(404, "the built-in workers serve only /v1/chat/completions")
         )
 
-    async def _chat(self, http: web.Request) -> web.StreamResponse:
+    async def _limited(self, answer: _Answer, http: web.Request) -> web.StreamResponse:
         if self._requests >= self._options.max_requests:
             return _error_response(ProxyError(503, "the worker's queue is full"))
         self._requests += 1
         stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         try:
             async with asyncio.timeout(self._options.request_timeout):
-                return await self._answer(http, stream)
+                return await answer(http, stream)
         except ConnectionError:
             return stream
         except Exception as error:
@@ -106,6 +110,11 @@ class Worker:
             return stream
         finally:
             self._requests -= 1
+
+    async def _convert(
+        self, convert: Callable[[Model, bytes], Json], http: web.Request, _: web.StreamResponse
+    ) -> web.StreamResponse:
+        return _json(await self._compute(convert, self.model, await http.read()))
 
     async def _answer(self, http: web.Request, stream: web.StreamResponse) -> web.StreamResponse:
         request = await self._compute(chat.parse, await http.read())
@@ -124,7 +133,8 @@ class Worker:
                 await stream.prepare(http)
             while True:
                 if request.chat.stream:
-                    await _send(stream, reply.chunk(steps[-1], is_first=len(steps) == 1))
+                    prompt_ids = generation.prompt_ids if len(steps) == 1 else None
+                    await _send(stream, reply.chunk(steps[-1], prompt_ids))
                 if steps[-1].finish_reason:
                     break
                 steps.append(await self._compute(generation.step))

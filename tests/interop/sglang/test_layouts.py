@@ -9,10 +9,12 @@ import openai
 import pytest
 import yaml
 
+from tests.interop.breaks import assert_resumed, broken_and_right
 from tests.interop.parts import image, mp4, photograph, picture_url
 from tests.interop.rig import MODEL, ask, ask_all, capture, setting, user
 from tests.interop.sglang.servers import GREEDY, SHOWN, close, generate, post, url
 from tests.recording import recording
+from tests.streams import BODIES
 from tests.support import client_of
 
 BOTH_WAYS = pytest.mark.parametrize("stream", [False, True])
@@ -117,6 +119,23 @@ async def test_bad_requests_get_their_reason_and_harm_nothing(proxy, plain, stre
     reply = await post(proxy.proxy.url, "/generate", given)
     assert (reply.status, "--engine sglang" in reply.error["message"]) == (400, True)
     assert await ask(proxy, messages := user(image())) == await ask(plain, messages)
+
+
+@pytest.mark.parametrize("path", [CHAT, "/v1/completions", "/generate"])
+async def test_a_broken_stream_goes_on(pools, path):
+    shown = None if "encode" in pools else picture_url()
+    scene, sampling = (pools, url("mono"), path), {"temperature": 0, "max_new_tokens": 24}
+    if path != "/generate":
+        await assert_resumed(*scene, BODIES[path](shown, temperature=0), 4, engine="sglang")
+        return
+    body = {"text": f"See {SHOWN * bool(shown)}", "image_data": shown, "stream": True}
+    replies = await broken_and_right(
+        *scene, body | {"sampling_params": sampling}, 4, engine="sglang"
+    )
+    ours, right = (reply.events[-1] for reply in replies)
+    for key in ("prompt_tokens", "completion_tokens", "finish_reason"):
+        assert ours["meta_info"][key] == right["meta_info"][key]
+    assert (ours["text"], ours["output_ids"]) == (right["text"], right["output_ids"])
 
 
 async def test_the_version(proxy):

@@ -56,6 +56,7 @@ class Dialect(ABC):
     """Turns one request into a job for each prompt, and turns their result into the reply."""
 
     jobs: list[Job]
+    prompt_ids: list[int] | None = None  # Set if the request asks for token ids.
 
     @abstractmethod
     def __init__(self, body: object, request_id: str, model: str) -> None: ...

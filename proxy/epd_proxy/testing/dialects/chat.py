@@ -11,6 +11,7 @@ from pydantic import Field
 from ..codec import validated
 from ..errors import WorkerError
 from ..job import Json, Media, Result
+from ..tokens import continued
 from .base import (
     DONE,
     FINGERPRINT,
@@ -62,6 +63,7 @@ class _Request(Request):
     max_completion_tokens: int | None = None
     min_tokens: int = 0
     tools: list[Any] | None = None
+    continue_final_message: bool = False
     mm_processor_kwargs: Json | None = None
     media_io_kwargs: dict[str, Json] | None = None
 
@@ -72,7 +74,7 @@ class Chat(Dialect):
         self._options = stream_options(request.stream_options, request.stream)
         limit = request.max_completion_tokens
         job = request.job(
-            list(conversation(request.messages, request.tools)),
+            list(conversation(request.messages, request.tools, request.continue_final_message)),
             choices=request.n or 1,
             max_tokens=request.max_tokens if limit is None else limit,
             min_tokens=request.min_tokens,
@@ -92,12 +94,13 @@ class Chat(Dialect):
         choices = [
             {
                 "index": index,
-                "message": {"role": "assistant", "content": text, **unused},
+                "message": {"role": "assistant", "content": result.text(index), **unused},
                 "logprobs": None,
                 **_finish(result),
+                "token_ids": self.prompt_ids and result.ids(index),
                 "routed_experts": None,
             }
-            for index, text in enumerate(result.choices)
+            for index in range(len(result.choices))
         ]
         return {
             **self._head,
@@ -105,7 +108,8 @@ class Chat(Dialect):
             "choices": choices,
             "system_fingerprint": FINGERPRINT,
             "usage": {**usage(result), "completion_tokens_details": None},
-            **dict.fromkeys(("service_tier", "prompt_logprobs", "prompt_token_ids", "prompt_text")),
+            **dict.fromkeys(("service_tier", "prompt_logprobs", "prompt_text")),
+            "prompt_token_ids": self.prompt_ids,
             **transfer_params(result),
             "metrics": None,
         }
@@ -113,20 +117,27 @@ class Chat(Dialect):
     def opening(self, prompt_tokens: int) -> bytes:
         delta = {"role": "assistant", "content": ""}
         return b"".join(
-            self._chunk(index, delta, {}, {"prompt_token_ids": None, "prompt_text": None})
+            self._chunk(
+                index, delta, {}, {"prompt_token_ids": self.prompt_ids, "prompt_text": None}
+            )
             for index in range(self.jobs[0].choices)
         )
 
     def token(self, result: Result, position: int) -> bytes:
         last = position + 1 >= len(result.choices[0])
-        ending = _finish(result) if last else {"token_ids": None}
+        ending = _finish(result) if last else {}
         extra: Json = {"kv_transfer_params": result.kv_params if last else None}
         if last and not self._options.include_usage:
             extra["system_fingerprint"] = FINGERPRINT
         if self._options.include_usage and self._options.continuous_usage_stats:
             extra["usage"] = usage(result, position + 1)
         return b"".join(
-            self._chunk(index, {"content": text[position]} if text else {}, ending, extra)
+            self._chunk(
+                index,
+                {"content": result.delta(index, position)} if text else {},
+                ending | {"token_ids": self.prompt_ids and result.ids(index, position)},
+                extra,
+            )
             for index, text in enumerate(result.choices)
         )
 
@@ -144,23 +155,41 @@ class Chat(Dialect):
 
 
 def _finish(result: Result) -> Json:
-    unused = dict.fromkeys(("stop_reason", "token_ids", "weight_versions"))
-    return {"finish_reason": result.finish_reason, **unused}
+    unused = dict.fromkeys(("token_ids", "weight_versions"))
+    return {"finish_reason": result.finish_reason, "stop_reason": result.stop, **unused}
 
 
-def conversation(messages: list[Message], tools: list[Any] | None = None) -> Iterator[str | Media]:
+def conversation(
+    messages: list[Message], tools: list[Any] | None = None, is_continued: bool = False
+) -> Iterator[str | Media]:
     """Yields the prompt. As in vLLM, the other APIs convert their input to messages first."""
     if tools:
-        yield json.dumps(tools)
+        yield json.dumps(list(map(_tool, tools)))
     for message in messages:
-        yield f"<{message.role}>"
         content = message.content or []
+        if is_continued and message is messages[-1] and message.role == "assistant":
+            parts = [content] if isinstance(content, str) else content
+            yield from continued("".join(str(_part(part)) for part in parts))
+            return
+        yield f"<{message.role}>"
         yield from map(_part, [content] if isinstance(content, str) else content)
         reasoning = message.reasoning
         if reasoning and (isinstance(reasoning, str) or reasoning.get("type") == "prompt_embeds"):
             yield _part(reasoning)
         if message.tool_calls:
             yield json.dumps(message.tool_calls)
+
+
+def tool_call(call_id: str | None, name: str | None, arguments: str | None) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _tool(tool: Any) -> Any:
+    """Every API has its own spelling of a function."""
+    if not isinstance(tool, dict) or not isinstance(fields := tool.get("function", tool), dict):
+        return tool
+    schema = fields.get("parameters") or fields.get("input_schema")
+    return [fields.get("name"), fields.get("description"), schema]
 
 
 def _part(part: str | Json) -> str | Media:

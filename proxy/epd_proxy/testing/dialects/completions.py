@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..codec import validated
 from ..errors import WorkerError
 from ..job import Json, Result
-from ..tokens import Token, detokenize
+from ..tokens import Token, from_ids
 from .base import (
     DONE,
     FINGERPRINT,
@@ -38,7 +38,9 @@ class Completions(Dialect):
             raise WorkerError("This worker does not accept prompt_embeds.", param="prompt_embeds")
         self._options = stream_options(request.stream_options, request.stream)
         limits = {"max_tokens": request.max_tokens, "min_tokens": request.min_tokens}
-        self.jobs = [request.job([text], choices=request.n, **limits) for text in _texts(request)]
+        self.jobs = [
+            request.job([*each], choices=request.n, **limits) for each in _prompts(request)
+        ]
         self._head = {
             "id": f"cmpl-{request_id}",
             "object": "text_completion",
@@ -47,7 +49,7 @@ class Completions(Dialect):
         }
 
     def whole(self, result: Result) -> Json:
-        choices = [_choice(*each, result.finish_reason) for each in enumerate(result.choices)]
+        choices = [self._choice(result, index, None) for index in range(len(result.choices))]
         return {
             **self._head,
             "choices": choices,
@@ -60,27 +62,35 @@ class Completions(Dialect):
         reason = result.finish_reason if position + 1 == len(result.choices[0]) else None
         head = {**self._head, "kv_transfer_params": result.kv_params if reason else None}
         return b"".join(
-            event({**head, "choices": [_choice(index, text[position], reason)]})
-            for index, text in enumerate(result.choices)
+            event({**head, "choices": [self._choice(result, index, position)]})
+            for index in range(len(result.choices))
         )
 
     def closing(self, result: Result) -> bytes:
         last = event({**self._head, "choices": [], "usage": usage(result)})
         return last + DONE if self._options.include_usage else DONE
 
+    def _choice(self, result: Result, index: int, position: int | None) -> Json:
+        """All of it, or the token at that position."""
+        is_last = position in (None, len(result.choices[0]) - 1)
+        return {
+            "index": index,
+            "text": result.text(index) if position is None else result.delta(index, position),
+            "finish_reason": result.finish_reason if is_last else None,
+            "logprobs": None,
+            "stop_reason": result.stop if is_last else None,
+            "token_ids": self.prompt_ids and result.ids(index, position),
+            "prompt_token_ids": None if position else self.prompt_ids,
+        }
 
-def _choice(index: int, text: str, reason: str | None) -> Json:
-    unused = dict.fromkeys(("logprobs", "stop_reason", "token_ids", "prompt_token_ids"))
-    return {"index": index, "text": text, "finish_reason": reason, **unused}
 
-
-def _texts(request: _Request) -> list[str]:
+def _prompts(request: _Request) -> list[list[str]]:
     prompt = request.prompt
     if not prompt:
         raise WorkerError("The prompt is empty.", param="prompt")
     if isinstance(prompt, str):
-        return [prompt]
+        return [[prompt]]
     if isinstance(prompt[0], int):
-        return [detokenize(validated(prompt, list[Token]))]
+        return [from_ids(validated(prompt, list[Token]))]
     prompts = validated(prompt, list[str | list[Token]])
-    return [each if isinstance(each, str) else detokenize(each) for each in prompts]
+    return [[each] if isinstance(each, str) else from_ids(each) for each in prompts]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ..codec import validated
 from ..errors import WorkerError
 from ..job import Json, Media, Result
-from ..tokens import Token, detokenize
+from ..tokens import Token, from_ids
 from .base import (
     DONE,
     Choices,
@@ -28,6 +28,7 @@ class _Sampling:
     temperature: Temperature | None = None
     max_tokens: int | None = None
     min_tokens: int = 0
+    stop: str | list[str] | None = None
 
 
 @dataclass
@@ -57,8 +58,9 @@ class Generate(Dialect):
             if part.type in _MODALITIES  # vLLM skips the others silently.
         ]
         sampling = request.sampling_params
+        request.stop = sampling.stop
         limits = {"max_tokens": sampling.max_tokens, "min_tokens": sampling.min_tokens}
-        parts: list[str | Media] = [*media, detokenize(request.token_ids)]
+        parts: list[str | Media] = [*media, *from_ids(request.token_ids)]
         self.jobs = [request.job(parts, choices=sampling.n, **limits)]
         self._options = request.stream_options or StreamOptions()
         self._head = {"request_id": f"generate-tokens-{request_id}", "output_mode": "tokens"}

@@ -10,7 +10,7 @@ from ..codec import validated
 from ..errors import SchemaError, WorkerError
 from ..job import Json, Media, Result
 from .base import Dialect, Request, named_event, transfer_params
-from .chat import Message, conversation
+from .chat import Message, conversation, tool_call
 
 
 @dataclass
@@ -19,6 +19,7 @@ class _Item:
     role: str = "assistant"
     content: str | list[str | Json] | None = None
     output: str | list[str | Json] | None = None
+    call_id: str | None = None
     name: str | None = None
     arguments: str | None = None
 
@@ -27,6 +28,10 @@ class _Item:
             return Message(self.role, self.content)
         if self.type.endswith("_output"):
             return Message("tool", self.output)
+        if self.type == "function_call":
+            return Message(
+                self.role, tool_calls=[tool_call(self.call_id, self.name, self.arguments)]
+            )
         return Message(self.role, json.dumps([self.name, self.arguments, self.content]))
 
 
@@ -76,7 +81,7 @@ class Responses(Dialect):
         }
 
     def whole(self, result: Result) -> Json:
-        [text], read = result.choices, result.prompt_tokens
+        text, read, made = result.text(), result.prompt_tokens, len(result.choices[0])
         is_cut = result.finish_reason == "length"
         status = "incomplete" if is_cut else "completed"
         return {
@@ -87,9 +92,9 @@ class Responses(Dialect):
             "usage": {
                 "input_tokens": read,
                 "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
-                "output_tokens": len(text),
+                "output_tokens": made,
                 "output_tokens_details": {"reasoning_tokens": 0},
-                "total_tokens": read + len(text),
+                "total_tokens": read + made,
             },
             **transfer_params(result),
         }
@@ -104,11 +109,12 @@ class Responses(Dialect):
             item = self._item("in_progress", [])
             events += self._event("output_item.added", item=item, output_index=0)
             events += self._event("content_part.added", part=_text(""), **self._place)
-        delta = result.choices[0][position]
+        if not (delta := result.delta(0, position)):
+            return events
         return events + self._event("output_text.delta", delta=delta, logprobs=[], **self._place)
 
     def closing(self, result: Result) -> bytes:
-        response, [text] = self.whole(result), result.choices
+        response, text = self.whole(result), result.text()
         return (
             self._event("output_text.done", text=text, logprobs=[], **self._place)
             + self._event("content_part.done", part=_text(text), **self._place)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ..codec import validated
 from ..errors import WorkerError
 from ..job import Json, Media, Result, digest
-from ..tokens import Token, detokenize
+from ..tokens import Token, from_ids
 from .base import DONE, Dialect, Request, event
 
 _PLACEHOLDER = re.compile(r"<\|vision_start\|><\|(image|video)_pad\|><\|vision_end\|>")
@@ -36,7 +36,8 @@ class SglangGenerate(Dialect):
         request = validated(body, _Request)
         if (request.text is None) == (request.input_ids is None):
             raise WorkerError("Give either text or input_ids.")
-        parts = _in_place(request.text or detokenize(request.input_ids or []), [*_media(request)])
+        text, *begun = [request.text] if request.text else from_ids(request.input_ids or [])
+        parts = [*_in_place(text, [*_media(request)]), *begun]
         sampling = request.sampling_params or _Sampling()
         limits = {"max_tokens": sampling.max_new_tokens, "min_tokens": sampling.min_new_tokens}
         self.jobs = [request.job(parts, **limits)]

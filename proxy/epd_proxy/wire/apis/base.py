@@ -24,7 +24,7 @@ _ERROR_TYPES = {
     504: "TimeoutError",
 }
 # Only the decoder may see these: a minimum above prefill's one token is a 400.
-_DECODE_ONLY_KEYS = ("stream_options", "min_tokens")
+_DECODE_ONLY_KEYS = ("stream_options", "min_tokens", "return_token_ids")
 _WHOLE_PROMPT_SWITCHES = ("use_beam_search", "skip_reading_prefix_cache")
 _STOP_KEYS = ("stop", "stop_token_ids", "stop_sequences")
 

@@ -44,14 +44,14 @@ class Messages(Api):
             return [block.get("text") if isinstance(block, dict) else block for block in content]
 
         opening = through_first_user_message(tree["messages"])
-        system = [text for text in texts(tree.get("system")) if not _is_billing(text)]
+        system = [text for text in texts(tree.get("system")) if not is_billing(text)]
         return [system, *(texts(message.get("content")) for message in opening)]
 
     def prompt(self, tree: Json) -> list[Any]:
         parts: list[Any] = []
         add_content(parts, tree.get("tools"))
         add_content(parts, tree.get("system"))
-        return [part for part in add_messages(parts, tree["messages"]) if not _is_billing(part)]
+        return [part for part in add_messages(parts, tree["messages"]) if not is_billing(part)]
 
     def raw_part(self, media: Media, uuid: str | None) -> Json:
         if media.data is None:
@@ -95,7 +95,7 @@ class CountTokens(Messages):
     is_disaggregated = False
 
 
-def _is_billing(text: object) -> bool:
+def is_billing(text: object) -> bool:
     """Claude Code changes this system block in every request, and vLLM leaves it out."""
     return isinstance(text, str) and text.startswith("x-anthropic-billing-header")
 

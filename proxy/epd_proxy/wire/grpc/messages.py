@@ -11,7 +11,7 @@ from epd_proxy.wire.body import Json
 from epd_proxy.wire.replies import TRANSFER_KEYS
 
 SERVICE = "vllm.Inference"
-_ABORTED = 3
+ABORTED = 3
 _FIXED_SIZES = {1: 8, 5: 4}  # In bytes, by wire type.
 
 
@@ -62,7 +62,7 @@ def from_struct(value: Any) -> Any:
     return int(value) if is_whole else value
 
 
-def _parsed(reply: bytes) -> Any:
+def parsed(reply: bytes) -> Any:
     try:
         return GenerateResponse.FromString(reply)
     except DecodeError:
@@ -71,19 +71,19 @@ def _parsed(reply: bytes) -> Any:
 
 def has_output(reply: bytes) -> bool:
     """A stream opens with the prompt's details alone, and can still fail after them."""
-    return bool(_parsed(reply).HasField("outputs"))
+    return bool(parsed(reply).HasField("outputs"))
 
 
 def is_aborted(reply: bytes) -> bool:
-    return bool(_parsed(reply).outputs.finish_info.finish_reason == _ABORTED)
+    return bool(parsed(reply).outputs.finish_info.finish_reason == ABORTED)
 
 
 def read_handoff(reply: bytes) -> Json | None:
-    return from_struct(_parsed(reply).outputs.finish_info.kv_transfer_params) or None
+    return from_struct(parsed(reply).outputs.finish_info.kv_transfer_params) or None
 
 
 def scrub(reply: bytes) -> bytes:
-    message = _parsed(reply)
+    message = parsed(reply)
     finish = message.outputs.finish_info
     filled = [key for key in TRANSFER_KEYS if finish.HasField(key)]
     for key in filled:

@@ -1,8 +1,9 @@
 """A GenerateRequest, as a request like any other."""
 
+import copy
 import re
 from collections import Counter
-from typing import Any
+from typing import Any, Self
 
 import filetype
 import pybase64
@@ -39,7 +40,7 @@ class GrpcRequest(Request):
         """`request_id` serves if the message has none."""
         try:
             _check_cost(raw, config.limits)
-            message = self._message = GenerateRequest.FromString(raw)
+            message = self.message = GenerateRequest.FromString(raw)
         except DecodeError:
             raise ProxyError(400, "The message is not a GenerateRequest") from None
         super().__init__(_API, message.lora_name or message.model or None, len(raw))
@@ -75,12 +76,17 @@ class GrpcRequest(Request):
         }
         self._set_encoder_fields({key: value for key, value in fields.items() if value})
 
+    def copy(self) -> Self:
+        other = copy.copy(self)
+        other.message = copy.deepcopy(self.message)
+        return other
+
     def can_hand_off(self) -> bool:
-        return not (self._message.response.prompt_logprobs or self._message.kv.bypass_prefix_cache)
+        return not (self.message.response.prompt_logprobs or self.message.kv.bypass_prefix_cache)
 
     def body(self, rewrite: Rewrite | None, added: Json | None, output: Output) -> list[Buffer]:
         message = GenerateRequest()
-        message.CopyFrom(self._message)
+        message.CopyFrom(self.message)
         for media, index in self._places.items():
             item = message.media[index]
             item.uuid = (rewrite and rewrite.raw_uuid(media)) or ""
@@ -98,15 +104,15 @@ class GrpcRequest(Request):
         return [message.SerializeToString()]
 
     def _session(self) -> object:
-        return self._message.session_id or self._headers.get("X-Session-ID")
+        return self.message.session_id or self._headers.get("X-Session-ID")
 
     def _prompt(self) -> list[Any]:
-        message = self._message
+        message = self.message
         prompt = message.text or TokenIds(message.token_ids.ids)
         return [message.lora_name, self._cache_salt, *self.media, prompt]
 
     def _conversation(self) -> list[Buffer]:
-        message = self._message
+        message = self.message
         if session := self._session():
             return dump(session)
         first = [media.url or media.uuid for media in self.media[:1]]
@@ -114,7 +120,7 @@ class GrpcRequest(Request):
         return dump([message.text[:OPENING_CHARACTERS], tokens, first])
 
     def _name_embeds(self, scope: str, client_key: str) -> None:
-        for item in self._message.media:
+        for item in self.message.media:
             if item.HasField("features"):
                 features = item.features
                 features.identifier = embeds_uuid(features.identifier, scope, client_key)

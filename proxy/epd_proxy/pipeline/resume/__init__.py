@@ -1,0 +1,1 @@
+"""Carries a stream on from another worker when its own has failed."""

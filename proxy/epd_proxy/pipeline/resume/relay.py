@@ -1,0 +1,83 @@
+"""Passes a worker's stream through its transcript."""
+
+from collections.abc import Callable
+from time import monotonic
+
+from epd_proxy.fleet.calls import worker_failed
+from epd_proxy.fleet.failures import Cause, WorkerError
+from epd_proxy.fleet.worker import WorkerState
+from epd_proxy.pipeline.links.base import Sink, Stream
+from epd_proxy.wire.resume.joint import MisfitError
+from epd_proxy.wire.resume.transcript import Transcript, Trouble
+
+
+class TranscribedStream:
+    """It stands between the worker's stream and the client, as the one's sink."""
+
+    def __init__(
+        self,
+        stream: Stream,
+        transcript: Transcript,
+        worker: WorkerState,
+        on_joined: Callable[[], None] | None,
+    ) -> None:
+        self.error_status: int | None = None
+        self._stream = stream
+        self._transcript = transcript
+        self._worker = worker
+        self._on_joined = on_joined
+        self._began_at = monotonic()
+        self._is_full = False
+
+    async def relay(self, sink: Sink, idle_seconds: float) -> bytes:
+        transcript, self._sink = self._transcript, sink
+        try:
+            if last := await self._stream.relay(self, idle_seconds):
+                self.write(last + b"\n\n")
+            self._check()
+            transcript.settle()
+            if not (transcript.is_over or (transcript.obstacle and not transcript.joint)):
+                raise self._failure(Cause.BROKEN, "ended its stream early", 502)
+        except WorkerError:
+            transcript.settle()
+            if transcript.trouble is Trouble.MISFIT:
+                raise MisfitError from None
+            if not (transcript.is_finished or transcript.is_over):
+                raise
+            return b"" if transcript.is_over else transcript.ending()
+        self.error_status = self._stream.error_status
+        return b""
+
+    def write(self, data: bytes) -> bool:
+        transcript = self._transcript
+        if data := transcript.take(data):
+            if self._on_joined and transcript.joint and transcript.joint.is_through:
+                self._on_joined()
+                self._on_joined = None
+            self._is_full = not self._sink.write(data)
+        return not (self._is_full or transcript.trouble)
+
+    async def drain(self) -> None:
+        if self._is_full:
+            self._is_full = False
+            await self._sink.drain()
+        self._check()
+
+    def close(self) -> None:
+        self._stream.close()
+        self._on_joined = None
+        vars(self).pop("_sink", None)  # A gRPC exchange is its own sink, and refers to this.
+
+    def _check(self) -> None:
+        match self._transcript.trouble:
+            case Trouble.MISFIT:
+                raise MisfitError
+            case Trouble.ABORTED:
+                raise self._failure(Cause.OVERLOADED, "aborted the request", 503)
+            case Trouble.DRAINED:
+                raise self._failure(Cause.OVERLOADED, "was removed (timeouts.drain)", 503)
+            case Trouble.FAILED:
+                raise self._failure(Cause.FAILED, "failed in the middle of its answer", 502)
+
+    def _failure(self, cause: Cause, what: str, status: int) -> WorkerError:
+        return worker_failed(self._worker, cause, what, status, self._began_at)

@@ -1,0 +1,144 @@
+"""What is kept of a streamed request in case its worker fails, and the steps of taking it up."""
+
+import logging
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from time import monotonic
+
+from epd_proxy.errors import ProxyError
+from epd_proxy.fleet.calls import Calls
+from epd_proxy.fleet.failures import WorkerError
+from epd_proxy.pipeline.exchange import Exchange
+from epd_proxy.pipeline.links.base import Reply
+from epd_proxy.pipeline.links.http import HttpLink
+from epd_proxy.pipeline.recovery import MAX_RESUMES
+from epd_proxy.pipeline.resume.relay import TranscribedStream
+from epd_proxy.pipeline.resume.seams import continuations
+from epd_proxy.pipeline.resume.tokenizer import Tokenizer
+from epd_proxy.wire.request import JsonRequest, Request
+from epd_proxy.wire.resume.joint import Seam
+from epd_proxy.wire.resume.transcript import Obstacle, Transcript, Trouble
+
+log = logging.getLogger(__name__)
+
+_LEAST_BYTES = 4096
+
+
+class Resumption:
+    """A *pause* lasts from a break until the client has something new."""
+
+    def __init__(self, exchange: Exchange, transcript: Transcript, calls: Calls) -> None:
+        self._exchange = exchange
+        self._transcript = transcript
+        self._calls = calls
+        self._is_transcribed = not transcript.obstacle
+        self._request: Request | None = None  # The client's own, from its first token on.
+        self._request_bytes = 0
+        self._break: WorkerError | None = None  # What began the pause, while that lasts.
+        self._paused_at = 0.0
+        self._ways: AsyncIterator[tuple[Request, Seam]] | None = None
+
+    @property
+    def is_pausing(self) -> bool:
+        return self._break is not None
+
+    def is_possible(self) -> bool:
+        self._transcript.settle()
+        return not self._transcript.obstacle
+
+    def watch(self, reply: Reply) -> None:
+        """A worker's stream has begun. This takes the place of freeing the request."""
+        exchange, transcript = self._exchange, self._transcript
+        assert exchange.decoder is not None
+        if reply.stream is not None and self._is_transcribed:
+            on_joined = self._joined if self.is_pausing else None
+            worker = exchange.decoder.worker
+            reply.stream = TranscribedStream(reply.stream, transcript, worker, on_joined)
+        if self._request is None and reply.stream is not None and exchange.slot is not None:
+            self._request = exchange.request
+            self._request_bytes = max(exchange.slot.size - self._drop_media(), _LEAST_BYTES)
+        exchange.demand = exchange.rewrite = None
+        self.count_memory()
+
+    def count_memory(self, *, must_yield: bool = False) -> None:
+        """A stream that does not fit, or that keeps other requests out, runs on without."""
+        exchange, transcript = self._exchange, self._transcript
+        if self.is_pausing or exchange.slot is None:
+            return
+        size = self._request_bytes + transcript.size()
+        if must_yield or self._request is None or not exchange.slot.keep(size):
+            transcript.give_up(Obstacle.MEMORY)
+        if transcript.obstacle:
+            self._request = None
+            exchange.free_request()
+
+    def move(self, reply: Reply) -> None:
+        """Leave a worker that is well, unless that might cost the stream."""
+        is_safe = self._exchange.history.resumes < MAX_RESUMES and self.is_possible()
+        if is_safe and isinstance(reply.stream, TranscribedStream):
+            self._transcript.trouble = self._transcript.trouble or Trouble.DRAINED
+
+    def broke(self, error: WorkerError) -> None:
+        """Whether the stream goes on is for `decide` to say."""
+        if self._break is None:
+            self._break, self._paused_at = error, monotonic()
+        self._ways = None
+
+    async def go_on(self) -> None:
+        """Make the next way of continuing the exchange's request. Raises if none is left."""
+        exchange, request = self._exchange, self._request
+        assert request is not None
+        assert self._break is not None
+        exchange.end_attempt()
+        exchange.pause()
+        exchange.history = replace(exchange.history, has_handoff=False)
+        if self._ways is None:
+            exchange.request, exchange.waiting_since = request, monotonic()
+            self._ways = continuations(request, self._transcript, Tokenizer(exchange, self._calls))
+        if (way := await anext(self._ways, None)) is None:
+            raise self._break
+        exchange.request, seam = way
+        if isinstance(exchange.request, JsonRequest):
+            exchange.link = HttpLink(exchange.request.api)
+        self._transcript.rejoin(seam)
+
+    def end(self, fault: Exception) -> Exception:
+        """What to tell the client. The errors of a request that it never sent would mislead it."""
+        broke = self._break
+        if broke is not None:
+            self._record(self._transcript.obstacle or "failed")
+        is_ours = isinstance(fault, ProxyError) and not fault.is_final
+        return broke if broke and is_ours and fault is not self._exchange.interruption else fault
+
+    def close(self) -> None:
+        vars(self).clear()  # It refers to the exchange, which only a collection would then free.
+
+    def _drop_media(self) -> int:
+        """Only a stored embedding can be used without its media. Returns the bytes freed."""
+        exchange = self._exchange
+        request, rewrite, job = exchange.request, exchange.rewrite, exchange.encode_job
+        if job is None:
+            return 0
+        is_stored = rewrite and not (job.push or job.holders)
+        if not (rewrite and is_stored and len(rewrite.embeds_parts) == len(request.media)):
+            job.discard()
+            return 0
+        freed = rewrite.spared_bytes()
+        for media in request.media:
+            media.data = media.url = None
+        return freed
+
+    def _joined(self) -> None:
+        joint = self._transcript.joint
+        assert joint is not None
+        self._calls.telemetry.resumed(self._exchange.trace, monotonic() - self._paused_at)
+        self._record("by_tokens" if joint.seam.added_tokens is None else "by_text")
+        self._break = self._ways = None
+
+    def _record(self, outcome: str) -> None:
+        trace, broke = self._exchange.trace, self._break
+        assert broke is not None
+        seconds = monotonic() - self._paused_at
+        trace.resumes = (*trace.resumes, (broke.worker.url, broke.cause.value, outcome, seconds))
+        self._calls.telemetry.count("epd_resumes_total", (str(trace.fleet), str(outcome)))
+        log.warning("request %s lost %s; resume: %s", trace.request_id, broke.worker, outcome)

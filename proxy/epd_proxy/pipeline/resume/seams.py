@@ -1,0 +1,204 @@
+"""Finds the requests that go on from what a client has, with the most exact one first.
+
+Workers make tokens before they send their text: they hold back half a character, and what might
+begin a stop string or a marker. A seam lies before all that, so the new worker makes it again.
+"""
+
+import os
+import re
+from array import array
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
+
+from epd_proxy.pipeline.resume.tokenizer import Tokenizer
+from epd_proxy.wire.body import Json
+from epd_proxy.wire.request import JsonRequest, Request
+from epd_proxy.wire.resume.joint import Seam
+from epd_proxy.wire.resume.transcript import Transcript
+
+_TAIL = 32  # The characters or tokens that are enough to know a place again.
+_MAX_STEPS_BACK = 512
+_LAST_WORD = re.compile(r"(?<=\S)\s+\S{0,24}\Z|.\Z", re.DOTALL)
+_CONTINUED = {"continue_final_message": True, "add_generation_prompt": False}
+
+
+async def continuations(
+    request: Request, said: Transcript, tokenizer: Tokenizer
+) -> AsyncIterator[tuple[Request, Seam]]:
+    chats = said.as_chats(request)
+    if not said.prompt_ids and (text := said.text_prompt(request)):
+        if not (prompt := await tokenizer.ids(text, is_prompt=True)):
+            return
+        said.prompt_ids = array("I", prompt)
+    if said.content and not (said.ids or chats):
+        said.ids = array("I", await tokenizer.ids(said.content) or ())
+    if said.ids:
+        async for seam in _token_seams(said, tokenizer):
+            if _has_room(said, seam) and (made := said.with_ids(request, seam)):
+                yield made, replace(seam, prompt_end=(seam.ids or ())[-_TAIL:])
+            for chat in chats:
+                if way := await _by_text(chat, seam, said, tokenizer):
+                    yield way
+        return
+    for chat in chats:
+        for seam in await _text_seams(chat.tree, said, tokenizer):
+            if way := await _by_text(chat, seam, said, tokenizer):
+                yield way
+
+
+def _has_room(said: Transcript, seam: Seam) -> bool:
+    return said.limit is None or seam.tokens < said.limit
+
+
+async def _token_seams(said: Transcript, tokenizer: Tokenizer) -> AsyncIterator[Seam]:
+    ids, spoken = said.ids.tolist(), said.content or said.reasoning
+    whole = await tokenizer.text(ids) if said.shows_text or said.stops else None
+    sent = _sent(whole, spoken if said.shows_text else whole)
+    if whole is None or sent is None:
+        if not (said.stops or (whole is None and said.reasoning)):
+            yield Seam(ids, whole or said.content, len(ids))
+        return
+    # A worker looks for stop strings only in what it has written itself.
+    end = min(sent, len(whole) - _begun_stop(whole, said.stops))
+    # Some templates drop the white space at the end of a message.
+    for limit in dict.fromkeys((end, len(whole[:end].rstrip()))):
+        if (cut := await _longest_start(ids, whole, limit, tokenizer)) is None:
+            return
+        count, text = cut
+        again = whole[len(text) : sent] if said.shows_text else ""
+        yield Seam(ids[:count], text, count, again, ids[count:] if said.shows_tokens else ())
+        # A sampler may choose otherwise this time. The client's text then goes into the prompt.
+        if again and limit == sent and not said.shows_tokens:
+            forced = [*ids[:count], *(await tokenizer.ids(again) or ())]
+            if await tokenizer.text(forced) == whole[:sent]:
+                yield Seam(forced, whole[:sent], len(forced))
+
+
+def _sent(whole: str | None, spoken: str | None) -> int | None:
+    """How much of the tokens' text the client has. Its own lacks markers and special tokens."""
+    if whole is None or spoken is None:
+        return None
+    if whole.startswith(spoken):
+        return len(spoken)
+    # Some tokenizers leave out a space at the very start.
+    ends = (at + len(end) for end in (spoken, spoken[1:][-_TAIL:]) if (at := whole.rfind(end)) >= 0)
+    return next(ends, None)
+
+
+def _begun_stop(text: str, stops: Sequence[str]) -> int:
+    """How many characters at the end could be the start of a stop string."""
+    starts = (stop[:size] for stop in stops for size in range(1, min(len(stop), _MAX_STEPS_BACK)))
+    return max(map(len, filter(text.endswith, starts)), default=0)
+
+
+async def _longest_start(
+    ids: list[int], whole: str, limit: int, tokenizer: Tokenizer
+) -> tuple[int, str] | None:
+    """The most tokens whose text is whole characters and within the limit, and that text."""
+    count, text = len(ids), whole
+    for step in range(_TAIL):
+        if len(text) <= limit and whole.startswith(text) and not text.endswith("\ufffd"):
+            return count, text
+        # Much is held back only in a tool call, and steps over it need not be exact.
+        count -= max(1, min((len(text) - limit) // _TAIL * 2, count)) + step // 24
+        if count < 0 or (shorter := await tokenizer.text(ids[:count])) is None:
+            break
+        text = shorter
+    return None
+
+
+async def _text_seams(chat: Json, said: Transcript, tokenizer: Tokenizer) -> list[Seam]:
+    if (text := await _with_markers(chat, said, tokenizer)) is None:
+        return []
+    whole, last = Seam(None, text, 0), _LAST_WORD.search((said.content or said.reasoning)[-_TAIL:])
+    if last is None or said.shows_tokens or not text.endswith(last[0]):
+        return [whole]
+    shorter = Seam(None, text.removesuffix(last[0]), 0, last[0])
+    # With stop strings the text may end within a token, and a model goes on badly from there.
+    return [shorter, whole] if said.stops else [whole, shorter]
+
+
+async def _with_markers(chat: Json, said: Transcript, tokenizer: Tokenizer) -> str | None:
+    """The answer as the model wrote it. The template knows what stands round reasoning."""
+    if not said.reasoning:
+        return said.content
+    reasoning, content = os.urandom(8).hex(), os.urandom(8).hex()
+    answer = {"role": "assistant", "reasoning": reasoning, "content": content}
+    answered = chat | {"messages": [*chat["messages"], answer], "add_generation_prompt": False}
+    before, after = [await _rendered(each, tokenizer) for each in (chat, answered)]
+    if not (before and after and after.startswith(before)):
+        return None
+    if not (found := re.match(f"(.*){reasoning}(.*){content}", after[len(before) :], re.DOTALL)):
+        return None
+    # A parser may or may not have passed on the white space beside a marker.
+    opening, closing = found.groups()
+    if not said.content:
+        return opening + said.reasoning.lstrip()
+    return opening + said.reasoning.strip() + closing + said.content.lstrip()
+
+
+async def _rendered(chat: Json, tokenizer: Tokenizer) -> str | None:
+    return await tokenizer.text(ids) if (ids := await tokenizer.prompt(chat)) else None
+
+
+async def _by_text(
+    chat: JsonRequest, seam: Seam, said: Transcript, tokenizer: Tokenizer
+) -> tuple[Request, Seam] | None:
+    """The chat whose prompt is the first one and then the seam's text, if the template allows."""
+    tree = chat.tree
+    if not (first := await tokenizer.prompt(tree)):
+        return None
+    async for messages in _endings(tree, seam.text, first, tokenizer):
+        longer = tree | {"messages": messages} | (_CONTINUED if seam.text else {})
+        if not (ids := await tokenizer.prompt(longer)):
+            continue
+        # The last tokens of the first prompt may merge with the answer's.
+        start = max(len(first) - _TAIL, 0)
+        if ids != [*first, *(seam.ids or ())] or (seam.ids is None and seam.text):
+            before, after = [await tokenizer.text(each[start:]) for each in (first, ids)]
+            if ids[:start] != first[:start] or before is None or after != before + seam.text:
+                continue
+        added = len(ids) - len(first)
+        tokens = added if seam.ids is None else seam.tokens
+        seam = replace(
+            seam, tokens=tokens, added_tokens=added, prompt_end=ids[len(first) :][-_TAIL:]
+        )
+        if not _has_room(said, seam):
+            break
+        return chat.translated(chat.api, said.lowered(longer, seam)), seam
+    return None
+
+
+async def _endings(
+    chat: Json, text: str, first: list[int], tokenizer: Tokenizer
+) -> AsyncIterator[list[Json]]:
+    """Lists of messages that may end in the answer's text."""
+    messages = chat["messages"]
+    if not text:
+        yield messages
+        return
+    if not chat.get("continue_final_message"):
+        # Some templates write the space that a model's first token has.
+        for content in dict.fromkeys((text, text.removeprefix(" "))):
+            yield [*messages, {"role": "assistant", "content": content}]
+    # Templates for reasoning rewrite an assistant's message, but none looks into the one before.
+    # So that one gets all the rest as its own text: its end, the answer's heading and the answer.
+    if not (
+        cut := await tokenizer.prompt(chat | {"messages": _extended(messages, ".")} | _CONTINUED)
+    ):
+        return
+    start = max(min(len(first), len(cut)) - _TAIL, 0)
+    whole, part = [await tokenizer.text(each[start:]) for each in (first, cut)]
+    if whole and part and whole.startswith(part[:-1]):
+        yield _extended(messages, whole[len(part) - 1 :] + text)
+
+
+def _extended(messages: list[Json], text: str) -> list[Json]:
+    match content := messages[-1].get("content") or "":
+        case str():
+            content += text
+        case [*parts, {"type": "text", "text": str(last)}]:
+            content = [*parts, {"type": "text", "text": last + text}]
+        case list():
+            content = [*content, {"type": "text", "text": text}]
+    return [*messages[:-1], messages[-1] | {"content": content}]

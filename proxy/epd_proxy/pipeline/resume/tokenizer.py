@@ -1,0 +1,70 @@
+"""A decoder's tokenizer and chat template, through its routes."""
+
+from collections.abc import Sequence
+from time import monotonic
+from typing import Any
+
+from epd_proxy.fleet.calls import Call, Calls
+from epd_proxy.fleet.failures import Cause, NoWorkerError, WorkerError
+from epd_proxy.fleet.scheduler import Lease
+from epd_proxy.fleet.worker import WorkerState
+from epd_proxy.pipeline.exchange import Exchange
+from epd_proxy.pipeline.plan import eligible
+from epd_proxy.wire.body import Json, dump
+from epd_proxy.wire.replies import loads_object
+
+_SECONDS = 10
+_MOST_WORKERS = 3
+_TEMPLATE_KEYS = (
+    *("messages", "tools", "documents", "chat_template", "chat_template_kwargs"),
+    *("reasoning_effort", "add_special_tokens", "add_generation_prompt", "continue_final_message"),
+)
+# Only the text after the media is of interest, so no worker has to read it for this.
+_FOR_MEDIA = {"type": "text", "text": "."}
+
+
+class Tokenizer:
+    """Each method gives None if the worker refuses."""
+
+    def __init__(self, exchange: Exchange, calls: Calls) -> None:
+        self._exchange = exchange
+        self._calls = calls
+        self._failed: set[WorkerState] = set()
+
+    async def ids(self, text: str, *, is_prompt: bool = False) -> list[int] | None:
+        fields = {"prompt": text, "add_special_tokens": is_prompt}
+        return await self._tokenize(fields)
+
+    async def prompt(self, chat: Json) -> list[int] | None:
+        return await self._tokenize({key: chat[key] for key in _TEMPLATE_KEYS if key in chat})
+
+    async def text(self, ids: Sequence[int]) -> str | None:
+        if not ids:
+            return ""
+        reply = await self._ask("/detokenize", {"tokens": list(ids), "skip_special_tokens": False})
+        return text if isinstance(text := reply.get("prompt", reply.get("text")), str) else None
+
+    async def _tokenize(self, fields: Json) -> list[int] | None:
+        ids = (await self._ask("/tokenize", fields)).get("tokens")
+        return ids if isinstance(ids, list) else None
+
+    async def _ask(self, path: str, fields: Json) -> dict[str, Any]:
+        exchange, pool = self._exchange, self._exchange.fleet.decode
+        model = exchange.request.model
+        body = dump(fields | ({"model": model} if model else {}), lambda _: _FOR_MEDIA)
+        while len(self._failed) < _MOST_WORKERS:
+            workers = eligible(pool, exchange.request, exchange.history, monotonic())
+            if not (workers := [each for each in workers if each not in self._failed]):
+                break
+            lease = Lease(pool, worker := min(workers, key=lambda each: each.load), None, 1)
+            try:
+                with Call(self._calls, lease, _SECONDS, None) as call:
+                    response = await call.send(worker.endpoints[path], exchange.headers, body)
+                    return loads_object(await response.read())
+            except WorkerError as error:
+                if error.cause is Cause.REJECTED:
+                    return {}
+                self._failed.add(worker)
+            finally:
+                lease.release()
+        raise NoWorkerError("decode")

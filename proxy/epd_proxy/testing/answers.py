@@ -1,0 +1,55 @@
+"""The model. Its state is a hash of the prompt, and how much of that hash's answer it has said."""
+
+from dataclasses import replace
+
+from blake3 import blake3
+
+from .job import BegunTokens, Feature, Job, Prompt, Result, digest
+
+_LETTERS = bytes(ord("a") + byte % 26 for byte in range(256))
+_MAX_OWN_LETTERS = 64  # At the end of a prompt whose answer has begun.
+
+
+def letters(state: str, count: int) -> str:
+    seed, _, said = state.partition(":")
+    return blake3(seed.encode()).digest(count, seek=int(said or 0)).translate(_LETTERS).decode()
+
+
+def state_after(prompt: Prompt, contents: list[str | None]) -> str:
+    """A prompt that ends in the start of its own answer gets the rest, as from a real model."""
+    if not (prompt and isinstance(begun := prompt[-1], BegunTokens)):
+        return digest(prompt_hash(prompt), contents)
+    *start, _ = prompt
+    last = start.pop() if start and isinstance(start[-1], bytes) else None
+    for own in (*range(min(len(begun), _MAX_OWN_LETTERS)), len(begun)):
+        text = (last if isinstance(last, bytes) else b"") + begun[:own]
+        pieces = start if last is None and not own else [*start, text]
+        seed, said = digest(prompt_hash(pieces), contents), len(begun) - own
+        if letters(seed, said).encode() == begun[own:]:
+            break
+    return f"{seed}:{said}"
+
+
+def prompt_hash(prompt: Prompt) -> str:
+    """Hashes the text and the placeholders, which is all a worker knows without embeddings."""
+    hasher = blake3()
+    for piece in prompt:
+        if isinstance(piece, Feature):
+            values = {key: list(map(float, value)) for key, value in piece.metadata.items()}
+            piece = digest(piece.modality, values).encode()
+        hasher.update(piece + b"\n")
+    return hasher.hexdigest()
+
+
+def stopped(result: Result, job: Job) -> Result:
+    """The answer up to its first stop string."""
+    stops, text = [stop for stop in job.stops if isinstance(stop, str) and stop], result.choices[0]
+    if not stops:
+        return result
+    result = replace(result, held=max(map(len, stops)) - 1)
+    places = ((text.find(stop, max(job.min_tokens + 1 - len(stop), 0)), stop) for stop in stops)
+    if not (ends := [(at + len(stop), stop) for at, stop in places if at >= 0]):
+        return result
+    end, stop = min(ends)
+    choices = [choice[:end] for choice in result.choices]
+    return replace(result, choices=choices, finish_reason="stop", stop=stop)

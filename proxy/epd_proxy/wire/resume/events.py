@@ -1,0 +1,159 @@
+"""The transcript of a stream of server-sent events."""
+
+import re
+
+import orjson
+
+from epd_proxy.wire import sse
+from epd_proxy.wire.apis import Api
+from epd_proxy.wire.body import Json
+from epd_proxy.wire.replies import loads_object
+from epd_proxy.wire.request import JsonRequest
+from epd_proxy.wire.resume.joint import MisfitError, Seam
+from epd_proxy.wire.resume.transcript import Obstacle, Transcript, Trouble
+
+DONE = b"data: [DONE]\n\n"
+_BATCH_BYTES = 16 * 1024
+_MAX_EVENT_BYTES = 32 * 2**20  # The first holds the prompt's ids.
+_OBJECTS = re.compile(rb"data: ?(\{[^\n]*)")
+_IDS = re.compile(rb'"token_ids": ?\[[^\]]*\]')
+_PROMPT_IDS = re.compile(rb'"prompt_token_ids": ?\[[^\]]*\]')
+# A worker's event that has another shape than its API promises raises one of these.
+_UNREADABLE = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
+
+
+class EventTranscript(Transcript):
+    """Events with nothing but tokens pass at once, and are read later, many at a time."""
+
+    # Only events that hold one of these can end the stream, or be about to.
+    marks: tuple[bytes, ...] = (b'"abort"', b'"error"', b"[DONE]")
+    hides_ids = False  # Whether we asked for ids that the client did not.
+
+    def __init__(self, request: JsonRequest) -> None:
+        super().__init__()
+        self._api: Api = request.api  # The one that the present worker speaks.
+        self._unread = bytearray()
+        self._partial = bytearray()
+        # A worker that gives up first closes what is open, which the next one will go on with.
+        self._closings: list[tuple[bytes, Json]] = []
+        self._is_quick = False
+        if not request.can_hand_off():
+            self.give_up(Obstacle.UNSUPPORTED)
+
+    def note(self, event: Json) -> None:
+        """The client has been sent this event."""
+        raise NotImplementedError
+
+    def translate(self, event: Json) -> list[Json]:
+        """The client's events for one that the joint has let through."""
+        return [event]
+
+    def is_closing(self, event: Json) -> bool:
+        return False
+
+    def written(self, event: Json) -> bytes:
+        return b"data: %b\n\n" % orjson.dumps(event)
+
+    def take(self, data: bytes) -> bytes:
+        if self._is_quick and data[-2:] == b"\n\n":
+            for mark in self.marks:
+                if mark in data:
+                    break
+            else:
+                self._unread += data
+                if len(self._unread) > _BATCH_BYTES:
+                    self.settle()
+                return _IDS.sub(b'"token_ids":null', data) if self.hides_ids else data
+        self.settle()
+        self._partial += data
+        if data.endswith(sse.BOUNDARIES):
+            events, self._partial = sse.split(bytes(self._partial)), bytearray()
+            data = b"".join([self._look_at(raw) for raw in events])
+        else:
+            data = b""
+            if len(self._partial) > _MAX_EVENT_BYTES:
+                self.trouble, self._partial = Trouble.FAILED, bytearray()
+        self._is_quick = not (self.joint or self.trouble or self._partial or self._closings)
+        if self.hides_ids:
+            data = _PROMPT_IDS.sub(b'"prompt_token_ids":null', _IDS.sub(b'"token_ids":null', data))
+        return data
+
+    def settle(self) -> None:
+        if self._unread and not self.obstacle:
+            try:
+                self._note_all(bytes(self._unread))
+            except _UNREADABLE:
+                self.give_up(Obstacle.UNSUPPORTED)
+        self._unread.clear()
+
+    def size(self) -> int:
+        return super().size() + len(self._unread) + len(self._partial)
+
+    def rejoin(self, seam: Seam) -> None:
+        super().rejoin(seam)
+        self._partial, self._closings, self._is_quick = bytearray(), [], False
+
+    def _note_all(self, events: bytes) -> None:
+        for payload in _OBJECTS.findall(events):
+            self.note(loads_object(payload))
+
+    def _look_at(self, raw: bytes) -> bytes:
+        payloads = sse.payloads(raw)
+        if self.trouble or not payloads:
+            return b"" if self.trouble else raw
+        if payloads[0] == b"[DONE]":
+            return self._done(raw)
+        event = loads_object(payloads[0])
+        status, is_aborted = self._api.error_status(event), self._api.is_aborted(event)
+        if status or is_aborted:
+            if self.joint or not (self.obstacle or self.is_finished or (status or 500) < 500):
+                self.trouble = Trouble.ABORTED if is_aborted else Trouble.FAILED
+                return b""
+            self.is_over = True
+        elif not event:  # A connection that breaks in a very large event leaves this.
+            return b""
+        try:
+            return self._fit(event) if self.joint else self._pass(raw, event)
+        except (MisfitError, *_UNREADABLE):
+            self.trouble = (
+                Trouble.FAILED if self.joint and self.joint.is_through else Trouble.MISFIT
+            )
+        return b""
+
+    def _pass(self, raw: bytes, event: Json) -> bytes:
+        self._closings.append((raw, event))
+        if self.is_closing(event):
+            return b""
+        events, self._closings = self._closings, []
+        try:
+            for _, each in events:
+                self.note(each)
+        except _UNREADABLE:
+            self.give_up(Obstacle.UNSUPPORTED)
+        return b"".join([raw for raw, _ in events])
+
+    def _fit(self, event: Json) -> bytes:
+        joint, written = self.joint, b""
+        assert joint is not None
+        was_through, chunks = joint.is_through, self._through_joint(event)
+        if joint.is_through and not was_through:
+            self._joined(joint.seam)
+        for chunk in chunks:
+            for each in self.translate(chunk):
+                self.note(each)
+                written += self.written(each)
+        return written
+
+    def _through_joint(self, event: Json) -> list[Json]:
+        assert self.joint is not None
+        return self.joint.chunks(event)
+
+    def _done(self, raw: bytes) -> bytes:
+        if self.joint is None:
+            self.is_over = True
+            return raw
+        if not self.is_finished:
+            self.trouble = Trouble.FAILED
+            return b""
+        ending, self.is_over = self.ending(), True
+        return ending

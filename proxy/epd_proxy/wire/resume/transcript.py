@@ -1,0 +1,141 @@
+"""What a client has been sent of one answer, in any protocol."""
+
+from array import array
+from collections.abc import Sequence
+from enum import StrEnum, auto
+from sys import getsizeof
+from typing import Any
+
+from epd_proxy.wire.body import Json, plain_number
+from epd_proxy.wire.request import JsonRequest, Request
+from epd_proxy.wire.resume.joint import Joint, Seam
+
+_GRAMMAR_KEYS = (
+    *("structured_outputs", "structural_tag", "regex", "ebnf", "json_schema"),
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+)
+# With these, a longer prompt would change what comes back, or the worker hides part of its work.
+_OTHER_KEYS = (
+    *("echo", "truncate_prompt_tokens", "prompt_embeds", "stop_regex", "custom_logit_processor"),
+    *("trace_decode_token_ids", "repetition_detection"),
+)
+
+
+class Obstacle(StrEnum):
+    """Why a stream cannot be continued. The values stand in the metrics and the log."""
+
+    GRAMMAR = auto()
+    PENALTIES = auto()
+    TOOL_CALL = auto()
+    UNSUPPORTED = auto()
+    MEMORY = auto()
+
+
+class Trouble(StrEnum):
+    """What ends the relay before the worker's stream has ended."""
+
+    ABORTED = auto()
+    FAILED = auto()
+    DRAINED = auto()  # The worker was removed, and its time to finish is up.
+    MISFIT = auto()  # The new worker's answer does not follow from what the client has.
+
+
+class Transcript:
+    """It sees all that a worker sends, and says what the client gets."""
+
+    shows_text = True
+    # Whether the client has each token's id or log probability, so that none can be taken back.
+    shows_tokens = False
+    stops: Sequence[str] = ()
+    limit: int | None = None  # Of the answer's tokens.
+    prompt_tokens: int | None = None
+    obstacle: Obstacle | None = None
+    trouble: Trouble | None = None
+    is_finished = False  # Whether the client has been told why the answer ended.
+    is_over = False  # Whether it has had the stream's last event too.
+    joint: Joint | None = None  # Set from the first resume on.
+
+    def __init__(self) -> None:
+        self.prompt_ids = array("I")  # Kept only if a worker can be sent them.
+        self.ids = array("I")  # Empty if workers do not tell.
+        self.reasoning = self.content = ""
+
+    def take(self, data: bytes) -> bytes:
+        """What the client gets for this. It may set `trouble`, after which nothing passes."""
+        raise NotImplementedError
+
+    def settle(self) -> None:
+        """Bring the attributes up to date."""
+
+    def ending(self) -> bytes:
+        """What is left to send of a finished answer."""
+        return b""
+
+    def text_prompt(self, request: Any) -> str | None:
+        """The prompt, if it must become `prompt_ids` before the answer's ids can follow it."""
+        return None
+
+    def with_ids(self, request: Any, seam: Seam) -> Request | None:
+        """The request that goes on from the seam's ids, if workers take any."""
+        return None
+
+    def as_chats(self, request: Any) -> list[JsonRequest]:
+        """The chats that may have the request's own prompt, for going on from the seam's text."""
+        return []
+
+    def size(self) -> int:
+        return 4 * (len(self.prompt_ids) + len(self.ids)) + sum(
+            map(getsizeof, (self.reasoning, self.content))
+        )
+
+    def give_up(self, obstacle: Obstacle | None) -> None:
+        if obstacle and not self.obstacle:
+            self.obstacle = obstacle
+            self.prompt_ids, self.ids, self.reasoning, self.content = array("I"), array("I"), "", ""
+
+    def rejoin(self, seam: Seam) -> None:
+        """A new worker's stream is next."""
+        is_thinking = bool(self.reasoning) and not self.content
+        self.joint = Joint(seam, self.prompt_tokens, is_thinking, bool(self.content))
+        self.trouble = None
+
+    def _joined(self, seam: Seam) -> None:
+        """The tokens that were made again take the place of those that the client never saw."""
+        if seam.ids is not None and not self.obstacle:
+            self.ids = array("I", [*seam.ids, *seam.repeated_ids])
+
+    def _said(self, reasoning: str | None, content: str | None, ids: Sequence[int] | None) -> None:
+        if reasoning and self.content:
+            self.give_up(Obstacle.UNSUPPORTED)
+        if not self.obstacle:
+            self.reasoning += reasoning or ""
+            self.content += content or ""
+            self.ids.extend(ids or ())
+
+    def _read_sampling(self, fields: Json, limit: object, stops: object) -> None:
+        """Notes the limits, and any field that would not mean the same after a break."""
+        listed = stops if isinstance(stops, list) else [stops]
+        self.stops = [stop for stop in listed if isinstance(stop, str) and stop]
+        self.limit = limit if type(limit) is int else None
+        minimum = fields.get("min_tokens") or fields.get("min_new_tokens") or 0
+        if any(map(fields.get, _GRAMMAR_KEYS)):
+            self.give_up(Obstacle.GRAMMAR)
+        elif any(plain_number(fields.get(f"{kind}_penalty")) for kind in ("presence", "frequency")):
+            self.give_up(Obstacle.PENALTIES)  # They count only the tokens of the new answer.
+        elif (
+            any(map(fields.get, _OTHER_KEYS))
+            or fields.get("include_reasoning") is False
+            or limit is not self.limit
+            or type(minimum) is not int
+        ):
+            self.give_up(Obstacle.UNSUPPORTED)
+
+    def lowered(self, fields: Json, seam: Seam, limit_key: str = "max_tokens") -> Json:
+        """The same fields, for what is left of the answer."""
+        minimum_key, left = limit_key.replace("max", "min"), dict(fields)
+        left.pop("max_completion_tokens", None)
+        if self.limit is not None:
+            left[limit_key] = self.limit - seam.tokens
+        if left.get(minimum_key):
+            left[minimum_key] = max(left[minimum_key] - seam.tokens, 0)
+        return left
