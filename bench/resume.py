@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""What `resume_streams` costs while nothing breaks: CPU for each stream, and memory for open ones."""
+"""What `resume_streams` costs while nothing breaks: CPU for a stream, and memory for open ones."""
 
 import argparse
 import json

@@ -31,8 +31,6 @@ SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "require
 
 
 def new_picture():
-    if KIND == "resume-reasoning":
-        return None
     return photograph()["image_url"]["url"] if KIND == "resume-smolvlm" else picture_url()
 
 
@@ -44,8 +42,6 @@ def asked(path, url, **fields):
 @pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("has_picture", [False, True])
 async def test_two_breaks_change_nothing(pools, path, has_picture):
-    if has_picture and not new_picture():
-        pytest.skip("the model takes no pictures")
     body = asked(path, new_picture() if has_picture else None)
     await assert_resumed(pools, setting("EPD_PLAIN_URL"), path, body, 7, 4)
 
@@ -74,7 +70,7 @@ async def test_a_seed_gives_the_same_samples(pools, path):
 
 
 def after_a_tool(path):
-    """A conversation that ends in a tool's result, and asks for another call."""
+    """A conversation that ends in a tool's result."""
     question, result = "What is the weather in Oslo, and in Rome? Think briefly.", "Rain in Oslo"
     user, call = {"role": "user", "content": question}, {"name": "weather"}
     arguments = call | {"arguments": '{"city": "Oslo"}'}
@@ -83,21 +79,20 @@ def after_a_tool(path):
         turns = [{"role": "assistant", "tool_calls": calls}]
         turns.append({"role": "tool", "tool_call_id": "a", "content": result})
         tools = [{"type": "function", "function": TOOL | {"parameters": SCHEMA}}]
-        return {"messages": [user, *turns], "tools": tools, "max_tokens": 200}
+        return {"messages": [user, *turns], "tools": tools, "max_tokens": 24}
     if path == MESSAGES:
         use = {"type": "tool_use", "id": "a", **call, "input": {"city": "Oslo"}}
         done = {"type": "tool_result", "tool_use_id": "a", "content": result}
         turns = [{"role": "assistant", "content": [use]}, {"role": "user", "content": [done]}]
         tools = [TOOL | {"input_schema": SCHEMA}]
-        return {"messages": [user, *turns], "tools": tools, "max_tokens": 200}
+        return {"messages": [user, *turns], "tools": tools, "max_tokens": 24}
     turns = [{"type": "function_call", "call_id": "a", **arguments}]
     turns.append({"type": "function_call_output", "call_id": "a", "output": result})
     tools = [{"type": "function", **TOOL, "parameters": SCHEMA}]
-    return {"input": [user, *turns], "tools": tools, "max_output_tokens": 200}
+    return {"input": [user, *turns], "tools": tools, "max_output_tokens": 24}
 
 
 @only("resume-reasoning")
-@pytest.mark.timeout(900)
 @pytest.mark.parametrize("pools", ["E+PD"], indirect=True)
 @pytest.mark.parametrize("path", PATHS)
 async def test_an_agents_turn_goes_on_from_its_reasoning(pools, path):
@@ -106,7 +101,6 @@ async def test_an_agents_turn_goes_on_from_its_reasoning(pools, path):
 
 
 @only("resume-reasoning")
-@pytest.mark.timeout(900)
 @pytest.mark.parametrize("pools", ["E+PD"], indirect=True)
 @pytest.mark.parametrize("path", PATHS)
 async def test_an_answer_goes_on_after_its_reasoning(pools, path):
@@ -114,7 +108,7 @@ async def test_an_answer_goes_on_after_its_reasoning(pools, path):
     if path == MESSAGES:
         budget = {"thinking": {"type": "enabled", "budget_tokens": 12}}
     limit = {"max_output_tokens" if path == RESPONSES else "max_tokens": 48}
-    body = asked(path, None) | budget | limit
+    body = asked(path, new_picture()) | budget | limit
     said = await assert_resumed(pools, setting("EPD_PLAIN_URL"), path, body, 26)
     assert said["reasoning"]
     assert said["text"]
