@@ -21,6 +21,7 @@ ERRORS = {
     "404": (Cause.REJECTED, 404),
 }
 EMBEDDINGS = {"formats": {"image": Format.JSON}}
+RESUMABLE = {"has_answered": True, "can_resume": True}
 NINE = " ".join(f"d{n}" for n in range(9))
 
 
@@ -57,6 +58,11 @@ def shown(action):
         ("d1", "d1 500", {"budget": 0.9}, "stop"),
         ("d1", "d1 500, d1 500", {"budget": 1.5}, "retry stop"),
         ("d1 d2", "d1 dropped", {"has_answered": True}, "stop"),
+        ("d1 d2", "d1 dropped, d2 late, d1 busy, d2 500", RESUMABLE, "retry retry retry stop"),
+        ("d1 d2", "d1 dropped", RESUMABLE | {"max_retries": 0, "budget": 0}, "retry"),
+        ("d1 d2", "d1 400", RESUMABLE, "stop"),
+        ("d1 d2 d3", "d1 dead, d2 dead", RESUMABLE, "retry stop"),
+        ("d1 d2 d3", "d1 dead, d2 dead", RESUMABLE | {"began_at": -60}, "retry retry"),
         ("d1 d2", "d1 refused, d2 refused", {"max_retries": 0, "budget": 0}, "retry retry"),
         ("d1 d2", "d1 busy, d2 busy", {}, "retry stop"),
         ("d1 d2", "d1 400", {}, "stop"),

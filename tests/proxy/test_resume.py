@@ -16,6 +16,7 @@ from tests.support import rig as any_rig
 DROP = Fault(drop=True, after_tokens=5)
 PACED = Timing(decode_token=0.01)
 ALL_APIS = pytest.mark.parametrize("path", BODIES)
+ONE_MIB = {"limits": {"max_held_bytes": 2**20, "max_body_bytes": 2**20}}
 STREAMED = {"stream": True, "max_tokens": 24}
 
 
@@ -230,19 +231,14 @@ async def test_an_open_stream_keeps_its_metadata_and_not_its_media():
 
 
 async def test_a_stream_that_does_not_fit_runs_without():
-    async with rig(
-        {"limits": dict.fromkeys(("max_held_bytes", "max_body_bytes"), 2**20)}, forms=()
-    ) as (client, workers):
-        await client.post(chat(image()))
-        for worker in workers.decoders:
-            worker.inject(DROP)
+    async with rig(ONE_MIB, {"metadata_format": "raw"}) as (client, workers):
+        workers.decoders[0].inject(DROP)
         assert (await client.post(chat(image(1, 450), **STREAMED))).error["code"] == 502
         assert await outcomes(client) == ["memory"]
 
 
 async def test_what_is_kept_gives_way_to_a_new_request():
-    limits = {"limits": dict.fromkeys(("max_held_bytes", "max_body_bytes"), 2**20)}
-    async with rig(limits, {"metadata_format": "raw"}, timing=PACED) as (client, _):
+    async with rig(ONE_MIB, {"metadata_format": "raw"}, timing=PACED) as (client, _):
         body = chat(image(1, 300), stream=True, max_tokens=50_000)
         async with client.session.post(client.url + CHAT, json=body):
             assert (await client.load())["held_bytes"] > 300_000

@@ -8,6 +8,8 @@ import pytest
 from PIL import Image
 
 from epd_proxy.workers.checkpoint import Checkpoint
+from tests.interop.breaks import assert_resumed
+from tests.support import CHAT, chat
 from tests.workers import tiny
 from tests.workers.rig import SMOLVLM, Whole, answer, fleet, greedy, noise, pair, part, thorough
 
@@ -63,6 +65,16 @@ def small_smolvlm(tmp_path):
             (tmp_path / file.name).symlink_to(file)
     (tmp_path / "processor_config.json").write_text(json.dumps({"image_seq_len": 16}))
     return tmp_path
+
+
+@pytest.mark.timeout(600)  # may download the model
+async def test_smolvlm_goes_on_with_a_broken_stream(small_smolvlm, tmp_path):
+    options = {"do_image_splitting": False, "max_image_size": {"longest_edge": 256}}
+    async with fleet(pair(small_smolvlm, tmp_path / "s", mm_processor_kwargs=options)) as client:
+        pools = {"encode": [client.encoder], "decode": [client.decoder]}
+        for parts in ([part(RED)], []):
+            body = chat(*parts, temperature=0, max_tokens=6, **STREAM)
+            assert (await assert_resumed(pools, client.url, CHAT, body, 2))["text"]
 
 
 @pytest.mark.timeout(600)  # may download the model

@@ -88,7 +88,7 @@ class Worker:
 
     async def _unknown(self, _: web.Request) -> web.Response:
         return _error_response(
-            ProxyError(404, "the built-in workers serve only /v1/chat/completions")
+            ProxyError(404, "the built-in workers generate only on /v1/chat/completions")
         )
 
     async def _limited(self, answer: _Answer, http: web.Request) -> web.StreamResponse:
