@@ -140,8 +140,9 @@ async def test_the_other_apis_hand_their_cache_over(pools, path):
     def handed_over():
         return counter(pools["decode"][0]["url"], "vllm:external_prefix_cache_hits_total")
 
-    before = await handed_over()
     async with strict_proxy(pools) as proxy:
+        await ask(proxy, user())  # With NIXL push, later requests start both halves together.
+        before = await handed_over()
         assert await answer(proxy.proxy.url) == await answer(setting("EPD_PLAIN_URL"))
     assert await handed_over() > before
 

@@ -69,3 +69,37 @@ async def test_a_restarted_encoders_handles_are_not_used_again():
         for seed in (2, 1):
             await assert_right(client, fleet, chat(image(seed)))
         assert {record.status for record in calls(fleet.decoders)} == {200}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_nixl_push_starts_both_halves_together_once_it_knows_the_engine(stream):
+    async with rig(prefills=1, kv_connector="nixl_push") as (client, workers):
+        await assert_right(client, workers, chat(image(1), stream=stream))
+        workers.prefills[0].inject(Fault(hang=True))
+        waiting = client.start(chat(image(2), stream=stream))
+        await until(lambda: workers.prefills[0].active and workers.decoders[0].active)
+        waiting.cancel()
+        await assert_right(client, workers, chat(image(3), stream=stream))
+        assert workers.stranded() == 0
+
+
+async def test_nixl_push_notices_another_engine_at_the_same_address():
+    settings = {"probes": {"interval": 0}, "timeouts": {"worker_keep_alive": 0}}
+    async with rig(settings, prefills=1, kv_connector="nixl_push") as (client, workers):
+        for _ in range(3):
+            await assert_right(client, workers, chat())
+            await workers.prefills[0].start()
+        assert len(workers.prefills[0].requests) == 4
+
+
+async def test_nixl_push_goes_in_turn_while_a_decoder_keeps_calls_waiting(monkeypatch):
+    monkeypatch.setattr("epd_proxy.fleet.calls._WAITING_SECONDS", 0)
+    async with rig(prefills=1, kv_connector="nixl_push") as (client, workers):
+        await client.post(chat())
+        workers.decoders[0].inject(Fault(hang=True))
+        waiting = client.start(chat())
+        await until(lambda: workers.decoders[0].active)
+        await assert_right(client, workers, chat())
+        waiting.cancel()
+        told = [record.body["kv_transfer_params"] for record in workers.decoders[0].requests]
+        assert ["remote_block_ids" in params for params in told] == [True, False, True]

@@ -45,7 +45,10 @@ async def test_generate_takes_text_or_ids_and_never_the_clients_rid():
     async with rig() as (client, workers):
         right = (await client.post(ASKED, workers.plain.url + GENERATE)).json["text"]
         ids = (await client.post({"prompt": ASKED["text"]}, "/tokenize")).json["tokens"]
-        for body in (ASKED, {"input_ids": ids, "image_data": [{"url": picture()}]}):
+        for body in (
+            ASKED,
+            {"input_ids": ids, "text": "Other", "image_data": [{"url": picture()}]},
+        ):
             assert (await client.post({**body, "rid": "mine"}, GENERATE)).json["text"] == right
         assert not any(b"mine" in record.raw for record in calls(workers.decoders))
 
@@ -75,6 +78,24 @@ async def test_an_encoders_own_error_wins_over_the_servers_word_of_it():
         workers.decoders[0].inject(Fault(status=500, only="encoder_handoff"))
         workers.encoders[0].inject(Fault(status=400, message="Not a picture", delay=0.05))
         assert (await client.post(chat(image()))).error["message"] == "Not a picture"
+
+
+@pytest.mark.parametrize(
+    ("status", "message"),
+    [(502, "No connection"), (400, "names an encoder outside --encoder-urls")],
+)
+async def test_an_encoder_that_the_server_cannot_use_is_passed_over(status, message):
+    async with rig(encoders=2) as (client, workers):
+        url = f'{workers.encoders[0].url}"'
+        workers.decoders[0].inject(Fault(status=status, message=message, only=url), None)
+        await asyncio.gather(*(assert_right(client, workers, chat(image(n))) for n in range(12)))
+
+
+async def test_the_server_that_answers_says_how_it_streams():
+    async with rig(decoders=2) as (client, workers):
+        await asyncio.gather(*(client.post(chat(image(n), stream=True)) for n in range(8)))
+        for worker in (each for each in workers.decoders if generations([each])):
+            assert "/server_info" in [record.path for record in worker.probes]
 
 
 async def test_without_encoders_only_media_fails():
@@ -110,6 +131,7 @@ async def test_a_stream_that_fails_late_ends_in_a_chats_error():
         (CHAT, chat(image(), n=2), "n"),
         (CHAT, chat(image(), tools=[{"type": "function"}]), "tools"),
         (CHAT, chat(image(), response_format={"type": "other"}), "response_format"),
+        (CHAT, chat(image(), tool_choice="required"), "tool_choice"),
         (CHAT, chat(image(), model="m:adapter"), "model"),
         (CHAT, chat(audio()), "messages[0].content[0]"),
         (CHAT, chat(image(), text="a" * 3000), "messages"),

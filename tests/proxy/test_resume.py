@@ -93,6 +93,13 @@ async def test_a_stop_string_is_found_across_the_break(path, after):
         await assert_unbroken(client, workers, body, path, reply)
 
 
+async def test_a_completion_without_a_limit_keeps_the_default_one():
+    async with rig() as (client, workers):
+        workers.decoders[0].inject(DROP)
+        path = "/v1/completions"
+        await assert_unbroken(client, workers, BODIES[path](None, max_tokens=None), path)
+
+
 @pytest.mark.parametrize("fields", [{}, {"return_token_ids": True}, {"stop": "NEVER"}])
 async def test_only_a_client_that_asks_gets_ids_and_each_once(fields):
     async with rig() as (client, workers):

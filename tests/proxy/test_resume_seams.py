@@ -6,6 +6,8 @@ import re
 import pytest
 from aiohttp import web
 
+from epd_proxy.pipeline.resume.seams import _sent
+from epd_proxy.wire.resume.transcript import Transcript
 from tests.streams import told
 from tests.support import chat, fleet_of, image, merged, open_stream, proxy_for, scripted
 
@@ -116,3 +118,45 @@ async def test_tokens_that_the_client_has_seen_are_never_taken_back():
 @pytest.mark.parametrize("parts", [[], [image()]])
 async def test_a_worker_that_starts_again_is_found_out(parts):
     assert await resumed(Worker(2, starts_again=True), *parts) == (" Rain", True)
+
+
+@pytest.mark.parametrize(
+    ("whole", "reasoning", "content", "stops", "unsent"),
+    [
+        ("aaaaaa", "", "aaaa", ["xyz"], "aa"),
+        ("Rain", "", " Ra", ["xyz"], "in"),
+        ("<think>Hm.\n", "Hm.", "", [], "\n"),
+        ("I see</think>I think I", "I see", "I th", ["Observation"], "ink I"),
+        ("I see</think>I think I", "I see", "I", ["Observation"], None),
+        ("I see</think>I think I", "I see", "I think I", [], ""),
+        ("Hm</think>\n\nYes.\n\n", "Hm", "\n\n", ["Observation"], None),
+        ("abc", "", "z", ["xyz"], None),
+    ],
+)
+def test_where_the_clients_text_ends_among_the_tokens(whole, reasoning, content, stops, unsent):
+    said = Transcript()
+    said.stops = stops
+    said._said(reasoning, content, ())
+    sent = _sent(whole, said)
+    assert (None if sent is None else whole[sent:]) == unsent
+
+
+async def test_two_breaks_of_a_worker_that_tells_no_ids():
+    async def handle(request):
+        body = await request.json()
+        if request.path == "/tokenize":
+            return web.json_response({"tokens": list(body["prompt"].encode())})
+        if request.path == "/detokenize":
+            return web.json_response({"prompt": bytes(body["tokens"]).decode()})
+        rest, response = "?abcdefgh"[len(body["prompt"]) :], await open_stream(request)
+        choice = {"text": rest[:3], "finish_reason": None if rest[3:] else "stop"}
+        await response.write(
+            b"data: %b\n\n" % json.dumps({"id": "a", "choices": [choice]}).encode()
+        )
+        return response
+
+    async with scripted(handle) as url:
+        settings = merged(fleet_of(decode=url), {"fleets": {"f": {"resume_streams": True}}})
+        async with proxy_for(settings) as client:
+            said = told(await client.post({"prompt": "?", "stream": True}, "/v1/completions"))
+    assert (said["text"], said["error"]) == ("abcdefgh", False)

@@ -176,7 +176,7 @@ async def test_a_500_is_the_requests_only_with_several_sequences_of_media(
     path, body, status, tries
 ):
     async with rig() as (client, workers):
-        workers.decoders[0].inject(Fault(status=500), None)
+        workers.decoders[0].inject(Fault(status=500, message="unhashable type: 'list'"), None)
         assert (await client.post(body, path)).status == status
         assert len(calls(workers.decoders)) == tries
 

@@ -12,6 +12,7 @@ from epd_proxy.workers.precomputed import Layout, take_precomputed
 
 LAYOUT = Layout({"image": 9, "video": 8}, merge=2, patch_width=6, embedding_width=5, context=64)
 IDS = [1, 9, 9, 2]
+SHORT = {"sampling_params": {"max_new_tokens": 8}}
 
 
 def saved(*shape):
@@ -32,9 +33,9 @@ ENTRY = {
 
 
 def take(**changes):
-    body = {"input_ids": IDS, "image_data": [ENTRY | changes]}
+    body = {"input_ids": IDS, "image_data": [ENTRY | changes], **SHORT}
     taken = take_precomputed(body, LAYOUT)
-    assert body == {"input_ids": IDS}
+    assert body == {"input_ids": IDS, **SHORT}
     return taken["image_data"]
 
 
@@ -59,7 +60,7 @@ def test_an_embedding_gets_the_name_that_qwen_reads():
         ({"pixel_values": "AAAA"}, "pixel_values"),
         ({"image_grid_thw": [[1, 1, 8]]}, "image_grid_thw"),
         ({"offsets": [[1, 1], [2, 2]]}, "offsets"),
-        ({"mrope_position_delta": 60}, "mrope_positions"),
+        ({"mrope_position_delta": 53}, "mrope_positions"),
         ({"other": 1}, "other"),
     ],
 )
@@ -67,6 +68,17 @@ def test_what_does_not_fit_is_named(changes, field):
     with pytest.raises(ProxyError) as caught:
         take(**changes)
     assert (caught.value.status, caught.value.param) == (400, f"image_data.{field}")
+
+
+def test_a_video_cannot_take_a_pictures_tokens():
+    video = {"format": "processor_output", "pixel_values_videos": saved(8, 6), "offsets": [[1, 2]]}
+    body = {
+        "input_ids": IDS,
+        "image_data": ENTRY,
+        "video_data": video | {"video_grid_thw": [[1, 2, 4]]},
+    }
+    with pytest.raises(ProxyError, match="overlap"):
+        take_precomputed(body, LAYOUT)
 
 
 def test_any_values_give_a_400_or_sizes_that_agree():

@@ -4,11 +4,13 @@ import asyncio
 import logging
 import math
 from collections.abc import Collection, Mapping, Sequence
+from itertools import takewhile
 from time import monotonic
 from typing import TYPE_CHECKING, Protocol, Self
 
 from epd_proxy.errors import ProxyError, at_capacity
 from epd_proxy.fleet.failures import Cause, WorkerError
+from epd_proxy.fleet.pool import Pool
 from epd_proxy.fleet.scheduler import Lease
 from epd_proxy.fleet.transport.errors import (
     AbandonedError,
@@ -32,6 +34,7 @@ log = logging.getLogger(__name__)
 _GRAIN_SECONDS = 0.01
 # By then a consumer has either pulled an embedding from its encoder, or given up on it.
 _PULL_SECONDS = 65
+_WAITING_SECONDS = 5
 
 
 def worker_failed(
@@ -84,6 +87,12 @@ class Calls:
                 call.give_up(call.failure(Cause.TIMEOUT, "stopped answering", 504))
             elif worker in call.pulls_from and now - call.began_at < _PULL_SECONDS:
                 call.give_up(worker_failed(worker, Cause.UNREACHED, "lost its embeddings", 503))
+
+    def keeps_waiting(self, pool: Pool) -> bool:
+        """Whether a call to that pool has had no answer for some seconds."""
+        since = monotonic() - _WAITING_SECONDS
+        oldest = takewhile(lambda call: call.began_at < since, self.due)
+        return any(call.lease.pool is pool for call in oldest)
 
     def withdraw(self, worker: WorkerState) -> None:
         """End the calls that a paused worker holds, as if it had refused them."""

@@ -292,7 +292,10 @@ class Driver:
         """Prefill now, or return the call if its connector needs it to run beside decode."""
         seconds = exchange.config.timeouts.prefill
         begin_call = partial(Call, self._calls, seconds=seconds, trace=exchange.trace)
-        pairing = await self._kv_connectors[exchange.fleet.kv_connector].pair(lease, begin_call)
+        connector = self._kv_connectors[exchange.fleet.kv_connector]
+        pairing = await connector.pair(lease, begin_call, exchange.headers["X-Request-Id"])
+        if pairing.when_queued and self._calls.keeps_waiting(exchange.fleet.decode):
+            pairing = pairing.when_queued
         rewrite, fields = exchange.rewrite, {**pairing.to_prefill, **exchange.response_id}
 
         async def prefill() -> Json | None:
@@ -304,6 +307,7 @@ class Driver:
                 if exchange.encode_job is not None:
                     exchange.encode_job.attach(call)
                 params = await exchange.link.prefill(call, exchange.headers, body)
+                connector.prefilled(call, pairing, params)
             if lease.work is not None:
                 lease.work.answered(monotonic(), *call.tokens)
             lease.release()

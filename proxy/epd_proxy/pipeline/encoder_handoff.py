@@ -5,7 +5,6 @@ Each request needs a delivery of its own, so no call is shared and no reply is k
 
 import asyncio
 import contextlib
-import logging
 import os
 import time
 from collections.abc import Awaitable, Callable
@@ -18,7 +17,7 @@ from epd_proxy.fleet.failures import Cause, WorkerError
 from epd_proxy.fleet.scheduler import Lease, choose, choose_encoder
 from epd_proxy.pipeline.exchange import Exchange
 from epd_proxy.pipeline.links.base import Reply
-from epd_proxy.pipeline.links.sglang_chat import ChatLink
+from epd_proxy.pipeline.links.sglang_chat import ChatLink, facts_of
 from epd_proxy.pipeline.plan import eligible
 from epd_proxy.pipeline.together import together
 from epd_proxy.wire.apis import APIS
@@ -28,13 +27,6 @@ from epd_proxy.wire.replies import loads_object
 from epd_proxy.wire.request import JsonRequest
 from epd_proxy.wire.sglang import chat, handoff
 
-log = logging.getLogger(__name__)
-
-_NO_DEFAULTS = (
-    "chats with media will not get the sampling defaults of generation_config.json; "
-    "give the server those values in --preferred-sampling-params"
-)
-_FACTS = "server_facts"
 _BYTES_PER_TOKEN = 48  # In a list, and in the body.
 _VERDICT_SECONDS = 1
 
@@ -47,24 +39,23 @@ async def tokenize(exchange: Exchange, calls: Calls) -> None:
     is_chat, began_at = request.api.path == handoff.CHAT, monotonic()
     if not is_chat and request.tree.get("text") is None:
         return
+    if not is_chat and request.tree.get("input_ids") is not None:  # SGLang prefers the ids too.
+        exchange.request = request.translated(request.api, {**request.tree, "text": None})
+        return
     worker, _ = choose(pool, eligible(pool, request, exchange.history, began_at), None)
     lease = Lease(pool, worker, None, 1)
 
-    async def ask(path: str, body: list[Buffer] | None = None) -> bytes:
-        with Call(calls, lease, exchange.config.timeouts.encode, None) as call:
-            return await (await call.send(worker.endpoints[path], exchange.headers, body)).read()
-
+    begin_call = partial(Call, calls, lease, exchange.config.timeouts.encode, None)
     try:
-        if (facts := worker.notes.get(_FACTS)) is None:
-            infos = [loads_object(await ask(path)) for path in ("/model_info", "/server_info")]
-            facts = worker.notes[_FACTS] = handoff.read_facts(*infos)
-            if facts.hides_defaults:
-                log.warning("%s: %s", worker, _NO_DEFAULTS)
+        with begin_call() as call:
+            facts = await facts_of(call, exchange.headers)
         if is_chat:
             tree, body = chat.generate_tree(request), chat.tokenize_body(request, facts)
         else:
             tree, body = {**request.tree, "text": None}, dump({"prompt": request.tree["text"]})
-        reply = await ask("/tokenize", body)
+        with begin_call() as call:
+            response = await call.send(worker.endpoints["/tokenize"], exchange.headers, body)
+            reply = await response.read()
     finally:
         lease.release()
         exchange.trace.add_time("encode", began_at)
@@ -119,6 +110,9 @@ async def encode_beside(
             if error.cause is Cause.FAILED:  # If the encoder is why, its own error should win.
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(delivered.wait(), _VERDICT_SECONDS)
+                if error.is_blameless:  # The next attempt must try another encoder.
+                    what = f"was of no use. {error.message}"
+                    raise worker_failed(worker, Cause.FAILED, what, 503, began_at) from None
             raise
 
     try:

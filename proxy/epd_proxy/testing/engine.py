@@ -207,7 +207,12 @@ class Engine:
                         return self._send_kv_mooncake(job, kv_cache, length, rank)
                     is_push = self._settings.kv_connector == "nixl_push"
                     kv_params = leases.grant(
-                        self._store, self.id, kv_cache, length, cached, is_push
+                        self._store,
+                        self.id,
+                        kv_cache,
+                        length,
+                        cached,
+                        job.request_id if is_push else None,
                     )
         self._stats.prompt_tokens += length
         count = job.max_tokens or max(DEFAULT_MAX_TOKENS, job.min_tokens)
@@ -227,6 +232,9 @@ class Engine:
             if not self._store.engines.get(owner):
                 raise transfer_failed()
             return await rooms.take(self._store, rooms.mooncake_room(job.kv_params))
+        if self._settings.kv_connector == "nixl_push":
+            room = leases.push_room(job.kv_params.get("remote_engine_id"), job.request_id)
+            return await rooms.take(self._store, room)
         return leases.claim(self._store, job.kv_params)
 
     async def _send_kv_sglang(self, job: Job, kv_cache: Json) -> None:

@@ -127,6 +127,7 @@ class Exchange(BaseExchange):
             if settings.engine == "sglang":
                 body = await sglang.admitted(body, engine.role, settings, store)
             api = dialect(body, self._id, settings.model)
+            api.jobs = [replace(job, request_id=self._id) for job in api.jobs]
             rank = engine.rank(self._request.headers.get("X-data-parallel-rank"))
             prompts = [await engine.admit(job) for job in api.jobs]
             if body.get("return_token_ids"):

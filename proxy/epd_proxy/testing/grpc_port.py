@@ -158,6 +158,7 @@ def _job(body: Json) -> Job:
     return Job(
         [*media, *text],
         model=body.get("model"),
+        request_id=body.get("request_id", ""),
         max_tokens=stopping.get("max_new_tokens") or None,
         min_tokens=stopping.get("min_new_tokens", 0),
         stops=[*stopping.get("stop_strings", ()), *stopping.get("stop_token_ids", ())],

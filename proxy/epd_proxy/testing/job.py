@@ -50,6 +50,7 @@ class Job:
     ec_params: Json = field(default_factory=dict)
     kv_params: Json = field(default_factory=dict)
     stops: list[str | int] = field(default_factory=list)
+    request_id: str = ""
     room: str | None = None  # SGLang's bootstrap fields, as host:port/room
 
 

@@ -17,9 +17,12 @@ _PULL_ONLY = (
 
 
 def grant(
-    store: Store, engine_id: str, kv_cache: Json, tokens: int, cached: int, is_push: bool
+    store: Store, engine_id: str, kv_cache: Json, tokens: int, cached: int, pushed_as: str | None
 ) -> Json:
-    """Holds the KV cache for a decoder, and returns the `kv_transfer_params` that claim it."""
+    """Holds the KV cache for a decoder, and returns the `kv_transfer_params` that claim it.
+
+    With NIXL push, a decoder finds it by their common request id instead.
+    """
     expires = time.time() + LEASE_SECONDS
     name = f"prefill-{secrets.token_hex(8)}"
     params = {
@@ -40,12 +43,17 @@ def grant(
         "transfer_mode": "pull",
         "remote_prefill_cached_tokens": cached,
     }
-    if is_push:
+    if pushed_as is not None:
+        name = push_room(engine_id, pushed_as)
         params = {key: params[key] for key in params if key not in _PULL_ONLY}
         params["transfer_mode"] = "push"
     address = [params[key] for key in _ADDRESS]
     store.leases.put(name, {**kv_cache, "owner": engine_id, "expires": expires, "address": address})
     return params
+
+
+def push_room(engine_id: object, request_id: str) -> str:
+    return f"{engine_id}/{request_id}"
 
 
 def claim(store: Store, params: Json) -> Json:

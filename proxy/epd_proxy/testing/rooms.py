@@ -1,4 +1,4 @@
-"""KV transfer with SGLang or Mooncake, where prefill and decode run at the same time.
+"""KV transfer with SGLang, Mooncake or NIXL push, where prefill and decode run at the same time.
 
 Both requests carry the same key: SGLang's bootstrap room, or Mooncake's address and transfer id.
 The prefill worker puts its KV cache under that key, and the decoder waits for it there.

@@ -65,9 +65,22 @@ def take_precomputed(body: Json, layout: Layout | None) -> dict[str, Json]:
         filled = {name: value for name, value in entry.items() if value is not None}
         taken[key] = _for_engine(filled, key, modality, ids, layout)
         del body[key]
+        _check_positions(filled, key, len(ids), _most_new_tokens(body, layout), layout.context)
     if taken and (raw := next(filter(body.get, MEDIA_FIELDS), None)):
         raise bad_request(raw, "raw media cannot stand beside precomputed input")
+    if len(taken) > 1:
+        spans = sorted(span for entry in taken.values() for span in entry["offsets"])
+        if any(before[1] >= after[0] for before, after in pairwise(spans)):
+            raise bad_request("video_data.offsets", "overlap those of image_data")
+        if "mrope_positions" in taken["video_data"]:
+            raise bad_request("video_data.mrope_positions", "beside pictures, goes in image_data")
     return taken
+
+
+def _most_new_tokens(body: Json, layout: Layout) -> int:
+    sampling = body.get("sampling_params") or {}
+    most = sampling.get("max_new_tokens") if isinstance(sampling, dict) else None
+    return max(most, 1) if type(most) is int else layout.context
 
 
 def _for_engine(entry: Json, where: str, modality: str, ids: list[int], layout: Layout) -> Json:
@@ -85,7 +98,6 @@ def _for_engine(entry: Json, where: str, modality: str, ids: list[int], layout: 
     counts = [math.prod(grid) // merge**2 for grid in grids]
     spans = entry.get("offsets") or _runs(ids, layout.tokens[modality])
     _check_spans(spans, counts, f"{where}.offsets", is_whole=modality == "image")
-    _check_positions(entry, where, len(ids), layout.context)
     # Qwen's models read an embedding only under this name, within a processor's output.
     name, shape = "precomputed_embeddings", (sum(counts), layout.embedding_width)
     if tensor_keys == [pixels_key]:
@@ -117,18 +129,21 @@ def _check_spans(spans: list[list[int]], counts: list[int], where: str, *, is_wh
         raise bad_request(where, f"must cover, in order, the {wanted[-1]} tokens of the grids")
 
 
-def _check_positions(entry: Json, where: str, length: int, context: int) -> None:
+def _check_positions(entry: Json, where: str, length: int, new: int, context: int) -> None:
     """The engine looks each position up in a table, the answer's too."""
     if "mrope_positions" not in entry:
         return
     try:
         positions = torch.tensor(entry["mrope_positions"])
         following = length + int(torch.tensor(entry["mrope_position_delta"]))
-        fits = 0 <= positions.min() <= positions.max() < context and 0 <= following < context
+        last = following + min(new, context - length)
+        fits = (
+            0 <= positions.min() <= positions.max() < context and 0 <= following < last <= context
+        )
     except (OverflowError, RuntimeError, ValueError):
         fits = False
     if not fits:
-        cause = f"every position, and the next by its delta, must be from 0 to {context - 1}"
+        cause = f"all positions, the answer's by its delta too, must be from 0 to {context - 1}"
         raise bad_request(f"{where}.mrope_positions", cause)
 
 

@@ -65,14 +65,21 @@ class Pairing(NamedTuple):
     to_prefill: Json
     # None if prefill's reply holds these fields. Otherwise both calls are made at the same time.
     to_decode: Json | None
+    when_queued: "Pairing | None" = None  # A safer one, for when decoders keep requests waiting.
 
 
 class KvConnector(Connector):
     """How a prompt's KV cache gets from a prefill worker to a decoder: the hand-off."""
 
-    async def pair(self, prefiller: Lease, call: Callable[[Lease], Call]) -> Pairing:
-        """`call` begins a call to the prefill worker, for a connector that must ask it first."""
+    async def pair(self, prefiller: Lease, call: Callable[[Lease], Call], name: str) -> Pairing:
+        """`call` begins a call to the prefill worker, for a connector that must ask it first.
+
+        `name` is the request id that both workers get.
+        """
         raise NotImplementedError
+
+    def prefilled(self, call: Call, pairing: Pairing, params: Json | None) -> None:
+        """The prefill worker has answered. Raises WorkerError if the pairing cannot work."""
 
     def attempt_failed(self, prefiller: WorkerState) -> None:
         """An attempt that used this prefill worker has failed, at any stage."""

@@ -19,7 +19,7 @@ _ENGINES = "engine_ids"
 
 
 class Mooncake(KvConnector):
-    async def pair(self, prefiller: Lease, call: Callable[[Lease], Call]) -> Pairing:
+    async def pair(self, prefiller: Lease, call: Callable[[Lease], Call], name: str) -> Pairing:
         worker = prefiller.worker
         host, port = worker.endpoints[""].origin.host, worker.config.bootstrap_port
         bootstrap = str(URL.build(scheme="http", host=host, port=port))

@@ -1,10 +1,16 @@
-"""`NixlConnector`: prefill's reply says where the KV cache is, and the decoder pulls it once."""
+"""NIXL: prefill's reply says where the KV cache is, and one decoder may take it from there.
+
+With `NixlPushConnector`, the decoder needs only the prefill engine's address. Once a reply has
+shown that, both start together, and the decoder reads its request while the prompt is computed.
+"""
 
 from collections.abc import Callable
 
-from epd_proxy.fleet.calls import Call
+from epd_proxy.fleet.calls import Call, worker_failed
+from epd_proxy.fleet.failures import Cause
 from epd_proxy.fleet.scheduler import Lease
 from epd_proxy.pipeline.connectors.base import KvConnector, Pairing
+from epd_proxy.wire.body import Json
 from epd_proxy.wire.request import Output
 
 _TO_PREFILL = {
@@ -12,12 +18,37 @@ _TO_PREFILL = {
     "do_remote_prefill": False,
     **dict.fromkeys(("remote_engine_id", "remote_block_ids", "remote_host", "remote_port")),
 }
-_PAIRING = Pairing(Output.ONE_TOKEN, {"kv_transfer_params": _TO_PREFILL}, None)
+_IN_TURN = Pairing(Output.ONE_TOKEN, {"kv_transfer_params": _TO_PREFILL}, None)
+_ADDRESS_KEYS = (
+    *("do_remote_prefill", "do_remote_decode", "remote_engine_id", "remote_host", "remote_port"),
+    *("tp_size", "dcp_size", "pp_size", "transfer_mode"),
+)
+_ADDRESSES = "push_addresses"
 
 
 class Nixl(KvConnector):
-    async def pair(self, prefiller: Lease, call: Callable[[Lease], Call]) -> Pairing:
-        return _PAIRING
+    async def pair(self, prefiller: Lease, call: Callable[[Lease], Call], name: str) -> Pairing:
+        if (address := prefiller.worker.notes.get(_ADDRESSES, {}).get(prefiller.rank)) is None:
+            return _IN_TURN
+        to_decode = {"kv_transfer_params": {**address, "remote_request_id": name}}
+        # A waiting decoder can keep the cache from expiring only by the name in prefill's reply.
+        return _IN_TURN._replace(to_decode=to_decode, when_queued=_IN_TURN)
+
+    def prefilled(self, call: Call, pairing: Pairing, params: Json | None) -> None:
+        worker, params = call.worker, params or {}
+        if pairing is _IN_TURN and params.get("transfer_mode") != "push":
+            return
+        address = {key: params[key] for key in _ADDRESS_KEYS if key in params}
+        told = pairing.to_decode["kv_transfer_params"] if pairing.to_decode else address
+        if not (address and address.items() <= told.items()):
+            # Its ranks take turns, or it has restarted. The decoder would wait in vain.
+            worker.notes[_ADDRESSES] = {call.lease.rank: None}
+            error = worker_failed(worker, Cause.BROKEN, "is another engine than before")
+            error.is_blameless = True
+            raise error
+        # Without `dp_size` we do not choose the rank, and each has an address of its own.
+        if call.lease.rank is not None or "_dp" not in str(params.get("remote_engine_id")):
+            worker.notes.setdefault(_ADDRESSES, {}).setdefault(call.lease.rank, address)
 
 
 CONNECTOR = Nixl

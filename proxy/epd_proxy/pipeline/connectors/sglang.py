@@ -10,7 +10,7 @@ from epd_proxy.wire.request import Output
 
 
 class Bootstrap(KvConnector):
-    async def pair(self, prefiller: Lease, call: Callable[[Lease], Call]) -> Pairing:
+    async def pair(self, prefiller: Lease, call: Callable[[Lease], Call], name: str) -> Pairing:
         worker = prefiller.worker
         fields = {
             "bootstrap_host": worker.endpoints[""].origin.host,

@@ -1,5 +1,6 @@
 """Serves a chat from SGLang's /generate."""
 
+import logging
 from collections.abc import Mapping
 
 from epd_proxy.errors import ProxyError
@@ -11,9 +12,29 @@ from epd_proxy.wire.apis import APIS
 from epd_proxy.wire.body import Buffer
 from epd_proxy.wire.replies import loads_object
 from epd_proxy.wire.sglang.chat import ChatAnswer
-from epd_proxy.wire.sglang.handoff import CHAT, GENERATE
+from epd_proxy.wire.sglang.handoff import CHAT, GENERATE, ServerFacts, read_facts
+
+log = logging.getLogger(__name__)
 
 _DONE = b"[DONE]"
+_NO_DEFAULTS = (
+    "chats with media will not get the sampling defaults of generation_config.json; "
+    "give the server those values in --preferred-sampling-params"
+)
+_FACTS = "server_facts"
+
+
+async def facts_of(call: Call, headers: Mapping[str, str]) -> ServerFacts:
+    worker = call.worker
+    if (facts := worker.notes.get(_FACTS)) is None:
+        infos = [
+            loads_object(await (await call.send(worker.endpoints[path], headers, None)).read())
+            for path in ("/model_info", "/server_info")
+        ]
+        facts = worker.notes[_FACTS] = read_facts(*infos)
+        if facts.hides_defaults:
+            log.warning("%s: %s", worker, _NO_DEFAULTS)
+    return facts
 
 
 class ChatLink(HttpLink):
@@ -22,6 +43,8 @@ class ChatLink(HttpLink):
         self._answer = answer
 
     async def decode(self, call: Call, headers: Mapping[str, str], body: list[Buffer]) -> Reply:
+        # The server that tokenized may have other flags than this one.
+        self._answer.is_incremental = (await facts_of(call, headers)).streams_increments
         reply = await super().decode(call, headers, body)
         if reply.stream is None:
             reply.body = self._answer.whole(loads_object(reply.body))

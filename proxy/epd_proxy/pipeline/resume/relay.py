@@ -42,9 +42,11 @@ class TranscribedStream:
             transcript.settle()
             if transcript.trouble is Trouble.MISFIT:
                 raise MisfitError from None
-            if not (transcript.is_finished or transcript.is_over):
-                raise
-            return b"" if transcript.is_over else transcript.ending()
+            if transcript.is_over:
+                return b""
+            if transcript.is_finished and (ending := transcript.ending()) is not None:
+                return ending
+            raise
         self.error_status = self._stream.error_status
         return b""
 

@@ -44,7 +44,7 @@ class Resumption:
 
     def is_possible(self) -> bool:
         self._transcript.settle()
-        return not self._transcript.obstacle
+        return not (self._transcript.obstacle or self._transcript.is_finished)
 
     def watch(self, reply: Reply) -> None:
         """A worker's stream has begun. This takes the place of freeing the request."""
@@ -75,6 +75,7 @@ class Resumption:
     def move(self, reply: Reply) -> None:
         """Leave a worker that is well, unless that might cost the stream."""
         is_safe = self._exchange.history.resumes < MAX_RESUMES and self.is_possible()
+        is_safe = is_safe and self._transcript.has_a_way(self._request)
         if is_safe and isinstance(reply.stream, TranscribedStream):
             self._transcript.trouble = self._transcript.trouble or Trouble.DRAINED
 

@@ -30,10 +30,11 @@ async def continuations(
         if not (prompt := await tokenizer.ids(text, is_prompt=True)):
             return
         said.prompt_ids = array("I", prompt)
-    if said.content and not (said.ids or chats):
-        said.ids = array("I", await tokenizer.ids(said.content) or ())
-    if said.ids:
-        async for seam in _token_seams(said, tokenizer):
+    ids = said.ids.tolist()
+    if said.content and not (ids or chats):
+        ids = await tokenizer.ids(said.content) or []
+    if ids:
+        async for seam in _token_seams(ids, said, tokenizer):
             if _has_room(said, seam) and (made := said.with_ids(request, seam)):
                 yield made, replace(seam, prompt_end=(seam.ids or ())[-_TAIL:])
             for chat in chats:
@@ -50,13 +51,16 @@ def _has_room(said: Transcript, seam: Seam) -> bool:
     return said.limit is None or seam.tokens < said.limit
 
 
-async def _token_seams(said: Transcript, tokenizer: Tokenizer) -> AsyncIterator[Seam]:
-    ids, spoken = said.ids.tolist(), said.content or said.reasoning
+async def _token_seams(
+    ids: list[int], said: Transcript, tokenizer: Tokenizer
+) -> AsyncIterator[Seam]:
     whole = await tokenizer.text(ids) if said.shows_text or said.stops else None
-    sent = _sent(whole, spoken if said.shows_text else whole)
+    sent = None if whole is None else _sent(whole, said) if said.shows_text else len(whole)
     if whole is None or sent is None:
-        if not (said.stops or (whole is None and said.reasoning)):
-            yield Seam(ids, whole or said.content, len(ids))
+        # Without these nothing is held back, unless the worker has kept some ids to itself.
+        text = said.content if whole is None else whole
+        if not (said.stops or said.reasoning) and len(text) >= len(said.content):
+            yield Seam(ids, text, len(ids))
         return
     # A worker looks for stop strings only in what it has written itself.
     end = min(sent, len(whole) - _begun_stop(whole, said.stops))
@@ -74,15 +78,20 @@ async def _token_seams(said: Transcript, tokenizer: Tokenizer) -> AsyncIterator[
                 yield Seam(forced, whole[:sent], len(forced))
 
 
-def _sent(whole: str | None, spoken: str | None) -> int | None:
+def _sent(whole: str, said: Transcript) -> int | None:
     """How much of the tokens' text the client has. Its own lacks markers and special tokens."""
-    if whole is None or spoken is None:
-        return None
-    if whole.startswith(spoken):
+    spoken, start = said.content or said.reasoning, 0
+    if said.content and (reasoning := said.reasoning.strip()):
+        start = whole.find(reasoning) + len(reasoning) if reasoning in whole else 0
+    elif whole.startswith(spoken):
         return len(spoken)
-    # Some tokenizers leave out a space at the very start.
-    ends = (at + len(end) for end in (spoken, spoken[1:][-_TAIL:]) if (at := whole.rfind(end)) >= 0)
-    return next(ends, None)
+    if spoken and not said.stops and whole.endswith(spoken):
+        return len(whole)
+    # Some tokenizers leave out a space at the very start. A place that is in doubt is no place.
+    for end in filter(None, (spoken, spoken.removeprefix(" "), spoken[-_TAIL:])):
+        if (at := whole.find(end, start)) >= 0:
+            return at + len(end) if whole.find(end, at + 1) < 0 else None
+    return None
 
 
 def _begun_stop(text: str, stops: Sequence[str]) -> int:

@@ -49,9 +49,9 @@ class _Choices(EventTranscript):
             details["reasoning_tokens"] = self._reasoning_tokens
         return [event | {key: self._heading[key] for key in self._heading.keys() & event.keys()}]
 
-    def ending(self) -> bytes:
+    def ending(self) -> bytes | None:
         if not (self._owes_usage and self.prompt_tokens and self._tokens):
-            return DONE
+            return None if self._owes_usage else DONE
         usage = {"prompt_tokens": self.prompt_tokens, "completion_tokens": self._tokens}
         usage["total_tokens"] = self.prompt_tokens + self._tokens
         return self.written({**self._heading, "choices": [], "usage": usage}) + DONE
@@ -64,6 +64,8 @@ class _Choices(EventTranscript):
         tree = request.tree
         has_logprobs = tree.get("logprobs") is not None and tree["logprobs"] is not False
         self.shows_tokens = has_logprobs or bool(tree.get("return_token_ids"))
+        if not isinstance(tree.get("return_token_ids"), bool | None):
+            self.give_up(Obstacle.UNSUPPORTED)
         if not (self.obstacle or tree.get("return_token_ids")):
             self.hides_ids = True
             request.add({"return_token_ids": True})
@@ -100,7 +102,10 @@ class Completions(_Choices):
     def __init__(self, request: JsonRequest) -> None:
         super().__init__(request)
         tree = request.tree
-        self._read_sampling(tree, tree.get("max_tokens", _COMPLETIONS_LIMIT), tree.get("stop"))
+        limit = tree.get("max_tokens", _COMPLETIONS_LIMIT)
+        if limit is None and request.engine.name == "vllm":
+            limit = _COMPLETIONS_LIMIT
+        self._read_sampling(tree, limit, tree.get("stop"))
         self.give_up(forced_shape(tree.get("response_format"), None))
         self._ask_for_ids(request)
 

@@ -156,4 +156,4 @@ class EventTranscript(Transcript):
             self.trouble = Trouble.FAILED
             return b""
         ending, self.is_over = self.ending(), True
-        return ending
+        return raw if ending is None else ending

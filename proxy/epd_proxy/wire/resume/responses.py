@@ -1,6 +1,7 @@
 """The transcript of /v1/responses."""
 
 import os
+from io import StringIO
 from typing import Any
 
 from epd_proxy.wire.body import Json
@@ -38,13 +39,14 @@ class Responses(ViaChat):
             any(map(tree.get, _UNSUPPORTED_KEYS))
             or tree.get("truncation") == "auto"
             or "logprobs" in str(tree.get("include"))
+            or (isinstance(tools := tree.get("tools"), list) and not all(map(_is_function, tools)))
         ):
             self.give_up(Obstacle.UNSUPPORTED)
         self._response: Json = {}
         self._number = -1  # Of the latest event.
         self._items: list[Json] = []  # Those that are done.
         self._open: Json | None = None
-        self._text = ""  # Of the open item.
+        self._text = StringIO(newline="")  # Of the open item.
 
     def note(self, event: Json) -> None:
         kind = event["type"]
@@ -67,15 +69,13 @@ class Responses(ViaChat):
         return str(event.get("type")).endswith(".done")
 
     def size(self) -> int:
-        return 2 * super().size()  # The items hold the text too.
+        return super().size() + 4 * (len(self._reasoning) + len(self._content))  # The items' copy.
 
     def chat_trees(self, tree: Json) -> list[Json]:
         chat, items = given(tree, *_SAME_KEYS), tree["input"]
         if effort := (tree.get("reasoning") or {}).get("effort"):
             chat["reasoning_effort"] = effort
         if tools := tree.get("tools"):
-            if any(each["type"] != "function" for each in tools):
-                return []
             chat["tools"] = [tool(each["name"], each.get("parameters"), each) for each in tools]
             chat["tool_choice"] = tree.get("tool_choice") or "auto"
         system = tree.get("instructions")
@@ -94,7 +94,7 @@ class Responses(ViaChat):
             own: Json = {"summary": []} if kind == "reasoning" else {"role": "assistant"}
             events = self._add_item({"type": name, "content": [], **own})
             events.append(self._event("content_part.added", part=self._part()))
-        self._text += text
+        self._text.write(text)
         return [*events, self._text_event("delta", delta=text)]
 
     def on_call(self, call: Json) -> list[Json]:
@@ -102,7 +102,7 @@ class Responses(ViaChat):
         return self._add_item({"type": "function_call", **named})
 
     def on_arguments(self, text: str) -> list[Json]:
-        self._text += text
+        self._text.write(text)
         return [self._event("function_call_arguments.delta", delta=text)]
 
     def on_end(self, usage: Json) -> list[Json]:
@@ -125,11 +125,11 @@ class Responses(ViaChat):
 
     def _follow(self, kind: str, event: Json) -> None:
         if kind.endswith("_text.delta"):
-            self._text += "" if self.obstacle else event["delta"]
+            self._text.write("" if self.obstacle else event["delta"])
         elif kind == "response.created":
             self._response = event["response"]
         elif kind == "response.output_item.added":
-            self._open, self._text = event["item"], ""
+            self._open, self._text = event["item"], StringIO(newline="")
         elif kind == "response.output_item.done" and not self.obstacle:
             self._items.append(event["item"])
             self._open = None
@@ -137,7 +137,7 @@ class Responses(ViaChat):
     def _add_item(self, item: Json) -> list[Json]:
         events = self._finish_item("completed")
         name = f"{_PREFIXES[item['type']]}_{os.urandom(8).hex()}"
-        self._open, self._text = {"id": name, "status": "in_progress", **item}, ""
+        self._open, self._text = {"id": name, "status": "in_progress", **item}, StringIO(newline="")
         added = {"type": "response.output_item.added", "output_index": len(self._items)}
         return [*events, added | {"item": self._open}]
 
@@ -146,11 +146,11 @@ class Responses(ViaChat):
             return []
         filled: Json
         if item["type"] == "function_call":
-            filled = {"arguments": self._text}
+            filled = {"arguments": self._text.getvalue()}
             events = [self._event("function_call_arguments.done", name=item["name"], **filled)]
         else:
             filled = {"content": [self._part()]}
-            events = [self._text_event("done", text=self._text)]
+            events = [self._text_event("done", text=self._text.getvalue())]
             events.append(self._event("content_part.done", part=self._part()))
         done = {"type": "response.output_item.done", "output_index": len(self._items)}
         self._items.append(item | filled | {"status": status})
@@ -159,11 +159,17 @@ class Responses(ViaChat):
 
     def _part(self) -> Json:
         if self._open is not None and self._open["type"] == "reasoning":
-            return {"type": "reasoning_text", "text": self._text}
-        return {"type": "output_text", "text": self._text, "annotations": [], "logprobs": None}
+            return {"type": "reasoning_text", "text": self._text.getvalue()}
+        return {
+            "type": "output_text",
+            "text": self._text.getvalue(),
+            "annotations": [],
+            "logprobs": None,
+        }
 
     def _text_event(self, step: str, **fields: Any) -> Json:
-        kind = self._part()["type"]
+        is_reasoning = self._open is not None and self._open["type"] == "reasoning"
+        kind = "reasoning_text" if is_reasoning else "output_text"
         return self._event(f"{kind}.{step}", **fields) | {"logprobs": []}
 
     def _event(self, kind: str, **fields: Any) -> Json:
@@ -172,6 +178,10 @@ class Responses(ViaChat):
         if self._open["type"] != "function_call":
             place["content_index"] = 0
         return {"type": f"response.{kind}", **place, **fields}
+
+
+def _is_function(tool: object) -> bool:
+    return isinstance(tool, dict) and tool.get("type") == "function"
 
 
 def _add(messages: list[Json], item: Json) -> None:

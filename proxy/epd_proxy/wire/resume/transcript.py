@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Sequence
 from enum import StrEnum, auto
-from sys import getsizeof
 from typing import Any
 
 from epd_proxy.wire.body import Json, plain_number
@@ -58,7 +57,15 @@ class Transcript:
     def __init__(self) -> None:
         self.prompt_ids = array("I")  # Kept only if a worker can be sent them.
         self.ids = array("I")  # Empty if workers do not tell.
-        self.reasoning = self.content = ""
+        self._reasoning, self._content = bytearray(), bytearray()  # A string would be copied whole.
+
+    @property
+    def reasoning(self) -> str:
+        return self._reasoning.decode(errors="surrogatepass")
+
+    @property
+    def content(self) -> str:
+        return self._content.decode(errors="surrogatepass")
 
     def take(self, data: bytes) -> bytes:
         """What the client gets for this. It may set `trouble`, after which nothing passes."""
@@ -67,9 +74,13 @@ class Transcript:
     def settle(self) -> None:
         """Bring the attributes up to date."""
 
-    def ending(self) -> bytes:
-        """What is left to send of a finished answer."""
+    def ending(self) -> bytes | None:
+        """What is left to send of a finished answer; None if only its worker knew."""
         return b""
+
+    def has_a_way(self, request: Any) -> bool:
+        """False if it is plain, without asking any worker, that none could go on."""
+        return bool(self.ids or self.as_chats(request))
 
     def text_prompt(self, request: Any) -> str | None:
         """The prompt, if it must become `prompt_ids` before the answer's ids can follow it."""
@@ -84,32 +95,34 @@ class Transcript:
         return []
 
     def size(self) -> int:
-        return 4 * (len(self.prompt_ids) + len(self.ids)) + sum(
-            map(getsizeof, (self.reasoning, self.content))
-        )
+        texts = len(self._reasoning) + len(self._content)
+        return texts + 4 * (len(self.prompt_ids) + len(self.ids))
 
     def give_up(self, obstacle: Obstacle | None) -> None:
         if obstacle and not self.obstacle:
             self.obstacle = obstacle
-            self.prompt_ids, self.ids, self.reasoning, self.content = array("I"), array("I"), "", ""
+            del self.prompt_ids[:], self.ids[:], self._reasoning[:], self._content[:]
 
     def rejoin(self, seam: Seam) -> None:
         """A new worker's stream is next."""
-        is_thinking = bool(self.reasoning) and not self.content
-        self.joint = Joint(seam, self.prompt_tokens, is_thinking, bool(self.content))
+        has_content = bool(self._content)
+        is_thinking = bool(self._reasoning) and not has_content
+        self.joint = Joint(seam, self.prompt_tokens, is_thinking, has_content)
         self.trouble = None
 
     def _joined(self, seam: Seam) -> None:
         """The tokens that were made again take the place of those that the client never saw."""
-        if seam.ids is not None and not self.obstacle:
+        if seam.ids is not None and self.ids:
             self.ids = array("I", [*seam.ids, *seam.repeated_ids])
 
     def _said(self, reasoning: str | None, content: str | None, ids: Sequence[int] | None) -> None:
-        if reasoning and self.content:
+        if reasoning and self._content:
             self.give_up(Obstacle.UNSUPPORTED)
         if not self.obstacle:
-            self.reasoning += reasoning or ""
-            self.content += content or ""
+            if reasoning:
+                self._reasoning += reasoning.encode(errors="surrogatepass")
+            if content:
+                self._content += content.encode(errors="surrogatepass")
             self.ids.extend(ids or ())
 
     def _read_sampling(self, fields: Json, limit: object, stops: object) -> None:

@@ -33,7 +33,6 @@ _SAMPLING_KEYS = {
 }
 _KEPT_KEYS = (
     *("model", "stream", "priority", "cache_salt", "extra_key", "session_id", "prompt_cache_key"),
-    "lora_path",
 )
 _KNOWN_KEYS = frozenset(
     {
@@ -43,21 +42,26 @@ _KNOWN_KEYS = frozenset(
         *("n", "user", "metadata", "store", "parallel_tool_calls", "tool_choice", "rid"),
     }
 )
+_DEFAULTS = [(key, False) for key in ("echo", "return_hidden_states", "return_token_ids")]
 _NOT_SERVED = "not served in a chat with media through SGLang's encode pool"
 
 
 def tokenize_body(request: JsonRequest, facts: ServerFacts) -> list[Buffer]:
     tree, placeholders = request.tree, _PLACEHOLDERS.get(facts.model_type, {})
     for key, value in tree.items():
-        if key not in _KNOWN_KEYS and value not in (None, []):
+        if key not in _KNOWN_KEYS and value not in (None, []) and (key, value) not in _DEFAULTS:
             raise bad_request(key[:64], _NOT_SERVED)
+    if tree.get("tool_choice") not in (None, "none", "auto"):
+        raise bad_request("tool_choice", _NOT_SERVED)
+    if any(message.get("tools") for message in tree["messages"]):
+        raise bad_request("messages", f"tools are {_NOT_SERVED}")
     options = tree.get("chat_template_kwargs")
     if isinstance(options, dict) and options.get("add_vision_id"):
         raise bad_request("chat_template_kwargs.add_vision_id", _NOT_SERVED)
     if facts.parses_reasoning and tree.get("separate_reasoning") is not False:
         raise bad_request("separate_reasoning", f"set it to false; reasoning is {_NOT_SERVED}")
     if ":" in (request.model or "") and request.model != facts.served_name:
-        raise bad_request("model", "name the adapter in lora_path")
+        raise bad_request("model", f"adapters are {_NOT_SERVED}")
 
     def as_text(media: Media) -> Json:
         if media.modality not in placeholders:
@@ -100,7 +104,7 @@ class ChatAnswer:
         options = request.tree.get("stream_options")
         self._options = options if isinstance(options, dict) else {}
         self._heading = {"created": created, "model": request.model or facts.served_name}
-        self._is_incremental = facts.streams_increments
+        self.is_incremental = facts.streams_increments
         self._has_logprobs = bool(request.tree.get("logprobs"))
         self._has_begun = False
         self._characters = self._tokens = 0  # Of what each event repeats.
@@ -115,7 +119,7 @@ class ChatAnswer:
     def events(self, event: Json) -> bytes:
         meta, text = _meta(event), str(event.get("text") or "")[self._characters :]
         logprobs = self._logprobs(meta)
-        if not self._is_incremental:
+        if not self.is_incremental:
             self._characters += len(text)
             self._tokens += len(logprobs["content"]) if logprobs else 0
         written = (

@@ -22,8 +22,12 @@ def explain(several: str | None, status: int, reply: Json) -> ProxyError | None:
         return ProxyError(400, _NO_PRECOMPUTED)
     if status == 500 and message.startswith("Failed to assemble multimodal inputs"):
         return ProxyError(400, _PLACEHOLDERS)
-    if status == 500 and several:  # A --language-only server always does, at times with no words.
+    # A --language-only server always fails on these, at times with no words.
+    if status == 500 and several and (not message or "unhashable" in message):
         return bad_request(several, _NO_SEQUENCES)
-    if status in (502, 504) and message:  # A gateway in front of the server would write no JSON.
+    if status == 400 and "outside --encoder-urls" in message:
+        return ProxyError(503, "lacks the encoder in its --encoder-urls", retry_after="1")
+    # A gateway in front of the server would write no JSON.
+    if (status in (502, 504) and message) or (status == 408 and "embedding" in message):
         return ProxyError(503, "got no answer from its encoder", retry_after="1")
     return None
