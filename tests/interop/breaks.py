@@ -43,14 +43,14 @@ async def broken_and_right(pools, plain_url, path, body, *cuts, **settings):
         pools, general = pools | {"decode": [entry | {"url": address}]}, {"probes": {"timeout": 10}}
         async with through_proxy(pools, general=general, resume_streams=True, **settings) as proxy:
             ours = await plain.post(body, proxy.proxy.url + path)
-            assert [each[2][:3] for each in resumes(proxy)] == ["by_"] * len(cuts), resumes(proxy)
+            assert [each[2][:3] for each in resumes(proxy)] == ["by_"] * len(cuts), ours.raw[-500:]
         return ours, await plain.post(body, path)
 
 
 async def assert_resumed(*arguments, **settings):
     """Returns what the client was told."""
     ours, right = map(told, await broken_and_right(*arguments, **settings))
-    assert ours == right
+    assert ours == right, {key: (ours[key], right[key]) for key in ours if ours[key] != right[key]}
     return ours
 
 

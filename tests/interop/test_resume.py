@@ -102,11 +102,10 @@ async def test_an_agents_turn_goes_on_from_its_reasoning(pools, path):
 
 @only("resume-reasoning")
 @pytest.mark.parametrize("pools", ["E+PD"], indirect=True)
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("path", [CHAT, RESPONSES])
 async def test_an_answer_goes_on_after_its_reasoning(pools, path):
+    """Messages takes no budget that fits in the model's context."""
     budget = {"thinking_token_budget": 12}
-    if path == MESSAGES:
-        budget = {"thinking": {"type": "enabled", "budget_tokens": 12}}
     limit = {"max_output_tokens" if path == RESPONSES else "max_tokens": 48}
     body = asked(path, new_picture()) | budget | limit
     said = await assert_resumed(pools, setting("EPD_PLAIN_URL"), path, body, 26)

@@ -139,8 +139,10 @@ class Exchange(BaseExchange):
                 result = self._unless_aborted(result)
                 await finish(result, pace)
             engine.check_alive()
-            reply = dump_json(api.whole(result))
-            return web.Response(body=reply, content_type="application/json")
+            reply = api.whole(result)
+            if settings.engine == "sglang":
+                reply = sglang.in_its_own_shape(self._request.path, reply)
+            return web.Response(body=dump_json(reply), content_type="application/json")
         finally:
             engine.release(body.get("kv_transfer_params"))
 

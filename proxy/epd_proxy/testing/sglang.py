@@ -14,6 +14,7 @@ from .store import Store
 
 MEDIA_KEYS = ("image_data", "video_data", "audio_data")
 VERSION = "1.0.1"
+_MESSAGE_KEYS = ("role", "content", "reasoning_content")
 _WAIT_SECONDS = 30  # SGLang waits for 180.
 _POLL_SECONDS = 0.005  # The other server may be in another process.
 
@@ -45,6 +46,29 @@ def info(path: str, settings: Settings) -> Json:
         return {**model, "model_type": "qwen3_vl", "reasoning_parser": None}
     limit = settings.max_model_len
     return {"version": VERSION, "max_req_input_len": limit, "incremental_streaming_output": False}
+
+
+def in_its_own_shape(path: str, reply: Json) -> Json:
+    """A whole chat, or a prompt's tokens, with SGLang's fields in place of vLLM's."""
+    if path == "/tokenize":
+        return {key: reply[key] for key in ("tokens", "count", "max_model_len")}
+    if path != "/v1/chat/completions":
+        return reply
+    choices = [
+        {
+            **{key: choice[key] for key in ("index", "logprobs", "finish_reason")},
+            "message": {key: choice["message"].get(key) for key in _MESSAGE_KEYS},
+            "matched_stop": None,
+        }
+        for choice in reply["choices"]
+    ]
+    details = {
+        "reasoning_tokens": 0,
+        "completion_tokens_details": {"reasoning_tokens": 0},
+        "prompt_tokens_details": {"cached_tokens": 0},
+    }
+    heading = {key: reply[key] for key in ("id", "object", "created", "model")}
+    return heading | {"choices": choices, "usage": reply["usage"] | details}
 
 
 async def encode(raw: bytes, url: str, engine: Engine, store: Store) -> None:

@@ -260,7 +260,10 @@ class SimulatedWorker:
         await exchange.apply_fault()
         if request.method == "POST" and (answer := SIDE_ROUTES.get(request.path)):
             call = Call(raw, request.headers.get("Content-Type", ""), engine, self._settings)
-            return web.json_response(await answer(call))
+            reply = await answer(call)
+            return web.json_response(
+                sglang.in_its_own_shape(request.path, reply) if is_sglang else reply
+            )
         match request.method, request.path:
             case "GET", "/health":
                 return web.Response(status=503 if engine.dead else 200)
