@@ -16,7 +16,7 @@ TEMPLATE = r"""
 {%- endif %}
 {%- for m in messages %}{{ '<|im_start|>' + m.role + '\n' }}
   {%- if m.role == 'assistant' and loop.last %}
-    {{- '<think>\n' + (m.reasoning or '') | trim + '\n</think>\n\n' }}
+    {{- '<think>\n' + (m.reasoning or '') | trim + '\n</think>' }}
   {%- endif %}
   {%- if m.content is string %}{{ m.content }}{% else %}
     {%- for c in m.content or [] %}
