@@ -4,6 +4,8 @@ import asyncio
 import json
 import os
 import secrets
+import subprocess
+import sys
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -90,6 +92,15 @@ def keep(name, traffic):
 
 def capture(name, body, hops, pools, path="/v1/chat/completions"):
     keep(name, {"path": path, "client_request": body, "hops": by_stage(hops, pools)})
+
+
+def check_live(folder, pools, **settings):
+    """The command's exit status, and its output on one line."""
+    fleet = settings | {stage: {"workers": each} for stage, each in pools.items()}
+    (file := folder / "proxy.yaml").write_text(json.dumps({"fleets": {"f": fleet}}))
+    command = [sys.executable, "-m", "epd_proxy", "check", "--live", "--config", file]
+    done = subprocess.run(command, capture_output=True, text=True)
+    return done.returncode, " ".join(done.stdout.split())
 
 
 def client(url):

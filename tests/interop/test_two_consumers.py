@@ -121,6 +121,13 @@ async def test_an_adapter_that_one_consumer_has(proxy, plain, spare):
         await spare.post("/v1/unload_lora_adapter", json=adapter)
 
 
+async def test_a_consumer_that_wants_another_key_loses_nothing(pools, plain):
+    pools["decode"][1] = setting("EPD_LOCKED_CONSUMER_URL")
+    async with through_proxy(pools, decode={"policy": "round_robin"}) as proxy:
+        for messages in (user(image()) for _ in range(6)):
+            assert await ask(proxy, messages) == await ask(plain, messages)
+
+
 async def test_stored_responses_are_found_on_either_consumer(proxy):
     for number in range(8):
         made = await proxy.responses.create(model=MODEL, input=f"No. {number}", max_output_tokens=2)

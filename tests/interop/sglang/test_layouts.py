@@ -1,17 +1,14 @@
 """In every layout, SGLang's servers answer through the proxy as its plain server does."""
 
 import asyncio
-import subprocess
-import sys
 from pathlib import Path
 
 import openai
 import pytest
-import yaml
 
 from tests.interop.breaks import assert_resumed, broken_and_right
 from tests.interop.parts import image, mp4, photograph, picture_url
-from tests.interop.rig import MODEL, ask, ask_all, capture, setting, user
+from tests.interop.rig import MODEL, ask, ask_all, capture, check_live, setting, user
 from tests.interop.sglang.servers import GREEDY, SHOWN, close, generate, post, url
 from tests.recording import recording
 from tests.streams import BODIES
@@ -152,21 +149,15 @@ async def test_each_stage_is_called_once(proxy, pools, layout):
     capture(layout.lower().replace("+", "_").replace(" ", "_"), body, hops, pools)
 
 
-def check(folder, pools):
-    fleet = {"engine": "sglang", **{stage: {"workers": each} for stage, each in pools.items()}}
-    (file := folder / "proxy.yaml").write_text(yaml.safe_dump({"fleets": {"f": fleet}}))
-    command = [sys.executable, "-m", "epd_proxy", "check", "--live", "--config", file]
-    done = subprocess.run(command, capture_output=True, text=True)
-    return done.returncode, " ".join(done.stdout.split())
-
-
 def test_check_live_sends_a_picture(tmp_path, pools):
-    status, output = check(tmp_path, pools)
+    status, output = check_live(tmp_path, pools, engine="sglang")
     assert (status, "takes pictures" in output) == (0, True), output
 
 
 def test_check_live_says_which_side_lacks_the_handoff(tmp_path):
-    status, output = check(tmp_path, {"decode": [url("handoff")]})
+    status, output = check_live(tmp_path, {"decode": [url("handoff")]}, engine="sglang")
     assert (status, "as the encode pool" in output) == (1, True), output
-    status, output = check(tmp_path, {"encode": [url("enc")], "decode": [url("mono")]})
+    status, output = check_live(
+        tmp_path, {"encode": [url("enc")], "decode": [url("mono")]}, engine="sglang"
+    )
     assert (status, "SGLANG_RUST_SERVER=1" in output) == (1, True), output
