@@ -35,6 +35,7 @@ def change_the_vision_tower():
 
 
 @pytest.mark.parametrize("pools", ["E+PD"], indirect=True)
+@pytest.mark.timeout(900)
 async def test_new_weights_need_a_new_folder(pools, plain, tmp_path):
     async def wrong_apis():
         async with through_proxy(pools) as proxy:  # Each has a new cache_epoch.
