@@ -89,7 +89,7 @@ async def _embeddings(call: Call) -> Json:
         {"index": index, "object": "embedding", "embedding": _vector(result)}
         for index, result in enumerate(results)
     ]
-    return {"object": "list", "data": data, **_totals(call, results)}
+    return _listed(call, "embd", data, results)
 
 
 async def _score(call: Call) -> Json:
@@ -98,15 +98,19 @@ async def _score(call: Call) -> Json:
         {"index": index, "object": "score", "score": _relevance(result)}
         for index, result in enumerate(results)
     ]
-    return {"object": "list", "data": data, **_totals(call, results)}
+    return _listed(call, "score", data, results)
 
 
 async def _rerank(call: Call) -> Json:
     request = _read(call)
     results = await _pairs(call, request)
     ranked = sorted(enumerate(map(_relevance, results)), key=lambda pair: -pair[1])
-    best = [{"index": index, "relevance_score": score} for index, score in ranked]
-    return {"results": best[: request.top_n or None], **_totals(call, results)}
+    documents = list(map(_document, _documents(request)))
+    best = [
+        {"index": index, "document": documents[index], "relevance_score": score}
+        for index, score in ranked[: request.top_n or None]
+    ]
+    return {"id": f"score-{results[0].choices[0]}", **_totals(call, results), "results": best}
 
 
 async def _transcribe(call: Call) -> Json:
@@ -123,13 +127,24 @@ async def _transcribe(call: Call) -> Json:
 
 
 async def _pairs(call: Call, request: _Request) -> list[Result]:
-    query, documents = request.query or request.text_1, request.documents or request.text_2
+    query, documents = request.query or request.text_1, _documents(request)
     if not query or not documents:
         raise WorkerError("A query and documents are needed.")
     return [
         await call.compute(request.model, list(conversation([_message(query), _message(each)])))
-        for each in (documents if isinstance(documents, list) else [documents])
+        for each in documents
     ]
+
+
+def _documents(request: _Request) -> list[str | _Content]:
+    given = request.documents or request.text_2 or []
+    return given if isinstance(given, list) else [given]
+
+
+def _document(given: str | _Content) -> Json:
+    if isinstance(given, str):
+        return {"text": given, "multi_modal": None}
+    return {"text": None, "multi_modal": given.content}
 
 
 def _message(given: str | _Content) -> Message:
@@ -147,6 +162,14 @@ def _vector(result: Result) -> list[float]:
 
 def _relevance(result: Result) -> float:
     return sum(value**2 for value in _vector(result) if value > 0)
+
+
+def _listed(call: Call, prefix: str, data: list[Json], results: list[Result]) -> Json:
+    """The id and the time do not vary, so that a test can compare two replies whole."""
+    totals = _totals(call, results)
+    totals["usage"] |= {"completion_tokens": 0, "completion_tokens_details": None}
+    heading = {"id": f"{prefix}-{results[0].choices[0]}", "object": "list", "created": 0}
+    return {**heading, "data": data, **totals}
 
 
 def _totals(call: Call, results: list[Result]) -> Json:
