@@ -113,4 +113,5 @@ def _items(events):
 
 
 def _counts(usage):
-    return {key: count for key, count in usage.items() if type(count) is int}
+    """Zeros are left out, as SGLang's two frontends differ in which they report."""
+    return {key: count for key, count in usage.items() if type(count) is int and count}

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import aiohttp
 from aiohttp import web
 
-from tests.interop.rig import serving, through_proxy
+from tests.interop.rig import KIND, serving, through_proxy
 from tests.streams import told
 from tests.support import client_of
 
@@ -24,7 +24,9 @@ async def cutting(url, *cuts):
             response = web.StreamResponse(status=reply.status)
             response.content_type = reply.content_type
             await response.prepare(request)
-            is_cut = cuts and reply.content_type == "text/event-stream"
+            # The Rust frontend ignores a chat's token ids, so the proxy drops that stream itself.
+            is_dropped = KIND == "rust" and b'"prompt_token_ids"' in call["data"]
+            is_cut = cuts and reply.content_type == "text/event-stream" and not is_dropped
             for _ in range(cuts.pop(0)) if is_cut else itertools.count():
                 if not (event := await reply.content.readuntil(b"\n\n")):
                     return response

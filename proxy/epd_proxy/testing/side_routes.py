@@ -43,6 +43,7 @@ class _Request(Request):
     messages: list[Message] | None = None
     tools: list[Json] | None = None
     continue_final_message: bool = False
+    add_generation_prompt: bool = True
     tokens: list[Token] | None = None
     input: str | list[str] | None = None
     query: str | _Content | None = None
@@ -58,6 +59,9 @@ def _read(call: Call) -> _Request:
 
 async def _tokenize(call: Call) -> Json:
     request = _read(call)
+    is_sglang = call.settings.engine == "sglang"
+    if is_sglang and request.continue_final_message and not request.add_generation_prompt:
+        raise WorkerError("continue_final_message needs add_generation_prompt.")
     text: list[str | Media] = [request.prompt or ""]
     chat = conversation(request.messages or [], request.tools, request.continue_final_message)
     parts = list(chat) or text

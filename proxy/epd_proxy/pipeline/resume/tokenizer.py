@@ -36,7 +36,10 @@ class Tokenizer:
         return await self._tokenize(fields)
 
     async def prompt(self, chat: Json) -> list[int] | None:
-        return await self._tokenize({key: chat[key] for key in _TEMPLATE_KEYS if key in chat})
+        fields = {key: chat[key] for key in _TEMPLATE_KEYS if key in chat}
+        if self._exchange.fleet.engine.name == "sglang":
+            fields.pop("add_generation_prompt", None)  # Its chats ignore what its /tokenize obeys.
+        return await self._tokenize(fields)
 
     async def text(self, ids: Sequence[int]) -> str | None:
         if not ids:
