@@ -17,7 +17,8 @@ def recording():
         response = start(transport, endpoint, headers, pieces, *args)
         if pieces:
             rank = headers.get("X-data-parallel-rank")
-            request = {"path": endpoint.opening.split()[0], "body": json.loads(b"".join(pieces))}
+            path, data = endpoint.opening.split()[0], b"".join(pieces)
+            request = {"path": path, "body": None if "/audio/" in path else json.loads(data)}
             hops.append({"url": f"http://{endpoint.address}", "rank": rank, "request": request})
             by_response[response] = hops[-1]
         return response

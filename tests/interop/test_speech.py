@@ -7,7 +7,8 @@ import pytest
 from tests.interop.parts import wav
 from tests.interop.rig import MODEL, kill_while_called, only, setting, through_proxy
 
-pytestmark = only("speech")
+# OpenAI's client calls translations deprecated.
+pytestmark = [only("speech"), pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 
 
 @pytest.fixture
