@@ -160,6 +160,23 @@ async def read(stream, count=None):
     return "".join(pieces)
 
 
+@only("resume")
+async def test_a_removed_decoder_hands_its_streams_on(pools):
+    removed = setting("EPD_SPARE_DECODE_URL" if "prefill" in pools else "EPD_SPARE_CONSUMER_URL")
+    url, settings = new_picture(), {"general": {"timeouts": {"drain": 0.01}}}
+    right = await asyncio.gather(*map(read, await through_sdks(setting("EPD_PLAIN_URL"), url, 700)))
+    async with through_proxy(
+        pools | {"decode": [removed]}, resume_streams=True, **settings
+    ) as proxy:
+        streams = await through_sdks(proxy.proxy.url, url, 700)
+        starts = await asyncio.gather(*(read(stream, 4) for stream in streams))
+        other = {"fleets": {"real": {"decode": {"workers": pools["decode"]}}}}
+        await proxy.proxy.reload(configured(merged(proxy.settings, other)))
+        rests = await asyncio.gather(*map(read, streams))
+        assert [each[2][:3] for each in resumes(proxy)] == ["by_"] * 4
+    assert [start + rest for start, rest in zip(starts, rests, strict=True)] == right
+
+
 @only("resume", "resume-smolvlm")
 @pytest.mark.timeout(900)
 async def test_a_killed_decoder_through_the_official_sdks(pools):
