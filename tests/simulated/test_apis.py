@@ -15,9 +15,12 @@ async def test_responses_and_messages_see_what_chat_sees():
     messages = {"messages": [{"role": "user", "content": [result]}], "max_tokens": 16}
     part = {"type": "input_image", "image_url": picture()}
     async with SimulatedFleet() as fleet:
-        text = (await ask(fleet.plain, raw(picture()))).text
+        # vLLM makes a tool's message of the result, and a user's of its pictures.
+        turns = [{"role": "tool", "content": ""}, {"role": "user", "content": [raw(picture())]}]
+        [choice] = (await call(fleet.plain, CHAT, {"messages": turns})).body["choices"]
         [block] = (await call(fleet.plain, "/v1/messages", messages)).body["content"]
-        assert block["text"] == text
+        assert block["text"] == choice["message"]["content"]
+        text = (await ask(fleet.plain, raw(picture()))).text
         body = {"input": [{"role": "user", "content": [part]}]}
         [item] = (await call(fleet.plain, "/v1/responses", body)).body["output"]
         assert item["content"][0]["text"] == text

@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import itertools
 import json
+import logging
 import mimetypes
 import os
 import re
@@ -71,10 +72,13 @@ async def _demo(image: str, port: int, *, keep: bool) -> int:
     async with SimulatedFleet(encoders=2, prefills=1, decoders=2) as fleet:
         settings = fleet.config()
         settings["fleets"]["sim"]["resume_streams"] = True
-        config = load_config({"listen": {"host": "127.0.0.1", "port": port}, **settings})
+        listen = {"host": "127.0.0.1", "port": 0}
+        config = load_config({"listen": listen | {"port": port}, **settings})
         async with Proxy(config) as proxy, aiohttp.ClientSession() as session:
             is_right = await _show_request(session, proxy.url, fleet, json.dumps(_chat(image)))
-            is_right = is_right and await _show_resume(session, proxy.url, fleet, _chat(image))
+            # Another proxy meets the kill, so that the one that is kept trusts all its workers.
+            async with Proxy(load_config({"listen": listen, **settings})) as other:
+                is_right = is_right and await _show_resume(session, other.url, fleet, _chat(image))
             if keep:
                 switching = asyncio.create_task(_switch_on_signal(fleet.decoders[0]))
                 try:
@@ -122,6 +126,7 @@ async def _show_resume(
     for worker in fleet.decoders:  # Whichever is chosen waits in mid-answer to be killed.
         worker.inject(Fault(hang=True, after_tokens=_HALF_TOKENS, only='"stream"'))
     print("\nA streamed answer:     ", end="", flush=True)
+    logging.disable(logging.WARNING)  # The proxy's report of the kill would land in mid-line.
     payload = aiohttp.BytesPayload(json.dumps(chat | {"stream": True}).encode())
     async with session.post(f"{url}/v1/chat/completions", data=payload) as response:
         async for line in response.content:
@@ -134,6 +139,7 @@ async def _show_resume(
                 print(" [its decoder is killed] ", end="", flush=True)
                 await killed.stop()
     await killed.start()
+    logging.disable(logging.NOTSET)
     plain, _ = await _ask(session, fleet.plain.url, json.dumps(chat))
     print(f"\nFrom one plain server: {plain}")
     return said == plain
