@@ -16,7 +16,7 @@ from harness.peers import OURS
 from harness.processes import HOST, Server, serve
 from harness.tables import table
 
-STREAM = Workload("stream", 64, concurrency=32, tokens=128)
+STREAM = Workload("stream", 256, concurrency=32, tokens=128)
 OPEN = Workload("open", 500, images=1, image_bytes=256 * KIB, tokens=2)
 
 

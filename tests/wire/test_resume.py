@@ -154,3 +154,50 @@ def test_events_of_any_shape_raise_nothing_and_pass_until_a_break(path):
         said.rejoin(Seam([7], "Hm", 1))
         for event in REST:
             said.take(written([damaged(event, dice)]))
+
+
+def token_event(path, number, kind, text, dice):
+    if path == CHAT:
+        both = {"reasoning": None, "content": None} if number % 97 == 0 else {}
+        return chunk(both | {kind: text}, dice.sample(range(999), dice.choice([0, 1, 1, 1, 3])))
+    if path == MESSAGES:
+        name = "thinking" if kind == "reasoning" else "text"
+        return {"type": "content_block_delta", "delta": {name: text}, "index": 0}
+    name = "reasoning" if kind == "reasoning" else "output"
+    return {"delta": text, "sequence_number": number, "type": f"response.{name}_text.delta"}
+
+
+@pytest.mark.parametrize("path", OPENINGS)
+def test_events_that_come_one_at_a_time_say_what_they_would_in_one_piece(path):
+    odd = ['"', "\\", '\\"', "", "12", "é\n\n", "😀", '"}, "token_ids": [', '", "content": "']
+    for seed in range(40):
+        dice = random.Random(seed)
+        words = dice.choices([" a", "b", *odd], [seed + 1, seed + 1, *[1] * len(odd)], k=300)
+        kinds = ["reasoning"] * (count := dice.randrange(300)) + ["content"] * (300 - count)
+        tokens = zip(range(3, 303), kinds, words, strict=True)
+        events = [*OPENINGS[path], *(token_event(path, *token, dice) for token in tokens)]
+        singly, at_once = transcript(path), transcript(path)
+        passed = b"".join(singly.take(written([event])) for event in events)
+        assert passed == at_once.take(written(events)), seed
+        singly.settle()
+        assert singly.reasoning == "Hm" + "".join(words[:count]), seed
+        assert (singly.content, singly.ids) == ("".join(words[count:]), at_once.ids), seed
+        assert singly.size() == at_once.size()
+        assert getattr(singly, "_number", 302) == 302
+
+
+def test_a_tool_call_among_events_that_are_alike_is_noticed():
+    said, alike = transcript(CHAT), [chunk({"content": "a"})] * 3
+    for event in [*OPENINGS[CHAT], *alike, chunk({"content": "a", "tool_calls": [CALL]}), *alike]:
+        said.take(written([event]))
+    said.settle()
+    assert said.obstacle == "tool_call"
+
+
+def test_tokens_that_cannot_be_read_are_an_obstacle():
+    said = transcript(CHAT)
+    for event in [*OPENINGS[CHAT][:1], *[chunk({"content": "a"})] * 3]:
+        said.take(written([event]))
+    said.take(written([chunk({"content": "!"})]).replace(b"!", b"\\x"))
+    said.settle()
+    assert said.obstacle == "unsupported"

@@ -10,6 +10,7 @@ from epd_proxy.wire.body import Json
 from epd_proxy.wire.replies import loads_object
 from epd_proxy.wire.request import JsonRequest
 from epd_proxy.wire.resume.joint import MisfitError, Seam
+from epd_proxy.wire.resume.token_run import TokenRun
 from epd_proxy.wire.resume.transcript import Obstacle, Transcript, Trouble
 
 DONE = b"data: [DONE]\n\n"
@@ -28,11 +29,13 @@ class EventTranscript(Transcript):
     # Only events that hold one of these can end the stream, or be about to.
     marks: tuple[bytes, ...] = (b'"abort"', b'"error"', b"[DONE]")
     hides_ids = False  # Whether we asked for ids that the client did not.
+    has_deltas = True  # Whether each event is sure to hold only what is new.
 
     def __init__(self, request: JsonRequest) -> None:
         super().__init__()
         self._api: Api = request.api  # The one that the present worker speaks.
         self._unread = bytearray()
+        self._run: TokenRun | None = None  # The events that follow the unread ones.
         self._partial = bytearray()
         # A worker that gives up first closes what is open, which the next one will go on with.
         self._closings: list[tuple[bytes, Json]] = []
@@ -55,16 +58,17 @@ class EventTranscript(Transcript):
         return b"data: %b\n\n" % orjson.dumps(event)
 
     def take(self, data: bytes) -> bytes:
+        if self._run and (shown := self._run.add(data)):
+            return shown
         if self._is_quick and data[-2:] == b"\n\n":
             for mark in self.marks:
-                if mark in data:
+                if data.find(mark) >= 0:
                     break
             else:
-                self._unread += data
-                if len(self._unread) > _BATCH_BYTES:
-                    self.settle()
-                return _IDS.sub(b'"token_ids":null', data) if self.hides_ids else data
+                self._keep_unread(data)
+                return _without_ids(data) if self.hides_ids else data
         self.settle()
+        self._run = None
         self._partial += data
         if data.endswith(sse.BOUNDARIES):
             events, self._partial = sse.split(bytes(self._partial)), bytearray()
@@ -75,10 +79,12 @@ class EventTranscript(Transcript):
                 self.trouble, self._partial = Trouble.FAILED, bytearray()
         self._is_quick = not (self.joint or self.trouble or self._partial or self._closings)
         if self.hides_ids:
-            data = _PROMPT_IDS.sub(b'"prompt_token_ids":null', _IDS.sub(b'"token_ids":null', data))
+            data = _PROMPT_IDS.sub(b'"prompt_token_ids":null', _without_ids(data))
         return data
 
     def settle(self) -> None:
+        if self._run:
+            self._unread += self._run.pop()
         if self._unread and not self.obstacle:
             try:
                 self._note_all(bytes(self._unread))
@@ -92,10 +98,23 @@ class EventTranscript(Transcript):
     def rejoin(self, seam: Seam) -> None:
         super().rejoin(seam)
         self._partial, self._closings, self._is_quick = bytearray(), [], False
+        self._run = None
+
+    def _keep_unread(self, events: bytes) -> None:
+        run = self._run.pop() if self._run else b""
+        # Where no two events are alike, as with log probabilities, this is tried once a batch.
+        if self.has_deltas and (run or not self._unread):
+            self._run = TokenRun.like(events, _without_ids if self.hides_ids else None) or self._run
+        self._unread += run + events
+        if len(self._unread) > _BATCH_BYTES:
+            self.settle()
 
     def _note_all(self, events: bytes) -> None:
         for payload in _OBJECTS.findall(events):
-            self.note(loads_object(payload))
+            if event := loads_object(payload):
+                self.note(event)
+            else:
+                self.give_up(Obstacle.UNSUPPORTED)
 
     def _look_at(self, raw: bytes) -> bytes:
         payloads = sse.payloads(raw)
@@ -157,3 +176,7 @@ class EventTranscript(Transcript):
             return b""
         ending, self.is_over = self.ending(), True
         return raw if ending is None else ending
+
+
+def _without_ids(events: bytes) -> bytes:
+    return _IDS.sub(b'"token_ids":null', events)

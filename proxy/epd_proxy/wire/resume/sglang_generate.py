@@ -18,6 +18,7 @@ class SglangGenerate(EventTranscript):
     """Each event repeats the whole answer so far, unless the server streams increments."""
 
     shows_tokens = True
+    has_deltas = False
 
     def __init__(self, request: JsonRequest) -> None:
         super().__init__(request)
