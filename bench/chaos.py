@@ -70,6 +70,10 @@ class Question:
     body: Json
     answer: str = ""
 
+    @property
+    def has_media(self) -> bool:
+        return len(self.body["messages"][0]["content"]) > 1
+
 
 @dataclass(frozen=True)
 class Request:
@@ -190,7 +194,8 @@ class Run:
         self.faults: Counter[str] = Counter()
         self.failures: list[Json] = []
         self.rss: list[int] = []
-        self.version = self.missed_reloads = 0
+        self.version = self.missed_reloads = self.without_media = self.broken_by_wipe = 0
+        self.wiped_at = 0.0
 
     async def until(self, moment: float) -> None:
         await asyncio.sleep(self.start + moment - time.monotonic())
@@ -205,7 +210,10 @@ class Run:
             reply.end = "hung up"
         outcome = judge(reply, request.question.answer)
         self.outcomes[outcome] += 1
-        if outcome in (SILENT, LOST, WRONG) or (outcome == BROKEN and self.args.resume):
+        self.without_media += outcome != HUNG_UP and not request.question.has_media
+        if outcome == BROKEN and request.question.has_media and sent < self.wiped_at:
+            self.broken_by_wipe += 1  # An open stream keeps no media to encode again.
+        elif outcome in (SILENT, LOST, WRONG) or (outcome == BROKEN and self.args.resume):
             self.failures.append(
                 {"sent": sent, "outcome": outcome, "end": reply.end, "detail": reply.detail[:300]}
             )
@@ -252,6 +260,7 @@ class Run:
     async def wipe(self) -> None:
         self.faults["store wiped"] += 1
         await asyncio.to_thread(Store(self.fleet.store).clear)
+        self.wiped_at = time.monotonic() - self.start
 
     async def reload(self, by_signal: bool) -> None:
         if not self.is_ours:
@@ -342,6 +351,8 @@ class Run:
         return {
             "proxy": self.proxy.name,
             "outcomes": self.outcomes,
+            "without_media": self.without_media,
+            "broken_by_wipe": self.broken_by_wipe,
             "lost_by": Counter(f["end"] for f in self.failures if f["outcome"] == LOST),
             "first_failures": self.failures[:20],
             "faults": dict(sorted(self.faults.items())),
@@ -396,7 +407,9 @@ def measure(args: argparse.Namespace) -> Json:
         "every load counter ends at zero": not any(ours["load"].values()),
     }
     if args.resume:
-        checks["no stream breaks"] = not ours["outcomes"][BROKEN]
+        checks["no stream breaks, unless its embedding was wiped while it ran"] = (
+            ours["outcomes"][BROKEN] == ours["broken_by_wipe"]
+        )
     if args.requests >= MIN_REQUESTS_FOR_MEMORY:
         _, second, _, last = ours["rss_by_quarter"]
         name = f"memory levels off (last quarter at most {MAX_GROWTH:.0%} above the second)"
@@ -436,6 +449,8 @@ def render(report: Json) -> str:
             "",
             f"The bad client ({OURS.name} only): {listed(ours['bad_client'])}",
             f"Most seconds until a pool was whole: {listed(returns)}",
+            f"Requests without media, other than those hung up: {ours['without_media']:,}",
+            f"Broken streams with media that ran during a wipe: {ours['broken_by_wipe']}",
             f"Streams that lost their worker: {listed(ours['resumes']) or 'not counted'}",
             f"Load at the end: {listed(ours['load'])}",
             *(f"{'met' if met else 'FAILED':6} {name}" for name, met in report["checks"].items()),
