@@ -2,6 +2,7 @@
 """What `resume_streams` costs while nothing breaks: CPU for a stream, and memory for open ones."""
 
 import argparse
+import asyncio
 import json
 import tempfile
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from harness.peers import OURS
 from harness.processes import HOST, Server, serve
 from harness.tables import table
 
-STREAM = Workload("stream", 256, concurrency=32, tokens=128)
+STREAM = Workload("stream", 128, concurrency=16, tokens=128)
 OPEN = Workload("open", 500, images=1, image_bytes=256 * KIB, tokens=2)
 
 
@@ -29,6 +30,12 @@ def proxy_for(encoder: Server, decoder: Server, resumes: bool) -> Iterator[Serve
         command = [*OURS.install(), "--config", str(config), "--host", HOST, "--port"]
         with serve(OURS.name, lambda port: [*command, str(port)]) as proxy:
             yield proxy
+
+
+async def cpu_side_by_side(*proxies: Server) -> list[float]:
+    """At the same time, since a machine's speed drifts by more than the difference."""
+    measures = (cpu_per_request(proxy, STREAM, STREAM.requests) for proxy in proxies)
+    return await asyncio.gather(*measures)
 
 
 async def kib_per_open_stream(proxy: Server, count: int) -> float:
@@ -55,10 +62,7 @@ def main() -> None:
         proxy_for(*workers, False) as off,
         proxy_for(*workers, True) as on,
     ):
-        rounds = [
-            [uvloop.run(cpu_per_request(proxy, STREAM, STREAM.requests)) for proxy in (off, on)]
-            for _ in range(args.rounds)
-        ]
+        rounds = [uvloop.run(cpu_side_by_side(off, on)) for _ in range(args.rounds)]
         memory = [uvloop.run(kib_per_open_stream(proxy, args.open)) for proxy in (off, on)]
     cpu, ratio = [*map(spread, zip(*rounds, strict=True))], spread([b / a for a, b in rounds])
     rows = [
