@@ -60,6 +60,9 @@ class EventTranscript(Transcript):
     def take(self, data: bytes) -> bytes:
         if self._run and (shown := self._run.add(data)):
             return shown
+        if self._is_quick and data == DONE:  # Nothing can break now, so the rest need not be read.
+            self._run, self._unread, self.is_over = None, bytearray(), True
+            return data
         if self._is_quick and data[-2:] == b"\n\n":
             for mark in self.marks:
                 if data.find(mark) >= 0:
