@@ -81,6 +81,17 @@ def test_a_video_cannot_take_a_pictures_tokens():
         take_precomputed(body, LAYOUT)
 
 
+def test_an_embedding_cannot_stand_beside_pixels():
+    video = {"format": "precomputed_embedding", "feature": saved(2, 5)}
+    body = {
+        "input_ids": [9, 9, 8, 8],
+        "image_data": {key: ENTRY[key] for key in ("format", "pixel_values", "image_grid_thw")},
+        "video_data": video | {"video_grid_thw": [[1, 2, 4]]},
+    }
+    with pytest.raises(ProxyError, match="must be an embedding exactly if"):
+        take_precomputed(body, LAYOUT)
+
+
 def test_any_values_give_a_400_or_sizes_that_agree():
     def junk(dice, depth=0):
         if depth < 3 and dice.random() < 0.6:

@@ -72,6 +72,9 @@ def take_precomputed(body: Json, layout: Layout | None) -> dict[str, Json]:
         spans = sorted(span for entry in taken.values() for span in entry["offsets"])
         if any(before[1] >= after[0] for before, after in pairwise(spans)):
             raise bad_request("video_data.offsets", "overlap those of image_data")
+        # The engine parts embeddings from pixels only between requests, and dies on a mixture.
+        if len({"precomputed_embeddings" in entry for entry in taken.values()}) > 1:
+            raise bad_request("video_data", "must be an embedding exactly if image_data is one")
         if "mrope_positions" in taken["video_data"]:
             raise bad_request("video_data.mrope_positions", "beside pictures, goes in image_data")
     return taken

@@ -30,13 +30,16 @@ _REQUEST = TypeAdapter(GenerateReqInput)
 def serve(flags: list[str], on_ready: Callable[[], None]) -> None:
     """`flags` are those of `sglang serve`."""
     load_plugins()
-    settings = prepare_server_args(flags)
+    # Without this the engine dies on a batch that holds both embeddings and pixels. It has no other
+    # effect on a server that has no encoders.
+    settings = prepare_server_args([*flags, "--enable-adaptive-dispatch-to-encoder"])
     settings.resolve_once()
     is_rust = os.environ.get("SGLANG_RUST_SERVER", "").lower() in ("1", "true", "yes", "y")
-    if is_rust or settings.encoder_only or settings.tokenizer_worker_num > 1:
+    is_split = settings.encoder_only or settings.language_only
+    if is_rust or is_split or settings.tokenizer_worker_num > 1:
         raise ConfigError(
             "this worker extends SGLang's Python frontend in one process: leave out "
-            "SGLANG_RUST_SERVER, --encoder-only and --tokenizer-worker-num"
+            "SGLANG_RUST_SERVER, --encoder-only, --language-only and --tokenizer-worker-num"
         )
     # The first route that matches is taken.
     http_server.app.router.routes.insert(0, Route("/generate", _generate, methods=["POST", "PUT"]))

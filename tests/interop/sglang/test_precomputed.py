@@ -123,11 +123,13 @@ def as_embedding(entry, made):
     return entry | {**EMBEDDING, "feature": feature}
 
 
-async def test_embeddings_give_the_plain_answer_among_other_requests(proxy):
+async def test_embeddings_give_the_plain_answer_among_other_requests(proxy, worker):
     cases, bodies = [prepared() for _ in range(4)], []
     for raw, ids, entry, made in cases:
         bodies += [asked(ids, as_embedding(entry, made)), asked(ids, entry), raw]
-    answers = await asyncio.gather(*(generate(proxy.proxy.url, body) for body in bodies))
+    # While the engine is busy with this long prompt, the others gather for one batch.
+    busy = generate(worker, {"input_ids": [*os.urandom(900)]})
+    _, *answers = await asyncio.gather(busy, *(generate(proxy.proxy.url, body) for body in bodies))
     right = [close(await generate(url("mono"), raw)) for raw, *_ in cases]
     assert answers == [each for each in right for _ in range(3)]
 
