@@ -1,6 +1,7 @@
 """Streams that break on real workers. A relay cuts most; the last tests kill spare decoders."""
 
 import asyncio
+import json
 
 import pytest
 from anthropic import AsyncAnthropic
@@ -36,6 +37,8 @@ def new_picture():
 
 def asked(path, url, **fields):
     body = BODIES[path](url, temperature=0, **fields)
+    if KIND == "resume-smolvlm" and url:  # Its answer would otherwise end before the break.
+        body = json.loads(json.dumps(body).replace(QUESTION, "Describe this image in detail."))
     return body | {"token_ids": [259, 261, 260, 50] if url else [50]} if path == GENERATE else body
 
 
@@ -119,7 +122,7 @@ async def through_sdks(root, url, tokens):
     common = {"model": MODEL, "extra_body": {"temperature": 0, "min_tokens": tokens}}
 
     async def chat():
-        messages = BODIES[CHAT](url)["messages"]
+        messages = asked(CHAT, url)["messages"]
         asking = openai.chat.completions.create
         async for chunk in await asking(
             messages=messages, max_tokens=tokens, stream=True, **common
@@ -132,7 +135,7 @@ async def through_sdks(root, url, tokens):
             yield chunk.choices[0].text
 
     async def message():
-        messages = BODIES[MESSAGES](url)["messages"]
+        messages = asked(MESSAGES, url)["messages"]
         async with anthropic.messages.stream(
             messages=messages, max_tokens=tokens, **common
         ) as said:
@@ -141,14 +144,14 @@ async def through_sdks(root, url, tokens):
             assert len((await said.get_final_message()).content) == 1
 
     async def response():
-        items = BODIES[RESPONSES](url)["input"]
+        items = asked(RESPONSES, url)["input"]
         async with openai.responses.stream(input=items, max_output_tokens=tokens, **common) as said:
             async for event in said:
                 if event.type == "response.output_text.delta":
                     yield event.delta
             assert event.response.usage.output_tokens
 
-    return [chat(), completion(), message(), response()]
+    return [chat(), message(), response(), completion()]
 
 
 async def read(stream, count=None):
@@ -160,6 +163,12 @@ async def read(stream, count=None):
     return "".join(pieces)
 
 
+async def begin(streams):
+    """The last has no picture, and would be over before the others had begun."""
+    starts = await asyncio.gather(*(read(stream, 4) for stream in streams[:-1]))
+    return [*starts, await read(streams[-1], 4)]
+
+
 @only("resume")
 async def test_a_removed_decoder_hands_its_streams_on(pools):
     removed = setting("EPD_SPARE_DECODE_URL" if "prefill" in pools else "EPD_SPARE_CONSUMER_URL")
@@ -169,7 +178,7 @@ async def test_a_removed_decoder_hands_its_streams_on(pools):
         pools | {"decode": [removed]}, resume_streams=True, **settings
     ) as proxy:
         streams = await through_sdks(proxy.proxy.url, url, 700)
-        starts = await asyncio.gather(*(read(stream, 4) for stream in streams))
+        starts = await begin(streams)
         other = {"fleets": {"real": {"decode": {"workers": pools["decode"]}}}}
         await proxy.proxy.reload(configured(merged(proxy.settings, other)))
         rests = await asyncio.gather(*map(read, streams))
@@ -181,12 +190,12 @@ async def test_a_removed_decoder_hands_its_streams_on(pools):
 @pytest.mark.timeout(900)
 async def test_a_killed_decoder_through_the_official_sdks(pools):
     doomed = setting("EPD_SPARE_DECODE_URL" if "prefill" in pools else "EPD_SPARE_CONSUMER_URL")
-    url, tokens, process = new_picture(), 200 if KIND == "resume" else 48, listener(doomed)
+    url, tokens, process = new_picture(), 200 if KIND == "resume" else 64, listener(doomed)
     right = await through_sdks(setting("EPD_PLAIN_URL"), url, tokens)
     right = await asyncio.gather(*map(read, right))
     async with through_proxy(pools | {"decode": [doomed]}, resume_streams=True) as proxy:
         streams = await through_sdks(proxy.proxy.url, url, tokens)
-        starts = await asyncio.gather(*(read(stream, 4) for stream in streams))
+        starts = await begin(streams)
         both = {"fleets": {"real": {"decode": {"workers": [doomed, *pools["decode"]]}}}}
         await proxy.proxy.reload(configured(merged(proxy.settings, both)))
         kill(process)
