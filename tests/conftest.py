@@ -1,4 +1,5 @@
 import asyncio
+import logging
 
 import pytest
 import uvloop
@@ -15,3 +16,10 @@ def pytest_asyncio_loop_factories(config, item):
 def run(request):
     with asyncio.Runner(loop_factory=request.param) as runner:
         yield runner.run
+
+
+@pytest.fixture(autouse=True)
+def _log_level():
+    """Commands set it for their process, which would hide the log from the tests that follow."""
+    yield
+    logging.getLogger("epd_proxy").setLevel(logging.NOTSET)
