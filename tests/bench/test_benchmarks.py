@@ -26,7 +26,7 @@ def bench(tmp_path):
 
 
 def test_chaos(bench):
-    report = bench("chaos.py", "--requests 100 --rate 40 --outage 0.5 --slack 10")
+    report = bench("chaos.py", "--requests 100 --rate 40 --outage 0.5 --slack 5")
     (run,) = report["runs"]
     assert report["met"]
     assert sum(run["outcomes"].values()) == 100
