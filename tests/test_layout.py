@@ -15,7 +15,18 @@ from tests.support import chat, rig
 
 PACKAGE = Path(__file__).parents[1] / "proxy/epd_proxy"
 # Each may import from those before it.
-LAYERS = ["errors", "config", "telemetry", "wire", "store", "fleet", "pipeline", "front"]
+LAYERS = [
+    "errors",
+    "config",
+    "telemetry",
+    "wire",
+    "store",
+    "tenants",
+    "fleet",
+    "state",
+    "pipeline",
+    "front",
+]
 MAY_IMPORT = {name: set(LAYERS[: index + 1]) for index, name in enumerate(LAYERS)} | {
     "wire": {"errors", "config", "wire"},
     "checking": {*LAYERS[:-1], "checking", "loadgen"},

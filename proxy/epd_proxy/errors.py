@@ -5,6 +5,10 @@ class ConfigError(ValueError):
     """A configuration that cannot be used. The message names the line or key and the cause."""
 
 
+class StateError(Exception):
+    """What other processes or replicas know cannot be had just now."""
+
+
 class ProxyError(Exception):
     """A request that ends in an error reply. The message is safe to show to the client."""
 
@@ -18,6 +22,10 @@ class ProxyError(Exception):
         self.retry_after = retry_after
         self.is_final = False  # Whether clients should be told not to send the request again.
         self.kind: str | None = None  # The worker's own `type`, when its error is passed on.
+
+    def for_operators(self) -> str:
+        """The same for logs and pages, which must not have a worker's quotation of the request."""
+        return self.message
 
     def drop_frames(self) -> None:
         """Its frames hold the body and refer back to it, so only a collection would free them."""

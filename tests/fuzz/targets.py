@@ -112,7 +112,7 @@ def realtime_event(data):
     text = data.replace(b"~", b"A" * MIN_LIFTED_BYTES).decode(errors="replace")
     try:
         with linear_in(len(text)):
-            event = json.loads(client_event(text, LIMITS))
+            event = json.loads(client_event(text, LIMITS, lambda model: None))
     except ProxyError:
         return
     assert event.items() <= json.loads(text).items()

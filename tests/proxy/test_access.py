@@ -8,7 +8,7 @@ from epd_proxy import ConfigError, Proxy
 from epd_proxy.config.schema import Auth
 from epd_proxy.front.auth import may_observe
 from epd_proxy.wire.apis import APIS
-from tests.support import (
+from tests.support import configured, fleet_of, (
     CHAT,
     authority,
     calls,
@@ -73,7 +73,8 @@ async def test_the_key_is_checked_before_the_body_is_read():
     ],
 )
 def test_who_reaches_admin_routes(auth, key, peer, expected):
-    assert may_observe(Auth(**auth), {"x-api-key": key}, peer) is expected
+    config = configured({"auth": auth, **fleet_of(decode="http://127.0.0.1:1")})
+    assert may_observe(config, {"x-api-key": key}, peer) is expected
 
 
 @pytest.mark.parametrize("stream", [False, True])

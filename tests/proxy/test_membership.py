@@ -76,7 +76,7 @@ async def test_registration_as_with_the_example_proxy():
         await until(lambda: len(decoder.requests) == 2)
         for expected in (True, False):
             reply = await client.request("DELETE", f"/instances?url={decoder.url}", headers=ADMIN)
-            assert reply.json == {"removed": expected}
+            assert reply.json["removed"] is expected
         assert ((await running).status, (await client.post(chat())).status) == (200, 503)
 
 

@@ -102,7 +102,7 @@ async def test_headers_and_the_log_account_for_each_stage(caplog):
         assert stages == ["queue", "encode", "prefill", "decode"]
         await client.settle()
         (line,) = (json.loads(r.message) for r in caplog.records if r.name.endswith("requests"))
-        assert (line["request_id"], list(line["stages_ms"])) == ('a"b', stages)
+        assert (line["request_id"], list(line["stages_ms"])) == ('a"b', [*stages, "stream"])
         assert line["items"][0]["encoder"] == fleet.encoders[0].url
         assert line["workers"] == {
             "prefill": fleet.prefills[0].url,

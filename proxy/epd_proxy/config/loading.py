@@ -49,11 +49,25 @@ def load_with_overlay(
         find_spec("grpc_health") and find_spec("filetype")
     ):
         raise ConfigError("listen.grpc_port needs epd-proxy's grpc extra")
+    if config.state is not None:
+        _check_state_url(config.state.url)
     # Loading it here refuses a bad certificate before anything changes.
     listener_context(config.tls)
     if config.tls.worker_ca_file:
         worker_context(config.tls.worker_ca_file)
     return config
+
+
+def _check_state_url(url: str) -> None:
+    if find_spec("redis") is None:
+        raise ConfigError("state.url needs redis-py: install epd-proxy with its state extra")
+    from redis.asyncio import ConnectionPool
+
+    try:
+        pool = ConnectionPool.from_url(url)
+        pool.connection_class(**pool.connection_kwargs)  # This does not connect.
+    except (TypeError, ValueError):
+        raise ConfigError("state.url: redis-py does not take an option after its ?") from None
 
 
 def require_mooncake_extra() -> None:

@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import ipaddress
 import re
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -20,6 +21,7 @@ from pydantic_core import PydanticCustomError
 from yarl import URL
 
 from epd_proxy.config.engines import ENGINES
+from epd_proxy.config.keys import HASH_PREFIX, is_hash, stored_hash
 
 Stage = Literal["encode", "prefill", "decode"]
 STAGES: tuple[Stage, ...] = ("encode", "prefill", "decode")
@@ -71,6 +73,31 @@ def _key(text: str) -> str:
     text = text.strip()  # A secret that is mounted from a file often ends in a line break.
     if not (text and text.isascii() and text.isprintable()):
         raise ValueError("a key must be printable ASCII and not empty")
+    return text
+
+
+def _tenant_key(text: str) -> str:
+    if (text := _key(text)).lower().startswith(HASH_PREFIX) and not is_hash(text):
+        raise ValueError(f"expected {HASH_PREFIX} and 64 hexadecimal digits")
+    return text
+
+
+def _tenant_name(text: object) -> str:
+    if not re.fullmatch(r"[\w.@/ -]{1,64}", name := str(text)) or isinstance(text, bool | None):
+        raise ValueError("a tenant's name is up to 64 letters, digits, spaces or . _ - @ /")
+    return name
+
+
+def _state_url(text: str) -> str:
+    text = re.sub("^valkey", "redis", text.strip())
+    try:
+        url = URL(text)
+        has_database = bool(re.fullmatch(r"/?\d{0,4}", url.path))
+        usable = url.scheme in ("redis", "rediss") and url.host and has_database
+    except ValueError:
+        usable = False
+    if not (usable or text.startswith("unix:///")):
+        raise ValueError("expected a URL like redis://host:6379, or rediss:// for TLS")
     return text
 
 
@@ -148,6 +175,24 @@ class Listen(Section):
 class Auth(Section):
     api_keys: Annotated[tuple[Key, ...], BeforeValidator(_listed)] = Field(default=(), repr=False)
     admin_key: Key | None = Field(default=None, repr=False)
+
+
+class TenantConfig(Section):
+    keys: Annotated[
+        tuple[Annotated[str, AfterValidator(_tenant_key)], ...], BeforeValidator(_listed)
+    ] = Field(min_length=1, repr=False)
+    weight: Annotated[float, Field(ge=1e-6, le=1e6)] = 1
+    priority: int = 0
+    # An empty list is refused, because it could be meant as none or as all.
+    models: Annotated[tuple[str, ...], BeforeValidator(_listed), Field(min_length=1)] = ()
+    max_in_flight: PositiveInt | None = None
+    requests_per_minute: PositiveInt | None = None
+    tokens_per_minute: PositiveInt | None = None
+    isolate_caches: bool = False
+
+
+class State(Section):
+    url: Annotated[str, AfterValidator(_state_url)] = Field(repr=False)  # It may hold a password.
 
 
 class Tls(Section):
@@ -237,6 +282,7 @@ class WorkerConfig(Section):
     ec_zmq_addrs: ZmqAddresses = ()
     grpc_url: Annotated[str, AfterValidator(_grpc_address)] | None = None
     bootstrap_port: Annotated[int, Field(ge=1, le=65535)] = 8998
+    drain: bool = False
 
     @model_validator(mode="after")
     def _one_address_per_replica(self) -> Self:
@@ -339,6 +385,8 @@ class Config(Section):
     processes: Annotated[int, Field(ge=1, le=256)] = 1
     log_requests: bool = False
     auth: Auth = Field(default_factory=Auth)
+    tenants: dict[Annotated[str, BeforeValidator(_tenant_name)], TenantConfig] = {}
+    state: State | None = None
     tls: Tls = Field(default_factory=Tls)
     cors_origins: Annotated[
         tuple[Annotated[str, AfterValidator(_origin)], ...], BeforeValidator(_listed)
@@ -353,6 +401,25 @@ class Config(Section):
     retries: Retries = Field(default_factory=Retries)
     cache: Cache = Field(default_factory=Cache)
     fleets: Annotated[dict[str, FleetConfig], Field(min_length=1)]
+
+    @cached_property
+    def has_keys(self) -> bool:
+        """Whether clients need a key of ours. If not, their own are passed on to workers."""
+        return bool(self.tenants or self.auth.api_keys)
+
+    @cached_property
+    def has_rivals(self) -> bool:
+        """Whether several tenants compete for the workers."""
+        return len(self.tenants) + bool(self.auth.api_keys) > 1
+
+    @model_validator(mode="after")
+    def _each_key_has_one_owner(self) -> Self:
+        owners = dict.fromkeys(map(stored_hash, self.auth.api_keys), "auth.api_keys")
+        for name, tenant in self.tenants.items():
+            for key in map(stored_hash, tenant.keys):
+                if owners.setdefault(key, here := f"tenants.{name}") != here:
+                    raise ValueError(f"{owners[key]} and {here} have the same key")
+        return self
 
     @model_validator(mode="after")
     def _grpc_can_work(self) -> Self:

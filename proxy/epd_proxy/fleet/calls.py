@@ -209,16 +209,16 @@ class Call:
         if self.upstream is not None:
             self.upstream.close()
             self.upstream = None
-        now = monotonic()
+        what = None
         if error is None:
-            worker.health.failed_calls, worker.health.delivered_at = 0, now
+            worker.health.failed_calls, worker.health.delivered_at = 0, monotonic()
         else:
             error = self._blame(error) if isinstance(error, TransportError) else error
             outcome = "cancelled"
             if isinstance(error, WorkerError) and error.worker is worker:
-                outcome = error.cause.value
+                outcome, what = error.cause.value, error.for_operators()
         if self._trace is not None:
-            calls.telemetry.call_ended(self._trace, worker.labels, outcome, now - self.began_at)
+            calls.telemetry.call_ended(self._trace, worker.labels, outcome, what, self.began_at)
         if self._span is not None:
             self._span.end_call(outcome)
         return error

@@ -29,6 +29,11 @@ class WorkerError(ProxyError):
         self.is_stuck = False  # After a time-out: whether only this worker delivered nothing.
         self.is_blameless = False  # Whether the worker only passed on another's failure.
 
+    def for_operators(self) -> str:
+        if self.cause in (Cause.REJECTED, Cause.OVERLOADED):
+            return f"The {self.worker.stage} worker answered {self.status}"
+        return self.message
+
 
 class NoWorkerError(ProxyError):
     def __init__(self, stage: Stage) -> None:

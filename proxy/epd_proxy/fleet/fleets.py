@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from epd_proxy.config.engines import ENGINES
 from epd_proxy.config.schema import Config, FleetConfig, Stage
@@ -21,7 +21,12 @@ class Fleet:
     """
 
     def __init__(
-        self, name: str, config: FleetConfig, pools: dict[Stage, Pool], budget: RetryBudget
+        self,
+        name: str,
+        config: FleetConfig,
+        pools: dict[Stage, Pool],
+        budget: RetryBudget,
+        has_rivals: bool = False,
     ) -> None:
         self.name = name
         self.config = config
@@ -37,7 +42,8 @@ class Fleet:
         self.may_skip_prefill = config.prefill is not None and config.prefill.bypass == "auto"
         # Its encoders are called beside the consumer, and not before it.
         self.hands_off_encoding = self.engine.calls_own_encoders and self.encode is not None
-        self.may_hold = bool(config.objective.ttft or config.objective.tpot)
+        # Tenants can take turns only in the proxy, since workers serve whatever came first.
+        self.may_hold = bool(config.objective.ttft or config.objective.tpot or has_rivals)
         consumers = (self.prefill or self.decode).workers.values()
         # An encoder that pushes must be told its consumer, which is then chosen before encoding.
         self.is_pushed_to = any(worker.config.ec_zmq_addrs for worker in consumers)
@@ -89,7 +95,7 @@ class Fleets:
         self._fleets: dict[str, Fleet] = {}
         self._by_model: dict[str | None, Fleet] = {}
 
-    def configure(self, config: Config) -> None:
+    def configure(self, config: Config, drained: Collection[str] = ()) -> None:
         before, self._fleets = self._fleets, {}
         for name, settings in config.fleets.items():
             kept = before[name].pools if name in before else {}
@@ -103,13 +109,14 @@ class Fleets:
                     config.probes,
                     settings.api_key,
                     time.monotonic(),
-                    needs_estimates=_needs_estimates(settings),
+                    needs_estimates=config.has_rivals or _needs_estimates(settings),
+                    drained=drained,
                 )
                 pool.rates.tpot, pool.engine = settings.objective.tpot, ENGINES[settings.engine]
             budget = before[name].budget if name in before else None
             if budget is None or budget.size != config.retries.budget:
                 budget = RetryBudget(config.retries.budget)
-            self._fleets[name] = Fleet(name, settings, pools, budget)
+            self._fleets[name] = Fleet(name, settings, pools, budget, config.has_rivals)
         for fleet in before.values():
             fleet.is_replaced = True
         self.index_models()
@@ -135,6 +142,9 @@ class Fleets:
 
     def workers(self) -> list[WorkerState]:
         return [worker for pool in self.pools() for worker in pool.workers.values()]
+
+    def with_departed(self, now: float) -> list[WorkerState]:
+        return [w for pool in self.pools() for w in (*pool.workers.values(), *pool.departed(now))]
 
     def routes_to(self, model: str, fleet_name: str) -> bool:
         fleet = self._by_model.get(model) or self._by_model.get(None)

@@ -1,7 +1,7 @@
-"""A configuration together with the workers that have registered themselves. Pure values."""
+"""A configuration together with the workers that were registered or drained since. Pure values."""
 
 import contextlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from epd_proxy.config.engines import ENGINES
@@ -33,13 +33,24 @@ class Registration:
     role: Role
     worker: WorkerConfig
 
+    @property
+    def url(self) -> str:
+        return self.worker.url
+
 
 @dataclass(frozen=True)
 class Removal:
     url: str
+    has_expired: bool = False  # Whether it is only for having been dead for long.
 
 
-Change = Registration | Removal
+@dataclass(frozen=True)
+class Drain:
+    url: str
+    is_on: bool = True
+
+
+Change = Registration | Removal | Drain
 
 
 def role_of(stage: Stage, fleet: FleetConfig) -> Role:
@@ -51,9 +62,17 @@ class Membership:
     config: Config
     registrations: tuple[Registration, ...] = ()
     reloads: int = 0  # It tells a reload, which reads files again, from a registration.
+    drained: frozenset[str] = frozenset()  # The URLs that were drained by the admin route.
+    shape_key: bytes = field(default=bytes(32), repr=False)  # For the request log's hashes.
+
+    def registrations_of(self, url: str) -> tuple[Registration, ...]:
+        return tuple(each for each in self.registrations if each.url == url)
 
     def changed(self, change: Change) -> "tuple[Membership, bool]":
         """The new membership, and whether a worker came or went. Raises ProxyError."""
+        if isinstance(change, Drain):
+            drained = self.drained | {change.url} if change.is_on else self.drained - {change.url}
+            return replace(self, drained=drained), drained != self.drained
         if isinstance(change, Removal):
             kept = tuple(r for r in self.registrations if r.worker.url != change.url)
             return replace(self, registrations=kept), len(kept) < len(self.registrations)
@@ -66,11 +85,13 @@ class Membership:
         others = [r for r in self.registrations if r.worker.url != url or r.fleet != change.fleet]
         if len(others) >= _MAX_REGISTRATIONS:
             raise ProxyError(409, f"{_MAX_REGISTRATIONS} workers are registered already")
-        return replace(self, registrations=(*others, change)), url not in roles
+        # A worker that joins anew is not the one that was drained at its address.
+        drained = self.drained if url in roles else self.drained - {url}
+        return replace(self, registrations=(*others, change), drained=drained), url not in roles
 
     def reloaded(self, config: Config) -> "Membership":
         """Registrations stay, but for those that the new configuration lists or rules out."""
-        new, kept = Membership(config, (), self.reloads + 1), []
+        new, kept = replace(self, config=config, registrations=(), reloads=self.reloads + 1), []
         open_fleets = [name for name, fleet in config.fleets.items() if fleet.dynamic_registration]
         listed = {name: new._listed(name) for name in open_fleets}
         present = {name: set(roles.values()) for name, roles in listed.items()}

@@ -1,7 +1,7 @@
 """The workers of one stage of one fleet, and which of them are in service."""
 
 import logging
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 
 from epd_proxy.config.engines import ENGINES
 from epd_proxy.config.schema import PoolConfig, Probes, Stage, WorkerConfig
@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 
 # These bound the prefix index of one engine, and those of a whole pool, at about 150 bytes a piece.
 _MOST_PIECES, _MOST_PIECES_IN_ALL = 50_000, 400_000
+_DEPARTED_SECONDS = 60
 
 
 def engines_of(workers: Iterable[WorkerState]) -> list[tuple[WorkerState, int]]:
@@ -39,7 +40,7 @@ class Pool:
         self.is_weighted = False
         self.has_backoffs = False
         self.turn = 0  # It goes up with each request or media item that the pool is given.
-        self._leaving: list[WorkerState] = []
+        self._departed: dict[WorkerState, float] = {}  # Each with when it last had requests.
         self._probes = Probes()
 
     def configure(
@@ -51,6 +52,7 @@ class Pool:
         now: float = 0,
         *,
         needs_estimates: bool = False,
+        drained: Collection[str] = (),
     ) -> None:
         """Workers that stay keep their state; those that go finish the requests they have."""
         self.policy, self._probes = config.policy, probes
@@ -61,12 +63,16 @@ class Pool:
             worker = worker or WorkerState(self.fleet, self.stage, entry, now)
             self.workers[entry.url] = worker
             worker.config, worker.authorization = entry, authorization
+            if worker.is_draining != (entry.drain or entry.url in drained):
+                worker.left_at = None if worker.is_draining else now
+                log.info("%s %s", worker, "is draining" if worker.is_draining else "drains no more")
             if not (probes.interval or worker.health.is_up):
                 worker.health.restore(now)
         for gone in before.values():
             gone.assume_restarted()
-            gone.left_at = now
-        self._leaving = [*self.leaving(), *before.values()]
+            gone.left_at = now if gone.left_at is None else gone.left_at
+            self._departed[gone] = now
+        self.departed(now)
         sizes = {worker: worker.config.dp_size for worker in self.workers.values()}
         engines = sum(sizes.values())
         self.is_tracked = needs_estimates or (self.policy == "least_work" and engines > 1)
@@ -91,12 +97,24 @@ class Pool:
 
     def leaving(self) -> list[WorkerState]:
         """Workers that were removed, and that requests still depend on."""
-        self._leaving = [worker for worker in self._leaving if worker.load]
-        return self._leaving
+        return [worker for worker in self._departed if worker.load]
+
+    def draining(self) -> list[WorkerState]:
+        return [w for w in (*self.workers.values(), *self._departed) if w.is_draining]
+
+    def departed(self, now: float) -> list[WorkerState]:
+        """Those too that have just become empty, so that an operator can see that they have."""
+        self._departed = {
+            worker: now if worker.load else at
+            for worker, at in self._departed.items()
+            if worker.load or now - at < _DEPARTED_SECONDS
+        }
+        return [worker for worker in self._departed if worker.url not in self.workers]
 
     def tick(self, now: float) -> None:
         for worker in self.workers.values():
             worker.health.tick(now)
+        self.departed(now)
         self._refresh()
 
     def unreachable(self, worker: WorkerState, now: float) -> None:
@@ -153,7 +171,9 @@ class Pool:
         health.failed_probes += 1
         if not health.is_up:  # It is plainly down now, so a good probe will mean a restart.
             health.reason, health.quarantined_until = reason, 0
-        count = self._probes.fail_threshold if is_sure else health.failed_probes
+        count = (
+            self._probes.fail_threshold if is_sure or worker.is_draining else health.failed_probes
+        )
         self._eject_after(count, worker, reason, now)
 
     def probe_late(self, worker: WorkerState, began_at: float, now: float) -> None:
@@ -178,7 +198,7 @@ class Pool:
         # Without probes, nothing would bring an ejected worker back.
         if failures < probes.fail_threshold or not (worker.health.is_up and probes.interval):
             return
-        if self.workers.get(worker.url) is not worker or may_eject(reason, self._healths()):
+        if worker.is_draining or may_eject(reason, self._healths()):
             worker.health.eject(reason, now, probes.quarantine)
             worker.assume_restarted()
             worker.formats.forget_steps()
@@ -191,13 +211,13 @@ class Pool:
         worker.weight, self.is_weighted = worker.config.weight * worker.health.share, True
 
     def _healths(self) -> list[Health]:
-        return [worker.health for worker in self.workers.values()]
+        return [worker.health for worker in self.workers.values() if not worker.is_draining]
 
     def _refresh(self) -> None:
         workers = self.workers.values()
         for worker in workers:
             worker.weight = worker.config.weight * worker.health.share
-        self.up = [worker for worker in workers if worker.health.is_up]
+        self.up = [worker for worker in workers if worker.health.is_up and not worker.is_draining]
         self.engines = engines_of(self.up)
         self.is_weighted = len({worker.weight for worker in self.up}) > 1
         self.has_backoffs = any(worker.health.backoffs for worker in workers)

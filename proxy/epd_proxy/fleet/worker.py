@@ -60,7 +60,7 @@ class WorkerState:
         self.authorization: dict[str, str] = {}
         self.seed = int.from_bytes(blake2b(config.url.encode(), digest_size=8).digest()) | 1
         self.health = Health(since=now)
-        self.left_at: float | None = None  # When it was removed from its pool.
+        self.left_at: float | None = None  # When it was drained, or removed from its pool.
         self.formats = FormatMemory()
         self.models: dict[str, dict[str, Any]] | None = None  # Its cards by name, if known.
         self.load = 0  # Pending work: pixels or items on an encoder, and requests elsewhere.
@@ -75,6 +75,14 @@ class WorkerState:
 
     def __repr__(self) -> str:
         return f"{self.fleet} {self.stage} worker {self.url}"
+
+    @property
+    def is_draining(self) -> bool:
+        return self.left_at is not None
+
+    def calls(self) -> int:
+        """At least this many of our calls are open there. An encoder's load may be in pixels."""
+        return min(self.load, 1) if self.stage == "encode" else self.load
 
     def assume_restarted(self) -> None:
         self.incarnation += 1

@@ -8,8 +8,8 @@ from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.fleet import broadcast
 from epd_proxy.fleet.failures import NoWorkerError
 from epd_proxy.fleet.health import Reason
-from epd_proxy.fleet.membership import Membership
-from epd_proxy.front import auth, instances
+from epd_proxy.fleet.membership import Drain, Membership, Removal
+from epd_proxy.front import auth, drains, instances
 from epd_proxy.front.control import Owner
 from epd_proxy.front.replies import OPENAI, error_reply, json_reply
 from epd_proxy.front.upload import announced_size, read_body
@@ -54,8 +54,34 @@ class Admin:
 
     async def remove(self, request: web.BaseRequest) -> web.Response:
         self._check_may_change(request)
-        removal = instances.read_removal(request.query.get("url"))
-        return json_reply({"removed": await self._owner.change(removal)})
+        url = instances.read_url(request.query.get("url"))
+        if await self._owner.change(Removal(url)):
+            return json_reply({"removed": True})
+        return json_reply(
+            {"removed": False, "reason": instances.why_kept(self._runtime.fleets, url)}
+        )
+
+    async def drain(self, request: web.BaseRequest) -> web.Response:
+        _require(auth.has_admin_key(self._runtime.config.auth, request.headers))
+        url = instances.read_url(request.query.get("url"))
+        seconds = drains.read_wait(request.query.get("wait", "0"))
+        drains.check_known(self._runtime.fleets, url)
+        await self._owner.change(Drain(url))
+        report = await drains.until_empty(self._runtime, url, seconds)
+        if seconds and not report["empty"]:
+            late = ProxyError(504, "wait: the worker is draining, but not yet known to be empty")
+            return json_reply(OPENAI.error_body(late) | report, late.status)
+        return json_reply(report)
+
+    async def undrain(self, request: web.BaseRequest) -> web.Response:
+        _require(auth.has_admin_key(self._runtime.config.auth, request.headers))
+        url, fleets = instances.read_url(request.query.get("url")), self._runtime.fleets
+        if url not in self.membership.drained:
+            drains.check_known(fleets, url)
+        await self._owner.change(Drain(url, is_on=False))
+        if any(worker.url == url and worker.config.drain for worker in fleets.workers()):
+            raise ProxyError(409, "url: the worker's entry says `drain: true`; change that", "url")
+        return json_reply({"url": url, "draining": False})
 
     async def profile(self, request: web.BaseRequest) -> web.Response:
         _require(self._may_observe(request))
@@ -92,11 +118,11 @@ class Admin:
             if request.method == "GET"
             else request.headers
         )
-        return auth.may_observe(self._runtime.config.auth, headers, request.remote)
+        return auth.may_observe(self._runtime.config, headers, request.remote)
 
     def may_list(self, request: web.BaseRequest) -> bool:
         # The example proxy lists its registrations to anyone, and launch scripts count on that.
-        is_open = self._runtime.fleets.is_dynamic and not self._runtime.config.auth.api_keys
+        is_open = self._runtime.fleets.is_dynamic and not self._runtime.config.has_keys
         return is_open or self._may_observe(request)
 
     def _check_may_change(self, request: web.BaseRequest) -> None:

@@ -4,15 +4,15 @@ import base64
 import ipaddress
 from collections.abc import Mapping
 
-from epd_proxy.config.schema import Auth
-from epd_proxy.pipeline.admission import matching_key
+from epd_proxy.config.keys import key_hash, offered_keys, stored_hash
+from epd_proxy.config.schema import Auth, Config
 
 
-def may_observe(auth: Auth, headers: Mapping[str, str], peer: str | None) -> bool:
+def may_observe(config: Config, headers: Mapping[str, str], peer: str | None) -> bool:
     """Whether the caller may use the admin routes that change no worker."""
-    if auth.admin_key:
-        return has_admin_key(auth, headers)
-    return not auth.api_keys or is_loopback(peer)
+    if config.auth.admin_key:
+        return has_admin_key(config.auth, headers)
+    return not config.has_keys or is_loopback(peer)
 
 
 def with_password_as_key(headers: Mapping[str, str]) -> Mapping[str, str]:
@@ -26,7 +26,9 @@ def with_password_as_key(headers: Mapping[str, str]) -> Mapping[str, str]:
 
 
 def has_admin_key(auth: Auth, headers: Mapping[str, str]) -> bool:
-    return bool(auth.admin_key and matching_key(headers, [auth.admin_key]))
+    """Hashes are compared, so the time that this takes shows nothing about the key."""
+    offered = map(key_hash, offered_keys(headers))
+    return auth.admin_key is not None and stored_hash(auth.admin_key) in offered
 
 
 def is_loopback(peer: str | None) -> bool:

@@ -2,6 +2,12 @@
 
 from aiohttp import web
 
+_QUOTA_HEADERS = [
+    f"x-ratelimit-{what}-{kind}"
+    for what in ("limit", "remaining", "reset")
+    for kind in ("requests", "tokens")
+]
+
 
 def cors_headers(origins: tuple[str, ...], request: web.BaseRequest) -> dict[str, str]:
     if not origins:
@@ -12,7 +18,8 @@ def cors_headers(origins: tuple[str, ...], request: web.BaseRequest) -> dict[str
     headers = {
         "Vary": "Origin",
         "Access-Control-Allow-Origin": origin if origin in origins else "*",
-        "Access-Control-Expose-Headers": "X-Request-Id, Retry-After, Server-Timing, metadata",
+        "Access-Control-Expose-Headers": "X-Request-Id, Retry-After, Server-Timing, metadata, "
+        + ", ".join(_QUOTA_HEADERS),
     }
     if request.method == "OPTIONS":
         asked = request.headers.get("Access-Control-Request-Headers", "")

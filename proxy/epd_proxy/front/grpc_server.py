@@ -142,6 +142,8 @@ class GrpcExchange(Exchange):
             await self._call.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "The client was too slow")
         error = as_proxy_error(fault)
         self.trace.status = error.status
+        if error.retry_after and error.retry_after.isascii():
+            self._set_trailers(("retry-after", error.retry_after))
         await self._call.abort(status_code(error), error.message)
 
     def write(self, data: bytes) -> bool:
@@ -151,9 +153,10 @@ class GrpcExchange(Exchange):
     async def drain(self) -> None:
         await self._call.write(self._unsent)
 
-    def _set_trailers(self) -> None:
+    def _set_trailers(self, *more: tuple[str, str]) -> None:
         timing = ("server-timing", self.trace.server_timing())
-        self._call.set_trailing_metadata((("x-request-id", self.trace.request_id), timing))
+        name, quotas = ("x-request-id", self.trace.request_id), self.quota_headers().items()
+        self._call.set_trailing_metadata((name, timing, *quotas, *more))
 
 
 def _listen(server: Any, config: Config) -> str:

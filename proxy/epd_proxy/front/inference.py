@@ -1,6 +1,7 @@
 """The HTTP side of an inference request: reading it, and writing what comes back."""
 
 import asyncio
+import re
 from collections.abc import Awaitable
 
 from aiohttp import web
@@ -9,7 +10,7 @@ from epd_proxy.errors import ProxyError
 from epd_proxy.front.cors import cors_headers
 from epd_proxy.front.replies import as_proxy_error, error_reply
 from epd_proxy.front.reply_writer import ReplyWriter
-from epd_proxy.front.upload import announced_size, read_body
+from epd_proxy.front.upload import announced_size, read_body, read_if_small
 from epd_proxy.pipeline.admission import Slot
 from epd_proxy.pipeline.exchange import Exchange
 from epd_proxy.pipeline.heavy_work import HeavyWork
@@ -28,6 +29,7 @@ _UNBUFFERED = "Cache-Control: no-cache\r\nX-Accel-Buffering: no\r\n"
 # TLS takes a write of any size, and reports a slow client only at the next one.
 _SLICE_BYTES = 256 * 1024
 _SEARCHED_IN_A_THREAD_BYTES = 4 * 2**20
+_PRIORITY = re.compile(rb'"priority":\s{0,8}(-?\d{1,9})')
 
 
 def handle_inference(
@@ -48,7 +50,7 @@ async def serve_exchange(runtime: Runtime, exchange: "HttpExchange") -> web.Stre
 class HttpExchange(Exchange):
     """The status line waits for the first token, unless a stream is very slow to begin."""
 
-    __slots__ = ("_api", "_http", "_runtime", "_writer", "heartbeat", "response")
+    __slots__ = ("_api", "_early", "_http", "_runtime", "_writer", "heartbeat", "response")
     response: web.StreamResponse  # What the handler returns to aiohttp.
 
     def __init__(self, runtime: Runtime, link: HttpLink, request: web.BaseRequest) -> None:
@@ -57,6 +59,7 @@ class HttpExchange(Exchange):
         self._runtime = runtime
         self._api = link.api
         self._http = request
+        self._early = b""  # The body, if it was read before the request was admitted.
         self._writer: ReplyWriter | None = None  # It is set once the status line has gone out.
 
     def announced_size(self) -> int:
@@ -65,9 +68,16 @@ class HttpExchange(Exchange):
     def peer(self) -> str | None:
         return self._http.remote
 
+    async def early_priority(self) -> int:
+        if self._api.is_disaggregated:
+            self._early = await read_if_small(self._http)
+        # A match in the wrong place can reorder only this tenant's own requests.
+        return int(found[1]) if (found := _PRIORITY.search(self._early)) else 0
+
     async def read(self, slot: Slot, heavy: HeavyWork) -> Request:
         api, config, limits = self._api, self.config, self.config.limits
-        raw = await read_body(self._http, config.timeouts, limits.max_body_bytes, slot)
+        raw, self._early = self._early, b""
+        raw = raw or await read_body(self._http, config.timeouts, limits.max_body_bytes, slot)
         request: Request
         if api.is_multipart:
             content_type = self.client_headers.get("Content-Type", "")
@@ -133,6 +143,7 @@ class HttpExchange(Exchange):
         if writer is None:
             self.response = error_reply(error, self._api)
             self.response.headers["X-Request-Id"] = self.trace.request_id
+            self.response.headers.update(self.quota_headers())
             if timing := self.trace.server_timing():
                 self.response.headers["Server-Timing"] = timing
             return
@@ -149,6 +160,9 @@ class HttpExchange(Exchange):
             f"Content-Type: {content_type}\r\nX-Request-Id: {trace.request_id}\r\n"
             f"Server-Timing: {trace.server_timing()}\r\n"
         )
+        if self.account is not None:
+            for name, value in self.quota_headers().items():
+                lines += f"{name}: {value}\r\n"
         if origins := self.config.cors_origins:
             for name, value in cors_headers(origins, self._http).items():
                 lines += f"{name}: {value}\r\n"

@@ -40,8 +40,17 @@ def read_registration(body: bytes, membership: Membership) -> Registration:
     return Registration(str(fleet), fields["role"], worker)
 
 
-def read_removal(url: str | None) -> Removal:
-    return Removal(_worker({"url": url}).url)
+def read_url(url: str | None) -> str:
+    return _worker({"url": url}).url
+
+
+def why_kept(fleets: Fleets, url: str) -> str:
+    if all(worker.url != url for worker in fleets.workers()):
+        return "No worker has this address"
+    return (
+        "The configuration lists this worker, so only a change there removes it. To stop its "
+        "traffic, give it `drain: true` there, or POST /drain?url=..."
+    )
 
 
 def long_dead(membership: Membership, fleets: Fleets) -> list[Removal]:
@@ -49,7 +58,7 @@ def long_dead(membership: Membership, fleets: Fleets) -> list[Removal]:
     ttl, now = membership.config.probes.evicted_ttl, time.monotonic()
     registered = {registration.worker.url for registration in membership.registrations}
     return [
-        Removal(worker.url)
+        Removal(worker.url, has_expired=True)
         for worker in fleets.workers()
         if worker.url in registered
         and not worker.health.is_up

@@ -14,8 +14,8 @@ from epd_proxy.fleet.scheduler import Lease
 from epd_proxy.fleet.transport import websocket
 from epd_proxy.fleet.transport.errors import TransportError
 from epd_proxy.fleet.worker import WorkerState
-from epd_proxy.pipeline.admission import authenticate
-from epd_proxy.pipeline.exchange import passed_on, request_id_from
+from epd_proxy.pipeline.accounts import Account
+from epd_proxy.pipeline.exchange import identify, passed_on, request_id_from
 from epd_proxy.pipeline.runtime import Runtime
 from epd_proxy.telemetry.recorder import Trace
 from epd_proxy.wire.realtime import MAX_EVENT_BYTES, PATH, client_event
@@ -37,20 +37,30 @@ class Realtime:
             timeout=_CLOSE_SECONDS, max_msg_size=MAX_EVENT_BYTES, compress=False
         )
         self._unanswered = 0  # The bytes of sound that the worker may still be holding.
+        self._account: Account | None = None
 
     async def serve(self) -> web.StreamResponse:
         config, request, trace = self._config, self._http, self._trace
         try:
             async with contextlib.AsyncExitStack() as stack:
-                key = authenticate(config.auth, request.headers)
+                tenant, key = identify(config, self._runtime.accounts.tenants, request.headers)
+                self._tenant = tenant
                 self._check_handshake()
+                headers = passed_on(request.headers, config.forward_headers)
+                if config.log_requests or config.has_keys:
+                    self._account = self._runtime.accounts.new(tenant, config, trace)
+                    stack.callback(self._account.close)
+                    await self._account.open(headers)
+                    tenant.check_model(request.query.get("model"))
                 slot = await self._runtime.admission.admit(
                     lambda: hash(key or request.remote),
                     min(MAX_EVENT_BYTES, config.limits.max_body_bytes),
+                    tenant,
                 )
                 stack.callback(slot.release)
                 trace.stages["queue"] = monotonic() - trace.began_at
-                worker = await self._connect(stack, None if config.auth.api_keys else key)
+                headers |= {"Authorization": key} if key and not config.has_keys else {}
+                worker = await self._connect(stack, headers)
                 await self._client.prepare(request)
                 trace.status = 101
                 code: int = WSCloseCode.GOING_AWAY
@@ -78,13 +88,11 @@ class Realtime:
             raise ProxyError(403, "This origin is not in cors_origins")
 
     async def _connect(
-        self, stack: contextlib.AsyncExitStack, key: str | None
+        self, stack: contextlib.AsyncExitStack, headers: dict[str, str]
     ) -> aiohttp.ClientWebSocketResponse:
         model = self._http.query.get("model")
         fleet = self._runtime.fleets.for_model(model, ("vllm",))
         pool, self._trace.fleet = fleet.decode, fleet.name
-        headers = passed_on(self._http.headers, self._config.forward_headers)
-        headers |= {"Authorization": key} if key else {}
         failure: ProxyError = NoWorkerError("decode")
         for worker in sorted(pool.serving(pool.up, model), key=_load)[:_MAX_TRIES]:
             lease = Lease(pool, worker, None, 1)
@@ -126,7 +134,12 @@ class Realtime:
             if self._unanswered > self._config.limits.max_body_bytes:
                 return WSCloseCode.MESSAGE_TOO_BIG
             try:
-                await worker.send_str(client_event(message.data, self._config.limits))
+                event_text = client_event(
+                    message.data, self._config.limits, self._tenant.check_model
+                )
+                if self._account is not None and not self._account.has_tokens():
+                    return WSCloseCode.TRY_AGAIN_LATER
+                await worker.send_str(event_text)
             except ProxyError as error:
                 event = {"type": "error", "error": error.message, "code": "invalid_event"}
                 await self._client.send_str(orjson.dumps(event).decode())
@@ -139,6 +152,8 @@ class Realtime:
                 self._note_activity()
                 if '"transcription.done"' in message.data:
                     self._unanswered = 0
+                    if self._account is not None:
+                        self._account.add(message.data.encode(errors="replace"))
                 await self._client.send_str(message.data)
         is_clean = worker.close_code == WSCloseCode.OK
         return WSCloseCode.OK if is_clean else WSCloseCode.BAD_GATEWAY

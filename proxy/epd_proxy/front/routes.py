@@ -15,9 +15,10 @@ from epd_proxy.front.cors import cors_headers
 from epd_proxy.front.inference import handle_inference
 from epd_proxy.front.realtime import Realtime
 from epd_proxy.front.replies import OPENAI, as_proxy_error, error_reply, json_reply
-from epd_proxy.pipeline.admission import authenticate
+from epd_proxy.pipeline.exchange import identify
 from epd_proxy.pipeline.links.http import HttpLink
 from epd_proxy.pipeline.runtime import Runtime
+from epd_proxy.tenants.directory import Tenant
 from epd_proxy.wire import realtime
 from epd_proxy.wire.apis import APIS
 from epd_proxy.wire.body import Json
@@ -51,6 +52,7 @@ class Routes:
             "/metrics": {"GET": admin.metrics},
             "/status": {"GET": admin.status},
             "/instances": {"GET": admin.list, "POST": admin.register, "DELETE": admin.remove},
+            "/drain": {"POST": admin.drain, "DELETE": admin.undrain},
             "/start_profile": {"POST": admin.profile},
             "/stop_profile": {"POST": admin.profile},
         }
@@ -95,21 +97,24 @@ class Routes:
         return response
 
     async def _models(self, request: web.BaseRequest) -> web.Response:
-        models = await self._runtime.catalog.listing(self._key_for_workers(request))
+        tenant, key = self._identify(request)
+        listed = await self._runtime.catalog.listing(key)
+        models = [card for card in listed if tenant.may_use(card.get("id"))]
         return json_reply({"object": "list", "data": models})
 
     async def _ask_a_decoder(self, path: str, request: web.BaseRequest) -> web.Response:
-        runtime, key = self._runtime, self._key_for_workers(request)
+        runtime, (_, key) = self._runtime, self._identify(request)
         answers = await broadcast.ask_fleets(runtime.calls, runtime.fleets, path, key)
         return json_reply(next(iter(answers.values())))
 
     async def _ping(self, request: web.BaseRequest) -> web.Response:
         return web.Response(status=200 if self.is_ready() else 503)
 
-    def _key_for_workers(self, request: web.BaseRequest) -> str | None:
-        settings = self._runtime.config.auth
-        authorization = authenticate(settings, request.headers)
-        return None if settings.api_keys else authorization
+    def _identify(self, request: web.BaseRequest) -> tuple[Tenant, str | None]:
+        """The client's tenant, and the key that workers get."""
+        config = self._runtime.config
+        tenant, key = identify(config, self._runtime.accounts.tenants, request.headers)
+        return tenant, None if config.has_keys else key
 
     async def _livez(self, request: web.BaseRequest) -> web.Response:
         return json_reply({"proxy": "healthy"})

@@ -13,8 +13,8 @@ from aiohttp import web
 from epd_proxy.config.schema import Config, Listen, Tls
 from epd_proxy.config.tls import listener_context
 from epd_proxy.errors import ConfigError, ProxyError
-from epd_proxy.fleet.membership import Membership
-from epd_proxy.front import instances
+from epd_proxy.fleet.membership import Change, Membership
+from epd_proxy.front import drains, instances
 from epd_proxy.front.admin import Admin
 from epd_proxy.front.connections import Connections
 from epd_proxy.front.control import Owner
@@ -34,6 +34,7 @@ _LAST_WRITES_SECONDS = 1
 # aiohttp stops reading a body once it holds twice this much, until the request is admitted.
 _READ_BUFFER_BYTES = 64 * 1024
 _HANDSHAKE_SECONDS = 10
+_FORGET_SECONDS = 0.5
 
 
 def bind(listen: Listen, port: int, *, shared: bool = False) -> socket.socket:
@@ -60,8 +61,10 @@ def url_of(listener: socket.socket, config: Config) -> str:
 
 
 class Server:
-    def __init__(self, membership: Membership, owner: Owner) -> None:
+    def __init__(self, membership: Membership, owner: Owner, *, has_siblings: bool = False) -> None:
         self.runtime = Runtime(membership.effective())
+        self.runtime.calls.telemetry.shape_key = membership.shape_key
+        self._has_siblings = has_siblings
         self._admin = Admin(self.runtime, membership, owner)
         self._connections = Connections()
         self._listener: asyncio.Server | None = None
@@ -77,7 +80,8 @@ class Server:
         self.grpc: GrpcServer | None = None
 
     async def start(self, listener: socket.socket) -> None:
-        await self.runtime.start()
+        await self.runtime.start(self._admin.membership.drained)
+        await self.runtime.join_peers(self._owner.swap if self._has_siblings else None)
         await self._runner.setup()
         assert self._runner.server is not None
         connection = functools.partial(
@@ -107,7 +111,7 @@ class Server:
     async def apply(self, membership: Membership) -> None:
         if membership.reloads != self._admin.membership.reloads:
             self._renew_certificates(membership.config.tls)
-        await self.runtime.configure(membership.effective())
+        await self.runtime.configure(membership.effective(), membership.drained)
         self._admin.membership = membership
 
     async def drain(self) -> None:
@@ -162,8 +166,11 @@ class Server:
             )
 
     async def _forget_dead_workers(self) -> None:
+        endings, fleets = drains.Endings(), self.runtime.fleets
         while True:
-            await asyncio.sleep(1)
-            for removal in instances.long_dead(self._admin.membership, self.runtime.fleets):
+            await asyncio.sleep(_FORGET_SECONDS)
+            membership = self._admin.membership
+            changes: list[Change] = [*instances.long_dead(membership, fleets)]
+            for change in changes + endings.due(membership.drained, fleets, time.monotonic()):
                 with contextlib.suppress(ProxyError):
-                    await self._owner.change(removal)
+                    await self._owner.change(change)

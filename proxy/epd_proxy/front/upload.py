@@ -19,6 +19,7 @@ _TURN_BYTES = 2**19
 _MOST_UNPACKED = 1032  # From one byte.
 _MAX_STREAMS = 1024  # Each one that ends costs a copy of the bytes after it.
 _CHUNK_CHECK_SECONDS = 0.25
+_SMALL_BYTES, _SMALL_SECONDS = 128 * 1024, 0.05
 # A buffer that grows is copied again and again. It gets its full size once this much has come.
 _SIZED_AFTER_BYTES = 32 * 1024
 # `bytes(size)` would write zeros, which takes time, and memory for bytes that have not arrived.
@@ -52,6 +53,18 @@ async def read_body(
             return await _receive(request, timeouts, max_bytes, slot)
     except (web.RequestPayloadError, HttpProcessingError, ConnectionError, zlib.error):
         raise ProxyError(400, "The request body is cut short or wrongly encoded") from None
+
+
+async def read_if_small(request: web.BaseRequest) -> bytes:
+    """A body that the server would hold anyway while its request waits; empty for any other."""
+    content, size = request.content, request.content_length or 0
+    if 0 < size <= _SMALL_BYTES and "Content-Encoding" not in request.headers:
+        # `read_body` meets the same failure later, and reports it.
+        with contextlib.suppress(OSError, web.RequestPayloadError, HttpProcessingError):
+            async with asyncio.timeout(_SMALL_SECONDS):
+                await content.wait_eof()
+            return content.read_nowait()
+    return b""
 
 
 async def _receive(

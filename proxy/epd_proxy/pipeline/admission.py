@@ -1,14 +1,15 @@
-"""Who may come in, and when: API keys, and bounds on requests and on the bytes that they hold."""
+"""When a request may come in: bounds on requests, and on the bytes that they hold."""
 
 import asyncio
 import contextlib
-import hmac
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from bisect import insort
+from collections.abc import Callable, Iterable, Iterator
 from time import monotonic
 
-from epd_proxy.config.schema import Auth, Config
-from epd_proxy.errors import ProxyError, at_capacity
+from epd_proxy.config.schema import Config
+from epd_proxy.errors import at_capacity
+from epd_proxy.tenants.directory import Tenant
+from epd_proxy.tenants.shares import PATIENCE_PART, Shares, Turn, most_over_share
 
 _READ_AHEAD_BYTES = 256 * 1024  # The server has read this much of a body that is still waiting.
 # Under a very low limit, this much may still wait, or be taken by a lone request.
@@ -20,40 +21,32 @@ _IN_THE_WAY_SECONDS = 10  # How long an upload may take while another client wai
 _STALLED_SECONDS = 10
 
 
-def authenticate(auth: Auth, headers: Mapping[str, str]) -> str | None:
-    """The client's key as an Authorization value. Raises 401 if keys are set and it has none."""
-    if not auth.api_keys:
-        key = headers.get("x-api-key")
-        return headers.get("authorization") or (f"Bearer {key}" if key else None)
-    if key := matching_key(headers, auth.api_keys):
-        return f"Bearer {key}"
-    raise ProxyError(401, "Send a valid API key, as a bearer token or in x-api-key")
-
-
-def matching_key(headers: Mapping[str, str], keys: Iterable[str]) -> str | None:
-    scheme, _, token = headers.get("authorization", "").partition(" ")
-    offered = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-    # Every pair is compared, so that timing shows nothing about which came close.
-    matches = [
-        key
-        for key in keys
-        for text in offered
-        if hmac.compare_digest(key.encode(), text.encode("utf-8", "replace"))
-    ]
-    return matches[0] if matches else None
-
-
 class Slot:
     """A request's place among those that run, and the memory that it is counted for.
 
     Releasing it twice is safe.
     """
 
-    __slots__ = ("_admission", "arrived", "client", "is_taken", "kept", "size")
+    __slots__ = (
+        "_admission",
+        "arrived",
+        "client",
+        "is_taken",
+        "kept",
+        "priority",
+        "size",
+        "tenant",
+        "turn",
+    )
     arrived: int  # The bytes of its body that have come, while more are awaited.
+    priority: int  # The client's own, while it waits.
 
-    def __init__(self, admission: "Admission", client: Callable[[], int], size: int) -> None:
+    def __init__(
+        self, admission: "Admission", client: Callable[[], int], size: int, tenant: Tenant
+    ) -> None:
         self._admission = admission
+        self.tenant = tenant
+        self.turn: Turn | None = None  # Only if it had to wait.
         self.client = client
         self.size = size
         self.kept = 0  # The part of its size that is only for resuming its stream.
@@ -68,7 +61,8 @@ class Slot:
             # Admission went by the body's size, so there is some room for what parsing adds.
             is_alone = admission.held_bytes == self.size
             most = max(2 * most, _ALWAYS_ALLOWED_BYTES) if is_alone else most + most // 4
-        if admission.held_bytes + size - self.size > most:
+        excess = admission.held_bytes + size - self.size - most
+        if excess > 0 and excess > admission.spare_bytes(self.tenant):
             raise at_capacity("limits.max_held_bytes")
         admission.held_bytes += size - self.size
         self.size = size
@@ -110,14 +104,19 @@ class Slot:
             admission, self.is_taken = self._admission, False
             del self.client  # It is a method of the exchange, which refers back to this slot.
             admission.in_flight -= 1
+            admission.slots.discard(self)
             admission.held_bytes -= self.size
             admission.kept_bytes -= self.kept
             if admission.waiting:
                 admission.admit_waiting()
 
 
+def _priority(slot: Slot) -> int:
+    return slot.priority
+
+
 class Admission:
-    """First come, first served, so that small bodies cannot starve a large one.
+    """Tenants take turns. None passes the request that is next, or small bodies would starve it.
 
     A body's announced size is set aside for it, so that a burst of uploads waits in turn rather
     than failing halfway. An upload that falls behind loses that, and counts only as it arrives.
@@ -126,7 +125,10 @@ class Admission:
     def __init__(self, config: Config) -> None:
         self.in_flight = 0
         self.held_bytes = self.kept_bytes = 0
-        self.waiting: OrderedDict[Slot, asyncio.Future[None]] = OrderedDict()
+        self.slots: set[Slot] = set()  # Those that are taken, where there are several tenants.
+        self.waiting: dict[Slot, asyncio.Future[None]] = {}
+        self.queues: dict[Tenant, list[Slot]] = {}  # The same requests, each tenant's in its order.
+        self._shares = Shares(0)
         self.uploads: dict[
             Slot, tuple[float, int]
         ] = {}  # Each with a moment, and its bytes by then.
@@ -137,23 +139,32 @@ class Admission:
         limits = config.limits
         self.max_held_bytes, self._max_in_flight = limits.max_held_bytes, limits.max_in_flight
         self._max_queue, self._timeouts = limits.max_queue, config.timeouts
+        self._has_rivals = config.has_rivals
+        self._shares.patience = config.timeouts.queue * PATIENCE_PART
         self.admit_waiting()
 
-    async def admit(self, client: Callable[[], int], size: int) -> Slot:
-        slot = Slot(self, client, size)
+    def must_wait(self, size: int) -> bool:
+        is_full = self.in_flight >= self._max_in_flight
+        return bool(self.waiting) or is_full or self.held_bytes + size > self.max_held_bytes
+
+    async def admit(
+        self, client: Callable[[], int], size: int, tenant: Tenant, priority: int = 0
+    ) -> Slot:
+        slot = Slot(self, client, size, tenant)
         if not self.waiting and self._take(slot):
             return slot
-        if len(self.waiting) >= self._max_queue:
-            raise at_capacity("limits.max_queue")
-        read_ahead = len(self.waiting) * min(size, _READ_AHEAD_BYTES)
-        if read_ahead > max(self.max_held_bytes // 4, _ALWAYS_ALLOWED_BYTES):
-            raise at_capacity("limits.max_held_bytes")
         admitted = self.waiting[slot] = asyncio.get_running_loop().create_future()
+        slot.priority = priority
+        insort(self.queues.setdefault(tenant, []), slot, key=_priority)
+        self._shares.join(tenant, tenant.usual_work, monotonic())
+        self.admit_waiting()
+        self._shed(size)
         try:
             async with asyncio.timeout(self._timeouts.queue):
                 await admitted
         except BaseException as error:
-            self.waiting.pop(slot, None)
+            if slot in self.waiting:
+                self._leave(slot)
             slot.release()  # Its turn may have come in the same instant.
             self.admit_waiting()
             if isinstance(error, TimeoutError):
@@ -162,17 +173,27 @@ class Admission:
         return slot
 
     def admit_waiting(self) -> None:
-        while self.waiting and self._take(next(iter(self.waiting))):
-            _, admitted = self.waiting.popitem(last=False)
-            if not admitted.done():
+        while self.waiting and self._take(slot := self._next()):
+            slot.turn = self._shares.charge(slot.tenant, slot.tenant.usual_work, monotonic())
+            if not (admitted := self._leave(slot)).done():
                 admitted.set_result(None)
 
     def lacks_bytes(self) -> bool:
         """Whether the next request waits for memory that is only kept for resumes."""
         if not self.waiting or self.in_flight >= self._max_in_flight:
             return False
-        size = next(iter(self.waiting)).size
-        return self.held_bytes - self.kept_bytes + size <= self.max_held_bytes
+        return self.held_bytes - self.kept_bytes + self._next().size <= self.max_held_bytes
+
+    def in_the_way(self) -> tuple[Tenant, bool]:
+        """While requests wait: who holds most over its share, and whether another is next."""
+        waiting, by_bytes = self._next().tenant, self.in_flight < self._max_in_flight
+        tenant = most_over_share(self._holdings(self.queues, by_bytes=by_bytes))
+        return tenant, tenant is not waiting
+
+    def spare_bytes(self, tenant: Tenant) -> int:
+        """What a tenant may hold beyond the limit, while it is others that have filled it."""
+        is_over = most_over_share(self._holdings([tenant], by_bytes=True)) is tenant
+        return 0 if is_over else self.max_held_bytes // 8
 
     def tick(self, now: float) -> None:
         """Take back what was set aside for uploads that are too slow at their present pace."""
@@ -193,12 +214,42 @@ class Admission:
                     self._stalled[slot.client()] = now + _STALLED_SECONDS
                 slot.shrink_to(slot.arrived)
 
+    def _next(self) -> Slot:
+        works = {tenant: tenant.usual_work for tenant in self.queues}
+        return self.queues[self._shares.first(works, monotonic())][0]
+
+    def _leave(self, slot: Slot) -> asyncio.Future[None]:
+        self.queues[slot.tenant].remove(slot)
+        if not self.queues[slot.tenant]:
+            del self.queues[slot.tenant]
+        self._shares.leave(slot.tenant)
+        return self.waiting.pop(slot)
+
+    def _shed(self, size: int) -> None:
+        """A body of that size has just joined the queue, which may now be too long."""
+        limit, others = "limits.max_queue", len(self.waiting) - 1
+        if others < self._max_queue:
+            read_ahead, limit = others * min(size, _READ_AHEAD_BYTES), "limits.max_held_bytes"
+            if read_ahead <= max(self.max_held_bytes // 4, _ALWAYS_ALLOWED_BYTES):
+                return
+        tenant = most_over_share({each: len(queue) for each, queue in self.queues.items()})
+        if not (admitted := self._leave(self.queues[tenant][-1])).done():
+            admitted.set_exception(at_capacity(limit))
+
+    def _holdings(self, also: Iterable[Tenant], *, by_bytes: bool) -> dict[Tenant, float]:
+        amounts: dict[Tenant, float] = dict.fromkeys(also, 0)
+        for slot in self.slots:
+            amounts[slot.tenant] = amounts.get(slot.tenant, 0) + (slot.size if by_bytes else 1)
+        return amounts
+
     def _take(self, slot: Slot) -> bool:
         if self._stalled and slot.size > _READ_AHEAD_BYTES and slot.client() in self._stalled:
             slot.size = 0
         has_bytes = self.held_bytes + slot.size <= self.max_held_bytes
         if has_bytes and self.in_flight < self._max_in_flight:
             self.in_flight += 1
+            if self._has_rivals:
+                self.slots.add(slot)
             self.held_bytes += slot.size
             slot.is_taken = True
         return slot.is_taken

@@ -19,11 +19,12 @@ from epd_proxy.fleet.failures import WorkerError
 from epd_proxy.fleet.probes import Prober
 from epd_proxy.fleet.scheduler import Lease
 from epd_proxy.pipeline import encoder_handoff, outcomes
-from epd_proxy.pipeline.admission import Admission, Slot, authenticate
+from epd_proxy.pipeline.accounts import Accounts
+from epd_proxy.pipeline.admission import Admission, Slot
 from epd_proxy.pipeline.connectors.base import KvConnector
 from epd_proxy.pipeline.encode import EncodeJob
 from epd_proxy.pipeline.encoder_calls import EncodeStage
-from epd_proxy.pipeline.exchange import Exchange
+from epd_proxy.pipeline.exchange import Exchange, identify
 from epd_proxy.pipeline.fetch import fetch_urls
 from epd_proxy.pipeline.heavy_work import HeavyWork
 from epd_proxy.pipeline.history import FIRST_ATTEMPT, Repair
@@ -52,6 +53,7 @@ class _ReloadedError(Exception):
 class Driver:
     def __init__(
         self,
+        accounts: Accounts,
         admission: Admission,
         downloader: Downloader,
         encode_stage: EncodeStage,
@@ -67,6 +69,7 @@ class Driver:
         self._prober = prober
         self._heavy = heavy
         self._holding = holding
+        self._accounts = accounts
         self._admission = admission
         self._router = router
         self._downloader = downloader
@@ -81,10 +84,16 @@ class Driver:
         try:
             slot = await self._admit(exchange)
             exchange.request = await exchange.read(slot, self._heavy)
+            exchange.trace.is_stream = exchange.request.is_stream
+            if exchange.account is not None:
+                exchange.account.claim(exchange.request)
             await self._router.route(exchange)
             if exchange.request.media or exchange.request.has_own_embeds:
                 await self._fetch(exchange, slot)
                 await _name_media(exchange)
+            if exchange.account is not None:
+                fit = exchange.consumers().rates.tokens
+                await exchange.account.reserve(exchange.request, exchange.prefix(), fit)
             while True:
                 exchange.begin_attempt()
                 try:
@@ -101,6 +110,8 @@ class Driver:
         except (Exception, asyncio.CancelledError) as fault:
             if (cause := self._stopped_by(exchange, fault)) is None:
                 raise
+            if isinstance(cause, ProxyError):
+                exchange.trace.error = cause.for_operators()
             await exchange.fail(cause)
             del cause  # An error that is not ours keeps its frames, and this one is among them.
         finally:
@@ -132,13 +143,26 @@ class Driver:
         trace, spans = exchange.trace, self._telemetry.spans
         if spans is not None:
             trace.span = spans.request(trace.route, trace.request_id, exchange.headers)
-        exchange.client_key = authenticate(exchange.config.auth, exchange.client_headers)
+        config, priority = exchange.config, 0
+        tenant, exchange.client_key = identify(
+            config, self._accounts.tenants, exchange.client_headers
+        )
+        exchange.tenant = tenant
         try:
+            if config.log_requests or config.has_keys:
+                account = exchange.account = self._accounts.new(tenant, config, trace)
+                await account.open(exchange.headers)
+                priority = account.priority
+            size = exchange.announced_size()
+            if config.tenants and not priority and self._admission.must_wait(size):
+                priority = await exchange.early_priority()
             slot = exchange.slot = await self._admission.admit(
-                exchange.client, exchange.announced_size()
+                exchange.client, size, tenant, priority
             )
         finally:
             trace.stages["queue"] = monotonic() - trace.began_at
+        if slot.turn is not None and exchange.account is not None:
+            exchange.account.turns.append(slot.turn)
         return slot
 
     async def _fetch(self, exchange: Exchange, slot: Slot) -> None:
@@ -242,12 +266,12 @@ class Driver:
         made = replan()
         if demand is None or demand.ttft is None or exchange.history.attempts:
             return made
-        if made.wait or (made.seconds and self._holding.is_in_the_way(fleet.name)):
+        if made.wait or (made.seconds and self._holding.is_in_the_way(exchange, made)):
             stages, began_at = exchange.trace.stages, monotonic()
             seconds = exchange.config.timeouts.queue - stages["queue"] - stages.get("hold", 0)
             until = began_at + seconds
             try:
-                return await self._holding.wait(fleet.name, demand, made, replan, until)
+                return await self._holding.wait(exchange, made, replan, until)
             finally:
                 exchange.trace.add_time("hold", began_at)
         return made
@@ -362,6 +386,8 @@ class Driver:
             resumption.watch(reply)
         else:
             exchange.free_request()
+        if exchange.account is not None:
+            exchange.account.watch(reply)
         await exchange.send(reply)
         if reply.stream is not None and reply.stream.error_status:
             trace.status = reply.stream.error_status

@@ -9,7 +9,10 @@ from epd_proxy.config.schema import ALWAYS_FORWARDED, Config, Stage
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.fleets import Fleet
 from epd_proxy.fleet.policies.least_work import Demand, Offer
+from epd_proxy.fleet.pool import Pool
 from epd_proxy.fleet.scheduler import Choice, Lease
+from epd_proxy.fleet.worker import WorkerState
+from epd_proxy.pipeline.accounts import Account
 from epd_proxy.pipeline.admission import Slot
 from epd_proxy.pipeline.encode import EncodeJob
 from epd_proxy.pipeline.heavy_work import HeavyWork
@@ -17,7 +20,9 @@ from epd_proxy.pipeline.history import FIRST_ATTEMPT
 from epd_proxy.pipeline.links.base import Link, Reply
 from epd_proxy.pipeline.plan import Plan
 from epd_proxy.telemetry.recorder import Trace
+from epd_proxy.tenants.directory import Directory, Tenant
 from epd_proxy.wire.body import Json
+from epd_proxy.wire.prefix import Prefix
 from epd_proxy.wire.request import Request
 from epd_proxy.wire.resume.transcript import Transcript
 from epd_proxy.wire.rewrite import Rewrite
@@ -25,6 +30,7 @@ from epd_proxy.wire.rewrite import Rewrite
 _CLAUDE_SESSION = "X-Claude-Code-Session-Id"
 # Only these reach workers, because workers also read headers that clients must not set.
 _PASSED_ON = (*ALWAYS_FORWARDED, _CLAUDE_SESSION)
+_USUAL_TTFT = 1  # In seconds. It stands in for an objective where tenants must take turns.
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
 # It is our own, so that a program that embeds the proxy and seeds `random` repeats no ids.
 _random_bits = random.Random().getrandbits
@@ -32,6 +38,16 @@ _random_bits = random.Random().getrandbits
 
 def request_id_from(given: str | None) -> str:
     return given if given and _REQUEST_ID.fullmatch(given) else _random_bits(128).to_bytes(16).hex()
+
+
+def identify(
+    config: Config, tenants: Directory, headers: Mapping[str, str]
+) -> tuple[Tenant, str | None]:
+    """A client's tenant, and its key as an Authorization value. Raises 401."""
+    if config.has_keys:
+        return tenants.authenticate(headers)
+    key = headers.get("x-api-key")
+    return tenants.unnamed, headers.get("authorization") or (f"Bearer {key}" if key else None)
 
 
 def passed_on(given: Mapping[str, str], also: tuple[str, ...]) -> dict[str, str]:
@@ -51,9 +67,10 @@ class Exchange:
         *("client_headers", "client_key", "config", "decoder", "encode_job", "fleet", "handoff"),
         *("headers", "history", "interruption", "is_prefilled", "link", "prefiller", "reply"),
         *("demand", "has_met_404", "plan", "request", "response_id", "rewrite", "slot", "trace"),
-        "waiting_since",
+        *("account", "tenant", "waiting_since"),
     )
     client_key: str | None  # As an Authorization value.
+    tenant: Tenant
     request: Request  # From parsing until the first token, or for as long as it may be resumed.
     fleet: Fleet
 
@@ -68,6 +85,7 @@ class Exchange:
         self.waiting_since = self.trace.began_at  # For a first token, or for one after a break.
         self.history = FIRST_ATTEMPT
         self.interruption: ProxyError | None = None  # Why we cancelled it, if we did.
+        self.account: Account | None = None
         self.slot: Slot | None = None
         self.encode_job: EncodeJob | None = None
         self.demand: Demand | None = None
@@ -96,17 +114,24 @@ class Exchange:
 
     def key_for_workers(self) -> str | None:
         """The client's key, unless it is one of ours."""
-        return None if self.config.auth.api_keys else self.client_key
+        return None if self.config.has_keys else self.client_key
 
     def owner(self) -> str:
         """Whose its stored responses are; empty if clients have no keys of their own."""
-        return (self.config.auth.api_keys and self.client_key) or ""
+        return (self.config.has_keys and self.client_key) or ""
 
     def headers_for_encoders(self) -> Mapping[str, str]:
         """An encoder's call may serve several clients, so it gets none of `forward_headers`."""
         if not (forwarded := self.config.forward_headers):
             return self.headers
         return {name: value for name, value in self.headers.items() if name not in forwarded}
+
+    async def early_priority(self) -> int:
+        """The `priority` in its body, if that can be seen before the request is admitted."""
+        return 0
+
+    def quota_headers(self) -> dict[str, str]:
+        return self.tenant.quotas.headers(monotonic()) if self.account else {}
 
     async def read(self, slot: Slot, heavy: HeavyWork) -> Request:
         """Read and parse the request, counting its memory in `slot`."""
@@ -136,16 +161,25 @@ class Exchange:
 
     def estimate(self) -> Demand | None:
         """The request as the scheduler sees it; None if there is no choice that needs it."""
-        fleet, request = self.fleet, self.request
-        consumers = fleet.prefill if fleet.prefill and fleet.prefill.is_tracked else fleet.decode
-        if self.demand is None and consumers.is_tracked:
+        fleet, request, config = self.fleet, self.request, self.config
+        if self.demand is None and (consumers := self.consumers()).is_tracked:
             prefix = request.prefix(consumers.rates.tokens.rates)
             self.demand = Demand(request, prefix, request.session_key())
             if fleet.may_hold and request.api.is_disaggregated:
-                ttft = self.demand.ttft = fleet.config.objective.ttft or self.config.timeouts.queue
+                usual = _USUAL_TTFT if config.has_rivals else config.timeouts.queue
+                ttft = self.demand.ttft = fleet.config.objective.ttft or usual
                 self.demand.due = monotonic() + ttft - self.trace.stages["queue"]
             self.trace.prompt_tokens = prefix.tokens
         return self.demand
+
+    def consumers(self) -> Pool:
+        """The pool whose rates turn a prompt's size into tokens."""
+        prefill = self.fleet.prefill
+        return prefill if prefill and prefill.is_tracked else self.fleet.decode
+
+    def prefix(self) -> Prefix:
+        demand = self.estimate()
+        return demand.prefix if demand else self.request.prefix(self.consumers().rates.tokens.rates)
 
     def take(self, offer: Offer, *, reads_prompt: bool) -> Lease:
         """Count the worker as loaded."""
@@ -174,6 +208,12 @@ class Exchange:
         leases = filter(None, (self.prefiller, self.decoder))
         return {lease.worker.stage: (lease.worker, lease.rank) for lease in leases}
 
+    def depends_on(self) -> set[WorkerState]:
+        """Until the first token, a worker may hold its KV cache or embeddings for the next."""
+        leases = (self.decoder, None if self.reply else self.prefiller)
+        holders = self.encode_job.holders if self.encode_job and not self.reply else set()
+        return {lease.worker for lease in leases if lease} | holders
+
     def end_attempt(self) -> None:
         if self.reply is not None and self.reply.stream is not None:
             self.reply.stream.close()
@@ -192,5 +232,7 @@ class Exchange:
             self.slot.shrink_to(0)
 
     def close(self) -> None:
+        if self.account is not None:
+            self.account.close()  # This comes first, since it bears on whose turn is next.
         if self.slot is not None:
             self.slot.release()

@@ -1,11 +1,13 @@
 """Requests that wait here for room on a worker, where they can still be put in a better order.
 
-Those that can meet the objective go first, the cheapest of them first, since that serves the most
-in time. The late ones take what room is left, oldest first, until `timeouts.queue` runs out.
+Tenants take turns, for the encoders and for the consumers apart. Among one tenant's requests, those
+that can meet the objective go first, the cheapest of them first, since that serves the most in
+time. The late ones take what room is left, oldest first, until `timeouts.queue` runs out.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from time import monotonic
@@ -13,7 +15,10 @@ from time import monotonic
 from epd_proxy.errors import at_capacity
 from epd_proxy.fleet.policies.least_work import Demand
 from epd_proxy.pipeline.admission import Admission
+from epd_proxy.pipeline.exchange import Exchange
 from epd_proxy.pipeline.plan import Plan
+from epd_proxy.tenants.directory import Tenant, work_of
+from epd_proxy.tenants.shares import PATIENCE_PART, Shares
 
 _PASS_SECONDS = 0.02
 # A pass ends after this many requests have found no room, which bounds its cost.
@@ -23,6 +28,9 @@ _TIMELY_MISSES, _LATE_MISSES = 8, 2
 @dataclass(slots=True, eq=False)
 class _Waiter:
     demand: Demand
+    tenant: Tenant
+    priority: int  # The client's own.
+    work: float  # What its tenant is charged for it.
     seconds: float  # Of its work.
     encodes: bool  # Whether it is the encoders that it needs next.
     late_at: float
@@ -31,10 +39,15 @@ class _Waiter:
 
 
 class _Line:
-    def __init__(self) -> None:
+    def __init__(self, patience: float) -> None:
         self.timely: dict[_Waiter, None] = {}
         self.late: dict[_Waiter, None] = {}
+        self.shares = {encodes: Shares(patience) for encodes in (False, True)}
+        self.tenants: Counter[Tenant] = Counter()  # How many requests each has here.
         self.task: asyncio.Task[None] | None = None
+
+    def __contains__(self, waiter: _Waiter) -> bool:
+        return waiter in self.timely or waiter in self.late
 
 
 class Holding:
@@ -42,33 +55,62 @@ class Holding:
         self._admission = admission
         self._lines: dict[str, _Line] = {}  # By fleet, while any request waits.
 
-    def counts(self) -> dict[str, int]:
-        return {name: len(line.timely) + len(line.late) for name, line in self._lines.items()}
+    def counts(self) -> Counter[tuple[str, bool]]:
+        """By fleet, and by whether they wait for the encoders."""
+        lines = self._lines.items()
+        return Counter((n, w.encodes) for n, line in lines for w in (*line.timely, *line.late))
 
-    def is_in_the_way(self, fleet: str) -> bool:
-        """Whether a new request must take its place behind others."""
-        return fleet in self._lines and bool(self._lines[fleet].timely)
+    def by_tenant(self) -> Counter[Tenant]:
+        return sum((line.tenants for line in self._lines.values()), Counter())
+
+    def is_in_the_way(self, exchange: Exchange, made: Plan) -> bool:
+        """Whether a request that has room must take its place behind others all the same."""
+        if (line := self._lines.get(exchange.fleet.name)) is None:
+            return False
+        if not exchange.config.tenants:
+            return bool(line.timely)
+        tenant, shares = exchange.tenant, line.shares[made.encodes]
+        if line.tenants[tenant]:
+            return True
+        # A tenant that asks for little should not even wait for the next pass.
+        work, now = _work(exchange, made), monotonic()
+        shares.join(tenant, work, now)
+        if is_next := shares.is_owed(tenant, work):
+            self._charge(exchange, shares, made.encodes, work)
+        shares.leave(tenant)
+        return not is_next
 
     async def wait(
-        self, fleet: str, demand: Demand, made: Plan, replan: Callable[[], Plan], refused_at: float
+        self, exchange: Exchange, made: Plan, replan: Callable[[], Plan], refused_at: float
     ) -> Plan:
         """Returns a plan that can start now, and must be begun with no `await` in between."""
-        line = self._lines.setdefault(fleet, _Line())
-        line.task = line.task or asyncio.create_task(self._serve(fleet, line))
+        fleet, tenant, demand = exchange.fleet.name, exchange.tenant, exchange.demand
+        assert demand is not None
+        if (line := self._lines.get(fleet)) is None:
+            line = self._lines[fleet] = _Line(exchange.config.timeouts.queue * PATIENCE_PART)
+            line.task = asyncio.create_task(self._serve(fleet, line))
         # A request too large ever to be in time would otherwise always go last.
         late_at = demand.due - min(made.seconds, (demand.ttft or 0) / 2)
-        waiter = _Waiter(demand, made.seconds, made.encodes, late_at, refused_at)
+        priority, work = exchange.account.priority if exchange.account else 0, _work(exchange, made)
+        waiter = _Waiter(
+            demand, tenant, priority, work, made.seconds, made.encodes, late_at, refused_at
+        )
         (line.late if demand.is_late else line.timely)[waiter] = None
+        line.tenants[tenant] += 1
+        (shares := line.shares[waiter.encodes]).join(tenant, work, monotonic())
         try:
             while True:
                 waiter.turn = asyncio.get_running_loop().create_future()
                 await waiter.turn
                 if not (made := replan()).wait:
+                    self._charge(exchange, shares, waiter.encodes, work)
                     return made
                 waiter.seconds = made.seconds
         finally:
             line.timely.pop(waiter, None)
             line.late.pop(waiter, None)
+            line.tenants -= {tenant: 1}
+            shares.leave(tenant)
 
     async def close(self) -> None:
         tasks = [line.task for line in self._lines.values() if line.task]
@@ -76,12 +118,16 @@ class Holding:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
+    def _charge(self, exchange: Exchange, shares: Shares, encodes: bool, work: float) -> None:
+        turn = shares.charge(exchange.tenant, work, monotonic())
+        if exchange.account is not None and not encodes:
+            exchange.account.turns.append(turn)
+
     async def _serve(self, fleet: str, line: _Line) -> None:
         while line.timely or line.late:
             await asyncio.sleep(_PASS_SECONDS)
             self._sort_out(line, monotonic())
-            await _give_turns(sorted(line.timely, key=_work), line.timely, _TIMELY_MISSES)
-            await _give_turns(list(line.late), line.late, _LATE_MISSES)
+            await _give_turns(line)
         del self._lines[fleet]
 
     def _sort_out(self, line: _Line, now: float) -> None:
@@ -89,15 +135,24 @@ class Holding:
             del line.timely[waiter]
             line.late[waiter], waiter.demand.is_late = None, True
         # Late requests must not fill the proxy, or no new one would get in while it is timely.
-        for waiter in islice(line.late, len(self._admission.waiting)):
-            _refuse(waiter, "limits.max_in_flight")
+        if count := len(self._admission.waiting):
+            tenant, is_for_another = self._admission.in_the_way()
+            shed = list(islice((w for w in line.late if w.tenant is tenant), count))
+            if is_for_another and not shed:
+                shed = [waiter for waiter in line.timely if waiter.tenant is tenant][-1:]
+            for waiter in shed:
+                _refuse(waiter, "limits.max_in_flight")
         for waiter in line.late:
             if now > waiter.refused_at:
                 _refuse(waiter, "timeouts.queue")
 
 
-def _work(waiter: _Waiter) -> float:
-    return waiter.seconds
+def _work(exchange: Exchange, made: Plan) -> float:
+    assert exchange.demand is not None
+    if made.encodes or made.consumer is None:
+        return sum(tokens for _, _, tokens in exchange.demand.prefix.media)
+    output = exchange.account.output if exchange.account else 0
+    return work_of(made.consumer.tokens + made.consumer.media, output)
 
 
 def _refuse(waiter: _Waiter, limit: str) -> None:
@@ -105,10 +160,40 @@ def _refuse(waiter: _Waiter, limit: str) -> None:
         waiter.turn.set_exception(at_capacity(limit))
 
 
-async def _give_turns(order: list[_Waiter], waiting: dict[_Waiter, None], most_misses: int) -> None:
-    misses = [0, 0]  # Requests that wait for the encoders must not keep the others waiting.
-    for waiter in order:
-        if misses[waiter.encodes] < most_misses and waiter.turn and not waiter.turn.done():
+async def _give_turns(line: _Line) -> None:
+    order = [*sorted(line.timely, key=lambda waiter: waiter.seconds), *line.late]
+    order.sort(key=lambda waiter: waiter.priority)
+    # Requests that wait for the encoders must not keep the others waiting.
+    misses: Counter[tuple[bool, bool]] = Counter()
+    for waiter in _by_share(line, order) if len(line.tenants) > 1 else order:
+        kind = (waiter.encodes, is_late := waiter in line.late)
+        has_tries = misses[kind] < (_LATE_MISSES if is_late else _TIMELY_MISSES)
+        if has_tries and waiter.turn and not waiter.turn.done():
             waiter.turn.set_result(None)
             await asyncio.sleep(0)  # It plans and takes its worker before the next one looks.
-            misses[waiter.encodes] += waiter in waiting
+            misses[kind] += waiter in line
+
+
+def _by_share(line: _Line, order: list[_Waiter]) -> Iterator[_Waiter]:
+    """Once a tenant finds no room, no other may pass it, or small requests would starve large."""
+    for encodes, shares in line.shares.items():
+        queues: dict[Tenant, deque[_Waiter]] = defaultdict(deque)
+        for waiter in order:
+            if waiter.encodes == encodes:
+                queues[waiter.tenant].append(waiter)
+        while works := _next_works(line, queues):
+            queue = queues[shares.first(works, monotonic())]
+            yield (waiter := queue.popleft())
+            if waiter in line and waiter.turn and not waiter.turn.done():
+                # One of its other requests may fit. If so, the turn may pass to another tenant.
+                while queue and waiter in line:
+                    yield (waiter := queue.popleft())
+                if waiter in line:
+                    break
+
+
+def _next_works(line: _Line, queues: dict[Tenant, deque[_Waiter]]) -> dict[Tenant, float]:
+    for queue in queues.values():
+        while queue and queue[0] not in line:  # Its client has hung up meanwhile.
+            queue.popleft()
+    return {tenant: queue[0].work for tenant, queue in queues.items() if queue}

@@ -37,7 +37,8 @@ class ReplyCache:
         if key not in self.entries:
             return None
         packed, expires_at, holder, incarnation = self.entries[key]
-        if (holder is not None and holder.incarnation != incarnation) or monotonic() >= expires_at:
+        is_lost = holder is not None and (holder.incarnation != incarnation or holder.is_draining)
+        if is_lost or monotonic() >= expires_at:
             del self.entries[key]
             return None
         self.entries.move_to_end(key)

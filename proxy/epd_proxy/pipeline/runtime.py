@@ -2,9 +2,10 @@
 
 import asyncio
 import time
+from collections.abc import Collection
+from typing import TYPE_CHECKING
 
-from epd_proxy.config import Config
-from epd_proxy.config.schema import Tls
+from epd_proxy.config.schema import Config, Tls
 from epd_proxy.config.tls import worker_context
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.calls import Calls
@@ -14,6 +15,7 @@ from epd_proxy.fleet.fleets import Fleets
 from epd_proxy.fleet.polls import TICK_SECONDS, Poller
 from epd_proxy.fleet.probes import Prober
 from epd_proxy.fleet.transport.http import Transport
+from epd_proxy.pipeline.accounts import Accounts
 from epd_proxy.pipeline.admission import Admission
 from epd_proxy.pipeline.connectors import embedding_connectors, kv_connectors
 from epd_proxy.pipeline.driver import Driver
@@ -22,11 +24,15 @@ from epd_proxy.pipeline.heavy_work import HeavyWork
 from epd_proxy.pipeline.holding import Holding
 from epd_proxy.pipeline.reuse import ReplyCache
 from epd_proxy.pipeline.routing import Router
+from epd_proxy.state.peers import Peers, Swap
 from epd_proxy.store.keeper import Keeper
 from epd_proxy.telemetry.log_writer import dropped_lines
 from epd_proxy.telemetry.metrics import Series
 from epd_proxy.telemetry.recorder import Telemetry
 from epd_proxy.telemetry.snapshots import Snapshot
+
+if TYPE_CHECKING:
+    from epd_proxy.state.server import StateServer
 
 _DNS_SECONDS = 5
 _CLEAN_SECONDS = 2  # Most turns only read the last pass's report.
@@ -37,9 +43,12 @@ class Runtime:
 
     def __init__(self, config: Config) -> None:
         self.config = config
+        self._drained: Collection[str] = ()
+        self._state: StateServer | None = None
         self.is_draining = False
         self.fleets = Fleets()
         self._telemetry = Telemetry()
+        self.accounts = Accounts(config, self._telemetry)
         self.calls = Calls(Transport(config.timeouts), self._telemetry)
         self.trust(config.tls)
         self.admission = Admission(config)
@@ -54,6 +63,7 @@ class Runtime:
         cache = ReplyCache(config.cache, embedding)
         self._encoders = EncodeStage(self.calls, embedding, cache, self._keeper)
         self.driver = Driver(
+            self.accounts,
             self.admission,
             self._downloader,
             self._encoders,
@@ -67,8 +77,8 @@ class Runtime:
         self._configuring = asyncio.Lock()
         self._upkeep: list[asyncio.Task[None]] = []
 
-    async def start(self) -> None:
-        await self.configure(self.config)
+    async def start(self, drained: Collection[str] = ()) -> None:
+        await self.configure(self.config, drained)
         self._prober.tick()
         await self._prober.finish()
         self._upkeep = list(
@@ -78,17 +88,32 @@ class Runtime:
             )
         )
 
-    async def configure(self, config: Config) -> None:
+    async def configure(self, config: Config, drained: Collection[str] = ()) -> None:
         """Requests that are running keep the configuration that they began with."""
         async with self._configuring:
             await self.fleets.discovery.refresh(config)
-            self.config = config
+            self.config, self._drained = config, drained
+            self.accounts.tenants.configure(config)
             self._prober.settings = config.probes
             self.calls.transport.configure(config.timeouts)
             self._list_workers()
             self._telemetry.logs_requests = config.log_requests
             self.admission.configure(config)
             self._encoders.cache.configure(config.cache)
+        if self.accounts.peers is not None:
+            self.accounts.peers.hurry()
+
+    async def join_peers(self, siblings: Swap | None) -> None:
+        """`siblings` reaches the other processes of this proxy, if it has any."""
+        swap, processes = siblings, self.config.processes if siblings else 1
+        if self.config.state is not None:
+            from epd_proxy.state.server import StateServer
+
+            self._state = StateServer(self.config.state.url, "other replicas' quotas")
+            swap = self._state.swap
+        if swap is not None:
+            self.accounts.peers = Peers(swap, self.accounts.tenants, self.draining, processes)
+            await self.accounts.peers.start()
 
     def trust(self, tls: Tls) -> None:
         """Read the workers' authority from its file. Raises ConfigError."""
@@ -105,6 +130,23 @@ class Runtime:
             "worker_load": sum(worker.load for worker in self.fleets.workers()),
             "push_cancellations": sum(each.pending_work() for each in self._connectors),
         }
+
+    def draining(self) -> dict[str, int]:
+        """For each worker that is draining, the requests here that still depend on it."""
+        loads = dict.fromkeys(self._drained, 0)
+        workers = {w for pool in self.fleets.pools() for w in pool.draining()}
+        for exchange in self.driver.running if workers else ():
+            for worker in exchange.depends_on() & workers:
+                loads[worker.url] = loads.get(worker.url, 0) + 1
+        for worker in workers:  # An encoder's call belongs to no request.
+            loads[worker.url] = max(loads.get(worker.url, 0), worker.calls())
+        return loads
+
+    def load_on(self, url: str) -> int | None:
+        """The same over all processes and replicas; None until each has been heard."""
+        others = 0 if self.accounts.peers is None else self.accounts.peers.load_on(url)
+        own = self.draining().get(url)
+        return None if others is None or own is None else own + others
 
     def snapshot(self) -> Snapshot:
         admission = self.admission
@@ -126,7 +168,10 @@ class Runtime:
                 gauges["epd_worker_backlog_seconds", worker.labels] = round(backlog, 3)
         held = self._holding.counts()
         for fleet in self.fleets:
-            gauges["epd_held_requests", (fleet.name,)] = held.get(fleet.name, 0)
+            gauges["epd_held_requests", (fleet.name,)] = (
+                held[fleet.name, False] + held[fleet.name, True]
+            )
+        gauges |= self._tenant_gauges(now)
         for name, report in self._keeper.reports.items():
             gauges["epd_store_bytes", (name,)] = report.size
             gauges["epd_store_entries", (name,)] = report.entries
@@ -136,6 +181,10 @@ class Runtime:
         for task in self._upkeep:
             task.cancel()
         await asyncio.gather(*self._upkeep, return_exceptions=True)
+        if self.accounts.peers is not None:
+            await self.accounts.peers.close()
+        if self._state is not None:
+            await self._state.close()
         await self._prober.finish(cancel=True)
         await self._poller.close()
         await self._holding.close()
@@ -149,6 +198,20 @@ class Runtime:
         self.calls.close()
         self.calls.transport.close()
         await self._telemetry.close()
+
+    def _tenant_gauges(self, now: float) -> Series:
+        gauges: Series = {}
+        held = self._holding.by_tenant()
+        for tenant in self.accounts.tenants if self.config.has_keys else ():
+            labels, queued = (tenant.name,), len(self.admission.queues.get(tenant, ()))
+            gauges["epd_tenant_in_flight", labels] = tenant.quotas.in_flight.held
+            gauges["epd_tenant_waiting", labels] = queued + held[tenant]
+            for quota in tenant.quotas.limited:
+                used = quota.used(now) / (quota.limit or 1)
+                gauges["epd_quota_used_ratio", (tenant.name, quota.name)] = round(used, 3)
+        if self._state is not None and self.accounts.peers is not None:
+            gauges["epd_state_up", ()] = self.accounts.peers.is_in_touch
+        return gauges
 
     async def _probe(self) -> None:
         while True:
@@ -199,5 +262,5 @@ class Runtime:
                     self._list_workers()
 
     def _list_workers(self) -> None:
-        self.fleets.configure(self.config)
+        self.fleets.configure(self.config, self._drained)
         self._telemetry.keep_workers({worker.labels for worker in self.fleets.workers()})

@@ -60,6 +60,23 @@ METRICS = {
     "epd_bypasses_total": Definition("counter", ("fleet", "stage", "why"), "Stages skipped"),
     "epd_held_requests": Definition("gauge", ("fleet",), "Requests that wait for room on a worker"),
     "epd_hold_seconds": Definition("histogram", ("fleet",), "That wait, for those that had one"),
+    "epd_tokens_total": Definition("counter", ("tenant", "fleet", "kind"), "Tokens used"),
+    "epd_tenant_media_total": Definition(
+        "counter", ("tenant", "fleet", "modality"), "Media items of the requests that used tokens"
+    ),
+    "epd_tenant_requests_total": Definition(
+        "counter", ("tenant", "status"), "Inference requests that have ended"
+    ),
+    "epd_tenant_first_token_seconds": Definition(
+        "histogram", ("tenant",), "To a stream's first token, or to a whole reply"
+    ),
+    "epd_tenant_in_flight": Definition("gauge", ("tenant",), "Requests that run or wait"),
+    "epd_tenant_waiting": Definition("gauge", ("tenant",), "Requests that wait for their turn"),
+    "epd_quota_refusals_total": Definition("counter", ("tenant", "quota"), "Requests refused"),
+    "epd_quota_used_ratio": Definition(
+        "gauge", ("tenant", "quota"), "The part that is used, over all replicas"
+    ),
+    "epd_state_up": Definition("gauge", (), "1 if every process reaches state.url"),
     "epd_store_bytes": Definition("gauge", ("fleet",), "The size of the embeddings in store.path"),
     "epd_store_entries": Definition("gauge", ("fleet",), "Their number"),
     "epd_media_items_total": Definition("counter", ("fleet", "outcome"), "Media items, by reuse"),

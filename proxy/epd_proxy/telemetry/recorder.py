@@ -5,9 +5,9 @@ import logging
 import os
 import time
 from collections import defaultdict, deque
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import orjson
 
@@ -21,7 +21,9 @@ log = logging.getLogger(__name__)
 request_log = logging.getLogger("epd_proxy.requests")
 
 HUNG_UP = 499  # The status that nginx logs for a client that left.
+LOG_FORMAT_VERSION = 2
 _BATCH_REQUESTS = 64
+_MAX_CALLS = 256  # In one trace.
 _ASK_FOR_SPANS = (
     "OTEL_TRACES_EXPORTER",
     "OTEL_EXPORTER_OTLP_ENDPOINT",
@@ -29,15 +31,26 @@ _ASK_FOR_SPANS = (
 )
 
 
+class Tokens(NamedTuple):
+    prompt: int
+    cached: int  # A part of `prompt`.
+    output: int
+    estimated: bool  # Whether some of this is our guess, since the workers did not say.
+
+
 class Trace:
     """The account of one request: where each item went, and how long each stage took."""
 
-    __slots__ = (
-        *("began_at", "fleet", "formats", "items", "media_count", "request_id", "retries"),
-        *("bypassed", "choices", "prompt_tokens", "resumes"),
-        *("route", "span", "stages", "status", "took", "ttft", "workers"),
-    )
     took: float
+    # Most requests keep these defaults.
+    tenant: str | None = None  # None if its usage is not counted.
+    model: str | None = None
+    is_stream = False
+    tokens: Tokens | None = None
+    modalities: Sequence[str] = ()  # Of each media item.
+    quota: str | None = None  # The one that refused it.
+    error: str | None = None  # Never in a worker's own words, which may quote the prompt.
+    shape: Mapping[str, Any] = {"prefix": (), "inputs": ()}
 
     def __init__(self, route: str, request_id: str) -> None:
         self.route = route
@@ -59,7 +72,13 @@ class Trace:
         self.bypassed: Mapping[Any, str] = {}  # The stages that were skipped, and why.
         # For each break of its stream: the worker, the cause, the outcome and the pause.
         self.resumes: tuple[tuple[str, str, str, float], ...] = ()
+        # Each with its worker, its outcome, what went wrong, when it ended and how long it took.
+        self.calls: list[tuple[Labels, str, str | None, float, float]] = []
         self.span: Span | None = None
+
+    @property
+    def has_hung_up(self) -> bool:
+        return self.status == HUNG_UP
 
     def add_time(self, stage: str, since: float) -> None:
         self.stages[stage] = self.stages.get(stage, 0) + monotonic() - since
@@ -74,15 +93,24 @@ class Trace:
 
     def summary(self) -> dict[str, Any]:
         """The request log's line for a request that has ended."""
+        stages = self.stages
+        if self.is_stream and self.ttft is not None:
+            stages = {**stages, "stream": self.took - self.ttft}
         return {
+            "format_version": LOG_FORMAT_VERSION,
             "time": round(time.time() - (monotonic() - self.began_at), 3),
             "request_id": self.request_id,
             "route": self.route,
             "status": self.status,
+            "error": self.error,
+            "tenant": self.tenant,
+            "model": self.model,
             "fleet": self.fleet,
+            "stream": self.is_stream,
+            "tokens": self.tokens and self.tokens._asdict(),
             "ms": round(self.took * 1000, 1),
             "first_token_ms": self.ttft and round(self.ttft * 1000, 1),
-            "stages_ms": {stage: round(took * 1000, 1) for stage, took in self.stages.items()},
+            "stages_ms": {stage: round(took * 1000, 1) for stage, took in stages.items()},
             "workers": self.workers,
             "retries": self.retries,
             "resumes": [
@@ -105,6 +133,18 @@ class Trace:
                 {"part": where, "outcome": outcome, "encoder": encoder, "bytes": size}
                 for where, (outcome, encoder, size) in self.items.items()
             ],
+            "calls": [
+                {
+                    "stage": stage,
+                    "worker": url,
+                    "outcome": outcome,
+                    "start_ms": round((ended_at - took - self.began_at) * 1000, 1),
+                    "ms": round(took * 1000, 1),
+                    "error": error,
+                }
+                for (_, stage, url), outcome, error, ended_at, took in self.calls
+            ],
+            **self.shape,
         }
 
 
@@ -113,6 +153,7 @@ class Telemetry:
 
     def __init__(self) -> None:
         self.logs_requests = False
+        self.shape_key = os.urandom(32)
         self.spans = _spans_if_asked_for()
         self._series: Series = {}
         # These two wait for `_add_up`, which also runs before every snapshot.
@@ -124,7 +165,12 @@ class Telemetry:
         key = (name, labels)
         self._series[key] = self._series.get(key, 0) + amount
 
-    def call_ended(self, trace: Trace, worker: Labels, outcome: str, took: float) -> None:
+    def call_ended(
+        self, trace: Trace, worker: Labels, outcome: str, error: str | None, began_at: float
+    ) -> None:
+        took = (now := monotonic()) - began_at
+        if len(trace.calls) < _MAX_CALLS or worker[1] != "encode":
+            trace.calls.append((worker, outcome, error, now, took))
         if outcome == "ok":
             self._samples["epd_call_seconds", worker].append(took)
         else:
@@ -138,6 +184,8 @@ class Telemetry:
         """It is not left for the request's end, which in a long stream is minutes away."""
         ttft = trace.ttft = monotonic() - trace.began_at
         self._samples["epd_time_to_first_token_seconds", worker].append(ttft)
+        if trace.tenant is not None:
+            self._samples["epd_tenant_first_token_seconds", (trace.tenant,)].append(ttft)
 
     def resumed(self, trace: Trace, pause: float) -> None:
         self._samples["epd_resume_seconds", (str(trace.fleet),)].append(pause)
@@ -148,6 +196,7 @@ class Telemetry:
             trace.span.end_request(trace.status, trace.fleet)
         if self.logs_requests:
             request_log.info(orjson.dumps(trace.summary()).decode())
+            trace.shape = Trace.shape
         self._ended.append(trace)
         if len(self._ended) >= _BATCH_REQUESTS:
             self._add_up()
@@ -163,6 +212,8 @@ class Telemetry:
                 samples["epd_hold_seconds", (str(trace.fleet),)].append(trace.stages["hold"])
             if "queue" in trace.stages:
                 queued.append(trace.stages["queue"])
+            if trace.tenant is not None:
+                self._count_usage(trace, trace.tenant)
             if trace.choices:
                 self._count_choices(trace, str(trace.fleet))
             if trace.media_count and trace.fleet is not None:
@@ -191,6 +242,16 @@ class Telemetry:
     async def close(self) -> None:
         if self.spans is not None:
             await asyncio.to_thread(self.spans.close)
+
+    def _count_usage(self, trace: Trace, tenant: str) -> None:
+        self.count("epd_tenant_requests_total", (tenant, str(trace.status)))
+        if trace.quota is not None:
+            self.count("epd_quota_refusals_total", (tenant, trace.quota))
+        if trace.tokens is not None:
+            for kind, amount in zip(("prompt", "cached", "output"), trace.tokens, strict=False):
+                self.count("epd_tokens_total", (tenant, str(trace.fleet), kind), amount)
+            for modality in trace.modalities:
+                self.count("epd_tenant_media_total", (tenant, str(trace.fleet), modality))
 
     def _count_choices(self, trace: Trace, fleet: str) -> None:
         for stage, (why, _, _) in trace.choices.items():

@@ -8,7 +8,8 @@ from epd_proxy.telemetry.metrics import METRICS, Series, of_workers
 
 RECENT_REQUESTS = 30
 _MERGED_BY: dict[str, Any] = {
-    "epd_worker_up": min,
+    **dict.fromkeys(("epd_worker_up", "epd_state_up"), min),
+    "epd_quota_used_ratio": max,
     **dict.fromkeys(("epd_worker_state_seconds", "epd_store_bytes", "epd_store_entries"), max),
 }
 
@@ -16,6 +17,11 @@ _MERGED_BY: dict[str, Any] = {
 class Snapshot(NamedTuple):
     series: Series
     recent: list[dict[str, Any]]  # The newest request comes first.
+
+    def workers_up(self) -> set[str]:
+        return {
+            key[1][2] for key, is_up in self.series.items() if key[0] == "epd_worker_up" and is_up
+        }
 
 
 def merge(snapshots: Sequence[Snapshot]) -> Snapshot:

@@ -9,6 +9,7 @@ from epd_proxy.wire.media import FRAMES_TYPE, Media
 
 _MAX_REMEMBERED_MODEL = 256  # In characters. The name is a client's text, so it needs a bound.
 _COPIED_BYTES = 32 * 1024  # One call on a copy of this much is quicker than two calls.
+_TENANT_SALT = "epd-tenant-"
 
 
 def digest(*fields: str | Buffer) -> str:
@@ -22,6 +23,14 @@ def _framed(*fields: str | Buffer) -> bytes:
         data = field.encode("utf-8", "surrogatepass") if isinstance(field, str) else field
         framed += (len(data).to_bytes(8), data)
     return b"".join(framed)
+
+
+def tenant_salt(tenant: str, is_isolated: bool, own: object) -> object:
+    """The `cache_salt` for a client that gave `own`. No other tenant can ask for the same one."""
+    salts = own if isinstance(own, list) else [own]  # SGLang takes one for each prompt.
+    if is_isolated or any(isinstance(s, str) and s.startswith(_TENANT_SALT) for s in salts):
+        return _TENANT_SALT + digest(tenant, dumps(own))
+    return own
 
 
 def scope_of(fleet: str, model: str, epoch: str, salt: object) -> str:

@@ -1,5 +1,8 @@
 """The events that a client may send to /v1/realtime."""
 
+from collections.abc import Callable
+from typing import Any
+
 from epd_proxy.config.schema import Limits
 from epd_proxy.errors import bad_request
 from epd_proxy.wire.body import Body, dumps
@@ -14,11 +17,13 @@ _FIELDS = {
 }
 
 
-def client_event(text: str, limits: Limits) -> str:
+def client_event(text: str, limits: Limits, check_model: Callable[[Any], None]) -> str:
     """The event with only the field that its type takes. None of these can name a URL."""
     body = Body(text.encode(), limits)
     event = body.parse()
     body.restore_unclaimed()
     if (field := _FIELDS.get(str(event.get("type")))) is None:
         raise bad_request("type", f"expected one of {', '.join(_FIELDS)}")
+    if field == "model":
+        check_model(event.get(field))
     return dumps({key: event[key] for key in ("type", field) if key in event}).decode()

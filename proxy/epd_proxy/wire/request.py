@@ -24,9 +24,12 @@ from epd_proxy.wire.rewrite import Rewrite
 from epd_proxy.wire.sanitise import Scan
 from epd_proxy.wire.sglang import errors as sglang_errors
 from epd_proxy.wire.stored import response_id
+from epd_proxy.wire.usage import Meter
 
 _MAX_COPIED_BYTES = 64 * 1024
 _MAX_OPTIONS_BYTES = 4 * 2**20  # Over all of a request's encoder calls.
+_LIMIT_KEYS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
+_MOST_OUTPUT = 2**31
 
 
 class Output(Enum):
@@ -82,6 +85,29 @@ class Request:
     def batch_field(self) -> str | None:
         """The field that holds several prompts, if any does."""
         return None
+
+    def models_named(self) -> list[Any]:
+        """Every model and adapter that it asks for. None stands for a worker's default."""
+        return [] if self.stored_id and not self.model else [self.model]
+
+    def output_limit(self) -> int | None:
+        """The most tokens that it can generate, if it says."""
+        return None
+
+    def take_priority(self) -> int:
+        """The client's `priority`, which workers then do not get."""
+        return 0
+
+    @property
+    def cache_salt(self) -> object:
+        return self._cache_salt
+
+    def set_cache_salt(self, salt: object) -> None:
+        self._cache_salt = salt
+
+    def meter(self, *, is_running: bool) -> Meter:
+        """Ask workers for its usage. With `is_running`, every event of a stream should have it."""
+        return Meter()
 
     def stored_as(self, worker_url: str, owner: str) -> Json:
         """The field that gives the response an id by which it is found again."""
@@ -221,6 +247,45 @@ class JsonRequest(Request):
 
     def batch_field(self) -> str | None:
         return self.api.batch_field(self.tree)
+
+    def models_named(self) -> list[Any]:
+        adapters = self.tree.get("lora_path")  # This is how SGLang's clients may choose one.
+        listed = adapters if isinstance(adapters, list) else [adapters]
+        return [*super().models_named(), *filter(None, listed)]
+
+    def output_limit(self) -> int | None:
+        fields = given if isinstance(given := self.tree.get("sampling_params"), dict) else self.tree
+        limit, choices = next(filter(None, map(fields.get, _LIMIT_KEYS)), None), fields.get("n")
+        if type(limit) is not int or limit < 0:
+            return None
+        return min(limit * (choices if type(choices) is int and choices > 1 else 1), _MOST_OUTPUT)
+
+    def take_priority(self) -> int:
+        if "priority" not in self.tree:
+            return 0
+        priority, self._unchanged = self.tree.pop("priority"), None
+        self.encoder_fields = {k: v for k, v in self.encoder_fields.items() if k != "priority"}
+        return priority if type(priority) is int else 0
+
+    @property
+    def cache_salt(self) -> object:
+        return self.tree.get("cache_salt")
+
+    def set_cache_salt(self, salt: object) -> None:
+        super().set_cache_salt(salt)
+        if self.api.counts_usage:
+            self.add({"cache_salt": salt})
+
+    def meter(self, *, is_running: bool) -> Meter:
+        options = self.tree.get("stream_options") or {}
+        if not (self.is_stream and self.api.asks_for_usage and isinstance(options, dict)):
+            return Meter()
+        has_total = options.get("include_usage") in (True, "true")
+        has_running = has_total and options.get("continuous_usage_stats") in (True, "true")
+        if not has_total or (is_running and not has_running):
+            asked = {"include_usage": True, "continuous_usage_stats": is_running}
+            self.add({"stream_options": options | asked})
+        return Meter(hides_total=not has_total, hides_running=is_running and not has_running)
 
     def translated(self, api: Api, tree: Json) -> Self:
         """The same request and media, in another body."""

@@ -4,17 +4,25 @@ import asyncio
 import itertools
 import pickle
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from epd_proxy.errors import ProxyError
 from epd_proxy.front.replies import as_proxy_error
 
-# The other questions are a Membership to apply and a Change to make.
+# The other questions are a Membership to apply, a Change to make and a Posting.
 SNAPSHOT, PING = "snapshot", "ping"
 
 _UNANSWERED = (503, "Another process of the proxy did not answer", None)
+
+
+class Posting(NamedTuple):
+    """The arguments of `Owner.swap`."""
+
+    name: str
+    report: bytes
+    forget: Collection[str]
 
 
 @dataclass

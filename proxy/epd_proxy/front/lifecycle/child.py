@@ -4,16 +4,18 @@ import asyncio
 import signal
 import socket
 import sys
+from collections.abc import Collection
 
 import uvloop
 
+from epd_proxy.errors import ProxyError, StateError
 from epd_proxy.fleet.membership import Change, Membership
-from epd_proxy.front.lifecycle.channel import PING, SNAPSHOT, Channel
+from epd_proxy.front.lifecycle.channel import PING, SNAPSHOT, Channel, Posting
 from epd_proxy.front.lifecycle.process import prepare_process
 from epd_proxy.front.server import Server
 from epd_proxy.telemetry.snapshots import Snapshot
 
-_ANSWER_SECONDS = 60
+_ANSWER_SECONDS, _SWAP_SECONDS = 60, 1
 
 
 class _Child:
@@ -39,6 +41,12 @@ class _Child:
         snapshot: Snapshot = await self._channel.ask(SNAPSHOT, _ANSWER_SECONDS)
         return snapshot
 
+    async def swap(self, name: str, report: bytes, forget: Collection[str]) -> dict[str, bytes]:
+        try:
+            return dict(await self._channel.ask(Posting(name, report, forget), _SWAP_SECONDS))
+        except ProxyError:
+            raise StateError from None
+
     async def _answer(self, question: object) -> Snapshot | None:
         if question == PING:
             return None
@@ -46,7 +54,7 @@ class _Child:
             return self._server.runtime.snapshot() if self._server else Snapshot({}, [])
         async with self._turn:
             if self._server is None:
-                self._server = Server(question, self)
+                self._server = Server(question, self, has_siblings=True)
                 await self._server.start(self._listener)
             else:
                 await self._server.apply(question)

@@ -1,5 +1,6 @@
 """The proxy inside another program's event loop."""
 
+import contextlib
 from typing import Self
 
 from epd_proxy.config import Config
@@ -27,13 +28,15 @@ class Proxy:
         listen = self._control.membership.config.listen
         listener = bind(listen, listen.port)
         self.url = url_of(listener, self._control.membership.config)
-        self._server = Server(self._control.membership, self._control)
-        try:
+        async with contextlib.AsyncExitStack() as on_failure:
+            on_failure.callback(listener.close)
+            on_failure.push_async_callback(self._control.close)
+            await self._control.open()
+            self._server = Server(self._control.membership, self._control)
+            on_failure.push_async_callback(self._server.close)
             await self._server.start(listener)
-        except BaseException:
-            await self._server.close()
-            listener.close()
-            raise
+            on_failure.pop_all()
+        self._control.follow()
         self.grpc_url = self._server.grpc.address if self._server.grpc else None
         return self
 
@@ -42,6 +45,7 @@ class Proxy:
             if kind is None:
                 await self._server.drain()
         finally:
+            await self._control.close()
             await self._server.close()
 
     async def reload(self, config: Config) -> None:

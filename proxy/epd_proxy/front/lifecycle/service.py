@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from epd_proxy.config import Config
-from epd_proxy.config.schema import Auth
 from epd_proxy.errors import ConfigError
 from epd_proxy.front.lifecycle.embedded import Proxy
 from epd_proxy.front.lifecycle.supervisor import Supervisor
@@ -65,7 +64,7 @@ async def _watch(
             hang_up.clear()
             loaded = seen
             try:
-                _check_keys_remain(config.auth, (new := load()).auth)
+                _check_keys_remain(config, new := load())
                 await reload(new)
                 config = new
             except ConfigError as error:
@@ -76,10 +75,11 @@ async def _watch(
                 log.info("reloaded")
 
 
-def _check_keys_remain(before: Auth, after: Auth) -> None:
+def _check_keys_remain(before: Config, after: Config) -> None:
     """A file that is read while half written may be valid, and must not open the proxy to all."""
-    lost = (before.api_keys and not after.api_keys) or (before.admin_key and not after.admin_key)
-    if lost and "api_keys" not in after.model_fields_set:
+    lost = before.has_keys and not after.has_keys
+    lost = lost or bool(before.auth.admin_key and not after.auth.admin_key)
+    if lost and "api_keys" not in after.auth.model_fields_set:
         raise ConfigError("the file has lost its keys; to do without them, say `auth.api_keys: []`")
 
 

@@ -11,7 +11,7 @@ from epd_proxy.config import Config
 from epd_proxy.errors import ConfigError, ProxyError
 from epd_proxy.fleet.membership import Change, Membership
 from epd_proxy.front.control import Control
-from epd_proxy.front.lifecycle.channel import PING, SNAPSHOT, Channel
+from epd_proxy.front.lifecycle.channel import PING, SNAPSHOT, Channel, Posting
 from epd_proxy.front.server import bind, url_of
 from epd_proxy.telemetry.snapshots import Snapshot, counted_only, merge, within
 
@@ -55,6 +55,7 @@ class Supervisor:
             port, self.url = trial.getsockname()[1], url_of(trial, config)
         if config.listen.grpc_port is not None:
             bind(config.listen, config.listen.grpc_port).close()
+        await self._control.open()
         # We keep the sockets, so connections that wait for a dead process go to its successor.
         self._listeners = [bind(config.listen, port, shared=True) for _ in range(config.processes)]
         self._keepers = [asyncio.create_task(self._keep(each)) for each in self._listeners]
@@ -67,6 +68,7 @@ class Supervisor:
             if isinstance(error, TimeoutError):
                 raise ConfigError("the serving processes did not start") from None
             raise
+        self._control.follow()
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
@@ -75,6 +77,7 @@ class Supervisor:
             keeper.cancel()  # This closes its channel, which tells the process to drain.
         try:
             await asyncio.wait(self._keepers)
+            await self._control.close()
             for listener in self._listeners:
                 listener.close()
             seconds = self._control.membership.config.timeouts.drain + _EXIT_SECONDS
@@ -164,7 +167,9 @@ class Supervisor:
         log.warning("process %d does not answer; killing it", child.process.pid)
         child.kill()
 
-    async def _answer(self, question: Change | str) -> bool | Snapshot:
+    async def _answer(self, question: Change | Posting | str) -> object:
+        if isinstance(question, Posting):
+            return await self._control.swap(*question)
         if isinstance(question, str):
             return await self._snapshot()
         return await self._control.change(question)

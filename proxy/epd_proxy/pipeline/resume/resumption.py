@@ -76,7 +76,7 @@ class Resumption:
         """Leave a worker that is well, unless that might cost the stream."""
         is_safe = self._exchange.history.resumes < MAX_RESUMES and self.is_possible()
         is_safe = is_safe and self._transcript.has_a_way(self._request)
-        if is_safe and isinstance(reply.stream, TranscribedStream):
+        if is_safe and reply.stream is not None and self._is_transcribed:
             self._transcript.trouble = self._transcript.trouble or Trouble.DRAINED
 
     def broke(self, error: WorkerError) -> None:

@@ -36,6 +36,8 @@ class Api:
     is_multipart = False
     takes_metadata = False
     takes_uuid = True
+    counts_usage = True  # False if its reply only repeats a usage, or no engine works for it.
+    asks_for_usage = False  # Whether its streams report usage only if `stream_options` says so.
     stores = False  # Whether `storage` has anything to say.
     abort_hint = b'"abort"'  # Only a reply that holds these bytes is parsed for `is_aborted`.
     encoder_keys: tuple[str, ...] = ("model", *OPTION_KEYS, "priority", "session_id")

@@ -12,6 +12,7 @@ from epd_proxy.wire.sanitise import Scan
 class Chat(Api):
     path = "/v1/chat/completions"
     takes_metadata = True
+    asks_for_usage = True
 
     def scan(self, scan: Scan) -> None:
         messages = scan.body.tree.get("messages")

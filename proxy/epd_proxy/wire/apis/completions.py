@@ -10,6 +10,7 @@ from epd_proxy.wire.sanitise import Scan
 
 class Completions(Api):
     path = "/v1/completions"
+    asks_for_usage = True
 
     def scan(self, scan: Scan) -> None:
         tree = scan.body.tree

@@ -19,6 +19,7 @@ _MODALITIES: dict[str, Modality] = {
 class Generate(Api):
     path = "/inference/v1/generate"
     engines = ("vllm",)
+    asks_for_usage = True
     encoder_keys = ("model", "priority")  # This API has no processing options.
 
     def scan(self, scan: Scan) -> None:

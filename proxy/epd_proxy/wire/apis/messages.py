@@ -93,6 +93,7 @@ class Messages(Api):
 class CountTokens(Messages):
     path = "/v1/messages/count_tokens"
     is_disaggregated = False
+    counts_usage = False
 
 
 def is_billing(text: object) -> bool:

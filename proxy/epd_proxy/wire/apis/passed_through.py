@@ -32,6 +32,7 @@ class PassedThrough(Api):
     def __init__(self, path: str, *, is_multipart: bool = False) -> None:
         self.path = path
         self.is_multipart = is_multipart
+        self.counts_usage = not path.endswith(("tokenize", "render"))
 
     def scan(self, scan: Scan) -> None:
         tree = scan.body.tree
@@ -69,6 +70,7 @@ def _rendering(kind: type[Api]) -> Api:
     """The route that turns a request of this API into tokens, and generates nothing."""
     api = kind()
     api.path, api.is_disaggregated, api.takes_uuid = f"{kind.path}/render", False, False
+    api.counts_usage = False
     return api
 
 

@@ -101,6 +101,7 @@ class Stored(Responses):
     """What is read back may well have failed or been cancelled, through no fault of the worker."""
 
     is_disaggregated = False
+    counts_usage = False
 
     def __init__(self, path: str) -> None:
         self.path = path

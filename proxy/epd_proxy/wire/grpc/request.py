@@ -15,12 +15,14 @@ from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.wire.apis.base import OPENING_CHARACTERS, OPENING_TOKENS, Api
 from epd_proxy.wire.body import Buffer, Json, dump
 from epd_proxy.wire.grpc.messages import GenerateRequest, field_sizes, from_struct
+from epd_proxy.wire.grpc.usage import GrpcMeter
 from epd_proxy.wire.identity import embeds_uuid
 from epd_proxy.wire.media import FRAMES_TYPE, UNKNOWN_TYPE, Media, Modality
 from epd_proxy.wire.prefix import TokenIds
 from epd_proxy.wire.replies import TRANSFER_KEYS
 from epd_proxy.wire.request import Output, Request
 from epd_proxy.wire.rewrite import Rewrite
+from epd_proxy.wire.usage import Meter
 
 _MODALITIES: dict[int, Modality] = {1: "image", 2: "video", 3: "audio"}
 _TEXT, _TOKEN_IDS, _MEDIA = 3, 4, 14  # Field numbers.
@@ -83,6 +85,20 @@ class GrpcRequest(Request):
 
     def can_hand_off(self) -> bool:
         return not (self.message.response.prompt_logprobs or self.message.kv.bypass_prefix_cache)
+
+    def output_limit(self) -> int | None:
+        return int(self.message.stopping.max_new_tokens) or None
+
+    def take_priority(self) -> int:
+        priority, self.message.priority = int(self.message.priority), 0
+        self.encoder_fields = {k: v for k, v in self.encoder_fields.items() if k != "priority"}
+        return priority
+
+    def set_cache_salt(self, salt: object) -> None:
+        self._cache_salt = self.message.kv.cache_salt = salt
+
+    def meter(self, *, is_running: bool) -> Meter:
+        return GrpcMeter()
 
     def body(self, rewrite: Rewrite | None, added: Json | None, output: Output) -> list[Buffer]:
         message = GenerateRequest()

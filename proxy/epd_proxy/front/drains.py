@@ -1,0 +1,62 @@
+"""/drain: a worker takes no more requests, and the caller may wait until it has none."""
+
+import asyncio
+from time import monotonic
+
+from epd_proxy.errors import ProxyError, bad_request
+from epd_proxy.fleet.fleets import Fleets
+from epd_proxy.fleet.health import GONE
+from epd_proxy.fleet.membership import Drain
+from epd_proxy.pipeline.runtime import Runtime
+from epd_proxy.wire.body import Json
+
+_MOST_WAIT_SECONDS = 3600
+_LOOK_SECONDS = 0.05
+_ABSENT_SECONDS = 30
+
+
+def read_wait(text: str) -> float:
+    if (
+        not text.isascii()
+        or not text.isdecimal()
+        or len(text) > 4
+        or int(text) > _MOST_WAIT_SECONDS
+    ):
+        raise bad_request("wait", f"expected whole seconds, up to {_MOST_WAIT_SECONDS}")
+    return int(text)
+
+
+def check_known(fleets: Fleets, url: str) -> None:
+    """A mistyped address would otherwise be reported as empty."""
+    if all(worker.url != url for worker in fleets.with_departed(monotonic())):
+        raise ProxyError(404, "url: no worker has this address; see /status", "url")
+
+
+async def until_empty(runtime: Runtime, url: str, seconds: float) -> Json:
+    """`requests` is null until every process and replica has been heard."""
+    give_up_at = monotonic() + seconds
+    while (load := runtime.load_on(url)) != 0 and monotonic() < give_up_at:
+        await asyncio.sleep(_LOOK_SECONDS)
+    return {"url": url, "draining": True, "requests": load, "empty": load == 0}
+
+
+class Endings:
+    """A drain ends with its worker, so that the next process at that address is used."""
+
+    def __init__(self) -> None:
+        self._absent_since: dict[str, float] = {}
+
+    def due(self, drained: frozenset[str], fleets: Fleets, now: float) -> list[Drain]:
+        workers = [w for w in fleets.with_departed(now) if w.url in drained] if drained else []
+        absent = drained - {worker.url for worker in workers}
+        self._absent_since = {url: self._absent_since.get(url, now) for url in absent}
+        ended = {url for url, since in self._absent_since.items() if now - since > _ABSENT_SECONDS}
+        for worker in workers:
+            health = worker.health
+            if (
+                not health.is_up
+                and health.reason in GONE
+                and health.since > (worker.left_at or now)
+            ):
+                ended.add(worker.url)
+        return [Drain(url, is_on=False) for url in ended]

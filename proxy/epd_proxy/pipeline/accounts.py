@@ -1,0 +1,255 @@
+"""Charges a request to its tenant: an estimate before it runs, and its real usage afterwards."""
+
+import asyncio
+import math
+from collections.abc import Mapping
+from time import monotonic
+from typing import Any
+
+from epd_proxy.config import Config
+from epd_proxy.errors import ProxyError, well_formed
+from epd_proxy.fleet.work.fit import Fit
+from epd_proxy.pipeline.links.base import Reply, Sink, Stream
+from epd_proxy.state.peers import Peers
+from epd_proxy.telemetry.recorder import Telemetry, Tokens, Trace
+from epd_proxy.telemetry.shape import Input, shape_of
+from epd_proxy.tenants.directory import Directory, Tenant, work_of
+from epd_proxy.tenants.quotas import MINUTE, Quota, Refusal
+from epd_proxy.tenants.shares import Turn
+from epd_proxy.wire.cost import encoding_cost
+from epd_proxy.wire.identity import tenant_salt
+from epd_proxy.wire.prefix import USUAL_TOKENS, Prefix, Sizes
+from epd_proxy.wire.request import Request
+from epd_proxy.wire.usage import Meter
+
+PRIORITY_HEADER = "X-Vllm-Priority"
+# A burst that outruns this process's part of a quota is looked at again, rather than refused.
+_LOOKS, _LOOK_SECONDS = 25, 0.01
+_MAX_MODEL = 128  # The characters of a model's name that are logged.
+
+
+class Accounts:
+    """What the accounts of one process share."""
+
+    def __init__(self, config: Config, telemetry: Telemetry) -> None:
+        self.tenants = Directory(config)
+        self.telemetry = telemetry
+        self.peers: Peers | None = None  # The other processes, if there are any.
+
+    def new(self, tenant: Tenant, config: Config, trace: Trace) -> "Account":
+        return Account(self, tenant, config, trace)
+
+
+class Account:
+    """One request's. There is none where there are no keys and no request log."""
+
+    def __init__(self, shared: Accounts, tenant: Tenant, config: Config, trace: Trace) -> None:
+        self.tenant = tenant
+        self.priority = 0  # The client's own, which orders its requests within the tenant.
+        self.meter = Meter()
+        self.turns: list[Turn] = []
+        self.output = tenant.usual_output  # The tokens that it is expected to generate.
+        self._has_tenants = bool(config.tenants)
+        self._trace = trace
+        self._peers, self._telemetry = shared.peers, shared.telemetry
+        # The prefix itself is not kept, since it holds the media.
+        self._prompt = self._media = 0.0
+        self._sizes: Sizes = (0, 0, 0, 0)
+        self._fit: Fit | None = None
+        self._counts = True
+        self._reserved = 0.0
+        self._is_open = False
+        trace.tenant = tenant.name
+
+    async def open(self, headers: dict[str, str]) -> None:
+        """Count the request itself, before its body is read. Raises 429."""
+        quotas = self.tenant.quotas
+        if self._has_tenants:
+            self.priority = _number(headers.pop(PRIORITY_HEADER, ""))
+        if quotas.limited:
+            await self._check(dict.fromkeys(quotas.limited, 1))
+            quotas.requests.spend(1, monotonic())
+        quotas.in_flight.held += 1
+        self._is_open = True
+        self._tell_peers()
+
+    def claim(self, request: Request) -> None:
+        """Make the request the tenant's own, before its media is named. Raises 403."""
+        tenant = self.tenant
+        self._counts = request.api.counts_usage
+        self._trace.model = request.model and well_formed(request.model[:_MAX_MODEL])
+        if self._has_tenants:
+            for model in request.models_named():
+                tenant.check_model(model)
+            # A worker would order it among other tenants' requests too.
+            in_body = request.take_priority()
+            self.priority = self.priority or in_body
+            own = request.cache_salt
+            if (salt := tenant_salt(tenant.name, tenant.config.isolate_caches, own)) is not own:
+                request.set_cache_salt(salt)
+        self.meter = request.meter(is_running=tenant.quotas.tokens.limit is not None)
+
+    async def reserve(self, request: Request, prefix: Prefix, fit: Fit) -> None:
+        """`fit` gave the prefix its tokens, and learns from the real count. Raises 429."""
+        self._prompt, self._media = prefix.tokens, sum(size for _, _, size in prefix.media)
+        self._sizes, self._fit, tokens = prefix.sizes, fit, self.tenant.quotas.tokens
+        self._trace.modalities = [media.modality for media in request.media]
+        if self._telemetry.logs_requests:
+            self._trace.shape = _shape(request, prefix, self._telemetry.shape_key)
+        limit, prompt = request.output_limit(), prefix.tokens
+        self.output = min(self.output, limit or math.inf)
+        if tokens.limit is None or not self._counts:
+            return
+        if request.api.is_disaggregated:
+            estimate = prompt + (limit or self.output)
+        else:
+            media = sum(len(each.data or b"") for each in request.media)
+            estimate = 0 if request.content_type else (request.size - media) * USUAL_TOKENS[0]
+        estimate = min(math.ceil(max(estimate, 1)), tokens.limit)
+        await self._check({tokens: estimate})
+        tokens.held += estimate
+        self._reserved = estimate
+        self._tell_peers()
+
+    def watch(self, reply: Reply) -> None:
+        if reply.stream is None:
+            self.meter.read(reply.body)
+        else:
+            reply.stream = _MeteredStream(reply.stream, self.meter)
+
+    def add(self, reply: bytes) -> None:
+        """Count one of a realtime session's replies now, since the session may last for hours."""
+        meter, trace = Meter(), self._trace
+        meter.read(reply)
+        prompt, cached, output = meter.reported
+        self.tenant.quotas.tokens.spend(prompt + output, monotonic())
+        before = trace.tokens or Tokens(0, 0, 0, False)
+        trace.tokens = Tokens(
+            before.prompt + prompt, before.cached + cached, before.output + output, False
+        )
+
+    def has_tokens(self) -> bool:
+        refusal = self.tenant.quotas.tokens.refusal(1, monotonic())
+        return refusal is None or not refusal.is_final
+
+    def close(self) -> None:
+        """Settle, however the request has ended."""
+        if not self._is_open:
+            return
+        self._is_open, quotas, trace = False, self.tenant.quotas, self._trace
+        quotas.in_flight.held -= 1
+        quotas.tokens.held -= self._reserved
+        work = 0.0
+        if self._counts and (tokens := self._tokens()) is not None:
+            trace.tokens, now, total = tokens, monotonic(), tokens.prompt + tokens.output
+            # What was reserved has counted since the request's arrival, and the rest from now.
+            is_recent = now - trace.began_at < MINUTE
+            early = total if is_recent and total <= 2 * self._reserved else self._reserved
+            quotas.tokens.spend(min(early, total), trace.began_at)
+            quotas.tokens.spend(max(total - early, 0), now)
+            work = self._work(tokens)
+            self.tenant.learn(tokens.output, work)
+        for turn in self.turns:
+            turn.correct(work)
+        self._tell_peers()
+
+    def _tell_peers(self) -> None:
+        if self._peers and any(quota.has_news(monotonic()) for quota in self.tenant.quotas.limited):
+            self._peers.hurry()
+
+    def _tokens(self) -> Tokens | None:
+        """None if no worker has done anything for it. What workers left unsaid is estimated."""
+        meter, trace = self.meter, self._trace
+        prompt, cached, output = meter.reported
+        is_whole = trace.status < 400 and bool(prompt)
+        if is_whole and self._prompt and self._fit is not None:
+            self._fit.learn(self._sizes, prompt)
+        if is_whole or (prompt and output > meter.events):
+            return Tokens(prompt, cached, output, False)
+        # A client that hangs up has still had its prompt read. One that we fail owes nothing.
+        if trace.ttft is None and not (trace.has_hung_up and trace.calls):
+            return None
+        prompt = prompt or round(self._prompt)
+        output = max(output, meter.events)
+        return Tokens(prompt, cached, output, True) if prompt or output else None
+
+    def _work(self, tokens: Tokens) -> float:
+        fresh, media = 1.0, 0.0
+        if self._prompt:
+            # Workers report cached tokens only if told to, so the scheduler's guess may stand in.
+            guess = max((cached for _, cached, _ in self._trace.choices.values()), default=0)
+            fresh, media = 1 - min(guess / self._prompt, 1), self._media / self._prompt
+        computed = tokens.prompt - tokens.cached if tokens.cached else tokens.prompt * fresh
+        return work_of(computed * (1 + media), tokens.output)
+
+    async def _check(self, amounts: Mapping[Quota, float]) -> None:
+        """Whatever is counted must follow with no `await` in between."""
+        for _ in range(_LOOKS):
+            refusals = [r for q, amount in amounts.items() if (r := q.refusal(amount, monotonic()))]
+            if not refusals:
+                return
+            if final := [refusal for refusal in refusals if refusal.is_final]:
+                refusals = final
+                break
+            if self._peers is not None:
+                self._peers.hurry()
+            await asyncio.sleep(_LOOK_SECONDS)
+        raise self._refused(max(refusals, key=lambda refusal: refusal.seconds))
+
+    def _refused(self, refusal: Refusal) -> ProxyError:
+        name, seconds = refusal.quota.name, max(math.ceil(refusal.seconds), 1)
+        self._trace.quota = name
+        message = f"Your quota is used up ({name}: {refusal.quota.limit}); try again in {seconds} s"
+        return ProxyError(429, message, retry_after=str(seconds))
+
+
+def _shape(request: Request, prefix: Prefix, key: bytes) -> dict[str, Any]:
+    pieces = {media: piece for piece, media, _ in prefix.media}
+    inputs = [
+        Input(
+            media.url or media.uuid,  # A forwarded URL's uuid is new in every request.
+            media.modality,
+            len(media.data or b""),
+            encoding_cost(media),
+            pieces.get(media, 0),
+        )
+        for media in request.media
+    ]
+    return shape_of(key, prefix.marks, prefix.ends[1:], inputs)
+
+
+def _number(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        return 0
+
+
+class _MeteredStream:
+    """It stands between the stream and the client, as the one's sink."""
+
+    def __init__(self, stream: Stream, meter: Meter) -> None:
+        self.error_status: int | None = None
+        self._stream = stream
+        self._meter = meter
+
+    async def relay(self, sink: Sink, idle_seconds: float) -> bytes:
+        self._sink = sink
+        try:
+            last = await self._stream.relay(self, idle_seconds)
+        except ProxyError:
+            if ending := self._meter.flush():
+                sink.write(ending)
+            raise
+        self.error_status = self._stream.error_status
+        return (last and self._meter.take(last)) + self._meter.flush()
+
+    def write(self, data: bytes) -> bool:
+        return not (shown := self._meter.take(data)) or self._sink.write(shown)
+
+    async def drain(self) -> None:
+        await self._sink.drain()
+
+    def close(self) -> None:
+        self._stream.close()
+        vars(self).pop("_sink", None)  # A gRPC exchange is its own sink, and refers to this.

@@ -1,0 +1,1 @@
+"""What processes and replicas share: quotas, registrations and drains. Requests read copies."""
