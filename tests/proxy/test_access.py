@@ -5,10 +5,9 @@ import pytest
 from aiohttp import web
 
 from epd_proxy import ConfigError, Proxy
-from epd_proxy.config.schema import Auth
 from epd_proxy.front.auth import may_observe
 from epd_proxy.wire.apis import APIS
-from tests.support import configured, fleet_of, (
+from tests.support import (
     CHAT,
     authority,
     calls,

@@ -21,6 +21,7 @@ from epd_proxy.testing import Fault, SimulatedFleet, Timing, picture
 from epd_proxy.testing.grpc_messages import GenerateRequest, GenerateResponse
 from epd_proxy.wire.grpc import messages
 from tests import support
+from tests.proxy.test_telemetry import scrape
 from tests.support import (
     calls,
     chat,
@@ -101,6 +102,24 @@ async def plain(workers, message):
 
 async def assert_right(caller, workers, message, stream=False, **options):
     assert await caller.text(message, stream, **options) == await plain(workers, message)
+
+
+@BOTH_WAYS
+async def test_a_tenants_quota_usage_priority_and_salt(stream):
+    settings = {"keys": "k", "requests_per_minute": 1, "isolate_caches": True}
+    async with rig({"tenants": {"a": settings}}) as (caller, workers):
+        message, metadata = request(priority=-1), [("x-api-key", "k")]
+        replies = await caller.replies(message, stream, metadata=metadata)
+        assert "requests_per_minute" in await caller.refusal(
+            StatusCode.RESOURCE_EXHAUSTED, message, metadata=metadata
+        )
+        await caller.http.settle()
+        total, sent = await scrape(caller.http), workers.decoders[0].requests[0].body
+        assert [total("epd_tokens_total", kind=kind) for kind in ("prompt", "output")] == [
+            replies[0].prompt_info.num_prompt_tokens,
+            replies[-1].outputs.finish_info.num_output_tokens,
+        ]
+        assert (bool(sent["kv"]["cache_salt"]), sent.get("priority", 0)) == (True, 0)
 
 
 async def serve_picture(_):

@@ -13,6 +13,7 @@ from tests.support import configured, fleet_of, merged, proxy_for, scripted, unt
 PATH = "/v1/realtime"
 SOUND = {"type": "input_audio_buffer.append", "audio": "AAAA" * 2000}
 COMMIT = {"type": "input_audio_buffer.commit", "final": True}
+DONE = {"type": "transcription.done", "usage": {"prompt_tokens": 30, "completion_tokens": 10}}
 
 
 @asynccontextmanager
@@ -30,9 +31,7 @@ async def echoing(settings=None):
             async for message in socket:
                 if message.json().get("model") == "die":
                     request.transport.abort()
-                await socket.send_json(
-                    {"type": "transcription.done"} if message.json() == COMMIT else message.json()
-                )
+                await socket.send_json(DONE if message.json() == COMMIT else message.json())
         finally:
             sessions.remove(request.headers)
         return socket
@@ -132,3 +131,16 @@ async def test_a_session_is_told_when_the_proxy_goes_away():
             assert await exchange(socket, SOUND) == SOUND
             closing = asyncio.create_task(socket.receive())
         assert (await closing).data == WSCloseCode.GOING_AWAY
+
+
+async def test_a_tenants_models_and_tokens_bound_a_session():
+    tenant = {"keys": "k", "models": "m", "tokens_per_minute": 50}
+    async with echoing({"tenants": {"a": tenant}}) as (client, _):
+        with pytest.raises(aiohttp.WSServerHandshakeError, match="403"):
+            await client.open(headers={"x-api-key": "k"})
+        async with client.open(headers={"x-api-key": "k"}, params={"model": "m"}) as socket:
+            other = {"type": "session.update", "model": "other"}
+            assert (await exchange(socket, other))["type"] == "error"
+            assert [await exchange(socket, COMMIT) for _ in range(2)] == [DONE, DONE]
+            await socket.send_json(SOUND)
+            assert (await socket.receive()).data == WSCloseCode.TRY_AGAIN_LATER

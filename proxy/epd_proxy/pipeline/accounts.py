@@ -25,6 +25,7 @@ from epd_proxy.wire.usage import Meter
 PRIORITY_HEADER = "X-Vllm-Priority"
 # A burst that outruns this process's part of a quota is looked at again, rather than refused.
 _LOOKS, _LOOK_SECONDS = 25, 0.01
+_COMPANY_SECONDS = 30
 _MAX_MODEL = 128  # The characters of a model's name that are logged.
 
 
@@ -35,9 +36,15 @@ class Accounts:
         self.tenants = Directory(config)
         self.telemetry = telemetry
         self.peers: Peers | None = None  # The other processes, if there are any.
+        self._latest: Tenant | None = None  # Who sent the latest request.
+        self._latest_at = self._other_at = -math.inf  # When that came, and any other tenant's.
 
     def new(self, tenant: Tenant, config: Config, trace: Trace) -> "Account":
-        return Account(self, tenant, config, trace)
+        if tenant is not self._latest:
+            self._latest, self._other_at = tenant, self._latest_at
+        self._latest_at, account = trace.began_at, Account(self, tenant, config, trace)
+        account.has_company = trace.began_at - self._other_at < _COMPANY_SECONDS
+        return account
 
 
 class Account:
@@ -46,6 +53,7 @@ class Account:
     def __init__(self, shared: Accounts, tenant: Tenant, config: Config, trace: Trace) -> None:
         self.tenant = tenant
         self.priority = 0  # The client's own, which orders its requests within the tenant.
+        self.has_company = False  # Whether another tenant has sent a request lately.
         self.meter = Meter()
         self.turns: list[Turn] = []
         self.output = tenant.usual_output  # The tokens that it is expected to generate.

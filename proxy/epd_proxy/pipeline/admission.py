@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from bisect import insort
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from time import monotonic
 
 from epd_proxy.config.schema import Config
@@ -187,13 +187,16 @@ class Admission:
     def in_the_way(self) -> tuple[Tenant, bool]:
         """While requests wait: who holds most over its share, and whether another is next."""
         waiting, by_bytes = self._next().tenant, self.in_flight < self._max_in_flight
-        tenant = most_over_share(self._holdings(self.queues, by_bytes=by_bytes))
+        amounts: dict[Tenant, float] = dict.fromkeys(self.queues, 0)
+        for slot in self.slots:
+            amounts[slot.tenant] = amounts.get(slot.tenant, 0) + (slot.size if by_bytes else 1)
+        tenant = most_over_share(amounts)
         return tenant, tenant is not waiting
 
     def spare_bytes(self, tenant: Tenant) -> int:
-        """What a tenant may hold beyond the limit, while it is others that have filled it."""
-        is_over = most_over_share(self._holdings([tenant], by_bytes=True)) is tenant
-        return 0 if is_over else self.max_held_bytes // 8
+        """What a tenant that holds little may take beyond a limit that others have filled."""
+        spare = self.max_held_bytes // 8 * self._has_rivals
+        return spare if sum([s.size for s in self.slots if s.tenant is tenant]) <= spare else 0
 
     def tick(self, now: float) -> None:
         """Take back what was set aside for uploads that are too slow at their present pace."""
@@ -236,17 +239,12 @@ class Admission:
         if not (admitted := self._leave(self.queues[tenant][-1])).done():
             admitted.set_exception(at_capacity(limit))
 
-    def _holdings(self, also: Iterable[Tenant], *, by_bytes: bool) -> dict[Tenant, float]:
-        amounts: dict[Tenant, float] = dict.fromkeys(also, 0)
-        for slot in self.slots:
-            amounts[slot.tenant] = amounts.get(slot.tenant, 0) + (slot.size if by_bytes else 1)
-        return amounts
-
     def _take(self, slot: Slot) -> bool:
         if self._stalled and slot.size > _READ_AHEAD_BYTES and slot.client() in self._stalled:
             slot.size = 0
-        has_bytes = self.held_bytes + slot.size <= self.max_held_bytes
-        if has_bytes and self.in_flight < self._max_in_flight:
+        excess = self.held_bytes + slot.size - self.max_held_bytes
+        has_room = self.in_flight < self._max_in_flight
+        if has_room and (excess <= 0 or excess <= self.spare_bytes(slot.tenant)):
             self.in_flight += 1
             if self._has_rivals:
                 self.slots.add(slot)

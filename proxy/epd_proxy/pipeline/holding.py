@@ -70,7 +70,7 @@ class Holding:
         if not exchange.config.tenants:
             return bool(line.timely)
         tenant, shares = exchange.tenant, line.shares[made.encodes]
-        if line.tenants[tenant]:
+        if shares.has_waiting(tenant):
             return True
         # A tenant that asks for little should not even wait for the next pass.
         work, now = _work(exchange, made), monotonic()
@@ -96,6 +96,8 @@ class Holding:
             demand, tenant, priority, work, made.seconds, made.encodes, late_at, refused_at
         )
         (line.late if demand.is_late else line.timely)[waiter] = None
+        if line.tenants[tenant] and exchange.account is not None:
+            demand.yields = exchange.account.has_company
         line.tenants[tenant] += 1
         (shares := line.shares[waiter.encodes]).join(tenant, work, monotonic())
         try:

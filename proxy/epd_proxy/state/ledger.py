@@ -44,7 +44,9 @@ class Ledger:
         """Returns the keys that are news to us, what the server lacks, and what it can drop."""
         theirs, news = {}, []
         for key, raw in stored.items():
-            with contextlib.suppress(ValidationError):  # A later release may have written it.
+            if not key.startswith((_REGISTERED, _DRAINED)):  # A later release may have written it.
+                continue
+            with contextlib.suppress(ValidationError):
                 entry = theirs[key] = Entry.model_validate_json(raw)
                 if key not in self.entries or _order(entry) > _order(self.entries[key]):
                     self.entries[key] = entry

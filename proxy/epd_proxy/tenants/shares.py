@@ -1,5 +1,6 @@
 """Whose turn it is in one queue: priority first, then weighted fair queueing by work."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,7 +13,7 @@ _ROUNDING = 0.001
 
 @dataclass(slots=True)
 class _Flow:
-    served: float = 0  # The work that it has been given, over its weight.
+    served: float  # The work that it has been given, over its weight.
     waiting: int = 0
     since: float = 0  # When it began to wait, or last had a turn.
 
@@ -37,7 +38,7 @@ class Shares:
         self._waiting: dict[Tenant, _Flow] = {}
 
     def join(self, tenant: Tenant, work: float, now: float) -> None:
-        flow = self._flows.setdefault(tenant, _Flow())
+        flow = self._flows.setdefault(tenant, _Flow(-math.inf))
         if not flow.waiting:
             # Of the time in which it asked for nothing, it is owed only this one request.
             config = tenant.config
@@ -47,7 +48,7 @@ class Shares:
             for each, other in () if rivals else self._flows.items():
                 if each.config.priority == config.priority:
                     other.served = 0
-            flow.served = max(flow.served, min(rivals, default=0) - work / config.weight)
+            flow.served = max(flow.served, min(rivals) - work / config.weight) if rivals else 0
             flow.since, self._waiting[tenant] = now, flow
         flow.waiting += 1
 
@@ -70,6 +71,9 @@ class Shares:
 
         best = min(tenant.config.priority for tenant in works)
         return min(works, key=rank)
+
+    def has_waiting(self, tenant: Tenant) -> bool:
+        return tenant in self._waiting
 
     def is_owed(self, tenant: Tenant, work: float) -> bool:
         """Whether a tenant that has joined comes first, however small the others' requests are."""

@@ -49,11 +49,12 @@ class Demand:
     ttft: float | None = None  # The objective, if the request may be held for it.
     due: float = 0  # When it should have its first token.
     is_late: bool = False  # If so, it takes only the room that others leave.
+    yields: bool = False  # Whether its tenant has a queue, while others may come at any moment.
 
     @property
     def most_backlog(self) -> float:
         """Behind more work than this, it is better held."""
-        return (self.ttft or math.inf) * _BACKLOG_PART / (1 + self.is_late)
+        return (self.ttft or math.inf) * _BACKLOG_PART / (4 if self.yields else 1 + self.is_late)
 
 
 class Task(NamedTuple):
@@ -109,7 +110,8 @@ def best_offer(pool: Pool, engines: Engines, demand: Demand, task: Task, now: fl
     crowded, per_open = 2 * min(opens) + _SLACK_REQUESTS, _OPEN_TOKENS * per_token
     weight = _WORK_WEIGHT if task.prefills else _LOADING_WEIGHT
     is_paced, most_backlog = task.prefills and task.decodes, demand.most_backlog
-    part = _LATE_BURST if demand.is_late else _BYPASS_BURST if task.stands_in else 1
+    is_second = demand.is_late or demand.yields
+    part = _LATE_BURST if is_second else _BYPASS_BURST if task.stands_in else 1
     keeps_pace = rates.tpot is not None or task.stands_in
     burst = rates.stream_seconds * _BURST_PART * part if keeps_pace else math.inf
     best, least = None, math.inf
