@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 from aiohttp import web
@@ -89,6 +90,14 @@ async def test_a_late_request_is_timed_from_its_scheduled_start():
         driver = Driver(session, fleet.plain.url, lambda reply: None)
         run = await driver.on_schedule(SMALL.conversations("m", ""), [-3600] * 4)
     assert min(run.max_lag, *(reply.ttft for reply in run.replies)) >= 3600
+
+
+async def test_a_stopped_run_sends_no_more_turns():
+    async with SimulatedFleet() as fleet, client() as session:
+        driver = Driver(session, fleet.plain.url, lambda reply: driver.stop())
+        run = await driver.with_users(replace(SMALL, turns=2).conversations("m", ""), 1)
+        assert len((await driver.on_schedule(SMALL.conversations("m", ""), [0] * 4)).replies) == 1
+    assert [reply.end for reply in run.replies] == ["done"]
 
 
 async def test_urls_take_turns_and_no_run_warms_another():

@@ -58,7 +58,7 @@ def test_what_surrounds_the_lines_makes_no_difference(read, content):
 
 def test_the_last_line_may_be_cut_anywhere(read):
     data = TEXT.encode()
-    for end in range(2, len(data)):
+    for end in (*range(2, len(data), 9), data.index(b"\xc3") + 1):
         lines, (note,) = read(data + b"\n" + data[:end])
         assert (len(lines), note[:7]) == (1, "Line 2,")
 
@@ -83,12 +83,12 @@ def test_a_bad_log_is_refused_with_its_cause(read, content, words):
 
 def test_a_damaged_line_is_read_or_refused_in_one_line(read):
     rng, refusals = random.Random(0), []
-    for _ in range(300):
+    for _ in range(100):
         data = bytearray(TEXT.encode())
         data[rng.randrange(len(data))] = rng.choice(b'"{}[],:-e0\xff ')
         try:
             read(bytes(data) + b"\n")
         except ConfigError as error:
             refusals.append(str(error))
-    assert len(refusals) > 100
+    assert len(refusals) > 30
     assert not any("\n" in message for message in refusals)

@@ -5,30 +5,53 @@ import json
 import os
 import secrets
 import sys
-from dataclasses import asdict
-from datetime import UTC, datetime
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from dataclasses import asdict, replace
+from datetime import UTC, datetime, timedelta
 from importlib.metadata import version
 from importlib.util import find_spec
+from itertools import cycle, groupby
+from operator import itemgetter
 from pathlib import Path
 
 import uvloop
 
-from epd_proxy.commands.bench_flags import add_bench_flags
+from epd_proxy.commands.bench_flags import LAYOUT, TRACE_REQUESTS, add_bench_flags, layout
 from epd_proxy.errors import ConfigError
 from epd_proxy.front.lifecycle.process import prepare_process
+from epd_proxy.loadgen.capacity import bounds
 from epd_proxy.loadgen.experiment import Experiment
-from epd_proxy.loadgen.pictures import read_folder
-from epd_proxy.loadgen.simulated import LATENCY_MODEL, POOLS, simulated_url
-from epd_proxy.loadgen.summary import Objective
+from epd_proxy.loadgen.media import read_folder
+from epd_proxy.loadgen.replay import Replay
+from epd_proxy.loadgen.simulated import LATENCY_MODEL, simulated_url
+from epd_proxy.loadgen.summary import Objective, distribution
 from epd_proxy.loadgen.text import render
-from epd_proxy.loadgen.workload import Workload
+from epd_proxy.loadgen.traces import read_trace
+from epd_proxy.loadgen.workload import Traffic, Workload
 from epd_proxy.wire.body import Json
 
 FORMAT_VERSION = 1
+_TRAFFIC_FLAGS = ("seed", "requests", "max_tokens", "extra_body")
 _WORKLOAD_FLAGS = (
-    *("seed", "requests", "images", "image_size"),
-    *("repeat_share", "turns", "max_tokens", "extra_body"),
+    *("images", "image_size", "videos", "video_frames", "repeat_share", "turns"),
+    *("prompt_tokens", "prefix_tokens", "prefixes"),
 )
+#: Each flag, and those of which it needs one.
+_NEEDS = {
+    "plot": ("rate", "speed", "find_capacity"),
+    "speed": ("trace",),
+    "cards": ("find_capacity",),
+    "video_frames": ("videos",),
+    "prefixes": ("prefix_tokens",),
+}
+#: Each flag, and those that it would leave without effect.
+_EXCLUDES = {
+    "url": ("layout",),
+    "find_capacity": ("rounds",),
+    "trace": ("image_dir", *(name for name in _WORKLOAD_FLAGS if name != "image_size")),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,31 +59,80 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.plot and not args.rate:
-        raise ConfigError("--plot draws a sweep, so it needs --rate, such as --rate 2 4 8")
-    if args.plot and not find_spec("matplotlib"):
-        raise ConfigError("--plot needs matplotlib: install the bench extra, epd-proxy[bench]")
+    urls = list(dict.fromkeys(args.url or ()))
+    _check(args, urls)
     if args.seed is None:
         args.seed = secrets.randbits(31)  # A fixed seed would hit caches from an earlier run.
-    urls = list(dict.fromkeys(args.url or ()))
-    experiment = _experiment(args, urls)
+    if not urls:
+        args.layout = args.layout or layout(LAYOUT)
+        args.cards = args.cards or [sum(args.layout.values())]
+    notes: list[str] = []
+    experiment = _experiment(args, _replay(args, notes) if args.trace else _workload(args), urls)
     prepare_process()
     started = datetime.now(UTC)
-    results = uvloop.run(experiment.measure(urls) if urls else _simulate(experiment))
-    report = _report(args, experiment, started, results)
+    results = uvloop.run(_measure(args, experiment, urls))
+    report = _report(args, experiment, started, results, notes)
     print(render(report), file=sys.stderr if args.json else sys.stdout)
     if args.json:
         print(json.dumps(report, indent=2))
     if args.plot:
         _plot(report, args.plot)
+    if args.find_capacity:  # It overloads the server on purpose, so failures are expected.
+        return 0 if all(found["rate_per_s"] for found in report["capacity"]) else 1
     return 1 if report["failed"] else 0
 
 
-def _experiment(args: argparse.Namespace, urls: list[str]) -> Experiment:
-    own = read_folder(args.image_dir, args.requests * args.images) if args.image_dir else ()
+def _check(args: argparse.Namespace, urls: list[str]) -> None:
+    def flag(name: str) -> str:
+        return "--" + name.replace("_", "-")
+
+    given = {name for name, value in vars(args).items() if value is not None}
+    for name, needed in _NEEDS.items():
+        if name in given and given.isdisjoint(needed):
+            raise ConfigError(f"{flag(name)} needs {' or '.join(map(flag, needed))}")
+    for name, excluded in _EXCLUDES.items():
+        for other in excluded:
+            if {name, other} <= given:
+                raise ConfigError(f"{flag(other)} is not allowed with {flag(name)}")
+    if args.find_capacity and args.requests and not args.trace:
+        raise ConfigError("--requests has no effect: --find-capacity SECONDS sets a trial's length")
+    if args.cards and len(args.cards) not in (1, len(urls)):
+        raise ConfigError("--cards takes one number, or one for each URL")
+    if args.plot and not find_spec("matplotlib"):
+        raise ConfigError("--plot needs matplotlib: install the bench extra, epd-proxy[bench]")
+
+
+def _given(args: argparse.Namespace, *names: str) -> Json:
+    return {name: value for name in names if (value := getattr(args, name)) is not None}
+
+
+def _workload(args: argparse.Namespace) -> Workload:
+    workload = Workload(**_given(args, *_TRAFFIC_FLAGS, *_WORKLOAD_FLAGS))
+    if not args.image_dir:
+        return workload
+    requests = TRACE_REQUESTS if args.find_capacity else workload.requests
+    return replace(workload, own_pictures=read_folder(args.image_dir, requests * workload.images))
+
+
+def _replay(args: argparse.Namespace, notes: list[str]) -> Replay:
+    width, height = args.image_size or Workload.image_size
+    trace = read_trace(args.trace, args.requests or TRACE_REQUESTS, width * height, notes)
+    args.requests = len(trace)
+    return Replay(**_given(args, *_TRAFFIC_FLAGS), trace=trace)
+
+
+def _experiment(args: argparse.Namespace, traffic: Traffic, urls: list[str]) -> Experiment:
+    rates = args.rate or []
+    if isinstance(traffic, Replay) and not (rates or args.concurrency or args.find_capacity):
+        if recorded := traffic.recorded_rate:
+            rates = [speed * recorded for speed in args.speed or [1]]
+            seconds = sum(traffic.arrivals(rate, 0)[-1] for rate in rates)
+            print(f"One replay takes {timedelta(seconds=round(seconds))}.", file=sys.stderr)
+        elif args.speed:
+            raise ConfigError(f"{args.trace} has no timestamps: give --rate instead of --speed")
     return Experiment(
-        Workload(**{name: getattr(args, name) for name in _WORKLOAD_FLAGS}, own_pictures=own),
-        rates=list(dict.fromkeys(args.rate or ())),
+        traffic,
+        rates=list(dict.fromkeys(rates)),
         concurrency=args.concurrency or Experiment.concurrency,
         rounds=args.rounds or (3 if len(urls) > 1 else 1),
         warmup=args.warmup,
@@ -78,16 +150,24 @@ def _api_key(args: argparse.Namespace) -> str | None:
     return key
 
 
-async def _simulate(experiment: Experiment) -> list[Json]:
-    async with simulated_url() as url:
-        return await experiment.measure([url])
+async def _measure(args: argparse.Namespace, experiment: Experiment, urls: list[str]) -> list[Json]:
+    async with AsyncExitStack() as stack:
+        urls = urls or [await stack.enter_async_context(simulated_url(args.layout))]
+        if args.find_capacity:
+            return await experiment.find_capacity(urls, args.find_capacity)
+        return await experiment.measure(urls)
 
 
 def _report(
-    args: argparse.Namespace, experiment: Experiment, started: datetime, results: list[Json]
+    args: argparse.Namespace,
+    experiment: Experiment,
+    started: datetime,
+    results: list[Json],
+    notes: list[str],
 ) -> Json:
-    workload = {name: getattr(args, name) for name in (*_WORKLOAD_FLAGS, "warmup")}
-    workload["image_dir"] = None
+    traffic = experiment.workload
+    workload = {name: getattr(traffic, name, None) for name in (*_TRAFFIC_FLAGS, *_WORKLOAD_FLAGS)}
+    workload |= {"warmup": args.warmup, "image_dir": None}
     if args.image_dir:
         workload |= {"image_dir": str(args.image_dir), "image_size": None}
     return {
@@ -96,11 +176,36 @@ def _report(
         "started_at": started.isoformat(timespec="seconds"),
         "completed": sum(result["completed"] for result in results),
         "failed": sum(result["failed"] for result in results),
-        "simulation": None if args.url else {"pools": POOLS, "latency_model": LATENCY_MODEL},
+        "simulation": None if args.url else {"pools": args.layout, "latency_model": LATENCY_MODEL},
         "workload": workload,
+        "trace": _trace(args.trace, traffic, notes) if isinstance(traffic, Replay) else None,
         "objective": asdict(experiment.objective),
+        "capacity": _capacities(results, args.cards or [None]) if args.find_capacity else None,
         "results": results,
     }
+
+
+def _trace(file: Path, replay: Replay, notes: list[str]) -> Json:
+    # A turn's recorded length leaves out its history, so it cannot be held against the server's.
+    sessions = Counter(each.session for each in replay.trace if each.has_history)
+    prompts = replay.trace if max(sessions.values(), default=1) == 1 else ()
+    return {
+        "file": str(file),
+        "requests": len(replay.trace),
+        "rate_per_s": replay.recorded_rate,
+        "prompt_tokens": distribution(filter(None, (each.prompt_tokens for each in prompts))),
+        "output_tokens": distribution(filter(None, (each.output_tokens for each in replay.trace))),
+        "notes": notes,
+    }
+
+
+def _capacities(results: list[Json], cards_by_url: Sequence[int | None]) -> list[Json]:
+    found = []
+    for (url, own), cards in zip(groupby(results, itemgetter("url")), cycle(cards_by_url)):
+        rate, too_much = bounds({r["rate_per_s"]: r["holds"] for r in own if r["rate_per_s"]})
+        per_card = {"cards": cards, "rate_per_card_per_s": cards and round(rate / cards, 6)}
+        found.append({"url": url, "rate_per_s": rate, "too_much_per_s": too_much, **per_card})
+    return found
 
 
 def _plot(report: Json, file: Path) -> None:

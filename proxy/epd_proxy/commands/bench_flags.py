@@ -3,11 +3,16 @@
 import argparse
 import re
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
 from epd_proxy.commands.values import json_object, number
+from epd_proxy.config.schema import STAGES
+from epd_proxy.loadgen.traces.recorded import MAX_TOKENS
+from epd_proxy.wire.body import Json
 
+LAYOUT = "2E1P2D"
+TRACE_REQUESTS = 10_000
 _MAX_SIDE = 16_384
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -22,37 +27,77 @@ def add_bench_flags(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("server").add_argument
     add("--url", type=_url, nargs="+", action="extend", help="servers to compare (simulated)")
-    add("--model", help="the model's name (the first that the server lists)")
+    add("--layout", type=layout, help=f"the simulated fleet; 4D is four plain servers ({LAYOUT})")
+    add("--model", metavar="NAME", help="the model's name (the first that the server lists)")
     add("--api-key", metavar="KEY", help="sent to every URL ($OPENAI_API_KEY)")
     add("--timeout", type=positive, default=300, metavar="S", help="seconds per request (300)")
 
     group = parser.add_argument_group("load")
     add = group.add_mutually_exclusive_group().add_argument
+    several: dict[str, Any] = {"type": positive, "nargs": "+", "action": "extend"}
     add("--concurrency", type=count, metavar="N", help="requests in flight at once (8)")
-    add("--rate", type=positive, nargs="+", action="extend", help="Poisson requests a second")
+    add("--rate", **several, help="requests a second; several make a sweep (none)")
+    add("--speed", **several, metavar="X", help="multiples of a trace's recorded pace (1)")
+    search = "search for the highest rate within the objective, in trials of S seconds (off; 30)"
+    add("--find-capacity", type=positive, nargs="?", const=30, metavar="S", help=search)
     add = group.add_argument
-    add("--requests", type=count, default=100, metavar="N", help="requests in each run (100)")
+    requests = f"requests in each run (100; of a trace, up to {TRACE_REQUESTS})"
+    add("--requests", type=count, metavar="N", help=requests)
     add("--rounds", type=count, metavar="N", help="runs of each URL and rate (1; 3 to compare)")
     add("--warmup", type=many, default=0, metavar="N", help="uncounted requests to each URL (0)")
 
-    group = parser.add_argument_group("workload")
-    add = group.add_mutually_exclusive_group().add_argument
-    add("--image-size", type=_size, default=(512, 512), metavar="WxH", help="pixels (512x512)")
-    add("--image-dir", type=Path, metavar="DIR", help="send the pictures in this folder")
-    add = group.add_argument
-    add("--images", type=many, default=1, metavar="N", help="pictures added in each turn (1)")
-    share = number(float, 0, 1)
-    add("--repeat-share", type=share, default=0, metavar="P", help="share of repeats, 0 to 1 (0)")
-    add("--turns", type=count, default=1, metavar="N", help="requests in a conversation (1)")
+    add = parser.add_argument_group("requests").add_argument
+    trace = "replay a request log, aiperf or Mooncake JSONL, Azure CSV or request bodies (none)"
+    add("--trace", type=Path, metavar="FILE", help=trace)
     add("--max-tokens", type=count, default=32, metavar="N", help="tokens in each answer (32)")
-    add("--extra-body", type=json_object, default={}, metavar="JSON", help="more request fields")
+    add("--extra-body", type=_fields, default={}, metavar="JSON", help="more request fields (none)")
     add("--seed", type=int, metavar="N", help="repeats a workload (a new one each time)")
 
+    group = parser.add_argument_group("generated requests")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--image-size", type=_size, metavar="WxH", help="pixels of a picture or frame (512x512)")
+    add("--image-dir", type=Path, metavar="DIR", help="send the pictures in this folder (none)")
+    add = group.add_argument
+    add("--images", type=many, metavar="N", help="pictures added in each turn (1)")
+    add("--videos", type=many, metavar="N", help="videos added in each turn (0)")
+    add("--video-frames", type=count, metavar="N", help="frames in a video (8)")
+    share, tokens = number(float, 0, 1), number(int, 0, MAX_TOKENS)
+    add("--repeat-share", type=share, metavar="P", help="share of media that repeats, 0 to 1 (0)")
+    add("--turns", type=count, metavar="N", help="requests in a conversation (1)")
+    add("--prompt-tokens", type=_span, metavar="N[-M]", help="text added in each turn (0)")
+    add("--prefix-tokens", type=tokens, metavar="N", help="length of a shared system prompt (0)")
+    add("--prefixes", type=count, metavar="N", help="different system prompts (1)")
+
     add = parser.add_argument_group("results").add_argument
-    add("--slo-ttft", type=positive, default=1000, metavar="MS", help="TTFT objective (1000)")
-    add("--slo-tpot", type=positive, default=50, metavar="MS", help="TPOT objective (50)")
+    add("--slo-ttft", type=positive, default=1000, metavar="MS", help="time to first token (1000)")
+    add("--slo-tpot", type=positive, default=50, metavar="MS", help="time per output token (50)")
+    cards = "cards behind each URL, for the capacity per card (one per simulated worker)"
+    add("--cards", type=count, nargs="+", metavar="N", help=cards)
     add("--json", action="store_true", help="print JSON, and the tables on standard error")
-    add("--plot", type=_plot_file, metavar="FILE", help="draw a sweep over rates")
+    add("--plot", type=_plot_file, metavar="FILE", help="draw a sweep as PNG, SVG or PDF (none)")
+
+
+def layout(text: str) -> dict[str, int]:
+    if match := re.fullmatch(r"(?:(\d\d?)E)?(?:(\d\d?)P)?([1-9]\d?)D?", text, re.IGNORECASE):
+        return dict(zip(STAGES, map(int, match.groups("0")), strict=True))
+    raise argparse.ArgumentTypeError(f"{text!r} is not a layout such as 2E1P2D, 1E3D or 4D")
+
+
+def _span(text: str) -> tuple[int, int]:
+    if match := re.fullmatch(r"(\d{1,7})(?:-(\d{1,7}))?", text):
+        least, most = int(match[1]), int(match[2] or match[1])
+        if least <= most:
+            return least, most
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number or a range, such as 100-2000")
+
+
+def _fields(text: str) -> Json:
+    fields = json_object(text)
+    if "messages" in fields:
+        raise argparse.ArgumentTypeError("to send your own messages, put the body in a --trace")
+    if fields.get("stream", True) is not True:
+        raise argparse.ArgumentTypeError("replies must stream, or no token could be timed")
+    return fields
 
 
 def _url(text: str) -> str:

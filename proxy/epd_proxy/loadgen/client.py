@@ -3,6 +3,7 @@
 import re
 import time
 from dataclasses import dataclass, field
+from operator import call
 from typing import Any
 
 import aiohttp
@@ -28,6 +29,7 @@ class Reply:
     token_times: list[float] = field(default_factory=list)
     latency: float = 0
     reported_tokens: int | None = None
+    prompt_tokens: int | None = None
     stages_ms: dict[str, float] = field(default_factory=dict)
 
     @property
@@ -57,6 +59,7 @@ class _Choice(_Schema):
 
 
 class _Usage(_Schema):
+    prompt_tokens: int | None = None
     completion_tokens: int | None = None
 
 
@@ -109,11 +112,16 @@ async def find_model(session: aiohttp.ClientSession, url: str, wanted: str | Non
         raise ConfigError(f"{cause}: check the URL, or pass --model") from None
 
 
+def serialise(body: Json) -> bytes:
+    """Long values may be left as functions, which are called here."""
+    return orjson.dumps(body, default=call)
+
+
 async def ask(
     session: aiohttp.ClientSession, url: str, body: Json, reply: Reply | None = None
 ) -> Reply:
     """Sends one request. Pass in `reply` to keep what has arrived if the call is cancelled."""
-    data, stream = orjson.dumps(body), bool(body.get("stream"))
+    data, stream = serialise(body), bool(body.get("stream"))
     return await send(session, url, data, time.monotonic(), stream=stream, reply=reply)
 
 
@@ -183,6 +191,7 @@ def _record_event(data: bytes, reply: Reply, elapsed: float) -> None:
         return
     if event.usage:
         reply.reported_tokens = event.usage.completion_tokens
+        reply.prompt_tokens = event.usage.prompt_tokens
     for choice in choices:
         delta = choice.delta or _Delta()
         reply.text += delta.content or ""

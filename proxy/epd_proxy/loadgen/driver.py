@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
-from epd_proxy.loadgen.client import Reply, send
-from epd_proxy.loadgen.workload import Conversation, serialise
+from epd_proxy.loadgen.client import Reply, send, serialise
+from epd_proxy.loadgen.workload import Conversation
 
 
 @dataclass
@@ -26,6 +26,11 @@ class Driver:
         self._session, self._url, self._on_reply = session, url, on_reply
         self._run = Run()
         self._start = time.monotonic()
+        self._is_stopped = False
+
+    def stop(self) -> None:
+        """Sends nothing more. The run ends when the requests in flight have."""
+        self._is_stopped = True
 
     async def with_users(self, conversations: Sequence[Conversation], users: int) -> Run:
         waiting = iter(conversations)
@@ -44,8 +49,10 @@ class Driver:
     ) -> Run:
         async with asyncio.TaskGroup() as tasks:
             for (first, *rest), arrival in zip(conversations, arrivals, strict=True):
-                data, due = serialise(first), self._start + arrival
+                data, due = serialise(first.body), self._start + arrival
                 await asyncio.sleep(due - time.monotonic())
+                if self._is_stopped:
+                    break
                 tasks.create_task(self._start_conversation(data, due, rest))
                 await asyncio.sleep(0)  # Lets the request start before the next body is built.
         return self._run
@@ -58,7 +65,11 @@ class Driver:
         await self._send_turns(rest)
 
     async def _send_turns(self, turns: Conversation) -> None:
-        for body in turns:
+        for body, pause in turns:
+            if pause:
+                await asyncio.sleep(pause)
+            if self._is_stopped:
+                return
             data = serialise(body)
             await self._send(data, time.monotonic())
 

@@ -19,7 +19,8 @@ _PANELS = (
 def draw(report: Json, file: Path) -> None:
     figure = Figure(figsize=(13, 4.4), layout="constrained")
     by_url: dict[str, list[Json]] = {}
-    for result in sorted(report["results"], key=lambda result: result["rate_per_s"]):
+    swept = (result for result in report["results"] if result["rate_per_s"])
+    for result in sorted(swept, key=lambda result: result["rate_per_s"]):
         by_url.setdefault(result["url"], []).append(result)
     for axes, (title, unit, solid, dashed) in zip(figure.subplots(1, 3), _PANELS, strict=True):
         for number, (url, results) in enumerate(by_url.items()):

@@ -38,7 +38,7 @@ def _mapping(value: schema.CoreSchema) -> schema.CoreSchema:
 
 _TEXT, _FLAG = schema.str_schema(), schema.bool_schema()
 _COUNT = schema.int_schema(ge=0, le=2**40)
-_AMOUNT = schema.float_schema(ge=0, le=2**40)
+_AMOUNT = schema.float_schema(ge=0, le=2**40, allow_inf_nan=False)
 # Core schemas give plain dicts, several times as fast as models that are then dumped.
 _LINE = SchemaValidator(
     _object(

@@ -23,7 +23,7 @@ def lines(path: str | Path) -> Iterator[str]:
         raise ConfigError(f"{path}: {error.strerror}") from None
 
 
-def bad_row(path: str | Path, number: int, error: ValueError) -> ConfigError:
+def bad_row(path: str | Path, number: int, error: Exception) -> ConfigError:
     cause = str(error)
     if isinstance(error, ValidationError):
         detail = error.errors(include_url=False)[0]  # Its own text quotes the whole row.

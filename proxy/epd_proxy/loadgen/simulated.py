@@ -2,15 +2,15 @@
 
 import asyncio
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import uvloop
 
+from epd_proxy.config.schema import STAGES
 from epd_proxy.errors import ConfigError
 
-POOLS = {"encode": 2, "prefill": 1, "decode": 2}
 #: Round figures for a 7B vision-language model on one data-centre GPU. They are assumptions, fixed
 #: before the first run: do not tune them to a target.
 LATENCY_MODEL: dict[str, Any] = {
@@ -28,11 +28,11 @@ _START_TIMEOUT = 60
 
 
 @asynccontextmanager
-async def simulated_url() -> AsyncIterator[str]:
-    pipe = asyncio.subprocess.PIPE
+async def simulated_url(pools: Mapping[str, int]) -> AsyncIterator[str]:
+    pipe, sizes = asyncio.subprocess.PIPE, (str(pools[stage]) for stage in STAGES)
     # The child gets its own POSIX process group, so that Ctrl-C reaches only the parent.
     child = await asyncio.create_subprocess_exec(
-        sys.executable, "-m", __name__, stdin=pipe, stdout=pipe, start_new_session=True
+        sys.executable, "-m", __name__, *sizes, stdin=pipe, stdout=pipe, start_new_session=True
     )
     assert child.stdout
     try:
@@ -48,13 +48,13 @@ async def simulated_url() -> AsyncIterator[str]:
         await asyncio.wait_for(child.wait(), _START_TIMEOUT)
 
 
-async def _serve() -> None:
+async def _serve(encoders: int, prefills: int, decoders: int) -> None:
     # Imported here, since only the child needs them.
     from epd_proxy import Proxy, load_config
     from epd_proxy.testing import SimulatedFleet, Timing
 
-    sizes = POOLS["encode"], POOLS["prefill"], POOLS["decode"]
-    async with SimulatedFleet(*sizes, timing=Timing(**LATENCY_MODEL)) as fleet:
+    timing = Timing(**LATENCY_MODEL)
+    async with SimulatedFleet(encoders, prefills, decoders, timing=timing) as fleet:
         config = load_config({"listen": {"host": "127.0.0.1", "port": 0}, **fleet.config()})
         async with Proxy(config) as proxy:
             print(proxy.url, flush=True)
@@ -62,4 +62,4 @@ async def _serve() -> None:
 
 
 if __name__ == "__main__":
-    uvloop.run(_serve())
+    uvloop.run(_serve(*map(int, sys.argv[1:])))

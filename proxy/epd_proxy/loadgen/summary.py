@@ -20,6 +20,8 @@ class Objective:
     tpot_ms: float = 50
 
     def is_met(self, reply: Reply) -> bool:
+        if reply.end != "done":
+            return False
         return 1000 * reply.token_times[0] <= self.ttft_ms and 1000 * _tpot(reply) <= self.tpot_ms
 
 
@@ -46,12 +48,14 @@ def summarise(runs: Sequence[Run], objective: Objective) -> Json:
         "requests_per_s": round(len(done) / duration, 6),
         "output_tokens_per_s": round(sum(reply.tokens for reply in done) / duration, 6),
         "goodput_per_s": round(good / duration, 6),
-        "ttft_ms": _distribution(1000 * reply.token_times[0] for reply in done),
-        "itl_ms": _distribution(1000 * (b - a) for r in done for a, b in pairwise(r.token_times)),
-        "tpot_ms": _distribution(1000 * _tpot(reply) for reply in done if reply.tokens > 1),
-        "latency_ms": _distribution(1000 * reply.latency for reply in done),
+        "prompt_tokens": distribution(r.prompt_tokens for r in done if r.prompt_tokens),
+        "output_tokens": distribution(reply.tokens for reply in done),
+        "ttft_ms": distribution(1000 * reply.token_times[0] for reply in done),
+        "itl_ms": distribution(1000 * (b - a) for r in done for a, b in pairwise(r.token_times)),
+        "tpot_ms": distribution(1000 * _tpot(reply) for reply in done if reply.tokens > 1),
+        "latency_ms": distribution(1000 * reply.latency for reply in done),
         "stages_ms": {
-            name: _distribution(reply.stages_ms[name] for reply in done if name in reply.stages_ms)
+            name: distribution(reply.stages_ms[name] for reply in done if name in reply.stages_ms)
             for name in stages
         },
         "failures": [
@@ -66,7 +70,7 @@ def _tpot(reply: Reply) -> float:
     return (reply.token_times[-1] - reply.token_times[0]) / max(1, reply.tokens - 1)
 
 
-def _distribution(samples: Iterable[float]) -> Json | None:
+def distribution(samples: Iterable[float]) -> Json | None:
     if not (values := sorted(samples)):
         return None
     ranks = {f"p{rank}": round(percentile(values, rank), 3) for rank in PERCENTILES}
