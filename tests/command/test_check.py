@@ -87,6 +87,73 @@ async def test_a_consumer_that_sizes_pictures_differently_is_spared(check):
         assert fleet.decoders[0].stats.encodes == len(raw_requests) == 1
 
 
+def in_front_of(worker, cards=({"id": "m"},), change=lambda body: body):
+    """A worker with another list of models. `change` alters a body, or returns a refusal."""
+
+    async def answer(request):
+        if request.method == "GET":
+            return web.json_response({"data": cards})
+        if isinstance(body := change(await request.json()), str):
+            return web.json_response({"error": {"message": body}}, status=400)
+        async with client_of(worker.url) as client:
+            reply = await client.post(body)
+        return web.json_response(reply.json, status=reply.status)
+
+    return scripted(answer)
+
+
+@pytest.mark.parametrize(
+    ("is_shared", "expected"),
+    [(True, "takes sound, but no pictures; uses the"), (False, "encodes raw media a second time")],
+)
+async def test_a_model_for_sound_alone(check, is_shared, expected):
+    def refuse_pictures(body):
+        return "At most 0 image(s)" if "image_url" in str(body) else body
+
+    async with SimulatedFleet() as fleet, SimulatedFleet() as other:
+        encoder = (fleet if is_shared else other).encoders[0]
+        async with in_front_of(encoder, change=refuse_pictures) as url:
+            pools = fleet_of(encode=url, decode=fleet.decoders[0].url)
+            status, output = await check(pools, "--live")
+    assert (status, expected in output) == (int(not is_shared), True), output
+
+
+@pytest.mark.parametrize("stage", ["encode", "prefill", "decode"])
+async def test_a_dp_size_that_is_too_large(check, stage):
+    async with SimulatedFleet(prefills=1, dp_size=2) as fleet:
+        config = fleet.config()
+        pool = config["fleets"]["sim"][stage]
+        (worker,) = getattr(
+            fleet, {"encode": "encoders", "prefill": "prefills"}.get(stage, "decoders")
+        )
+        pool["workers"] = [{"url": worker.url, "dp_size": 3}]
+        status, output = await check(config, "--live")
+    assert (status, output.count("FAIL")) == (1, 1), output
+    assert f"{worker.url} dp_size 3 is too large" in output
+
+
+@pytest.mark.parametrize(
+    ("card", "options", "models", "expected"),
+    [
+        ({"parent": "m"}, {}, [], "a works on the embeddings of m"),
+        ({"parent": "m"}, {}, ["a", "m"], "a works on the embeddings of m"),
+        ({"parent": "m"}, {"tower": 1}, [], "--enable-tower-connector-lora"),
+        ({}, {}, [], "one --served-model-name"),
+    ],
+)
+async def test_a_name_that_the_encoder_lacks(check, card, options, models, expected):
+    def as_base(body):  # Options change an embedding's name, as an adapter for the tower does.
+        renamed = {"mm_processor_kwargs": options} if options and body["model"] == "a" else {}
+        return {**body, **renamed, "model": "m"}
+
+    cards = [{"id": "m"}, {"id": "a", **card}]
+    async with SimulatedFleet() as fleet, in_front_of(fleet.decoders[0], cards, as_base) as url:
+        pools = fleet_of(encode=fleet.encoders[0].url, decode=url)
+        pools["fleets"]["f"] |= {"models": models} if models else {}
+        status, output = await check(pools, "--live")
+    assert (status, expected in output) == (int("works" not in expected), True), output
+
+
 def listing(data):
     async def answer(request):
         return web.json_response({"data": data})

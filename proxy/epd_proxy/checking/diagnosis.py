@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from dataclasses import replace
 
 from epd_proxy.checking.bypasses import try_own_encoding, try_own_prefill, try_recomputing
-from epd_proxy.checking.pictures import try_any_picture, try_pictures
+from epd_proxy.checking.media import for_own_modality, try_any_picture, try_media
+from epd_proxy.checking.ranks import try_last_rank
 from epd_proxy.checking.store import try_mount, try_staleness
 from epd_proxy.checking.trials import Outcome, Route, Trials, Verdict
 from epd_proxy.config.schema import Config, Stage
@@ -13,9 +15,16 @@ from epd_proxy.fleet import broadcast
 from epd_proxy.fleet.fleets import Fleet
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.pipeline.runtime import Runtime
+from epd_proxy.wire.body import Json
 
 Finding = tuple[str, Verdict]  # The text names the workers that the verdict is about.
 
+_MOST_NAMES = 8  # Each takes about ten requests.
+_ONE_NAME = "Give all workers one --served-model-name."
+_TOWER_ADAPTER = (
+    "The consumer wants embeddings made with this adapter. Start the encoders with "
+    "--enable-tower-connector-lora too, and load it there."
+)
 _OTHER_MODEL = (
     "Load one model everywhere. No picture was sent: another model's embedding can kill an engine."
 )
@@ -28,6 +37,8 @@ class Diagnosis:
         self._fleet = fleet
         self._model = next(iter(fleet.config.models), "")
         self._weights = ""  # The weights of the first worker that names its own.
+        self._bases: dict[str, str] = {}  # The base model of each adapter.
+        self._names: dict[str, list[str]] = {}  # What each worker serves, by its URL.
 
     async def run(self) -> AsyncIterator[Finding]:
         usable: dict[Stage, list[WorkerState]] = {}
@@ -40,15 +51,18 @@ class Diagnosis:
                 yield stage, Verdict("unsure" if is_dynamic else "FAIL", result)
             answers = await asyncio.gather(*map(self._models, workers))
             for worker, answer in zip(workers, answers, strict=True):
-                verdict = self._judge_models(answer)
+                verdict = self._judge_models(worker, answer)
+                if verdict.mark == "ok" and worker.config.dp_size > 1:
+                    calls = self._runtime.calls
+                    verdict = await try_last_rank(calls, pool, worker, self._model) or verdict
                 if verdict.mark == "ok":
                     usable[stage].append(worker)
                 yield _names(worker), verdict
         async for finding in self._try_routes(usable):
             yield finding
 
-    async def _models(self, worker: WorkerState) -> dict[str, str] | ProxyError | None:
-        """The path of each model that the worker serves, by name; None if it has no such list."""
+    async def _models(self, worker: WorkerState) -> dict[str, Json] | ProxyError | None:
+        """The card of each model that the worker serves, by name; None if it has no such list."""
         pool, key = self._fleet.pools[worker.stage], broadcast.key_from_environment()
         try:
             await broadcast.get(self._runtime.calls, pool, worker, "/health", key)
@@ -59,12 +73,14 @@ class Diagnosis:
             return error
         cards = reply.get("data")
         return {
-            str(card.get("id")): str(card.get("root") or "")
+            str(card.get("id")): card
             for card in (cards if isinstance(cards, list) else ())
             if isinstance(card, dict)
         }
 
-    def _judge_models(self, served: dict[str, str] | ProxyError | None) -> Verdict:
+    def _judge_models(
+        self, worker: WorkerState, served: dict[str, Json] | ProxyError | None
+    ) -> Verdict:
         if served is None:
             return Verdict("ok", "is healthy")
         if isinstance(served, ProxyError):
@@ -75,12 +91,17 @@ class Diagnosis:
             return Verdict("FAIL", served.message, advice)
         if not served:
             return Verdict("FAIL", "/v1/models lists no model", "Correct its URL.")
-        self._model = self._model or next(iter(served))
+        self._names[worker.url] = list(served)
+        self._bases |= {name: str(c["parent"]) for name, c in served.items() if c.get("parent")}
+        first = self._model or next(iter(served))
+        self._model = self._bases.get(first, first)
         wanted = self._fleet.config.models or (self._model,)
+        if worker.stage == "encode":  # The proxy asks it for an adapter's base model.
+            wanted = tuple(self._bases.get(name, name) for name in wanted)
         if missing := [name for name in wanted if name not in served]:
             result = f"serves {', '.join(served)}, not {missing[0]}"
-            return Verdict("FAIL", result, "Give all workers one --served-model-name.")
-        root = served[self._model]
+            return Verdict("FAIL", result, _ONE_NAME)
+        root = str(served.get(self._model, {}).get("root") or "")
         # The last part only, as one model may lie in different folders.
         weights = root.rstrip("/").rpartition("/")[2]
         self._weights = self._weights or weights
@@ -112,13 +133,19 @@ class Diagnosis:
             for consumer, route in routes.items() if fleet.encode is None else ():
                 yield _names(consumer), await try_any_picture(trials, route)
             return
-        sound: Route | None = None  # The first that takes pictures.
+        if encoders and routes:
+            first = {"encode": encoders[0], **next(iter(routes.values()))}
+            trials = await for_own_modality(trials, first)
+        sound: Route | None = None  # The first that takes media.
         for encoder, consumer in _covering(encoders, list(routes)):
             route = {"encode": encoder, **routes[consumer]}
-            verdict = await try_pictures(trials, route, form)
+            verdict = await try_media(trials, route, form)
             if verdict.mark != "FAIL":
                 sound = sound or route
             yield _names(encoder, consumer), verdict
+        if sound:
+            async for finding in self._try_other_names(trials, sound):
+                yield finding
         publisher = sound["encode"] if sound else None
         if sound and publisher and not fleet.is_pushed_to:
             yield "store", await try_staleness(trials, sound)
@@ -133,6 +160,28 @@ class Diagnosis:
         if fleet.may_skip_encode:
             for consumer, route in routes.items():
                 yield _names(consumer), await try_own_encoding(trials, route)
+
+    async def _try_other_names(self, trials: Trials, route: Route) -> AsyncIterator[Finding]:
+        """Clients can ask for all that the consumer lists, whether or not the encoder lists it."""
+        encoder, consumer = route["encode"], route.get("prefill") or route["decode"]
+        lacked = [
+            name
+            for name in self._names[consumer.url]
+            if name not in self._names[encoder.url]
+            and name in self._names[route["decode"].url]
+            and (name in self._bases or not self._fleet.config.models)
+        ]
+        for name in lacked[:_MOST_NAMES]:
+            form = self._fleet.config.metadata_format
+            verdict = await try_media(replace(trials, model=name), route, form)
+            if verdict.mark == "FAIL":
+                advice = _TOWER_ADAPTER if name in self._bases else _ONE_NAME
+                verdict = Verdict("FAIL", f"the encoder lacks {name}: {verdict.result}", advice)
+            elif verdict.mark == "ok":
+                verdict = verdict._replace(
+                    result=f"{name} works on the embeddings of {self._model}"
+                )
+            yield _names(encoder, consumer), verdict
 
 
 def _names(*workers: WorkerState) -> str:

@@ -4,7 +4,7 @@ import asyncio
 import os
 from pathlib import Path
 
-from epd_proxy.checking.pictures import new_picture
+from epd_proxy.checking.samples import Tint
 from epd_proxy.checking.trials import Route, Trials, Verdict
 from epd_proxy.config.schema import Store
 from epd_proxy.store.entries import mark_used
@@ -17,7 +17,7 @@ async def try_staleness(trials: Trials, route: Route) -> Verdict:
 
     If that embedding gives another answer than a new one does, it is from other weights.
     """
-    picture = new_picture((30, 160, 30), bytes(12))
+    picture = trials.sample(Tint.GREEN, is_new=False)
     for _ in range(2):  # Other traffic in a batch can move an answer a little.
         kept = await trials.send(route, "raw", picture, by_content=True)
         new, again = [await trials.send(route, "raw", picture, os.urandom(16).hex()) for _ in "12"]
@@ -30,7 +30,7 @@ async def try_staleness(trials: Trials, route: Route) -> Verdict:
 
 
 async def try_mount(trials: Trials, route: Route, store: Store) -> Verdict:
-    encoded = await trials.send(route, "raw", new_picture(), only_encode=True)
+    encoded = await trials.send(route, "raw", trials.sample(), only_encode=True)
     try:
         found = [
             await asyncio.to_thread(mark_used, Path(store.path), name)

@@ -7,11 +7,13 @@ from typing import Literal, NamedTuple
 
 import orjson
 
+from epd_proxy.checking.samples import Tint, sample
 from epd_proxy.config.schema import Auth, Cache, Config, FleetConfig, Retries, Stage
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.broadcast import key_from_environment
 from epd_proxy.fleet.calls import Call
 from epd_proxy.fleet.worker import WorkerState
+from epd_proxy.loadgen.workload import media_part
 from epd_proxy.pipeline.admission import Slot
 from epd_proxy.pipeline.exchange import Exchange
 from epd_proxy.pipeline.heavy_work import HeavyWork
@@ -125,30 +127,34 @@ class _Trial(Exchange):
             raise fault
 
 
+@dataclass(frozen=True)
 class Trials:
-    def __init__(self, runtime: Runtime, config: Config, fleet: str, model: str) -> None:
-        self._runtime = runtime
-        self._config = config
-        self._fleet = fleet
-        self._model = model
+    runtime: Runtime
+    config: Config
+    fleet: str
+    model: str
+    modality: str = "image"
+
+    def sample(self, tint: Tint = Tint.RED, *, is_new: bool = True) -> str:
+        return sample(self.modality, tint, is_new=is_new)
 
     async def send(
         self,
         route: Route,
         form: str = "raw",
-        picture: str | None = None,
+        url: str | None = None,
         name: str | None = None,
         *,
         only_encode: bool = False,
         by_content: bool = False,
     ) -> Outcome:
-        """Pictures with one `name` get one uuid."""
-        runtime, outcome = self._runtime, Outcome()
+        """Media with one `name` gets one uuid."""
+        runtime, outcome = self.runtime, Outcome()
         await runtime.configure(self._narrowed(route, form))
         parts: list[Json] = [{"type": "text", "text": "What colour is this picture?"}]
-        if picture:
-            parts.insert(0, {"type": "image_url", "image_url": {"url": picture}, "uuid": name})
-        body = {"model": self._model, "messages": [{"role": "user", "content": parts}]}
+        if url:
+            parts.insert(0, {**media_part(self.modality, url), "uuid": name})
+        body = {"model": self.model, "messages": [{"role": "user", "content": parts}]}
         asked = {**body, "max_tokens": 4, "temperature": 0, "logprobs": True}
         if by_content:  # The prefix cache must not answer for the store.
             asked["cache_salt"] = os.urandom(16).hex()
@@ -160,7 +166,7 @@ class Trials:
 
     def _narrowed(self, route: Route, form: str) -> Config:
         """One worker per stage, with no retry, repair or fallback to hide a fault."""
-        config, fleet = self._config, self._config.fleets[self._fleet]
+        config, fleet = self.config, self.config.fleets[self.fleet]
         pools = {stage: {"workers": [worker.config]} for stage, worker in route.items()}
         kept = fleet.model_dump(
             exclude={"encode", "prefill", "decode", "models", "objective", "store"}
@@ -168,7 +174,7 @@ class Trials:
         narrowed = FleetConfig.model_validate({**kept, **pools, "metadata_format": form})
         return config.model_copy(
             update={
-                "fleets": {self._fleet: narrowed},
+                "fleets": {self.fleet: narrowed},
                 "retries": Retries(per_request=0),
                 "media": config.media.model_copy(update={"client_uuids": "trust"}),
                 "cache": Cache(),

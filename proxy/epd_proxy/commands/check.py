@@ -14,7 +14,9 @@ from epd_proxy.pipeline.runtime import Runtime
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--live", action="store_true", help="send pictures through the workers")
+    parser.add_argument(
+        "--live", action="store_true", help="send pictures or sounds through the workers"
+    )
     add_serve_flags(parser)
 
 
@@ -54,4 +56,5 @@ def _print_table(fleet: str, findings: list[Finding]) -> None:
         printable = "".join(c if c.isprintable() else " " for c in result[:200])
         print(f"{mark:<7}{subject:<{width}}  {printable}")
         if advice:
-            print(textwrap.fill(advice, 100, initial_indent=" " * 9, subsequent_indent=" " * 9))
+            lines = textwrap.fill(advice, 91, break_on_hyphens=False)  # Flags stay whole.
+            print(textwrap.indent(lines, " " * 9))

@@ -1,18 +1,14 @@
-"""Whether a consumer uses what an encoder makes of a picture, and in which forms."""
+"""Whether a consumer uses what an encoder makes of a picture or sound, and in which forms."""
 
 import os
-import zlib
+from dataclasses import replace
 from typing import Literal
 
-import pybase64
-
+from epd_proxy.checking.samples import Tint
 from epd_proxy.checking.trials import Route, Trials, Verdict
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.failures import Cause, WorkerError
-from epd_proxy.loadgen.pictures import png_chunk, png_start
 
-_SIDE = 448
-_RED, _BLUE = (220, 30, 30), (30, 30, 220)
 _SAME_LOGPROBS = 1e-4
 _NO_STORE = (
     "Give both the same shared_storage_path on storage that both can see, and the consumer "
@@ -32,8 +28,19 @@ _OWN_SIZES = (
 )
 
 
-async def try_pictures(trials: Trials, route: Route, metadata_format: str) -> Verdict:
-    encoded = await trials.send(route, "json", new_picture(), only_encode=True)
+async def for_own_modality(trials: Trials, route: Route) -> Trials:
+    """A model that refuses a picture but takes a sound is tried with sounds."""
+    for each in (trials, replace(trials, modality="audio")):
+        error = (await each.send(route, "raw", each.sample(), only_encode=True)).error
+        if error is None:
+            return each
+        if error.status != 400:
+            break
+    return trials
+
+
+async def try_media(trials: Trials, route: Route, metadata_format: str) -> Verdict:
+    encoded = await trials.send(route, "json", trials.sample(), only_encode=True)
     if encoded.error:
         return Verdict("FAIL", encoded.error.message, "See the encoder's log.")
     if not (identifiers := encoded.identifiers):
@@ -52,13 +59,15 @@ async def try_pictures(trials: Trials, route: Route, metadata_format: str) -> Ve
         return Verdict("FAIL", f"the consumer refuses {metadata_format}", advice)
     if taken:
         return Verdict("ok", f"takes {', '.join(taken)}, raw")
+    if trials.modality == "audio":
+        return raw._replace(result=f"takes sound, but no pictures; {raw.result}")
     why = "" if has_metadata else " (the model has no metadata)"
     return raw._replace(result=f"takes raw{why}; {raw.result}")
 
 
 async def try_any_picture(trials: Trials, route: Route) -> Verdict:
     """For SGLang, which shows no embedding: two pictures must at least get different answers."""
-    red, blue = [await trials.send(route, "raw", new_picture(each)) for each in (_RED, _BLUE)]
+    red, blue = [await trials.send(route, "raw", trials.sample(t)) for t in (Tint.RED, Tint.BLUE)]
     if (error := red.error or blue.error) is None:
         if red.distance(blue) < _SAME_LOGPROBS:
             return Verdict("unsure", "answers two pictures alike", "See the workers' logs.")
@@ -75,7 +84,7 @@ async def _try_metadata(trials: Trials, route: Route, not_found: str) -> list[st
     """The forms that the consumer takes, or a failure after which raw media must not be tried."""
     taken, tokens = [], 0
     for form in ("json", "base64"):
-        outcome = await trials.send(route, form, new_picture())
+        outcome = await trials.send(route, form, trials.sample())
         if outcome.error is None:
             taken.append(form)
             tokens = outcome.prompt_tokens
@@ -93,7 +102,7 @@ async def _own_tokens(trials: Trials, route: Route) -> int:
     """The prompt's length when the consumer sizes a picture itself. No embedding is stored."""
     alone = dict(route)
     del alone["encode"]
-    return (await trials.send(alone, "raw", new_picture())).prompt_tokens
+    return (await trials.send(alone, "raw", trials.sample())).prompt_tokens
 
 
 async def _try_raw(trials: Trials, route: Route, not_found: str) -> Verdict:
@@ -101,7 +110,7 @@ async def _try_raw(trials: Trials, route: Route, not_found: str) -> Verdict:
 
     So it is sent a blue picture under the uuid of a red one. Its answer shows which it used.
     """
-    name, red, blue = os.urandom(16).hex(), new_picture(), new_picture(_BLUE)
+    name, red, blue = os.urandom(16).hex(), trials.sample(), trials.sample(Tint.BLUE)
     await trials.send(route, "raw", red, name, only_encode=True)
     disguised = await trials.send(route, "raw", blue, name)
     as_red, as_blue = [await trials.send(route, "raw", picture) for picture in (red, blue)]
@@ -110,7 +119,7 @@ async def _try_raw(trials: Trials, route: Route, not_found: str) -> Verdict:
         return Verdict("FAIL", f"raw media fails: {error.message}", advice)
     to_red, to_blue = disguised.distance(as_red), disguised.distance(as_blue)
     if as_red.distance(as_blue) < _SAME_LOGPROBS or to_red == to_blue:
-        advice = "The model answers two pictures alike. Compare the workers' flags by hand."
+        advice = "The model answers two inputs alike. Compare the workers' flags by hand."
         return Verdict("unsure", "cannot tell whether the stored embedding is used", advice)
     if to_blue < to_red:
         return Verdict("FAIL", "the consumer encodes raw media a second time", not_found)
@@ -124,12 +133,3 @@ def _consumer_failed(error: ProxyError, route: Route) -> bool:
         and error.cause is Cause.FAILED
         and error.worker.url == (route.get("prefill") or route["decode"]).url
     )
-
-
-def new_picture(colour: tuple[int, int, int] = _RED, last_pixels: bytes | None = None) -> str:
-    """One colour, by default with a few random pixels so that no cache has seen it."""
-    row = b"\0" + bytes(colour) * _SIDE
-    pixels = row * (_SIDE - 1) + row[:-12] + (last_pixels or os.urandom(12))
-    start = png_start(_SIDE, _SIDE, bit_depth=8, colour_type=2)
-    png = start + png_chunk(b"IDAT", zlib.compress(pixels)) + png_chunk(b"IEND", b"")
-    return "data:image/png;base64," + pybase64.b64encode_as_string(png)

@@ -1,0 +1,35 @@
+"""Pictures and sounds for trials. Those of two tints must get different answers from a model."""
+
+import math
+import os
+import struct
+import zlib
+from enum import Enum
+
+import pybase64
+
+from epd_proxy.loadgen.media import SAMPLE_RATE, png_chunk, png_start, wav
+
+_SIDE = 448
+
+
+class Tint(Enum):
+    """A picture's colour, and a sound's pitch in hertz."""
+
+    RED = (220, 30, 30), 220
+    GREEN = (30, 160, 30), 880
+    BLUE = (30, 30, 220), 3520
+
+
+def sample(modality: str, tint: Tint, *, is_new: bool) -> str:
+    """A data URL. A new one ends in a few random bytes, so that no cache has seen it."""
+    (colour, pitch), end = tint.value, os.urandom(12) if is_new else bytes(12)
+    if modality == "audio":
+        levels = (16_000 * math.sin(math.tau * pitch * n / SAMPLE_RATE) for n in range(SAMPLE_RATE))
+        tone = b"".join(struct.pack("<h", round(level)) for level in levels)
+        return "data:audio/wav;base64," + pybase64.b64encode_as_string(wav(tone + end))
+    row = b"\0" + bytes(colour) * _SIDE
+    pixels = row * (_SIDE - 1) + row[:-12] + end
+    start = png_start(_SIDE, _SIDE, bit_depth=8, colour_type=2)
+    png = start + png_chunk(b"IDAT", zlib.compress(pixels)) + png_chunk(b"IEND", b"")
+    return "data:image/png;base64," + pybase64.b64encode_as_string(png)
