@@ -17,10 +17,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=number(int, 0),
         required=True,
         metavar="N",
-        help="the size to keep it under",
+        help="the size to keep it under, in bytes (required)",
     )
     parser.add_argument(
-        "--every", type=number(float, 1), metavar="SECONDS", help="go on cleaning until stopped"
+        "--every",
+        type=number(float, 1),
+        metavar="SECONDS",
+        help="clean again at this interval until stopped (clean once)",
     )
 
 

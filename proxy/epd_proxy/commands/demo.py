@@ -30,10 +30,17 @@ _HALF_TOKENS = 12
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--image", metavar="FILE", type=Path, help="a picture of your own")
-    parser.add_argument("--model", metavar="NAME_OR_DIR", help="run this model, not a simulation")
     parser.add_argument(
-        "--mm-processor-kwargs", metavar="JSON", type=json_object, help="for the model's workers"
+        "--image", metavar="FILE", type=Path, help="a picture of your own (a generated one)"
+    )
+    parser.add_argument(
+        "--model", metavar="NAME_OR_DIR", help="run this model on real workers (simulated ones)"
+    )
+    parser.add_argument(
+        "--mm-processor-kwargs",
+        metavar="JSON",
+        type=json_object,
+        help="options for the model's processor (none)",
     )
     parser.add_argument("--keep", action="store_true", help="go on serving until Ctrl-C")
     parser.add_argument("--port", type=int, default=0, help="the proxy's port (any free one)")

@@ -23,26 +23,47 @@ _SGLANG_KEYS = ("run", "engine", "model", "host", "port", "served_model_name", "
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
-        "--engine", choices=["transformers", "sglang"], default="transformers", help="(%(default)s)"
+        "--engine",
+        choices=["transformers", "sglang"],
+        default="transformers",
+        help="what runs the model (%(default)s)",
     )
-    model = "for Transformers, a SmolVLM or Qwen2.5-VL checkpoint"
+    model = "for Transformers, a SmolVLM or Qwen2.5-VL checkpoint (required)"
     add("--model", required=True, metavar="NAME_OR_DIR", help=model)
-    add("--host", default="127.0.0.1", help="(%(default)s)")
-    add("--port", type=number(int, 0, 65535), default=0, help="(any free one)")
+    add("--host", default="127.0.0.1", help="address to listen on (%(default)s)")
+    add("--port", type=number(int, 0, 65535), default=0, help="port to listen on (any free one)")
     add("--served-model-name", metavar="NAME", help="the name in requests (that of --model)")
-    add("sglang_flags", nargs="*", metavar="-- FLAG", help="with sglang: those of `sglang serve`")
+    add(
+        "sglang_flags",
+        nargs="*",
+        metavar="-- FLAG",
+        help="with sglang: those of `sglang serve` (none)",
+    )
     add = parser.add_argument_group("with Transformers").add_argument
-    add("--role", choices=["encode", "decode"], help="required")
-    add("--store", metavar="DIR", type=Path, help="the folder both roles share; required")
+    add("--role", choices=["encode", "decode"], help="the stage that it serves (required)")
+    add("--store", metavar="DIR", type=Path, help="the folder both roles share (required)")
     add("--device", default=Options.device, help="a torch device (%(default)s)")
-    add("--dtype", default=Options.dtype, choices=["auto", "float32", "bfloat16", "float16"])
+    add(
+        "--dtype",
+        default=Options.dtype,
+        choices=["auto", "float32", "bfloat16", "float16"],
+        help="the weights' precision (%(default)s)",
+    )
     add("--compile", action="store_true", help="compile the encoder's towers")
-    limits = f'such as {{"image": 2, "video": 0}} ({DEFAULT_ITEM_LIMIT} each)'
+    limits = (
+        f'most items in a prompt, such as {{"image": 2, "video": 0}} ({DEFAULT_ITEM_LIMIT} each)'
+    )
     add("--limit-mm-per-prompt", metavar="JSON", type=_limits, default={}, help=limits)
-    add("--mm-processor-kwargs", metavar="JSON", type=json_object, default={})
+    add(
+        "--mm-processor-kwargs",
+        metavar="JSON",
+        type=json_object,
+        default={},
+        help="options for the model's processor (none)",
+    )
     for flag, default, summary in (
-        ("--store-mib", Options.store_bytes // 2**20, "the store's size limit"),
-        ("--request-timeout", Options.request_timeout, "in seconds"),
+        ("--store-mib", Options.store_bytes // 2**20, "the store's size limit, in MiB"),
+        ("--request-timeout", Options.request_timeout, "seconds that a request may take"),
     ):
         kind = number(int, 1, 10**9)
         add(flag, metavar="N", type=kind, default=default, help=f"{summary} (%(default)s)")

@@ -23,30 +23,51 @@ _KEY_FLAGS: list[tuple[str, str, Callable[[str], object], str]] = [
     ("--port", "listen.port", int, "port to listen on (8000)"),
     ("--grpc-port", "listen.grpc_port", int, "port for vLLM's gRPC API (none)"),
     ("--processes", "processes", int, "processes that share the port (1)"),
-    ("--media-urls", "media.urls", str, "fetch, or forward to let workers download (fetch)"),
-    ("--allowed-media-hosts", "media.allowed_hosts", _split, "names, *.names and networks"),
+    ("--media-urls", "media.urls", str, "the proxy downloads media, or the workers do (fetch)"),
+    (
+        "--allowed-media-hosts",
+        "media.allowed_hosts",
+        _split,
+        "names, *.names and networks for media, separated by commas (any public host)",
+    ),
     ("--decode-retries", "retries.per_request", int, "retries before the first token (2)"),
     ("--probe-interval", "probes.interval", float, "seconds between probes; 0 for none (5)"),
     ("--probe-timeout", "probes.timeout", float, "seconds that a probe may take (2)"),
     ("--fail-threshold", "probes.fail_threshold", int, "failures in a row that eject (3)"),
     ("--evicted-ttl", "probes.evicted_ttl", float, "seconds until a dead registration ends (900)"),
 ]
+_METAVARS: dict[object, str] = {int: "N", float: "SECONDS", str: "HOST", _split: "HOSTS"}
+_METAVARS["media.urls"] = "{fetch,forward}"
 
 
 def add_serve_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-c", "--config", metavar="FILE", help="YAML configuration; flags override it")
-    add("--encode-servers-urls", metavar="URLS", help="encoders, separated by commas")
-    add("--prefill-servers-urls", metavar="URLS", help="prefill workers, or none for E+PD")
-    add("--decode-servers-urls", metavar="URLS", help="decode workers, separated by commas")
-    add("--ec-consumer-zmq-addrs", metavar="ADDRS", help="Mooncake: by worker, then by replica")
+    add("-c", "--config", metavar="FILE", help="YAML configuration; flags override it (none)")
+    add("--encode-servers-urls", metavar="URLS", help="encoders, separated by commas (none)")
+    add(
+        "--prefill-servers-urls", metavar="URLS", help="prefill workers, separated by commas (none)"
+    )
+    add(
+        "--decode-servers-urls",
+        metavar="URLS",
+        help="decode workers, separated by commas (those in --config)",
+    )
+    add(
+        "--ec-consumer-zmq-addrs",
+        metavar="ADDRS",
+        help="Mooncake addresses by worker, then by replica, separated by commas (none)",
+    )
     add("--ec-consumer-dp-size", type=int, metavar="N", help="replicas per consumer (1)")
     add("--dynamic-registration", action="store_true", help="let workers join by /instances")
     add("--no-rewrite", action="store_true", help="send consumers raw media, not metadata")
     add("--log-requests", action="store_true", help="log one line per request")
-    add("--enable-per-video-kwargs-slicing", action="store_true", help="always on")
+    add(
+        "--enable-per-video-kwargs-slicing",
+        action="store_true",
+        help="has no effect, since slicing is always on",
+    )
     for flag, key, kind, text in _KEY_FLAGS:
-        add(flag, dest=key, type=kind, metavar=key.rpartition(".")[2].upper(), help=text)
+        add(flag, dest=key, type=kind, metavar=_METAVARS.get(key, _METAVARS.get(kind)), help=text)
 
 
 def load_from_flags(args: argparse.Namespace) -> Config:

@@ -35,35 +35,95 @@ _TIMING_HELP = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("a whole fleet").add_argument
-    add("--encoders", type=int, default=1, metavar="N")
-    add("--prefills", type=int, default=0, metavar="N")
-    add("--decoders", type=int, default=1, metavar="N")
+    add("--encoders", type=int, default=1, metavar="N", help="encode workers (1)")
+    add("--prefills", type=int, default=0, metavar="N", help="prefill workers (0)")
+    add("--decoders", type=int, default=1, metavar="N", help="decode workers (1)")
 
     add = parser.add_argument_group("one worker").add_argument
-    add("--role", choices=ROLES, help="run only one worker, in this role")
-    add("--port", type=int, default=0, help="default: a free one")
-    add("--zmq-port", type=int, default=0, metavar="PORT", help="Mooncake port of replica 0")
-    add("--store", type=Path, metavar="DIR", help="the folder that the workers share")
+    add("--role", choices=ROLES, help="run only one worker, in this role (a whole fleet)")
+    add("--port", type=int, default=0, help="its port (any free one)")
+    add(
+        "--zmq-port",
+        type=int,
+        default=0,
+        metavar="PORT",
+        help="Mooncake port of replica 0 (any free one)",
+    )
+    add("--store", type=Path, metavar="DIR", help="the folder that the workers share (none)")
 
     add = parser.add_argument_group("behaviour").add_argument
-    add("--model", default=Settings.model)
-    add("--connector", choices=CONNECTORS, default=Settings.connector)
-    add("--engine", choices=ENGINES, default=Settings.engine)
-    add("--kv-connector", choices=KV_CONNECTORS, default=Settings.kv_connector)
+    add(
+        "--model", default=Settings.model, metavar="NAME", help="the name in requests (%(default)s)"
+    )
+    add(
+        "--connector",
+        choices=CONNECTORS,
+        default=Settings.connector,
+        help="how embeddings are handed over (%(default)s)",
+    )
+    add(
+        "--engine",
+        choices=ENGINES,
+        default=Settings.engine,
+        help="the engine to imitate (%(default)s)",
+    )
+    add(
+        "--kv-connector",
+        choices=KV_CONNECTORS,
+        default=Settings.kv_connector,
+        help="how the KV cache is handed over (%(default)s)",
+    )
     add("--grpc", action="store_true", help="also serve vllm.Inference, on a free port")
     add("--no-metadata", dest="metadata", action="store_false", help="encoders report no metadata")
-    add("--forms", nargs="*", choices=FORMS, default=list(FORMS), help="metadata forms to accept")
-    add("--decoders-load-embeddings", action="store_true", help="also behind prefill workers")
-    add("--takes-precomputed", action="store_true", help="as `worker --engine sglang` does")
-    add("--api-key", help="required on /v1 paths")
-    add("--dp-size", type=int, default=1, metavar="N", help="replicas per prefill or decode worker")
-    add("--max-model-len", type=int, default=Settings.max_model_len, metavar="N")
-    add("--max-items", type=int, metavar="N", help="most items of one modality in a prompt")
+    add(
+        "--forms",
+        nargs="*",
+        choices=FORMS,
+        default=list(FORMS),
+        help="metadata forms to accept (both)",
+    )
+    add(
+        "--decoders-load-embeddings",
+        action="store_true",
+        help="decoders read embeddings, even behind prefill workers",
+    )
+    add(
+        "--takes-precomputed",
+        action="store_true",
+        help="take precomputed embeddings, as `worker --engine sglang` does",
+    )
+    add("--api-key", metavar="KEY", help="a key that /v1 paths ask for (none)")
+    add(
+        "--dp-size",
+        type=int,
+        default=1,
+        metavar="N",
+        help="replicas per prefill or decode worker (1)",
+    )
+    add(
+        "--max-model-len",
+        type=int,
+        default=Settings.max_model_len,
+        metavar="N",
+        help="most tokens in a prompt and its answer (%(default)s)",
+    )
+    add(
+        "--max-items",
+        type=int,
+        metavar="N",
+        help="most items of one modality in a prompt (no limit)",
+    )
 
     add = parser.add_argument_group("timing").add_argument
     for name, default in vars(Timing()).items():
         flag = "--" + name.replace("_", "-")
-        add(flag, type=type(default), default=default, metavar="N", help=_TIMING_HELP[name])
+        add(
+            flag,
+            type=type(default),
+            default=default,
+            metavar="N",
+            help=f"{_TIMING_HELP[name]} ({default})",
+        )
 
 
 def run(args: argparse.Namespace) -> int:
