@@ -21,11 +21,13 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests end in a server error"
       - alert: EpdSheddingLoad
-        expr: sum(rate(epd_requests_total{status="429"}[5m])) / sum(rate(epd_requests_total[5m])) > 0.02
+        expr: |
+          (sum(rate(epd_requests_total{status="429"}[5m])) - (sum(rate(epd_quota_refusals_total[5m])) or vector(0)))
+            / sum(rate(epd_requests_total[5m])) > 0.02
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of requests get a 429"
+          summary: "{{ $value | humanizePercentage }} of requests get a 429 for lack of room"
       - alert: EpdWorkerRetried
         expr: |
           sum by (fleet, stage, worker) (rate(epd_retries_total{cause="failed"}[10m]))
@@ -35,3 +37,9 @@ groups:
         annotations:
           summary: Retries hide many 500s from {{ $labels.worker }}
           description: It may not find its embeddings. Run epd-proxy check --live.
+      - alert: EpdStateUnreachable
+        expr: min by (instance) (epd_state_up) == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach state.url, so it shares no quotas or drains"

@@ -130,6 +130,11 @@ def test_the_reference_lists_every_key_and_no_other():
     defaults = load_config({"fleets": {"a": {"decode": {"workers": "http://d"}}}})
     for path, default in rows:
         section, _, key = path.partition(".")
-        if section in Config.model_fields and section != "fleets" and key and default:
+        if (
+            section in Config.model_fields
+            and section not in ("fleets", "tenants")
+            and key
+            and default
+        ):
             value = getattr(getattr(defaults, section), key)
             assert default == ("[]" if value == () else "null" if value is None else str(value))

@@ -38,6 +38,7 @@ URI = picture()
 PNG = base64.b64decode(URI.partition(",")[2])
 PICTURE = {"modality": 1, "data_uri": URI}
 LOOPBACK = {"media": {"allowed_hosts": "127.0.0.1"}}
+PRIORITY_7 = b"\x60\x07"
 FIELD_1000 = b"\xc2\x3e\x06future"
 
 
@@ -108,7 +109,7 @@ async def assert_right(caller, workers, message, stream=False, **options):
 async def test_a_tenants_quota_usage_priority_and_salt(stream):
     settings = {"keys": "k", "requests_per_minute": 1, "isolate_caches": True}
     async with rig({"tenants": {"a": settings}}) as (caller, workers):
-        message, metadata = request(priority=-1), [("x-api-key", "k")]
+        message, metadata = request().SerializeToString() + PRIORITY_7, [("x-api-key", "k")]
         replies = await caller.replies(message, stream, metadata=metadata)
         assert "requests_per_minute" in await caller.refusal(
             StatusCode.RESOURCE_EXHAUSTED, message, metadata=metadata

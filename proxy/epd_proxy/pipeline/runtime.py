@@ -97,6 +97,8 @@ class Runtime:
             self._prober.settings = config.probes
             self.calls.transport.configure(config.timeouts)
             self._list_workers()
+            if config.has_keys:
+                self._telemetry.expect([each.name for each in self.accounts.tenants], config.fleets)
             self._telemetry.logs_requests = config.log_requests
             self.admission.configure(config)
             self._encoders.cache.configure(config.cache)

@@ -5,7 +5,8 @@ import logging
 import os
 import time
 from collections import defaultdict, deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import product
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -23,6 +24,7 @@ request_log = logging.getLogger("epd_proxy.requests")
 HUNG_UP = 499  # The status that nginx logs for a client that left.
 LOG_FORMAT_VERSION = 2
 _BATCH_REQUESTS = 64
+_TOKEN_KINDS = ("prompt", "cached", "output")
 _MAX_CALLS = 256  # In one trace.
 _ASK_FOR_SPANS = (
     "OTEL_TRACES_EXPORTER",
@@ -165,6 +167,11 @@ class Telemetry:
         key = (name, labels)
         self._series[key] = self._series.get(key, 0) + amount
 
+    def expect(self, tenants: Iterable[str], fleets: Iterable[str]) -> None:
+        """Prometheus misses the first rise of a counter unless it has seen it at zero."""
+        for labels in product(tenants, fleets, _TOKEN_KINDS):
+            self.count("epd_tokens_total", labels, 0)
+
     def call_ended(
         self, trace: Trace, worker: Labels, outcome: str, error: str | None, began_at: float
     ) -> None:
@@ -248,7 +255,7 @@ class Telemetry:
         if trace.quota is not None:
             self.count("epd_quota_refusals_total", (tenant, trace.quota))
         if trace.tokens is not None:
-            for kind, amount in zip(("prompt", "cached", "output"), trace.tokens, strict=False):
+            for kind, amount in zip(_TOKEN_KINDS, trace.tokens, strict=False):
                 self.count("epd_tokens_total", (tenant, str(trace.fleet), kind), amount)
             for modality in trace.modalities:
                 self.count("epd_tenant_media_total", (tenant, str(trace.fleet), modality))
