@@ -11,7 +11,11 @@ COSTS = {"batch_tokens": 100, "decode_token": 1, "prefill_token": 0.1, "decode_s
 
 def steps(batch):
     """Each step's time, and how many sequences it gave a token."""
-    return [(round(s, 2), len(got)) for s, got in iter(batch.step, (1, []))]
+    seen = []
+    while batch.waiting or batch.running:
+        seen.append((round(batch.begin_step(), 2), batch.answering))
+        batch.end_steps()
+    return seen
 
 
 @pytest.mark.parametrize(
@@ -34,8 +38,25 @@ def test_a_long_prompt_is_read_in_chunks_beside_running_answers(limits, expected
 def test_what_is_cached_is_neither_computed_nor_encoded():
     batch = Batch(Timing(**COSTS))
     for expected in (1 + 4 + 5, 1 + 0.8):
-        batch.waiting.append(Sequence(40, 1, [1, 2], [(32, lambda: 5)]))
+        batch.waiting.append(Sequence(40, 1, [(1, 16), (2, 32)], [(32, lambda: 5)]))
         assert steps(batch) == [(expected, 1)]
+
+
+def test_a_picture_that_ends_inside_a_block_is_encoded_again():
+    batch = Batch(Timing(**COSTS))
+    for question, expected in ((2, 1 + 4 + 5), (3, 1 + 2.4 + 5)):
+        batch.waiting.append(Sequence(40, 1, [(1, 30), (question, 40)], [(30, lambda: 5)]))
+        assert steps(batch) == [(expected, 1)]
+
+
+def test_steps_that_are_alike_can_be_taken_at_once():
+    batch = Batch(Timing(**COSTS, context_token=0.001))
+    batch.waiting += [short := Sequence(10, 4, []), long := Sequence(20, 9, [])]
+    seen = []
+    while batch.waiting or batch.running:
+        seconds, count = round(batch.begin_step(), 2), batch.like_steps()
+        seen.append((seconds, count, *batch.end_steps(count)))
+    assert seen == [(4, 1, [short, long], []), (1.05, 3, [], [short]), (1.03, 5, [], [long])]
 
 
 @pytest.mark.parametrize("batch_tokens", [0, 64])

@@ -2,29 +2,33 @@
 
 Each step gives every answer its next token, and spends the rest of a token budget on prompts. So a
 long prompt, or a picture that this engine must encode, slows every answer in the batch.
+
+The simulated workers run this model in real time, and `epd-proxy plan` runs it in virtual time.
 """
 
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import takewhile
 
 from .options import Timing
 
 BLOCK_TOKENS = 16
 
+# For each piece of a prompt: a hash of the prompt up to its end, and the tokens up to there.
+Pieces = list[tuple[int, int]]
 
-@dataclass(eq=False)
+
+@dataclass(eq=False, slots=True)
 class Sequence:
     prompt_tokens: int
     output_tokens: int
-    blocks: list[int]  # A hash of the prompt up to the end of each whole block.
+    pieces: Pieces
     # Where each item ends in the prompt, and a function that gives its encoding time when asked.
     encodes: list[tuple[int, Callable[[], float]]] = field(default_factory=list)
     has_handoff: bool = False
     cached: int = 0
     unread: int = 0  # The prompt's tokens that are still to be computed.
-    generated: int = 0
+    first_step: int | None = None  # The number of the step that gives its first token.
 
     @property
     def size(self) -> int:
@@ -32,64 +36,123 @@ class Sequence:
 
 
 class PrefixCache:
-    def __init__(self, tokens: int) -> None:
-        self._most = tokens // BLOCK_TOKENS
-        self._blocks: OrderedDict[int, None] = OrderedDict()
+    def __init__(self, tokens: int, block_tokens: int = BLOCK_TOKENS) -> None:
+        self._room = tokens
+        self._block_tokens = block_tokens
+        self._sizes: OrderedDict[int, int] = OrderedDict()
 
-    def hits(self, blocks: list[int]) -> int:
-        return BLOCK_TOKENS * len(list(takewhile(self._blocks.__contains__, blocks)))
+    def hits(self, pieces: Pieces, prompt_tokens: int) -> int:
+        """Only whole blocks count, and the prompt's last token is always computed."""
+        held = 0
+        for key, end in pieces:
+            if key not in self._sizes:
+                break
+            held = min(end, prompt_tokens - 1)
+        return held - held % self._block_tokens
 
-    def add(self, blocks: list[int]) -> None:
-        # The first blocks go in last, so that a prompt is evicted from its end.
-        for block in reversed(blocks):
-            self._blocks[block] = None
-            self._blocks.move_to_end(block)
-        for _ in range(len(self._blocks) - self._most):
-            self._blocks.popitem(last=False)
+    def add(self, pieces: Pieces) -> None:
+        sizes = self._sizes
+        # The first pieces go in last, so that a prompt is evicted from its end.
+        for place in range(len(pieces) - 1, -1, -1):
+            key, end = pieces[place]
+            if key in sizes:
+                sizes.move_to_end(key)
+            else:
+                sizes[key] = size = end - (pieces[place - 1][1] if place else 0)
+                self._room -= size
+        while self._room < 0:
+            self._room += sizes.popitem(last=False)[1]
 
 
 class Batch:
-    def __init__(self, timing: Timing) -> None:
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []
-        self._timing = timing
-        self._cache = PrefixCache(timing.prefix_cache_tokens)
+    """Its totals are kept as sequences come and go, so a step takes no longer in a large batch."""
 
-    def step(self) -> tuple[float, list[Sequence]]:
-        """Returns how long the step takes, and the sequences that it gives a token."""
+    def __init__(self, timing: Timing, block_tokens: int = BLOCK_TOKENS) -> None:
+        self.waiting: deque[Sequence] = deque()
+        self.running: set[Sequence] = set()
+        self.answering = 0  # Those of the running sequences whose prompts have been read.
+        self.used_tokens = 0
+        self._timing = timing
+        self._cache = PrefixCache(timing.prefix_cache_tokens, block_tokens)
+        self._reading: Sequence | None = None  # The prompt that the last step left unfinished.
+        self._started: list[Sequence] = []  # Those that this step gives their first token.
+        self._ending: dict[int, list[Sequence]] = {}  # By the step that gives their last token.
+        self._step = 0
+        self._context_tokens = 0
+
+    def begin_step(self) -> float:
+        """Returns how long the step takes."""
         timing = self._timing
-        self.running = [each for each in self.running if each.generated < each.output_tokens]
-        budget = timing.batch_tokens - sum(not each.unread for each in self.running)
+        budget = timing.batch_tokens - self.answering
         seconds = timing.decode_token + timing.decode_sequence * len(self.running)
-        reading = [each for each in self.running if each.unread]
-        while budget > 0 and (sequence := reading.pop(0) if reading else self._start_next()):
+        seconds += timing.context_token * self._context_tokens
+        while budget > 0 and (sequence := self._reading or self._start_next()):
             chunk = min(sequence.unread, budget)
             budget, sequence.unread = budget - chunk, sequence.unread - chunk
             seconds += timing.prefill_token * chunk
-            while sequence.encodes:  # All are encoded with the first chunk that is computed.
-                end, encode = sequence.encodes.pop()
+            for end, encode in sequence.encodes:  # All are encoded with the first chunk.
                 seconds += encode() if end > sequence.cached else 0
+            sequence.encodes = []
+            self._reading = sequence if sequence.unread else None
             if not sequence.unread:
-                self._cache.add(sequence.blocks)
-        advanced = [each for each in self.running if not each.unread]
-        for sequence in advanced:
-            sequence.generated += 1
-        return seconds, advanced
+                self._start_answer(sequence)
+        return seconds
+
+    def like_steps(self) -> int:
+        """How many steps, from this one on, will be the same if no request arrives."""
+        if self._reading or self._started or not self._ending:
+            return 1
+        return min(self._ending) - self._step + 1
+
+    def end_steps(self, count: int = 1) -> tuple[list[Sequence], list[Sequence]]:
+        """Returns the sequences that now have their first token, and those that have their last."""
+        self._step += count
+        started, self._started = self._started, []
+        ended = self._ending.pop(self._step - 1, [])
+        for sequence in ended:
+            self._free(sequence)
+        return started, ended
+
+    def generated(self, sequence: Sequence) -> int:
+        if sequence.first_step is None:
+            return 0
+        return min(self._step - sequence.first_step, sequence.output_tokens)
 
     def remove(self, sequence: Sequence) -> None:
-        for holder in (self.waiting, self.running):
-            if sequence in holder:
-                holder.remove(sequence)
+        if sequence in self.running:
+            self._free(sequence)
+            if sequence.first_step is None:
+                self._reading = None
+            else:
+                self._ending[sequence.first_step + sequence.output_tokens - 1].remove(sequence)
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
 
     def _start_next(self) -> Sequence | None:
         """Requests start in order, each once there is a slot and memory for its whole length."""
         timing, running = self._timing, self.running
         if not self.waiting or 0 < timing.consumer_slots <= len(running):
             return None
-        needed = sum(each.size for each in (*running, self.waiting[0]))
+        needed = self.used_tokens + self.waiting[0].size
         if running and 0 < timing.prefix_cache_tokens < needed:
             return None
-        running.append(sequence := self.waiting.popleft())
-        sequence.cached = self._cache.hits(sequence.blocks)
+        running.add(sequence := self.waiting.popleft())
+        self.used_tokens = needed
+        sequence.cached = self._cache.hits(sequence.pieces, sequence.prompt_tokens)
         sequence.unread = 1 if sequence.has_handoff else sequence.prompt_tokens - sequence.cached
         return sequence
+
+    def _start_answer(self, sequence: Sequence) -> None:
+        self._cache.add(sequence.pieces)
+        self._started.append(sequence)
+        self._ending.setdefault(self._step + sequence.output_tokens - 1, []).append(sequence)
+        sequence.first_step = self._step
+        self.answering += 1
+        self._context_tokens += sequence.prompt_tokens
+
+    def _free(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.used_tokens -= sequence.size
+        if sequence.first_step is not None:
+            self.answering -= 1
+            self._context_tokens -= sequence.prompt_tokens

@@ -30,6 +30,7 @@ _TIMING_HELP = {
     "prefix_cache_tokens": "size of each worker's prefix cache",
     "batch_tokens": "tokens in one step of a batch; 0 turns batching off",
     "decode_sequence": "with batching, further seconds a step for each running request",
+    "context_token": "with batching, further seconds a step for each prompt token being answered",
 }
 
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 
 from . import answers, connectors, leases, rooms
-from .batching import BLOCK_TOKENS, PrefixCache, Sequence
+from .batching import BLOCK_TOKENS, Pieces, PrefixCache, Sequence
 from .errors import WorkerError, engine_dead, transfer_failed
 from .job import Feature, Job, Json, Prompt, Result, Stats, digest
 from .options import Role, Settings
@@ -116,7 +116,7 @@ class Engine:
         """The answer is worked out at once, and the batch then says when each token is ready."""
         sequence = Sequence(prompt_length(prompt), 1, _blocks(job, prompt, rank))
         result = await self._generate(job, prompt, rank, sequence)
-        sequence.output_tokens = len(result.choices[0])
+        sequence.output_tokens = max(len(result.choices[0]), 1)
         async with self.ranks[rank].batched(sequence) as reach:
             self.check_alive()
             if not sequence.has_handoff:
@@ -287,17 +287,17 @@ class Engine:
     async def _prefill(self, job: Job, prompt: Prompt, rank: int) -> int:
         """Spends the time for the uncached tokens, and returns the number of cached ones."""
         blocks, length = _blocks(job, prompt, rank), prompt_length(prompt)
-        self._count_prompt(length, cached := self._blocks.hits(blocks), rank)
+        self._count_prompt(length, cached := self._blocks.hits(blocks, length), rank)
         await pause(self._settings.timing.prefill_token * (length - cached))
         self._blocks.add(blocks)
         return cached
 
 
-def _blocks(job: Job, prompt: Prompt, rank: int) -> list[int]:
+def _blocks(job: Job, prompt: Prompt, rank: int) -> Pieces:
     tokens, size = b"".join(map(token_bytes, prompt)), BLOCK_TOKENS * TOKEN_BYTES
     key, keys = hash((job.cache_salt, rank)), []
     for end in range(size, len(tokens), size):  # The last token is always computed.
-        keys.append(key := hash((key, tokens[end - size : end])))
+        keys.append((key := hash((key, tokens[end - size : end])), end // TOKEN_BYTES))
     return keys
 
 

@@ -27,6 +27,7 @@ class Timing:
     prefix_cache_tokens: int = 262_144
     batch_tokens: int = 0
     decode_sequence: float = 0.0
+    context_token: float = 0.0
 
 
 @dataclass(frozen=True)

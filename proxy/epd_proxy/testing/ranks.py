@@ -71,11 +71,11 @@ class Rank:
     def metrics(self, number: int) -> list[str]:
         """The lines of vLLM's metrics that routers read."""
         counts, batch, timing = self.counts, self._batch, self._settings.timing
-        used = sum(sequence.size for sequence in batch.running)
+        most = timing.prefix_cache_tokens or sys.maxsize
         values = {
             "num_requests_running": counts["running"] + len(batch.running),
             "num_requests_waiting": counts["waiting"] + len(batch.waiting),
-            "kv_cache_usage_perc": min(used / (timing.prefix_cache_tokens or sys.maxsize), 1),
+            "kv_cache_usage_perc": min(batch.used_tokens / most, 1),
             **{f"{name}_total": counts[name] for name in _COUNTERS},
         }
         model = self._settings.model.translate({34: r"\"", 92: r"\\", 10: r"\n"})
@@ -90,14 +90,15 @@ class Rank:
     async def _keep_stepping(self) -> None:
         due = time.monotonic()
         while self._batch.waiting or self._batch.running:
-            seconds, advanced = self._batch.step()
+            seconds = self._batch.begin_step()
             # Each step follows the last one's due time, so that late wake-ups do not add up.
             behind = max(time.monotonic() - due - _CATCH_UP_SECONDS, 0)
             self.lost_seconds += behind
             due += behind + seconds
             await asyncio.sleep(max(due - time.monotonic(), 0))
-            self.counts["generation_tokens"] += len(advanced)
-            for sequence in filter(self._delivered.__contains__, advanced):
-                count, changed = self._delivered[sequence]
-                count[0] = sequence.generated
-                changed.set()
+            self.counts["generation_tokens"] += self._batch.answering
+            self._batch.end_steps()
+            for sequence, (count, changed) in self._delivered.items():
+                if (generated := self._batch.generated(sequence)) > count[0]:
+                    count[0] = generated
+                    changed.set()
