@@ -57,6 +57,7 @@ _LINE = SchemaValidator(
         stages_ms=_mapping(_AMOUNT),
         workers=_mapping(_TEXT),
         estimated_tokens=_or_null(_AMOUNT),
+        kv_cache_tokens=_or_null(_COUNT),
         tokens=_or_null(_object(prompt=_COUNT, cached=_COUNT, output=_COUNT, estimated=_FLAG)),
         prefix=_list(schema.tuple_schema([_TEXT, _AMOUNT])),
         items=_list(_object(part=_TEXT, outcome=_TEXT, bytes=_COUNT)),

@@ -202,6 +202,8 @@ class Exchange:
             work.is_watched = stage == "prefill" or self.request.is_stream
             cached = demand.prefix.ends[offer.held]
             self.trace.choices[stage] = (offer.reason, cached, offer.backlog)
+            if work.rank.gauges is not None:
+                self.trace.kv_cache_tokens = work.rank.gauges.cache_tokens
         return lease
 
     def workers(self) -> dict[Stage, Choice]:

@@ -52,6 +52,7 @@ class Trace:
     modalities: Sequence[str] = ()  # Of each media item.
     quota: str | None = None  # The one that refused it.
     error: str | None = None  # Never in a worker's own words, which may quote the prompt.
+    kv_cache_tokens: float | None = None  # The size of its worker's cache, for the planner.
     shape: Mapping[str, Any] = {"prefix": (), "inputs": ()}
 
     def __init__(self, route: str, request_id: str) -> None:
@@ -120,6 +121,7 @@ class Trace:
                 for worker, cause, outcome, took in self.resumes
             ],
             "estimated_tokens": self.prompt_tokens and round(self.prompt_tokens),
+            "kv_cache_tokens": self.kv_cache_tokens and round(self.kv_cache_tokens),
             "choices": {
                 stage: {
                     "why": why,
