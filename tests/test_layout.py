@@ -30,6 +30,7 @@ LAYERS = [
 MAY_IMPORT = {name: set(LAYERS[: index + 1]) for index, name in enumerate(LAYERS)} | {
     "wire": {"errors", "config", "wire"},
     "checking": {*LAYERS[:-1], "checking", "loadgen"},
+    "planning": {"errors", "config", "wire", "fleet", "pipeline", "loadgen", "testing", "planning"},
     "workers": {"errors", "config", "wire", "workers"},
     "testing": {"testing"},  # a judge of the rest
 }

@@ -16,6 +16,7 @@ _COMMANDS = {
     "demo": ("commands.demo", "send a picture through a simulated fleet and show each stage"),
     "worker": ("commands.worker", "run a real worker, on Transformers or SGLang"),
     "bench": ("commands.bench", "measure an OpenAI-compatible server under a load of pictures"),
+    "plan": ("commands.plan", "rank layouts of workers for the traffic in a request log"),
     "sim": ("testing.command", "run simulated workers, which need no GPU"),
 }
 

@@ -1,0 +1,137 @@
+"""The highest rate that one layout serves in time, found by trials."""
+
+import math
+from dataclasses import dataclass, replace
+from statistics import fmean, median
+
+from epd_proxy.config.schema import Stage
+from epd_proxy.planning.card import Card
+from epd_proxy.planning.layouts import Layout
+from epd_proxy.planning.recording import Recording, Served
+from epd_proxy.planning.traffic import Replayed, Traffic
+from epd_proxy.planning.trial import Settings, Trial
+
+IN_TIME = 0.9  # The share of requests that must meet the objective.
+WARM_UP_PART = 0.25
+_FEWEST_REQUESTS, _ENOUGH_REQUESTS, _MOST_REQUESTS = 200, 3000, 20_000
+_TTFTS = 40  # A trial this many times as long as the objective lets its queues settle.
+_MOST_GROWTH = 0.05  # A queue that grows by this many seconds a second would never stop.
+_FIRST_STEP, _PRECISION, _RANGE = 1.1, 1.05, 100
+
+
+@dataclass
+class Outcome:
+    """Of one trial. The requests are those that came after its warm-up."""
+
+    requests: list[Served]
+    in_time: float
+    holds: bool
+    most_running: int
+    decisions: int
+
+
+@dataclass
+class Capacity:
+    rate: float
+    most_running: int = 0  # On one worker, at that rate.
+    decisions: int = 0  # What the search cost; zero if the rate is an estimate.
+
+
+class Model:
+    """A recording's traffic on a card, for any layout and rate."""
+
+    def __init__(self, recording: Recording, card: Card, settings: Settings) -> None:
+        self.card, self.settings = card, settings
+        self._traffic = Traffic(recording)
+        self._stored, self._recorded_seconds = recording.stored, recording.seconds
+        prompts, costs = self._traffic.prompts, card.costs
+        self._output = fmean(prompt.output for prompt in prompts)
+        self._tokens = fmean(prompt.tokens for prompt in prompts)
+        items = {item.name: item for prompt in prompts for item in prompt.items}
+        new_items = [item for name, item in items.items() if name not in self._stored]
+        # A request's mean work, if every cache were large enough and all workers shared it.
+        self.encode_seconds = costs.encoding(new_items) / len(prompts)
+        self.prefill_seconds = costs.prefill_token * self._traffic.new_tokens / len(prompts)
+        self._sequence_seconds = costs.decode_sequence + costs.context_token * self._tokens
+        self.decode_seconds = self._output * self._sequence_seconds
+        answer = self._output * min(settings.tpot, 3 * costs.step)
+        self.settling_seconds = max(answer, self._traffic.mean_age) / WARM_UP_PART
+
+    def bounds(self, layout: Layout) -> dict[Stage, float]:
+        """The rate at which each pool would never be idle. It only guides the trials."""
+        card, bounds = self.card, dict[Stage, float]()
+        work = self.prefill_seconds + (0 if layout.encode else self.encode_seconds)
+        if layout.encode:
+            bounds["encode"] = layout.encode * card.encoder_speed / (self.encode_seconds or 1e-9)
+        if layout.prefill:
+            bounds["prefill"], work = layout.prefill / (work + card.costs.step / 2 or 1e-9), 0
+        work += self.decode_seconds
+        fitting = (card.cache_tokens or math.inf) / (self._tokens + self._output)
+        most = max(min(card.sequences, fitting), 1)
+        by_pace = max(1 - card.costs.step / self.settings.tpot, 0.01) / (work or 1e-9)
+        by_room = 1 / (work + card.costs.step * self._output / most or 1e-9)
+        bounds["decode"] = layout.decode * min(by_pace, by_room)
+        return bounds
+
+    def rough_rate(self, layout: Layout) -> float:
+        rate = min(self.bounds(layout).values())
+        if self.settings.bypass:  # The decoders could then do it all.
+            rate = max(rate, self.bounds(Layout(0, 0, layout.decode))["decode"])
+        return rate
+
+    def replay(self, recording: Recording) -> list[Served]:
+        """The requests at their recorded times, on the recorded layout and with its settings."""
+        pairs = zip(recording.requests, self._traffic.prompts, strict=True)
+        settings = replace(self.settings, bypass=recording.has_bypassed, hold=recording.has_held)
+        trial = Trial(recording.layout(), self.card, settings, self._stored)
+        return list(trial.run([(each.at, [(0, Replayed(prompt))]) for each, prompt in pairs]))
+
+    def trial(
+        self, layout: Layout, rate: float, skipped: float = 0, *, may_stop: bool = False
+    ) -> Outcome:
+        """It begins after that part of the recording, and may stop once it has failed."""
+        settings = self.settings
+        # A short log shows nothing of what a longer one would find in the caches.
+        seconds = min(self._recorded_seconds, _TTFTS * settings.ttft, _ENOUGH_REQUESTS / rate)
+        settling = min(self.settling_seconds, _MOST_REQUESTS / rate)
+        seconds = max(seconds, settling, _FEWEST_REQUESTS / rate)
+        arrivals = self._traffic.arrivals(round(rate * seconds), rate, skipped)
+        trial = Trial(layout, self.card, settings, self._stored)
+        counted, late, allowed = [], 0, (1 - IN_TIME) * (1 - WARM_UP_PART) * rate * seconds
+        for served in trial.run(arrivals, seconds):
+            if served.at >= seconds * WARM_UP_PART:
+                counted.append(served)
+                late += served.ttft > settings.ttft or served.tpot > settings.tpot
+                if may_stop and late > 1.1 * allowed:
+                    break
+        in_time = 1 - late / len(counted) if counted else 0
+        holds = in_time >= IN_TIME and not trial.has_refused and not _falls_behind(counted)
+        most_running = max(engine.most_running for engine in trial.engines.values())
+        return Outcome(counted, in_time, holds, most_running, trial.decisions)
+
+    def capacity(self, layout: Layout, guess: float, skipped: float = 0) -> Capacity:
+        """It steps away from the guess, ever further, and then bisects."""
+        found, high, rate, step = Capacity(0), math.inf, guess, _FIRST_STEP
+        while high > found.rate * _PRECISION and guess / _RANGE < rate < guess * _RANGE:
+            outcome = self.trial(layout, rate, skipped, may_stop=True)
+            found.decisions += outcome.decisions
+            if outcome.holds:
+                found.rate, found.most_running = rate, outcome.most_running
+            else:
+                high = rate
+            if found.rate and high < math.inf:
+                rate = math.sqrt(found.rate * high)
+            else:
+                rate, step = rate * step if found.rate else rate / step, step**2
+        if found.rate and high < math.inf:
+            found.rate = rate
+        return found
+
+
+def _falls_behind(requests: list[Served]) -> bool:
+    """A short trial could end before a growing queue has made its requests late."""
+    ordered = sorted(requests, key=lambda request: request.at)
+    third = len(ordered) // 3 or 1
+    early, late = ordered[:third], ordered[-third:]
+    growth = median(r.ttft for r in late) - median(r.ttft for r in early)
+    return growth > _MOST_GROWTH * (late[0].at - early[0].at)

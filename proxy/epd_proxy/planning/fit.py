@@ -1,0 +1,261 @@
+"""Fits a card's costs to a recording.
+
+The log shows all that a worker was doing at any moment. So each stream, and each period in which
+a worker had prompts or media waiting, gives an equation: its length is the sum of the steps, the
+prefill and the encoding within it. That holds at any load, and tells encoding from prefill even
+where one worker does both.
+"""
+
+import math
+from bisect import bisect
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from epd_proxy.planning.card import Card, Costs
+from epd_proxy.planning.recording import Call, Item, Recording, Served
+from epd_proxy.planning.regression import Row, Solution, solve
+from epd_proxy.testing.batching import PrefixCache
+from epd_proxy.testing.store import Lru
+
+# Scaled to the log, these proportions stand in for whatever it does not show.
+_USUAL = Costs(0.005, 0.03, 3e-4, 5e-8, 1e-4, 0.005, 0.1, 0.1, 0.003, 2e-6)
+# Each of these settings is tried, and kept if it explains the log clearly better.
+_SETTINGS: list[list[dict[str, Any]]] = [
+    [{"kept_items": count} for count in (1, 4, 64, 256, 4096)],
+    [{"batch_tokens": count} for count in (4096, 8192, 16384)],
+]
+_CLEARLY = 0.97
+_SAME_STEP = 0.3  # Tokens that come within this part of a step were made by the same step.
+_LARGEST_BLOCK = 256
+_SHORTEST = 1e-4  # The log gives times in tenths of a millisecond.
+
+
+class Fit(NamedTuple):
+    card: Card
+    error: float  # The median of how far the equations are off, as a part of their length.
+    encoding_doubt: float  # The standard error of the time for encoding, as a part of it.
+    decoding_doubt: float  # Likewise for what a running answer adds to a step.
+
+
+@dataclass(slots=True)
+class _Visit:
+    """A request's stay on a prefill or decode worker."""
+
+    request: Served
+    call: Call
+    tokens: int  # Those that were not cached.
+    encoded: list[Item]
+    has_handoff: bool
+    first: float  # When its prompt had been read.
+    end: float
+
+    @property
+    def is_seen(self) -> bool:
+        """Whether the log shows when its first token came."""
+        return self.call.stage == "prefill" or self.request.prompt.is_stream
+
+    def work(self, costs: Costs) -> float:
+        prefill = 0 if self.has_handoff else self.tokens * costs.prefill_token
+        return prefill + costs.encoding(self.encoded)
+
+
+def fit(recording: Recording, card: Card) -> Fit:
+    """`card` gives the limits that are known. Its costs are ignored."""
+    workers: dict[tuple[str, str], list[tuple[Call, Served]]] = defaultdict(list)
+    for request in recording.requests:
+        for call in request.calls:
+            workers[call.stage, call.worker].append((call, request))
+    for calls in workers.values():
+        calls.sort(key=lambda each: each[0].start)
+    block = math.gcd(*(request.cached for request in recording.requests))
+    card = replace(card, costs=_USUAL)
+    if block:
+        card = replace(card, block_tokens=math.gcd(block, _LARGEST_BLOCK))
+
+    def refit(card: Card) -> tuple[Card, Solution, list[Row]]:
+        rows: list[Row] = []
+        for (stage, _), calls in workers.items():
+            if stage == "encode":
+                rows += _encoder_rows([call for call, _ in calls], card)
+            else:
+                rows += _Timeline(_visits(calls, card, trusts_log=bool(block)), card).rows()
+        solution = solve(rows, _USUAL)
+        return replace(card, costs=Costs(*solution.rates)), solution, rows
+
+    # The equations depend a little on the costs, so the first fit only prepares the next.
+    best = refit(refit(card)[0])
+    for changes in _SETTINGS:
+        fits = [refit(replace(best[0], **change)) for change in changes]
+        other = min(fits, key=lambda each: each[1].error)
+        if other[1].error < _CLEARLY * best[1].error:
+            best = other
+    return _judged(*refit(best[0]), recording)
+
+
+def _judged(card: Card, solution: Solution, rows: list[Row], recording: Recording) -> Fit:
+    def total(amounts: Sequence[float]) -> float:
+        return sum(a * rate for a, rate in zip(amounts, card.costs, strict=True))
+
+    def doubt(amounts: Costs) -> float:
+        return solution.doubt(amounts) / max(total(amounts), 1e-12)
+
+    prompts = [request.prompt for request in recording.requests]
+    errors = sorted(abs(total(amounts) / seconds - 1) for amounts, seconds in rows)
+    return Fit(
+        card,
+        errors[len(errors) // 2],
+        doubt(_encoding([item for prompt in prompts for item in prompt.items], 1)),
+        doubt(Costs(decode_sequence=1, context_token=fmean(each.tokens for each in prompts))),
+    )
+
+
+def _encoding(items: Sequence[Item], slowness: float) -> Costs:
+    return Costs(
+        encode_item=len(items) * slowness,
+        picture_megapixel=sum(i.pixels for i in items if i.is_picture) * slowness / 1e6,
+        clip_megapixel=sum(i.pixels for i in items if not i.is_picture) * slowness / 1e6,
+    )
+
+
+def _row(amounts: Costs, seconds: float, card: Card) -> Row:
+    """A longer time has a larger error, as a sum of many small ones has."""
+    seconds = max(seconds, _SHORTEST)
+    weight = (seconds + card.costs.step) ** -0.5
+    return [amount * weight for amount in amounts], seconds * weight
+
+
+def _busy_periods(spans: list[tuple[float, float]]) -> Iterator[tuple[slice, float]]:
+    """The runs of spans that overlap, each with its end. The spans are in order of their starts."""
+    begin, until = 0, -math.inf
+    for place, (start, end) in enumerate([*spans, (math.inf, 0)]):
+        if place and start >= until:
+            yield slice(begin, place), until
+            begin = place
+        until = max(until, end)
+
+
+def _encoder_rows(calls: list[Call], card: Card) -> Iterator[Row]:
+    for period, end in _busy_periods([(call.start, call.end) for call in calls]):
+        own = calls[period]
+        amounts = _encoding([item for call in own for item in call.items], 1 / card.encoder_speed)
+        yield _row(amounts._replace(call=1, encoder_call=len(own)), end - own[0].start, card)
+
+
+def _visits(calls: list[tuple[Call, Served]], card: Card, *, trusts_log: bool) -> list[_Visit]:
+    """Where workers do not say what they had cached, their caches are modelled."""
+    cache = PrefixCache(card.cache_tokens, card.block_tokens)
+    kept: Lru[int, bool] = Lru(card.kept_items)
+    visits, costs, free_at = [], card.costs, -math.inf
+    for call, request in calls:
+        prompt, is_split = request.prompt, any(c.stage == "prefill" for c in request.calls)
+        cached = cache.hits(prompt.pieces, prompt.tokens)
+        cached = request.cached if trusts_log and not is_split else cached
+        cache.add(prompt.pieces)
+        encoded = []
+        for item in call.items:
+            if prompt.pieces[item.piece][1] > cached and not kept.get(item.name):
+                kept.put(item.name, True)
+                encoded.append(item)
+        end = request.end if call.stage == "decode" and prompt.is_stream else call.end
+        has_handoff = is_split and call.stage == "decode"
+        visit = _Visit(request, call, prompt.tokens - cached, encoded, has_handoff, call.end, end)
+        if not visit.is_seen:
+            free_at = max(call.start + costs.call + costs.step, free_at) + visit.work(costs)
+            visit.first = free_at = min(free_at, end)
+        visits.append(visit)
+    return visits
+
+
+class _Timeline:
+    """One worker's history: when it read each prompt, and how full its steps were in between."""
+
+    def __init__(self, visits: list[_Visit], card: Card) -> None:
+        self._visits, self._card = visits, card
+        self._by_first = sorted(visits, key=lambda visit: visit.first)
+        self._firsts = [visit.first for visit in self._by_first]
+        events = [(v.first, 1, v.request.prompt.tokens, v.work(card.costs)) for v in visits]
+        events += [(max(v.end, v.first + 1e-9), -1, -v.request.prompt.tokens, 0) for v in visits]
+        events.sort()
+        self._times = [event[0] for event in events]
+        # Each prompt's work lies just before its first token. The time that is left was steps.
+        spare, work = [0.0], 0.0
+        for after, before in pairwise(reversed(events)):
+            work += after[3]
+            taken = min(work, 0.99 * (after[0] - before[0]))
+            work -= taken
+            spare.append(after[0] - before[0] - taken)
+        self._loads = [(0, 0)]  # The answers and their prompts' tokens, before each event.
+        self._sums = [(0.0, 0.0, 0.0)]  # The steps until each event, and those two over the steps.
+        for (_, answers, tokens, _), seconds in zip(events, reversed(spare), strict=True):
+            answers, tokens = answers + self._loads[-1][0], tokens + self._loads[-1][1]
+            self._loads.append((answers, tokens))
+            steps, (a, b, c) = seconds / self._step_seconds(answers, tokens), self._sums[-1]
+            self._sums.append((a + steps, b + steps * answers, c + steps * tokens))
+
+    def rows(self) -> Iterator[Row]:
+        for visit in self._visits:
+            if not visit.is_seen:
+                yield self._whole_reply(visit)
+            elif visit.call.stage == "decode" and visit.request.prompt.output > 1:
+                yield self._stream(visit)
+        seen = [visit for visit in self._visits if visit.is_seen]
+        for period, end in _busy_periods([(visit.call.start, visit.first) for visit in seen]):
+            if len(own := seen[period]) == 1 or not own[0].has_handoff:
+                yield self._reading(own, end)
+
+    def _step_seconds(self, answers: float, tokens: float) -> float:
+        costs = self._card.costs
+        seconds = costs.step + answers * costs.decode_sequence + tokens * costs.context_token
+        return max(seconds, _SHORTEST)
+
+    def _stream(self, visit: _Visit) -> Row:
+        margin = _SAME_STEP * self._card.costs.step
+        amounts = self._prompts(self._read_between(visit.first + margin, visit.end + margin))
+        steps = self._steps(visit.request.prompt.output - 1, *self._mean_load(visit))
+        return _row(amounts._replace(**steps), visit.end - visit.first, self._card)
+
+    def _whole_reply(self, visit: _Visit) -> Row:
+        start, load = visit.call.start, self._mean_load(visit)
+        amounts = self._prompts(self._read_between(start, visit.end))
+        steps = self._steps(visit.request.prompt.output + (self._load(start)[0] > 0) / 2, *load)
+        moved = visit.has_handoff * visit.request.prompt.tokens
+        amounts = amounts._replace(call=1, handoff_token=moved, **steps)
+        return _row(amounts, visit.end - start, self._card)
+
+    def _reading(self, own: list[_Visit], end: float) -> Row:
+        """From a prompt's arrival until no prompt is left. A running step is half done."""
+        start, card = own[0].call.start, self._card
+        load, amounts = self._load(start), self._prompts(own)
+        steps, tokens, last = (load[0] > 0) / 2, 0, -math.inf
+        for visit in sorted(own, key=lambda visit: visit.first):
+            if visit.first - last > _SAME_STEP * card.costs.step:
+                steps, tokens = steps + math.ceil(tokens / card.batch_tokens), 0
+            tokens, last = tokens + (1 if visit.has_handoff else visit.tokens or 1), visit.first
+        steps += math.ceil(tokens / card.batch_tokens)
+        moved = own[0].has_handoff * own[0].request.prompt.tokens
+        amounts = amounts._replace(call=1, handoff_token=moved, **self._steps(steps, *load))
+        return _row(amounts, end - start, card)
+
+    def _read_between(self, start: float, end: float) -> list[_Visit]:
+        return self._by_first[bisect(self._firsts, start) : bisect(self._firsts, end)]
+
+    def _load(self, at: float) -> tuple[float, float]:
+        return self._loads[bisect(self._times, at)]
+
+    def _mean_load(self, visit: _Visit) -> tuple[float, float]:
+        begin, end = (self._sums[bisect(self._times, at) - 1] for at in (visit.first, visit.end))
+        steps, answers, tokens = (b - a for a, b in zip(begin, end, strict=True))
+        return (answers / steps, tokens / steps) if steps > 1e-6 else self._load(visit.first)
+
+    @staticmethod
+    def _steps(count: float, answers: float, tokens: float) -> dict[str, float]:
+        return {"step": count, "decode_sequence": count * answers, "context_token": count * tokens}
+
+    @staticmethod
+    def _prompts(visits: list[_Visit]) -> Costs:
+        amounts = _encoding([item for visit in visits for item in visit.encoded], 1)
+        return amounts._replace(prefill_token=sum(v.tokens for v in visits if not v.has_handoff))

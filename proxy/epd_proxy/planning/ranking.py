@@ -1,0 +1,126 @@
+"""Ranks layouts by capacity, and finds the fewest cards for a rate.
+
+There may be too many layouts to try them all. So trials go to those that look best and to those
+that are least like any that was tried. The rest are estimated from their nearest neighbour.
+"""
+
+import math
+import os
+import signal
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from statistics import fmean
+
+from epd_proxy.config.schema import STAGES
+from epd_proxy.errors import ConfigError
+from epd_proxy.planning.capacity import Capacity, Model
+from epd_proxy.planning.layouts import Layout, layouts_of
+
+MOST_CARDS = 128
+# The effort is counted in the scheduler's decisions and not in time, so that a plan is repeatable.
+_DECISIONS = 400_000
+_ROUND = 8  # This many layouts are searched at once.
+_FINALISTS, _OTHER_STARTS = 4, (1 / 3, 2 / 3)
+_CLOSE = 0.85  # Within this part of the best, luck could have decided the order.
+
+Search = tuple[Layout, float, float]  # The arguments of `Model.capacity`.
+Searcher = Callable[[list[Search]], Iterable[Capacity]]
+Ranking = dict[Layout, Capacity]  # The best comes first.
+
+_model: Model  # In a process of the pool, so that it is sent there only once.
+
+
+@contextmanager
+def searcher(model: Model, progress: Callable[[], object]) -> Iterator[Searcher]:
+    """Searches on every core."""
+    jobs = min(os.cpu_count() or 1, _ROUND)
+    with ProcessPoolExecutor(jobs, initializer=_keep, initargs=(model,)) as pool:
+
+        def search(searches: list[Search]) -> Iterator[Capacity]:
+            for found in pool.map(_search, searches):
+                progress()
+                yield found
+
+        yield search
+
+
+def _keep(model: Model) -> None:
+    global _model
+    _model = model
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C then ends it with no traceback.
+
+
+def _search(search: Search) -> Capacity:
+    return _model.capacity(*search)
+
+
+def rank(
+    model: Model, cards: int, encoder_price: float, search: Searcher, decisions: int = _DECISIONS
+) -> Ranking:
+    layouts = list(layouts_of(cards, encoder_price))
+    rough = {layout: model.rough_rate(layout) for layout in layouts}
+    shapes = {layout: _shape(model, layout) for layout in layouts}
+    tried: Ranking = {}
+
+    def nearest(layout: Layout, among: Iterable[Layout]) -> tuple[float, Layout]:
+        distances = ((math.dist(shapes[layout], shapes[other]), other) for other in among)
+        return min(distances, default=(0, layout))
+
+    def estimate(layout: Layout) -> float:
+        other = nearest(layout, tried)[1]
+        return rough[layout] * (tried[other].rate / rough[other] if tried else 1)
+
+    while len(tried) < len(layouts) and sum(c.decisions for c in tried.values()) < decisions:
+        left = sorted(set(layouts) - tried.keys(), key=lambda e: (e.is_split, -estimate(e), e))
+        chosen, left = left[: _ROUND // 2], left[_ROUND // 2 :]
+        while left and len(chosen) < _ROUND:
+            chosen.append(max(left, key=lambda each: nearest(each, [*tried, *chosen])[0]))
+            left.remove(chosen[-1])
+        searches = [(layout, estimate(layout) or rough[layout], 0.0) for layout in chosen]
+        tried |= dict(zip(chosen, search(searches), strict=True))
+    _repeat_finalists(tried, search)
+    # A layout that was not tried must not be advised on the strength of an estimate.
+    best = max(each.rate for each in tried.values())
+    found = {e: tried.get(e) or Capacity(min(estimate(e), 0.99 * best)) for e in layouts}
+    return dict(sorted(found.items(), key=lambda each: -each[1].rate))
+
+
+def _shape(model: Model, layout: Layout) -> list[float]:
+    """Layouts are alike if they have the same pools, equally busy at about the same rate."""
+    bounds = model.bounds(layout)
+    least = min(bounds.values())
+    busy = [least / bounds[stage] if stage in bounds else -1 for stage in STAGES]
+    return [*busy, math.log(model.rough_rate(layout)) / 2]
+
+
+def _repeat_finalists(tried: Ranking, search: Searcher) -> None:
+    """The best layouts, and plain replicas, get the mean over trials that begin elsewhere."""
+    order = sorted(tried, key=lambda layout: -tried[layout].rate)
+    close = [each for each in order if tried[each].rate > _CLOSE * tried[order[0]].rate]
+    finalists = [e for e in order if e in close[:_FINALISTS] or (tried[e].rate and not e.is_split)]
+    searches = [(e, tried[e].rate, start) for e in finalists for start in _OTHER_STARTS]
+    results = list(zip(searches, search(searches), strict=True))
+    for layout in finalists:
+        rates = [found.rate for (each, _, _), found in results if each == layout]
+        tried[layout].rate = fmean([tried[layout].rate, *rates])
+
+
+def fewest(model: Model, rate: float, encoder_price: float, search: Searcher) -> Ranking:
+    """The ranking for the fewest cards of which some layout serves the rate."""
+    rough = max(map(model.rough_rate, layouts_of(8, encoder_price))) / 8
+    cards, too_few, enough = math.ceil(rate / rough), 0, MOST_CARDS + 1
+    rankings: dict[int, Ranking] = {}
+    while enough - too_few > 1:
+        cards = max(too_few + 1, min(cards, enough - 1))
+        rankings[cards] = rank(model, cards, encoder_price, search, _DECISIONS // 4)
+        best = next(iter(rankings[cards].values())).rate
+        if not best and cards >= len(STAGES):
+            return rankings[cards]  # Even an idle fleet misses the objective.
+        too_few, enough = (too_few, cards) if best >= rate else (cards, enough)
+        cards = math.ceil(cards * rate / best) if best else len(STAGES)
+    if enough > MOST_CARDS:
+        raise ConfigError(
+            f"--rate {rate:g} needs more than {MOST_CARDS} workers; plan for a part of it"
+        )
+    return rankings[enough]

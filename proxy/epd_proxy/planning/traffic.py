@@ -1,0 +1,194 @@
+"""A recording's requests, as endless traffic for trials at any rate.
+
+A trial may need more requests than were recorded, so it goes round them again. Sending the same
+prompts would find them all cached, and renaming them all would hide the popular ones. So what
+several users asked for keeps its name, and what only one asked for gets another in each round.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from itertools import accumulate, pairwise
+from statistics import fmean
+
+from epd_proxy.planning.recording import Prompt, Recording, Served
+from epd_proxy.wire.apis import APIS
+from epd_proxy.wire.media import Media
+from epd_proxy.wire.prefix import Prefix
+from epd_proxy.wire.request import Request
+
+_MIX = 0x9E3779B97F4A7C15
+# A turn that comes later than these, after the last answer or the first turn, counts as a new
+# session. A trial would otherwise end before most turns were sent.
+_PAUSE_SECONDS, _SESSION_SECONDS = 5, 20
+_NEIGHBOURS = 100  # The rate at any moment is that of this many arrivals on either side.
+
+
+class Replayed(Request):
+    """What the scheduler reads of a request. No trial changes it."""
+
+    def __init__(self, prompt: Prompt) -> None:
+        super().__init__(APIS["/v1/chat/completions"], None, 0)
+        self.prompt, self.is_stream = prompt, prompt.is_stream
+        self.items = {_media(item.name): item for item in prompt.items}
+        self.media = list(self.items)
+        self.chain = _Chain(self)
+
+    def can_hand_off(self) -> bool:
+        return True
+
+
+class _Chain(Prefix):
+    __slots__ = ()
+
+    def __init__(self, request: Replayed) -> None:
+        pieces = request.prompt.pieces
+        self.marks = [key & 0xFFFFFFFF for key, _ in pieces]
+        self.ends = [0, *(end for _, end in pieces)]
+        self.tokens, self.sizes = request.prompt.tokens, (0, 0, 0, 0)
+        in_piece = Counter(item.piece for item in request.items.values())
+        self.media = [
+            (at, media, (self.ends[at + 1] - self.ends[at]) / in_piece[at])
+            for media, (_, _, at, _) in request.items.items()
+        ]
+
+
+def _media(name: int) -> Media:
+    media = Media("", "image", "", {})
+    media.uuid, media.data = f"{name * _MIX % 2**64:016x}", b""
+    return media
+
+
+# One user's requests, each with the pause between the answer before it and its own arrival.
+Session = list[tuple[float, Replayed]]
+
+
+class Traffic:
+    def __init__(self, recording: Recording) -> None:
+        requests = recording.requests
+        self.prompts = _with_fewer_pieces([request.prompt for request in requests])
+        self._sessions = _sessions(requests)
+        starts = [requests[session[0][1]].at for session in self._sessions]
+        self._gaps = _at_a_steady_rate([after - before for before, after in pairwise(starts)])
+        ages = (
+            requests[place].at - start
+            for start, session in zip(starts, self._sessions, strict=True)
+            for _, place in session
+        )
+        self.mean_age = fmean(ages)  # How long after its session's start a request arrives.
+        self._users = _count_users(self.prompts)
+        self._made: dict[int, Session] = {}
+        sizes = {
+            key: end - start
+            for prompt in self.prompts
+            for (_, start), (key, end) in pairwise([(0, 0), *prompt.pieces])
+        }
+        self.new_tokens = sum(sizes.values())  # Those that no earlier prompt had.
+        for prompt in self.prompts:
+            sizes.pop(prompt.pieces[-1][0], None)
+        once, twice = (sum(s for key, s in sizes.items() if self._users[key] == n) for n in (1, 2))
+        # This is Chao's estimate of how many unseen things there are for each that was seen once.
+        self._names = 1 + once / (2 * twice) if twice else math.inf
+
+    def arrivals(self, count: int, rate: float, skipped: float) -> list[tuple[float, Session]]:
+        """Sessions with that many requests in all, after that part of the recording."""
+        number, sessions, gaps = round(skipped * len(self._sessions)), list[Session](), [0.0]
+        left = count
+        while left > 0:
+            sessions.append(self._session(number))
+            gaps.append(self._gaps[number % len(self._gaps)])
+            number, left = number + 1, left - len(sessions[-1])
+        scale = (count - left) / rate / sum(gaps)
+        return list(zip((at * scale for at in accumulate(gaps)), sessions, strict=False))
+
+    def _session(self, number: int) -> Session:
+        if number not in self._made:
+            round_, place = divmod(number, len(self._sessions))
+            self._made[number] = [
+                (pause, Replayed(self._renamed(self.prompts[turn], round_)))
+                for pause, turn in self._sessions[place]
+            ]
+        return self._made[number]
+
+    def _renamed(self, prompt: Prompt, round_: int) -> Prompt:
+        if not round_:
+            return prompt
+        users, (*pieces, (last, tokens)) = self._users, prompt.pieces
+        own = next((key for key, _ in pieces if users[key] == 1), None)
+        name = round_
+        if own is not None and self._names < math.inf:
+            name = int(hash((own, round_)) * _MIX % 2**64 / 2**64 * self._names)
+
+        def renamed(key: int, name: int) -> int:
+            return hash((key, name)) if name and users[key] == 1 else key
+
+        # Even a second user of a document asks a question of their own.
+        pieces = [(renamed(key, name), end) for key, end in pieces]
+        pieces.append((renamed(last, -round_ - 1), tokens))
+        items = tuple(item._replace(name=renamed(item.name, name)) for item in prompt.items)
+        return prompt._replace(pieces=pieces, items=items)
+
+
+def _sessions(requests: list[Served]) -> list[list[tuple[float, int]]]:
+    """A next turn goes on from a piece that was new at the end of a prompt, after its answer."""
+    sessions: list[list[tuple[float, int]]] = []
+    by_ending: dict[int, tuple[list[tuple[float, int]], int]] = {}
+    seen: set[int] = set()
+    for place, request in enumerate(requests):
+        keys = [key for key, _ in request.prompt.pieces]
+        session, turn = next((by_ending[k] for k in reversed(keys) if k in by_ending), ([], place))
+        pause = request.at - requests[turn].end
+        if (
+            session
+            and session[-1][1] == turn
+            and len(keys) > len(requests[turn].prompt.pieces)
+            and 0 <= pause <= _PAUSE_SECONDS
+            and request.at - requests[session[0][1]].at <= _SESSION_SECONDS
+        ):
+            session.append((pause, place))
+        else:
+            sessions.append(session := [(0.0, place)])
+        by_ending |= {key: (session, place) for key in keys[-2:] if key not in seen}
+        seen.update(keys)
+    return sessions
+
+
+def _at_a_steady_rate(gaps: list[float]) -> list[float]:
+    """Keeps the bursts, and takes out long silences and the slow changes of a day."""
+    if not gaps:
+        return [1]
+    longest = sorted(gaps)[int((len(gaps) - 1) * 0.99)]
+    gaps = [min(gap, longest) + 1e-6 for gap in gaps]
+    sums = [0, *accumulate(gaps)]
+    bounds = ((max(n - _NEIGHBOURS, 0), min(n + _NEIGHBOURS, len(gaps))) for n in range(len(gaps)))
+    return [gap * (b - a) / (sums[b] - sums[a]) for gap, (a, b) in zip(gaps, bounds, strict=True)]
+
+
+def _count_users(prompts: Iterable[Prompt]) -> Counter[int]:
+    """A prompt that is longer than the last one with that piece is taken as its next turn."""
+    users: Counter[int] = Counter()
+    lengths: dict[int, float] = {}
+    for prompt in prompts:
+        length = len(prompt.pieces)
+        for key in {key for key, _ in prompt.pieces} | {item.name for item in prompt.items}:
+            users[key] += length <= lengths.get(key, math.inf)
+            lengths[key] = length
+    return users
+
+
+def _with_fewer_pieces(prompts: list[Prompt]) -> list[Prompt]:
+    """Joins the pieces that always come together, which makes trials several times as fast."""
+    followers: dict[int, int] = {}
+    needed: set[int] = set()
+    for prompt in prompts:
+        keys = [key for key, _ in prompt.pieces]
+        needed.update(
+            key for key, then in pairwise(keys) if followers.setdefault(key, then) != then
+        )
+        needed.update(keys[-2:], *(keys[max(i.piece - 1, 0) : i.piece + 1] for i in prompt.items))
+    shorter = []
+    for prompt in prompts:
+        kept = [at for at, (key, _) in enumerate(prompt.pieces) if key in needed]
+        items = tuple(item._replace(piece=kept.index(item.piece)) for item in prompt.items)
+        shorter.append(prompt._replace(pieces=[prompt.pieces[at] for at in kept], items=items))
+    return shorter

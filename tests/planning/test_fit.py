@@ -1,0 +1,73 @@
+"""The costs that made a recording are found again from it."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from epd_proxy.planning.card import Card, Costs
+from epd_proxy.planning.example import CARD, example
+from epd_proxy.planning.fit import fit
+from epd_proxy.planning.layouts import Layout
+from epd_proxy.planning.recording import Item
+from epd_proxy.planning.regression import solve
+
+PICTURE = [Item(0, 500_000, 0)]
+
+
+def totals(costs):
+    """A step of ten answers, a prompt and a picture."""
+    step = costs.step + 10 * (costs.decode_sequence + 2000 * costs.context_token)
+    return step, 1000 * costs.prefill_token, costs.encoding(PICTURE)
+
+
+@pytest.mark.parametrize(
+    ("layout", "changes", "is_stream", "within"),
+    [
+        (Layout(0, 0, 4), {}, True, 0.05),
+        (Layout(0, 0, 4), {}, False, 0.15),
+        (Layout(3, 2, 1), {"encoder_speed": 0.5}, True, 0.05),
+        (
+            Layout(2, 0, 4),
+            {"costs": CARD.costs._replace(step=0.04, prefill_token=1e-4)},
+            True,
+            0.05,
+        ),
+    ],
+)
+def test_the_costs_are_found_from_any_layout(layout, changes, is_stream, within):
+    card = replace(CARD, **changes)
+    recording = example(layout, card, is_stream=is_stream)
+    fitted = fit(recording, replace(card, costs=Costs()))
+    assert recording.layout() == layout
+    assert totals(fitted.card.costs) == pytest.approx(totals(card.costs), rel=within)
+    assert fitted.error < within
+
+
+def test_a_log_that_shows_little_is_known_to():
+    recording = example()
+    recording.requests = recording.requests[:1]
+    assert fit(recording, Card(Costs())).encoding_doubt > 0.3
+
+
+def rows_of(rates, count=200):
+    rng = random.Random(0)
+    rows = [[rng.uniform(1, 9) for _ in rates] for _ in range(count)]
+    return [(row, sum(a * rate for a, rate in zip(row, rates, strict=True))) for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        (rows_of([2, 500]), [2, 500]),
+        (rows_of([2, 5]) + rows_of([90, 5], 20), [2, 5]),  # A tenth of them were held up.
+        ([([n, 0], 3 * n) for n in range(1, 50)], [3, 3]),  # The guess stands in for the unseen,
+        ([([n, n], 8 * n) for n in range(1, 50)], [4, 4]),  # and for what is only seen together.
+    ],
+)
+def test_rates_are_found_from_totals(rows, expected):
+    assert solve(rows, [1, 1]).rates == pytest.approx(expected, rel=0.02)
+
+
+def test_no_rate_is_negative():
+    assert solve(rows_of([9, -0.5]), [1, 1]).rates[1] == 0

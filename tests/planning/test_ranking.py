@@ -1,0 +1,132 @@
+"""Trials, searches and advice, on cases whose answers can be worked out by hand."""
+
+from dataclasses import replace
+
+import pytest
+
+from epd_proxy.errors import ConfigError
+from epd_proxy.planning.capacity import Capacity, Model
+from epd_proxy.planning.card import Card, Costs
+from epd_proxy.planning.layouts import Layout, layouts_of
+from epd_proxy.planning.ranking import fewest, rank
+from epd_proxy.planning.recording import Item, Prompt, Recording, Served
+from epd_proxy.planning.report import advice
+from epd_proxy.planning.traffic import Replayed
+from epd_proxy.planning.trial import Settings, Trial
+
+CARD = Card(Costs(step=0.01, prefill_token=1e-5, picture_megapixel=0.1, handoff_token=2e-5))
+SETTINGS = Settings(ttft=0.5, tpot=0.05)
+
+
+def prompt(number, picture=None, megapixels=1):
+    """Alone, it takes 100 ms to encode and 10 to prefill, and then 11 steps of 10 ms."""
+    return Prompt(1000, 11, [(number, 1000)], (Item(picture or number, megapixels * 10**6, 0),))
+
+
+def model(card=CARD, sizes=(1,), **settings):
+    requests = [Served(prompt(n, None, sizes[n % len(sizes)]), n / 10) for n in range(1, 200)]
+    return Model(Recording(requests), card, replace(SETTINGS, **settings))
+
+
+@pytest.mark.parametrize(
+    ("layout", "picture", "expected"),
+    [
+        # The second arrives 5 ms into the first's third step, and its prompt stalls that stream.
+        (Layout(0, 0, 1), 2, [(120, 330), (125, 225)]),
+        (Layout(0, 0, 2), 2, [(120, 220), (120, 220)]),
+        (Layout(1, 0, 1), 2, [(120, 220), (120, 220)]),
+        (Layout(1, 0, 1), 1, [(120, 230), (25, 125)]),  # The picture is not encoded again.
+        (Layout(1, 1, 1), 2, [(150, 250), (150, 250)]),
+    ],
+)
+def test_the_times_of_two_requests(layout, picture, expected):
+    arrivals = [(0, [(0, Replayed(prompt(1)))]), (0.135, [(0, Replayed(prompt(2, picture)))])]
+    served = sorted(Trial(layout, CARD, SETTINGS, ()).run(arrivals), key=lambda each: each.at)
+    assert [(round(1000 * s.ttft), round(1000 * (s.end - s.at))) for s in served] == expected
+
+
+@pytest.mark.parametrize(
+    ("layout", "card", "expected"),
+    [
+        (Layout(1, 0, 2), CARD, 10),
+        (Layout(2, 1, 1), CARD, 20),
+        (Layout(2, 0, 2), replace(CARD, encoder_speed=0.5), 10),
+        (Layout(3, 1, 1), replace(CARD, sequences=1), 1 / 0.11),
+        (Layout(3, 1, 1), replace(CARD, cache_tokens=2100), 2 / 0.11),
+        (Layout(0, 0, 2), replace(CARD, costs=CARD.costs._replace(step=0.06)), 0),
+    ],
+)
+def test_capacity_is_that_of_the_tightest_pool(layout, card, expected):
+    assert model(card).capacity(layout, 14).rate == pytest.approx(expected, rel=0.06)
+
+
+def test_a_bypass_lets_decoders_help_the_encoder():
+    layout = Layout(1, 0, 3)
+    assert not model(ttft=1).trial(layout, 16).holds
+    assert model(ttft=1, bypass=True).trial(layout, 16).holds
+
+
+def test_holding_keeps_more_in_time_under_overload():
+    layout, sizes = Layout(1, 0, 1), (1, 1, 1, 5)
+    assert model(sizes=sizes, ttft=1).trial(layout, 6.5).in_time < 0.1
+    assert model(sizes=sizes, ttft=1, hold=True).trial(layout, 6.5).in_time > 0.5
+
+
+@pytest.mark.parametrize(
+    ("cards", "price", "expected"),
+    [
+        (1, 1, "1 plain"),
+        (3, 1, "3 plain, 1P2D, 2P1D, 1E2D, 1E1P1D, 2E1D"),
+        (3, 0.4, "3 plain, 1P2D, 2P1D, 2E2D, 2E1P1D, 5E1D"),
+        (3, 2, "3 plain, 1P2D, 2P1D, 1E1D"),
+    ],
+)
+def test_layouts_stay_within_the_price_of_the_cards(cards, price, expected):
+    assert ", ".join(map(str, layouts_of(cards, price))) == expected
+
+
+def search_with(planned):
+    """A search that finds four fifths of the rough rate, at a cost that soon ends the trials."""
+    return lambda searches: [Capacity(0.8 * planned.rough_rate(s[0]), 1, 20_000) for s in searches]
+
+
+def test_layouts_that_were_not_tried_are_estimated():
+    planned = model()
+    ranking = rank(planned, 16, 1, search_with(planned))
+    rates = [found.rate for found in ranking.values()]
+    assert rates == sorted(rates, reverse=True)
+    assert rates == pytest.approx([0.8 * planned.rough_rate(each) for each in ranking], rel=0.02)
+    tried = [layout for layout, found in ranking.items() if found.decisions]
+    assert len(tried) < len(ranking) == 136
+    assert {next(iter(ranking)), Layout(0, 0, 16)} <= set(tried)
+
+
+@pytest.mark.parametrize(("rate", "cards"), [(1, 1), (15, 3), (20, 4), (100, 15)])
+def test_the_fewest_cards_for_a_rate(rate, cards):
+    planned = model()
+    assert {sum(layout) for layout in fewest(planned, rate, 1, search_with(planned))} == {cards}
+
+
+def test_a_rate_beyond_any_fleet_is_refused(monkeypatch):
+    monkeypatch.setattr("epd_proxy.planning.ranking.MOST_CARDS", 10)
+    with pytest.raises(ConfigError, match="--rate 100 needs more than 10 workers"):
+        fewest(planned := model(), 100, 1, search_with(planned))
+
+
+@pytest.mark.parametrize(
+    ("rates", "wanted", "expected"),
+    [
+        ((20, 30, 10), None, "Split as 1E3D: it serves 30 requests a second, and 4 plain"),
+        ((20, 30, 31), None, "Split as 1E3D"),
+        ((20, 30, 32), None, "Split as 1E1P2D"),
+        ((30, 20, 10), None, "Do not split: 4 plain replicas serve 30 requests a second, and the"),
+        ((30, 31, 10), None, "Do not split"),
+        ((30, 31, 10), 30.5, "Split as 1E3D"),
+        ((30, 20, 10), 40, "That is short of 40"),
+        ((0, 0, 0), None, "No layout meets the objective"),
+    ],
+)
+def test_advice(rates, wanted, expected):
+    pairs = zip((Layout(0, 0, 4), Layout(1, 0, 3), Layout(1, 1, 2)), rates, strict=True)
+    ranking = {layout: Capacity(rate, 1, 1) for layout, rate in sorted(pairs, key=lambda p: -p[1])}
+    assert expected in advice(ranking, wanted)

@@ -1,0 +1,70 @@
+"""What stays the same, and what is new, when a recording is played for longer or faster."""
+
+from itertools import pairwise
+
+import pytest
+
+from epd_proxy.planning.recording import Item, Prompt, Recording, Served
+from epd_proxy.planning.traffic import Traffic
+
+
+def served(at, words):
+    """Each word is a piece of 100 tokens, and one in capitals is a picture. An answer takes 1 s."""
+    words = words.split()
+    keys = [int.from_bytes(" ".join(words[: n + 1]).encode()) % 2**61 for n in range(len(words))]
+    items = [Item(int(word, 36), 1, n) for n, word in enumerate(words) if word.isupper()]
+    pieces = [(key, 100 * (n + 1)) for n, key in enumerate(keys)]
+    return Served(Prompt(100 * len(words), 10, pieces, tuple(items)), at, end=at + 1)
+
+
+def played(requests, rounds=1, rate=1):
+    return Traffic(Recording(requests)).arrivals(rounds * len(requests), rate, 0)
+
+
+@pytest.mark.parametrize(
+    ("second", "pauses"),
+    [
+        (served(3, "rules A ask answer B ask"), [[0, 2]]),
+        (served(0.5, "rules A ask answer B ask"), [[0], [0]]),  # It did not wait for the answer.
+        (served(60, "rules A ask answer B ask"), [[0], [0]]),  # No trial would wait that long.
+        (served(3, "rules A other"), [[0], [0]]),
+        (served(3, "rules B ask answer C ask"), [[0], [0]]),
+    ],
+)
+def test_a_next_turn_waits_for_the_last_answer(second, pauses):
+    sessions = played([served(0, "rules A ask"), second])
+    assert [[pause for pause, _ in session] for _, session in sessions] == pauses
+
+
+@pytest.mark.parametrize(
+    ("prompts", "pictures"),
+    [
+        (["rules A ask", "rules B ask", "rules C ask"], 30),
+        # A user's next turn is no other user.
+        (["rules A ask", "rules A ask answer B ask", "rules C ask", "rules D ask"], 40),
+        (["rules A one", "rules A two", "rules A three", "rules B one"], 11),
+        # With as many seen twice as once, few or none are still to come.
+        (["rules A one", "rules A two", "rules B one"], 2),
+    ],
+)
+def test_in_ten_rounds_only_the_popular_repeats(prompts, pictures):
+    sessions = played([served(2 * n, words) for n, words in enumerate(prompts)], rounds=10)
+    sent = [request.prompt for _, session in sessions for _, request in session]
+    assert len({item.name for prompt in sent for item in prompt.items}) == pictures
+    assert len({prompt.pieces[0] for prompt in sent}) == 1
+    assert len({prompt.pieces[-1] for prompt in sent}) == len(sent) == 10 * len(prompts)
+
+
+def test_pieces_that_always_come_together_are_joined():
+    requests = [served(0, "a b c d e F g h i"), served(0, "a b c x y z")]
+    first, second = Traffic(Recording(requests)).prompts
+    assert [end for _, end in first.pieces] == [300, 500, 600, 800, 900]
+    assert [end for _, end in second.pieces] == [300, 500, 600]
+    assert first.pieces[first.items[0].piece][1] == 600
+
+
+def test_bursts_are_kept_and_a_long_silence_is_not():
+    times = [n // 4 + 3600 * (n >= 400) for n in range(800)]
+    arrivals = played([served(at, f"ask{n}") for n, at in enumerate(times)], rate=40)
+    gaps = [after - before for (before, _), (after, _) in pairwise(arrivals)]
+    assert gaps == pytest.approx([0.1 * (n % 4 == 3) for n in range(799)], abs=0.005)
