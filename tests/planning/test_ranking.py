@@ -67,9 +67,9 @@ def test_a_bypass_lets_decoders_help_the_encoder():
 
 
 def test_holding_keeps_more_in_time_under_overload():
-    layout, sizes = Layout(1, 0, 1), (1, 1, 1, 5)
-    assert model(sizes=sizes, ttft=1).trial(layout, 6.5).in_time < 0.1
-    assert model(sizes=sizes, ttft=1, hold=True).trial(layout, 6.5).in_time > 0.5
+    layout, sizes = Layout(0, 0, 1), (0, 0, 0, 5)
+    assert model(sizes=sizes, ttft=2, tpot=1).trial(layout, 8).in_time < 0.3
+    assert model(sizes=sizes, ttft=2, tpot=1, hold=True).trial(layout, 8).in_time > 0.5
 
 
 @pytest.mark.parametrize(

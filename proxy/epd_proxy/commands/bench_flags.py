@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
-from epd_proxy.commands.values import json_object, number
+from epd_proxy.commands.values import json_object, number, plot_file
 from epd_proxy.config.schema import STAGES
 from epd_proxy.loadgen.traces.recorded import MAX_TOKENS
 from epd_proxy.wire.body import Json
@@ -14,7 +14,6 @@ from epd_proxy.wire.body import Json
 LAYOUT = "2E1P2D"
 TRACE_REQUESTS = 10_000
 _MAX_SIDE = 16_384
-_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def add_bench_flags(parser: argparse.ArgumentParser) -> None:
@@ -74,7 +73,7 @@ def add_bench_flags(parser: argparse.ArgumentParser) -> None:
     cards = "cards behind each URL, for the capacity per card (one per simulated worker)"
     add("--cards", type=count, nargs="+", metavar="N", help=cards)
     add("--json", action="store_true", help="print JSON, and the tables on standard error")
-    add("--plot", type=_plot_file, metavar="FILE", help="draw a sweep as PNG, SVG or PDF (none)")
+    add("--plot", type=plot_file, metavar="FILE", help="draw a sweep as PNG, SVG or PDF (none)")
 
 
 def layout(text: str) -> dict[str, int]:
@@ -118,12 +117,3 @@ def _size(text: str) -> tuple[int, int]:
         if max(size) <= _MAX_SIDE:
             return size
     raise argparse.ArgumentTypeError(f"{text!r} is not WIDTHxHEIGHT, each 1 to {_MAX_SIDE}")
-
-
-def _plot_file(text: str) -> Path:
-    file = Path(text)
-    if file.suffix.lower() not in _PLOT_SUFFIXES:
-        raise argparse.ArgumentTypeError(f"the name must end in {', '.join(_PLOT_SUFFIXES)}")
-    if not file.parent.is_dir():
-        raise argparse.ArgumentTypeError(f"there is no folder {file.parent}")
-    return file

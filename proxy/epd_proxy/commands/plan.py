@@ -8,8 +8,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from epd_proxy.commands.bench_flags import _plot_file as plot_file
-from epd_proxy.commands.values import number
+from epd_proxy.commands.values import number, plot_file
 from epd_proxy.errors import ConfigError
 from epd_proxy.planning.capacity import Model
 from epd_proxy.planning.card import Card, Costs

@@ -4,8 +4,11 @@ import argparse
 import json
 import math
 from collections.abc import Callable
+from pathlib import Path
 
 from epd_proxy.wire.body import Json
+
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def number(kind: type[float], low: float, high: float = math.inf) -> Callable[[str], float]:
@@ -29,3 +32,12 @@ def json_object(text: str) -> Json:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError("expected a JSON object")
+
+
+def plot_file(text: str) -> Path:
+    file = Path(text)
+    if file.suffix.lower() not in _PLOT_SUFFIXES:
+        raise argparse.ArgumentTypeError(f"the name must end in {', '.join(_PLOT_SUFFIXES)}")
+    if not file.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"there is no folder {file.parent}")
+    return file

@@ -85,7 +85,7 @@ def _search(found: Json, results: list[Json]) -> str:
     # The gentlest load that did not hold shows what limits the server.
     limit = next((trial for trial in trials if not trial["holds"]), idle)
     heading = f"{idle['url']}, model {idle['model']}"
-    return "\n".join([heading, _table(rows), *_troubles(limit), _capacity(found)])
+    return "\n".join([heading, table(rows), *_troubles(limit), _capacity(found)])
 
 
 def _capacity(found: Json) -> str:
@@ -115,7 +115,7 @@ def _result(result: Json) -> str:
     times |= {f"stage: {name}": spread for name, spread in result["stages_ms"].items()}
     if times:
         rows = [[name, *(f"{ms[c]:,.1f}" for c in _COLUMNS)] for name, ms in times.items()]
-        lines.append(_table([["ms", *_COLUMNS], *rows]))
+        lines.append(table([["ms", *_COLUMNS], *rows]))
     return "\n".join([*lines, *_troubles(result)])
 
 
@@ -135,7 +135,7 @@ def _comparison(results: list[Json]) -> str:
         rows.append([f"{result['url']}, {_load(result)}", str(result["failed"]), *cells])
     count = len(results[0]["rounds"])
     note = f"\nIn brackets: the lowest and highest of {count} rounds." if count > 1 else ""
-    return _table(rows) + note
+    return table(rows) + note
 
 
 def _headline(summary: Json) -> list[float | None]:
@@ -152,7 +152,7 @@ def _with_range(pooled: float | None, rounds: Sequence[float | None]) -> str:
     return f"{middle} ({low}-{high})" if len(rounds) > 1 else middle
 
 
-def _table(rows: list[list[str]]) -> str:
+def table(rows: list[list[str]]) -> str:
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return "\n".join(
         "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows

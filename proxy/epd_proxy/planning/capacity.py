@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from statistics import fmean, median
 
 from epd_proxy.config.schema import Stage
+from epd_proxy.loadgen.capacity import IN_TIME_SHARE
 from epd_proxy.planning.card import Card
 from epd_proxy.planning.layouts import Layout
 from epd_proxy.planning.recording import Recording, Served
 from epd_proxy.planning.traffic import Replayed, Traffic
 from epd_proxy.planning.trial import Settings, Trial
 
-IN_TIME = 0.9  # The share of requests that must meet the objective.
 WARM_UP_PART = 0.25
 _FEWEST_REQUESTS, _ENOUGH_REQUESTS, _MOST_REQUESTS = 200, 3000, 20_000
 _TTFTS = 40  # A trial this many times as long as the objective lets its queues settle.
@@ -97,7 +97,7 @@ class Model:
         seconds = max(seconds, settling, _FEWEST_REQUESTS / rate)
         arrivals = self._traffic.arrivals(round(rate * seconds), rate, skipped)
         trial = Trial(layout, self.card, settings, self._stored)
-        counted, late, allowed = [], 0, (1 - IN_TIME) * (1 - WARM_UP_PART) * rate * seconds
+        counted, late, allowed = [], 0, (1 - IN_TIME_SHARE) * (1 - WARM_UP_PART) * rate * seconds
         for served in trial.run(arrivals, seconds):
             if served.at >= seconds * WARM_UP_PART:
                 counted.append(served)
@@ -105,7 +105,7 @@ class Model:
                 if may_stop and late > 1.1 * allowed:
                     break
         in_time = 1 - late / len(counted) if counted else 0
-        holds = in_time >= IN_TIME and not trial.has_refused and not _falls_behind(counted)
+        holds = in_time >= IN_TIME_SHARE and not trial.has_refused and not _falls_behind(counted)
         most_running = max(engine.most_running for engine in trial.engines.values())
         return Outcome(counted, in_time, holds, most_running, trial.decisions)
 

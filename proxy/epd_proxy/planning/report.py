@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from statistics import fmean
 
+from epd_proxy.loadgen.capacity import IN_TIME_SHARE
 from epd_proxy.loadgen.summary import percentile
-from epd_proxy.planning.capacity import IN_TIME, Model
+from epd_proxy.planning.capacity import Model
 from epd_proxy.planning.fit import Fit
 from epd_proxy.planning.layouts import Layout
 from epd_proxy.planning.ranking import Ranking
@@ -55,7 +56,7 @@ def report(
             *_about_the_caches(recording, replayed, model),
             *_about_the_load(recording, model, ranking),
         ],
-        "settings": asdict(model.settings) | {"in_time": IN_TIME, "rate_per_s": rate},
+        "settings": asdict(model.settings) | {"in_time": IN_TIME_SHARE, "rate_per_s": rate},
         "log": recording.layout()._asdict()
         | {
             "requests": recording.in_log,

@@ -2,7 +2,7 @@
 
 import textwrap
 
-from epd_proxy.loadgen.text import _table as table
+from epd_proxy.loadgen.text import table
 from epd_proxy.planning.layouts import Layout
 from epd_proxy.planning.report import LISTED
 from epd_proxy.wire.body import Json
