@@ -115,12 +115,12 @@ async def test_a_tenants_quota_usage_priority_and_salt(stream):
             StatusCode.RESOURCE_EXHAUSTED, message, metadata=metadata
         )
         await caller.http.settle()
-        total, sent = await scrape(caller.http), workers.decoders[0].requests[0].body
+        total, sent = await scrape(caller.http), workers.decoders[0].requests[0].raw
         assert [total("epd_tokens_total", kind=kind) for kind in ("prompt", "output")] == [
             replies[0].prompt_info.num_prompt_tokens,
             replies[-1].outputs.finish_info.num_output_tokens,
         ]
-        assert (bool(sent["kv"]["cache_salt"]), sent.get("priority", 0)) == (True, 0)
+        assert (b"epd-tenant-" in sent, sent.count(PRIORITY_7)) == (True, 0)
 
 
 async def serve_picture(_):
