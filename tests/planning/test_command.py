@@ -78,7 +78,7 @@ def test_a_plan_says_what_it_assumes_and_lacks(capsys, log, lines, flags, expect
 def test_only_the_busiest_stretch_of_one_fleet_is_kept(log, monkeypatch):
     monkeypatch.setattr("epd_proxy.planning.recording.STRETCH_REQUESTS", 8)
     times = [*range(20), *(20 + n / 10 for n in range(12)), *range(30, 50)]
-    file = log([*map(line, times), line(60, fleet="other")])
+    file = log([*map(line, times), line(60, fleet="other"), line(61, calls=[])])
     recording = read_recording(file, None)
     assert (recording.in_log, len(recording.requests)) == (52, 8)
     assert recording.rate == pytest.approx(10)

@@ -55,6 +55,14 @@ def test_in_ten_rounds_only_the_popular_repeats(prompts, pictures):
     assert len({prompt.pieces[-1] for prompt in sent}) == len(sent) == 10 * len(prompts)
 
 
+def test_a_next_turn_shares_all_of_the_last_prompt():
+    first, second = served(0, "rules A ask"), served(3, "rules A answer B ask")
+    first.prompt.pieces[-1] = (7, 230)
+    _, turn = Traffic(Recording([first, second])).prompts
+    assert turn.pieces[:3] == first.prompt.pieces
+    assert [turn.pieces[item.piece][1] for item in turn.items] == [200, 400]
+
+
 def test_pieces_that_always_come_together_are_joined():
     requests = [served(0, "a b c d e F g h i"), served(0, "a b c x y z")]
     first, second = Traffic(Recording(requests)).prompts

@@ -123,8 +123,6 @@ class Model:
                 rate = math.sqrt(found.rate * high)
             else:
                 rate, step = rate * step if found.rate else rate / step, step**2
-        if found.rate and high < math.inf:
-            found.rate = rate
         return found
 
 

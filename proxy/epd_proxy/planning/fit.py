@@ -28,7 +28,7 @@ _SETTINGS: list[list[dict[str, Any]]] = [
     [{"kept_items": count} for count in (1, 4, 64, 256, 4096)],
     [{"batch_tokens": count} for count in (4096, 8192, 16384)],
 ]
-_CLEARLY = 0.97
+_CLEARLY = 0.9
 _SAME_STEP = 0.3  # Tokens that come within this part of a step were made by the same step.
 _LARGEST_BLOCK = 256
 _SHORTEST = 1e-4  # The log gives times in tenths of a millisecond.

@@ -10,6 +10,7 @@ import signal
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from statistics import fmean
 
 from epd_proxy.config.schema import STAGES
@@ -23,6 +24,7 @@ _DECISIONS = 400_000
 _ROUND = 8  # This many layouts are searched at once.
 _FINALISTS, _OTHER_STARTS = 4, (1 / 3, 2 / 3)
 _CLOSE = 0.85  # Within this part of the best, luck could have decided the order.
+_TIE = 1.03  # About the spread between searches of one layout.
 
 Search = tuple[Layout, float, float]  # The arguments of `Model.capacity`.
 Searcher = Callable[[list[Search]], Iterable[Capacity]]
@@ -80,10 +82,21 @@ def rank(
         searches = [(layout, estimate(layout) or rough[layout], 0.0) for layout in chosen]
         tried |= dict(zip(chosen, search(searches), strict=True))
     _repeat_finalists(tried, search)
-    # A layout that was not tried must not be advised on the strength of an estimate.
+    return in_order({each: tried.get(each) or Capacity(estimate(each)) for each in layouts})
+
+
+def in_order(found: Ranking) -> Ranking:
+    """Of the layouts that the trials cannot tell from the best, the safest comes first.
+
+    That is the one with the fewest pools, and then the smallest batches, since the log shows least
+    about large ones. No other layout is credited with more than it.
+    """
+    tried = {layout: each for layout, each in found.items() if each.decisions}
     best = max(each.rate for each in tried.values())
-    found = {e: tried.get(e) or Capacity(min(estimate(e), 0.99 * best)) for e in layouts}
-    return dict(sorted(found.items(), key=lambda each: -each[1].rate))
+    tied = [layout for layout, each in tried.items() if each.rate * _TIE >= best]
+    first = min(tied, key=lambda layout: (sum(map(bool, layout)), found[layout].most_running))
+    order = sorted(found, key=lambda layout: (layout != first, -found[layout].rate))
+    return {e: replace(found[e], rate=min(found[e].rate, found[first].rate)) for e in order}
 
 
 def _shape(model: Model, layout: Layout) -> list[float]:

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import accumulate, islice
+from itertools import accumulate, islice, takewhile
 from pathlib import Path
 from typing import NamedTuple
 from zlib import crc32
@@ -115,7 +115,8 @@ def read_recording(path: Path, fleet: str | None) -> Recording:
         notes.append(_GUESSES)
     elif sum(line["tokens"]["estimated"] for line in stretch) > len(stretch) / 2:
         notes.append("Most token counts are estimates, since the workers reported no usage.")
-    requests = [_served(line, stretch[0]["time"]) for line in stretch]
+    ends: dict[int, int] = {}  # A piece must end at the same token in every prompt that has it.
+    requests = [_served(line, stretch[0]["time"], ends) for line in stretch]
     outcomes: dict[int, str] = {}
     for line, request in zip(stretch, requests, strict=True):
         for item, entry in zip(request.prompt.items, line["items"], strict=False):
@@ -143,6 +144,10 @@ def _served_lines(lines: Iterator[Json], fleet: str | None, notes: list[str]) ->
     unserved = 0
     for line in lines:
         is_answered = line["first_token_ms"] is not None and "decode" in line["workers"]
+        if line["format_version"] > 1:
+            is_answered &= any(
+                (c["stage"], c["outcome"]) == ("decode", "ok") for c in line["calls"]
+            )
         fleet = fleet or (line["fleet"] if is_answered else None)
         if line["fleet"] != fleet and is_answered:
             fleets[line["fleet"]] += 1
@@ -157,10 +162,10 @@ def _served_lines(lines: Iterator[Json], fleet: str | None, notes: list[str]) ->
         notes.append(f"{unserved:,} of the requests got no answer, and were left out.")
 
 
-def _served(line: Json, began: float) -> Served:
+def _served(line: Json, began: float, known: dict[int, int]) -> Served:
     if line["tokens"] is None:
         line = _with_guesses(line)
-    at, prompt = line["time"] - began, _prompt(line)
+    at, prompt = line["time"] - began, _prompt(line, known)
     calls = {(each["stage"], each["worker"]): each for each in line["calls"]}  # The last counts.
     consumer = "prefill" if "prefill" in line["workers"] else "decode"
     # `items` is empty when the encoders were bypassed, and otherwise in the prompt's order.
@@ -178,13 +183,24 @@ def _served(line: Json, began: float) -> Served:
     return served
 
 
-def _prompt(line: Json) -> Prompt:
-    """The log's pieces end at estimated tokens, which are scaled to the worker's own count."""
-    tokens = max(line["tokens"]["prompt"], 1)
+def _pieces(line: Json, tokens: int, known: dict[int, int]) -> Pieces:
+    """The log's pieces end at estimates. The new ones are scaled to the worker's own count."""
     chain = line["prefix"] or [(f"{line['time']} {line['ms']}", tokens)]
-    ends = list(accumulate((end for _, end in chain), max))
-    scale = tokens / (ends[-1] or 1)
-    pieces = [(_key(name), round(end * scale)) for (name, _), end in zip(chain, ends, strict=True)]
+    keys, estimates = (
+        [_key(name) for name, _ in chain],
+        [0, *accumulate((e for _, e in chain), max)],
+    )
+    pieces = [(k, known[k]) for k in takewhile(lambda k: known.get(k, tokens) < tokens, keys[:-1])]
+    start, since = pieces[-1][1] if pieces else 0, estimates[len(pieces)]
+    scale = (tokens - start) / (estimates[-1] - since or 1)
+    for key, end in zip(keys[len(pieces) :], estimates[len(pieces) + 1 :], strict=True):
+        pieces.append((key, start + round((end - since) * scale)))
+        known.setdefault(*pieces[-1])
+    return pieces
+
+
+def _prompt(line: Json, known: dict[int, int]) -> Prompt:
+    pieces = _pieces(line, tokens := max(line["tokens"]["prompt"], 1), known)
     items = tuple(
         Item(
             _key(e["hash"]), e["pixels"], min(e["piece"], len(pieces) - 1), e["modality"] == "image"

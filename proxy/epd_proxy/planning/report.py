@@ -16,7 +16,6 @@ from epd_proxy.wire.body import Json
 
 FORMAT_VERSION = 1
 LISTED = 8
-_WORTH_A_POOL = 1.05  # A smaller gain is within the planner's error, and a pool is more to run.
 _ENOUGH_REQUESTS = 200
 _MOST_UNSEEN_HITS = 0.1
 _MOST_DOUBT, _MOST_MISMATCH, _MOST_STRETCH = 0.15, 0.25, 1.5
@@ -88,16 +87,8 @@ def _times(requests: list[Served], *, only_seen: bool = False) -> Json:
     }
 
 
-def advised(ranking: Ranking, rate: float | None) -> Layout:
-    """Of the layouts that are about as good as the best, the one with the fewest pools."""
-    best = max(found.rate for found in ranking.values())
-    enough = max(best / _WORTH_A_POOL, rate if rate and rate <= best else 0)
-    good = [layout for layout, found in ranking.items() if found.rate >= enough and found.decisions]
-    return min(good, key=lambda layout: sum(map(bool, layout)))
-
-
 def advice(ranking: Ranking, rate: float | None) -> str:
-    choice = advised(ranking, rate)
+    choice = next(iter(ranking))
     plain = next(layout for layout in ranking if not layout.is_split)
     capacity, together = ranking[choice].rate, ranking[plain].rate
     if not capacity:

@@ -66,8 +66,13 @@ Session = list[tuple[float, Replayed]]
 class Traffic:
     def __init__(self, recording: Recording) -> None:
         requests = recording.requests
-        self.prompts = _with_fewer_pieces([request.prompt for request in requests])
-        self._sessions = _sessions(requests)
+        prompts = [request.prompt for request in requests]
+        before = _turns_before(prompts)
+        for place, turn in before.items():
+            prompts[place] = _going_on(prompts[place], requests[turn].prompt)
+        self.prompts = _with_fewer_pieces(prompts)
+        self._sessions = _sessions(requests, before)
+        self._inner = {key for prompt in self.prompts for key, _ in prompt.pieces[:-1]}
         starts = [requests[session[0][1]].at for session in self._sessions]
         self._gaps = _at_a_steady_rate([after - before for before, after in pairwise(starts)])
         ages = (
@@ -84,9 +89,7 @@ class Traffic:
             for (_, start), (key, end) in pairwise([(0, 0), *prompt.pieces])
         }
         self.new_tokens = sum(sizes.values())  # Those that no earlier prompt had.
-        for prompt in self.prompts:
-            sizes.pop(prompt.pieces[-1][0], None)
-        once, twice = (sum(s for key, s in sizes.items() if self._users[key] == n) for n in (1, 2))
+        once, twice = (sum(sizes[k] for k in self._inner if self._users[k] == n) for n in (1, 2))
         # This is Chao's estimate of how many unseen things there are for each that was seen once.
         self._names = 1 + once / (2 * twice) if twice else math.inf
 
@@ -113,8 +116,8 @@ class Traffic:
     def _renamed(self, prompt: Prompt, round_: int) -> Prompt:
         if not round_:
             return prompt
-        users, (*pieces, (last, tokens)) = self._users, prompt.pieces
-        own = next((key for key, _ in pieces if users[key] == 1), None)
+        users = self._users
+        own = next((key for key, _ in prompt.pieces if users[key] == 1), None)
         name = round_
         if own is not None and self._names < math.inf:
             name = int(hash((own, round_)) * _MIX % 2**64 / 2**64 * self._names)
@@ -123,33 +126,55 @@ class Traffic:
             return hash((key, name)) if name and users[key] == 1 else key
 
         # Even a second user of a document asks a question of their own.
-        pieces = [(renamed(key, name), end) for key, end in pieces]
-        pieces.append((renamed(last, -round_ - 1), tokens))
+        pieces = [
+            (renamed(k, name if k in self._inner else -round_ - 1), e) for k, e in prompt.pieces
+        ]
         items = tuple(item._replace(name=renamed(item.name, name)) for item in prompt.items)
         return prompt._replace(pieces=pieces, items=items)
 
 
-def _sessions(requests: list[Served]) -> list[list[tuple[float, int]]]:
-    """A next turn goes on from a piece that was new at the end of a prompt, after its answer."""
-    sessions: list[list[tuple[float, int]]] = []
-    by_ending: dict[int, tuple[list[tuple[float, int]], int]] = {}
+def _turns_before(prompts: list[Prompt]) -> dict[int, int]:
+    """By place. A next turn is longer, and goes on from a piece that was new at a prompt's end."""
+    before: dict[int, int] = {}
+    endings: dict[int, int] = {}
     seen: set[int] = set()
-    for place, request in enumerate(requests):
-        keys = [key for key, _ in request.prompt.pieces]
-        session, turn = next((by_ending[k] for k in reversed(keys) if k in by_ending), ([], place))
-        pause = request.at - requests[turn].end
-        if (
-            session
-            and session[-1][1] == turn
-            and len(keys) > len(requests[turn].prompt.pieces)
-            and 0 <= pause <= _PAUSE_SECONDS
-            and request.at - requests[session[0][1]].at <= _SESSION_SECONDS
-        ):
-            session.append((pause, place))
-        else:
-            sessions.append(session := [(0.0, place)])
-        by_ending |= {key: (session, place) for key in keys[-2:] if key not in seen}
+    for place, prompt in enumerate(prompts):
+        keys = [key for key, _ in prompt.pieces]
+        turn = next((endings[key] for key in reversed(keys) if key in endings), place)
+        if len(keys) > len(prompts[turn].pieces):
+            before[place] = turn
+            for key, _ in prompts[turn].pieces[-2:]:
+                endings.pop(key, None)
+        endings |= {key: place for key in keys[-2:] if key not in seen}
         seen.update(keys)
+    return before
+
+
+def _going_on(prompt: Prompt, before: Prompt) -> Prompt:
+    """A next turn repeats all of the last prompt, whose final piece the log cannot match."""
+    at, last = len(before.pieces) - 1, before.pieces[-1]
+    if (
+        last[0] == prompt.pieces[at][0]
+        or not prompt.pieces[at - 1][1] < last[1] < prompt.pieces[at][1]
+    ):
+        return prompt
+    items = tuple(item._replace(piece=item.piece + (item.piece >= at)) for item in prompt.items)
+    return prompt._replace(pieces=[*prompt.pieces[:at], last, *prompt.pieces[at:]], items=items)
+
+
+def _sessions(requests: list[Served], before: dict[int, int]) -> list[list[tuple[float, int]]]:
+    """Each has its requests' pauses and places."""
+    sessions: list[list[tuple[float, int]]] = []
+    by_last: dict[int, list[tuple[float, int]]] = {}
+    for place, request in enumerate(requests):
+        turn = before.get(place, place)
+        session, pause = by_last.pop(turn, []), request.at - requests[turn].end
+        age = request.at - requests[session[0][1]].at if session else math.inf
+        if not (0 <= pause <= _PAUSE_SECONDS and age <= _SESSION_SECONDS):
+            session, pause = [], 0
+            sessions.append(session)
+        session.append((pause, place))
+        by_last[place] = session
     return sessions
 
 
