@@ -24,7 +24,7 @@ def queries():
 
 def exposed():
     series = {}
-    for name, (kind, labels, _) in METRICS.items():
+    for name, (kind, labels, *_) in METRICS.items():
         labels = {*labels, "job", "instance"}  # Prometheus adds these
         if kind == "histogram":
             series |= {f"{name}_bucket": {*labels, "le"}, f"{name}_count": labels}

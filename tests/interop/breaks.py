@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 import aiohttp
 from aiohttp import web
 
+from epd_proxy.telemetry.status.requests import Query
 from tests.interop.rig import KIND, serving, through_proxy
 from tests.streams import told
 from tests.support import client_of
@@ -57,5 +58,5 @@ async def assert_resumed(*arguments, **settings):
 
 
 def resumes(proxy):
-    recent = proxy.proxy._server.runtime.snapshot().recent
+    recent = proxy.proxy._server.runtime.observer.requests(Query())
     return [tuple(each.values()) for request in recent for each in request["resumes"]]

@@ -108,7 +108,7 @@ async def assert_right(caller, workers, message, stream=False, **options):
 @BOTH_WAYS
 async def test_a_tenants_quota_usage_priority_and_salt(stream):
     settings = {"keys": "k", "requests_per_minute": 1, "isolate_caches": True}
-    async with rig({"tenants": {"a": settings}}) as (caller, workers):
+    async with rig({"tenants": {"a": settings, "b": {"keys": "other"}}}) as (caller, workers):
         message, metadata = request().SerializeToString() + PRIORITY_7, [("x-api-key", "k")]
         replies = await caller.replies(message, stream, metadata=metadata)
         assert "requests_per_minute" in await caller.refusal(

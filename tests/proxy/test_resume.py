@@ -8,6 +8,7 @@ import tracemalloc
 import grpc
 import pytest
 
+from epd_proxy.telemetry.status.requests import Query
 from epd_proxy.testing import Fault, Timing, grpc_messages, picture
 from tests.streams import BODIES, told
 from tests.support import CHAT, calls, chat, configured, image, merged, until
@@ -32,7 +33,7 @@ async def assert_unbroken(client, workers, body, path=CHAT, reply=None):
 
 async def outcomes(client):
     await client.settle()
-    recent = client.proxy._server.runtime.snapshot().recent
+    recent = client.proxy._server.runtime.observer.requests(Query())
     return [resume["outcome"] for request in recent for resume in request["resumes"]]
 
 

@@ -6,6 +6,7 @@ import signal
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
+from redis import Redis
 
 from epd_proxy.testing import Fault, SimulatedFleet
 from tests.command.test_serve import CLOSE, serving
@@ -136,3 +137,13 @@ async def test_a_drain_waits_for_every_replicas_requests(state):
             await until(is_counted)
             running.cancel()
             assert (await drain(20))["empty"]
+
+
+async def test_a_full_server_is_reported_once(state, caplog):
+    server = Redis(unix_socket_path=state.path)
+    async with replicas(OPEN | state.settings, 1) as (client,):
+        server.config_set("maxmemory", 1)
+        await register(client, "http://127.0.0.1:1")
+        await until(lambda: server.info("errorstats").get("errorstat_OOM", {}).get("count", 0) > 16)
+        assert caplog.text.count("state.url fails, so registrations") == 1
+        server.close()

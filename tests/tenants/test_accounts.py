@@ -6,9 +6,11 @@ import logging
 import re
 
 import pytest
+from aiohttp import web
 
 from epd_proxy import ConfigError
 from epd_proxy.testing import Fault, Timing, picture
+from epd_proxy.wire.apis import APIS
 from tests.proxy.test_telemetry import scrape
 from tests.streams import BODIES
 from tests.support import (
@@ -20,7 +22,9 @@ from tests.support import (
     image,
     merged,
     parts_of,
+    proxy_for,
     rig,
+    scripted,
     until,
 )
 from tests.tenants.teams import key, teams
@@ -58,7 +62,11 @@ async def test_keys_name_their_tenant_and_stay_out_of_logs_and_labels(caplog):
         (teams(a={"tokens_per_min": 1}), "did you mean tokens_per_minute"),
         ({"tenants": {'a"\n': {"keys": "k"}}}, "a tenant's name is up to 64"),
         ({"state": {"url": "valkey:6379"}}, "state.url: expected a URL like redis://"),
-        ({"state": {"url": "redis://:secret@h?colour=1"}}, "state.url: redis-py does not take"),
+        (
+            {"state": {"url": "redis://:secret@h?protocol=9"}},
+            "state.url: the options that it takes",
+        ),
+        ({"state": {"url": "rediss://:secret@h?ssl_x=1"}}, "state.url: redis-py does not take"),
     ],
 )
 def test_mistakes_in_the_configuration(settings, words):
@@ -114,6 +122,8 @@ async def test_tokens_are_settled_from_usage_and_a_failure_costs_none():
 async def test_a_tenant_sees_and_uses_only_its_models():
     async with rig(teams(a={"models": "m"}, b={"models": "other"})) as (client, fleet):
         asked = [("a", {}), ("b", {}), ("b", {"model": None}), ("a", {"lora_path": "other"})]
+        follows = {"input": "And?", "previous_response_id": "resp_1"}
+        assert (await client.post(follows, "/v1/responses", key("a"))).status == 403
         replies = [await client.post(chat(**fields), headers=key(n)) for n, fields in asked]
         assert [reply.status for reply in replies] == [200, 403, 403, 403]
         assert (replies[1].error["param"], len(fleet.decoders[0].requests)) == ("model", 1)
@@ -221,3 +231,47 @@ async def test_the_log_shows_what_repeats_and_nothing_of_it(caplog):
         ("encode", "ok"),
         ("decode", "ok"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "limit"),
+    [
+        (CHAT, {"max_tokens": 40, "sampling_params": {"max_tokens": 1}, "max_new_tokens": 1}, 40),
+        (CHAT, {"max_tokens": 1, "max_completion_tokens": "40", "n": 2.0}, 80),
+        (CHAT, {"max_tokens": [], "max_output_tokens": 1}, None),
+        ("/v1/completions", {"prompt": ["a", "b", "c"]}, 48),
+        ("/v1/completions", {"prompt": [1, 2], "max_tokens": None}, None),
+        ("/v1/responses", {"max_output_tokens": 40, "max_tokens": 1}, 40),
+        ("/inference/v1/generate", {"sampling_params": {"max_tokens": 40}, "max_tokens": 1}, 40),
+        ("/generate", {"text": ["a", "b"], "sampling_params": {"max_new_tokens": 40}}, 80),
+        ("/generate", {"text": ["a", "b"], "sampling_params": [{"max_new_tokens": 4}, 5]}, 4),
+        ("/v1/chat/completions/batch", {"messages": [[], []], "max_tokens": 40}, 80),
+    ],
+)
+def test_a_reservation_goes_by_the_limit_that_workers_read(path, body, limit):
+    assert APIS[path].output_limit(body) == limit
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "output"),
+    [
+        ("/v1/responses", {"input": "x" * 400, "background": True, "max_output_tokens": 50}, 50),
+        ("/invocations", chat(text="x" * 400, max_tokens=50), 50),
+        ("/v1/embeddings", {"input": "x" * 400}, 0),
+    ],
+)
+async def test_a_reply_without_usage_is_charged_its_estimate(path, body, output):
+    async def worker(request):
+        return web.json_response({"status": "queued"})
+
+    async with scripted(worker) as url, proxy_for(fleet_of(decode=url) | teams()) as client:
+        assert (await client.post(body, path, key("a"))).status == 200
+        total = await scrape(client)
+        assert total("epd_tokens_total", kind="prompt") >= 100
+        assert total("epd_tokens_total", kind="output") == output
+
+
+async def test_a_lone_tenants_priority_reaches_the_workers():
+    async with rig({"tenants": {"a": teams()["tenants"]["a"]}}) as (client, fleet):
+        await client.post(chat(priority=-1), headers=key("a"))
+        assert fleet.decoders[0].requests[0].body["priority"] == -1

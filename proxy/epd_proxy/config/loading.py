@@ -61,12 +61,12 @@ def load_with_overlay(
 def _check_state_url(url: str) -> None:
     if find_spec("redis") is None:
         raise ConfigError("state.url needs redis-py: install epd-proxy with its state extra")
-    from redis.asyncio import ConnectionPool
+    from redis.asyncio import ConnectionPool, RedisError
 
     try:
         pool = ConnectionPool.from_url(url)
         pool.connection_class(**pool.connection_kwargs)  # This does not connect.
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, RedisError):
         raise ConfigError("state.url: redis-py does not take an option after its ?") from None
 
 

@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import ipaddress
 import re
+from collections import defaultdict
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
@@ -94,10 +95,13 @@ def _state_url(text: str) -> str:
         url = URL(text)
         has_database = bool(re.fullmatch(r"/?\d{0,4}", url.path))
         usable = url.scheme in ("redis", "rediss") and url.host and has_database
+        usable = usable or text.startswith("unix:///")
     except ValueError:
-        usable = False
-    if not (usable or text.startswith("unix:///")):
+        usable = None
+    if not usable:
         raise ValueError("expected a URL like redis://host:6379, or rediss:// for TLS")
+    if not all(re.fullmatch(r"db|username|password|ssl_\w+", key) for key in url.query):
+        raise ValueError("the options that it takes are db, username, password and ssl_*")
     return text
 
 
@@ -330,6 +334,7 @@ class Store(Section):
 
 class FleetConfig(Section):
     models: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    weight: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
     engine: Literal["vllm", "sglang"] = "vllm"
     api_key: Key | None = Field(default=None, repr=False)
     metadata_format: Literal["auto", "json", "base64", "raw"] = "auto"
@@ -436,14 +441,18 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _fleets_are_told_apart(self) -> Self:
-        owners: dict[str | None, str] = {}
+        owners: dict[str | None, dict[str, float | None]] = defaultdict(dict)
         for name, fleet in self.fleets.items():
             for model in fleet.models or (None,):
-                if owners.setdefault(model, name) != name:
-                    raise ValueError(
-                        f"fleets {owners[model]} and {name} both serve {model or 'any model'}; "
-                        "give each its own models"
-                    )
+                owners[model][name] = fleet.weight
             if fleet.dynamic_registration and not self.auth.admin_key:
                 raise ValueError("dynamic registration needs auth.admin_key or ADMIN_API_KEY")
+        for model, weights in owners.items():
+            if len(weights) > 1 and None in weights.values():
+                raise ValueError(
+                    f"fleets {' and '.join(weights)} both serve {model or 'any model'}; "
+                    "give each its own models, or each a weight"
+                )
+            if set(weights.values()) == {0}:
+                raise ValueError(f"every fleet that serves {model or 'any model'} has weight 0")
         return self

@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Collection, Mapping, Sequence
 from itertools import takewhile
-from time import monotonic
+from time import monotonic, time
 from typing import TYPE_CHECKING, Protocol, Self
 
 from epd_proxy.errors import ProxyError, at_capacity
@@ -42,13 +42,16 @@ def worker_failed(
 ) -> WorkerError:
     """Logs the failure with the worker's address, which the client's message leaves out."""
     log.warning("%s %s", worker, what)
-    return WorkerError(worker, cause, status, f"The {worker.stage} worker {what}", began_at)
+    worker.failures.append((time(), message := f"The {worker.stage} worker {what}"))
+    return WorkerError(worker, cause, status, message, began_at)
 
 
 class Upstream(Protocol):
     """A reply in progress, over HTTP or gRPC."""
 
     received_at: float
+    pieces: int  # As a rule, each piece of a stream is one event.
+    status: int
 
     def fail(self, failure: TransportError) -> None:
         """End it now, so that whoever waits for it gets `failure`."""
@@ -124,8 +127,8 @@ class Call:
     """Lasts until the whole reply or a stream's first token. Use `with`, or call `end`."""
 
     __slots__ = (
-        *("_calls", "_key", "_span", "_trace", "began_at", "is_single_use", "lease", "pulls_from"),
-        *("explain", "tokens", "upstream", "worker"),
+        *("_calls", "_key", "_span", "began_at", "is_single_use", "lease", "pulls_from"),
+        *("explain", "is_reading", "items", "tokens", "trace", "upstream", "worker"),
     )
 
     def __init__(self, calls: Calls, lease: Lease, seconds: float, trace: Trace | None) -> None:
@@ -141,9 +144,14 @@ class Call:
         self.tokens = (0, 0)  # Of the prompt and the answer, if a prefill worker reports them.
         self.explain: Explain | None = None
         self._calls = calls
-        self._trace = trace
+        self.trace = trace
         self._key: str | None = None
-        self._span: Span | None = trace.span.child(worker.labels) if trace and trace.span else None
+        self.items = 0  # The media items that an encoder is sent.
+        # Whether all of this call is spent on media or a prompt. A whole reply includes decoding.
+        self.is_reading = trace is not None and (trace.is_stream or worker.stage != "decode")
+        self._span: Span | None = None
+        if trace and trace.span:
+            self._span = trace.span.child(worker.labels, trace.retries)
         due = calls.due[self] = now + seconds
         if due < calls.rings_at:
             calls.ring_at(due)
@@ -163,7 +171,13 @@ class Call:
     ) -> Response:
         transport, headers = self._calls.transport, self.headers(headers)
         response = self.upstream = transport.start(to, headers, pieces, False, self.is_single_use)
+        self.note_target("GET" if pieces is None else "POST", to.url)
         return response
+
+    def note_target(self, method: str, url: str) -> None:
+        """`method` is empty for gRPC."""
+        if self._span is not None:
+            self._span.sends(method, url)
 
     async def send(
         self, to: Endpoint, headers: Mapping[str, str], pieces: Sequence[Buffer] | None
@@ -187,12 +201,14 @@ class Call:
 
     def stream_began(self, stream: Upstream) -> None:
         """The reply outlives the call, until `stream_ended`."""
-        self.upstream, self._calls.streams[self] = None, stream
+        self.upstream, self._calls.streams[self], stream.pieces = None, stream, 0
 
     def stream_ended(self) -> None:
         if (stream := self._calls.streams.pop(self, None)) is not None:
             health = self.worker.health
             health.delivered_at = max(health.delivered_at, stream.received_at)
+            if self.trace is not None:
+                self.trace.events += stream.pieces
             stream.close()
 
     def __enter__(self) -> Self:
@@ -206,6 +222,9 @@ class Call:
         """Returns `error`, as a WorkerError if it is the worker's doing."""
         worker, calls, outcome = self.worker, self._calls, "ok"
         calls.due.pop(self, None)
+        if self._span is not None:
+            answer = self.upstream or calls.streams.get(self)
+            self._span.set({"http.response.status_code": (answer and answer.status) or None})
         if self.upstream is not None:
             self.upstream.close()
             self.upstream = None
@@ -217,8 +236,8 @@ class Call:
             outcome = "cancelled"
             if isinstance(error, WorkerError) and error.worker is worker:
                 outcome, what = error.cause.value, error.for_operators()
-        if self._trace is not None:
-            calls.telemetry.call_ended(self._trace, worker.labels, outcome, what, self.began_at)
+        if self.trace is not None:
+            calls.telemetry.call_ended(self.trace, worker.labels, outcome, what, self.began_at)
         if self._span is not None:
             self._span.end_call(outcome)
         return error
@@ -276,7 +295,7 @@ class Call:
         if isinstance(error, SilenceError):
             failure = self.failure(Cause.TIMEOUT, "did not answer in time", 504)
             # A call that no client made has a short deadline, and so proves nothing.
-            if self._trace is not None:
+            if self.trace is not None:
                 failure.is_stuck = pool.timed_out(worker, self.began_at, now)
             return failure
         if error.delivered:  # Whether the worker is gone is for a probe to say.

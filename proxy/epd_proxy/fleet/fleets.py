@@ -52,6 +52,11 @@ class Fleet:
     def can_serve(self) -> bool:
         return bool(self.decode.up and (self.prefill is None or self.prefill.up))
 
+    @property
+    def can_encode(self) -> bool:
+        settings = self.config.encode
+        return not (self.encode and settings) or bool(self.encode.up) or settings.when_down == "raw"
+
     def base_of(self, model: str | None) -> str | None:
         """The model that an adapter belongs to; None for any other name."""
         for worker in self.decode.holders.get(model or "", ()):
@@ -93,7 +98,7 @@ class Fleets:
     def __init__(self) -> None:
         self.discovery = Discovery()
         self._fleets: dict[str, Fleet] = {}
-        self._by_model: dict[str | None, Fleet] = {}
+        self._by_model: dict[str | None, list[Fleet]] = {}  # There are several in a rollout.
 
     def configure(self, config: Config, drained: Collection[str] = ()) -> None:
         before, self._fleets = self._fleets, {}
@@ -123,12 +128,17 @@ class Fleets:
 
     def index_models(self) -> None:
         """An adapter goes to the fleet that lists its base model."""
-        self._by_model = {model: fleet for fleet in self for model in fleet.config.models or [None]}
+        self._by_model, adapters = {}, defaultdict(list)
         for fleet in self:
             fleet.index_models()
+            for model in fleet.config.models or [None]:
+                self._by_model.setdefault(model, []).append(fleet)
             for name in fleet.decode.holders:
                 if fleet.base_of(name) in fleet.config.models:
-                    self._by_model.setdefault(name, fleet)
+                    adapters[name].append(fleet)
+        self._by_model |= {
+            name: each for name, each in adapters.items() if name not in self._by_model
+        }
 
     def __iter__(self) -> Iterator[Fleet]:
         return iter(self._fleets.values())
@@ -147,17 +157,17 @@ class Fleets:
         return [w for pool in self.pools() for w in (*pool.workers.values(), *pool.departed(now))]
 
     def routes_to(self, model: str, fleet_name: str) -> bool:
-        fleet = self._by_model.get(model) or self._by_model.get(None)
-        return fleet is not None and fleet.name == fleet_name
+        fleets = self._by_model.get(model) or self._by_model.get(None, [])
+        return any(fleet.name == fleet_name for fleet in fleets)
 
-    def for_model(self, model: str | None, engines: tuple[str, ...]) -> Fleet:
-        """`engines` are those that have the request's API."""
-        fleet = self._by_model.get(model) or self._by_model.get(None)
-        if fleet and (model or fleet.config.engine in engines):
-            return fleet
+    def for_model(self, model: str | None, engines: tuple[str, ...]) -> list[Fleet]:
+        """One fleet, or the sides of a rollout. `engines` are those that have the request's API."""
+        fleets = self._by_model.get(model) or self._by_model.get(None)
+        if fleets and (model or fleets[0].config.engine in engines):
+            return fleets
         if model:
             raise ProxyError(404, "model: no fleet serves this model; see /v1/models", "model")
         able = [fleet for fleet in self if fleet.config.engine in engines]
-        if len(able) > 1:
+        if len(able) > 1 and len({frozenset(fleet.config.models) for fleet in able}) > 1:
             raise bad_request("model", "is required, since several are served")
-        return able[0] if able else next(iter(self))
+        return able or [next(iter(self))]

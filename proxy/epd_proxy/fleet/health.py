@@ -126,6 +126,8 @@ class Health:
             # It is tried again between two backoffs, and that gap is no change of state.
             if now < backoff.until + 1:
                 return "backed_off", backoff.reason, backoff.since
+        if self.reason is Reason.LATE and self.failed_probes > 1:  # It has no peer to judge it by.
+            return "reduced", Reason.FROZEN, self.since
         return ("up" if self.reason is None else "reduced"), self.reason, self.since
 
 

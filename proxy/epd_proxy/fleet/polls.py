@@ -1,9 +1,10 @@
-"""Reads the metrics of workers that are in use, for what our own calls cannot show."""
+"""Reads the metrics of workers that are in use or watched, for what our own calls cannot show."""
 
 import asyncio
 import contextlib
 import logging
 import math
+from functools import partial
 from time import monotonic
 
 from epd_proxy.fleet.fleets import Fleets
@@ -12,7 +13,7 @@ from epd_proxy.fleet.transport.errors import TransportError
 from epd_proxy.fleet.transport.http import Transport
 from epd_proxy.fleet.work.readings import is_out_of_reach, let_time_pass, take_reading
 from epd_proxy.fleet.worker import WorkerState
-from epd_proxy.wire.gauges import read_gauges
+from epd_proxy.wire.gauges import read_gauges, read_load
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,7 @@ TICK_SECONDS = 0.125
 _POLL_SECONDS = 1
 _MOST_PER_TICK = 4  # A larger fleet is polled less often.
 _IDLE_SECONDS = 10
+_WATCHED_SECONDS, _IDLE_POLL_SECONDS = 90, 5
 _NO_METRICS_SECONDS = 30
 _TIMEOUT_SECONDS = 2
 _MAX_BYTES = 4 * 2**20
@@ -34,6 +36,7 @@ class Poller:
         self._running: dict[WorkerState, asyncio.Task[None]] = {}
         self._ticked_at = monotonic()
         self._warned_at = -math.inf
+        self.watched_at = -math.inf  # When an operator or a scraper last asked for our figures.
 
     def tick(self, *, polls: bool) -> None:
         now, due = monotonic(), {}
@@ -44,6 +47,9 @@ class Poller:
             let_time_pass(ranks, pool.rates, now, now - self._ticked_at)
             if polls and (now - pool.rates.used_at < _IDLE_SECONDS or any(r.open for r in ranks)):
                 for worker in pool.up:
+                    pools[worker], due[worker] = pool, self._due.get(worker, now)
+            if polls and now - self.watched_at < _WATCHED_SECONDS:
+                for worker in filter(partial(_is_worth_showing, now), pool.workers.values()):
                     pools[worker], due[worker] = pool, self._due.get(worker, now)
         self._due, self._ticked_at = due, now
         ready = [worker for worker, at in due.items() if at <= now and worker not in self._running]
@@ -70,7 +76,9 @@ class Poller:
         except (TimeoutError, TransportError):
             return
         readings, now = read_gauges(bytes(text), by_rank=len(ranks) > 1), monotonic()
-        if not readings:
+        if load := read_load(bytes(text), readings.values()):
+            worker.take_load(load, now)
+        if not (readings or load):
             self._due[worker] = now + _NO_METRICS_SECONDS
         for number, (rank, before) in enumerate(zip(ranks, opened, strict=True)):
             if number in readings:
@@ -81,3 +89,11 @@ class Poller:
             log.warning(
                 "%s barely meets objective.tpot even without prompts, so it is sent few", worker
             )
+
+
+def _is_worth_showing(now: float, worker: WorkerState) -> bool:
+    """Idle workers are polled seldom, which leaves most polls to those that scheduling needs."""
+    if worker.reading is None or worker.load:
+        return worker.health.is_up
+    at, load, _ = worker.reading
+    return worker.health.is_up and bool(load.running or now - at > _IDLE_POLL_SECONDS)

@@ -1,19 +1,23 @@
 """What is known of one worker, of any stage."""
 
+from collections import deque
 from hashlib import blake2b
 from typing import Any, Literal
 
 from epd_proxy.config.schema import Stage, WorkerConfig
 from epd_proxy.fleet.formats import FormatMemory
-from epd_proxy.fleet.health import Health
+from epd_proxy.fleet.health import Health, Reason
 from epd_proxy.fleet.transport.http import Endpoint
 from epd_proxy.fleet.work.prefixes import PrefixIndex
 from epd_proxy.fleet.work.rank import RankState
+from epd_proxy.telemetry.snapshots import KEPT_FAILURES, Reading
+from epd_proxy.wire.gauges import Load
 
 # What a bypass asks of a worker: to encode raw media, to prefill, or to prefill from embeddings.
 Ability = Literal["encode", "prefill", "embeddings"]
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 60, 3600
+_FRESH_SECONDS = 15
 
 
 class _Endpoints(dict[str, Endpoint]):
@@ -31,21 +35,9 @@ class WorkerState:
     """Plain values with no connection or timer, so that decisions can be tested on them."""
 
     __slots__ = (
-        *("authorization", "config", "endpoints", "fleet", "formats", "health", "incarnation"),
-        *(
-            "labels",
-            "left_at",
-            "load",
-            "models",
-            "notes",
-            "rank_loads",
-            "ranks",
-            "seed",
-            "stage",
-            "unable",
-            "url",
-        ),
-        "weight",
+        *("authorization", "config", "endpoints", "failures", "fleet", "formats", "health"),
+        *("incarnation", "labels", "left_at", "load", "models", "notes", "rank_loads", "ranks"),
+        *("reading", "seed", "stage", "unable", "url", "use", "weight"),
     )
 
     def __init__(self, fleet: str, stage: Stage, config: WorkerConfig, now: float) -> None:
@@ -72,6 +64,10 @@ class WorkerState:
         self.incarnation = 0
         # What connectors have learned about this incarnation, each under a key of its own.
         self.notes: dict[str, Any] = {}
+        # The rest is only shown to operators.
+        self.reading: tuple[float, Load, Reading] | None = None  # Its latest, and when that came.
+        self.failures: deque[tuple[float, str]] = deque(maxlen=KEPT_FAILURES)
+        self.use = 0.0
 
     def __repr__(self) -> str:
         return f"{self.fleet} {self.stage} worker {self.url}"
@@ -79,6 +75,29 @@ class WorkerState:
     @property
     def is_draining(self) -> bool:
         return self.left_at is not None
+
+    def state(self, now: float) -> tuple[str, Reason | None, float]:
+        """The state's name, its reason, and since when it has held."""
+        if self.left_at is not None and self.health.is_up:
+            return "draining", None, self.left_at
+        return self.health.state(now)
+
+    def take_load(self, load: Load, now: float) -> None:
+        pace = None
+        if self.reading is not None and now - self.reading[0] < _FRESH_SECONDS:
+            at, before, _ = self.reading
+            # This assumes that requests ran all the while, so it needs some at both ends.
+            if (
+                (tokens := load.output_tokens - before.output_tokens)
+                > 0
+                < load.running * before.running
+            ):
+                pace = (before.running + load.running) / 2 * (now - at) / tokens
+        self.reading = (now, load, Reading(load.running, load.waiting, load.kv_use, pace))
+
+    def fresh_reading(self, now: float) -> Reading | None:
+        is_fresh = self.reading and now - self.reading[0] < _FRESH_SECONDS and self.health.is_up
+        return self.reading[2] if self.reading and is_fresh else None
 
     def calls(self) -> int:
         """At least this many of our calls are open there. An encoder's load may be in pixels."""

@@ -7,15 +7,16 @@ from aiohttp import web
 from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.fleet import broadcast
 from epd_proxy.fleet.failures import NoWorkerError
-from epd_proxy.fleet.health import Reason
 from epd_proxy.fleet.membership import Drain, Membership, Removal
 from epd_proxy.front import auth, drains, instances
 from epd_proxy.front.control import Owner
 from epd_proxy.front.replies import OPENAI, error_reply, json_reply
 from epd_proxy.front.upload import announced_size, read_body
 from epd_proxy.pipeline.runtime import Runtime
-from epd_proxy.telemetry import status
 from epd_proxy.telemetry.metrics import EXPOSITION_TYPE, exposition
+from epd_proxy.telemetry.status import page
+from epd_proxy.telemetry.status.board import FORMAT_VERSION
+from epd_proxy.telemetry.status.requests import KINDS, Query, with_items_counted
 
 _MAX_BODY_BYTES = 64 * 1024
 
@@ -28,7 +29,7 @@ class Admin:
 
     async def metrics(self, request: web.BaseRequest) -> web.Response:
         _require(self._may_observe(request))
-        text = await asyncio.to_thread(exposition, (await self._owner.snapshot()).series)
+        text = await asyncio.to_thread(exposition, await self._owner.metrics())
         return web.Response(body=text, headers={"Content-Type": EXPOSITION_TYPE})
 
     async def status(self, request: web.BaseRequest) -> web.Response:
@@ -38,10 +39,20 @@ class Admin:
             response.headers["WWW-Authenticate"] = 'Basic realm="epd-proxy admin key"'
             return response
         _require(self._may_observe(request))
-        if "data" in request.query:
-            reasons = {reason.name.lower(): reason.value for reason in Reason}
-            return json_reply(status.page_data(await self._owner.snapshot(), reasons))
-        return web.Response(body=status.page(), headers=status.PAGE_HEADERS)
+        query = request.query
+        if "requests" in query or "id" in query:
+            if (kind := query.get("requests") or KINDS[0]) not in KINDS:
+                raise bad_request("requests", f"expected one of {', '.join(KINDS)}")
+            found = await self._owner.requests(Query(kind, query.get("id", "")))
+            return json_reply({"format_version": FORMAT_VERSION, "requests": found})
+        if "data" in query:
+            report, recent = await self._owner.status(), await self._owner.requests(Query())
+            return json_reply({**report, "recent": list(map(with_items_counted, recent))})
+        return web.Response(body=page.document(), headers=page.HEADERS)
+
+    async def home(self, request: web.BaseRequest) -> web.Response:
+        """It is relative, so that it also holds under another proxy's prefix."""
+        return web.Response(status=302, headers={"Location": "status"})
 
     async def list(self, request: web.BaseRequest) -> web.Response:
         _require(self.may_list(request))

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 
 from aiohttp import web
 
@@ -67,6 +67,15 @@ class HttpExchange(Exchange):
 
     def peer(self) -> str | None:
         return self._http.remote
+
+    def for_spans(self) -> tuple[str, Mapping[str, str | None]]:
+        request = self._http
+        return request.method, {
+            "url.scheme": request.scheme,
+            "url.path": request.raw_path.partition("?")[0].encode("ascii", "replace").decode(),
+            "network.protocol.version": f"{request.version.major}.{request.version.minor}",
+            "client.address": request.remote,
+        }
 
     async def early_priority(self) -> int:
         if self._api.is_disaggregated:

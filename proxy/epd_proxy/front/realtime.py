@@ -10,6 +10,7 @@ from aiohttp import WSCloseCode, WSMsgType, web
 
 from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.fleet.failures import NoWorkerError
+from epd_proxy.fleet.rollouts import side_of
 from epd_proxy.fleet.scheduler import Lease
 from epd_proxy.fleet.transport import websocket
 from epd_proxy.fleet.transport.errors import TransportError
@@ -91,7 +92,8 @@ class Realtime:
         self, stack: contextlib.AsyncExitStack, headers: dict[str, str]
     ) -> aiohttp.ClientWebSocketResponse:
         model = self._http.query.get("model")
-        fleet = self._runtime.fleets.for_model(model, ("vllm",))
+        sides = self._runtime.fleets.for_model(model, ("vllm",))
+        fleet = side_of(sides, hash(self._trace.request_id), model, ("vllm",), False)
         pool, self._trace.fleet = fleet.decode, fleet.name
         failure: ProxyError = NoWorkerError("decode")
         for worker in sorted(pool.serving(pool.up, model), key=_load)[:_MAX_TRIES]:

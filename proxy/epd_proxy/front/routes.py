@@ -50,6 +50,7 @@ class Routes:
             "/health": {"GET": self._health},
             "/livez": {"GET": self._livez},
             "/metrics": {"GET": admin.metrics},
+            "/": {"GET": admin.home},
             "/status": {"GET": admin.status},
             "/instances": {"GET": admin.list, "POST": admin.register, "DELETE": admin.remove},
             "/drain": {"POST": admin.drain, "DELETE": admin.undrain},

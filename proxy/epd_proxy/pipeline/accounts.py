@@ -23,7 +23,7 @@ from epd_proxy.wire.request import Request
 from epd_proxy.wire.usage import Meter
 
 PRIORITY_HEADER = "X-Vllm-Priority"
-# A burst that outruns this process's part of a quota is looked at again, rather than refused.
+# A burst that outruns this process's part of a quota is paced, so that the others can hear of it.
 _LOOKS, _LOOK_SECONDS = 25, 0.01
 _COMPANY_SECONDS = 30
 _MAX_MODEL = 128  # The characters of a model's name that are logged.
@@ -57,7 +57,7 @@ class Account:
         self.meter = Meter()
         self.turns: list[Turn] = []
         self.output = tenant.usual_output  # The tokens that it is expected to generate.
-        self._has_tenants = bool(config.tenants)
+        self._has_tenants, self._has_rivals = bool(config.tenants), config.has_rivals
         self._trace = trace
         self._peers, self._telemetry = shared.peers, shared.telemetry
         # The prefix itself is not kept, since it holds the media.
@@ -65,7 +65,7 @@ class Account:
         self._sizes: Sizes = (0, 0, 0, 0)
         self._fit: Fit | None = None
         self._counts = True
-        self._reserved = 0.0
+        self._reserved = self._most_output = 0
         self._is_open = False
         trace.tenant = tenant.name
 
@@ -73,7 +73,9 @@ class Account:
         """Count the request itself, before its body is read. Raises 429."""
         quotas = self.tenant.quotas
         if self._has_tenants:
-            self.priority = _number(headers.pop(PRIORITY_HEADER, ""))
+            self.priority = _number(headers.get(PRIORITY_HEADER, ""))
+        if self._has_rivals:
+            headers.pop(PRIORITY_HEADER, None)
         if quotas.limited:
             await self._check(dict.fromkeys(quotas.limited, 1))
             quotas.requests.spend(1, monotonic())
@@ -89,9 +91,9 @@ class Account:
         if self._has_tenants:
             for model in request.models_named():
                 tenant.check_model(model)
-            # A worker would order it among other tenants' requests too.
-            in_body = request.take_priority()
-            self.priority = self.priority or in_body
+            self.priority = self.priority or request.priority()
+            if self._has_rivals:  # A worker would order it among other tenants' requests too.
+                request.drop_priority()
             own = request.cache_salt
             if (salt := tenant_salt(tenant.name, tenant.config.isolate_caches, own)) is not own:
                 request.set_cache_salt(salt)
@@ -100,20 +102,26 @@ class Account:
     async def reserve(self, request: Request, prefix: Prefix, fit: Fit) -> None:
         """`fit` gave the prefix its tokens, and learns from the real count. Raises 429."""
         self._prompt, self._media = prefix.tokens, sum(size for _, _, size in prefix.media)
-        self._sizes, self._fit, tokens = prefix.sizes, fit, self.tenant.quotas.tokens
+        if request.api.is_disaggregated:
+            self._sizes, self._fit = prefix.sizes, fit
+        elif not request.content_type:  # No prefix is made of such a request.
+            media = sum(len(each.data or b"") for each in request.media)
+            self._prompt = (request.size - media) * USUAL_TOKENS[0]
         self._trace.modalities = [media.modality for media in request.media]
         if self._telemetry.logs_requests:
             self._trace.shape = _shape(request, prefix, self._telemetry.shape_key)
-        limit, prompt = request.output_limit(), prefix.tokens
+        limit, tokens = request.output_limit(), self.tenant.quotas.tokens
+        if self._trace.span is not None:
+            asked = {
+                "gen_ai.provider.name": request.engine.name,
+                "gen_ai.request.max_tokens": limit,
+            }
+            self._trace.span.set({**asked, "gen_ai.request.stream": request.is_stream})
         self.output = min(self.output, limit or math.inf)
+        self._most_output = limit or round(self.output) * request.api.is_disaggregated
         if tokens.limit is None or not self._counts:
             return
-        if request.api.is_disaggregated:
-            estimate = prompt + (limit or self.output)
-        else:
-            media = sum(len(each.data or b"") for each in request.media)
-            estimate = 0 if request.content_type else (request.size - media) * USUAL_TOKENS[0]
-        estimate = min(math.ceil(max(estimate, 1)), tokens.limit)
+        estimate = min(math.ceil(max(self._prompt + self._most_output, 1)), tokens.limit)
         await self._check({tokens: estimate})
         tokens.held += estimate
         self._reserved = estimate
@@ -178,7 +186,8 @@ class Account:
         if trace.ttft is None and not (trace.has_hung_up and trace.calls):
             return None
         prompt = prompt or round(self._prompt)
-        output = max(output, meter.events)
+        # A background response runs on unseen, so it is charged all that it may generate.
+        output = max(output, meter.events) or self._most_output * (trace.status < 400)
         return Tokens(prompt, cached, output, True) if prompt or output else None
 
     def _work(self, tokens: Tokens) -> float:
@@ -192,17 +201,14 @@ class Account:
 
     async def _check(self, amounts: Mapping[Quota, float]) -> None:
         """Whatever is counted must follow with no `await` in between."""
-        for _ in range(_LOOKS):
+        for look in range(_LOOKS + 1):
             refusals = [r for q, amount in amounts.items() if (r := q.refusal(amount, monotonic()))]
-            if not refusals:
-                return
             if final := [refusal for refusal in refusals if refusal.is_final]:
-                refusals = final
-                break
-            if self._peers is not None:
-                self._peers.hurry()
+                raise self._refused(max(final, key=lambda refusal: refusal.seconds))
+            if not refusals or look == _LOOKS or self._peers is None or self._peers.is_slow:
+                return  # There is room, as far as this process knows.
+            self._peers.hurry()
             await asyncio.sleep(_LOOK_SECONDS)
-        raise self._refused(max(refusals, key=lambda refusal: refusal.seconds))
 
     def _refused(self, refusal: Refusal) -> ProxyError:
         name, seconds = refusal.quota.name, max(math.ceil(refusal.seconds), 1)

@@ -142,14 +142,14 @@ class Driver:
     async def _admit(self, exchange: Exchange) -> Slot:
         trace, spans = exchange.trace, self._telemetry.spans
         if spans is not None:
-            trace.span = spans.request(trace.route, trace.request_id, exchange.headers)
+            trace.span = spans.request(trace, exchange.headers, *exchange.for_spans())
         config, priority = exchange.config, 0
         tenant, exchange.client_key = identify(
             config, self._accounts.tenants, exchange.client_headers
         )
         exchange.tenant = tenant
         try:
-            if config.log_requests or config.has_keys:
+            if config.log_requests or config.has_keys or spans:
                 account = exchange.account = self._accounts.new(tenant, config, trace)
                 await account.open(exchange.headers)
                 priority = account.priority
@@ -290,7 +290,9 @@ class Driver:
     async def _encode(self, exchange: Exchange, consumer: Lease | None) -> Encodings:
         began_at = monotonic()
         try:
-            return await self._job(exchange).run(consumer, exchange.history)
+            encodings = await self._job(exchange).run(consumer, exchange.history)
+            exchange.trace.is_encoded = bool(encodings)
+            return encodings
         finally:
             exchange.trace.add_time("encode", began_at)
 

@@ -80,7 +80,7 @@ class EncoderCall:
         """`index` is the place of its first item in the request."""
         shared = self._shared
         call = self._call = Call(shared.calls, self.lease, seconds, trace)
-        call.is_single_use = is_push
+        call.is_single_use, call.items = is_push, len(self.uuids)
         shared.running += 1
         child_id = f"{trace.request_id}:{index}:{random.getrandbits(24):06x}"
         endpoint = call.worker.endpoints[ENCODER_PATH]

@@ -108,6 +108,10 @@ class Exchange:
         """The address that the request came from."""
         return None
 
+    def for_spans(self) -> tuple[str, Mapping[str, str | None]]:
+        """Its HTTP method, or none for gRPC, and what else its span should say."""
+        return "", {"client.address": self.peer()}
+
     def client(self) -> int:
         """Tells one client from another: by its key, or without one by its address."""
         return hash(self.client_key or self.peer())

@@ -8,7 +8,7 @@ time. The late ones take what room is left, oldest first, until `timeouts.queue`
 import asyncio
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from time import monotonic
 
@@ -27,6 +27,7 @@ _TIMELY_MISSES, _LATE_MISSES = 8, 2
 
 @dataclass(slots=True, eq=False)
 class _Waiter:
+    exchange: Exchange
     demand: Demand
     tenant: Tenant
     priority: int  # The client's own.
@@ -35,6 +36,7 @@ class _Waiter:
     encodes: bool  # Whether it is the encoders that it needs next.
     late_at: float
     refused_at: float
+    since: float = field(default_factory=monotonic)
     turn: asyncio.Future[None] | None = None
 
 
@@ -55,10 +57,10 @@ class Holding:
         self._admission = admission
         self._lines: dict[str, _Line] = {}  # By fleet, while any request waits.
 
-    def counts(self) -> Counter[tuple[str, bool]]:
-        """By fleet, and by whether they wait for the encoders."""
-        lines = self._lines.items()
-        return Counter((n, w.encodes) for n, line in lines for w in (*line.timely, *line.late))
+    def waiters(self) -> dict[Exchange, tuple[str, float]]:
+        """Each with the pool that it waits for, and since when."""
+        every = (w for line in self._lines.values() for w in (*line.timely, *line.late))
+        return {w.exchange: (w.exchange.trace.held_for or "", w.since) for w in every}
 
     def by_tenant(self) -> Counter[Tenant]:
         return sum((line.tenants for line in self._lines.values()), Counter())
@@ -93,7 +95,15 @@ class Holding:
         late_at = demand.due - min(made.seconds, (demand.ttft or 0) / 2)
         priority, work = exchange.account.priority if exchange.account else 0, _work(exchange, made)
         waiter = _Waiter(
-            demand, tenant, priority, work, made.seconds, made.encodes, late_at, refused_at
+            exchange,
+            demand,
+            tenant,
+            priority,
+            work,
+            made.seconds,
+            made.encodes,
+            late_at,
+            refused_at,
         )
         (line.late if demand.is_late else line.timely)[waiter] = None
         if line.tenants[tenant] and exchange.account is not None:
@@ -102,6 +112,7 @@ class Holding:
         (shares := line.shares[waiter.encodes]).join(tenant, work, monotonic())
         try:
             while True:
+                exchange.trace.held_for = made.waits_for
                 waiter.turn = asyncio.get_running_loop().create_future()
                 await waiter.turn
                 if not (made := replan()).wait:

@@ -37,6 +37,13 @@ class Plan:
     ability: Ability | None = None  # What the bypass asks of the consumer.
     wait: float = 0  # If not zero, the request is better held for about that many seconds.
     seconds: float = 0  # The work that is left before its first token.
+    lacks_decoder: bool = False  # Whether it waits for a decoder, though its consumer has room.
+
+    @property
+    def waits_for(self) -> Stage:
+        if self.lacks_decoder:
+            return "decode"
+        return "encode" if self.encodes or self.consumer is None else self.consumer.worker.stage
 
 
 def plan(
@@ -184,6 +191,7 @@ class _Scene:
             return made
         if fleet.may_hold and not made.wait:  # A prefill is wasted while no decoder has room.
             made.wait = self.best(fleet.decode, _DECODE).wait
+            made.lacks_decoder = made.wait > 0
         if not fleet.may_skip_prefill or self.history.attempts:
             return made
         ability: Ability = "prefill"

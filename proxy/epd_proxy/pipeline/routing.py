@@ -3,6 +3,7 @@
 from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.fleet.catalog import Catalog
 from epd_proxy.fleet.fleets import Fleet, Fleets
+from epd_proxy.fleet.rollouts import side_of
 from epd_proxy.pipeline.exchange import Exchange, request_id_from
 from epd_proxy.pipeline.history import History
 from epd_proxy.wire.request import Request
@@ -53,15 +54,23 @@ class Router:
         )
 
     def _fleet_for(self, exchange: Exchange) -> Fleet:
-        request = exchange.request
-        if request.stored_id is not None and not request.model:
+        request, model, engines = (
+            exchange.request,
+            exchange.request.model,
+            exchange.request.api.engines,
+        )
+        if request.stored_id is not None:
             name, owner = request.stored_id, exchange.owner()
-            for fleet in self._fleets:
+            fleets = self._fleets.for_model(model, engines) if model else list(self._fleets)
+            for fleet in fleets:
                 if any(is_stored_at(name, url, owner) for url in fleet.decode.workers):
                     return fleet
-            if len(list(self._fleets)) > 1:
+            if len(fleets) > 1 and not model:
                 raise _not_found()
-        return self._fleets.for_model(request.model, request.api.engines)
+        if len(sides := self._fleets.for_model(model, engines)) == 1:
+            return sides[0]
+        key = request.rollout_key(exchange.headers) or hash(exchange.trace.request_id)
+        return side_of(sides, key, model, engines, request.has_media_to_encode)
 
     def _bind_to_holder(self, exchange: Exchange, name: str) -> None:
         workers, owner = exchange.fleet.decode.workers.values(), exchange.owner()

@@ -22,11 +22,11 @@ from epd_proxy.pipeline.driver import Driver
 from epd_proxy.pipeline.encoder_calls import EncodeStage
 from epd_proxy.pipeline.heavy_work import HeavyWork
 from epd_proxy.pipeline.holding import Holding
+from epd_proxy.pipeline.observer import Observer
 from epd_proxy.pipeline.reuse import ReplyCache
 from epd_proxy.pipeline.routing import Router
 from epd_proxy.state.peers import Peers, Swap
 from epd_proxy.store.keeper import Keeper
-from epd_proxy.telemetry.log_writer import dropped_lines
 from epd_proxy.telemetry.metrics import Series
 from epd_proxy.telemetry.recorder import Telemetry
 from epd_proxy.telemetry.snapshots import Snapshot
@@ -73,6 +73,9 @@ class Runtime:
             self._heavy,
             self._holding,
             Router(self.fleets, self.catalog),
+        )
+        self.observer = Observer(
+            self.fleets, self.calls, self.driver, self.accounts, self.admission, self._holding
         )
         self._configuring = asyncio.Lock()
         self._upkeep: list[asyncio.Task[None]] = []
@@ -134,15 +137,8 @@ class Runtime:
         }
 
     def draining(self) -> dict[str, int]:
-        """For each worker that is draining, the requests here that still depend on it."""
-        loads = dict.fromkeys(self._drained, 0)
-        workers = {w for pool in self.fleets.pools() for w in pool.draining()}
-        for exchange in self.driver.running if workers else ():
-            for worker in exchange.depends_on() & workers:
-                loads[worker.url] = loads.get(worker.url, 0) + 1
-        for worker in workers:  # An encoder's call belongs to no request.
-            loads[worker.url] = max(loads.get(worker.url, 0), worker.calls())
-        return loads
+        """It names every drained address, so that others can tell that we know of the drain."""
+        return dict.fromkeys(self._drained, 0) | self.observer.draining()
 
     def load_on(self, url: str) -> int | None:
         """The same over all processes and replicas; None until each has been heard."""
@@ -150,34 +146,17 @@ class Runtime:
         own = self.draining().get(url)
         return None if others is None or own is None else own + others
 
-    def snapshot(self) -> Snapshot:
-        admission = self.admission
-        gauges: Series = {
-            ("epd_in_flight", ()): admission.in_flight,
-            ("epd_queued", ()): len(admission.waiting),
-            ("epd_held_bytes", ()): admission.held_bytes,
-            ("epd_log_lines_dropped_total", ()): dropped_lines(),
-        }
-        now = time.monotonic()
-        for worker in self.fleets.workers():
-            state, reason, since = worker.health.state(now)
-            labels = (*worker.labels, state, reason.name.lower() if reason else "")
-            gauges["epd_worker_state_seconds", labels] = round(now - since, 1)
-            gauges["epd_worker_up", worker.labels] = worker.health.is_up
-            gauges["epd_worker_load", worker.labels] = worker.load
-            if worker.ranks:
-                backlog = max(rank.backlog(now) for rank in worker.ranks)
-                gauges["epd_worker_backlog_seconds", worker.labels] = round(backlog, 3)
-        held = self._holding.counts()
-        for fleet in self.fleets:
-            gauges["epd_held_requests", (fleet.name,)] = (
-                held[fleet.name, False] + held[fleet.name, True]
-            )
-        gauges |= self._tenant_gauges(now)
+    def snapshot(self, is_watched: bool = True) -> Snapshot:
+        """While somebody watches, workers are asked for their own figures too."""
+        if is_watched:
+            self._poller.watched_at = time.monotonic()
+        gauges: Series = {}
         for name, report in self._keeper.reports.items():
             gauges["epd_store_bytes", (name,)] = report.size
             gauges["epd_store_entries", (name,)] = report.entries
-        return self._telemetry.snapshot(gauges)
+        if self._state is not None and self.accounts.peers is not None:
+            gauges["epd_state_up", ()] = self.accounts.peers.is_in_touch
+        return self.observer.snapshot(gauges)
 
     async def close(self) -> None:
         for task in self._upkeep:
@@ -201,20 +180,6 @@ class Runtime:
         self.calls.transport.close()
         await self._telemetry.close()
 
-    def _tenant_gauges(self, now: float) -> Series:
-        gauges: Series = {}
-        held = self._holding.by_tenant()
-        for tenant in self.accounts.tenants if self.config.has_keys else ():
-            labels, queued = (tenant.name,), len(self.admission.queues.get(tenant, ()))
-            gauges["epd_tenant_in_flight", labels] = tenant.quotas.in_flight.held
-            gauges["epd_tenant_waiting", labels] = queued + held[tenant]
-            for quota in tenant.quotas.limited:
-                used = quota.used(now) / (quota.limit or 1)
-                gauges["epd_quota_used_ratio", (tenant.name, quota.name)] = round(used, 3)
-        if self._state is not None and self.accounts.peers is not None:
-            gauges["epd_state_up", ()] = self.accounts.peers.is_in_touch
-        return gauges
-
     async def _probe(self) -> None:
         while True:
             await asyncio.sleep(self._prober.tick_seconds)
@@ -227,6 +192,7 @@ class Runtime:
             self.admission.tick(time.monotonic())
             self._end_overdue(time.monotonic())
             self._tend_streams(time.monotonic())
+            self.observer.tick(time.monotonic())
             self._poller.tick(polls=bool(self.config.probes.interval))
 
     def _end_overdue(self, now: float) -> None:
@@ -265,4 +231,5 @@ class Runtime:
 
     def _list_workers(self) -> None:
         self.fleets.configure(self.config, self._drained)
-        self._telemetry.keep_workers({worker.labels for worker in self.fleets.workers()})
+        workers = self.fleets.with_departed(time.monotonic())
+        self._telemetry.keep_workers({worker.labels for worker in workers})

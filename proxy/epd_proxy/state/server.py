@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 from collections.abc import AsyncIterator, Collection, Mapping
+from typing import Any
 
 from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
@@ -22,16 +23,18 @@ _REPORTS_KEPT_SECONDS = 60
 
 
 class StateServer:
-    """Every method raises StateError if the server is slow or gone."""
+    """Use `mark`, `read` and `write` within a `visit`."""
 
     def __init__(self, url: str, subject: str) -> None:
         # Our callers come again in a moment, so the library's own retries would only delay them.
-        self._client = Redis.from_url(url, retry=Retry(NoBackoff(), 0))
+        # Its own time-outs can swallow a cancellation on Python 3.11, so ours stand in for them.
+        untimed: dict[str, Any] = {"socket_timeout": None, "socket_connect_timeout": None}
+        self._client = Redis.from_url(url, retry=Retry(NoBackoff(), 0), **untimed)
         self._subject = subject
         self._is_up = True
 
     async def swap(self, name: str, report: bytes, forget: Collection[str]) -> dict[str, bytes]:
-        async with self._call(), self._client.pipeline() as commands:
+        async with self.visit(), self._client.pipeline() as commands:
             if forget:
                 commands.hdel(_REPORTS, *forget)
             commands.hset(_REPORTS, name, report)
@@ -42,17 +45,16 @@ class StateServer:
 
     async def mark(self) -> object:
         """It changes with every write to the entries, and when the server has lost them."""
-        async with self._call():
-            return await self._client.get(_MARK)
+        return await self._client.get(_MARK)
 
     async def read(self) -> dict[str, bytes]:
-        async with self._call(), self._client.pipeline() as commands:
+        async with self._client.pipeline() as commands:
             commands.hgetall(_ENTRIES)
             (entries,) = await commands.execute()
         return _by_name(entries)
 
     async def write(self, entries: Mapping[str, bytes], forget: Collection[str]) -> None:
-        async with self._call(), self._client.pipeline() as commands:
+        async with self._client.pipeline() as commands:
             for key, entry in entries.items():
                 commands.hset(_ENTRIES, key, entry)
             if forget:
@@ -66,7 +68,8 @@ class StateServer:
                 await self._client.aclose()
 
     @contextlib.asynccontextmanager
-    async def _call(self) -> AsyncIterator[None]:
+    async def visit(self) -> AsyncIterator[None]:
+        """Raises StateError if the server is slow or gone, or refuses any part of the visit."""
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
                 yield

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -14,15 +14,21 @@ Series = dict[tuple[str, Labels], Any]
 EXPOSITION_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
-_BOUNDS = [f'"{bound}"}} ' for bound in (*map(float, BUCKETS), "+Inf")]
+# These are close enough together to hold a percentile against an objective.
+_FINE = tuple(
+    round(step * 10**power, 4) for power in range(-3, 2) for step in (1.5, 2, 3, 4, 5, 6, 8, 10)
+)
+
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 _WORKER = ("fleet", "stage", "worker")
+_POOL = ("fleet", "stage")
 
 
 class Definition(NamedTuple):
     kind: str
     labels: Labels
     text: str
+    buckets: tuple[float, ...] = BUCKETS
 
 
 # No label holds a client's text.
@@ -38,6 +44,14 @@ METRICS = {
     "epd_time_to_first_token_seconds": Definition(
         "histogram", _WORKER, "To a stream's first token, or to a whole reply"
     ),
+    "epd_fleet_requests_total": Definition(
+        "counter", ("fleet", "status"), "Inference requests that have ended"
+    ),
+    "epd_first_token_seconds": Definition("histogram", ("fleet",), "Of streams alone", _FINE),
+    "epd_time_per_token_seconds": Definition(
+        "histogram", ("fleet",), "Each stream's mean, after its first token", _FINE
+    ),
+    "epd_stage_seconds_total": Definition("counter", _POOL, "Where requests have spent their time"),
     "epd_call_seconds": Definition(
         "histogram", _WORKER, "Calls that succeeded, to the first token"
     ),
@@ -53,6 +67,16 @@ METRICS = {
     ),
     "epd_log_lines_dropped_total": Definition("counter", (), "Log lines that nobody read in time"),
     "epd_worker_load": Definition("gauge", _WORKER, "Pending pixels on encoders, else requests"),
+    "epd_worker_requests": Definition(
+        "gauge", (*_WORKER, "state"), "Requests that it is working on, or that are waiting there"
+    ),
+    "epd_worker_media_items": Definition("gauge", _WORKER, "Items that an encoder has been sent"),
+    "epd_worker_kv_ratio": Definition("gauge", _WORKER, "The part of its KV cache that is in use"),
+    "epd_pool_workers_serving": Definition("gauge", _POOL, "Neither ejected nor draining"),
+    "epd_pool_workers_wanted": Definition("gauge", _POOL, "For an autoscaler"),
+    "epd_pool_use_ratio": Definition("gauge", _POOL, "The part of its capacity that is in use"),
+    "epd_pool_backlog": Definition("gauge", _POOL, "What waits for it, here and on its workers"),
+    "epd_config_ok": Definition("gauge", (), "0 from a reload that failed until one that works"),
     "epd_worker_backlog_seconds": Definition(
         "gauge", _WORKER, "Estimated time of the prefill and encoding that it has been sent"
     ),
@@ -87,10 +111,11 @@ METRICS = {
 }
 
 
-def with_samples(histogram: list[float] | None, samples: list[float]) -> list[float]:
+def with_samples(name: str, histogram: list[float] | None, samples: list[float]) -> list[float]:
     """A new histogram that also counts `samples`."""
-    counts = list(histogram or [0] * (len(BUCKETS) + 2))
-    for bucket, count in Counter(map(partial(bisect_left, BUCKETS), samples)).items():
+    buckets = METRICS[name].buckets
+    counts = list(histogram or [0] * (len(buckets) + 2))
+    for bucket, count in Counter(map(partial(bisect_left, buckets), samples)).items():
         counts[bucket] += count
     counts[-1] += sum(samples)
     return counts
@@ -105,11 +130,16 @@ def of_workers(series: Series, workers: Collection[Labels]) -> Series:
     }
 
 
+@cache
+def _bounds(name: str) -> list[str]:
+    return [f'"{bound}"}} ' for bound in (*map(float, METRICS[name].buckets), "+Inf")]
+
+
 def exposition(series: Series) -> bytes:
     """Prometheus's text format. Its own library is some thirty times slower at writing it."""
     lines = {
         name: [f"# HELP {name} {text}\n# TYPE {name} {kind}\n"]
-        for name, (kind, _, text) in METRICS.items()
+        for name, (kind, _, text, _) in METRICS.items()
     }
     for (name, values), value in sorted(series.items()):
         named = sorted(zip(METRICS[name].labels, values, strict=True))
@@ -120,7 +150,9 @@ def exposition(series: Series) -> bytes:
             continue
         start = f"{name}_bucket{{{','.join([*pairs, 'le='])}"
         counts = list(accumulate(value[:-1]))
-        lines[name] += [f"{start}{end}{n}.0\n" for end, n in zip(_BOUNDS, counts, strict=True)]
+        lines[name] += [
+            f"{start}{end}{n}.0\n" for end, n in zip(_bounds(name), counts, strict=True)
+        ]
         lines[name] += [
             f"{name}_count{labels} {counts[-1]}.0\n",
             f"{name}_sum{labels} {value[-1]}\n",

@@ -3,9 +3,8 @@
 import asyncio
 import logging
 import os
-import time
-from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import product
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,7 +12,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import orjson
 
 from epd_proxy.telemetry.metrics import Labels, Series, of_workers, with_samples
-from epd_proxy.telemetry.snapshots import RECENT_REQUESTS, Snapshot, within
+from epd_proxy.telemetry.snapshots import within
+from epd_proxy.telemetry.status.requests import Query, RequestBook
+from epd_proxy.telemetry.summary import summary
 
 if TYPE_CHECKING:
     from epd_proxy.telemetry.spans import Span, Spans
@@ -22,9 +23,9 @@ log = logging.getLogger(__name__)
 request_log = logging.getLogger("epd_proxy.requests")
 
 HUNG_UP = 499  # The status that nginx logs for a client that left.
-LOG_FORMAT_VERSION = 2
 _BATCH_REQUESTS = 64
 _TOKEN_KINDS = ("prompt", "cached", "output")
+_LEAST_TIMED_TOKENS = 4
 _MAX_CALLS = 256  # In one trace.
 _ASK_FOR_SPANS = (
     "OTEL_TRACES_EXPORTER",
@@ -48,6 +49,9 @@ class Trace:
     tenant: str | None = None  # None if its usage is not counted.
     model: str | None = None
     is_stream = False
+    is_encoded = False  # Whether the encoders have given all of its `items`.
+    held_for: str | None = None  # The pool for which it was last held.
+    events = 0  # In its stream, after the first token.
     tokens: Tokens | None = None
     modalities: Sequence[str] = ()  # Of each media item.
     quota: str | None = None  # The one that refused it.
@@ -94,63 +98,6 @@ class Trace:
             text += f", bypass-{stage};dur=0.0"
         return text[2:]
 
-    def summary(self) -> dict[str, Any]:
-        """The request log's line for a request that has ended."""
-        stages = self.stages
-        if self.is_stream and self.ttft is not None:
-            stages = {**stages, "stream": self.took - self.ttft}
-        return {
-            "format_version": LOG_FORMAT_VERSION,
-            "time": round(time.time() - (monotonic() - self.began_at), 3),
-            "request_id": self.request_id,
-            "route": self.route,
-            "status": self.status,
-            "error": self.error,
-            "tenant": self.tenant,
-            "model": self.model,
-            "fleet": self.fleet,
-            "stream": self.is_stream,
-            "tokens": self.tokens and self.tokens._asdict(),
-            "ms": round(self.took * 1000, 1),
-            "first_token_ms": self.ttft and round(self.ttft * 1000, 1),
-            "stages_ms": {stage: round(took * 1000, 1) for stage, took in stages.items()},
-            "workers": self.workers,
-            "retries": self.retries,
-            "resumes": [
-                {"worker": worker, "cause": cause, "outcome": outcome, "ms": round(took * 1000, 1)}
-                for worker, cause, outcome, took in self.resumes
-            ],
-            "estimated_tokens": self.prompt_tokens and round(self.prompt_tokens),
-            "kv_cache_tokens": self.kv_cache_tokens and round(self.kv_cache_tokens),
-            "choices": {
-                stage: {
-                    "why": why,
-                    "cached_tokens": round(cached),
-                    "backlog_ms": round(wait * 1000),
-                }
-                for stage, (why, cached, wait) in self.choices.items()
-            },
-            "bypassed": self.bypassed,
-            "formats": self.formats,
-            "media": self.media_count,
-            "items": [
-                {"part": where, "outcome": outcome, "encoder": encoder, "bytes": size}
-                for where, (outcome, encoder, size) in self.items.items()
-            ],
-            "calls": [
-                {
-                    "stage": stage,
-                    "worker": url,
-                    "outcome": outcome,
-                    "start_ms": round((ended_at - took - self.began_at) * 1000, 1),
-                    "ms": round(took * 1000, 1),
-                    "error": error,
-                }
-                for (_, stage, url), outcome, error, ended_at, took in self.calls
-            ],
-            **self.shape,
-        }
-
 
 class Telemetry:
     """One process's metrics, request log and spans."""
@@ -163,9 +110,9 @@ class Telemetry:
         # These two wait for `_add_up`, which also runs before every snapshot.
         self._ended: list[Trace] = []
         self._samples: dict[tuple[str, Labels], list[float]] = defaultdict(list)
-        self._recent: deque[Trace] = deque(maxlen=RECENT_REQUESTS)
+        self._book = RequestBook()
 
-    def count(self, name: str, labels: Labels, amount: int = 1) -> None:
+    def count(self, name: str, labels: Labels, amount: float = 1) -> None:
         key = (name, labels)
         self._series[key] = self._series.get(key, 0) + amount
 
@@ -193,6 +140,8 @@ class Telemetry:
         """It is not left for the request's end, which in a long stream is minutes away."""
         ttft = trace.ttft = monotonic() - trace.began_at
         self._samples["epd_time_to_first_token_seconds", worker].append(ttft)
+        if trace.is_stream:
+            self._samples["epd_first_token_seconds", worker[:1]].append(ttft)
         if trace.tenant is not None:
             self._samples["epd_tenant_first_token_seconds", (trace.tenant,)].append(ttft)
 
@@ -202,9 +151,9 @@ class Telemetry:
     def request_ended(self, trace: Trace) -> None:
         trace.took = monotonic() - trace.began_at
         if trace.span is not None:
-            trace.span.end_request(trace.status, trace.fleet)
+            trace.span.end_request(trace)
         if self.logs_requests:
-            request_log.info(orjson.dumps(trace.summary()).decode())
+            request_log.info(orjson.dumps(summary(trace)).decode())
             trace.shape = Trace.shape
         self._ended.append(trace)
         if len(self._ended) >= _BATCH_REQUESTS:
@@ -213,10 +162,16 @@ class Telemetry:
     def _add_up(self) -> None:
         """Counting many requests in one go costs far less than counting each at its end."""
         ended, samples = self._ended, self._samples
-        statuses: dict[tuple[str, int], list[float]] = defaultdict(list)
+        statuses: dict[tuple[str, int, str], list[float]] = defaultdict(list)
+        spent: dict[tuple[str | None, str], float] = defaultdict(float)
         queued = samples["epd_queue_seconds", ()]
         for trace in ended:
-            statuses[trace.route, trace.status].append(trace.took)
+            statuses[trace.route, trace.status, trace.fleet or ""].append(trace.took)
+            for stage, took in trace.stages.items():
+                spent[trace.fleet, trace.held_for or stage if stage == "hold" else stage] += took
+            if trace.events and trace.ttft is not None:
+                spent[trace.fleet, "stream"] += trace.took - trace.ttft
+                self._time_tokens(trace, trace.took - trace.ttft)
             if "hold" in trace.stages:
                 samples["epd_hold_seconds", (str(trace.fleet),)].append(trace.stages["hold"])
             if "queue" in trace.stages:
@@ -227,13 +182,16 @@ class Telemetry:
                 self._count_choices(trace, str(trace.fleet))
             if trace.media_count and trace.fleet is not None:
                 self._count_items(trace, trace.fleet)
-        for (route, status), times in statuses.items():
+        for (fleet, stage), took in spent.items():
+            self.count("epd_stage_seconds_total", (fleet or "", stage), took)
+        for (route, status, fleet), times in statuses.items():
+            self.count("epd_fleet_requests_total", (fleet, str(status)), len(times))
             self.count("epd_requests_total", (route, str(status)), len(times))
             samples["epd_request_seconds", (route,)] += times
         for key, times in samples.items():
             if times:
-                self._series[key] = with_samples(self._series.get(key), times)
-        self._recent.extend(ended)
+                self._series[key] = with_samples(key[0], self._series.get(key), times)
+        self._book.add(ended, monotonic())
         ended.clear()
         samples.clear()
 
@@ -241,16 +199,25 @@ class Telemetry:
         self._add_up()
         self._series = of_workers(self._series, workers)
 
-    def snapshot(self, gauges: Series) -> Snapshot:
+    def series(self, gauges: Series) -> Series:
         self._add_up()
-        snapshot = Snapshot(
-            self._series | gauges, [trace.summary() for trace in reversed(self._recent)]
-        )
-        return within(snapshot, snapshot)
+        return within(self._series | gauges, gauges)
+
+    def ended(self, query: Query) -> Iterator[Trace]:
+        self._add_up()
+        return self._book.find(query)
 
     async def close(self) -> None:
         if self.spans is not None:
             await asyncio.to_thread(self.spans.close)
+
+    def _time_tokens(self, trace: Trace, seconds: float) -> None:
+        """Without a count of its tokens, each event is taken for one."""
+        tokens = trace.tokens.output - 1 if trace.tokens else trace.events
+        if trace.status < 400 and tokens >= _LEAST_TIMED_TOKENS:
+            self._samples["epd_time_per_token_seconds", (str(trace.fleet),)].append(
+                seconds / tokens
+            )
 
     def _count_usage(self, trace: Trace, tenant: str) -> None:
         self.count("epd_tenant_requests_total", (tenant, str(trace.status)))
@@ -269,8 +236,8 @@ class Telemetry:
             self.count("epd_bypasses_total", (fleet, stage, why))
 
     def _count_items(self, trace: Trace, fleet: str) -> None:
-        encoded = 0
-        for outcome, _, size in trace.items.values():
+        encoded, items = 0, trace.items if trace.is_encoded else {}
+        for outcome, _, size in items.values():
             if outcome == "encoded":
                 encoded += 1
             else:
@@ -278,7 +245,7 @@ class Telemetry:
                 self.count("epd_spared_bytes_total", (fleet, "encode"), size)
         if encoded:
             self.count("epd_media_items_total", (fleet, "encoded"), encoded)
-        if (bypassed := trace.media_count - len(trace.items)) and trace.ttft is not None:
+        if (bypassed := trace.media_count - len(items)) and trace.ttft is not None:
             self.count("epd_media_items_total", (fleet, "bypassed"), bypassed)
 
 

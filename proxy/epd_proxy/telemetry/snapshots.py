@@ -1,31 +1,83 @@
 """A process's telemetry at one moment, as plain values that can be summed over processes."""
 
 import operator
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
-from epd_proxy.telemetry.metrics import METRICS, Series, of_workers
+from epd_proxy.telemetry.metrics import METRICS, Labels, Series, of_workers
 
-RECENT_REQUESTS = 30
+STATES = ("up", "reduced", "backed_off", "draining", "ejected")  # The worst comes last.
+KEPT_FAILURES = 3
 _MERGED_BY: dict[str, Any] = {
     **dict.fromkeys(("epd_worker_up", "epd_state_up"), min),
-    "epd_quota_used_ratio": max,
     **dict.fromkeys(("epd_worker_state_seconds", "epd_store_bytes", "epd_store_entries"), max),
+    "epd_quota_used_ratio": max,
 }
 
 
-class Snapshot(NamedTuple):
-    series: Series
-    recent: list[dict[str, Any]]  # The newest request comes first.
+class Reading(NamedTuple):
+    """What a worker itself reports, of all who send to it."""
+
+    running: float
+    waiting: float
+    kv_use: float | None
+    token_seconds: float | None  # The time per token of its running requests.
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerFacts:
+    state: str = "up"
+    reason: str | None = None
+    state_seconds: float = 0
+    engines: int = 1
+    is_removed: bool = False
+    requests: int = 0  # Ours that are open there.
+    items: int = 0  # The media in those, on an encoder.
+    unanswered: int = 0  # Those that wait for their embeddings, prefill or first token,
+    oldest: float = 0  # and the seconds that the oldest has waited.
+    use: float = 0  # The part of the last seconds in which it had any of those.
+    reading: Reading | None = None
+    failures: tuple[tuple[float, str], ...] = ()  # The latest, each with its time.
+
+    def merged(self, other: Self) -> Self:
+        """Processes may disagree about a worker, and then the worst state is shown."""
+        worst = max(self, other, key=lambda each: (STATES.index(each.state), each.state_seconds))
+        return replace(
+            worst,
+            requests=self.requests + other.requests,
+            items=self.items + other.items,
+            unanswered=self.unanswered + other.unanswered,
+            oldest=max(self.oldest, other.oldest),
+            use=1 - (1 - self.use) * (1 - other.use)
+            if not self.reading
+            else max(self.use, other.use),
+            reading=self.reading or other.reading,
+            failures=tuple(sorted(self.failures + other.failures)[-KEPT_FAILURES:]),
+        )
+
+
+class Held(NamedTuple):
+    """The requests that wait in the proxy for one pool."""
+
+    requests: int = 0
+    oldest: float = 0
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    series: Series = field(default_factory=dict)
+    workers: Mapping[Labels, WorkerFacts] = field(default_factory=dict)
+    held: Mapping[Labels, Held] = field(default_factory=dict)  # By fleet and stage.
 
     def workers_up(self) -> set[str]:
-        return {
-            key[1][2] for key, is_up in self.series.items() if key[0] == "epd_worker_up" and is_up
-        }
+        return {url for (_, _, url), facts in self.workers.items() if facts.state != "ejected"}
 
 
 def merge(snapshots: Sequence[Snapshot]) -> Snapshot:
     total: Series = {}
+    workers: dict[Labels, WorkerFacts] = {}
+    held: dict[Labels, Held] = {}
     for snapshot in snapshots:
         for key, value in snapshot.series.items():
             if key not in total:
@@ -34,17 +86,18 @@ def merge(snapshots: Sequence[Snapshot]) -> Snapshot:
                 total[key] = list(map(operator.add, total[key], value))
             else:
                 total[key] = _MERGED_BY.get(key[0], operator.add)(total[key], value)
-    recent = [summary for snapshot in snapshots for summary in snapshot.recent]
-    recent.sort(key=lambda summary: -summary["time"])
-    return Snapshot(total, recent[:RECENT_REQUESTS])
+        for labels, facts in snapshot.workers.items():
+            workers[labels] = workers[labels].merged(facts) if labels in workers else facts
+        for labels, (requests, oldest) in snapshot.held.items():
+            before = held.get(labels, Held())
+            held[labels] = Held(before.requests + requests, max(before.oldest, oldest))
+    return Snapshot(total, workers, held)
 
 
-def within(snapshot: Snapshot, current: Snapshot) -> Snapshot:
+def within(series: Series, current: Series) -> Series:
     """Without the series of workers that `current` no longer has."""
-    workers = {labels for name, labels in current.series if name == "epd_worker_up"}
-    return Snapshot(of_workers(snapshot.series, workers), snapshot.recent)
+    return of_workers(series, {labels for name, labels in current if name == "epd_worker_up"})
 
 
-def counted_only(snapshot: Snapshot) -> Snapshot:
-    series = {key: v for key, v in snapshot.series.items() if METRICS[key[0]].kind != "gauge"}
-    return Snapshot(series, snapshot.recent)
+def counted_only(series: Series) -> Series:
+    return {key: value for key, value in series.items() if METRICS[key[0]].kind != "gauge"}

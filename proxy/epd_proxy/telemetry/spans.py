@@ -1,4 +1,7 @@
-"""OpenTelemetry spans, set up by the standard OTEL_* variables. Imported only when used."""
+"""OpenTelemetry spans, set up by the standard OTEL_* variables. Imported only when used.
+
+Their attributes follow the semantic conventions for HTTP, RPC and generative AI.
+"""
 
 import os
 from collections.abc import Mapping
@@ -9,8 +12,22 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from yarl import URL
 
 from epd_proxy.telemetry.metrics import Labels
+from epd_proxy.telemetry.recorder import Trace
+
+Attributes = Mapping[str, str | int | bool | None]
+
+_OPERATIONS = {
+    **dict.fromkeys(("/v1/chat/completions", "/v1/messages", "/v1/responses"), "chat"),
+    **dict.fromkeys(("/v1/chat/completions/batch", "/cohere/v2/chat"), "chat"),
+    **dict.fromkeys(("/v1/completions", "/inference/v1/generate", "/generate"), "text_completion"),
+    **dict.fromkeys(
+        ("/vllm.Inference/Generate", "/vllm.Inference/GenerateStream"), "text_completion"
+    ),
+    **dict.fromkeys(("/v1/embeddings", "/v2/embed"), "embeddings"),
+}
 
 
 class Span:
@@ -19,11 +36,23 @@ class Span:
         self._span = span
         self._context = trace.set_span_in_context(span, Context())
 
-    def child(self, worker: Labels) -> "Span":
+    def child(self, worker: Labels, resends: int) -> "Span":
+        """It is named for its stage, since all stages call the same route."""
         fleet, stage, url = worker
-        attributes = {"epd.fleet": fleet, "epd.worker": url}
-        span = self._tracer.start_span(stage, self._context, trace.SpanKind.CLIENT, attributes)
-        return Span(self._tracer, span)
+        span = Span(
+            self._tracer, self._tracer.start_span(stage, self._context, trace.SpanKind.CLIENT)
+        )
+        span.set({"epd.fleet": fleet, "epd.stage": stage, "epd.worker": url})
+        span.set({"http.request.resend_count": resends or None})
+        return span
+
+    def set(self, attributes: Attributes) -> None:
+        self._span.set_attributes({k: v for k, v in attributes.items() if v is not None})
+
+    def sends(self, method: str, target: str) -> None:
+        url = URL(target)
+        self.set({"server.address": url.host, "server.port": url.port})
+        self.set(_protocol(method, url.path) | ({"url.full": target} if method else {}))
 
     def headers(self) -> dict[str, str]:
         headers: dict[str, str] = {}
@@ -31,15 +60,25 @@ class Span:
         return headers
 
     def end_call(self, outcome: str) -> None:
-        self._span.set_attribute("epd.outcome", outcome)
-        self._end(is_error=outcome not in ("ok", "cancelled"))
+        self.set({"epd.outcome": outcome})
+        self._end(None if outcome in ("ok", "cancelled") else outcome)
 
-    def end_request(self, status: int, fleet: str | None) -> None:
-        self._span.set_attributes({"http.response.status_code": status, "epd.fleet": fleet or ""})
-        self._end(is_error=status >= 500)
+    def end_request(self, ended: Trace) -> None:
+        self.set({"http.response.status_code": ended.status, "epd.fleet": ended.fleet or ""})
+        self.set({"epd.tenant": ended.tenant or None, "gen_ai.request.model": ended.model})
+        if tokens := ended.tokens:
+            self.set(
+                {
+                    "gen_ai.usage.input_tokens": tokens.prompt,
+                    "gen_ai.usage.cache_read.input_tokens": tokens.cached,
+                    "gen_ai.usage.output_tokens": tokens.output,
+                }
+            )
+        self._end(str(ended.status) if ended.status >= 500 else None)
 
-    def _end(self, *, is_error: bool) -> None:
-        if is_error:
+    def _end(self, error_type: str | None) -> None:
+        if error_type:
+            self.set({"error.type": error_type})
             self._span.set_status(trace.StatusCode.ERROR)
         self._span.end()
 
@@ -59,14 +98,28 @@ class Spans:
             self._provider.add_span_processor(BatchSpanProcessor(next(iter(found)).load()()))
         self._tracer = self._provider.get_tracer("epd_proxy")
 
-    def request(self, route: str, request_id: str, headers: Mapping[str, str]) -> Span:
-        parent = propagate.extract(headers, Context())
-        attributes = {"http.route": route, "epd.request_id": request_id}
-        span = self._tracer.start_span(f"POST {route}", parent, trace.SpanKind.SERVER, attributes)
-        return Span(self._tracer, span)
+    def request(
+        self, begun: Trace, headers: Mapping[str, str], method: str, attributes: Attributes
+    ) -> Span:
+        """`method` is empty for gRPC."""
+        route, parent = begun.route, propagate.extract(headers, Context())
+        name = f"{method} {route}" if method else route.lstrip("/")
+        span = Span(self._tracer, self._tracer.start_span(name, parent, trace.SpanKind.SERVER))
+        span.set({**_protocol(method, route), **attributes, "http.route": route})
+        span.set(
+            {"epd.request_id": begun.request_id, "gen_ai.operation.name": _OPERATIONS.get(route)}
+        )
+        return span
 
     def close(self) -> None:
         self._provider.shutdown()
+
+
+def _protocol(method: str, path: str) -> dict[str, str]:
+    if method:
+        return {"http.request.method": method}
+    service, _, name = path.lstrip("/").partition("/")
+    return {"rpc.system": "grpc", "rpc.service": service, "rpc.method": name}
 
 
 def _exporter(name: str) -> str:

@@ -63,6 +63,9 @@ class Directory:
     def __iter__(self) -> Iterator[Tenant]:
         return iter(self._by_name.values())
 
+    def with_keys(self) -> list[Tenant]:
+        return list(self) if self._by_hash else []
+
     def authenticate(self, headers: Mapping[str, str]) -> tuple[Tenant, str]:
         """The tenant, and its key as an Authorization value. Raises 401.
 

@@ -1,8 +1,11 @@
-"""Reads the few figures that scheduling uses from a worker's Prometheus metrics."""
+"""Reads what scheduling and the status page use from a worker's Prometheus metrics."""
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple
 
 _FIELDS = {
     b"num_requests_running": "running",
@@ -15,6 +18,14 @@ _FIELDS = {
 }
 _SAMPLE = re.compile(
     rb"\n(?:vllm|sglang(?=:max)):(%b)(\{[^\n]{0,8192}\})? +(\S{1,32})" % b"|".join(_FIELDS)
+)
+_LOAD_FIELDS = {
+    **dict.fromkeys((b"num_requests_running", b"num_running_reqs"), "running"),
+    **dict.fromkeys((b"num_requests_waiting", b"num_queue_reqs"), "waiting"),
+    **dict.fromkeys((b"kv_cache_usage_perc", b"token_usage"), "kv_use"),
+}
+_LOAD_SAMPLE = re.compile(
+    rb"\n(?:vllm|sglang):(%b)(?:\{[^\n]{0,8192}\})? +(\S{1,32})" % b"|".join(_LOAD_FIELDS)
 )
 _LABEL = re.compile(rb'[{,](\w{1,64})="([^"]{0,64})"')
 _MAX_RANKS = 4096
@@ -42,6 +53,28 @@ def read_gauges(text: bytes, *, by_rank: bool) -> dict[int, Gauges]:
             gauges = ranks[int(rank)]
             setattr(gauges, field, (getattr(gauges, field) or 0) + value)
     return dict(ranks)
+
+
+class Load(NamedTuple):
+    """Of all the engines behind one address."""
+
+    running: float
+    waiting: float
+    kv_use: float | None
+    output_tokens: float
+
+
+def read_load(text: bytes, engines: Iterable[Gauges]) -> Load | None:
+    """`engines` were read from the same text. SGLang's figures here may be some seconds old."""
+    values: dict[str, list[float]] = defaultdict(list)
+    for name, number in _LOAD_SAMPLE.findall(b"\n" + text):
+        if (value := _number(number)) is not None:
+            values[_LOAD_FIELDS[name]].append(value)
+    if not values:
+        return None
+    kv_use = min(fmean(values["kv_use"]), 1) if "kv_use" in values else None
+    output = sum(each.output_tokens for each in engines)
+    return Load(sum(values["running"]), sum(values["waiting"]), kv_use, output)
 
 
 def _cache_tokens(labels: dict[bytes, bytes]) -> float | None:

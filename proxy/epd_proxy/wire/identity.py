@@ -9,6 +9,7 @@ from epd_proxy.wire.media import FRAMES_TYPE, Media
 
 _MAX_REMEMBERED_MODEL = 256  # In characters. The name is a client's text, so it needs a bound.
 _COPIED_BYTES = 32 * 1024  # One call on a copy of this much is quicker than two calls.
+_SAMPLED_BYTES = 1024
 _TENANT_SALT = "epd-tenant-"
 
 
@@ -63,6 +64,16 @@ def media_uuid(media: Media, scope: str, client_key: str, nonce: str) -> str:
     if size <= _COPIED_BYTES:
         return blake3(prefix + data).hexdigest()
     return blake3(prefix).update(data).hexdigest()
+
+
+def lasting_name(media: Media, has_uuid: bool) -> str:
+    """It is the same in every turn of a conversation, as a forwarded URL's uuid is not."""
+    if media.url or has_uuid:
+        return media.url or media.uuid
+    data = media.data or b""
+    return digest(
+        media.client_uuid or str(len(data)), b"" if media.client_uuid else data[-_SAMPLED_BYTES:]
+    )
 
 
 def embeds_uuid(client_uuid: str, scope: str, client_key: str) -> str:

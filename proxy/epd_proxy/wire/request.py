@@ -14,9 +14,10 @@ from epd_proxy.config import Config
 from epd_proxy.config.engines import ENGINES, Engine
 from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.wire.apis import Api
+from epd_proxy.wire.apis.base import is_true
 from epd_proxy.wire.body import Body, Buffer, Json, dump, dumps
 from epd_proxy.wire.encoder import OPTION_KEYS, video_partitions
-from epd_proxy.wire.identity import digest, embeds_uuid, media_uuid, scope_of
+from epd_proxy.wire.identity import digest, embeds_uuid, lasting_name, media_uuid, scope_of
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.prefix import Prefix
 from epd_proxy.wire.replies import Explain
@@ -28,8 +29,6 @@ from epd_proxy.wire.usage import Meter
 
 _MAX_COPIED_BYTES = 64 * 1024
 _MAX_OPTIONS_BYTES = 4 * 2**20  # Over all of a request's encoder calls.
-_LIMIT_KEYS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
-_MOST_OUTPUT = 2**31
 
 
 class Output(Enum):
@@ -88,15 +87,17 @@ class Request:
 
     def models_named(self) -> list[Any]:
         """Every model and adapter that it asks for. None stands for a worker's default."""
-        return [] if self.stored_id and not self.model else [self.model]
+        return [self.model]
 
     def output_limit(self) -> int | None:
         """The most tokens that it can generate, if it says."""
         return None
 
-    def take_priority(self) -> int:
-        """The client's `priority`, which workers then do not get."""
+    def priority(self) -> int:
         return 0
+
+    def drop_priority(self) -> None:
+        self.encoder_fields = {k: v for k, v in self.encoder_fields.items() if k != "priority"}
 
     @property
     def cache_salt(self) -> object:
@@ -163,12 +164,19 @@ class Request:
         options = [self.encoder_fields.get(key) or None for key in OPTION_KEYS]
         return digest(dumps(options)) if any(options) else ""
 
-    def conversation_key(self) -> int | None:
-        """A number that is the same for every turn of one conversation."""
-        if not (pieces := self._conversation()):
+    def conversation_key(self, *, is_routed: bool = True) -> int | None:
+        """A number that is the same for every turn of one conversation.
+
+        Unless it `is_routed`, the number owes nothing to a fleet, and so can choose one.
+        """
+        if not (pieces := self._conversation(is_routed)):
             return None
         # Every second piece is a tensor or a file of any size.
         return int.from_bytes(blake3(b"".join(pieces[::2])).digest(8))
+
+    def rollout_key(self, headers: Mapping[str, str]) -> int | None:
+        self._headers = headers
+        return self.conversation_key(is_routed=False)
 
     def session_key(self) -> int | None:
         """A hash of the client's own name for the conversation, if it gave one."""
@@ -186,7 +194,7 @@ class Request:
     def _prompt(self) -> list[Any]:
         return []
 
-    def _conversation(self) -> list[Buffer]:
+    def _conversation(self, is_routed: bool) -> list[Buffer]:
         return dump(session) if (session := self._session()) else []
 
     def _name_embeds(self, scope: str, client_key: str) -> None:
@@ -214,6 +222,9 @@ class StoredRequest(Request):
         self.stored_id = stored_id
         self._is_post = is_post
 
+    def models_named(self) -> list[Any]:
+        return []
+
     def body(self, rewrite: Rewrite | None, added: Json | None, output: Output) -> list[Buffer]:
         return [b""] if self._is_post else []
 
@@ -225,7 +236,10 @@ class JsonRequest(Request):
         api.scan(scan)
         scan.finish()
         super().__init__(api, tree.get("model"), len(body.raw))
-        self.is_stream = api.is_disaggregated and tree.get("stream") in (True, "true")
+        stream = tree.get("stream")
+        self.is_stream = (
+            api.is_disaggregated and bool(stream) and (stream is True or is_true(stream))
+        )
         if "request_id" in tree and isinstance(tree["request_id"], str):
             self.own_id = tree["request_id"]
         if api.stores:
@@ -254,18 +268,16 @@ class JsonRequest(Request):
         return [*super().models_named(), *filter(None, listed)]
 
     def output_limit(self) -> int | None:
-        fields = given if isinstance(given := self.tree.get("sampling_params"), dict) else self.tree
-        limit, choices = next(filter(None, map(fields.get, _LIMIT_KEYS)), None), fields.get("n")
-        if type(limit) is not int or limit < 0:
-            return None
-        return min(limit * (choices if type(choices) is int and choices > 1 else 1), _MOST_OUTPUT)
+        return self.api.output_limit(self.tree)
 
-    def take_priority(self) -> int:
-        if "priority" not in self.tree:
-            return 0
-        priority, self._unchanged = self.tree.pop("priority"), None
-        self.encoder_fields = {k: v for k, v in self.encoder_fields.items() if k != "priority"}
-        return priority if type(priority) is int else 0
+    def priority(self) -> int:
+        return given if type(given := self.tree.get("priority")) is int else 0
+
+    def drop_priority(self) -> None:
+        if "priority" in self.tree:
+            super().drop_priority()
+            del self.tree["priority"]
+            self._unchanged = None
 
     @property
     def cache_salt(self) -> object:
@@ -278,10 +290,11 @@ class JsonRequest(Request):
 
     def meter(self, *, is_running: bool) -> Meter:
         options = self.tree.get("stream_options") or {}
-        if not (self.is_stream and self.api.asks_for_usage and isinstance(options, dict)):
+        is_stream = self.api.asks_for_usage and is_true(self.tree.get("stream"))
+        if not (is_stream and isinstance(options, dict)):
             return Meter()
-        has_total = options.get("include_usage") in (True, "true")
-        has_running = has_total and options.get("continuous_usage_stats") in (True, "true")
+        has_total = is_true(options.get("include_usage"))
+        has_running = has_total and is_true(options.get("continuous_usage_stats"))
         if not has_total or (is_running and not has_running):
             asked = {"include_usage": True, "continuous_usage_stats": is_running}
             self.add({"stream_options": options | asked})
@@ -321,7 +334,7 @@ class JsonRequest(Request):
     def _prompt(self) -> list[Any]:
         return [self.tree.get("cache_salt"), *self.api.prompt(self.tree)]
 
-    def _conversation(self) -> list[Buffer]:
+    def _conversation(self, is_routed: bool) -> list[Buffer]:
         if session := self._session():
             return dump(session)
         if not (opening := self.api.opening(self.tree)):
@@ -329,11 +342,11 @@ class JsonRequest(Request):
         names: list[str] = []
 
         def name(media: Media) -> str:
-            names.append(media.url or media.uuid)  # A forwarded URL's uuid is new in every turn.
+            names.append(lasting_name(media, is_routed))
             return names[-1]
 
         # A server that calls its own encoders keeps what they made, so a picture stays with it.
-        if self.engine.calls_own_encoders and dump(opening[-1], name) and names:
+        if is_routed and self.engine.calls_own_encoders and dump(opening[-1], name) and names:
             return dump(names[0])
         return dump(opening, name)
 

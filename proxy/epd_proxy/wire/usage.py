@@ -42,7 +42,8 @@ class Meter:
     def take(self, data: bytes) -> bytes:
         """What the client gets for these events."""
         if not (self._ending or self._needs_a_look(data)):
-            self.events += 1
+            # The first bytes are the first token, after events that hold none.
+            self.events += data.count(b"\n\n") if self.events else 1
             return data
         if not data.endswith(sse.BOUNDARIES):  # It is a piece of a very large event.
             self.read(data)

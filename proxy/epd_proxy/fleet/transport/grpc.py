@@ -36,6 +36,7 @@ class GrpcCall:
         self._call = call
         self._failure: TransportError | None = None
         self.received_at = 0.0
+        self.pieces = self.status = 0
 
     async def read(self) -> bytes | None:
         """The next message; None at the end."""
@@ -53,7 +54,7 @@ class GrpcCall:
             if error.code() is grpc.StatusCode.UNAVAILABLE and self._channel.get_state() != _READY:
                 raise TransportError("connection closed") from None
             raise GrpcStatusError(error.code(), error.details() or "") from None
-        self.received_at = monotonic()
+        self.received_at, self.pieces = monotonic(), self.pieces + 1
         return message if isinstance(message, bytes) else None
 
     def fail(self, failure: TransportError) -> None:

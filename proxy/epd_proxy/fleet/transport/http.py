@@ -55,7 +55,7 @@ class _Origin(NamedTuple):
 
 class Endpoint:
     def __init__(self, url: str) -> None:
-        parsed = URL(url)
+        self.url, parsed = url, URL(url)
         self.origin = _Origin(parsed.raw_host or "", parsed.port or 0, parsed.scheme == "https")
         self.address = parsed.host_port_subcomponent or ""
         self.opening = f" {parsed.raw_path_qs} HTTP/1.1\r\nHost: {self.address}\r\n"
@@ -67,12 +67,12 @@ class Response:
     __slots__ = (
         *("_buffered", "_chunks", "_connecting", "_connection", "_deliver", "_headers", "_loop"),
         *("_on_end", "_waiter", "_wants_all", "failure", "has_ended", "is_resolving"),
-        *("received_at", "status"),
+        *("pieces", "received_at", "status"),
     )
     _headers: dict[bytes, bytes]
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.status = 0
+        self.status = self.pieces = 0
         self.has_ended = self.is_resolving = False
         self.received_at = 0.0  # When a stream last sent something.
         self.failure: TransportError | None = None
@@ -169,6 +169,7 @@ class Response:
     def _receive(self, pieces: list[bytes]) -> None:
         """Empties `pieces`."""
         chunk = b"".join(pieces)
+        self.pieces += len(pieces)
         pieces.clear()
         if self._deliver is not None:
             self.received_at = monotonic()

@@ -4,31 +4,20 @@ import asyncio
 import itertools
 import pickle
 import socket
-from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from epd_proxy.errors import ProxyError
 from epd_proxy.front.replies import as_proxy_error
 
-# The other questions are a Membership to apply, a Change to make and a Posting.
-SNAPSHOT, PING = "snapshot", "ping"
-
 _UNANSWERED = (503, "Another process of the proxy did not answer", None)
-
-
-class Posting(NamedTuple):
-    """The arguments of `Owner.swap`."""
-
-    name: str
-    report: bytes
-    forget: Collection[str]
 
 
 @dataclass
 class _Ask:
     number: int
-    question: object
+    method: str
+    arguments: tuple[object, ...]
 
 
 @dataclass
@@ -39,7 +28,7 @@ class _Answer:
 
 
 class Channel:
-    """Either side may ask, and the other's `serve` answers."""
+    """Either side may call a method of the object that the other side serves."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
@@ -50,14 +39,14 @@ class Channel:
     async def open(cls, end: socket.socket) -> Self:
         return cls(*await asyncio.open_unix_connection(sock=end))
 
-    async def ask(self, question: object, seconds: float) -> Any:
+    async def ask(self, seconds: float, method: str, *arguments: object) -> Any:
         """Raises the other side's ProxyError, or a 503 if it does not answer."""
         number = next(self._numbers)
         asked = self._asked[number] = asyncio.Future()
         try:
             if self._writer.is_closing():
                 raise TimeoutError
-            self._send(_Ask(number, question))
+            self._send(_Ask(number, method, arguments))
             async with asyncio.timeout(seconds):
                 answer = await asked
         except TimeoutError:
@@ -68,13 +57,13 @@ class Channel:
             raise ProxyError(*answer.refusal)
         return answer.value
 
-    async def serve(self, answer: Callable[[Any], Awaitable[object]]) -> None:
+    async def serve(self, target: object) -> None:
         """Returns once the other side has gone, and closes ours."""
         async with asyncio.TaskGroup() as answering:
             try:
                 while (message := await self._receive()) is not None:
                     if isinstance(message, _Ask):
-                        answering.create_task(self._answer(message, answer))
+                        answering.create_task(self._answer(message, target))
                     else:
                         self._settle(message)
             finally:
@@ -82,9 +71,10 @@ class Channel:
                 for number in self._asked:
                     self._settle(_Answer(number, None, _UNANSWERED))
 
-    async def _answer(self, ask: _Ask, answer: Callable[[Any], Awaitable[object]]) -> None:
+    async def _answer(self, ask: _Ask, target: object) -> None:
         try:
-            self._send(_Answer(ask.number, await answer(ask.question), None))
+            value = await getattr(target, ask.method)(*ask.arguments)
+            self._send(_Answer(ask.number, value, None))
         except Exception as fault:
             error = as_proxy_error(fault)
             self._send(_Answer(ask.number, None, (error.status, error.message, error.param)))

@@ -5,9 +5,10 @@ from typing import Self
 
 from epd_proxy.config import Config
 from epd_proxy.fleet.membership import Membership
-from epd_proxy.front.control import Control
+from epd_proxy.front.control import Control, Servers
 from epd_proxy.front.server import Server, bind, url_of
 from epd_proxy.telemetry.snapshots import Snapshot
+from epd_proxy.telemetry.status.requests import Query, Summary
 
 
 class Proxy:
@@ -22,7 +23,7 @@ class Proxy:
     _server: Server
 
     def __init__(self, config: Config) -> None:
-        self._control = Control(config, self._apply, self._snapshot)
+        self._control = Control(config, Servers(self._apply, self._snapshot, self._requests))
 
     async def __aenter__(self) -> Self:
         listen = self._control.membership.config.listen
@@ -52,8 +53,11 @@ class Proxy:
         """Switch to `config` without dropping a request."""
         await self._control.reload(config)
 
-    async def _snapshot(self) -> Snapshot:
-        return self._server.runtime.snapshot()
+    async def _snapshot(self, is_watched: bool) -> Snapshot:
+        return self._server.runtime.snapshot(is_watched)
+
+    async def _requests(self, query: Query) -> list[Summary]:
+        return self._server.runtime.observer.requests(query)
 
     async def _apply(self, membership: Membership) -> None:
         await self._server.apply(membership)

@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import logging
 import signal
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from pathlib import Path
 
 from epd_proxy.config import Config
 from epd_proxy.errors import ConfigError
+from epd_proxy.front.control import Control
 from epd_proxy.front.lifecycle.embedded import Proxy
 from epd_proxy.front.lifecycle.supervisor import Supervisor
 
@@ -32,11 +33,11 @@ async def run_service(load: Callable[[], Config], file: Path | None) -> None:
     content = _content(file)
     config = load()
     with contextlib.suppress(asyncio.CancelledError):
-        async with (Supervisor if config.processes > 1 else Proxy)(config) as service:
+        async with Supervisor(config) if config.processes > 1 else Proxy(config) as service:
             log.info("serving at %s", service.url)
-            watching = asyncio.create_task(
-                _watch(file, content, hang_up, load, service.reload, config)
-            )
+            # It is private there only because `Proxy` is public.
+            control = service._control if isinstance(service, Proxy) else service.control
+            watching = asyncio.create_task(_watch(file, content, hang_up, load, control))
             try:
                 await stop.wait()
             finally:
@@ -49,8 +50,7 @@ async def _watch(
     loaded: bytes | None,
     hang_up: asyncio.Event,
     load: Callable[[], Config],
-    reload: Callable[[Config], Awaitable[None]],
-    config: Config,
+    control: Control,
 ) -> None:
     """Compares content, since a ConfigMap swap changes only a link in a parent folder."""
     seen = loaded
@@ -64,13 +64,14 @@ async def _watch(
             hang_up.clear()
             loaded = seen
             try:
-                _check_keys_remain(config, new := load())
-                await reload(new)
-                config = new
+                _check_keys_remain(control.membership.config, new := load())
+                await control.reload(new)
             except ConfigError as error:
                 log.error("not reloaded, nothing has changed: %s", error)
+                control.reload_failed(str(error))
             except Exception:  # If this task died, later changes would be ignored in silence.
                 log.exception("not reloaded")
+                control.reload_failed("an internal error, which the log has")
             else:
                 log.info("reloaded")
 

@@ -9,11 +9,13 @@ from typing import Self
 
 from epd_proxy.config import Config
 from epd_proxy.errors import ConfigError, ProxyError
-from epd_proxy.fleet.membership import Change, Membership
-from epd_proxy.front.control import Control
-from epd_proxy.front.lifecycle.channel import PING, SNAPSHOT, Channel, Posting
+from epd_proxy.fleet.membership import Membership
+from epd_proxy.front.control import Control, Servers
+from epd_proxy.front.lifecycle.channel import Channel
 from epd_proxy.front.server import bind, url_of
+from epd_proxy.telemetry.metrics import Series
 from epd_proxy.telemetry.snapshots import Snapshot, counted_only, merge, within
+from epd_proxy.telemetry.status.requests import Query, Summary
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +31,7 @@ class _Child:
     def __init__(self, process: asyncio.subprocess.Process, channel: Channel) -> None:
         self.process = process
         self.channel = channel
-        self.snapshot = Snapshot({}, [])  # The last one that it gave.
+        self.snapshot = Snapshot()  # The last one that it gave.
 
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -40,22 +42,22 @@ class Supervisor:
     url: str
 
     def __init__(self, config: Config) -> None:
-        self._control = Control(config, self._publish, self._snapshot)
+        self.control = Control(config, Servers(self._publish, self._snapshot, self._requests))
         # What dead processes had counted is kept, so that no counter falls.
-        self._departed = Snapshot({}, [])
+        self._departed: Series = {}
         self._children: set[_Child] = set()
         self._started = asyncio.Semaphore(0)
         self._listeners: list[socket.socket] = []
         self._keepers: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> Self:
-        config = self._control.membership.config
+        config = self.control.membership.config
         # Binding once without SO_REUSEPORT shows whether another proxy has this port.
         with bind(config.listen, config.listen.port) as trial:
             port, self.url = trial.getsockname()[1], url_of(trial, config)
         if config.listen.grpc_port is not None:
             bind(config.listen, config.listen.grpc_port).close()
-        await self._control.open()
+        await self.control.open()
         # We keep the sockets, so connections that wait for a dead process go to its successor.
         self._listeners = [bind(config.listen, port, shared=True) for _ in range(config.processes)]
         self._keepers = [asyncio.create_task(self._keep(each)) for each in self._listeners]
@@ -68,7 +70,7 @@ class Supervisor:
             if isinstance(error, TimeoutError):
                 raise ConfigError("the serving processes did not start") from None
             raise
-        self._control.follow()
+        self.control.follow()
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
@@ -77,10 +79,10 @@ class Supervisor:
             keeper.cancel()  # This closes its channel, which tells the process to drain.
         try:
             await asyncio.wait(self._keepers)
-            await self._control.close()
+            await self.control.close()
             for listener in self._listeners:
                 listener.close()
-            seconds = self._control.membership.config.timeouts.drain + _EXIT_SECONDS
+            seconds = self.control.membership.config.timeouts.drain + _EXIT_SECONDS
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(seconds if kind is None else 0):
                     await asyncio.gather(*(child.process.wait() for child in children))
@@ -88,32 +90,36 @@ class Supervisor:
             for child in children:
                 child.kill()
 
-    async def reload(self, config: Config) -> None:
-        await self._control.reload(config)
-
     async def _publish(self, membership: Membership) -> None:
         """Returns when every process has it, so that no later request can meet the old one."""
         await asyncio.gather(*(self._apply(child, membership) for child in self._children))
 
     async def _apply(self, child: _Child, membership: Membership) -> bool:
         try:
-            await child.channel.ask(membership, _APPLY_SECONDS)
+            await child.channel.ask(_APPLY_SECONDS, "apply", membership)
         except ProxyError:
             child.kill()
             return False
         return True
 
-    async def _snapshot(self) -> Snapshot:
+    async def _snapshot(self, is_watched: bool) -> Snapshot:
         async def refresh(child: _Child) -> None:
             # For a process that is too busy to answer, the last snapshot stands.
             with contextlib.suppress(ProxyError):
-                child.snapshot = await child.channel.ask(SNAPSHOT, _SNAPSHOT_SECONDS)
+                child.snapshot = await child.channel.ask(_SNAPSHOT_SECONDS, "snapshot", is_watched)
 
         await asyncio.gather(*map(refresh, self._children))
         living = merge([child.snapshot for child in self._children])
         if living.series:
-            self._departed = within(self._departed, living)
-        return merge([self._departed, living])
+            self._departed = within(self._departed, living.series)
+        return merge([Snapshot(self._departed), living])
+
+    async def _requests(self, query: Query) -> list[Summary]:
+        asked = (
+            child.channel.ask(_SNAPSHOT_SECONDS, "requests", query) for child in self._children
+        )
+        answers = await asyncio.gather(*asked, return_exceptions=True)
+        return query.best(each for found in answers if isinstance(found, list) for each in found)
 
     async def _keep(self, listener: socket.socket) -> None:
         while True:
@@ -143,14 +149,14 @@ class Supervisor:
         self._children.add(child)
         starting = asyncio.create_task(self._start(child))
         try:
-            await child.channel.serve(self._answer)
+            await child.channel.serve(self.control)
         finally:
             starting.cancel()
             self._children.discard(child)
-            self._departed = counted_only(merge([self._departed, child.snapshot]))
+            self._departed = counted_only(merge([Snapshot(self._departed), child.snapshot]).series)
 
     async def _start(self, child: _Child) -> None:
-        if await self._apply(child, self._control.membership):
+        if await self._apply(child, self.control.membership):
             self._started.release()
             await self._watch(child)
 
@@ -160,16 +166,9 @@ class Supervisor:
         while missed < _MISSED_PINGS:
             await asyncio.sleep(0 if missed else _PING_SECONDS)
             try:
-                await child.channel.ask(PING, _PING_SECONDS)
+                await child.channel.ask(_PING_SECONDS, "ping")
                 missed = 0
             except ProxyError:
                 missed += 1
         log.warning("process %d does not answer; killing it", child.process.pid)
         child.kill()
-
-    async def _answer(self, question: Change | Posting | str) -> object:
-        if isinstance(question, Posting):
-            return await self._control.swap(*question)
-        if isinstance(question, str):
-            return await self._snapshot()
-        return await self._control.change(question)

@@ -88,6 +88,7 @@ class GrpcLink:
         target = (worker.config.grpc_url, worker.url.startswith("https:"))
         path, message = f"/{messages.SERVICE}/{method}", b"".join(body)
         rpc = await self._client.call(target, path, call.headers(headers), message, self._config)
+        call.note_target("", f"grpc://{target[0]}{path}")
         call.adopt(rpc)
         return rpc
 

@@ -5,7 +5,7 @@ from typing import Any
 import orjson
 
 from epd_proxy.errors import ProxyError
-from epd_proxy.wire.body import Json
+from epd_proxy.wire.body import Json, plain_number
 from epd_proxy.wire.encoder import OPTION_KEYS
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.sanitise import Scan
@@ -26,7 +26,29 @@ _ERROR_TYPES = {
 # Only the decoder may see these: a minimum above prefill's one token is a 400.
 _DECODE_ONLY_KEYS = ("stream_options", "min_tokens", "return_token_ids")
 _WHOLE_PROMPT_SWITCHES = ("use_beam_search", "skip_reading_prefix_cache")
+_MOST_TOKENS = 2**31
 _STOP_KEYS = ("stop", "stop_token_ids", "stop_sequences")
+
+
+def is_true(value: object) -> bool:
+    """Workers take each of these for true."""
+    return isinstance(value, int | str) and str(value).lower() in (
+        "true",
+        "1",
+        "yes",
+        "on",
+        "t",
+        "y",
+    )
+
+
+def whole_number(value: Any) -> int | None:
+    """Workers take 4.0 and "4" for 4 too."""
+    try:
+        number = float(plain_number(value))
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return int(min(number, _MOST_TOKENS)) if number >= 1 else None
 
 
 class Api:
@@ -38,6 +60,7 @@ class Api:
     takes_uuid = True
     counts_usage = True  # False if its reply only repeats a usage, or no engine works for it.
     asks_for_usage = False  # Whether its streams report usage only if `stream_options` says so.
+    limit_keys: tuple[str, ...] = ("max_tokens",)  # The first that is given counts.
     stores = False  # Whether `storage` has anything to say.
     abort_hint = b'"abort"'  # Only a reply that holds these bytes is parsed for `is_aborted`.
     encoder_keys: tuple[str, ...] = ("model", *OPTION_KEYS, "priority", "session_id")
@@ -73,6 +96,12 @@ class Api:
 
     def choices_field(self, tree: Json) -> str | None:
         return None if tree.get("n") in (None, 1) else "n"
+
+    def output_limit(self, tree: Json) -> int | None:
+        """The most tokens that the request can generate over all its answers, if it says."""
+        limit = next((tree[key] for key in self.limit_keys if tree.get(key) is not None), None)
+        count = whole_number(limit)
+        return count and count * (whole_number(tree.get("n")) or 1)
 
     def batch_field(self, tree: Json) -> str | None:
         return None

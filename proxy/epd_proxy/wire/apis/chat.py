@@ -13,6 +13,7 @@ class Chat(Api):
     path = "/v1/chat/completions"
     takes_metadata = True
     asks_for_usage = True
+    limit_keys = ("max_completion_tokens", "max_tokens")
 
     def scan(self, scan: Scan) -> None:
         messages = scan.body.tree.get("messages")

@@ -7,6 +7,8 @@ from epd_proxy.wire.body import Json
 from epd_proxy.wire.prefix import MAX_PARTS, TokenIds
 from epd_proxy.wire.sanitise import Scan
 
+_DEFAULT_LIMIT = 16
+
 
 class Completions(Api):
     path = "/v1/completions"
@@ -26,6 +28,12 @@ class Completions(Api):
 
     def prompt(self, tree: Json) -> list[Any]:
         return plain_prompts(tree.get("prompt"))
+
+    def output_limit(self, tree: Json) -> int | None:
+        limit = super().output_limit({"max_tokens": _DEFAULT_LIMIT, **tree})
+        return limit and limit * max(
+            _count(tree.get("prompt")) + _count(tree.get("prompt_embeds")), 1
+        )
 
     def can_hand_off(self, tree: Json) -> bool:
         prompts = _count(tree.get("prompt")) + _count(tree.get("prompt_embeds"))

@@ -55,6 +55,9 @@ class Generate(Api):
     def can_hand_off(self, tree: Json) -> bool:
         return super().can_hand_off(tree["sampling_params"])
 
+    def output_limit(self, tree: Json) -> int | None:
+        return super().output_limit(tree["sampling_params"])
+
     def without_stops(self, tree: Json) -> Json:
         return {**tree, "sampling_params": super().without_stops(tree["sampling_params"])}
 

@@ -28,11 +28,13 @@ _OPEN_ENDED = ("/pooling", "/invocations")
 class PassedThrough(Api):
     is_disaggregated = False
     takes_uuid = False
+    limit_keys = Chat.limit_keys
 
     def __init__(self, path: str, *, is_multipart: bool = False) -> None:
         self.path = path
         self.is_multipart = is_multipart
         self.counts_usage = not path.endswith(("tokenize", "render"))
+        self.asks_for_usage = path == "/invocations"
 
     def scan(self, scan: Scan) -> None:
         tree = scan.body.tree
@@ -52,6 +54,11 @@ class PassedThrough(Api):
             # A plugin reads it, and may take it for a URL or a file.
             if tree.get("data") is not None:
                 scan.require_embeds_allowed("data")
+
+    def output_limit(self, tree: Json) -> int | None:
+        chats = tree.get("messages") if self.path.endswith("/batch") else None
+        limit = Completions().output_limit(tree) if "prompt" in tree else super().output_limit(tree)
+        return limit and limit * (len(chats) if isinstance(chats, list) else 1)
 
     def raw_part(self, media: Media, uuid: str | None) -> Any:
         return media.as_url() if media.key == _BARE else super().raw_part(media, uuid)

@@ -23,6 +23,7 @@ class Responses(Api):
     path = "/v1/responses"
     abort_hint = b""
     stores = True
+    limit_keys = ("max_output_tokens",)
 
     def scan(self, scan: Scan) -> None:
         tree = scan.body.tree

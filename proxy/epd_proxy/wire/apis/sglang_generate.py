@@ -21,6 +21,7 @@ class SglangGenerate(Api):
     path = "/generate"
     engines = ("sglang",)
     takes_uuid = False
+    limit_keys = ("max_new_tokens",)
     encoder_keys = ("model",)
 
     def scan(self, scan: Scan) -> None:
@@ -62,6 +63,20 @@ class SglangGenerate(Api):
         first = given[0] if isinstance(given, list) and given else given
         is_several = isinstance(first, dict) and super().choices_field(first)
         return "sampling_params.n" if is_several else None
+
+    def output_limit(self, tree: Json) -> int | None:
+        given, batch = tree.get("sampling_params"), self.batch_field(tree)
+        if isinstance(given, list):  # There is one for each prompt.
+            return (
+                sum(
+                    Api.output_limit(self, each) or 0
+                    for each in given[:MAX_PARTS]
+                    if isinstance(each, dict)
+                )
+                or None
+            )
+        limit = super().output_limit(given) if isinstance(given, dict) else None
+        return limit and limit * (len(tree[batch]) if batch else 1)
 
     def batch_field(self, tree: Json) -> str | None:
         given = tree.get(key := "input_ids" if tree.get("input_ids") else "text")

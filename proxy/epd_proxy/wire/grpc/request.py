@@ -16,7 +16,7 @@ from epd_proxy.wire.apis.base import OPENING_CHARACTERS, OPENING_TOKENS, Api
 from epd_proxy.wire.body import Buffer, Json, dump
 from epd_proxy.wire.grpc.messages import GenerateRequest, field_sizes, from_struct
 from epd_proxy.wire.grpc.usage import GrpcMeter
-from epd_proxy.wire.identity import embeds_uuid
+from epd_proxy.wire.identity import embeds_uuid, lasting_name
 from epd_proxy.wire.media import FRAMES_TYPE, UNKNOWN_TYPE, Media, Modality
 from epd_proxy.wire.prefix import TokenIds
 from epd_proxy.wire.replies import TRANSFER_KEYS
@@ -89,10 +89,12 @@ class GrpcRequest(Request):
     def output_limit(self) -> int | None:
         return int(self.message.stopping.max_new_tokens) or None
 
-    def take_priority(self) -> int:
-        priority, self.message.priority = int(self.message.priority), 0
-        self.encoder_fields = {k: v for k, v in self.encoder_fields.items() if k != "priority"}
-        return priority
+    def priority(self) -> int:
+        return int(self.message.priority)
+
+    def drop_priority(self) -> None:
+        super().drop_priority()
+        self.message.priority = 0
 
     def set_cache_salt(self, salt: object) -> None:
         self._cache_salt = self.message.kv.cache_salt = salt
@@ -127,11 +129,11 @@ class GrpcRequest(Request):
         prompt = message.text or TokenIds(message.token_ids.ids)
         return [message.lora_name, self._cache_salt, *self.media, prompt]
 
-    def _conversation(self) -> list[Buffer]:
+    def _conversation(self, is_routed: bool) -> list[Buffer]:
         message = self.message
         if session := self._session():
             return dump(session)
-        first = [media.url or media.uuid for media in self.media[:1]]
+        first = [lasting_name(media, is_routed) for media in self.media[:1]]
         tokens = message.token_ids.ids[:OPENING_TOKENS]
         return dump([message.text[:OPENING_CHARACTERS], tokens, first])
 

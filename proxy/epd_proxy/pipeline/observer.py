@@ -1,0 +1,164 @@
+"""Looks at what one process is doing just now, for the metrics and the status page."""
+
+import math
+from collections import defaultdict
+from heapq import nsmallest
+from time import monotonic
+from typing import Any
+
+from epd_proxy.config.schema import STAGES
+from epd_proxy.fleet.calls import Call, Calls
+from epd_proxy.fleet.fleets import Fleets
+from epd_proxy.fleet.worker import WorkerState
+from epd_proxy.pipeline.accounts import Accounts
+from epd_proxy.pipeline.admission import Admission
+from epd_proxy.pipeline.driver import Driver
+from epd_proxy.pipeline.exchange import Exchange
+from epd_proxy.pipeline.holding import Holding
+from epd_proxy.telemetry.log_writer import dropped_lines
+from epd_proxy.telemetry.metrics import Labels, Series
+from epd_proxy.telemetry.snapshots import Held, Snapshot, WorkerFacts
+from epd_proxy.telemetry.status.requests import SHOWN, Query
+from epd_proxy.telemetry.summary import so_far, summary
+
+_USE_SECONDS = 5
+
+
+class Observer:
+    def __init__(
+        self,
+        fleets: Fleets,
+        calls: Calls,
+        driver: Driver,
+        accounts: Accounts,
+        admission: Admission,
+        holding: Holding,
+    ) -> None:
+        self._fleets = fleets
+        self._calls = calls
+        self._driver = driver
+        self._accounts = accounts
+        self._admission = admission
+        self._holding = holding
+        self._ticked_at = monotonic()
+
+    def tick(self, now: float) -> None:
+        """Note which workers have media or a prompt to read."""
+        kept, self._ticked_at = math.exp((self._ticked_at - now) / _USE_SECONDS), now
+        busy = {call.worker for call in self._calls.due if call.is_reading}
+        for worker in self._fleets.workers():
+            reading = worker.stage != "decode" and worker.fresh_reading(now)
+            is_busy = worker in busy or bool(reading and reading.running > worker.load)
+            worker.use = worker.use * kept + is_busy * (1 - kept)
+
+    def draining(self) -> dict[str, int]:
+        """For each worker that is draining, the requests here that still depend on it."""
+        workers = {worker for pool in self._fleets.pools() for worker in pool.draining()}
+        loads = dict.fromkeys(workers, 0)
+        for exchange in self._driver.running if workers else ():
+            for worker in exchange.depends_on() & workers:
+                loads[worker] += 1
+        by_url: dict[str, int] = defaultdict(int)
+        for worker, load in loads.items():  # An encoder's call belongs to no request.
+            by_url[worker.url] += max(load, worker.calls())
+        return by_url
+
+    def snapshot(self, gauges: Series) -> Snapshot:
+        admission, now = self._admission, monotonic()
+        own: Series = {
+            ("epd_in_flight", ()): admission.in_flight,
+            ("epd_queued", ()): len(admission.waiting),
+            ("epd_held_bytes", ()): admission.held_bytes,
+            ("epd_log_lines_dropped_total", ()): dropped_lines(),
+        }
+        gauges = gauges | own | {("epd_held_requests", (f.name,)): 0 for f in self._fleets}
+        held: dict[Labels, Held] = defaultdict(Held)
+        for exchange, (stage, since) in self._holding.waiters().items():
+            before = held[pool := (exchange.fleet.name, stage)]
+            held[pool] = Held(before.requests + 1, max(before.oldest, now - since))
+            key = ("epd_held_requests", pool[:1])
+            gauges[key] = gauges.get(key, 0) + 1
+        calls: dict[WorkerState, list[Call]] = defaultdict(list)
+        for call in self._calls.due:
+            calls[call.worker].append(call)
+        workers: dict[Labels, WorkerFacts] = {}
+        draining, listed = self.draining(), set(self._fleets.workers())
+        for worker in self._fleets.with_departed(now):
+            left = draining.get(worker.url, 0)
+            facts = _facts(worker, calls[worker], left, now, is_removed=worker not in listed)
+            workers[worker.labels] = facts
+            if facts.requests or not facts.is_removed:
+                gauges |= _worker_gauges(worker, now)
+        series = self._calls.telemetry.series(gauges | self._tenant_gauges(now))
+        return Snapshot(series, workers, dict(held))
+
+    def requests(self, query: Query) -> list[dict[str, Any]]:
+        found = [summary(trace) for trace in self._calls.telemetry.ended(query)]
+        if query.search or query.kind == "running":
+            running = (
+                each for each in self._driver.running if query.search in each.trace.request_id
+            )
+            held = self._holding.waiters()
+            for exchange in nsmallest(SHOWN, running, lambda each: each.trace.began_at):
+                found.append(self._running(exchange, is_held=exchange in held))
+        return query.best(found)
+
+    def _running(self, exchange: Exchange, *, is_held: bool) -> dict[str, Any]:
+        calls = [call for call in self._calls.due if call.trace is exchange.trace]
+        if exchange.slot is None or exchange.reply is not None:
+            place = "stream" if exchange.reply else "queue"
+        elif calls:
+            place = min((call.worker.stage for call in calls), key=STAGES.index)
+        else:  # It may be waiting for an encoder's call that another request made.
+            place = "hold" if is_held else "encode" if exchange.encode_job else "upload"
+        return so_far(exchange.trace, place, [(c.worker.labels, c.began_at) for c in calls])
+
+    def _tenant_gauges(self, now: float) -> Series:
+        gauges: Series = {}
+        held = self._holding.by_tenant()
+        for tenant in self._accounts.tenants.with_keys():
+            labels, queued = (tenant.name,), len(self._admission.queues.get(tenant, ()))
+            gauges["epd_tenant_in_flight", labels] = tenant.quotas.in_flight.held
+            gauges["epd_tenant_waiting", labels] = queued + held[tenant]
+            for quota in tenant.quotas.limited:
+                used = quota.used(now) / (quota.limit or 1)
+                gauges["epd_quota_used_ratio", (tenant.name, quota.name)] = round(used, 3)
+        return gauges
+
+
+def _facts(
+    worker: WorkerState, calls: list[Call], left: int, now: float, *, is_removed: bool
+) -> WorkerFacts:
+    """`calls` are in the order in which they began."""
+    (state, reason, since), reading = worker.state(now), worker.fresh_reading(now)
+    unanswered = [call for call in calls if call.is_reading]
+    # A whole reply hides its first token, but the worker says how many it has not begun.
+    queued = calls[-int(reading.waiting) :] if reading and reading.waiting >= 1 else []
+    return WorkerFacts(
+        state,
+        reason.value if reason else None,
+        now - since,
+        worker.config.dp_size,
+        is_removed,
+        max(len(calls) if worker.stage == "encode" else worker.load, left),
+        sum(call.items for call in calls),
+        len(unanswered),
+        max((now - call.began_at for call in unanswered[:1] + queued[:1]), default=0),
+        worker.use,
+        reading,
+        tuple(worker.failures),
+    )
+
+
+def _worker_gauges(worker: WorkerState, now: float) -> Series:
+    state, reason, since = worker.state(now)
+    labels = (*worker.labels, state, reason.name.lower() if reason else "")
+    gauges: Series = {
+        ("epd_worker_state_seconds", labels): round(now - since, 1),
+        ("epd_worker_up", worker.labels): worker.health.is_up,
+        ("epd_worker_load", worker.labels): worker.load,
+    }
+    if worker.ranks:
+        backlog = max(rank.backlog(now) for rank in worker.ranks)
+        gauges["epd_worker_backlog_seconds", worker.labels] = round(backlog, 3)
+    return gauges

@@ -1,0 +1,237 @@
+"""Samples all processes' telemetry, and makes of it the page's data and the pools' metrics."""
+
+import time
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+from epd_proxy.config.schema import Config, FleetConfig
+from epd_proxy.telemetry.metrics import Labels, Series
+from epd_proxy.telemetry.snapshots import Snapshot
+from epd_proxy.telemetry.status.figures import Figures, outcomes
+from epd_proxy.telemetry.status.pools import PoolView, WorkerView, pools_of
+from epd_proxy.telemetry.status.scaling import Load, Scaler
+from epd_proxy.telemetry.status.verdict import LEVELS, is_backed_up, slow_pace, verdict
+
+FORMAT_VERSION = 1
+SAMPLE_SECONDS = 5
+_POINTS = 15 * 60 // SAMPLE_SECONDS
+_LATELY_SAMPLES = 30 // SAMPLE_SECONDS
+_REUSED = ("cached", "shared", "repeated")
+
+Json = dict[str, Any]
+
+
+class Board:
+    """There is one for each proxy, beside its `Control`."""
+
+    def __init__(self, now: float) -> None:
+        self.reload_failure: tuple[float, str] | None = None  # Until a reload works.
+        self._samples: deque[tuple[float, Series]] = deque([(now, {})], _LATELY_SAMPLES + 1)
+        self._points: deque[tuple[float, dict[str, Json]]] = deque(maxlen=_POINTS)
+        self._scalers: dict[Labels, Scaler] = {}
+
+    def sample(self, config: Config, snapshot: Snapshot, now: float) -> None:
+        figures = Figures(snapshot.series)
+        lately, (last_at, last) = self._lately(figures, now), self._samples[-1]
+        fleets, step = pools_of(config, snapshot, lately), figures.since(last, now - last_at)
+        self._scalers = {(p.fleet, p.stage): self._scaler(p) for ps in fleets.values() for p in ps}
+        for name, pools in fleets.items():
+            objective = config.fleets[name].objective
+            for pool in pools:
+                is_full = is_backed_up(pool, objective) or bool(slow_pace(pool, objective, lately))
+                load = Load(len(pool.serving), pool.busy, pool.working, pool.backlog, is_full)
+                self._scaler(pool).observe(load)
+        self._samples.append((now, snapshot.series))
+        points = {name: self._point(name, pools, step) for name, pools in fleets.items()}
+        self._points.append((round(time.time(), 1), points))
+
+    def metrics(self, config: Config, snapshot: Snapshot) -> Series:
+        series = {**snapshot.series, ("epd_config_ok", ()): self.reload_failure is None}
+        for pools in pools_of(config, snapshot, Figures({})).values():
+            for pool in pools:
+                labels, scaler = (pool.fleet, pool.stage), self._scaler(pool)
+                series["epd_pool_workers_serving", labels] = len(pool.serving)
+                series["epd_pool_workers_wanted", labels] = scaler.wanted
+                series["epd_pool_use_ratio", labels] = round(scaler.use, 3)
+                series["epd_pool_backlog", labels] = pool.backlog
+                for worker in pool.workers:
+                    if ("epd_worker_up", worker.labels) in series:
+                        series |= _worker_metrics(worker)
+        return series
+
+    def report(self, config: Config, snapshot: Snapshot, now: float) -> Json:
+        figures = Figures(snapshot.series)
+        lately = self._lately(figures, now)
+        by_fleet, queued = pools_of(config, snapshot, lately), figures.total("epd_queued")
+        fleets = [self._fleet(config.fleets[n], ps, lately, queued) for n, ps in by_fleet.items()]
+        workers = [w for pools in by_fleet.values() for pool in pools for w in pool.workers]
+        rows = [_worker(worker, figures, lately) for worker in workers]
+        return {
+            "format_version": FORMAT_VERSION,
+            "time": round(time.time(), 1),
+            "level": max((fleet["level"] for fleet in fleets), key=LEVELS.index),
+            "summary": _summary(fleets),
+            "notices": self._notices(snapshot.series),
+            "in_flight": int(figures.total("epd_in_flight")),
+            "queued": int(queued),
+            "statuses": figures.by("epd_requests_total", 1),
+            "items": figures.by("epd_media_items_total", 1),
+            "spared_bytes": int(figures.total("epd_spared_bytes_total")),
+            "fleets": fleets,
+            "workers": [row for row in rows if row["state"] != "removed"],
+            "removed": [row for row in rows if row["state"] == "removed"],
+            "tenants": _tenants(config, figures, lately),
+        }
+
+    def _lately(self, figures: Figures, now: float) -> Figures:
+        at, series = self._samples[0]
+        return figures.since(series, now - at)
+
+    def _scaler(self, pool: PoolView) -> Scaler:
+        known = self._scalers.get((pool.fleet, pool.stage))
+        return known or Scaler(len(pool.workers), batches=pool.stage == "decode")
+
+    def _point(self, name: str, pools: list[PoolView], step: Figures) -> Json:
+        total, failed, refused = outcomes(step.by("epd_fleet_requests_total", 1, name))
+        # A request that admission or a quota refuses has no fleet yet.
+        refused += step.total("epd_fleet_requests_total", "", "429")
+        items = step.by("epd_media_items_total", 1, name)
+        point: dict[str, float | None] = {
+            "requests": step.rate(total),
+            "failed": step.rate(failed),
+            "refused": step.rate(refused),
+            "reused": _part(sum(items.get(each, 0) for each in _REUSED), sum(items.values())),
+        }
+        for key, metric in (
+            ("ttft", "epd_first_token_seconds"),
+            ("tpot", "epd_time_per_token_seconds"),
+        ):
+            point |= {f"{key}_p{n}": step.quantile(n / 100, metric, name) for n in (50, 90)}
+        for pool in pools:
+            point[f"{pool.stage}_backlog"] = pool.backlog
+            point[f"{pool.stage}_use"] = self._scaler(pool).use if pool.serving else None
+            if pool.stage != "decode":
+                skipped = step.total("epd_bypasses_total", name, pool.stage)
+                point[f"{pool.stage}_bypassed"] = _part(skipped, total)
+        return {key: value and round(value, 4) for key, value in point.items()}
+
+    def _fleet(
+        self, config: FleetConfig, pools: list[PoolView], lately: Figures, queued: float
+    ) -> Json:
+        name, found = pools[0].fleet, verdict(config, pools, lately, queued)
+        points = [(at, each[name]) for at, each in self._points if name in each]
+        keys = dict.fromkeys(key for _, point in points for key in point)
+        return {
+            "name": name,
+            "level": found.level,
+            "stage": found.stage,
+            "summary": f"Fleet {name} {found.text}.",
+            "weight": config.weight,
+            "objective": config.objective.model_dump(),
+            "pools": [
+                {
+                    "stage": pool.stage,
+                    "workers": sum(not worker.facts.is_removed for worker in pool.workers),
+                    "serving": len(pool.serving),
+                    "wanted": self._scaler(pool).wanted,
+                    "use": round(self._scaler(pool).use, 3),
+                    "working": pool.working,
+                    "waiting": sum(worker.waiting for worker in pool.serving),
+                    "held": pool.held.requests,
+                }
+                for pool in pools
+            ],
+            "history": {
+                "time": [at for at, _ in points],
+                **{key: [point.get(key) for _, point in points] for key in keys},
+            },
+        }
+
+    def _notices(self, series: Series) -> list[Json]:
+        notices = []
+        if self.reload_failure is not None:
+            at, cause = self.reload_failure
+            text = f"The configuration was not reloaded, so the one before is in use: {cause}"
+            notices.append({"time": at, "text": text})
+        if not series.get(("epd_state_up", ()), True):
+            text = (
+                "state.url cannot be reached, so quotas, registrations and drains are not shared."
+            )
+            notices.append({"time": None, "text": text})
+        return notices
+
+
+def _summary(fleets: list[Json]) -> str:
+    unwell = sorted(
+        (f for f in fleets if f["level"] != "well"), key=lambda f: -LEVELS.index(f["level"])
+    )
+    if len(fleets) > 1 and not unwell:
+        return f"All {len(fleets)} fleets are well."
+    others = " The rest are well." * (0 < len(unwell) < len(fleets))
+    return " ".join(fleet["summary"] for fleet in unwell or fleets) + others
+
+
+def _part(amount: float, total: float) -> float | None:
+    return amount / total if total else None
+
+
+def _worker_metrics(worker: WorkerView) -> Series:
+    labels, facts = worker.labels, worker.facts
+    series: Series = {
+        ("epd_worker_requests", (*labels, "working")): worker.working,
+        ("epd_worker_requests", (*labels, "waiting")): worker.waiting,
+    }
+    if labels[1] == "encode":
+        series["epd_worker_media_items", labels] = facts.items
+    if facts.reading and facts.reading.kv_use is not None:
+        series["epd_worker_kv_ratio", labels] = facts.reading.kv_use
+    return series
+
+
+def _worker(worker: WorkerView, figures: Figures, lately: Figures) -> Json:
+    labels, facts, reading = worker.labels, worker.facts, worker.facts.reading
+    *buckets, seconds = figures.series.get(("epd_call_seconds", labels), [0])
+    return {
+        **dict(zip(("fleet", "stage", "url"), labels, strict=True)),
+        "state": "removed" if facts.is_removed and not facts.requests else facts.state,
+        "reason": facts.reason,
+        "state_seconds": round(facts.state_seconds, 1),
+        "failing": worker.is_failing,
+        "requests": facts.requests,
+        "media_items": facts.items,
+        "working": worker.working,
+        "waiting": worker.waiting,
+        "kv_use": reading and reading.kv_use,
+        "token_seconds": reading and reading.token_seconds,
+        "call_seconds": lately.mean("epd_call_seconds", *labels),
+        "recent_calls": worker.calls + worker.faults,
+        "recent_failures": worker.faults,
+        "failures": [{"time": round(at, 1), "error": error} for at, error in facts.failures[::-1]],
+        "up": facts.state != "ejected",
+        "load": figures.series.get(("epd_worker_load", labels), 0),
+        "calls": sum(buckets),
+        "seconds": seconds,
+        "retries": int(figures.total("epd_retries_total", *labels)),
+    }
+
+
+def _tenants(config: Config, figures: Figures, lately: Figures) -> list[Json]:
+    rows = []
+    for name in [*config.tenants, *[""] * bool(config.auth.api_keys)]:
+        total, failed, refused = outcomes(lately.by("epd_tenant_requests_total", 1, name))
+        tokens: Mapping[str, float] = lately.by("epd_tokens_total", 2, name)
+        rows.append(
+            {
+                "name": name,
+                "in_flight": int(figures.total("epd_tenant_in_flight", name)),
+                "waiting": int(figures.total("epd_tenant_waiting", name)),
+                "requests_per_s": lately.rate(total),
+                "failed_per_s": lately.rate(failed),
+                "refused_per_s": lately.rate(refused),
+                "tokens_per_s": lately.rate(tokens.get("prompt", 0) + tokens.get("output", 0)),
+                "ttft_p90": lately.quantile(0.9, "epd_tenant_first_token_seconds", name),
+                "quotas": figures.by("epd_quota_used_ratio", 1, name),
+            }
+        )
+    return rows

@@ -1,0 +1,106 @@
+"""How each worker and each pool is doing, from what all the processes have seen."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from epd_proxy.config.schema import Config, Stage
+from epd_proxy.telemetry.metrics import Labels
+from epd_proxy.telemetry.snapshots import Held, Snapshot, WorkerFacts
+from epd_proxy.telemetry.status.figures import Figures
+
+_FAULTS = ("unreached", "broken", "timeout", "failed")
+_FAILING_CALLS = 3
+
+
+@dataclass(frozen=True)
+class WorkerView:
+    labels: Labels
+    facts: WorkerFacts
+    calls: float  # Those that succeeded lately,
+    faults: float  # and those that failed through no fault of the request.
+
+    @property
+    def is_serving(self) -> bool:
+        return self.facts.state not in ("ejected", "draining")
+
+    @property
+    def is_failing(self) -> bool:
+        """A worker without peers is never ejected for its errors, so its state does not show it."""
+        return self.is_serving and self.faults >= max(_FAILING_CALLS, self.calls)
+
+    @property
+    def working(self) -> float:
+        facts, reading = self.facts, self.facts.reading
+        if self.labels[1] != "decode":
+            ours: float = min(facts.requests, facts.engines)
+        else:
+            ours = facts.requests - max(facts.unanswered, reading.waiting if reading else 0)
+        return max(ours, reading.running if reading else 0)
+
+    @property
+    def waiting(self) -> float:
+        reading = self.facts.reading
+        return max(self.facts.requests - self.working, reading.waiting if reading else 0)
+
+    @property
+    def backlog(self) -> float:
+        """An engine may call a whole batch running, though each in it waits for the others."""
+        facts = self.facts
+        ours = (facts.items or facts.unanswered) - facts.engines
+        return max(ours, facts.reading.waiting if facts.reading else 0)
+
+
+@dataclass(frozen=True)
+class PoolView:
+    fleet: str
+    stage: Stage
+    workers: list[WorkerView]
+    held: Held
+
+    @property
+    def serving(self) -> list[WorkerView]:
+        return [worker for worker in self.workers if worker.is_serving]
+
+    @property
+    def working(self) -> float:
+        return sum(worker.working for worker in self.serving)
+
+    @property
+    def backlog(self) -> float:
+        return self.held.requests + sum(worker.backlog for worker in self.serving)
+
+    @property
+    def oldest(self) -> float:
+        queued = (worker.facts.oldest for worker in self.serving if worker.backlog)
+        return max([self.held.oldest, *queued])
+
+    @property
+    def busy(self) -> float:
+        """In workers."""
+        readings = ((w.facts.use, w.facts.reading) for w in self.serving)
+        return sum(max(use, (reading and reading.kv_use) or 0) for use, reading in readings)
+
+    @property
+    def token_seconds(self) -> float | None:
+        readings = filter(None, (worker.facts.reading for worker in self.serving))
+        paces = [(r.token_seconds, r.running) for r in readings if r.token_seconds and r.running]
+        return sum(s * n for s, n in paces) / sum(n for _, n in paces) if paces else None
+
+
+def pools_of(config: Config, snapshot: Snapshot, lately: Figures) -> dict[str, list[PoolView]]:
+    """By fleet. A pool with no workers is there too."""
+    workers: dict[Labels, list[WorkerView]] = defaultdict(list)
+    for labels, facts in snapshot.workers.items():
+        causes = lately.by("epd_call_failures_total", 3, *labels)
+        calls, faults = (
+            lately.total("epd_call_seconds", *labels),
+            [causes.get(c, 0) for c in _FAULTS],
+        )
+        workers[labels[:2]].append(WorkerView(labels, facts, calls, sum(faults)))
+    return {
+        name: [
+            PoolView(name, stage, workers[name, stage], snapshot.held.get((name, stage), Held()))
+            for stage in fleet.pools()
+        ]
+        for name, fleet in config.fleets.items()
+    }

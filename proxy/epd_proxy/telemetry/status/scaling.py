@@ -1,0 +1,55 @@
+"""How many workers a pool should have. It rises within a minute, and falls only after five."""
+
+import math
+from collections import deque
+from statistics import fmean
+from typing import NamedTuple
+
+_TARGET_USE = 0.75
+_TOLERANCE = 1.1
+_SHORT_SAMPLES, _LONG_SAMPLES = 6, 60  # There is one every five seconds.
+_MOST_SHORTFALL = 0.5
+
+
+class Load(NamedTuple):
+    serving: int
+    busy: float  # In workers.
+    working: float  # The requests that they are serving,
+    backlog: float  # and those that wait for them.
+    is_full: bool  # Whether the pool is what limits its fleet.
+
+
+class Scaler:
+    def __init__(self, workers: int, *, batches: bool) -> None:
+        """An engine that `batches` is busy with one request, and has room for many more."""
+        self.wanted = max(workers, 1)
+        self.use = 0.0
+        self._batches = batches
+        self._capacity = math.inf  # The requests that each worker was serving when it was full.
+        self._needs: deque[float] = deque(maxlen=_SHORT_SAMPLES)
+        self._means: deque[float] = deque(maxlen=_LONG_SAMPLES)
+
+    def observe(self, load: Load) -> None:
+        if not load.serving:  # An outage says nothing of the demand.
+            return
+        busy = self._busy(load)
+        self.use = min(busy / load.serving, 1)
+        self._needs.append(busy / _TARGET_USE)
+        if len(self._needs) < _SHORT_SAMPLES:
+            self.wanted = max(self.wanted, load.serving)  # Workers may still be joining.
+            return
+        self._means.append(need := fmean(self._needs))
+        if need > self.wanted * _TOLERANCE:
+            self.wanted = math.ceil(need)
+        elif len(self._means) == _LONG_SAMPLES:
+            self.wanted = max(min(math.ceil(max(self._means) * _TOLERANCE), self.wanted), 1)
+
+    def _busy(self, load: Load) -> float:
+        each = load.working / load.serving
+        if load.is_full:
+            self._capacity = max(each, 1) if self._batches else math.inf
+            # It goes by the workers that serve, so it does not grow while new ones are starting.
+            shortfall = load.backlog / max(load.working, load.serving) / 4
+            return load.serving * (1 + min(shortfall, _MOST_SHORTFALL))
+        self._capacity = max(self._capacity, each)
+        return max(load.busy, load.working / self._capacity)

@@ -1,0 +1,154 @@
+"""Whether a fleet is well, or which stage limits it and why. The first rule that fits wins."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from epd_proxy.config.schema import FleetConfig, Objective, Stage
+from epd_proxy.telemetry.status.figures import Figures, outcomes
+from epd_proxy.telemetry.status.pools import PoolView, WorkerView
+
+Level = Literal["well", "degraded", "limited", "failing", "down"]
+LEVELS: tuple[Level, ...] = ("well", "degraded", "limited", "failing", "down")
+
+_USUAL_TTFT = 1  # In seconds, where there is no objective.
+_FAILING_PART, _LEAST_REQUESTS = 0.05, 3
+
+
+class Verdict(NamedTuple):
+    level: Level
+    stage: Stage | None
+    text: str  # It follows the fleet's name.
+
+
+def verdict(
+    fleet: FleetConfig, pools: Sequence[PoolView], lately: Figures, queued: float
+) -> Verdict:
+    """`queued` are the requests that wait for admission."""
+
+    def rules() -> Iterator[Verdict]:
+        yield from _outages(fleet, pools)
+        yield from _failures(pools, lately)
+        limited = [pool for pool in pools if is_backed_up(pool, fleet.objective)]
+        for pool in sorted(limited, key=lambda pool: -pool.oldest):
+            yield Verdict("limited", pool.stage, f"is limited by {pool.stage}: {_backlog(pool)}")
+        yield from _missed_objectives(fleet.objective, pools, lately)
+        if queued:
+            cause = f"{_count(queued, 'request')} for `limits.max_in_flight` or `max_held_bytes`"
+            yield Verdict("limited", None, f"is limited by the proxy's own limits: {cause}")
+        yield from _unwell_workers(pools)
+
+    return next(rules(), Verdict("well", None, "is well"))
+
+
+def is_backed_up(pool: PoolView, objective: Objective) -> bool:
+    """A few requests that wait for a moment are no bottleneck."""
+    is_many = pool.backlog >= max(2, len(pool.serving) / 2)
+    return is_many and pool.oldest > (objective.ttft or _USUAL_TTFT) / 2
+
+
+def slow_pace(pool: PoolView, objective: Objective, lately: Figures) -> float | None:
+    """The time per token, if it is over the objective."""
+    # An event may hold several tokens, so the workers' own figure is preferred.
+    pace = pool.token_seconds or lately.mean("epd_time_per_token_seconds", pool.fleet)
+    is_slow = pool.stage == "decode" and pace and objective.tpot and pace > objective.tpot
+    return pace if is_slow else None
+
+
+def _outages(fleet: FleetConfig, pools: Sequence[PoolView]) -> Iterator[Verdict]:
+    for pool in reversed(pools):
+        if pool.serving:
+            continue
+        why = f"it has no {pool.stage} workers"
+        if workers := [worker.facts for worker in pool.workers if not worker.facts.is_removed]:
+            why = f"no {pool.stage} worker is in service ({workers[0].reason or 'it is draining'})"
+        if pool.stage != "encode":
+            yield Verdict("down", pool.stage, f"cannot serve: {why}")
+        # A fleet that workers join has an encode pool even if it is never meant to use one.
+        elif (
+            fleet.encode
+            and fleet.encode.when_down == "fail"
+            and (workers or not fleet.dynamic_registration)
+        ):
+            yield Verdict("down", pool.stage, f"cannot serve media: {why}")
+
+
+def _failures(pools: Sequence[PoolView], lately: Figures) -> Iterator[Verdict]:
+    total, failed, _ = outcomes(lately.by("epd_fleet_requests_total", 1, pools[0].fleet))
+    if failed >= max(_LEAST_REQUESTS, _FAILING_PART * total):
+        text = f"is failing {failed / total:.0%} of its requests"
+        worst = max(
+            (w for pool in pools for w in pool.workers), key=lambda w: w.faults, default=None
+        )
+        if worst is not None and worst.faults and worst.facts.failures:
+            (stage,) = (pool.stage for pool in pools if worst in pool.workers)
+            yield Verdict(
+                "failing", stage, f"{text} at {stage}: {_lowered(worst.facts.failures[-1][1])}"
+            )
+        empty = next((pool.stage for pool in pools if not pool.serving), None)
+        yield Verdict("failing", empty, f"{text}: it has no {empty} workers" if empty else text)
+    for pool in pools:
+        facts = [worker.facts for worker in pool.serving]
+        if facts and all(
+            each.state != "up" and each.unanswered and each.oldest > 5 for each in facts
+        ):
+            yield Verdict("failing", pool.stage, f"is stuck at {pool.stage}: {facts[0].reason}")
+
+
+def _missed_objectives(
+    objective: Objective, pools: Sequence[PoolView], lately: Figures
+) -> Iterator[Verdict]:
+    fleet = pools[0].fleet
+    if (pace := slow_pace(pools[-1], objective, lately)) and objective.tpot:
+        why = f"a token takes {_time(pace)}, against an objective of {_time(objective.tpot)}"
+        yield Verdict("limited", "decode", f"is limited by decode: {why}")
+    late = lately.quantile(0.9, "epd_first_token_seconds", fleet)
+    is_enough = lately.total("epd_first_token_seconds", fleet) >= _LEAST_REQUESTS
+    if is_enough and late and objective.ttft and late > objective.ttft:
+        times = lately.by("epd_stage_seconds_total", 1, fleet)
+        stage = max((pool.stage for pool in pools), key=lambda stage: times.get(stage, 0))
+        why = f"one first token in ten takes over {_time(late)}, against an objective of "
+        why += _time(objective.ttft)
+        for before, what in (("queue", "the proxy's own limits"), ("fetch", "media downloads")):
+            if times.get(before, 0) > times.get(stage, 0):
+                yield Verdict("limited", None, f"is limited by {what}: {why}")
+        yield Verdict("limited", stage, f"is limited by {stage}: {why}")
+
+
+def _unwell_workers(pools: Sequence[PoolView]) -> Iterator[Verdict]:
+    for pool in pools:
+        troubles = [_trouble(worker) for worker in pool.workers if not worker.facts.is_removed]
+        for what, reason in filter(None, troubles):
+            count = sum(each[0] == what for each in filter(None, troubles))
+            text = (
+                f"{count} of {len(troubles)} {pool.stage} workers {'is' if count == 1 else 'are'}"
+            )
+            yield Verdict("degraded", pool.stage, f"is serving, but {text} {what} ({reason})")
+
+
+def _trouble(worker: WorkerView) -> tuple[str, str | None] | None:
+    facts = worker.facts
+    if worker.is_failing and facts.failures:
+        return "failing", _lowered(facts.failures[-1][1])
+    what = {"ejected": "down", "backed_off": "backed off"}.get(facts.state)
+    return (what, facts.reason) if what else None
+
+
+def _backlog(pool: PoolView) -> str:
+    noun = "media item" if pool.stage == "encode" and not pool.held.requests else "request"
+    serving, total = len(pool.serving), sum(not w.facts.is_removed for w in pool.workers)
+    workers = f"{serving} worker{'s' * (serving != 1)}" + f" of {total}" * (serving < total)
+    text = f"{_count(pool.backlog, noun)} for {workers}, the oldest for {_time(pool.oldest)}"
+    uses = [(w.facts.reading and w.facts.reading.kv_use) or 0 for w in pool.serving]
+    return text + ", and the KV cache is full" * (sum(uses) > 0.9 * len(uses))
+
+
+def _count(amount: float, noun: str) -> str:
+    return f"1 {noun} waits" if amount == 1 else f"{amount:.0f} {noun}s wait"
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"
+
+
+def _lowered(sentence: str) -> str:
+    return sentence[:1].lower() + sentence[1:]
