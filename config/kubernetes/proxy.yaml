@@ -10,6 +10,8 @@ data:
     auth:
       api_keys: ["${CLIENT_KEY}"]
       admin_key: ${ADMIN_KEY}
+    state:
+      url: redis://:${STATE_KEY}@epd-state:6379
     limits:
       max_held_bytes: 536870912
     timeouts:

@@ -3,11 +3,14 @@ groups:
   - name: epd-proxy
     rules:
       - alert: EpdPoolDown
-        expr: max by (fleet, stage) (epd_worker_up) == 0
+        # A fleet that workers join has an encode pool even if it is meant to stay empty.
+        expr: |
+          max by (fleet, stage) (epd_pool_workers_serving{stage!="encode"}) == 0
+            or max by (fleet, stage) (epd_worker_up) == 0
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: No {{ $labels.stage }} worker of fleet {{ $labels.fleet }} is up
+          summary: No {{ $labels.stage }} worker of fleet {{ $labels.fleet }} is in service
       - alert: EpdWorkerDown
         expr: min by (fleet, stage, worker) (epd_worker_up) == 0
         for: 5m
@@ -43,3 +46,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} cannot reach state.url, so it shares no quotas or drains"
+      - alert: EpdReloadFailed
+        expr: min by (instance) (epd_config_ok) == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} runs on its old configuration; /status says why"

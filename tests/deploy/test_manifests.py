@@ -1,7 +1,10 @@
 """What a schema cannot check: that the image, the manifests and the proxy agree."""
 
+import asyncio
 import json
+import os
 import re
+import shutil
 import tomllib
 from pathlib import Path
 
@@ -15,6 +18,7 @@ from tests.support import rig
 
 ROOT = Path(__file__).parents[2]
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
+OPTIONAL = ROOT / "config/kubernetes/optional"
 OBJECTS = {
     (each["kind"], each["metadata"]["name"]): each
     for file in (ROOT / "config/kubernetes").glob("*.yaml")
@@ -72,3 +76,30 @@ def test_the_image_has_no_torch_and_is_not_root():
     assert not [need for need in needs if re.match("torch|transformers|epd-proxy", need)]
     assert re.search(r"^USER [1-9]", DOCKERFILE, re.MULTILINE)
     assert json.loads(re.search(r"CMD (.*)", DOCKERFILE)[1]) == CONTAINER["args"]
+
+
+def test_the_replicas_reach_their_state_server(config):
+    url = URL(config.state.url)
+    assert OBJECTS["Service", url.host]["spec"]["ports"][0]["port"] == url.port
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+async def test_the_workers_hook_drains_it_within_its_grace_period():
+    pod = yaml.safe_load((OPTIONAL / "drain-patch.yaml").read_text())["spec"]["template"]["spec"]
+    *shell, script = pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"]
+    assert pod["terminationGracePeriodSeconds"] > int(re.search(r"wait=(\d+)", script)[1])
+    async with rig({"auth": {"admin_key": "a"}}) as (client, fleet):
+        script = script.replace("http://epd-proxy:8000", client.url)
+        script = script.replace("8003", str(URL(fleet.decoders[0].url).port))
+        variables = {"PATH": os.environ["PATH"], "POD_IP": "127.0.0.1", "ADMIN_KEY": "a"}
+        hook = await asyncio.create_subprocess_exec(*shell, script, env=variables, stdout=-1)
+        assert json.loads((await hook.communicate())[0])["empty"]
+
+
+def test_the_autoscaler_asks_about_pools_that_exist(config):
+    queries = re.findall(
+        r'(\w+)\{fleet="(\w+)", stage="(\w+)"', (OPTIONAL / "keda.yaml").read_text()
+    )
+    assert queries == [
+        ("epd_pool_workers_wanted", "main", each) for each in config.fleets["main"].pools()
+    ]

@@ -28,12 +28,12 @@ async def assert_usage_is_counted_and_hidden(proxy, plain_url, path, picture):
         for name in "ab":
             ours = await client.post(body | {"priority": -5}, path, key(name))
             assert ours.status == 200, ours.raw
-            assert fields(without_ids(ours)) == fields(plain)
+            assert fields(without_ids(ours)) == fields(plain), ours.raw
             await client.post(body | {"stream": False}, path, key(name))
             await client.settle()
             total = await scrape(client, headers=ADMIN)
             counted = [total("epd_tokens_total", tenant=name, kind=k) for k in ("prompt", "output")]
-            assert counted == [2 * each for each in expected]
+            assert counted == [2 * each for each in expected], (counted, expected)
 
 
 def fields(events):

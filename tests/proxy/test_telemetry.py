@@ -110,6 +110,10 @@ async def test_headers_and_the_log_account_for_each_stage(caplog):
         }
 
 
+def attributes(span):
+    return {each.key: each.value.string_value or each.value.int_value for each in span.attributes}
+
+
 async def test_spans_reach_a_collector_and_are_the_workers_parents(monkeypatch):
     spans, trace_id, parent = {}, "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 
@@ -121,9 +125,26 @@ async def test_spans_reach_a_collector_and_are_the_workers_parents(monkeypatch):
     async with scripted(collector) as url:
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", url)
         async with rig(prefills=1) as (client, fleet):
-            await client.post(chat(image()), headers={"traceparent": f"00-{trace_id}-{parent}-01"})
+            reply = await client.post(
+                chat(image()), headers={"traceparent": f"00-{trace_id}-{parent}-01"}
+            )
     root = spans.pop(f"POST {CHAT}")
     assert (root.trace_id.hex(), root.parent_span_id.hex()) == (trace_id, parent)
+    assert {
+        "http.request.method": "POST",
+        "url.scheme": "http",
+        "url.path": CHAT,
+        "http.response.status_code": 200,
+        "gen_ai.operation.name": "chat",
+        "gen_ai.provider.name": "vllm",
+        "gen_ai.request.model": "m",
+        "gen_ai.usage.output_tokens": reply.json["usage"]["completion_tokens"],
+    }.items() <= attributes(root).items()
+    assert {
+        "url.full": fleet.decoders[0].url + CHAT,
+        "server.address": "127.0.0.1",
+        "http.response.status_code": 200,
+    }.items() <= attributes(spans["decode"]).items()
     records = calls(fleet.encoders + fleet.prefills + fleet.decoders)
     for stage, record in zip(("encode", "prefill", "decode"), records, strict=True):
         assert spans[stage].parent_span_id == root.span_id

@@ -4,7 +4,7 @@ from dataclasses import astuple
 
 import pytest
 
-from epd_proxy.wire.gauges import Gauges, read_gauges
+from epd_proxy.wire.gauges import Gauges, read_gauges, read_load
 
 TEXT = b"""# HELP vllm:num_requests_running Requests in the batch.
 vllm:num_requests_running{engine="0",model_name="a b"} 3.0
@@ -44,8 +44,18 @@ def test_damaged_text_gives_sound_figures_or_none():
             text[at : at + rng.randrange(4)] = rng.choice(junk)
         for gauges in read_gauges(bytes(text), by_rank=rng.random() < 0.5).values():
             assert all(each is None or 0 <= each < math.inf for each in astuple(gauges))
+        assert all(
+            each is None or 0 <= each < math.inf for each in read_load(bytes(text), []) or ()
+        )
 
 
 def test_sglang_gives_only_its_caches_size():
     text = b'sglang:max_total_num_tokens{model_name="m",tp_rank="0"} 4096.0\n'
     assert read_gauges(text, by_rank=False)[0].cache_tokens == 4096
+
+
+def test_the_load_of_either_engine():
+    kv = b'vllm:kv_cache_usage_perc{engine="0"} 0.2\nvllm:kv_cache_usage_perc{engine="1"} 0.6\n'
+    assert read_load(TEXT + kv, [Gauges(output_tokens=5)]) == (7, 1, 0.4, 5)
+    sglang = b'sglang:num_running_reqs{m="a"} 2.0\nsglang:num_queue_reqs 3\nsglang:token_usage NaN'
+    assert (read_load(sglang, []), read_load(b"", [])) == ((2, 3, None, 0), None)

@@ -12,6 +12,7 @@ RESPONSES = {"input_tokens": 9, "output_tokens": 2, "input_tokens_details": {"ca
 ANTHROPIC = {"input_tokens": 4, "cache_read_input_tokens": 4, "cache_creation_input_tokens": 1}
 SGLANG = {"meta_info": {"prompt_tokens": 9, "completion_tokens": 2, "cached_tokens": 4}}
 COHERE = {"usage": {"tokens": {"input_tokens": 9.0, "output_tokens": 2.0}}}
+DETAILS = {"prompt_tokens_details": {"multimodal_tokens": {"image": 4}}}
 REPLIES = [
     ({"usage": OPENAI}, (9, 4, 2)),
     ({"usage": RESPONSES, "tools": [{"usage": {"input_tokens": 1}}]}, (9, 4, 2)),
@@ -38,7 +39,7 @@ def test_spellings(reply, expected):
 
 def event(index, count, text="x"):
     choice = {"index": index, "delta": {"content": text}, "finish_reason": None}
-    usage = {"usage": {"prompt_tokens": 9, "completion_tokens": count}} if count else {}
+    usage = {"usage": {"prompt_tokens": 9, "completion_tokens": count, **DETAILS}} if count else {}
     return b"data: %b\n\n" % json.dumps({"choices": [choice], **usage}).encode()
 
 

@@ -1,5 +1,6 @@
 """Reads the tokens that workers report, in any API's spelling."""
 
+import contextlib
 import json
 import re
 from typing import Any, NamedTuple
@@ -15,7 +16,8 @@ _MOST_TOKENS = 2**40
 # Inside a string these quotation marks would be escaped, so a model's text cannot match.
 _COUNTS = re.compile(rb'_tokens":').search
 _COUNTS_OR_END = re.compile(rb'_(?:tokens":|reason": ?")').search
-_USAGE_FIELD = re.compile(rb', ?"usage": ?\{(?:[^{}]|\{[^{}]*\})*\}')
+_USAGE_KEY = re.compile(rb', ?"usage": ?(?=\{)')
+_decode_first = json.JSONDecoder().raw_decode
 
 
 class Usage(NamedTuple):
@@ -60,7 +62,7 @@ class Meter:
         if has_counts and not choices and self._hides_total:
             return _signed(self.flush(), event.get("system_fingerprint"))
         if has_counts and choices and self._hides_running:
-            raw = _USAGE_FIELD.sub(b"", raw)
+            raw = _without_usage(raw)
         self.events += bool(choices and not has_counts)
         before = self.flush()
         match choices:
@@ -81,6 +83,15 @@ class Meter:
         return True
 
 
+def _without_usage(event: bytes) -> bytes:
+    """The rest keeps its bytes. In Latin-1 each of them is one character, so places agree."""
+    if (key := _USAGE_KEY.search(event)) is None:
+        return event
+    with contextlib.suppress(ValueError):
+        return event[: key.start()] + event[_decode_first(event.decode("latin-1"), key.end())[1] :]
+    return event
+
+
 def _signed(ending: bytes, fingerprint: object) -> bytes:
     """vLLM puts its fingerprint on the last event, which is now the one before the usage."""
     if not (ending.endswith(b"}\n\n") and fingerprint) or b'"system_fingerprint"' in ending:
@@ -95,7 +106,7 @@ def _parsed(reply: bytes) -> Json:
     start = reply.rfind(b'"usage":') + len(b'"usage":')
     try:
         text = reply[start : start + _USAGE_BYTES].decode("utf-8", "replace").lstrip()
-        return {"usage": json.JSONDecoder().raw_decode(text)[0]}
+        return {"usage": _decode_first(text)[0]}
     except (ValueError, RecursionError):
         return {}
 

@@ -35,7 +35,7 @@ function requestRow(request, longest) {
   id.onclick = () => { showDetail(request); byId("detail").showModal(); };
   return [
     id, make("time", "", clock(request.time)), outcome(request),
-    [request.fleet ?? NONE, request.tenant ? make("span", "dim", request.tenant) : null],
+    [request.fleet, request.tenant].filter(Boolean).join(", ") || NONE,
     media(request), millis(request.first_token_ms), millis(request.ms), bar(request, longest),
   ];
 }

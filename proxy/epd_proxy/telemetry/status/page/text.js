@@ -43,7 +43,7 @@ function fill(body, rows, whenEmpty) {
 function redraw(parent, children) {
   const selection = getSelection();
   const isCopying = !selection.isCollapsed && parent.contains(selection.anchorNode);
-  const isBrowsing = parent.contains(document.activeElement);
+  const isBrowsing = parent.querySelector(":focus-visible") != null;
   parent.classList.toggle("is-paused", isCopying || isBrowsing);
   if (!isCopying && !isBrowsing) parent.replaceChildren(...children);
 }

@@ -35,16 +35,33 @@ class Page:
     def events(self, method):
         return [event["params"] for event in self._events if event.get("method") == method]
 
+    async def value(self, script):
+        reply = await self.call("Runtime.evaluate", expression=script, returnByValue=True)
+        return reply.get("result", {}).get("value")
+
     async def texts(self, selector):
         script = f"[...document.querySelectorAll({selector!r})].map(each => each.innerText)"
-        reply = await self.call("Runtime.evaluate", expression=script, returnByValue=True)
-        return [" ".join(text.split()) for text in reply.get("result", {}).get("value", [])]
+        return [" ".join(text.split()) for text in await self.value(script) or ()]
+
+    async def click(self, selector):
+        await self.value(f"document.querySelector({selector!r}).click()")
+
+    async def press(self, key):
+        code = {"Tab": 9, "Enter": 13, "Escape": 27}[key]
+        for kind in ("keyDown", "keyUp"):
+            text = "\r" if key == "Enter" else ""
+            await self.call(
+                "Input.dispatchKeyEvent", type=kind, key=key, windowsVirtualKeyCode=code, text=text
+            )
 
     async def shows(self, selector, text):
         async def is_there():
             return any(text in each for each in await self.texts(selector))
 
-        await until(is_there, 60)
+        try:
+            await until(is_there, 60)
+        except AssertionError:
+            raise AssertionError(f"{selector} shows {await self.texts(selector)}") from None
 
 
 @asynccontextmanager

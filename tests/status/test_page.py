@@ -1,0 +1,153 @@
+"""/status in a real browser. One browser serves all, since starting it is most of the cost."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager
+
+import pytest
+import pytest_asyncio
+from yarl import URL
+
+from epd_proxy.testing import Fault, SimulatedFleet, Timing
+from tests.command.test_serve import CLOSE, logged, serving
+from tests.status.browser import CHROMIUM, open_page
+from tests.support import chat, fleet_of, image, merged, proxy_for, rig, until
+from tests.tenants.teams import key, teams
+
+pytestmark = [
+    pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH"),
+    pytest.mark.asyncio(loop_scope="module"),
+]
+MARKUP = "<img/src=x/onerror=alert(1)><b>bold</b>"
+PROBES = {"probes": {"interval": 0.1, "timeout": 30}}
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def page(tmp_path_factory):
+    async with open_page(tmp_path_factory.mktemp("profile")) as page:
+        yield page
+        assert not page.events("Runtime.exceptionThrown")
+        # The page's own policy would block an outside asset, and say so here.
+        assert "security" not in [e["entry"]["source"] for e in page.events("Log.entryAdded")]
+        asked = [URL(each["request"]["url"]) for each in page.events("Network.requestWillBeSent")]
+        places = {(each.host, each.path) for each in asked if each.scheme != "data"}
+        assert places <= {("127.0.0.1", "/"), ("127.0.0.1", "/status")}
+
+
+async def visit(page, url):
+    await page.call("Page.navigate", url=str(url))
+
+    async def is_there():
+        return await page.value("location.port") == str(URL(url).port)
+
+    await until(is_there, 60)
+    await page.shows("#state", "Live")
+
+
+@asynccontextmanager
+async def sending(client, bodies, **options):
+    tasks = [client.start(body, **options) for body in bodies]
+    try:
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+
+@pytest.mark.parametrize("stage", ["encode", "prefill", "decode"])
+async def test_a_slow_stage_is_named_as_the_bottleneck(page, stage):
+    timing = Timing(encoder_slots=1, consumer_slots=1)
+    async with rig(PROBES, prefills=1, timing=timing) as (client, fleet):
+        pools = {"encode": fleet.encoders, "prefill": fleet.prefills, "decode": fleet.decoders}
+        await visit(page, client.url)
+        await page.shows("#verdict", "Fleet sim is well.")
+        for _ in range(12):
+            pools[stage][0].inject(Fault(hang=True))
+        async with sending(client, [chat(image(n), stream=True) for n in range(12)]):
+            await page.shows("#verdict", f"Fleet sim is limited by {stage}: 11 ")
+            assert await page.texts(".pool.limits h3") == [stage.title()]
+            await page.click("#kinds [value=running]")
+            await page.shows("#requests", f"at {stage}")
+
+
+async def test_streams_that_are_slower_than_the_objective_name_decode(page):
+    slow = Timing(decode_token=0.05, batch_tokens=2048)
+    async with rig(PROBES, {"objective": {"tpot": 0.01}}, timing=slow) as (client, _):
+        await visit(page, client.url)
+        await client.post(chat(stream=True, max_tokens=12))
+        await page.shows("#verdict", "limited by decode: a token takes")
+        widths = "[...document.querySelector('#requests .bar').children].map(i => i.offsetWidth)"
+        await page.shows("#requests", "200")
+        assert (await page.value(widths))[-1] == max(await page.value(widths))
+
+
+async def test_a_dead_worker_an_outage_and_a_stale_page(page):
+    settings = PROBES | {"auth": {"admin_key": "secret"}}
+    async with rig(settings, decoders=2) as (client, fleet):
+        await visit(page, URL(client.url).with_user("anyone").with_password("secret") / "status")
+        await fleet.decoders[0].stop()
+        await page.shows("#verdict", "1 of 2 decode workers is down (connections to it fail)")
+        assert (await page.texts("#workers tr"))[0].startswith(
+            f"{fleet.decoders[0].url} sim decode ✕ down for"
+        )
+        await fleet.encoders[0].stop()
+        await page.shows("#verdict.down", "cannot serve media: no encode worker is in service")
+        assert (await page.value("document.title")).startswith("✕")
+    await page.shows("#stale", "Out of date since")
+
+
+async def test_a_failed_request_is_found_by_keyboard_in_any_process(page, tmp_path):
+    async with SimulatedFleet() as fleet:
+        settings = fleet.config() | teams() | {"processes": 2, "retries": {"per_request": 1}}
+        (file := tmp_path / "epd.yaml").write_text(json.dumps(settings))
+        async with serving("--config", file) as (process, client):
+            for _ in range(2):
+                fleet.decoders[0].inject(Fault(status=500, message="a secret prompt"))
+            headers = key("a") | {"X-Request-Id": MARKUP}
+            assert (await client.post(chat(text="a secret prompt"), headers=headers)).status == 502
+            for _ in range(40):
+                await client.post(chat(), headers=key("b") | CLOSE)
+            file.write_text("fleets: [")
+            await logged(process, "not reloaded")
+            await visit(page, client.url)
+            await page.shows("#notices", "The configuration was not reloaded")
+            assert "\nepd_config_ok 0.0" in (await client.get("/metrics")).raw.decode()
+            assert [row[0] for row in await page.texts("#tenants tr")] == ["a", "b"]
+
+            await page.value("document.getElementById('request-search').focus()")
+            await page.call("Input.insertText", text="bold")
+            await page.shows("#requests tr:only-child", f"{MARKUP} ")
+            for name in ("Tab", "Enter"):
+                await page.press(name)
+            await page.shows("#detail", "Error The decode worker failed with status 500")
+            calls = await page.texts("#detail table:first-of-type tbody tr")
+            assert [
+                call.startswith(f"decode {fleet.decoders[0].url} failed") for call in calls
+            ] == [1, 1]
+            assert not await page.texts("main img, main b, dialog img, dialog b")
+            assert "secret" not in (await page.texts("body"))[0]
+            await page.press("Escape")
+            assert not await page.texts("dialog[open]")
+
+
+async def test_two_hundred_workers_and_an_empty_fleet_on_a_phone(page):
+    urls = [f"http://127.0.0.1:1/{n}" for n in range(200)]
+    workers = [{"url": url, "drain": url == urls[150]} for url in urls]
+    fleets = {
+        "f": {"decode": {"workers": workers}},
+        "new": {"models": "x", "dynamic_registration": True},
+    }
+    settings = {"fleets": fleets, "probes": {"interval": 0}, "auth": {"admin_key": "secret"}}
+    size = {"width": 360, "height": 740, "deviceScaleFactor": 2, "mobile": True}
+    await page.call("Emulation.setDeviceMetricsOverride", **size)
+    async with proxy_for(merged(fleet_of(), settings)) as client:
+        await visit(page, URL(client.url).with_user("a").with_password("secret") / "status")
+        await page.shows("#verdict.down", "Fleet new cannot serve: it has no decode workers.")
+        rows = await page.texts("#workers tr")
+        assert (len(rows), urls[150] in rows[0], "can be stopped" in rows[0]) == (20, True, True)
+        await page.click("#all-workers")
+        assert len(await page.texts("#workers tr")) == 200
+        assert await page.value("document.documentElement.scrollWidth") <= 360
+        assert len(await page.texts("#charts canvas")) == 6
+    await page.call("Emulation.clearDeviceMetricsOverride")

@@ -1,0 +1,117 @@
+"""What is said of a fleet, from its workers' facts and its recent counts."""
+
+import pytest
+
+from epd_proxy.telemetry.metrics import with_samples
+from epd_proxy.telemetry.snapshots import Held, Reading, Snapshot, WorkerFacts, merge
+from epd_proxy.telemetry.status.board import Board
+from tests.support import configured, fleet_of, merged
+
+URL = "http://w:1"
+POOLS = {"encode": URL, "prefill": URL, "decode": URL}
+CONFIG = configured(
+    merged(fleet_of(**POOLS), {"fleets": {"f": {"objective": {"ttft": 2, "tpot": 0.1}}}})
+)
+QUEUED = {"requests": 9, "unanswered": 9, "oldest": 3}
+FAILED = {"failures": ((0, "The decode worker failed with status 500"),)}
+LATE = {
+    ("epd_first_token_seconds", ("f",)): with_samples("epd_first_token_seconds", None, [4.5] * 5)
+}
+
+
+def snapshot(series=None, held=None, **stages):
+    workers = {("f", stage, URL): WorkerFacts(**stages.get(stage, {})) for stage in POOLS}
+    return Snapshot(series or {}, workers, held or {})
+
+
+def spent(**stages):
+    return {("epd_stage_seconds_total", ("f", stage)): took for stage, took in stages.items()}
+
+
+@pytest.mark.parametrize(
+    ("given", "level", "words"),
+    [
+        (snapshot(), "well", "is well"),
+        (snapshot(decode={"requests": 90}), "well", "is well"),
+        (snapshot(encode=QUEUED | {"oldest": 0.2}), "well", "is well"),
+        (snapshot(prefill={"requests": 1, "unanswered": 1, "oldest": 9}), "well", "is well"),
+        (
+            snapshot(encode={"requests": 1, "items": 12, "unanswered": 1, "oldest": 3}),
+            "limited",
+            "limited by encode: 11 media items wait for 1 worker, the oldest for 3.0 s",
+        ),
+        (
+            snapshot(encode=QUEUED, prefill=QUEUED | {"oldest": 8}),
+            "limited",
+            "by prefill: 8 requests",
+        ),
+        (snapshot(held={("f", "decode"): Held(5, 4)}), "limited", "by decode: 5 requests wait"),
+        (
+            snapshot(decode={"requests": 9, "oldest": 3, "reading": Reading(4, 5, 0.99, None)}),
+            "limited",
+            "5 requests wait for 1 worker, the oldest for 3.0 s, and the KV cache is full",
+        ),
+        (snapshot(decode={"reading": Reading(4, 0, 0.1, 0.25)}), "limited", "a token takes 250 ms"),
+        (
+            snapshot(LATE | spent(encode=3, prefill=9, stream=99)),
+            "limited",
+            "by prefill: one first token in ten",
+        ),
+        (snapshot(LATE | spent(fetch=9, decode=1)), "limited", "by media downloads"),
+        (snapshot({("epd_queued", ()): 3}), "limited", "the proxy's own limits: 3 requests wait"),
+        (
+            snapshot(
+                {
+                    ("epd_fleet_requests_total", ("f", "502")): 4,
+                    ("epd_fleet_requests_total", ("f", "200")): 4,
+                    ("epd_call_failures_total", ("f", "decode", URL, "failed")): 8,
+                },
+                decode=FAILED,
+            ),
+            "failing",
+            "failing 50% of its requests at decode: the decode worker failed with status 500",
+        ),
+        (
+            snapshot(
+                {("epd_call_failures_total", ("f", "decode", URL, "failed")): 8}, decode=FAILED
+            ),
+            "degraded",
+            "1 of 1 decode workers is failing",
+        ),
+        (snapshot({("epd_fleet_requests_total", ("f", "400")): 99}), "well", "is well"),
+        (
+            snapshot(prefill=QUEUED | {"state": "reduced", "reason": "it is frozen", "oldest": 9}),
+            "failing",
+            "is stuck at prefill: it is frozen",
+        ),
+        (
+            snapshot(decode={"state": "draining"}, encode=QUEUED),
+            "down",
+            "no decode worker is in service (it is draining)",
+        ),
+    ],
+)
+def test_the_verdict(given, level, words):
+    report = Board(0).report(CONFIG, given, 10)
+    assert (report["level"], words in report["summary"]) == (level, True), report["summary"]
+
+
+def test_a_queue_that_is_spread_over_processes_is_seen():
+    one = snapshot(encode={"requests": 1, "items": 1, "unanswered": 1, "oldest": 3})
+    levels = [Board(0).report(CONFIG, merge([one] * n), 10)["level"] for n in (1, 4)]
+    assert levels == ["well", "limited"]
+
+
+def test_history_has_rates_and_percentiles_of_the_last_quarter_hour():
+    board, name = Board(0), "epd_first_token_seconds"
+    for step in range(1, 200):
+        series = {
+            ("epd_fleet_requests_total", ("f", "200")): 50 * step,
+            ("epd_fleet_requests_total", ("f", "503")): 5 * step,
+            (name, ("f",)): with_samples(name, None, ([0.09] * 8 + [1.2] * 2) * step),
+        }
+        board.sample(CONFIG, snapshot(series), 5 * step)
+    history = board.report(CONFIG, snapshot(series), 1000)["fleets"][0]["history"]
+    assert {len(values) for values in history.values()} == {180}
+    assert (set(history["requests"]), set(history["failed"])) == ({11}, {1})
+    assert (0.08 < history["ttft_p50"][0] < 0.1, 1 < history["ttft_p90"][0] < 1.5) == (True, True)
