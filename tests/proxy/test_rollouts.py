@@ -6,6 +6,7 @@ import pytest
 
 from epd_proxy import ConfigError
 from epd_proxy.testing import SimulatedFleet
+from epd_proxy.wire.stored import response_id
 from tests.support import calls, chat, configured, fleet_of, image, merged, proxy_for, until
 
 FOLLOW_UP = [{"role": "assistant", "content": "A cat."}, {"role": "user", "content": "Sure?"}]
@@ -50,8 +51,7 @@ async def test_conversations_are_split_by_weight_and_stay_on_their_side():
 
 async def test_a_stored_response_stays_where_it_is_and_weight_zero_gets_nothing_else():
     async with rollout() as (client, new):
-        await client.weigh(0, 1)
-        name = (await client.post({"model": "m", "input": "Hi"}, "/v1/responses")).json["id"]
+        name = response_id(None, new.decoders[0].url, "")
         await client.weigh(1, 0)
         follows = {"model": "m", "input": "And?", "previous_response_id": name}
         await client.post(follows, "/v1/responses")
