@@ -255,3 +255,13 @@ async def test_sglang_servers_that_wait_for_an_encode_pool(check):
         del config["fleets"]["sim"]["encode"]
         status, output = await check(config, "--live")
     assert (status, "as the encode pool" in output) == (1, True), output
+
+
+async def test_keys_tenants_drains_and_weights_are_no_obstacle(check):
+    async with SimulatedFleet() as fleet:
+        side = fleet.config()["fleets"]["sim"]
+        drained = {"decode": {"workers": [{"url": fleet.decoders[0].url, "drain": True}]}}
+        fleets = {"old": side | {"weight": 1}, "new": side | drained | {"weight": 0}}
+        keys = {"auth": {"api_keys": "k"}, "tenants": {"a": {"keys": "a", "models": "other"}}}
+        status, output = await check({"fleets": fleets, **keys}, "--live")
+        assert (status, output.count("takes json")) == (0, 2), output

@@ -55,7 +55,9 @@ async def test_a_stored_response_stays_where_it_is_and_weight_zero_gets_nothing_
         await client.weigh(1, 0)
         follows = {"model": "m", "input": "And?", "previous_response_id": name}
         await client.post(follows, "/v1/responses")
-        assert any(name.encode() in call.raw and b"And?" in call.raw for call in calls(new.decoders))
+        assert any(
+            name.encode() in call.raw and b"And?" in call.raw for call in calls(new.decoders)
+        )
         assert not any([await client.goes_to_new(chat(text=str(n))) for n in range(12)])
 
 

@@ -167,7 +167,10 @@ class Trials:
     def _narrowed(self, route: Route, form: str) -> Config:
         """One worker per stage, with no retry, repair or fallback to hide a fault."""
         config, fleet = self.config, self.config.fleets[self.fleet]
-        pools = {stage: {"workers": [worker.config]} for stage, worker in route.items()}
+        pools = {
+            stage: {"workers": [worker.config.model_copy(update={"drain": False})]}
+            for stage, worker in route.items()
+        }
         kept = fleet.model_dump(
             exclude={"encode", "prefill", "decode", "models", "objective", "store"}
         )
@@ -179,6 +182,7 @@ class Trials:
                 "media": config.media.model_copy(update={"client_uuids": "trust"}),
                 "cache": Cache(),
                 "auth": Auth(),
+                "tenants": {},
             }
         )
 

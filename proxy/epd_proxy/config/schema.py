@@ -5,7 +5,6 @@ import difflib
 import ipaddress
 import re
 from collections import defaultdict
-from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -407,12 +406,12 @@ class Config(Section):
     cache: Cache = Field(default_factory=Cache)
     fleets: Annotated[dict[str, FleetConfig], Field(min_length=1)]
 
-    @cached_property
+    @property
     def has_keys(self) -> bool:
         """Whether clients need a key of ours. If not, their own are passed on to workers."""
         return bool(self.tenants or self.auth.api_keys)
 
-    @cached_property
+    @property
     def has_rivals(self) -> bool:
         """Whether several tenants compete for the workers."""
         return len(self.tenants) + bool(self.auth.api_keys) > 1

@@ -44,7 +44,7 @@ class Realtime:
         config, request, trace = self._config, self._http, self._trace
         try:
             async with contextlib.AsyncExitStack() as stack:
-                tenant, key = identify(config, self._runtime.accounts.tenants, request.headers)
+                tenant, key = identify(self._runtime.accounts.tenants, request.headers)
                 self._tenant = tenant
                 self._check_handshake()
                 headers = passed_on(request.headers, config.forward_headers)

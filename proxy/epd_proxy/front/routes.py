@@ -114,7 +114,7 @@ class Routes:
     def _identify(self, request: web.BaseRequest) -> tuple[Tenant, str | None]:
         """The client's tenant, and the key that workers get."""
         config = self._runtime.config
-        tenant, key = identify(config, self._runtime.accounts.tenants, request.headers)
+        tenant, key = identify(self._runtime.accounts.tenants, request.headers)
         return tenant, None if config.has_keys else key
 
     async def _livez(self, request: web.BaseRequest) -> web.Response:

@@ -144,12 +144,10 @@ class Driver:
         if spans is not None:
             trace.span = spans.request(trace, exchange.headers, *exchange.for_spans())
         config, priority = exchange.config, 0
-        tenant, exchange.client_key = identify(
-            config, self._accounts.tenants, exchange.client_headers
-        )
+        tenant, exchange.client_key = identify(self._accounts.tenants, exchange.client_headers)
         exchange.tenant = tenant
         try:
-            if config.log_requests or config.has_keys or spans:
+            if config.log_requests or self._accounts.tenants.has_keys or spans:
                 account = exchange.account = self._accounts.new(tenant, config, trace)
                 await account.open(exchange.headers)
                 priority = account.priority

@@ -40,11 +40,9 @@ def request_id_from(given: str | None) -> str:
     return given if given and _REQUEST_ID.fullmatch(given) else _random_bits(128).to_bytes(16).hex()
 
 
-def identify(
-    config: Config, tenants: Directory, headers: Mapping[str, str]
-) -> tuple[Tenant, str | None]:
+def identify(tenants: Directory, headers: Mapping[str, str]) -> tuple[Tenant, str | None]:
     """A client's tenant, and its key as an Authorization value. Raises 401."""
-    if config.has_keys:
+    if tenants.has_keys:
         return tenants.authenticate(headers)
     key = headers.get("x-api-key")
     return tenants.unnamed, headers.get("authorization") or (f"Bearer {key}" if key else None)

@@ -116,7 +116,7 @@ class Observer:
     def _tenant_gauges(self, now: float) -> Series:
         gauges: Series = {}
         held = self._holding.by_tenant()
-        for tenant in self._accounts.tenants.with_keys():
+        for tenant in self._accounts.tenants if self._accounts.tenants.has_keys else ():
             labels, queued = (tenant.name,), len(self._admission.queues.get(tenant, ()))
             gauges["epd_tenant_in_flight", labels] = tenant.quotas.in_flight.held
             gauges["epd_tenant_waiting", labels] = queued + held[tenant]

@@ -50,7 +50,7 @@ class Directory:
         self.configure(config)
 
     def configure(self, config: Config) -> None:
-        before, self._by_name = self._by_name, {}
+        before, self._by_name, self.has_keys = self._by_name, {}, config.has_keys
         self._by_hash = dict.fromkeys(map(stored_hash, config.auth.api_keys), self.unnamed)
         if config.auth.api_keys or not config.tenants:
             self._by_name[UNNAMED] = self.unnamed
@@ -62,9 +62,6 @@ class Directory:
 
     def __iter__(self) -> Iterator[Tenant]:
         return iter(self._by_name.values())
-
-    def with_keys(self) -> list[Tenant]:
-        return list(self) if self._by_hash else []
 
     def authenticate(self, headers: Mapping[str, str]) -> tuple[Tenant, str]:
         """The tenant, and its key as an Authorization value. Raises 401.

@@ -166,7 +166,7 @@ def _summary(fleets: list[Json]) -> str:
     unwell = sorted(
         (f for f in fleets if f["level"] != "well"), key=lambda f: -LEVELS.index(f["level"])
     )
-    if len(fleets) > 1 and not unwell:
+    if len(fleets) > 1 and all(fleet["summary"].endswith(" is well.") for fleet in fleets):
         return f"All {len(fleets)} fleets are well."
     others = " The rest are well." * (0 < len(unwell) < len(fleets))
     return " ".join(fleet["summary"] for fleet in unwell or fleets) + others

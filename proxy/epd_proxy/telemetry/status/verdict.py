@@ -26,7 +26,9 @@ def verdict(
     """`queued` are the requests that wait for admission."""
 
     def rules() -> Iterator[Verdict]:
-        yield from _outages(fleet, pools)
+        for outage in _outages(fleet, pools):
+            is_spare = fleet.weight == 0  # It is being started or stopped, and gets no traffic.
+            yield Verdict("well", None, f"has weight 0, and {outage.text}") if is_spare else outage
         yield from _failures(pools, lately)
         limited = [pool for pool in pools if is_backed_up(pool, fleet.objective)]
         for pool in sorted(limited, key=lambda pool: -pool.oldest):
@@ -73,7 +75,8 @@ def _outages(fleet: FleetConfig, pools: Sequence[PoolView]) -> Iterator[Verdict]
 
 
 def _failures(pools: Sequence[PoolView], lately: Figures) -> Iterator[Verdict]:
-    total, failed, _ = outcomes(lately.by("epd_fleet_requests_total", 1, pools[0].fleet))
+    statuses = lately.by("epd_fleet_requests_total", 1, pools[0].fleet)
+    total, failed, _ = outcomes(statuses)
     if failed >= max(_LEAST_REQUESTS, _FAILING_PART * total):
         text = f"is failing {failed / total:.0%} of its requests"
         worst = max(
@@ -85,7 +88,11 @@ def _failures(pools: Sequence[PoolView], lately: Figures) -> Iterator[Verdict]:
                 "failing", stage, f"{text} at {stage}: {_lowered(worst.facts.failures[-1][1])}"
             )
         empty = next((pool.stage for pool in pools if not pool.serving), None)
-        yield Verdict("failing", empty, f"{text}: it has no {empty} workers" if empty else text)
+        status = max((each for each in statuses if each.startswith("5")), key=statuses.__getitem__)
+        why = (
+            f"it has no {empty} workers" if empty else f"they got status {status} in the last 30 s"
+        )
+        yield Verdict("failing", empty, f"{text}: {why}")
     for pool in pools:
         facts = [worker.facts for worker in pool.serving]
         if facts and all(
