@@ -5,8 +5,9 @@ groups:
       - alert: EpdPoolDown
         # A fleet that workers join has an encode pool even if it is meant to stay empty.
         expr: |
-          max by (fleet, stage) (epd_pool_workers_serving{stage!="encode"}) == 0
-            or max by (fleet, stage) (epd_worker_up) == 0
+          (max by (fleet, stage) (epd_pool_workers_serving{stage!="encode"}) == 0
+            or max by (fleet, stage) (epd_worker_up) == 0)
+          unless on (fleet) epd_fleet_weight == 0
         for: 1m
         labels: {severity: critical}
         annotations:

@@ -40,6 +40,7 @@ def test_a_query(query, text):
     assert names <= series.keys()
     groupings = [set(by.split(", ")) for by in re.findall(r"by \((.*?)\)", query)]
     for name, matchers in re.findall(r"(epd_\w+)(\{.*?\})?", query):
-        assert set(re.findall(r'(\w+)[=!~]+"', matchers)).union(*groupings) <= series[name]
+        grouped = () if name in query.partition("unless")[2] else groupings
+        assert set(re.findall(r'(\w+)[=!~]+"', matchers)).union(*grouped) <= series[name]
     quoted = set(re.findall(r"\{\{ ?(?:\$labels\.)?(\w+) ?\}\}", text))
     assert quoted <= (groupings[0] if groupings else set())

@@ -81,16 +81,20 @@ async def test_a_drain_ends_with_its_worker_unless_the_file_says_so():
         await until(are_back)
 
 
-async def test_a_removed_worker_is_shown_until_it_is_empty():
+@pytest.mark.parametrize("name", ["sim", "its fleet is removed too"])
+async def test_a_removed_worker_is_shown_until_it_is_empty(name):
     async with rig(SETTINGS, decoders=2) as (client, fleet):
         running, busy = await held_at_one_of(client, fleet.decoders, chat())
         rest = [worker.url for worker in fleet.decoders if worker is not busy]
-        changed = {"fleets": {"sim": {"decode": {"workers": rest}}}}
-        await client.proxy.reload(configured(merged(client.settings, changed)))
+        changed = {"fleets": {name: {"decode": {"workers": rest}}}}
+        await client.proxy.reload(configured(client.settings | changed))
         assert (await states(client))[busy.url] == ("draining", 1)
         running.cancel()
         assert (await drain(client, busy, wait=20)).status == 200
         assert (await states(client))[busy.url] == ("removed", 0)
+        await until(lambda: busy.url in client.proxy._server._endings._were_out)
+        await client.proxy.reload(configured(client.settings))
+        await until(lambda: not client.proxy._control.membership.drained)
 
 
 async def test_mistakes_are_explained():

@@ -48,3 +48,10 @@ def test_an_outage_changes_nothing():
     for _ in range(100):
         scaler.observe(Load(0, 0, 0, 500, True))
     assert scaler.wanted == 4
+
+
+def test_a_short_stall_teaches_no_capacity():
+    scaler = Scaler(3, batches=True)
+    for is_full in (True, True, False):
+        scaler.observe(Load(3, 0.09, 3, 9 * is_full, is_full))
+    assert scaler.use == pytest.approx(0.03)

@@ -10,8 +10,12 @@ from tests.support import configured, fleet_of, merged
 URL = "http://w:1"
 POOLS = {"encode": URL, "prefill": URL, "decode": URL}
 CONFIG = configured(
-    merged(fleet_of(**POOLS), {"fleets": {"f": {"objective": {"ttft": 2, "tpot": 0.1}}}})
+    merged(
+        fleet_of(**POOLS),
+        {"fleets": {"f": {"api_key": "k", "objective": {"ttft": 2, "tpot": 0.1}}}},
+    )
 )
+SHED, SERVED = ("epd_requests_total", ("/", "429")), ("epd_fleet_requests_total", ("f", "200"))
 QUEUED = {"requests": 9, "unanswered": 9, "oldest": 3}
 FAILED = {"failures": ((0, "The decode worker failed with status 500"),)}
 LATE = {
@@ -32,6 +36,17 @@ def spent(**stages):
     ("given", "level", "words"),
     [
         (snapshot(), "well", "is well"),
+        (snapshot(decode={"state": "reduced", "cause": "returned"}), "well", "is well"),
+        (snapshot(decode={"state": "reduced", "cause": "late"}), "degraded", "workers is slow"),
+        (snapshot({("epd_fleet_requests_total", ("f", "401")): 5}), "failing", "another api_key"),
+        (snapshot({SHED: 5}), "limited", "refuses 100% of requests for lack of room"),
+        (snapshot({SHED: 5, ("epd_quota_refusals_total", ("a", "q")): 5}), "well", "is well"),
+        (
+            snapshot({SERVED: 4} | spent(encode=12, decode=99)),
+            "limited",
+            "by encode: requests take 3.0 s",
+        ),
+        (snapshot({SERVED: 4} | spent(encode=1, decode=99)), "well", "is well"),
         (snapshot(decode={"requests": 90}), "well", "is well"),
         (snapshot(encode=QUEUED | {"oldest": 0.2}), "well", "is well"),
         (snapshot(prefill={"requests": 1, "unanswered": 1, "oldest": 9}), "well", "is well"),
@@ -55,10 +70,14 @@ def spent(**stages):
         (
             snapshot(LATE | spent(encode=3, prefill=9, stream=99)),
             "limited",
-            "by prefill: one first token in ten",
+            "by prefill: 100% of first tokens miss",
         ),
         (snapshot(LATE | spent(fetch=9, decode=1)), "limited", "by media downloads"),
-        (snapshot({("epd_queued", ()): 3}), "limited", "the proxy's own limits: 3 requests wait"),
+        (
+            snapshot({("epd_queued", ()): 3}),
+            "limited",
+            "The proxy's own limits are reached: 3 requests wait",
+        ),
         (
             snapshot(
                 {
@@ -80,7 +99,7 @@ def spent(**stages):
         ),
         (snapshot({("epd_fleet_requests_total", ("f", "400")): 99}), "well", "is well"),
         (
-            snapshot(prefill=QUEUED | {"state": "reduced", "reason": "it is frozen", "oldest": 9}),
+            snapshot(prefill={"state": "reduced", "reason": "it is frozen", "cause": "frozen"}),
             "failing",
             "is stuck at prefill: it is frozen",
         ),
@@ -115,3 +134,22 @@ def test_history_has_rates_and_percentiles_of_the_last_quarter_hour():
     assert {len(values) for values in history.values()} == {180}
     assert (set(history["requests"]), set(history["failed"])) == ({11}, {1})
     assert (0.08 < history["ttft_p50"][0] < 0.1, 1 < history["ttft_p90"][0] < 1.5) == (True, True)
+
+
+def test_one_worker_with_a_queue_is_no_lack_of_capacity():
+    given = snapshot(decode=QUEUED)
+    given.workers.update({("f", "decode", f"http://{n}"): WorkerFacts() for n in "ab"})
+    summary = Board(0).report(CONFIG, given, 10)["summary"]
+    assert f"1 of 3 decode workers is behind ({URL} has kept" in summary
+
+
+def test_a_first_token_in_the_objectives_own_bucket_is_no_miss():
+    config = configured(merged(fleet_of(**POOLS), {"fleets": {"f": {"objective": {"ttft": 4.8}}}}))
+    assert Board(0).report(config, snapshot(LATE), 10)["level"] == "well"
+
+
+def test_a_pace_that_no_number_of_workers_could_keep_asks_for_no_more():
+    board, given = Board(0), snapshot(decode={"requests": 1, "reading": Reading(1, 0, 0.01, 0.5)})
+    for step in range(1, 30):
+        board.sample(CONFIG, given, 5 * step)
+    assert board.metrics(CONFIG, given)["epd_pool_workers_wanted", ("f", "decode")] == 1

@@ -252,6 +252,10 @@ class Call:
         worker, is_overload = self.worker, status in (429, 503)
         if not (is_overload or 400 <= status < 500 or status == 501):
             return self.failure(Cause.FAILED, f"failed with status {status}")
+        if status in (401, 403) and worker.authorization:
+            worker.failures.append(
+                (time(), f"The {worker.stage} worker refuses the fleet's api_key")
+            )
         key = self._key and self._key.partition(" ")[2]
         secrets = (worker.url, worker.endpoints[""].address, worker.config.grpc_url, key)
         told = read_error(reply, secrets)

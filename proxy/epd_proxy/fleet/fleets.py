@@ -8,6 +8,7 @@ from epd_proxy.config.engines import ENGINES
 from epd_proxy.config.schema import Config, FleetConfig, Stage
 from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.fleet.budget import RetryBudget
+from epd_proxy.fleet.departures import Departures
 from epd_proxy.fleet.discovery import Discovery
 from epd_proxy.fleet.failures import NoWorkerError
 from epd_proxy.fleet.pool import Pool
@@ -98,6 +99,7 @@ class Fleets:
     def __init__(self) -> None:
         self.discovery = Discovery()
         self._fleets: dict[str, Fleet] = {}
+        self._departures = Departures()  # Of whole pools, which running requests still use.
         self._by_model: dict[str | None, list[Fleet]] = {}  # There are several in a rollout.
 
     def configure(self, config: Config, drained: Collection[str] = ()) -> None:
@@ -124,6 +126,9 @@ class Fleets:
             self._fleets[name] = Fleet(name, settings, pools, budget, config.has_rivals)
         for fleet in before.values():
             fleet.is_replaced = True
+            for pool in set(fleet.pools.values()).difference(self.pools()):
+                for worker in (*pool.workers.values(), *pool.departures):
+                    self._departures.add(worker, time.monotonic())
         self.index_models()
 
     def index_models(self) -> None:
@@ -154,7 +159,15 @@ class Fleets:
         return [worker for pool in self.pools() for worker in pool.workers.values()]
 
     def with_departed(self, now: float) -> list[WorkerState]:
-        return [w for pool in self.pools() for w in (*pool.workers.values(), *pool.departed(now))]
+        """Of two at one address in one pool, the one that is listed stands for both."""
+        self._departures.tick(now)
+        departed = (*self._departures, *(w for pool in self.pools() for w in pool.departures))
+        workers = {worker.labels: worker for worker in self.workers()}
+        return [*workers.values(), *(w for w in departed if w.labels not in workers)]
+
+    def draining(self) -> set[WorkerState]:
+        departed = (worker for pool in self.pools() for worker in pool.departures)
+        return {*self._departures, *departed, *(w for w in self.workers() if w.is_draining)}
 
     def routes_to(self, model: str, fleet_name: str) -> bool:
         fleets = self._by_model.get(model) or self._by_model.get(None, [])

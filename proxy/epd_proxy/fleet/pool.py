@@ -5,6 +5,7 @@ from collections.abc import Collection, Hashable, Iterable
 
 from epd_proxy.config.engines import ENGINES
 from epd_proxy.config.schema import PoolConfig, Probes, Stage, WorkerConfig
+from epd_proxy.fleet.departures import Departures
 from epd_proxy.fleet.health import EVERYTHING, Health, Reason, is_silent_alone, may_eject
 from epd_proxy.fleet.work.rank import PoolRates, RankState
 from epd_proxy.fleet.worker import WorkerState
@@ -13,7 +14,6 @@ log = logging.getLogger(__name__)
 
 # These bound the prefix index of one engine, and those of a whole pool, at about 150 bytes a piece.
 _MOST_PIECES, _MOST_PIECES_IN_ALL = 50_000, 400_000
-_DEPARTED_SECONDS = 60
 
 
 def engines_of(workers: Iterable[WorkerState]) -> list[tuple[WorkerState, int]]:
@@ -40,7 +40,7 @@ class Pool:
         self.is_weighted = False
         self.has_backoffs = False
         self.turn = 0  # It goes up with each request or media item that the pool is given.
-        self._departed: dict[WorkerState, float] = {}  # Each with when it last had requests.
+        self.departures = Departures()
         self._probes = Probes()
 
     def configure(
@@ -70,9 +70,7 @@ class Pool:
                 worker.health.restore(now)
         for gone in before.values():
             gone.assume_restarted()
-            gone.left_at = now if gone.left_at is None else gone.left_at
-            self._departed[gone] = now
-        self.departed(now)
+            self.departures.add(gone, now)
         sizes = {worker: worker.config.dp_size for worker in self.workers.values()}
         engines = sum(sizes.values())
         self.is_tracked = needs_estimates or (self.policy == "least_work" and engines > 1)
@@ -97,24 +95,12 @@ class Pool:
 
     def leaving(self) -> list[WorkerState]:
         """Workers that were removed, and that requests still depend on."""
-        return [worker for worker in self._departed if worker.load]
-
-    def draining(self) -> list[WorkerState]:
-        return [w for w in (*self.workers.values(), *self._departed) if w.is_draining]
-
-    def departed(self, now: float) -> list[WorkerState]:
-        """Those too that have just become empty, so that an operator can see that they have."""
-        self._departed = {
-            worker: now if worker.load else at
-            for worker, at in self._departed.items()
-            if worker.load or now - at < _DEPARTED_SECONDS
-        }
-        return [worker for worker in self._departed if worker.url not in self.workers]
+        return [worker for worker in self.departures if worker.load]
 
     def tick(self, now: float) -> None:
         for worker in self.workers.values():
             worker.health.tick(now)
-        self.departed(now)
+        self.departures.tick(now)
         self._refresh()
 
     def unreachable(self, worker: WorkerState, now: float) -> None:

@@ -45,18 +45,20 @@ class Endings:
 
     def __init__(self) -> None:
         self._absent_since: dict[str, float] = {}
+        self._were_out: set[str] = set()
 
     def due(self, drained: frozenset[str], fleets: Fleets, now: float) -> list[Drain]:
-        workers = [w for w in fleets.with_departed(now) if w.url in drained] if drained else []
-        absent = drained - {worker.url for worker in workers}
+        absent = drained - {worker.url for worker in fleets.with_departed(now)}
         self._absent_since = {url: self._absent_since.get(url, now) for url in absent}
         ended = {url for url, since in self._absent_since.items() if now - since > _ABSENT_SECONDS}
-        for worker in workers:
+        present = set()
+        for worker in (each for each in fleets.workers() if each.url in drained):
             health = worker.health
-            if (
-                not health.is_up
-                and health.reason in GONE
-                and health.since > (worker.left_at or now)
-            ):
+            if health.is_up or health.reason not in GONE:
+                present.add(worker.url)
+            elif health.since > (worker.left_at or now):
                 ended.add(worker.url)
+        # One that was already dead or removed when it was drained has now come back.
+        ended |= self._were_out & present
+        self._were_out = set(drained - present)
         return [Drain(url, is_on=False) for url in ended]

@@ -76,6 +76,7 @@ class Server:
             web.Server(self._routes.dispatch, handler_cancellation=True),
             shutdown_timeout=_LAST_WRITES_SECONDS,
         )
+        self._endings = drains.Endings()
         self._forgetting: asyncio.Task[None] | None = None
         self.grpc: GrpcServer | None = None
 
@@ -166,7 +167,7 @@ class Server:
             )
 
     async def _forget_dead_workers(self) -> None:
-        endings, fleets = drains.Endings(), self.runtime.fleets
+        endings, fleets = self._endings, self.runtime.fleets
         while True:
             await asyncio.sleep(_FORGET_SECONDS)
             membership = self._admin.membership

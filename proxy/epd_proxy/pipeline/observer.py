@@ -53,7 +53,7 @@ class Observer:
 
     def draining(self) -> dict[str, int]:
         """For each worker that is draining, the requests here that still depend on it."""
-        workers = {worker for pool in self._fleets.pools() for worker in pool.draining()}
+        workers = self._fleets.draining()
         loads = dict.fromkeys(workers, 0)
         for exchange in self._driver.running if workers else ():
             for worker in exchange.depends_on() & workers:
@@ -137,6 +137,7 @@ def _facts(
     return WorkerFacts(
         state,
         reason.value if reason else None,
+        reason.name.lower() if reason else None,
         now - since,
         worker.config.dp_size,
         is_removed,

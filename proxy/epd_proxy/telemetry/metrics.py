@@ -76,6 +76,7 @@ METRICS = {
     "epd_pool_workers_wanted": Definition("gauge", _POOL, "For an autoscaler"),
     "epd_pool_use_ratio": Definition("gauge", _POOL, "The part of its capacity that is in use"),
     "epd_pool_backlog": Definition("gauge", _POOL, "What waits for it, here and on its workers"),
+    "epd_fleet_weight": Definition("gauge", ("fleet",), "Its weight, in a rollout"),
     "epd_config_ok": Definition("gauge", (), "0 from a reload that failed until one that works"),
     "epd_worker_backlog_seconds": Definition(
         "gauge", _WORKER, "Estimated time of the prefill and encoding that it has been sent"

@@ -29,6 +29,7 @@ class Reading(NamedTuple):
 class WorkerFacts:
     state: str = "up"
     reason: str | None = None
+    cause: str | None = None  # The reason's name.
     state_seconds: float = 0
     engines: int = 1
     is_removed: bool = False

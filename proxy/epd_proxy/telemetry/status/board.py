@@ -5,13 +5,13 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from epd_proxy.config.schema import Config, FleetConfig
+from epd_proxy.config.schema import Config
 from epd_proxy.telemetry.metrics import Labels, Series
 from epd_proxy.telemetry.snapshots import Snapshot
 from epd_proxy.telemetry.status.figures import Figures, outcomes
-from epd_proxy.telemetry.status.pools import PoolView, WorkerView, pools_of
+from epd_proxy.telemetry.status.pools import PoolView, WorkerView, pools_of, workers_of
 from epd_proxy.telemetry.status.scaling import Load, Scaler
-from epd_proxy.telemetry.status.verdict import LEVELS, is_backed_up, slow_pace, verdict
+from epd_proxy.telemetry.status.verdict import LEVELS, is_backed_up, of_the_proxy, verdict
 
 FORMAT_VERSION = 1
 SAMPLE_SECONDS = 5
@@ -34,12 +34,13 @@ class Board:
     def sample(self, config: Config, snapshot: Snapshot, now: float) -> None:
         figures = Figures(snapshot.series)
         lately, (last_at, last) = self._lately(figures, now), self._samples[-1]
-        fleets, step = pools_of(config, snapshot, lately), figures.since(last, now - last_at)
+        fleets = pools_of(config, snapshot, workers_of(snapshot, lately))
+        step = figures.since(last, now - last_at)
         self._scalers = {(p.fleet, p.stage): self._scaler(p) for ps in fleets.values() for p in ps}
         for name, pools in fleets.items():
             objective = config.fleets[name].objective
             for pool in pools:
-                is_full = is_backed_up(pool, objective) or bool(slow_pace(pool, objective, lately))
+                is_full = is_backed_up(pool, objective)
                 load = Load(len(pool.serving), pool.busy, pool.working, pool.backlog, is_full)
                 self._scaler(pool).observe(load)
         self._samples.append((now, snapshot.series))
@@ -48,30 +49,36 @@ class Board:
 
     def metrics(self, config: Config, snapshot: Snapshot) -> Series:
         series = {**snapshot.series, ("epd_config_ok", ()): self.reload_failure is None}
-        for pools in pools_of(config, snapshot, Figures({})).values():
+        workers = workers_of(snapshot, Figures({}))
+        for worker in workers:
+            if ("epd_worker_up", worker.labels) in series:
+                series |= _worker_metrics(worker)
+        for name, pools in pools_of(config, snapshot, workers).items():
+            if (weight := config.fleets[name].weight) is not None:
+                series["epd_fleet_weight", (name,)] = weight
             for pool in pools:
                 labels, scaler = (pool.fleet, pool.stage), self._scaler(pool)
                 series["epd_pool_workers_serving", labels] = len(pool.serving)
                 series["epd_pool_workers_wanted", labels] = scaler.wanted
                 series["epd_pool_use_ratio", labels] = round(scaler.use, 3)
                 series["epd_pool_backlog", labels] = pool.backlog
-                for worker in pool.workers:
-                    if ("epd_worker_up", worker.labels) in series:
-                        series |= _worker_metrics(worker)
         return series
 
     def report(self, config: Config, snapshot: Snapshot, now: float) -> Json:
         figures = Figures(snapshot.series)
         lately = self._lately(figures, now)
-        by_fleet, queued = pools_of(config, snapshot, lately), figures.total("epd_queued")
-        fleets = [self._fleet(config.fleets[n], ps, lately, queued) for n, ps in by_fleet.items()]
-        workers = [w for pools in by_fleet.values() for pool in pools for w in pool.workers]
+        workers, queued = workers_of(snapshot, lately), figures.total("epd_queued")
+        fleets = [
+            self._fleet(config, p, lately) for p in pools_of(config, snapshot, workers).values()
+        ]
+        crowded = of_the_proxy(queued, lately)
+        levels = [fleet["level"] for fleet in fleets] + ["limited"] * bool(crowded)
         rows = [_worker(worker, figures, lately) for worker in workers]
         return {
             "format_version": FORMAT_VERSION,
             "time": round(time.time(), 1),
-            "level": max((fleet["level"] for fleet in fleets), key=LEVELS.index),
-            "summary": _summary(fleets),
+            "level": max(levels, key=LEVELS.index),
+            "summary": _summary(fleets, crowded),
             "notices": self._notices(snapshot.series),
             "in_flight": int(figures.total("epd_in_flight")),
             "queued": int(queued),
@@ -94,13 +101,13 @@ class Board:
 
     def _point(self, name: str, pools: list[PoolView], step: Figures) -> Json:
         total, failed, refused = outcomes(step.by("epd_fleet_requests_total", 1, name))
-        # A request that admission or a quota refuses has no fleet yet.
-        refused += step.total("epd_fleet_requests_total", "", "429")
         items = step.by("epd_media_items_total", 1, name)
         point: dict[str, float | None] = {
             "requests": step.rate(total),
             "failed": step.rate(failed),
             "refused": step.rate(refused),
+            # A request that admission or a quota refuses has no fleet yet.
+            "unrouted": step.rate(step.total("epd_fleet_requests_total", "", "429")),
             "reused": _part(sum(items.get(each, 0) for each in _REUSED), sum(items.values())),
         }
         for key, metric in (
@@ -110,16 +117,14 @@ class Board:
             point |= {f"{key}_p{n}": step.quantile(n / 100, metric, name) for n in (50, 90)}
         for pool in pools:
             point[f"{pool.stage}_backlog"] = pool.backlog
-            point[f"{pool.stage}_use"] = self._scaler(pool).use if pool.serving else None
+            point[f"{pool.stage}_use"] = self._scaler(pool).use
             if pool.stage != "decode":
                 skipped = step.total("epd_bypasses_total", name, pool.stage)
                 point[f"{pool.stage}_bypassed"] = _part(skipped, total)
         return {key: value and round(value, 4) for key, value in point.items()}
 
-    def _fleet(
-        self, config: FleetConfig, pools: list[PoolView], lately: Figures, queued: float
-    ) -> Json:
-        name, found = pools[0].fleet, verdict(config, pools, lately, queued)
+    def _fleet(self, config: Config, pools: list[PoolView], lately: Figures) -> Json:
+        name, found = pools[0].fleet, verdict(config, pools, lately)
         points = [(at, each[name]) for at, each in self._points if name in each]
         keys = dict.fromkeys(key for _, point in points for key in point)
         return {
@@ -127,8 +132,8 @@ class Board:
             "level": found.level,
             "stage": found.stage,
             "summary": f"Fleet {name} {found.text}.",
-            "weight": config.weight,
-            "objective": config.objective.model_dump(),
+            "weight": config.fleets[name].weight,
+            "objective": config.fleets[name].objective.model_dump(),
             "pools": [
                 {
                     "stage": pool.stage,
@@ -136,8 +141,8 @@ class Board:
                     "serving": len(pool.serving),
                     "wanted": self._scaler(pool).wanted,
                     "use": round(self._scaler(pool).use, 3),
-                    "working": pool.working,
-                    "waiting": sum(worker.waiting for worker in pool.serving),
+                    "working": sum(worker.working for worker in pool.workers),
+                    "waiting": sum(worker.waiting for worker in pool.workers),
                     "held": pool.held.requests,
                 }
                 for pool in pools
@@ -162,14 +167,16 @@ class Board:
         return notices
 
 
-def _summary(fleets: list[Json]) -> str:
-    unwell = sorted(
-        (f for f in fleets if f["level"] != "well"), key=lambda f: -LEVELS.index(f["level"])
-    )
+def _summary(fleets: list[Json], crowded: str | None) -> str:
+    worst_first = sorted(fleets, key=lambda fleet: -LEVELS.index(fleet["level"]))
+    sentences = [fleet["summary"] for fleet in worst_first if fleet["level"] != "well"]
+    if crowded:
+        return " ".join([*sentences, crowded])
+    if sentences:
+        return " ".join(sentences) + " The rest are well." * (len(sentences) < len(fleets))
     if len(fleets) > 1 and all(fleet["summary"].endswith(" is well.") for fleet in fleets):
         return f"All {len(fleets)} fleets are well."
-    others = " The rest are well." * (0 < len(unwell) < len(fleets))
-    return " ".join(fleet["summary"] for fleet in unwell or fleets) + others
+    return " ".join(fleet["summary"] for fleet in fleets)
 
 
 def _part(amount: float, total: float) -> float | None:

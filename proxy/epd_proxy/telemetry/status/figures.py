@@ -1,6 +1,7 @@
 """Sums, rates and percentiles of the metrics, as Prometheus would give them."""
 
 import operator
+from bisect import bisect_left
 from collections import defaultdict
 from itertools import accumulate
 from typing import Any, Self
@@ -48,6 +49,11 @@ class Figures:
     def mean(self, name: str, *labels: str | None) -> float | None:
         count = self.total(name, *labels)
         return sum(v[-1] for _, v in self._matching(name, labels)) / count if count > 0 else None
+
+    def over(self, bound: float, name: str, *labels: str | None) -> float:
+        """The samples that are surely above it, since their whole bucket is."""
+        first = bisect_left(METRICS[name].buckets, bound) + 1
+        return float(sum(sum(counts[first:-1]) for _, counts in self._matching(name, labels)))
 
     def quantile(self, part: float, name: str, *labels: str | None) -> float | None:
         counts = [

@@ -87,19 +87,25 @@ class PoolView:
         return sum(s * n for s, n in paces) / sum(n for _, n in paces) if paces else None
 
 
-def pools_of(config: Config, snapshot: Snapshot, lately: Figures) -> dict[str, list[PoolView]]:
-    """By fleet. A pool with no workers is there too."""
-    workers: dict[Labels, list[WorkerView]] = defaultdict(list)
-    for labels, facts in snapshot.workers.items():
+def workers_of(snapshot: Snapshot, lately: Figures) -> list[WorkerView]:
+    def view(labels: Labels, facts: WorkerFacts) -> WorkerView:
         causes = lately.by("epd_call_failures_total", 3, *labels)
-        calls, faults = (
-            lately.total("epd_call_seconds", *labels),
-            [causes.get(c, 0) for c in _FAULTS],
-        )
-        workers[labels[:2]].append(WorkerView(labels, facts, calls, sum(faults)))
+        faults = sum(causes.get(cause, 0) for cause in _FAULTS)
+        return WorkerView(labels, facts, lately.total("epd_call_seconds", *labels), faults)
+
+    return [view(labels, facts) for labels, facts in snapshot.workers.items()]
+
+
+def pools_of(
+    config: Config, snapshot: Snapshot, workers: list[WorkerView]
+) -> dict[str, list[PoolView]]:
+    """By fleet. A pool with no workers is there too."""
+    members: dict[Labels, list[WorkerView]] = defaultdict(list)
+    for worker in workers:
+        members[worker.labels[:2]].append(worker)
     return {
         name: [
-            PoolView(name, stage, workers[name, stage], snapshot.held.get((name, stage), Held()))
+            PoolView(name, stage, members[name, stage], snapshot.held.get((name, stage), Held()))
             for stage in fleet.pools()
         ]
         for name, fleet in config.fleets.items()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 _TARGET_USE = 0.75
 _TOLERANCE = 1.1
 _SHORT_SAMPLES, _LONG_SAMPLES = 6, 60  # There is one every five seconds.
+_LASTING_SAMPLES = 4
 _MOST_SHORTFALL = 0.5
 
 
@@ -26,11 +27,13 @@ class Scaler:
         self.use = 0.0
         self._batches = batches
         self._capacity = math.inf  # The requests that each worker was serving when it was full.
+        self._full_samples = 0
         self._needs: deque[float] = deque(maxlen=_SHORT_SAMPLES)
         self._means: deque[float] = deque(maxlen=_LONG_SAMPLES)
 
     def observe(self, load: Load) -> None:
         if not load.serving:  # An outage says nothing of the demand.
+            self.use = 0
             return
         busy = self._busy(load)
         self.use = min(busy / load.serving, 1)
@@ -46,8 +49,10 @@ class Scaler:
 
     def _busy(self, load: Load) -> float:
         each = load.working / load.serving
+        self._full_samples = self._full_samples + 1 if load.is_full else 0
         if load.is_full:
-            self._capacity = max(each, 1) if self._batches else math.inf
+            if self._batches and self._full_samples >= _LASTING_SAMPLES:  # It is no mere stall.
+                self._capacity = max(each, 1)
             # It goes by the workers that serve, so it does not grow while new ones are starting.
             shortfall = load.backlog / max(load.working, load.serving) / 4
             return load.serving * (1 + min(shortfall, _MOST_SHORTFALL))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from epd_proxy.config.schema import FleetConfig, Objective, Stage
+from epd_proxy.config.schema import Config, FleetConfig, Objective, Stage
 from epd_proxy.telemetry.status.figures import Figures, outcomes
 from epd_proxy.telemetry.status.pools import PoolView, WorkerView
 
@@ -11,7 +11,8 @@ Level = Literal["well", "degraded", "limited", "failing", "down"]
 LEVELS: tuple[Level, ...] = ("well", "degraded", "limited", "failing", "down")
 
 _USUAL_TTFT = 1  # In seconds, where there is no objective.
-_FAILING_PART, _LEAST_REQUESTS = 0.05, 3
+_FAILING_PART, _LATE_PART, _LEAST_REQUESTS = 0.05, 0.1, 3
+_FIRST_TOKEN = "epd_first_token_seconds"
 
 
 class Verdict(NamedTuple):
@@ -20,40 +21,41 @@ class Verdict(NamedTuple):
     text: str  # It follows the fleet's name.
 
 
-def verdict(
-    fleet: FleetConfig, pools: Sequence[PoolView], lately: Figures, queued: float
-) -> Verdict:
-    """`queued` are the requests that wait for admission."""
+def verdict(config: Config, pools: Sequence[PoolView], lately: Figures) -> Verdict:
+    fleet = config.fleets[pools[0].fleet]
 
     def rules() -> Iterator[Verdict]:
         for outage in _outages(fleet, pools):
             is_spare = fleet.weight == 0  # It is being started or stopped, and gets no traffic.
             yield Verdict("well", None, f"has weight 0, and {outage.text}") if is_spare else outage
-        yield from _failures(pools, lately)
+        yield from _failures(pools, lately, has_own_key=bool(fleet.api_key or config.has_keys))
         limited = [pool for pool in pools if is_backed_up(pool, fleet.objective)]
         for pool in sorted(limited, key=lambda pool: -pool.oldest):
             yield Verdict("limited", pool.stage, f"is limited by {pool.stage}: {_backlog(pool)}")
         yield from _missed_objectives(fleet.objective, pools, lately)
-        if queued:
-            cause = f"{_count(queued, 'request')} for `limits.max_in_flight` or `max_held_bytes`"
-            yield Verdict("limited", None, f"is limited by the proxy's own limits: {cause}")
-        yield from _unwell_workers(pools)
+        yield from _unwell_workers(pools, fleet.objective)
 
     return next(rules(), Verdict("well", None, "is well"))
 
 
+def of_the_proxy(queued: float, lately: Figures) -> str | None:
+    """A request has no fleet until it is admitted, so this is said once for all of them."""
+    total, _, refused = outcomes(lately.by("epd_requests_total", 1))
+    shed = refused - lately.total("epd_quota_refusals_total")
+    if shed >= max(_LEAST_REQUESTS, _FAILING_PART * total):
+        return f"The proxy refuses {shed / total:.0%} of requests for lack of room."
+    return f"The proxy's own limits are reached: {_count(queued, 'request')}." if queued else None
+
+
 def is_backed_up(pool: PoolView, objective: Objective) -> bool:
-    """A few requests that wait for a moment are no bottleneck."""
-    is_many = pool.backlog >= max(2, len(pool.serving) / 2)
-    return is_many and pool.oldest > (objective.ttft or _USUAL_TTFT) / 2
+    """A few requests that wait for a moment are no bottleneck, and nor is one slow worker."""
+    half, queues = len(pool.serving) / 2, sum(worker.backlog > 0 for worker in pool.serving)
+    is_wide = pool.backlog >= max(2, half) and (pool.held.requests > 0 or queues > half)
+    return is_wide and pool.oldest > _patience(objective)
 
 
-def slow_pace(pool: PoolView, objective: Objective, lately: Figures) -> float | None:
-    """The time per token, if it is over the objective."""
-    # An event may hold several tokens, so the workers' own figure is preferred.
-    pace = pool.token_seconds or lately.mean("epd_time_per_token_seconds", pool.fleet)
-    is_slow = pool.stage == "decode" and pace and objective.tpot and pace > objective.tpot
-    return pace if is_slow else None
+def _patience(objective: Objective) -> float:
+    return (objective.ttft or _USUAL_TTFT) / 2
 
 
 def _outages(fleet: FleetConfig, pools: Sequence[PoolView]) -> Iterator[Verdict]:
@@ -74,7 +76,9 @@ def _outages(fleet: FleetConfig, pools: Sequence[PoolView]) -> Iterator[Verdict]
             yield Verdict("down", pool.stage, f"cannot serve media: {why}")
 
 
-def _failures(pools: Sequence[PoolView], lately: Figures) -> Iterator[Verdict]:
+def _failures(
+    pools: Sequence[PoolView], lately: Figures, *, has_own_key: bool
+) -> Iterator[Verdict]:
     statuses = lately.by("epd_fleet_requests_total", 1, pools[0].fleet)
     total, failed, _ = outcomes(statuses)
     if failed >= max(_LEAST_REQUESTS, _FAILING_PART * total):
@@ -93,37 +97,53 @@ def _failures(pools: Sequence[PoolView], lately: Figures) -> Iterator[Verdict]:
             f"it has no {empty} workers" if empty else f"they got status {status} in the last 30 s"
         )
         yield Verdict("failing", empty, f"{text}: {why}")
+    if has_own_key and statuses.get("401", 0) >= max(_LEAST_REQUESTS, _FAILING_PART * total):
+        yield Verdict("failing", None, "is failing: its workers want another api_key")
     for pool in pools:
         facts = [worker.facts for worker in pool.serving]
-        if facts and all(
-            each.state != "up" and each.unanswered and each.oldest > 5 for each in facts
-        ):
+        if facts and all(each.cause == "frozen" for each in facts):
             yield Verdict("failing", pool.stage, f"is stuck at {pool.stage}: {facts[0].reason}")
 
 
 def _missed_objectives(
     objective: Objective, pools: Sequence[PoolView], lately: Figures
 ) -> Iterator[Verdict]:
-    fleet = pools[0].fleet
-    if (pace := slow_pace(pools[-1], objective, lately)) and objective.tpot:
+    fleet, ttft = pools[0].fleet, objective.ttft
+    # An event may hold several tokens, so the workers' own figure is preferred.
+    pace = pools[-1].token_seconds or lately.mean("epd_time_per_token_seconds", fleet)
+    if pace and objective.tpot and pace > objective.tpot:
         why = f"a token takes {_time(pace)}, against an objective of {_time(objective.tpot)}"
         yield Verdict("limited", "decode", f"is limited by decode: {why}")
-    late = lately.quantile(0.9, "epd_first_token_seconds", fleet)
-    is_enough = lately.total("epd_first_token_seconds", fleet) >= _LEAST_REQUESTS
-    if is_enough and late and objective.ttft and late > objective.ttft:
-        times = lately.by("epd_stage_seconds_total", 1, fleet)
-        stage = max((pool.stage for pool in pools), key=lambda stage: times.get(stage, 0))
-        why = f"one first token in ten takes over {_time(late)}, against an objective of "
-        why += _time(objective.ttft)
-        for before, what in (("queue", "the proxy's own limits"), ("fetch", "media downloads")):
-            if times.get(before, 0) > times.get(stage, 0):
-                yield Verdict("limited", None, f"is limited by {what}: {why}")
-        yield Verdict("limited", stage, f"is limited by {stage}: {why}")
+    if ttft is None:
+        return
+    times, streams = (
+        lately.by("epd_stage_seconds_total", 1, fleet),
+        lately.total(_FIRST_TOKEN, fleet),
+    )
+    late, requests = (
+        lately.over(ttft, _FIRST_TOKEN, fleet),
+        lately.total("epd_fleet_requests_total", fleet),
+    )
+    if late >= max(_LEAST_REQUESTS, _LATE_PART * streams):
+        why = f"{late / streams:.0%} of first tokens miss the objective of {_time(ttft)}"
+    else:
+        # A whole reply hides its first token, but that comes after all the earlier stages.
+        times = {stage: took for stage, took in times.items() if stage not in ("decode", "stream")}
+        if requests < _LEAST_REQUESTS or (before := sum(times.values()) / requests) <= ttft:
+            return
+        why = (
+            f"requests take {_time(before)} to reach decode, against an objective of {_time(ttft)}"
+        )
+    stage = max((pool.stage for pool in pools), key=lambda stage: times.get(stage, 0))
+    for name, what in (("queue", "the proxy's own limits"), ("fetch", "media downloads")):
+        if times.get(name, 0) > times.get(stage, 0):
+            yield Verdict("limited", None, f"is limited by {what}: {why}")
+    yield Verdict("limited", stage, f"is limited by {stage}: {why}")
 
 
-def _unwell_workers(pools: Sequence[PoolView]) -> Iterator[Verdict]:
+def _unwell_workers(pools: Sequence[PoolView], objective: Objective) -> Iterator[Verdict]:
     for pool in pools:
-        troubles = [_trouble(worker) for worker in pool.workers if not worker.facts.is_removed]
+        troubles = [_trouble(w, objective) for w in pool.workers if not w.facts.is_removed]
         for what, reason in filter(None, troubles):
             count = sum(each[0] == what for each in filter(None, troubles))
             text = (
@@ -132,12 +152,17 @@ def _unwell_workers(pools: Sequence[PoolView]) -> Iterator[Verdict]:
             yield Verdict("degraded", pool.stage, f"is serving, but {text} {what} ({reason})")
 
 
-def _trouble(worker: WorkerView) -> tuple[str, str | None] | None:
+def _trouble(worker: WorkerView, objective: Objective) -> tuple[str, str | None] | None:
     facts = worker.facts
     if worker.is_failing and facts.failures:
         return "failing", _lowered(facts.failures[-1][1])
-    what = {"ejected": "down", "backed_off": "backed off"}.get(facts.state)
-    return (what, facts.reason) if what else None
+    if facts.state not in ("up", "draining") and facts.cause != "returned":
+        return {"ejected": "down", "backed_off": "backed off"}.get(
+            facts.state, "slow"
+        ), facts.reason
+    if worker.is_serving and worker.backlog >= 2 and facts.oldest > 2 * _patience(objective):
+        return "behind", f"{worker.labels[2]} has kept a request waiting for {_time(facts.oldest)}"
+    return None
 
 
 def _backlog(pool: PoolView) -> str:

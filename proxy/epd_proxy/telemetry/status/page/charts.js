@@ -3,7 +3,7 @@ const POOLS = ["encode", "prefill", "decode"];
 const paced = key => [[`${key}_p50`, "median", "decode"], [`${key}_p90`, "p90", "hold"], [key, "objective", "bad"]];
 const CHARTS = [
   {title: "Requests a second", format: number,
-   lines: [["requests", "all", "decode"], ["failed", "failed", "bad"], ["refused", "429", "encode"]]},
+   lines: [["requests", "all", "decode"], ["failed", "failed", "bad"], ["refused", "429", "encode"], ["unrouted", "429 at the door", "hold"]]},
   {title: "Time to a stream's first token", format: duration, lines: paced("ttft")},
   {title: "Time per token", format: duration, lines: paced("tpot")},
   {title: "Backlog of each pool", format: number, lines: POOLS.map(stage => [`${stage}_backlog`, stage, stage])},

@@ -1,7 +1,7 @@
 // The verdict, the pools, the workers and the tenants; and the loop that keeps it all fresh.
 const REFRESH_MS = 1000, STALE_MS = 5000, FEW_WORKERS = 20;
 const MARKS = {well: "", degraded: "⚠ ", limited: "⚠ ", failing: "✕ ", down: "✕ "};
-let data = null, freshAt = Date.now(), failure = "", showsAllWorkers = false;
+let data = null, freshAt = Date.now(), failure = "", showsAllWorkers = false, hasChosenFleet = false;
 
 function poolCard(fleet, pool) {
   const isAtFault = fleet.stage == pool.stage;
@@ -61,6 +61,7 @@ function tenantRow(tenant) {
     make("div", used >= 0.9 ? "warn" : "", `${percent(used)} of ${name.replaceAll("_", " ")}`));
   return [
     tenant.name || "(auth.api_keys)", number(tenant.in_flight - tenant.waiting), number(tenant.waiting), number(tenant.requests_per_s),
+    make("span", tenant.failed_per_s ? "bad" : "", number(tenant.failed_per_s)),
     make("span", tenant.refused_per_s ? "warn" : "", number(tenant.refused_per_s)), number(tenant.tokens_per_s),
     duration(tenant.ttft_p90), quotas.length ? quotas : NONE,
   ];
@@ -71,6 +72,8 @@ function drawFleetChoice() {
   if (JSON.stringify([...choice.options].map(option => option.value)) != JSON.stringify(names)) {
     choice.replaceChildren(...names.map(name => new Option(name, name, false, name == choice.value)));
   }
+  const worst = data.fleets.findIndex(fleet => fleet.level == data.level);
+  if (!hasChosenFleet && data.level != "well" && worst >= 0) choice.selectedIndex = worst;
   byId("chart-choice").hidden = names.length == 1;
   drawCharts(data.fleets[choice.selectedIndex]);
 }
@@ -117,7 +120,7 @@ async function refresh() {
 }
 
 byId("worker-search").oninput = () => data && drawWorkers();
-byId("chart-fleet").onchange = drawFleetChoice;
+byId("chart-fleet").onchange = () => { hasChosenFleet = true; drawFleetChoice(); };
 byId("all-workers").onclick = () => { showsAllWorkers = !showsAllWorkers; drawWorkers(); };
 setInterval(showAge, REFRESH_MS);
 refresh();

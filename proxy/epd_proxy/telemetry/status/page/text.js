@@ -1,6 +1,5 @@
 // Elements and units. Strings become text nodes, so that a client's request id can never be markup.
 const byId = id => document.getElementById(id);
-const sum = numbers => numbers.reduce((a, b) => a + b, 0);
 const NONE = "–";
 const orNone = format => value => value == null ? NONE : format(value);
 const number = orNone(n => n.toLocaleString("en", {maximumFractionDigits: n < 10 ? 1 : 0}));
@@ -39,13 +38,17 @@ function fill(body, rows, whenEmpty) {
   redraw(body, drawn.length ? drawn : [note]);
 }
 
-// Redrawing would drop text that is being copied, and take the keyboard's place away.
+let isPressing = false;
+addEventListener("pointerdown", () => { isPressing = true; });
+for (const name of ["pointerup", "pointercancel", "blur"]) addEventListener(name, () => { isPressing = false; });
+
+// Redrawing would drop text that is being copied, a click that has begun, or the keyboard's place.
 function redraw(parent, children) {
   const selection = getSelection();
   const isCopying = !selection.isCollapsed && parent.contains(selection.anchorNode);
-  const isBrowsing = parent.querySelector(":focus-visible") != null;
+  const isBrowsing = parent.querySelector(":focus-visible") != null || (parent.id == "requests" && byId("detail").open);
   parent.classList.toggle("is-paused", isCopying || isBrowsing);
-  if (!isCopying && !isBrowsing) parent.replaceChildren(...children);
+  if (!(isCopying || isBrowsing || (isPressing && parent.id == "requests"))) parent.replaceChildren(...children);
 }
 
 async function ask(query) {
