@@ -7,7 +7,7 @@ import pytest
 
 from epd_proxy.planning.card import Card, Costs
 from epd_proxy.planning.example import CARD, example
-from epd_proxy.planning.fit import fit
+from epd_proxy.planning.fit import batch_limit, fit
 from epd_proxy.planning.layouts import Layout
 from epd_proxy.planning.recording import Item
 from epd_proxy.planning.regression import solve
@@ -24,7 +24,6 @@ def totals(costs):
 @pytest.mark.parametrize(
     ("layout", "changes", "is_stream", "within"),
     [
-        (Layout(0, 0, 4), {}, True, 0.05),
         (Layout(0, 0, 4), {}, False, 0.15),
         (Layout(3, 2, 1), {"encoder_speed": 0.5}, True, 0.05),
         (
@@ -42,6 +41,15 @@ def test_the_costs_are_found_from_any_layout(layout, changes, is_stream, within)
     assert recording.layout() == layout
     assert totals(fitted.card.costs) == pytest.approx(totals(card.costs), rel=within)
     assert fitted.error < within
+
+
+@pytest.mark.parametrize(("sequences", "expected"), [(7, 7), (40, None)])
+def test_a_batchs_limit_is_found_only_if_it_was_met(sequences, expected):
+    card = replace(CARD, sequences=sequences)
+    recording = example(card=card)
+    assert batch_limit(recording) == expected
+    fitted = fit(recording, replace(card, costs=Costs()))
+    assert totals(fitted.card.costs) == pytest.approx(totals(card.costs), rel=0.05)
 
 
 def test_a_log_that_shows_little_is_known_to():

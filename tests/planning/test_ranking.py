@@ -70,6 +70,7 @@ def test_holding_keeps_more_in_time_under_overload():
     layout, sizes = Layout(0, 0, 1), (0, 0, 0, 5)
     assert model(sizes=sizes, ttft=2, tpot=1).trial(layout, 8).in_time < 0.3
     assert model(sizes=sizes, ttft=2, tpot=1, hold=True).trial(layout, 8).in_time > 0.5
+    assert not model(sizes=sizes, ttft=2, tpot=1, hold=True).trial(layout, 12, may_stop=True).holds
 
 
 @pytest.mark.parametrize(
@@ -116,10 +117,10 @@ def test_a_rate_beyond_any_fleet_is_refused(monkeypatch):
 @pytest.mark.parametrize(
     ("rates", "wanted", "expected"),
     [
-        ((20, 30, 10), None, "Split as 1E3D: it serves 30 requests a second, and 4 plain"),
+        ((20, 30, 10), None, "Split as 1E3D: it serves 30 requests a second, and plain"),
         ((20, 30, 30.5), None, "Split as 1E3D"),
         ((20, 30, 32), None, "Split as 1E1P2D"),
-        ((30, 20, 10), None, "Do not split: 4 plain replicas serve 30 requests a second, and the"),
+        ((30, 20, 10), None, "Do not split: plain replicas serve 30 requests a second, and the"),
         ((30, 30.5, 10), None, "Do not split"),
         ((30, 20, 10), 40, "That is short of 40"),
         ((0, 0, 0), None, "No layout meets the objective"),

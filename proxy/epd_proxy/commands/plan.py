@@ -13,7 +13,7 @@ from epd_proxy.errors import ConfigError
 from epd_proxy.planning.capacity import Model
 from epd_proxy.planning.card import Card, Costs
 from epd_proxy.planning.example import example
-from epd_proxy.planning.fit import fit
+from epd_proxy.planning.fit import batch_limit, fit
 from epd_proxy.planning.ranking import MOST_CARDS, fewest, rank, searcher
 from epd_proxy.planning.recording import read_recording
 from epd_proxy.planning.report import report
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the workers").add_argument
     add("--encoder-price", type=ratio, default=1, metavar="X", help="against the other cards (1)")
     add("--encoder-speed", type=ratio, default=1, metavar="X", help="against the other cards (1)")
-    add("--max-num-seqs", type=count, default=Card.sequences, metavar="N", help="as in vLLM (256)")
+    add("--max-num-seqs", type=count, metavar="N", help="as in vLLM (as in the log, or 256)")
     add("--kv-cache-tokens", type=count, metavar="N", help="of each worker (as in the log)")
 
     add = parser.add_argument_group("results").add_argument
@@ -55,7 +55,8 @@ def run(args: argparse.Namespace) -> int:
     recording = read_recording(args.log, args.fleet) if args.log else example()
     recording.cache_tokens = args.kv_cache_tokens or recording.cache_tokens
     cache_tokens = Card.cache_tokens if recording.cache_tokens is None else recording.cache_tokens
-    known = Card(Costs(), cache_tokens, args.max_num_seqs, encoder_speed=args.encoder_speed)
+    sequences = args.max_num_seqs or batch_limit(recording) or Card.sequences
+    known = Card(Costs(), cache_tokens, sequences, encoder_speed=args.encoder_speed)
     fitted = fit(recording, known)
     bypass = recording.has_bypassed if args.bypass is None else args.bypass
     hold = recording.has_held if args.hold is None else args.hold

@@ -75,9 +75,12 @@ class Model:
 
     def rough_rate(self, layout: Layout) -> float:
         rate = min(self.bounds(layout).values())
-        if self.settings.bypass:  # The decoders could then do it all.
-            rate = max(rate, self.bounds(Layout(0, 0, layout.decode))["decode"])
-        return rate
+        if not self.settings.bypass:
+            return rate
+        # Work then moves to later stages, so each pool counts as one with those that follow it.
+        encode, prefill, decode = layout
+        merged = ((1, 1, decode), (1, 0, prefill + decode), (0, 0, encode + prefill + decode))
+        return max(rate, min(self.bounds(Layout(*each))["decode"] for each in merged))
 
     def replay(self, recording: Recording) -> list[Served]:
         """The requests at their recorded times, on the recorded layout and with its settings."""
@@ -97,13 +100,15 @@ class Model:
         seconds = max(seconds, settling, _FEWEST_REQUESTS / rate)
         arrivals = self._traffic.arrivals(round(rate * seconds), rate, skipped)
         trial = Trial(layout, self.card, settings, self._stored)
-        counted, late, allowed = [], 0, (1 - IN_TIME_SHARE) * (1 - WARM_UP_PART) * rate * seconds
+        counted, late, warm_at = [], 0, seconds * WARM_UP_PART
+        # Sessions may send a few more requests than the rate says, so there is a margin.
+        hopeless = 1.1 * (1 - IN_TIME_SHARE) * rate * (seconds - warm_at) if may_stop else math.inf
         for served in trial.run(arrivals, seconds):
-            if served.at >= seconds * WARM_UP_PART:
+            if served.at >= warm_at:
                 counted.append(served)
                 late += served.ttft > settings.ttft or served.tpot > settings.tpot
-                if may_stop and late > 1.1 * allowed:
-                    break
+                if late + trial.held_too_long(warm_at) > hopeless:
+                    return Outcome(counted, 0, False, 0, trial.decisions)
         in_time = 1 - late / len(counted) if counted else 0
         holds = in_time >= IN_TIME_SHARE and not trial.has_refused and not _falls_behind(counted)
         most_running = max(engine.most_running for engine in trial.engines.values())

@@ -8,11 +8,11 @@ where one worker does both.
 
 import math
 from bisect import bisect
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any, NamedTuple
 
 from epd_proxy.planning.card import Card, Costs
@@ -25,12 +25,15 @@ from epd_proxy.testing.store import Lru
 _USUAL = Costs(0.005, 0.03, 3e-4, 5e-8, 1e-4, 0.005, 0.1, 0.1, 0.003, 2e-6)
 # Each of these settings is tried, and kept if it explains the log clearly better.
 _SETTINGS: list[list[dict[str, Any]]] = [
-    [{"kept_items": count} for count in (1, 4, 64, 256, 4096)],
     [{"batch_tokens": count} for count in (4096, 8192, 16384)],
+    [{"kept_items": count} for count in (1, 4, 64, 256, 4096)],
 ]
-_CLEARLY = 0.9
+_CLEARLY = 0.97
 _SAME_STEP = 0.3  # Tokens that come within this part of a step were made by the same step.
 _LARGEST_BLOCK = 256
+_LONGEST_STALL = 3  # Beyond this many times the usual, a request waited for some other reason.
+_OVERLAP = 0.01
+_TURNED_AWAY = 10  # So many arrivals that the fullest batch did not take show its limit.
 _SHORTEST = 1e-4  # The log gives times in tenths of a millisecond.
 
 
@@ -71,10 +74,10 @@ def fit(recording: Recording, card: Card) -> Fit:
             workers[call.stage, call.worker].append((call, request))
     for calls in workers.values():
         calls.sort(key=lambda each: each[0].start)
-    block = math.gcd(*(request.cached for request in recording.requests))
+    hits = {request.cached for request in recording.requests} - {0}
     card = replace(card, costs=_USUAL)
-    if block:
-        card = replace(card, block_tokens=math.gcd(block, _LARGEST_BLOCK))
+    if len(hits) > 2:  # Fewer could have a large divisor by chance.
+        card = replace(card, block_tokens=math.gcd(_LARGEST_BLOCK, *hits))
 
     def refit(card: Card) -> tuple[Card, Solution, list[Row]]:
         rows: list[Row] = []
@@ -82,7 +85,7 @@ def fit(recording: Recording, card: Card) -> Fit:
             if stage == "encode":
                 rows += _encoder_rows([call for call, _ in calls], card)
             else:
-                rows += _Timeline(_visits(calls, card, trusts_log=bool(block)), card).rows()
+                rows += _Timeline(_visits(calls, card, trusts_log=bool(hits)), card).rows()
         solution = solve(rows, _USUAL)
         return replace(card, costs=Costs(*solution.rates)), solution, rows
 
@@ -96,6 +99,26 @@ def fit(recording: Recording, card: Card) -> Fit:
     return _judged(*refit(best[0]), recording)
 
 
+def batch_limit(recording: Recording) -> int | None:
+    """The most streams that any worker ran, if requests kept arriving at that many in vain."""
+    events: dict[str, list[tuple[float, int]]] = defaultdict(list)
+    for request in recording.requests:
+        if not request.prompt.is_stream:
+            return None  # The log does not show when it began to run.
+        for call in (call for call in request.calls if call.stage == "decode"):
+            # A client's next request can seem to come just before its last one has ended.
+            waiting = min(call.start + _OVERLAP, call.end)
+            events[call.worker] += ((waiting, 0), (call.end, 1), (request.end, -1))
+    most, arrivals = 0, Counter[int]()
+    for own in events.values():
+        running = 0
+        for _, change in sorted(own):
+            running += change
+            most = max(most, running)
+            arrivals[running] += not change
+    return most if most and arrivals[most] >= _TURNED_AWAY else None
+
+
 def _judged(card: Card, solution: Solution, rows: list[Row], recording: Recording) -> Fit:
     def total(amounts: Sequence[float]) -> float:
         return sum(a * rate for a, rate in zip(amounts, card.costs, strict=True))
@@ -104,10 +127,14 @@ def _judged(card: Card, solution: Solution, rows: list[Row], recording: Recordin
         return solution.doubt(amounts) / max(total(amounts), 1e-12)
 
     prompts = [request.prompt for request in recording.requests]
-    errors = sorted(abs(total(amounts) / seconds - 1) for amounts, seconds in rows)
+    # The solution is the usual case, but a worker's occasional stalls take its time too.
+    pairs = [(total(amounts), seconds) for amounts, seconds in rows]
+    scale = sum(min(real, _LONGEST_STALL * usual) for usual, real in pairs) / sum(
+        u for u, _ in pairs
+    )
     return Fit(
-        card,
-        errors[len(errors) // 2],
+        replace(card, costs=Costs(*(rate * scale for rate in card.costs))),
+        median(abs(usual / real - 1) for usual, real in pairs),
         doubt(_encoding([item for prompt in prompts for item in prompt.items], 1)),
         doubt(Costs(decode_sequence=1, context_token=fmean(each.tokens for each in prompts))),
     )
@@ -204,7 +231,9 @@ class _Timeline:
                 yield self._stream(visit)
         seen = [visit for visit in self._visits if visit.is_seen]
         for period, end in _busy_periods([(visit.call.start, visit.first) for visit in seen]):
-            if len(own := seen[period]) == 1 or not own[0].has_handoff:
+            own = seen[period]
+            had_room = all(self._load(v.call.start)[0] < self._card.sequences for v in own)
+            if had_room and (len(own) == 1 or not own[0].has_handoff):
                 yield self._reading(own, end)
 
     def _step_seconds(self, answers: float, tokens: float) -> float:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import accumulate
 from statistics import fmean
 
 from epd_proxy.config.schema import STAGES
@@ -81,7 +82,7 @@ def rank(
             left.remove(chosen[-1])
         searches = [(layout, estimate(layout) or rough[layout], 0.0) for layout in chosen]
         tried |= dict(zip(chosen, search(searches), strict=True))
-    _repeat_finalists(tried, search)
+    _repeat_finalists(tried, search, decisions // 2)
     return in_order({each: tried.get(each) or Capacity(estimate(each)) for each in layouts})
 
 
@@ -107,11 +108,13 @@ def _shape(model: Model, layout: Layout) -> list[float]:
     return [*busy, math.log(model.rough_rate(layout)) / 2]
 
 
-def _repeat_finalists(tried: Ranking, search: Searcher) -> None:
+def _repeat_finalists(tried: Ranking, search: Searcher, decisions: int) -> None:
     """The best layouts, and plain replicas, get the mean over trials that begin elsewhere."""
     order = sorted(tried, key=lambda layout: -tried[layout].rate)
     close = [each for each in order if tried[each].rate > _CLOSE * tried[order[0]].rate]
     finalists = [e for e in order if e in close[:_FINALISTS] or (tried[e].rate and not e.is_split)]
+    costs = accumulate(tried[each].decisions * len(_OTHER_STARTS) for each in finalists)
+    finalists = [each for each, cost in zip(finalists, costs, strict=True) if cost <= decisions]
     searches = [(e, tried[e].rate, start) for e in finalists for start in _OTHER_STARTS]
     results = list(zip(searches, search(searches), strict=True))
     for layout in finalists:

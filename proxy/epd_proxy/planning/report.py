@@ -36,7 +36,7 @@ def report(
             "capacity_per_s": float(f"{found.rate:.4g}"),
             "simulated": bool(found.decisions),
             "cost": round(layout.cost(encoder_price), 3),
-            "busiest": min(bounds, key=bounds.__getitem__),
+            "busiest": min(bounds, key=bounds.__getitem__) if layout.is_split else None,
         }
         if rate and (place < LISTED or not layout.is_split):
             outcome = model.trial(layout, rate)
@@ -95,9 +95,9 @@ def advice(ranking: Ranking, rate: float | None) -> str:
         return "No layout meets the objective even when it is nearly idle. Raise --ttft or --tpot."
     if choice.is_split:
         text = f"Split as {choice}: it serves {capacity:.3g} requests a second, and "
-        text += f"{plain.decode} plain replicas serve {together:.3g}."
+        text += f"plain replicas serve {together:.3g}."
     else:
-        text = f"Do not split: {plain.decode} plain replicas serve {together:.3g} requests a second"
+        text = f"Do not split: plain replicas serve {together:.3g} requests a second"
         split = next((layout for layout in ranking if layout.is_split), None)
         text += (
             f", and the best split, {split}, serves {ranking[split].rate:.3g}." if split else "."

@@ -62,7 +62,7 @@ def _layouts(report: Json) -> str:
     for each in entries:
         capacity, layout = each["capacity_per_s"], layout_of(each)
         row = [str(layout), f"{'' if each['simulated'] else '~'}{capacity:,.1f}"]
-        row += [f"{capacity / each['cost']:,.2f}", each["busiest"] if layout.is_split else ""]
+        row += [f"{capacity / each['cost']:,.2f}", each["busiest"] or ""]
         if times := each.get("at_rate"):
             row += [
                 f"{times['in_time']:.0%}",

@@ -95,6 +95,11 @@ class Trial:
                 yield from self._ended
                 self._ended.clear()
 
+    def held_too_long(self, since: float) -> int:
+        """How many of the requests that came after that are held, and late already."""
+        until = self._clock.now - self._settings.ttft
+        return sum(since <= flight.served.at < until for flight in self._held)
+
     def _arrive(self, session: Session) -> None:
         (_, request), fleet, now, demand = session[0], self._fleet, self._clock.now, None
         if fleet.decode.is_tracked or (fleet.prefill and fleet.prefill.is_tracked):
@@ -133,7 +138,7 @@ class Trial:
         request, demand = flight.request, flight.demand
 
         def replan() -> Plan:
-            self.decisions += 1
+            self.decisions += 1 + self._settings.bypass  # It weighs twice as many options.
             left = (
                 None
                 if is_encoded
