@@ -137,6 +137,12 @@ def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def _some(value: object) -> object:
+    if value in ([], ()):
+        raise ValueError("needs at least one entry")
+    return _listed(value)
+
+
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 SecondsOrOff = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 FileName = Annotated[str, Field(pattern=r"^[^\x00]+$")]
@@ -182,12 +188,12 @@ class Auth(Section):
 
 class TenantConfig(Section):
     keys: Annotated[
-        tuple[Annotated[str, AfterValidator(_tenant_key)], ...], BeforeValidator(_listed)
-    ] = Field(min_length=1, repr=False)
+        tuple[Annotated[str, AfterValidator(_tenant_key)], ...], BeforeValidator(_some)
+    ] = Field(repr=False)
     weight: Annotated[float, Field(ge=1e-6, le=1e6)] = 1
     priority: int = 0
     # An empty list is refused, because it could be meant as none or as all.
-    models: Annotated[tuple[str, ...], BeforeValidator(_listed), Field(min_length=1)] = ()
+    models: Annotated[tuple[str, ...], BeforeValidator(_some)] = ()
     max_in_flight: PositiveInt | None = None
     requests_per_minute: PositiveInt | None = None
     tokens_per_minute: PositiveInt | None = None
