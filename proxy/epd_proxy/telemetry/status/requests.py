@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from epd_proxy.telemetry.recorder import Trace
 
 KINDS = ("recent", "running", "failed", "slow")
-_RECENT, _TROUBLED = 1000, 200
+_RECENT, _TROUBLED = 128, 200  # Keeping 1,000 recent ones made a small request 5% dearer.
 _SLOWEST, _PERIOD_SECONDS, _PERIODS = 10, 300, 12
 SHOWN = 30
 
