@@ -123,6 +123,7 @@ def test_a_rate_beyond_any_fleet_is_refused(monkeypatch):
         ((30, 20, 10), None, "Do not split: plain replicas serve 30 requests a second, and the"),
         ((30, 30.5, 10), None, "Do not split"),
         ((30, 20, 10), 40, "That is short of 40"),
+        ((30, 20, 10), 25, "That is enough for 25, with --workers 4."),
         ((0, 0, 0), None, "No layout meets the objective"),
     ],
 )

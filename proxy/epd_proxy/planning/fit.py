@@ -23,12 +23,12 @@ from epd_proxy.testing.store import Lru
 
 # Scaled to the log, these proportions stand in for whatever it does not show.
 _USUAL = Costs(0.005, 0.03, 3e-4, 5e-8, 1e-4, 0.005, 0.1, 0.1, 0.003, 2e-6)
-# Each of these settings is tried, and kept if it explains the log clearly better.
-_SETTINGS: list[list[dict[str, Any]]] = [
-    [{"batch_tokens": count} for count in (4096, 8192, 16384)],
-    [{"kept_items": count} for count in (1, 4, 64, 256, 4096)],
-]
-_CLEARLY = 0.97
+# Other values of a setting are tried, and one is kept if it cuts the error to that part.
+# Few equations depend on the embeddings that a worker keeps, so that needs stronger evidence.
+_SETTINGS: dict[str, tuple[float, tuple[Any, ...]]] = {
+    "batch_tokens": (0.97, (4096, 8192, 16384)),
+    "kept_items": (0.9, (1, 4, 64, 256, 4096)),
+}
 _SAME_STEP = 0.3  # Tokens that come within this part of a step were made by the same step.
 _LARGEST_BLOCK = 256
 _LONGEST_STALL = 3  # Beyond this many times the usual, a request waited for some other reason.
@@ -91,10 +91,10 @@ def fit(recording: Recording, card: Card) -> Fit:
 
     # The equations depend a little on the costs, so the first fit only prepares the next.
     best = refit(refit(card)[0])
-    for changes in _SETTINGS:
-        fits = [refit(replace(best[0], **change)) for change in changes]
+    for name, (part, values) in _SETTINGS.items():
+        fits = [refit(replace(best[0], **{name: value})) for value in values]
         other = min(fits, key=lambda each: each[1].error)
-        if other[1].error < _CLEARLY * best[1].error:
+        if other[1].error < part * best[1].error:
             best = other
     return _judged(*refit(best[0]), recording)
 

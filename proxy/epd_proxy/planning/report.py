@@ -9,7 +9,6 @@ from epd_proxy.loadgen.capacity import IN_TIME_SHARE
 from epd_proxy.loadgen.summary import percentile
 from epd_proxy.planning.capacity import Model
 from epd_proxy.planning.fit import Fit
-from epd_proxy.planning.layouts import Layout
 from epd_proxy.planning.ranking import Ranking
 from epd_proxy.planning.recording import Recording, Served, most_at_once
 from epd_proxy.wire.body import Json
@@ -104,6 +103,8 @@ def advice(ranking: Ranking, rate: float | None) -> str:
         )
     if rate and capacity < rate:
         text += f" That is short of {rate:g}; leave out --workers to see how many are needed."
+    elif rate:
+        text += f" That is enough for {rate:g}, with --workers {plain.decode}."
     return text
 
 
@@ -155,7 +156,7 @@ def _about_the_load(recording: Recording, model: Model, ranking: Ranking) -> Ite
             spans[call.worker].append((call.start, request.end))
     seen = max(map(most_at_once, spans.values()), default=0)
     if found.most_running > _MOST_STRETCH * seen:
-        pace = found.rate / _cards(best) / (recording.rate / _cards(recording.layout()))
+        pace = found.rate / sum(best) / (recording.rate / sum(recording.layout()))
         yield (
             f"At its capacity, {best} runs up to {found.most_running} requests on a worker, and "
             f"the log never shows more than {seen}. The workers are taken to allow "
@@ -169,7 +170,3 @@ def _about_the_load(recording: Recording, model: Model, ranking: Ranking) -> Ite
             f"The log covers {recording.seconds:.3g} s, which is short for answers of "
             f"{output:.0f} tokens. Record {2 * model.settling_seconds:,.0f} s or more."
         )
-
-
-def _cards(layout: Layout) -> int:
-    return max(sum(layout), 1)
