@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import get_args
 
 from pydantic_core import SchemaValidator, ValidationError
 from pydantic_core import core_schema as schema
@@ -9,6 +10,7 @@ from pydantic_core import core_schema as schema
 from epd_proxy.errors import ConfigError
 from epd_proxy.loadgen.rows import bad_row, lines
 from epd_proxy.wire.body import Json
+from epd_proxy.wire.media import Modality
 
 _NEWEST_VERSION = 2
 _VERSION_1_NOTE = (
@@ -37,6 +39,7 @@ def _mapping(value: schema.CoreSchema) -> schema.CoreSchema:
 
 
 _TEXT, _FLAG = schema.str_schema(), schema.bool_schema()
+_MODALITY = schema.literal_schema(list(get_args(Modality)))
 _COUNT = schema.int_schema(ge=0, le=2**40)
 _AMOUNT = schema.float_schema(ge=0, le=2**40, allow_inf_nan=False)
 # Core schemas give plain dicts, several times as fast as models that are then dumped.
@@ -62,7 +65,7 @@ _LINE = SchemaValidator(
         prefix=_list(schema.tuple_schema([_TEXT, _AMOUNT])),
         items=_list(_object(part=_TEXT, outcome=_TEXT, bytes=_COUNT)),
         inputs=_list(
-            _object(hash=_TEXT, modality=_TEXT, bytes=_COUNT, pixels=_COUNT, piece=_COUNT)
+            _object(hash=_TEXT, modality=_MODALITY, bytes=_COUNT, pixels=_COUNT, piece=_COUNT)
         ),
         calls=_list(
             _object(stage=_TEXT, worker=_TEXT, outcome=_TEXT, start_ms=_AMOUNT, ms=_AMOUNT)
