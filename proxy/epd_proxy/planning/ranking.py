@@ -8,10 +8,10 @@ import math
 import os
 import signal
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import accumulate
+from multiprocessing import Pool
 from statistics import fmean
 
 from epd_proxy.config.schema import STAGES
@@ -38,10 +38,10 @@ _model: Model  # In a process of the pool, so that it is sent there only once.
 def searcher(model: Model, progress: Callable[[], object]) -> Iterator[Searcher]:
     """Searches on every core."""
     jobs = min(os.cpu_count() or 1, _ROUND)
-    with ProcessPoolExecutor(jobs, initializer=_keep, initargs=(model,)) as pool:
+    with Pool(jobs, initializer=_keep, initargs=(model,)) as pool:
 
         def search(searches: list[Search]) -> Iterator[Capacity]:
-            for found in pool.map(_search, searches):
+            for found in pool.imap(_search, searches):
                 progress()
                 yield found
 
@@ -51,7 +51,7 @@ def searcher(model: Model, progress: Callable[[], object]) -> Iterator[Searcher]
 def _keep(model: Model) -> None:
     global _model
     _model = model
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C then ends it with no traceback.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # After Ctrl-C, the pool's owner ends it.
 
 
 def _search(search: Search) -> Capacity:
