@@ -118,6 +118,7 @@ def test_a_rate_beyond_any_fleet_is_refused(monkeypatch):
     ("rates", "wanted", "expected"),
     [
         ((20, 30, 10), None, "Split as 1E3D: it serves 30 requests a second, and plain"),
+        ((28, 30, 10), None, "within the model's error"),
         ((20, 30, 30.5), None, "Split as 1E3D"),
         ((20, 30, 32), None, "Split as 1E1P2D"),
         ((30, 20, 10), None, "Do not split: plain replicas serve 30 requests a second, and the"),

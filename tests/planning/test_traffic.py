@@ -7,6 +7,9 @@ import pytest
 from epd_proxy.planning.recording import Item, Prompt, Recording, Served
 from epd_proxy.planning.traffic import Traffic
 
+STEADY = [name for n in range(10) for name in (f"R{n}", f"A{n}", f"R{n}", f"B{n}")]
+DWINDLING = [f"P{n}" for n in (*range(20), *range(19), 0)]
+
 
 def served(at, words):
     """Each word is a piece of 100 tokens, and one in capitals is a picture. An answer takes 1 s."""
@@ -43,8 +46,10 @@ def test_a_next_turn_waits_for_the_last_answer(second, pauses):
         # A user's next turn is no other user.
         (["rules A ask", "rules A ask answer B ask", "rules C ask", "rules D ask"], 40),
         (["rules A one", "rules A two", "rules A three", "rules B one"], 11),
-        # With as many seen twice as once, few or none are still to come.
-        (["rules A one", "rules A two", "rules B one"], 2),
+        # Half of it repeats, but new pictures come as often at the end as at the start.
+        ([f"rules {name} q{n}" for n, name in enumerate(STEADY)], 10 + 10 * 20),
+        # New ones stop coming, and as many were seen twice as once, so few more are to come.
+        ([f"rules {name} q{n}" for n, name in enumerate(DWINDLING)], 20),
     ],
 )
 def test_in_ten_rounds_only_the_popular_repeats(prompts, pictures):

@@ -82,7 +82,7 @@ def test_a_long_string_is_read_rightly_around_the_edges_of_its_blocks(oddity, bl
             tree = {"url": f"data:{'A' * length}{oddity}{rest}", "next": "\\"}
             raw = json.dumps(tree).encode()
             body = parsed(raw, Limits())
-            assert body.is_mark(body.tree["url"]) == (not oddity)
+            assert (body.tree["url"] in body.lifted) == (not oddity)
             assert round_trip(raw) == json.dumps(tree)
 
 

@@ -15,7 +15,7 @@ from epd_proxy.planning.card import Card, Costs
 from epd_proxy.planning.example import example
 from epd_proxy.planning.fit import batch_limit, fit
 from epd_proxy.planning.ranking import MOST_CARDS, fewest, rank, searcher
-from epd_proxy.planning.recording import read_recording
+from epd_proxy.planning.recording import Recording, read_recording
 from epd_proxy.planning.report import report
 from epd_proxy.planning.text import render
 from epd_proxy.planning.trial import Settings
@@ -31,9 +31,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the question").add_argument
     cards, rate = number(int, 1, MOST_CARDS), number(float, 0.001, 10**6)
     add("--workers", type=cards, metavar="N", help="rank the layouts of N cards (as in the log)")
-    add("--rate", type=rate, metavar="R", help="find the fewest cards for R requests a second")
+    add(
+        "--rate",
+        type=rate,
+        metavar="R",
+        help="find the fewest cards for R requests a second (none)",
+    )
     add("--ttft", type=seconds, default=1, metavar="S", help="seconds to the first token (1)")
-    add("--tpot", type=seconds, default=0.05, metavar="S", help="seconds for each other (0.05)")
+    pace = number(float, 0.001, 5)  # A larger number is surely meant as milliseconds.
+    add("--tpot", type=pace, default=0.05, metavar="S", help="seconds for each other (0.05)")
 
     add = parser.add_argument_group("the proxy's settings").add_argument
     either = argparse.BooleanOptionalAction
@@ -48,11 +54,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("results").add_argument
     add("--json", action="store_true", help="print JSON, and the tables on standard error")
-    add("--plot", type=plot_file, metavar="FILE", help="draw the best layouts")
+    add("--plot", type=plot_file, metavar="FILE", help="draw the best layouts (none)")
 
 
 def run(args: argparse.Namespace) -> int:
-    recording = read_recording(args.log, args.fleet) if args.log else example()
+    recording = _recording(args.log, args.fleet)
     recording.cache_tokens = args.kv_cache_tokens or recording.cache_tokens
     cache_tokens = Card.cache_tokens if recording.cache_tokens is None else recording.cache_tokens
     sequences = args.max_num_seqs or batch_limit(recording) or Card.sequences
@@ -78,6 +84,20 @@ def run(args: argparse.Namespace) -> int:
     if args.plot:
         _plot(result, args.plot)
     return 0
+
+
+def _recording(log: Path | None, fleet: str | None) -> Recording:
+    if log is None:
+        if fleet is not None:
+            raise ConfigError("--fleet needs a log to choose from")
+        return example()
+    try:
+        return read_recording(log, fleet)
+    except ConfigError as error:
+        hint = (
+            "plan reads only the proxy's request log. To get one from a trace, use bench --trace."
+        )
+        raise ConfigError(f"{error}\n{hint}") from None
 
 
 def _plot(result: Json, file: Path) -> None:

@@ -20,9 +20,9 @@ from epd_proxy.pipeline.plan import Plan
 from epd_proxy.tenants.directory import Tenant, work_of
 from epd_proxy.tenants.shares import PATIENCE_PART, Shares
 
-_PASS_SECONDS = 0.02
+PASS_SECONDS = 0.02
 # A pass ends after this many requests have found no room, which bounds its cost.
-_TIMELY_MISSES, _LATE_MISSES = 8, 2
+TIMELY_MISSES, LATE_MISSES = 8, 2
 
 
 @dataclass(slots=True, eq=False)
@@ -91,8 +91,7 @@ class Holding:
         if (line := self._lines.get(fleet)) is None:
             line = self._lines[fleet] = _Line(exchange.config.timeouts.queue * PATIENCE_PART)
             line.task = asyncio.create_task(self._serve(fleet, line))
-        # A request too large ever to be in time would otherwise always go last.
-        late_at = demand.due - min(made.seconds, (demand.ttft or 0) / 2)
+        late_at = demand.late_at(made.seconds)
         priority, work = exchange.account.priority if exchange.account else 0, _work(exchange, made)
         waiter = _Waiter(
             exchange,
@@ -138,7 +137,7 @@ class Holding:
 
     async def _serve(self, fleet: str, line: _Line) -> None:
         while line.timely or line.late:
-            await asyncio.sleep(_PASS_SECONDS)
+            await asyncio.sleep(PASS_SECONDS)
             self._sort_out(line, monotonic())
             await _give_turns(line)
         del self._lines[fleet]
@@ -180,7 +179,7 @@ async def _give_turns(line: _Line) -> None:
     misses: Counter[tuple[bool, bool]] = Counter()
     for waiter in _by_share(line, order) if len(line.tenants) > 1 else order:
         kind = (waiter.encodes, is_late := waiter in line.late)
-        has_tries = misses[kind] < (_LATE_MISSES if is_late else _TIMELY_MISSES)
+        has_tries = misses[kind] < (LATE_MISSES if is_late else TIMELY_MISSES)
         if has_tries and waiter.turn and not waiter.turn.done():
             waiter.turn.set_result(None)
             await asyncio.sleep(0)  # It plans and takes its worker before the next one looks.

@@ -43,6 +43,7 @@ class Model:
     def __init__(self, recording: Recording, card: Card, settings: Settings) -> None:
         self.card, self.settings = card, settings
         self._traffic = Traffic(recording)
+        self.has_a_catalogue = self._traffic.has_a_catalogue
         self._stored, self._recorded_seconds = recording.stored, recording.seconds
         prompts, costs = self._traffic.prompts, card.costs
         self._output = fmean(prompt.output for prompt in prompts)

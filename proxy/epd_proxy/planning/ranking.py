@@ -25,6 +25,7 @@ _DECISIONS = 400_000
 _ROUND = 8  # This many layouts are searched at once.
 _FINALISTS, _OTHER_STARTS = 4, (1 / 3, 2 / 3)
 _CLOSE = 0.85  # Within this part of the best, luck could have decided the order.
+_HOPELESS = 4  # A rough rate is not off by this factor.
 _TIE = 1.03  # About the spread between searches of one layout.
 
 Search = tuple[Layout, float, float]  # The arguments of `Model.capacity`.
@@ -126,6 +127,8 @@ def fewest(model: Model, rate: float, encoder_price: float, search: Searcher) ->
     """The ranking for the fewest cards of which some layout serves the rate."""
     rough = max(map(model.rough_rate, layouts_of(8, encoder_price))) / 8
     cards, too_few, enough = math.ceil(rate / rough), 0, MOST_CARDS + 1
+    if cards > _HOPELESS * MOST_CARDS:
+        too_few = MOST_CARDS
     rankings: dict[int, Ranking] = {}
     while enough - too_few > 1:
         cards = max(too_few + 1, min(cards, enough - 1))

@@ -95,6 +95,8 @@ def advice(ranking: Ranking, rate: float | None) -> str:
     if choice.is_split:
         text = f"Split as {choice}: it serves {capacity:.3g} requests a second, and "
         text += f"plain replicas serve {together:.3g}."
+        if capacity < together * (1 + _MOST_DOUBT):
+            text += " That gain is within the model's error, so measure it before you split."
     else:
         text = f"Do not split: plain replicas serve {together:.3g} requests a second"
         split = next((layout for layout in ranking if layout.is_split), None)
@@ -113,7 +115,7 @@ def _about_the_fit(
 ) -> Iterator[str]:
     requests, layout = recording.requests, recording.layout()
     if len(requests) < _ENOUGH_REQUESTS:
-        yield f"The log has only {len(requests)} requests. Record {_ENOUGH_REQUESTS} or more."
+        yield f"The log has only {len(requests)} requests, so the figures are rough. Record {_ENOUGH_REQUESTS} or more."
     if not any(request.prompt.items for request in requests):
         yield "The log has no media, so encoders would be idle."
     elif fitted.encoding_doubt > _MOST_DOUBT:
@@ -143,6 +145,11 @@ def _about_the_caches(recording: Recording, replayed: list[Served], model: Model
             f"The workers had {logged:.0%} of the prompts cached and the model has {modelled:.0%}, "
             "since it starts with empty caches. The real capacity is higher."
         )
+    if model.has_a_catalogue:
+        yield (
+            "New prompts and media grow rarer during the log, so faster traffic is taken to find "
+            "more of them cached. If your users keep bringing new ones, the capacity is lower."
+        )
     if recording.cache_tokens is None:
         size = model.card.cache_tokens
         yield f"The log lacks the KV cache's size, so {size:,} is assumed. See --kv-cache-tokens."
@@ -168,5 +175,5 @@ def _about_the_load(recording: Recording, model: Model, ranking: Ranking) -> Ite
         output = fmean(request.prompt.output for request in recording.requests)
         yield (
             f"The log covers {recording.seconds:.3g} s, which is short for answers of "
-            f"{output:.0f} tokens. Record {2 * model.settling_seconds:,.0f} s or more."
+            f"{output:.0f} tokens. Record {max(2 * model.settling_seconds, 60):,.0f} s or more."
         )

@@ -21,6 +21,7 @@ _MIX = 0x9E3779B97F4A7C15
 # A turn that comes later than these, after the last answer or the first turn, counts as a new
 # session. A trial would otherwise end before most turns were sent.
 _PAUSE_SECONDS, _SESSION_SECONDS = 5, 20
+_SURE_DEVIATIONS = 2.5
 _NEIGHBOURS = 100  # The rate at any moment is that of this many arrivals on either side.
 
 
@@ -91,7 +92,13 @@ class Traffic:
         self.new_tokens = sum(sizes.values())  # Those that no earlier prompt had.
         once, twice = (sum(sizes[k] for k in self._inner if self._users[k] == n) for n in (1, 2))
         # This is Chao's estimate of how many unseen things there are for each that was seen once.
-        self._names = 1 + once / (2 * twice) if twice else math.inf
+        is_finite = twice and _runs_out_of_news(self.prompts)
+        self._names = 1 + once / (2 * twice) if is_finite else math.inf
+
+    @property
+    def has_a_catalogue(self) -> bool:
+        """Whether faster traffic is taken to find more of its prompts and media cached."""
+        return self._names < math.inf
 
     def arrivals(self, count: int, rate: float, skipped: float) -> list[tuple[float, Session]]:
         """Sessions with that many requests in all, after that part of the recording."""
@@ -119,7 +126,7 @@ class Traffic:
         users = self._users
         own = next((key for key, _ in prompt.pieces if users[key] == 1), None)
         name = round_
-        if own is not None and self._names < math.inf:
+        if own is not None and self.has_a_catalogue:
             name = int(hash((own, round_)) * _MIX % 2**64 / 2**64 * self._names)
 
         def renamed(key: int, name: int) -> int:
@@ -187,6 +194,19 @@ def _at_a_steady_rate(gaps: list[float]) -> list[float]:
     sums = [0, *accumulate(gaps)]
     bounds = ((max(n - _NEIGHBOURS, 0), min(n + _NEIGHBOURS, len(gaps))) for n in range(len(gaps)))
     return [gap * (b - a) / (sums[b] - sums[a]) for gap, (a, b) in zip(gaps, bounds, strict=True)]
+
+
+def _runs_out_of_news(prompts: list[Prompt]) -> bool:
+    """Repeats alone do not show that: traffic may repeat a steady part and be new for ever."""
+    seen: set[int] = set()
+    news = []
+    for prompt in prompts:
+        keys = {key for key, _ in prompt.pieces[:-1]} | {item.name for item in prompt.items}
+        news.append(not keys <= seen)
+        seen |= keys
+    half, mean = len(news) // 2, fmean(news)
+    fall = fmean(news[:half]) - fmean(news[half:]) if half else 0
+    return fall > _SURE_DEVIATIONS * math.sqrt(2 * mean * (1 - mean) / (half or 1))
 
 
 def _count_users(prompts: Iterable[Prompt]) -> Counter[int]:

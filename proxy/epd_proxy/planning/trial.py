@@ -17,6 +17,7 @@ from epd_proxy.fleet.scheduler import Lease, choose_encoder
 from epd_proxy.fleet.work.readings import let_time_pass, take_reading
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.pipeline.history import FIRST_ATTEMPT
+from epd_proxy.pipeline.holding import LATE_MISSES, PASS_SECONDS, TIMELY_MISSES
 from epd_proxy.pipeline.plan import Plan, plan, plan_decoder
 from epd_proxy.planning.card import Card
 from epd_proxy.planning.layouts import Layout
@@ -26,7 +27,6 @@ from epd_proxy.planning.workers import Clock, Encoder, Engine, Wake
 from epd_proxy.wire.prefix import USUAL_TOKENS
 
 _POLL_SECONDS = 1
-_PASS_SECONDS, _TIMELY_MISSES, _LATE_MISSES = 0.02, 8, 2
 
 
 @dataclass(frozen=True)
@@ -154,11 +154,11 @@ class Trial:
         if demand is None or demand.ttft is None:
             return made
         if made.wait or (made.seconds and any(not _is_late(other) for other in self._held)):
-            flight.late_at = demand.due - min(made.seconds, demand.ttft / 2)
+            flight.late_at = demand.late_at(made.seconds)
             self._held[flight] = None
             if not self._is_giving_turns:
                 self._is_giving_turns = True
-                self._clock.call_at(self._clock.now + _PASS_SECONDS, self._give_turns)
+                self._clock.call_at(self._clock.now + PASS_SECONDS, self._give_turns)
             while True:
                 flight.made = made
                 yield
@@ -171,7 +171,7 @@ class Trial:
         """The order is that of `pipeline/holding.py`, for a single tenant."""
         now, self._is_giving_turns = self._clock.now, bool(self._held)
         if self._is_giving_turns:
-            self._clock.call_at(now + _PASS_SECONDS, self._give_turns)
+            self._clock.call_at(now + PASS_SECONDS, self._give_turns)
         for flight in self._held:
             assert flight.demand is not None
             flight.demand.is_late |= now > flight.late_at
@@ -179,7 +179,7 @@ class Trial:
         timely = [flight for flight in self._held if not _is_late(flight)]
         timely.sort(key=lambda flight: flight.made.seconds if flight.made else 0)
         late = list(filter(_is_late, self._held))
-        for line, most_misses in ((timely, _TIMELY_MISSES), (late, _LATE_MISSES)):
+        for line, most_misses in ((timely, TIMELY_MISSES), (late, LATE_MISSES)):
             misses = [0, 0]
             for flight in line:
                 if misses[encodes := bool(flight.made and flight.made.encodes)] < most_misses:

@@ -32,14 +32,12 @@ class Encoder:
     """It works on one call at a time."""
 
     def __init__(self, card: Card, clock: Clock) -> None:
-        self.busy_seconds = 0.0
         self._card, self._clock = card, clock
         self._free_at = 0.0
 
     def submit(self, items: list[Item], wake: Wake) -> None:
         costs = self._card.costs
         seconds = costs.encoder_call + costs.encoding(items) / self._card.encoder_speed
-        self.busy_seconds += seconds
         self._free_at = max(self._free_at, self._clock.now + costs.call) + seconds
         self._clock.call_at(self._free_at, wake)
 

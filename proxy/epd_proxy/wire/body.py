@@ -141,9 +141,6 @@ class Body:
         self.tree = tree
         return tree
 
-    def is_mark(self, value: str) -> bool:
-        return value in self.lifted
-
     def claim(self, value: str) -> memoryview | None:
         """The bytes that `value` stands for, if it is a mark. The caller must replace it."""
         return self.lifted.pop(value, None)

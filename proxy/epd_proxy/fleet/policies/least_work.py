@@ -51,6 +51,10 @@ class Demand:
     is_late: bool = False  # If so, it takes only the room that others leave.
     yields: bool = False  # Whether its tenant has a queue, while others may come at any moment.
 
+    def late_at(self, seconds: float) -> float:
+        """`seconds` is its work. One too large ever to be in time must not always go last."""
+        return self.due - min(seconds, (self.ttft or 0) / 2)
+
     @property
     def most_backlog(self) -> float:
         """Behind more work than this, it is better held."""
