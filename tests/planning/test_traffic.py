@@ -47,7 +47,7 @@ def test_a_next_turn_waits_for_the_last_answer(second, pauses):
         (["rules A ask", "rules A ask answer B ask", "rules C ask", "rules D ask"], 40),
         (["rules A one", "rules A two", "rules A three", "rules B one"], 11),
         # Half of it repeats, but new pictures come as often at the end as at the start.
-        ([f"rules {name} q{n}" for n, name in enumerate(STEADY)], 10 + 10 * 20),
+        ([f"rules {name} q{n}" for n, name in enumerate(STEADY)], 10 * 30),
         # New ones stop coming, and as many were seen twice as once, so few more are to come.
         ([f"rules {name} q{n}" for n, name in enumerate(DWINDLING)], 20),
     ],

@@ -115,7 +115,7 @@ def _about_the_fit(
 ) -> Iterator[str]:
     requests, layout = recording.requests, recording.layout()
     if len(requests) < _ENOUGH_REQUESTS:
-        yield f"The log has only {len(requests)} requests, so the figures are rough. Record {_ENOUGH_REQUESTS} or more."
+        yield f"The log has only {len(requests)} requests. Record {_ENOUGH_REQUESTS} or more."
     if not any(request.prompt.items for request in requests):
         yield "The log has no media, so encoders would be idle."
     elif fitted.encoding_doubt > _MOST_DOUBT:

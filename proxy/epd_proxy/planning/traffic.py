@@ -2,7 +2,7 @@
 
 A trial may need more requests than were recorded, so it goes round them again. Sending the same
 prompts would find them all cached, and renaming them all would hide the popular ones. So what
-several users asked for keeps its name, and what only one asked for gets another in each round.
+many users asked for keeps its name, and what only one or two asked for gets another in each round.
 """
 
 import math
@@ -21,7 +21,7 @@ _MIX = 0x9E3779B97F4A7C15
 # A turn that comes later than these, after the last answer or the first turn, counts as a new
 # session. A trial would otherwise end before most turns were sent.
 _PAUSE_SECONDS, _SESSION_SECONDS = 5, 20
-_SURE_DEVIATIONS = 2.5
+_SURE_DEVIATIONS, _FEW_USERS = 2.5, 2
 _NEIGHBOURS = 100  # The rate at any moment is that of this many arrivals on either side.
 
 
@@ -94,6 +94,8 @@ class Traffic:
         # This is Chao's estimate of how many unseen things there are for each that was seen once.
         is_finite = twice and _runs_out_of_news(self.prompts)
         self._names = 1 + once / (2 * twice) if is_finite else math.inf
+        # Where new things keep coming, those that a few users share pass too, and others follow.
+        self._passing_users = 1 if is_finite else _FEW_USERS
 
     @property
     def has_a_catalogue(self) -> bool:
@@ -130,7 +132,7 @@ class Traffic:
             name = int(hash((own, round_)) * _MIX % 2**64 / 2**64 * self._names)
 
         def renamed(key: int, name: int) -> int:
-            return hash((key, name)) if name and users[key] == 1 else key
+            return hash((key, name)) if name and users[key] <= self._passing_users else key
 
         # Even a second user of a document asks a question of their own.
         pieces = [
