@@ -60,6 +60,16 @@ def test_capacity_is_that_of_the_tightest_pool(layout, card, expected):
     assert model(card).capacity(layout, 14).rate == pytest.approx(expected, rel=0.08)
 
 
+@pytest.mark.parametrize(("decode_sequence", "expected"), [(0, "encode"), (0.02, "decode")])
+def test_the_busiest_pool_is_the_one_that_fails_in_the_trials(decode_sequence, expected):
+    planned = model(replace(CARD, costs=CARD.costs._replace(decode_sequence=decode_sequence)))
+    planned.encode_seconds *= (
+        10  # As when the log's media turns out to be cached in faster traffic.
+    )
+    layout = Layout(1, 0, 1)
+    assert planned.busiest(layout, planned.capacity(layout, 5)) == expected
+
+
 def test_a_bypass_lets_decoders_help_the_encoder():
     layout = Layout(1, 0, 3)
     assert not model(ttft=1).trial(layout, 16).holds
@@ -123,6 +133,8 @@ def test_a_rate_beyond_any_fleet_is_refused(monkeypatch):
         ((20, 30, 32), None, "Split as 1E1P2D"),
         ((30, 20, 10), None, "Do not split: plain replicas serve 30 requests a second, and the"),
         ((30, 30.5, 10), None, "Do not split"),
+        ((30, 28, 10), None, "serves 28. That is within the model's error"),
+        ((30, 20, 10), 25, "serves 20. That is enough"),
         ((30, 20, 10), 40, "That is short of 40"),
         ((30, 20, 10), 25, "That is enough for 25, with --workers 4."),
         ((0, 0, 0), None, "No layout meets the objective"),

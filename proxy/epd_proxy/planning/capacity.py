@@ -35,6 +35,7 @@ class Capacity:
     rate: float
     most_running: int = 0  # On one worker, at that rate.
     decisions: int = 0  # What the search cost; zero if the rate is an estimate.
+    has_slow_answers: bool = False  # Whether it is the time per token that fails above that rate.
 
 
 class Model:
@@ -73,6 +74,11 @@ class Model:
         by_room = 1 / (work + card.costs.step * self._output / most or 1e-9)
         bounds["decode"] = layout.decode * min(by_pace, by_room)
         return bounds
+
+    def busiest(self, layout: Layout, found: Capacity) -> Stage:
+        """The bounds miss that faster traffic may find more cached, so the trials come first."""
+        bounds = self.bounds(layout)
+        return "decode" if found.has_slow_answers else min(bounds, key=bounds.__getitem__)
 
     def rough_rate(self, layout: Layout) -> float:
         rate = min(self.bounds(layout).values())
@@ -124,7 +130,10 @@ class Model:
             if outcome.holds:
                 found.rate, found.most_running = rate, outcome.most_running
             else:
-                high = rate
+                high, objective = rate, self.settings
+                slow = sum(each.tpot > objective.tpot for each in outcome.requests)
+                late = sum(each.ttft > objective.ttft for each in outcome.requests)
+                found.has_slow_answers = slow > late
             if found.rate and high < math.inf:
                 rate = math.sqrt(found.rate * high)
             else:

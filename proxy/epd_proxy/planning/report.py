@@ -30,12 +30,11 @@ def report(
 ) -> Json:
     layouts = []
     for place, (layout, found) in enumerate(ranking.items()):
-        bounds = model.bounds(layout)
         entry = layout._asdict() | {
             "capacity_per_s": float(f"{found.rate:.4g}"),
             "simulated": bool(found.decisions),
             "cost": round(layout.cost(encoder_price), 3),
-            "busiest": min(bounds, key=bounds.__getitem__) if layout.is_split else None,
+            "busiest": model.busiest(layout, found) if layout.is_split else None,
         }
         if rate and (place < LISTED or not layout.is_split):
             outcome = model.trial(layout, rate)
@@ -103,6 +102,8 @@ def advice(ranking: Ranking, rate: float | None) -> str:
         text += (
             f", and the best split, {split}, serves {ranking[split].rate:.3g}." if split else "."
         )
+        if split and together < ranking[split].rate * (1 + _MOST_DOUBT):
+            text += " That is within the model's error, so measuring both may still show a gain."
     if rate and capacity < rate:
         text += f" That is short of {rate:g}; leave out --workers to see how many are needed."
     elif rate:
