@@ -3,11 +3,14 @@
 import asyncio
 import contextlib
 import json
+import os
 import resource
 import signal
 import socket
 import subprocess
 import sys
+import time
+from collections import Counter
 from contextlib import asynccontextmanager
 
 import psutil
@@ -226,6 +229,26 @@ async def test_idle_connections_give_way_at_the_descriptor_limit():
             assert {reply.status for reply in await asyncio.gather(*running)} == {200}
             for _, writer in idle:
                 writer.close()
+
+
+def test_long_log_lines_of_several_processes_stay_whole():
+    writer = (
+        "import logging, sys; from epd_proxy.telemetry.log_writer import LogWriter\n"
+        "logging.basicConfig(format='%(message)s', handlers=[LogWriter(2)])\n"
+        "for size in [10, 100_000] * 10: logging.error(sys.argv[1] * size)\n"
+        "sys.stdin.read()"
+    )
+    reading, writing = os.pipe()
+    with contextlib.ExitStack() as stack:
+        for letter in "abc":
+            command = [sys.executable, "-c", writer, letter]
+            stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stderr=writing))
+        os.close(writing)
+        log = stack.enter_context(open(reading))
+        time.sleep(1)  # A full pipe makes the writers take turns in the middle of their lines.
+        lines = [log.readline().strip() for _ in range(60)]
+    found = Counter(("".join(set(line)), len(line)) for line in lines)
+    assert found == {(letter, size): 10 for letter in "abc" for size in (10, 100_000)}
 
 
 async def test_a_log_that_nobody_reads_stops_nothing():

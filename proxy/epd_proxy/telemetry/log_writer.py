@@ -1,6 +1,7 @@
 """Writes the log from a thread, so that a reader that stops cannot stop the proxy."""
 
 import contextlib
+import fcntl
 import logging
 import os
 import select
@@ -48,13 +49,20 @@ class LogWriter(logging.Handler):
         while self._has_lines.wait():
             self._has_lines.clear()
             while self._lines:
-                # A pipe keeps a write of this size whole, though several processes share it.
+                # A pipe keeps a write of this size whole, even beside a program that takes no lock.
                 batch = self._lines.popleft()
                 while self._lines and len(batch) + len(self._lines[0]) <= select.PIPE_BUF:
                     batch += self._lines.popleft()
+                # Without the lock, another of our processes could write into a longer line.
+                self._lock(fcntl.LOCK_EX)
                 self._write(batch)
+                self._lock(fcntl.LOCK_UN)
                 self._written_bytes += len(batch)
             time.sleep(_BATCH_SECONDS)
+
+    def _lock(self, operation: int) -> None:
+        with contextlib.suppress(OSError):  # A file system without locks must still get the log.
+            fcntl.lockf(self._descriptor, operation)
 
     def _write(self, data: bytes) -> None:
         with contextlib.suppress(OSError):  # There is nowhere to report it.
