@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,8 @@ MAX_STALL_S = 0.25
 SIZES = [120 * KIB, 290 * KIB, 1500 * KIB, 3900 * KIB, 9 * MIB, 15 * MIB, 120 * MIB]
 HELD_BYTES, CROWD = 128 * MIB, 100  # The least that the default `max_body_bytes` allows.
 CROWD_SIZES = [4 * KIB, 120 * KIB, 640 * KIB, 8 * MIB]
+# The last crowd comes again and pauses, which loses it the memory that was set aside for it.
+PAUSE_AT, PAUSE_S = 64 * KIB, 1.5
 
 
 def ask_without_pause(port: int, slowest: Any) -> None:
@@ -44,10 +47,16 @@ def ask_without_pause(port: int, slowest: Any) -> None:
         time.sleep(0.005)
 
 
-async def send(proxy: Server, request: Costly, count: int = 1) -> list[int]:
+async def send(proxy: Server, request: Costly, count: int = 1, pause_s: float = 0) -> list[int]:
+    async def with_a_pause() -> AsyncIterator[bytes]:
+        yield request.body[:PAUSE_AT]
+        await asyncio.sleep(pause_s)
+        yield request.body[PAUSE_AT:]
+
     async def one(session: aiohttp.ClientSession) -> int:
-        body = aiohttp.BytesPayload(request.body)
-        async with session.post(request.path, data=body, headers=request.headers) as response:
+        body = with_a_pause() if pause_s else aiohttp.BytesPayload(request.body)
+        headers = {**(request.headers or {}), "Content-Length": str(len(request.body))}
+        async with session.post(request.path, data=body, headers=headers) as response:
             await response.read()
             return response.status
 
@@ -75,6 +84,7 @@ def growth(proxy: Server, kind: str, sizes: list[int]) -> dict[str, Any]:
     idle, statuses = proxy.rss(), Counter[int]()
     for size in sizes:
         statuses.update(uvloop.run(send(proxy, MAKERS[kind](size), CROWD)))
+    statuses.update(uvloop.run(send(proxy, MAKERS[kind](sizes[-1]), CROWD, PAUSE_S)))
     return {"growth": ((proxy.peak_rss() or proxy.rss()) - idle) / HELD_BYTES, "crowd": statuses}
 
 

@@ -157,3 +157,29 @@ async def test_a_body_in_tiny_chunks_takes_little_more_than_its_size():
         writer.close()
     assert seen[0].strip() == body
     assert peak < 30 * len(body)
+
+
+async def test_uploads_that_pause_keep_no_more_room_than_they_are_counted_for():
+    """The allocator would go on using the pages of such room, so the process would grow by it."""
+    body, start = body_of(4_000_000), 100_000
+    sent = message(body)
+    limits = {"max_body_bytes": 2**22, "max_held_bytes": 2**25}
+    async with recording(limits=limits) as (client, seen):
+
+        async def are_counted_as_they_came():
+            load = await client.load()
+            return load["in_flight"] == len(lines) and load["held_bytes"] <= len(lines) * 2 * start
+
+        lines = [await client.connect() for _ in range(10)]
+        tracemalloc.start()
+        for _, writer in lines:
+            writer.write(sent[:start])
+        await until(are_counted_as_they_came)
+        allocated, _ = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        for reader, writer in lines:
+            writer.write(sent[start:])
+            assert await reader.readline() == b"HTTP/1.1 200 OK\r\n"
+            writer.close()
+    assert allocated < len(body)
+    assert [each == body for each in seen] == [True] * len(lines)

@@ -49,8 +49,10 @@ async def read_body(
             if slot is None or len(body) > slot.size:  # It was not announced.
                 _count(len(body), max_bytes, slot)
             return body
-        with slot.uploading() if slot else contextlib.nullcontext():
-            return await _receive(request, timeouts, max_bytes, slot)
+        buffer = _Buffer()
+        with slot.uploading(buffer.give_back_room) if slot else contextlib.nullcontext():
+            await _receive(request, buffer, timeouts, max_bytes, slot)
+        return buffer.take()
     except (web.RequestPayloadError, HttpProcessingError, ConnectionError, zlib.error):
         raise ProxyError(400, "The request body is cut short or wrongly encoded") from None
 
@@ -68,16 +70,18 @@ async def read_if_small(request: web.BaseRequest) -> bytes:
 
 
 async def _receive(
-    request: web.BaseRequest, timeouts: Timeouts, max_bytes: int, slot: Slot | None
-) -> bytes:
+    request: web.BaseRequest,
+    buffer: "_Buffer",
+    timeouts: Timeouts,
+    max_bytes: int,
+    slot: Slot | None,
+) -> None:
     content, announced, size = request.content, request.content_length or 0, 0
     if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
         # It is sent only now, so that a request that is refused need not send its body.
         request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
     is_plain = announced and "Content-Encoding" not in request.headers
-    # The buffer is handed over as it is, so the body never exists twice.
-    buffer, pace = io.BytesIO(), _Pace(timeouts)
-    reader = _Reader(request)
+    reader, pace = _Reader(request), _Pace(timeouts)
     try:
         async with pace.deadline:
             while not content.at_eof() or reader.packed:
@@ -92,20 +96,18 @@ async def _receive(
                         await asyncio.sleep(0)
                 _check_size(reader.received, max_bytes)  # Packed bytes may unpack to nothing.
                 _count(size + len(chunk), max_bytes, slot)
-                if slot and not is_plain:  # Its buffer is moved as it grows.
-                    slot.grow_to(min(2 * size, max_bytes))
-                if size < _SIZED_AFTER_BYTES <= size + len(chunk) < announced:
-                    start, buffer = buffer.getvalue(), io.BytesIO(_unfilled_bytes(None, announced))
-                    buffer.write(start)
-                size += buffer.write(chunk)
+                if slot:  # A buffer that lacks its full size is moved as it grows.
+                    slot.grow_to(min(2 * size, announced if is_plain else max_bytes))
+                size += len(chunk)
+                if _SIZED_AFTER_BYTES <= size < announced <= (slot.size if slot else max_bytes):
+                    buffer.make_room(announced)
+                buffer.write(chunk)
     except TimeoutError:
         cause = f"came too slowly (timeouts.{pace.setting_at_fault()})"
         raise ProxyError(408, f"The request body {cause}") from None
     reader.check_end()
     if slot and not is_plain:
         slot.shrink_to(size)
-    buffer.truncate()  # Nothing that was left unfilled may ever be read.
-    return buffer.getvalue()
 
 
 def _count(size: int, max_bytes: int, slot: Slot | None) -> None:
@@ -113,6 +115,34 @@ def _count(size: int, max_bytes: int, slot: Slot | None) -> None:
     if slot is not None:
         slot.arrived = size
         slot.grow_to(size)
+
+
+class _Buffer:
+    """It may have room for the whole body only while admission counts all of that room.
+
+    Unfilled room takes no memory at first, but once it has been filled and freed the allocator
+    keeps its pages.
+    """
+
+    def __init__(self) -> None:
+        self._file, self._room = io.BytesIO(), 0
+
+    def write(self, chunk: bytes) -> None:
+        self._file.write(chunk)
+
+    def make_room(self, size: int) -> None:
+        if size != self._room:
+            filled = self._file.getbuffer()[: self._file.tell()]
+            self._file, self._room = io.BytesIO(_unfilled_bytes(None, size)), size
+            self._file.write(filled)
+
+    def give_back_room(self) -> None:
+        self.make_room(0)
+
+    def take(self) -> bytes:
+        """The buffer is handed over as it is, so the body never exists twice."""
+        self._file.truncate()  # Nothing that was left unfilled may ever be read.
+        return self._file.getvalue()
 
 
 class _Reader:

@@ -31,6 +31,7 @@ class Slot:
         "_admission",
         "arrived",
         "client",
+        "fell_behind",
         "is_taken",
         "kept",
         "priority",
@@ -39,6 +40,7 @@ class Slot:
         "turn",
     )
     arrived: int  # The bytes of its body that have come, while more are awaited.
+    fell_behind: Callable[[], None]  # It is called when its upload loses what was set aside.
     priority: int  # The client's own, while it waits.
 
     def __init__(
@@ -71,12 +73,14 @@ class Slot:
         self.grow_to(self.size + size)
 
     @contextlib.contextmanager
-    def uploading(self) -> Iterator[None]:
+    def uploading(self, fell_behind: Callable[[], None]) -> Iterator[None]:
+        self.fell_behind = fell_behind
         self.arrived, self._admission.uploads[self] = 0, (monotonic() + _UPLOAD_GRACE_SECONDS, 0)
         try:
             yield
         finally:
             self._admission.uploads.pop(self, None)
+            del self.fell_behind  # It would keep the body.
 
     def keep(self, size: int) -> bool:
         """Hold just this much for a resume, if all such bytes stay within half of the limit."""
@@ -215,6 +219,7 @@ class Admission:
                 del self.uploads[slot]
                 if self.waiting:
                     self._stalled[slot.client()] = now + _STALLED_SECONDS
+                slot.fell_behind()
                 slot.shrink_to(slot.arrived)
 
     def _next(self) -> Slot:
