@@ -86,7 +86,8 @@ async def _receive(
         async with pace.deadline:
             while not content.at_eof() or reader.packed:
                 pace.renew()
-                if is_plain and size:
+                # An upload for which nothing is set aside is not read far ahead.
+                if is_plain and (size or (slot and slot.size < announced)):
                     chunk, _ = await content.readchunk()
                 else:
                     # This also joins tiny chunks, and makes aiohttp read further ahead.
