@@ -64,4 +64,4 @@ def test_stalls(tmp_path):
     """Its verdict is left aside, since that depends on the machine's speed."""
     flags = ["--kinds", "gzip", "--largest", "130000", "--json", report := tmp_path / "report.json"]
     subprocess.run([sys.executable, BENCH / "stalls.py", *flags], timeout=100, check=False)
-    assert json.loads(report.read_text())["kinds"]["gzip"]["crowd"] == {"200": 200}
+    assert json.loads(report.read_text())["kinds"]["gzip"]["crowd"] == {"200": 300}
