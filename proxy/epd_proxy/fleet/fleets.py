@@ -161,13 +161,14 @@ class Fleets:
     def with_departed(self, now: float) -> list[WorkerState]:
         """Of two at one address in one pool, the one that is listed stands for both."""
         self._departures.tick(now)
-        departed = (*self._departures, *(w for pool in self.pools() for w in pool.departures))
         workers = {worker.labels: worker for worker in self.workers()}
-        return [*workers.values(), *(w for w in departed if w.labels not in workers)]
+        return [*workers.values(), *(w for w in self._departed() if w.labels not in workers)]
 
     def draining(self) -> set[WorkerState]:
-        departed = (worker for pool in self.pools() for worker in pool.departures)
-        return {*self._departures, *departed, *(w for w in self.workers() if w.is_draining)}
+        return {*self._departed(), *(w for w in self.workers() if w.is_draining)}
+
+    def _departed(self) -> list[WorkerState]:
+        return [*self._departures, *(w for pool in self.pools() for w in pool.departures)]
 
     def routes_to(self, model: str, fleet_name: str) -> bool:
         fleets = self._by_model.get(model) or self._by_model.get(None, [])

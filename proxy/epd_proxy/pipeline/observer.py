@@ -88,7 +88,7 @@ class Observer:
             facts = _facts(worker, calls[worker], left, now, is_removed=worker not in listed)
             workers[worker.labels] = facts
             if facts.requests or not facts.is_removed:
-                gauges |= _worker_gauges(worker, now)
+                gauges |= _worker_gauges(worker, facts, now)
         series = self._calls.telemetry.series(gauges | self._tenant_gauges(now))
         return Snapshot(series, workers, dict(held))
 
@@ -151,11 +151,10 @@ def _facts(
     )
 
 
-def _worker_gauges(worker: WorkerState, now: float) -> Series:
-    state, reason, since = worker.state(now)
-    labels = (*worker.labels, state, reason.name.lower() if reason else "")
+def _worker_gauges(worker: WorkerState, facts: WorkerFacts, now: float) -> Series:
+    labels = (*worker.labels, facts.state, facts.cause or "")
     gauges: Series = {
-        ("epd_worker_state_seconds", labels): round(now - since, 1),
+        ("epd_worker_state_seconds", labels): round(facts.state_seconds, 1),
         ("epd_worker_up", worker.labels): worker.health.is_up,
         ("epd_worker_load", worker.labels): worker.load,
     }

@@ -42,7 +42,7 @@ def of_the_proxy(queued: float, lately: Figures) -> str | None:
     """A request has no fleet until it is admitted, so this is said once for all of them."""
     total, _, refused = outcomes(lately.by("epd_requests_total", 1))
     shed = refused - lately.total("epd_quota_refusals_total")
-    if shed >= max(_LEAST_REQUESTS, _FAILING_PART * total):
+    if _is_many(shed, total, _FAILING_PART):
         return f"The proxy refuses {shed / total:.0%} of requests for lack of room."
     return f"The proxy's own limits are reached: {_count(queued, 'request')}." if queued else None
 
@@ -52,6 +52,10 @@ def is_backed_up(pool: PoolView, objective: Objective) -> bool:
     half, queues = len(pool.serving) / 2, sum(worker.backlog > 0 for worker in pool.serving)
     is_wide = pool.backlog >= max(2, half) and (pool.held.requests > 0 or queues > half)
     return is_wide and pool.oldest > _patience(objective)
+
+
+def _is_many(requests: float, total: float, part: float) -> bool:
+    return requests >= max(_LEAST_REQUESTS, part * total)
 
 
 def _patience(objective: Objective) -> float:
@@ -81,7 +85,7 @@ def _failures(
 ) -> Iterator[Verdict]:
     statuses = lately.by("epd_fleet_requests_total", 1, pools[0].fleet)
     total, failed, _ = outcomes(statuses)
-    if failed >= max(_LEAST_REQUESTS, _FAILING_PART * total):
+    if _is_many(failed, total, _FAILING_PART):
         text = f"is failing {failed / total:.0%} of its requests"
         worst = max(
             (w for pool in pools for w in pool.workers), key=lambda w: w.faults, default=None
@@ -97,7 +101,7 @@ def _failures(
             f"it has no {empty} workers" if empty else f"they got status {status} in the last 30 s"
         )
         yield Verdict("failing", empty, f"{text}: {why}")
-    if has_own_key and statuses.get("401", 0) >= max(_LEAST_REQUESTS, _FAILING_PART * total):
+    if has_own_key and _is_many(statuses.get("401", 0), total, _FAILING_PART):
         yield Verdict("failing", None, "is failing: its workers want another api_key")
     for pool in pools:
         facts = [worker.facts for worker in pool.serving]
@@ -124,7 +128,7 @@ def _missed_objectives(
         lately.over(ttft, _FIRST_TOKEN, fleet),
         lately.total("epd_fleet_requests_total", fleet),
     )
-    if late >= max(_LEAST_REQUESTS, _LATE_PART * streams):
+    if _is_many(late, streams, _LATE_PART):
         why = f"{late / streams:.0%} of first tokens miss the objective of {_time(ttft)}"
     else:
         # A whole reply hides its first token, but that comes after all the earlier stages.
