@@ -15,7 +15,7 @@ def recording():
 
     def started(transport, endpoint, headers, pieces, *args):
         response = start(transport, endpoint, headers, pieces, *args)
-        if pieces:
+        if pieces and not headers.get("X-Request-Id", "").startswith("epd-probe-"):
             rank = headers.get("X-data-parallel-rank")
             path, data = endpoint.opening.split()[0], b"".join(pieces)
             request = {"path": path, "body": None if "/audio/" in path else json.loads(data)}

@@ -165,7 +165,15 @@ async def rig(settings=None, fleet=None, **options):
         whole = merged(workers.config(), {"fleets": {"sim": fleet or {}}, **(settings or {})})
         async with proxy_for(whole) as client:
             client.settings = whole
+            await probed(client.proxy)
             yield client, workers
+
+
+async def probed(proxy):
+    """Waits for the probes of revisions that are running or due."""
+    for surveys in list(proxy._server.runtime.surveyor.surveys.values()):
+        for survey in list(surveys.values()):
+            await survey.finish()
 
 
 class _BackedUp(RankState):
@@ -190,10 +198,12 @@ async def assert_right(client, workers, body):
 
 
 @asynccontextmanager
-async def scripted(handler):
+async def scripted(handler, *, refuses_probes=True):
     """The URL of a healthy server that leaves every other request to `handler`."""
 
     async def route(request):
+        if refuses_probes and request.headers.get("X-Request-Id", "").startswith("epd-probe-"):
+            return web.Response(status=404)
         return web.Response() if request.path == "/health" else await handler(request)
 
     server = web.Server(route, handler_cancellation=True)
@@ -214,6 +224,9 @@ async def open_stream(request):
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     await response.prepare(request)
     return response
+
+
+DONE = b"data: [DONE]\n\n"
 
 
 def token(text):

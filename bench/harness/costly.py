@@ -63,9 +63,9 @@ def _avif(size: int) -> bytes:
 
 def _tensors(size: int) -> Costly:
     """Tensors whose pickles are as long as is read, and valid."""
-    from epd_proxy.wire.tensors import to_array, torch_save
+    from epd_proxy.wire.tensors import Array, torch_save
 
-    with zipfile.ZipFile(io.BytesIO(torch_save(to_array([[1.0, 2], [3, 4]])))) as saved:
+    with zipfile.ZipFile(io.BytesIO(torch_save(Array([1.0, 2, 3, 4], (2, 2))))) as saved:
         files = {name: saved.read(name) for name in saved.namelist()}
     files["archive/data.pkl"] = b"\x80\x02" * 1900 + files["archive/data.pkl"]
     files["archive/padding"] = bytes(max(size // 1024 * 3 // 4 - 6000, 0))

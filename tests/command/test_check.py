@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from contextlib import AsyncExitStack
 
 import pytest
@@ -63,28 +64,6 @@ async def test_an_encoder_that_does_not_belong(check, ours, theirs, expected):
         pools = fleet_of(encode=other.encoders[0].url, decode=fleet.decoders[0].url)
         status, output = await check(pools, "--live")
         assert (status, expected in output) == (1, True), output
-
-
-async def test_a_consumer_that_sizes_pictures_differently_is_spared(check):
-    async with SimulatedFleet() as fleet, client_of(fleet.decoders[0].url) as decoder:
-        raw_requests = []
-
-        async def with_more_pixels(request):
-            if request.method == "GET":
-                return web.json_response((await decoder.get(request.path)).json)
-            body = await request.read()
-            reply = (await decoder.post(body)).json
-            if b"image_url" in body:
-                raw_requests.append(body)
-                reply["usage"]["prompt_tokens"] += 100
-            return web.json_response(reply)
-
-        async with scripted(with_more_pixels) as url:
-            pools = fleet_of(encode=fleet.encoders[0].url, decode=url)
-            status, output = await check(pools, "--live")
-        assert (status, "the same --mm-processor-kwargs" in output) == (1, True), output
-        # It encoded every raw picture itself, so none met a stored embedding.
-        assert fleet.decoders[0].stats.encodes == len(raw_requests) == 1
 
 
 def in_front_of(worker, cards=({"id": "m"},), change=lambda body: body):
@@ -158,7 +137,7 @@ def listing(data):
     async def answer(request):
         return web.json_response({"data": data})
 
-    return scripted(answer)
+    return scripted(answer, refuses_probes=False)
 
 
 async def test_other_weights_are_found_though_the_first_worker_names_none(check):
@@ -169,7 +148,7 @@ async def test_other_weights_are_found_though_the_first_worker_names_none(check)
         ]
         status, output = await check({"fleets": {"f": {"decode": {"workers": urls}}}}, "--live")
     assert (status, output.count("FAIL")) == (1, 1), output
-    assert f"{urls[3]} loaded /a/two, but others one" in output
+    assert re.search(rf"{urls[3]} it differs from \S+ in the model's path \(/a/two,", output)
 
 
 @pytest.mark.parametrize("data", [[], 5])
@@ -225,13 +204,22 @@ async def test_it_says_whether_decoders_survive_preemption(check, loads, expecte
     assert (status, expected in output) == (0, True), output
 
 
-async def test_a_store_from_other_weights_is_found(check):
-    async with SimulatedFleet() as fleet:
-        assert (await check(fleet.config(), "--live"))[0] == 0
-        for embedding in fleet.store.embeddings.values():
-            embedding["content"] += " by the old weights"
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({"vision": "new"}, "in the weights"),
+        ({"max_pixels": 100_000}, "in the tokens of a 1024 px picture (121, against 1369)"),
+        ({"path": "/models/other"}, "in the model's path (/models/other, against m)"),
+    ],
+)
+@pytest.mark.parametrize("stage", ["encoders", "prefills", "decoders"])
+async def test_a_worker_that_differs_is_named_and_gets_no_picture(check, stage, change, expected):
+    async with SimulatedFleet(encoders=2, prefills=2, decoders=2) as fleet:
+        odd = getattr(fleet, stage)[1]
+        vars(odd.model).update(change)
         status, output = await check(fleet.config(), "--live")
-    assert (status, "the store holds embeddings from other weights" in output) == (1, True), output
+    assert (status, output.count("FAIL"), odd.requests) == (1, 1, []), output
+    assert re.search(rf"{odd.url} it differs from \S+ {re.escape(expected)}", output), output
 
 
 async def test_a_store_path_that_is_not_the_workers_is_found(check, tmp_path):

@@ -18,13 +18,13 @@ from epd_proxy.wire.realtime import client_event
 from epd_proxy.wire.request import Output
 from epd_proxy.wire.stored import is_stored_at, response_id
 from epd_proxy.wire.tensor_files import UnreadableTensorError, inspect_tensor
-from epd_proxy.wire.tensors import to_array, torch_save
+from epd_proxy.wire.tensors import Array, torch_save
 from tests.fuzz.cost import linear_in
 from tests.support import configured, fleet_of
 
 CONFIG = configured(fleet_of(decode="http://d"))
 LIMITS = CONFIG.limits
-SAVED = torch_save(to_array([[1.5, 2], [3, 4]]))
+SAVED = torch_save(Array([1.5, 2, 3, 4], (2, 2)))
 
 
 def meaning(text):

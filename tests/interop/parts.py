@@ -26,8 +26,9 @@ def picture_url(size=(96, 96)):
     return f"data:image/png;base64,{b64(picture(size))}"
 
 
-def frames_url():
-    return "data:video/jpeg;base64," + ",".join(b64(picture((64, 64), "JPEG")) for _ in range(8))
+def frames_url(count=8):
+    frames = (b64(picture((64, 64), "JPEG")) for _ in range(count))
+    return "data:video/jpeg;base64," + ",".join(frames)
 
 
 def image(url=None):

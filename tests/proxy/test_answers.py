@@ -153,5 +153,5 @@ async def test_a_forwarded_url_is_never_taken_for_its_earlier_content(metadata, 
             assert not any(b"a.png" in record.raw for record in consumers)
         else:
             assert not any("uuid" in parts_of(record)[0] for record in consumers)
-        if form == "raw":
-            assert fleet.prefills[0].stats.encodes == 0
+        if form == "raw":  # An encoder would store it under a name that ignores the weights.
+            assert not calls(fleet.encoders)

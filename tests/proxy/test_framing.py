@@ -12,6 +12,7 @@ from aiohttp import web
 from epd_proxy import Proxy
 from tests.support import (
     CHAT,
+    DONE,
     Client,
     chat,
     configured,
@@ -23,7 +24,7 @@ from tests.support import (
     until,
 )
 
-WHOLE, STREAM = b'{"choices":[]}', token("a") + token("b")
+WHOLE, STREAM = b'{"choices":[]}', token("a") + token("b") + DONE
 
 
 async def decoder(request):
@@ -31,7 +32,7 @@ async def decoder(request):
         return web.Response(body=WHOLE, content_type="application/json")
     response = await open_stream(request)
     await response.write(token("a"))
-    await response.write(token("b"))
+    await response.write(token("b") + DONE)
     return response
 
 

@@ -12,6 +12,7 @@ from aiohttp import web
 from epd_proxy.errors import ConfigError
 from tests.support import (
     CHAT,
+    DONE,
     calls,
     chat,
     configured,
@@ -105,7 +106,7 @@ async def test_embeddings_as_bytes_keep_the_header_that_explains_them():
     ("status", "kind", "body"),
     [
         (200, "application/json", b'{"choices":[],"a":"%b"}' % (b"x" * 2**20)),
-        (200, "text/event-stream", token("a") * 3000),
+        (200, "text/event-stream", token("a") * 3000 + DONE),
         (400, "application/json", b'{"error":{"message":"Too long"}}'),
     ],
     ids=["whole", "stream", "error"],

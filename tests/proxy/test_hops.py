@@ -142,17 +142,24 @@ async def through_scripted_encoder(entries, *parts):
 
 
 async def test_arrays_are_flat_and_keep_their_number_types():
-    metadata = {"grid": [[1, 2, 2]], "seconds": [2.0], "sizes": [[1, 2], [3, 4]]}
+    metadata = {"video_grid_thw": [[1, 2, 2]], "second_per_grid_ts": 2.0}
+    raw, _ = await through_scripted_encoder(lambda _: {"metadata": metadata}, video())
+    assert b'"video_embeds":{"video_grid_thw":[1,2,2],"second_per_grid_ts":[2.0]}' in raw
+
+
+async def test_a_video_with_only_its_grid_goes_raw_under_its_uuid():
+    metadata = {"video_grid_thw": [4, 2, 2]}
     raw, (part,) = await through_scripted_encoder(lambda _: {"metadata": metadata}, video())
-    assert b'"video_embeds":{"grid":[1,2,2],"seconds":[2.0],' in raw
-    assert part["video_embeds"]["sizes"].startswith("UEsD")
+    assert part == video() | {"uuid": part["uuid"]}
+    assert b'"h%b"' % part["uuid"].encode() in raw
 
 
-@pytest.mark.parametrize("second", [{}, {"grid": ["<script>"]}, {"other": [1]}])
+@pytest.mark.parametrize("second", [{}, {"image_grid_thw": ["<script>"]}, {"other": [1]}])
 async def test_one_item_without_usable_metadata_keeps_its_modality_raw(second):
     def entries(index):
-        return {"metadata": second if index else {"grid": [1]}}
+        return {"metadata": second if index else next(firsts)}
 
+    firsts = iter([{"image_grid_thw": [1, 2, 2]}, {"video_grid_thw": [1, 2, 2], "timestamps": [0]}])
     raw, parts = await through_scripted_encoder(entries, image(1), image(2), video())
     assert [part["type"] for part in parts] == ["image_url", "image_url", "video_embeds"]
     assert all(b'"h%b"' % part["uuid"].encode() in raw for part in parts)
@@ -260,15 +267,12 @@ async def test_that_a_pull_connector_cannot_serve_an_item_is_not_remembered():
     assert [part["type"] for part in sent] == ["image_embeds", "image_url", "image_embeds"]
 
 
-async def test_a_video_and_its_sound_get_two_names_or_none():
+async def test_an_encoder_that_gives_a_video_and_its_sound_one_name_gets_no_more_videos():
     def with_sound(uuid, _):
-        if uuid:
-            return {uuid: {"item_indices": [0, 1], "metadata": {"video_grid_thw": [1, 2, 2]}}}
-        kinds = enumerate(("video", "audio"))
-        return {kind: {"item_indices": [at], "modality": kind} for at, kind in kinds}
+        return {uuid: {"item_indices": [0, 1], "metadata": {"video_grid_thw": [1, 2, 2]}}}
 
     async with encoded_by(with_sound) as (client, asked, sent):
         for seed in (1, 2):
             await client.post(chat(video(seed)))
-    assert [uuid is None for uuid, _ in asked] == [False, True]
+    assert len(asked) == 1
     assert sent == [video(1), video(2)]

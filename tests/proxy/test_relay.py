@@ -10,6 +10,7 @@ from aiohttp import web
 from epd_proxy.testing import Fault
 from tests.support import (
     CHAT,
+    DONE,
     chat,
     fleet_of,
     image,
@@ -72,6 +73,7 @@ async def test_a_slow_client_holds_the_worker_back():
         for _ in range(count):
             await response.write(event)
             written.append(1)
+        await response.write(DONE)
         return response
 
     async with (
@@ -83,7 +85,8 @@ async def test_a_slow_client_holds_the_worker_back():
         while before != (before := len(written)):
             await asyncio.sleep(0.2)
         assert len(written) < count / 2
-        assert sum([len(c) async for c in response.content.iter_any()]) == count * len(event)
+        received = sum([len(chunk) async for chunk in response.content.iter_any()])
+        assert received == count * len(event) + len(DONE)
 
 
 async def test_a_client_that_never_reads_is_cut_off():
@@ -133,7 +136,7 @@ async def held_nothing(client):
     return (await client.load())["held_bytes"] == 0
 
 
-@pytest.mark.parametrize(("ending", "expected"), [(token("a"), "a"), (b"", None)])
+@pytest.mark.parametrize(("ending", "expected"), [(token("a") + DONE, "a"), (b"", None)])
 async def test_a_slow_start_commits_to_200_and_sends_comments(ending, expected):
     go_on = asyncio.Event()
 

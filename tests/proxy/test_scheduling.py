@@ -174,7 +174,7 @@ async def test_without_an_objective_nothing_is_held():
 
 async def test_replicas_see_each_others_load_in_the_workers_metrics():
     async with (
-        rig(decoders=2, timing=Timing(decode_token=30)) as (client, workers),
+        rig(encoders=0, decoders=2, timing=Timing(decode_token=30)) as (client, workers),
         proxy_for(client.settings) as replica,
     ):
         busy, idle = workers.decoders
@@ -191,9 +191,10 @@ async def test_replicas_see_each_others_load_in_the_workers_metrics():
 
 
 async def test_a_pool_of_one_is_not_polled():
-    async with rig(encoders=2) as (client, workers):
+    async with rig(encoders=0) as (client, workers):
         await client.post(chat(image()))
-        await until(lambda: [p for p in workers.encoders[0].probes if p.path == "/metrics"])
+        await until(lambda: len([p for p in workers.decoders[0].probes if p.path == "/health"]))
+        await asyncio.sleep(0.3)
         assert not [probe for probe in workers.decoders[0].probes if probe.path == "/metrics"]
 
 

@@ -20,7 +20,8 @@ async def mounted(folder, store=None, **fleet_settings):
 
         def publish_as_a_file(name, embedding):
             publish(name, embedding)
-            put(folder, name, 0)
+            if not embedding["is_probe"]:
+                put(folder, name, 0)
 
         fleet.store.embeddings.put = publish_as_a_file
         yield client, fleet

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from epd_proxy.wire.encoder import UnreadableReplyError, read_reply
-from epd_proxy.wire.tensors import to_array
+from epd_proxy.wire.tensors import Array
 
 
 def reply(entries):
@@ -26,8 +26,7 @@ def identifiers(encodings):
     ("entries", "uuids", "expected"),
     [
         ({"y": entry(1), "x": entry(0, 2)}, "abc", [["x"], ["y"], ["x"]]),
-        ({"b": entry(), "uuid:a": entry()}, "ab", [["uuid:a"], ["b"]]),
-        ({"other": entry()}, "a", [["other"]]),
+        ({"uuid:a": entry()}, "a", [[]]),
         ({"other": entry()}, "ab", [[], []]),
         (None, "a", [[]]),
     ],
@@ -53,10 +52,37 @@ def test_a_video_and_its_track_are_told_apart_by_modality():
     [["1"], [True], [1, None], [float("nan")], [1e999], [2**63], [], [[1], [2, 3]], {"a": 1}, "x"],
 )
 def test_metadata_that_is_not_numbers_is_dropped_whole(value):
-    entries = {"x": entry(0, metadata={"good": [1], "bad": value})}
+    entries = {"x": entry(0, metadata={"image_grid_thw": value})}
     (feature,) = read_reply(reply(entries), "image", "a")[0].features
     assert feature.metadata == {}
     assert feature.entry["metadata"] == {}
+
+
+GRID = [2, 4, 4]
+
+
+@pytest.mark.parametrize(
+    ("modality", "metadata", "is_used"),
+    [
+        ("image", {"image_grid_thw": GRID}, True),
+        ("image", {"image_grid_thw": [1.0, 4, 4]}, False),
+        ("image", {"image_grid_thw": [4, 4]}, False),
+        ("image", {"image_grid_thw": [1, 0, 4]}, False),
+        ("image", {"image_grid_thw": GRID, "crops": [2]}, False),
+        ("image", {"image_sizes": [64, 64]}, False),
+        ("video", {"video_grid_thw": GRID}, False),
+        ("video", {"video_grid_thw": GRID, "timestamps": [0.5, 2]}, True),
+        ("video", {"video_grid_thw": GRID, "timestamps": [0.5]}, False),
+        ("video", {"video_grid_thw": GRID, "second_per_grid_ts": [0.5]}, True),
+        ("video", {"image_grid_thw": GRID}, False),
+        ("audio", {"audio_feature_lengths": [100]}, True),
+        ("audio", {"audio_num_tokens": [25]}, True),
+        ("audio", {"audio_num_tokens": [0]}, False),
+    ],
+)
+def test_metadata_is_used_only_where_it_says_all(modality, metadata, is_used):
+    (feature,) = read_reply(reply({"x": entry(0, metadata=metadata)}), modality, "a")[0].features
+    assert feature.metadata == (metadata if is_used else {})
 
 
 def test_any_reply_is_read_or_refused():
@@ -79,16 +105,13 @@ def test_any_reply_is_read_or_refused():
     ("value", "expected"),
     [
         ([1, 32, 2**62], torch.tensor([1, 32, 2**62])),
-        ([[1, 4, 4]], torch.tensor([1, 4, 4])),
-        (7, torch.tensor([7])),
         ([2.0, 1], torch.tensor([2.0, 1.0], dtype=torch.float64)),
-        ([[1, 2], [3, 4], [5, 6]], torch.tensor([[1, 2], [3, 4], [5, 6]])),
         (list(range(70_000)), torch.arange(70_000)),
     ],
-    ids=["ints", "batch", "scalar", "floats", "2d", "long"],
+    ids=["ints", "floats", "long"],
 )
 def test_torch_reads_our_base64(value, expected):
-    saved = base64.b64decode(to_array(value).base64(), validate=True)
+    saved = base64.b64decode(Array(value, (len(value),)).base64(), validate=True)
     tensor = torch.load(io.BytesIO(saved), weights_only=True)
     assert tensor.dtype == expected.dtype
     assert torch.equal(tensor, expected)

@@ -23,9 +23,9 @@ def uuid_of(**fields):
 @pytest.mark.parametrize(
     ("fields", "uuid"),
     [
-        ({}, "a3dc2349f935b6bc93869f85de4f91d239defff3613f814f43c015f555830449"),
-        ({"cache_salt": "s"}, "51768f0521ab104f763b5e688f657feccaafb8c41982bebf7e82f902d76e656c"),
-        ({"model": "m" * 300}, "f439abe46f9aa28a342a4f8673fbf69329ea222ebe97b10ee8730d8ab02c7e37"),
+        ({}, "68dd0eee025b6bd31b0cb0f02947a4e0b2be5b24a381886616daf7f55d7961ad"),
+        ({"cache_salt": "s"}, "eddf08bd09a0f59ef5945883fbbfd76a31300a2bcf04ecaf70f891b01896fcdb"),
+        ({"model": "m" * 300}, "4684c6bc2966902f22582cea21c6de347e650cb84d0aa9fc31d7a0271856fc33"),
     ],
 )
 def test_a_pictures_name_is_fixed(fields, uuid):

@@ -13,7 +13,7 @@ from epd_proxy.workers.checkpoint import Checkpoint
 from epd_proxy.workers.model import load_processor
 from epd_proxy.workers.options import Options
 from epd_proxy.workers.server import Worker
-from tests.support import chat, data_url, proxy_for
+from tests.support import chat, data_url, probed, proxy_for
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -58,6 +58,7 @@ async def fleet(workers, metadata_format="json"):
         settings = {"fleets": {"f": pools | {"metadata_format": metadata_format}}}
         async with proxy_for(settings) as client:
             client.encoder, client.decoder = encoder_url, decoder_url
+            await probed(client.proxy)
             yield client
 
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 from epd_proxy.checking.bypasses import try_own_encoding, try_own_prefill, try_recomputing
 from epd_proxy.checking.media import for_own_modality, try_any_picture, try_media
 from epd_proxy.checking.ranks import try_last_rank
-from epd_proxy.checking.store import try_mount, try_staleness
+from epd_proxy.checking.revisions import compare_workers
+from epd_proxy.checking.store import try_mount
 from epd_proxy.checking.trials import Outcome, Route, Trials, Verdict
 from epd_proxy.config.schema import Config, Stage
 from epd_proxy.errors import ProxyError
@@ -25,9 +26,6 @@ _TOWER_ADAPTER = (
     "The consumer wants embeddings made with this adapter. Start the encoders with "
     "--enable-tower-connector-lora too, and load it there."
 )
-_OTHER_MODEL = (
-    "Load one model everywhere. No picture was sent: another model's embedding can kill an engine."
-)
 
 
 class Diagnosis:
@@ -36,7 +34,6 @@ class Diagnosis:
         self._config = config
         self._fleet = fleet
         self._model = next(iter(fleet.config.models), "")
-        self._weights = ""  # The weights of the first worker that names its own.
         self._bases: dict[str, str] = {}  # The base model of each adapter.
         self._names: dict[str, list[str]] = {}  # What each worker serves, by its URL.
 
@@ -58,6 +55,12 @@ class Diagnosis:
                 if verdict.mark == "ok":
                     usable[stage].append(worker)
                 yield _names(worker), verdict
+        verdicts = await compare_workers(self._runtime.surveyor, self._fleet)
+        for stage, workers in usable.items():
+            for worker in [each for each in workers if each in verdicts]:
+                yield _names(worker), verdicts[worker]
+                if verdicts[worker].mark == "FAIL":  # Another model's embedding can kill an engine.
+                    usable[stage].remove(worker)
         async for finding in self._try_routes(usable):
             yield finding
 
@@ -101,12 +104,6 @@ class Diagnosis:
         if missing := [name for name in wanted if name not in served]:
             result = f"serves {', '.join(served)}, not {missing[0]}"
             return Verdict("FAIL", result, _ONE_NAME)
-        root = str(served.get(self._model, {}).get("root") or "")
-        # The last part only, as one model may lie in different folders.
-        weights = root.rstrip("/").rpartition("/")[2]
-        self._weights = self._weights or weights
-        if weights and weights != self._weights:
-            return Verdict("FAIL", f"loaded {root}, but others {self._weights}", _OTHER_MODEL)
         return Verdict("ok", f"serves {self._model}")
 
     async def _try_routes(self, usable: dict[Stage, list[WorkerState]]) -> AsyncIterator[Finding]:
@@ -148,7 +145,6 @@ class Diagnosis:
                 yield finding
         publisher = sound["encode"] if sound else None
         if sound and publisher and not fleet.is_pushed_to:
-            yield "store", await try_staleness(trials, sound)
             if fleet.config.store is not None:
                 yield "store", await try_mount(trials, sound, fleet.config.store)
             for decoder in usable["decode"] if fleet.prefill else ():

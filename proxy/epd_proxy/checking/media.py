@@ -22,10 +22,6 @@ _NO_HANDOFF = (
     "Start it with --language-only, SGLANG_RUST_SERVER=1 and "
     "SGLANG_ENABLE_EXTERNAL_ENCODER_HANDOFF=1, and list this encoder's URL in --encoder-urls."
 )
-_OWN_SIZES = (
-    "Give both the same --mm-processor-kwargs. Metadata works, but a fallback to raw media would "
-    "meet an embedding of the wrong size, which can kill the consumer's engine."
-)
 
 
 async def for_own_modality(trials: Trials, route: Route) -> Trials:
@@ -82,27 +78,16 @@ async def try_any_picture(trials: Trials, route: Route) -> Verdict:
 
 async def _try_metadata(trials: Trials, route: Route, not_found: str) -> list[str] | Verdict:
     """The forms that the consumer takes, or a failure after which raw media must not be tried."""
-    taken, tokens = [], 0
+    taken = []
     for form in ("json", "base64"):
         outcome = await trials.send(route, form, trials.sample())
         if outcome.error is None:
             taken.append(form)
-            tokens = outcome.prompt_tokens
         elif _consumer_failed(outcome.error, route):
             return Verdict("FAIL", "the consumer does not find the embedding", not_found)
         elif outcome.error.status not in (400, 422):
             return Verdict("FAIL", outcome.error.message, "See that worker's log.")
-    if tokens and (own := await _own_tokens(trials, route)) not in (0, tokens):
-        result = f"a prompt has {tokens} tokens by the encoder's sizes, {own} by the consumer's"
-        return Verdict("FAIL", result, _OWN_SIZES)
     return taken
-
-
-async def _own_tokens(trials: Trials, route: Route) -> int:
-    """The prompt's length when the consumer sizes a picture itself. No embedding is stored."""
-    alone = dict(route)
-    del alone["encode"]
-    return (await trials.send(alone, "raw", trials.sample())).prompt_tokens
 
 
 async def _try_raw(trials: Trials, route: Route, not_found: str) -> Verdict:

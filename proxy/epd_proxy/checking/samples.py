@@ -8,7 +8,7 @@ from enum import Enum
 
 import pybase64
 
-from epd_proxy.loadgen.media import SAMPLE_RATE, png_chunk, png_start, wav
+from epd_proxy.wire.media_files import SAMPLE_RATE, png_chunk, png_start, wav
 
 _SIDE = 448
 
@@ -17,13 +17,12 @@ class Tint(Enum):
     """A picture's colour, and a sound's pitch in hertz."""
 
     RED = (220, 30, 30), 220
-    GREEN = (30, 160, 30), 880
     BLUE = (30, 30, 220), 3520
 
 
-def sample(modality: str, tint: Tint, *, is_new: bool) -> str:
-    """A data URL. A new one ends in a few random bytes, so that no cache has seen it."""
-    (colour, pitch), end = tint.value, os.urandom(12) if is_new else bytes(12)
+def sample(modality: str, tint: Tint) -> str:
+    """A data URL. It ends in a few random bytes, so that no cache has seen it."""
+    (colour, pitch), end = tint.value, os.urandom(12)
     if modality == "audio":
         levels = (16_000 * math.sin(math.tau * pitch * n / SAMPLE_RATE) for n in range(SAMPLE_RATE))
         tone = b"".join(struct.pack("<h", round(level)) for level in levels)

@@ -28,13 +28,7 @@ from epd_proxy.wire.request import JsonRequest
 Route = dict[Stage, WorkerState]
 
 
-class _Unnamed(Chat):
-    """As on /v1/messages, where workers name a picture by its content."""
-
-    takes_uuid = takes_metadata = False
-
-
-_NAMED, _UNNAMED = Chat(), _Unnamed()
+_CHAT = Chat()
 
 
 class Verdict(NamedTuple):
@@ -50,7 +44,6 @@ class Outcome:
     logprobs: list[float] = field(default_factory=list)
     sent: Json = field(default_factory=dict)  # The body that the consumer was sent.
     had_handoff: bool = False
-    prompt_tokens: int = 0
 
     @property
     def identifiers(self) -> list[str]:
@@ -135,8 +128,8 @@ class Trials:
     model: str
     modality: str = "image"
 
-    def sample(self, tint: Tint = Tint.RED, *, is_new: bool = True) -> str:
-        return sample(self.modality, tint, is_new=is_new)
+    def sample(self, tint: Tint = Tint.RED) -> str:
+        return sample(self.modality, tint)
 
     async def send(
         self,
@@ -146,7 +139,6 @@ class Trials:
         name: str | None = None,
         *,
         only_encode: bool = False,
-        by_content: bool = False,
     ) -> Outcome:
         """Media with one `name` gets one uuid."""
         runtime, outcome = self.runtime, Outcome()
@@ -156,11 +148,8 @@ class Trials:
             parts.insert(0, {**media_part(self.modality, url), "uuid": name})
         body = {"model": self.model, "messages": [{"role": "user", "content": parts}]}
         asked = {**body, "max_tokens": 4, "temperature": 0, "logprobs": True}
-        if by_content:  # The prefix cache must not answer for the store.
-            asked["cache_salt"] = os.urandom(16).hex()
-        api = _UNNAMED if by_content else _NAMED
         await runtime.driver.serve(
-            _Trial(runtime.config, api, asked, outcome, only_encode=only_encode)
+            _Trial(runtime.config, _CHAT, asked, outcome, only_encode=only_encode)
         )
         return outcome
 
@@ -188,9 +177,6 @@ class Trials:
 
 
 def _read_answer(reply: Json, outcome: Outcome) -> None:
-    match reply:
-        case {"usage": {"prompt_tokens": int(count)}}:
-            outcome.prompt_tokens = count
     match reply:
         case {"choices": [{"message": dict(message)} as choice, *_]}:
             outcome.text = str(message.get("content") or message.get("reasoning") or "")

@@ -7,6 +7,7 @@ class Engine(NamedTuple):
     name: str  # As the configuration spells it.
     title: str
     takes_uuids: bool  # Whether a media part can carry the name of its embedding.
+    can_be_compared: bool  # Whether each of its workers can answer a probe with no other's help.
     confines_files: bool  # Whether a worker's flag limits the files that a file: URL may read.
     calls_own_encoders: bool  # Even one that we choose delivers straight to the consumer.
     picks_own_ranks: bool
@@ -23,6 +24,7 @@ ENGINES = {
         "vllm",
         "vLLM",
         takes_uuids=True,
+        can_be_compared=True,
         confines_files=True,
         calls_own_encoders=False,
         picks_own_ranks=False,
@@ -37,6 +39,7 @@ ENGINES = {
         "sglang",
         "SGLang",
         takes_uuids=False,
+        can_be_compared=False,
         confines_files=False,
         calls_own_encoders=True,
         picks_own_ranks=True,

@@ -28,7 +28,7 @@ STAGES: tuple[Stage, ...] = ("encode", "prefill", "decode")
 DNS_PREFIX = "dns+"
 # Each name is that of a module in fleet/policies/.
 PolicyName = Literal["least_work", "affinity", "least_loaded", "round_robin"]
-# Each name is that of a module in pipeline/connectors/.
+# Each name is that of a module in connectors/.
 KvConnectorName = Literal["nixl", "mooncake"]
 
 

@@ -17,7 +17,7 @@ from epd_proxy.wire.body import Json
 from epd_proxy.wire.replies import loads_object
 
 _ANSWER_SECONDS = 10
-_ADAPTER_SECONDS = 300
+ADAPTER_SECONDS = 300
 _PROFILE_SECONDS = 1800  # A profiler writes its whole trace before it answers a stop.
 
 
@@ -68,7 +68,7 @@ async def change_adapter(
 
     async def change(pool: Pool, worker: WorkerState) -> tuple[WorkerState, ProxyError | None]:
         try:
-            with Call(calls, Lease(pool, worker, None, 0), _ADAPTER_SECONDS, None) as call:
+            with Call(calls, Lease(pool, worker, None, 0), ADAPTER_SECONDS, None) as call:
                 call.is_single_use = True
                 headers = _headers(key_from_environment())
                 await (await call.send(worker.endpoints[path], headers, [body])).read()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Protocol, Self
 
 from epd_proxy.errors import ProxyError, at_capacity
 from epd_proxy.fleet.failures import Cause, WorkerError
+from epd_proxy.fleet.pauses import has_stopped
 from epd_proxy.fleet.pool import Pool
 from epd_proxy.fleet.scheduler import Lease
 from epd_proxy.fleet.transport.errors import (
@@ -128,7 +129,7 @@ class Call:
 
     __slots__ = (
         *("_calls", "_key", "_span", "began_at", "is_single_use", "lease", "pulls_from"),
-        *("explain", "is_reading", "items", "tokens", "trace", "upstream", "worker"),
+        *("explain", "is_probe", "is_reading", "items", "tokens", "trace", "upstream", "worker"),
     )
 
     def __init__(self, calls: Calls, lease: Lease, seconds: float, trace: Trace | None) -> None:
@@ -140,6 +141,7 @@ class Call:
         self.upstream: Upstream | None = None  # `end` closes it, unless a stream takes it over.
         # A request that names a hand-off or a transfer must never reach a worker twice.
         self.is_single_use = False
+        self.is_probe = False  # If so, its success says nothing of how the worker serves clients.
         self.pulls_from: Collection[WorkerState] = ()  # The encoders that hold its embeddings.
         self.tokens = (0, 0)  # Of the prompt and the answer, if a prefill worker reports them.
         self.explain: Explain | None = None
@@ -230,7 +232,9 @@ class Call:
             self.upstream = None
         what = None
         if error is None:
-            worker.health.failed_calls, worker.health.delivered_at = 0, monotonic()
+            worker.health.is_unreached = False
+            if not self.is_probe:
+                worker.health.failed_calls, worker.health.delivered_at = 0, monotonic()
         else:
             error = self._blame(error) if isinstance(error, TransportError) else error
             outcome = "cancelled"
@@ -243,6 +247,9 @@ class Call:
         return error
 
     def failure(self, cause: Cause, what: str, status: int = 502) -> WorkerError:
+        if self.is_probe:  # No client is affected, and some workers refuse a probe in this way.
+            message = f"The {self.worker.stage} worker {what}"
+            return WorkerError(self.worker, cause, status, message, self.began_at)
         return worker_failed(self.worker, cause, what, status, self.began_at)
 
     def refusal(self, status: int, reply: Json) -> WorkerError:
@@ -268,6 +275,12 @@ class Call:
 
     def aborted(self) -> WorkerError:
         return self.refusal(503, {"message": f"The {self.worker.stage} worker aborted the request"})
+
+    async def check_not_stopped(self) -> None:
+        """For an answer that may have been aborted, though it does not say so."""
+        engine = self.lease.pool.engine
+        if await has_stopped(self._calls.transport, self.worker, engine.engine_probe):
+            raise self.aborted()
 
     def refusal_in(self, response: Response, body: bytes) -> WorkerError:
         error = self.refusal(response.status, loads_object(body))

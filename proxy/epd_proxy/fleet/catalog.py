@@ -1,13 +1,13 @@
 """Which worker serves which model or adapter, from their /v1/models.
 
 Workers are asked only when there is a reason: a 404, a client's own listing, or traffic for a
-model that not all of them have. So a fleet with one model is never asked.
+model that not all of them have. The probes of revisions bring their lists too.
 """
 
 import asyncio
 import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from time import monotonic
 
 from epd_proxy.errors import ProxyError
@@ -27,12 +27,14 @@ _MAX_MODELS = 10_000  # For each worker.
 
 class Catalog:
     def __init__(self, fleets: Fleets, calls: Calls) -> None:
+        self.on_change: Callable[[WorkerState], None] | None = None  # Of the names that it lists.
         self._fleets = fleets
         self._calls = calls
         self._asked_at = -math.inf
         # Where clients' keys are passed on, workers need one. The newest may well be a wrong one.
         self._key: str | None = None
         self._accepted_key: str | None = None
+        self._looked_up: set[int] = set()
         self._next: asyncio.Event | None = None
         self._task: asyncio.Task[None] | None = None
 
@@ -48,6 +50,19 @@ class Catalog:
             async with asyncio.timeout(2 * _ANSWER_SECONDS):
                 await self._ask(key).wait()
 
+    def note(self, worker: WorkerState, cards: dict[str, Json]) -> None:
+        """A probe has read its list."""
+        if cards and self._take(worker, cards):
+            self._fleets.index_models()
+
+    async def look_up(self, model: str, key: str | None) -> None:
+        """For a name that no list has, which may be of an adapter that was loaded just now."""
+        if hash(model) not in self._looked_up:
+            await self.refresh(key)
+            if len(self._looked_up) >= _MAX_MODELS:
+                self._looked_up.clear()
+            self._looked_up.add(hash(model))
+
     async def listing(self, key: str | None) -> list[Json]:
         """The union of the decoders' models. One of them first judges the client's key."""
         answers = await broadcast.ask_fleets(self._calls, self._fleets, "/v1/models", key)
@@ -55,7 +70,7 @@ class Catalog:
         cards: dict[str, Json] = {}
         for fleet in self._fleets:
             if fleet.name in answers:
-                for models in (_cards(answers[fleet.name]), *(w.models for w in fleet.decode.up)):
+                for models in (cards_in(answers[fleet.name]), *(w.models for w in fleet.decode.up)):
                     for name, card in (models or {}).items():
                         if self._fleets.routes_to(name, fleet.name):
                             cards.setdefault(name, card)
@@ -91,10 +106,20 @@ class Catalog:
                 for each in dict.fromkeys((self._accepted_key or key, key)):
                     with contextlib.suppress(ProxyError):
                         answer = await broadcast.get(self._calls, pool, worker, "/v1/models", each)
-                        worker.models, self._accepted_key = _cards(answer) or None, each
+                        self._accepted_key = each
+                        self._take(worker, cards_in(answer))
                         return
 
+    def _take(self, worker: WorkerState, cards: dict[str, Json]) -> bool:
+        """Returns whether the worker lists other names than before."""
+        before, worker.models = worker.models, cards or None
+        if is_news := cards.keys() != (before or {}).keys():
+            self._looked_up.clear()
+            if before is not None and self.on_change is not None:
+                self.on_change(worker)
+        return is_news
 
-def _cards(answer: Json) -> dict[str, Json]:
+
+def cards_in(answer: Json) -> dict[str, Json]:
     cards: Iterable[object] = data[:_MAX_MODELS] if type(data := answer.get("data")) is list else ()
     return {str(card.get("id")): card for card in cards if isinstance(card, dict)}

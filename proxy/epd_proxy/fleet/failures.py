@@ -38,3 +38,4 @@ class WorkerError(ProxyError):
 class NoWorkerError(ProxyError):
     def __init__(self, stage: Stage) -> None:
         super().__init__(503, f"No {stage} worker is available", retry_after="1")
+        self.stage = stage

@@ -36,6 +36,7 @@ class Fleet:
         self.budget = budget
         self.pools = pools
         self.is_replaced = False
+        self._listed: set[str] = set()
         self.encode = pools.get("encode")
         self.prefill = pools.get("prefill")
         self.decode = pools["decode"]
@@ -71,12 +72,22 @@ class Fleet:
             return model
         return self.base_of(model) or model
 
+    def is_encoder_adapter(self, model: str) -> bool:
+        """An adapter that encoders have loaded changes the vision model."""
+        holders = self.encode.holders.get(model, ()) if self.encode else ()
+        return any((worker.models or {}).get(model, {}).get("parent") for worker in holders)
+
+    def is_unlisted(self, model: str) -> bool:
+        """Whether its workers' lists are known, and none has the name."""
+        return bool(self._listed) and model not in self._listed
+
     def index_models(self) -> None:
         known = [w for pool in self.pools.values() for w in pool.workers.values() if w.models]
         listers: dict[str, list[WorkerState]] = defaultdict(list)
         for worker in known:
             for name in worker.models or ():
                 listers[name].append(worker)
+        self._listed = set(listers)
         for pool in self.pools.values():
             pool.holders = {
                 name: {worker for worker in workers if worker.stage == pool.stage}

@@ -60,6 +60,7 @@ class Health:
     delivered_at: float = 0  # When it last sent a token or a successful reply.
     served_at: float = 0  # When it last ended an answer well.
     probe_passed_at: float = 0
+    is_unreached: bool = False  # Whether the latest connection to it failed.
     # Each of these counts failures in a row, and a success of its kind sets it to zero.
     failed_probes: int = 0
     failed_calls: int = 0
@@ -77,6 +78,7 @@ class Health:
         self.is_up, self.reason, self.since = True, Reason.RETURNED, now
         self.share, self.share_at = _LEAST_SHARE, now
         self.failed_calls = self.failed_requests = 0
+        self.is_unreached = False
         self.backoffs.clear()
 
     def slow_down(self, now: float) -> None:

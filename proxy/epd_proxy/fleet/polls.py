@@ -6,6 +6,7 @@ import logging
 import math
 from functools import partial
 from time import monotonic
+from weakref import WeakKeyDictionary
 
 from epd_proxy.fleet.fleets import Fleets
 from epd_proxy.fleet.pool import Pool
@@ -13,7 +14,7 @@ from epd_proxy.fleet.transport.errors import TransportError
 from epd_proxy.fleet.transport.http import Transport
 from epd_proxy.fleet.work.readings import is_out_of_reach, let_time_pass, take_reading
 from epd_proxy.fleet.worker import WorkerState
-from epd_proxy.wire.gauges import read_gauges, read_load
+from epd_proxy.wire.gauges import read_gauges, read_load, read_start_time
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ class Poller:
         self._fleets = fleets
         self._transport = transport
         self._due: dict[WorkerState, float] = {}
+        self._polled_at: WeakKeyDictionary[WorkerState, float] = WeakKeyDictionary()
         self._running: dict[WorkerState, asyncio.Task[None]] = {}
         self._ticked_at = monotonic()
         self._warned_at = -math.inf
@@ -51,10 +53,14 @@ class Poller:
             if polls and now - self.watched_at < _WATCHED_SECONDS:
                 for worker in filter(partial(_is_worth_showing, now), pool.workers.values()):
                     pools[worker], due[worker] = pool, self._due.get(worker, now)
+            for worker in pool.up if polls else ():
+                # Where a restart matters, its start time shows one that was too quick for probes.
+                if worker.on_restart and now - self._polled_at.get(worker, 0) > _IDLE_POLL_SECONDS:
+                    pools[worker], due[worker] = pool, self._due.get(worker, now)
         self._due, self._ticked_at = due, now
         ready = [worker for worker, at in due.items() if at <= now and worker not in self._running]
         for worker in sorted(ready, key=due.__getitem__)[:_MOST_PER_TICK]:
-            due[worker] = now + _POLL_SECONDS - TICK_SECONDS / 2
+            due[worker], self._polled_at[worker] = now + _POLL_SECONDS - TICK_SECONDS / 2, now
             self._running[worker] = asyncio.create_task(self._poll(pools[worker], worker))
 
     async def close(self) -> None:
@@ -75,6 +81,8 @@ class Poller:
                         text += chunk
         except (TimeoutError, TransportError):
             return
+        if worker.on_restart is not None:
+            worker.started_at(read_start_time(bytes(text)))
         readings, now = read_gauges(bytes(text), by_rank=len(ranks) > 1), monotonic()
         if load := read_load(bytes(text), readings.values()):
             worker.take_load(load, now)

@@ -104,6 +104,7 @@ class Pool:
         self._refresh()
 
     def unreachable(self, worker: WorkerState, now: float) -> None:
+        worker.health.is_unreached = True
         worker.assume_restarted()
         worker.health.failed_calls += 1
         self._eject_after(worker.health.failed_calls, worker, Reason.UNREACHABLE, now)

@@ -30,6 +30,7 @@ def candidates(
     subjects: Collection[Hashable],
     now: float,
     model: str | None = None,
+    among: Collection[WorkerState] | None = None,
 ) -> list[WorkerState]:
     """The workers that may take a request. `subjects` are what a worker could refuse about it.
 
@@ -37,6 +38,8 @@ def candidates(
     """
     workers = [worker for worker in pool.up if worker not in excluded] if excluded else pool.up
     workers = pool.serving(workers, model)
+    if among is not None:
+        workers = [worker for worker in workers if worker in among]
     if pool.has_backoffs:
         workers = [w for w in workers if not w.health.is_backed_off(subjects, now)] or workers
     if failed:

@@ -1,6 +1,7 @@
 """What is known of one worker, of any stage."""
 
 from collections import deque
+from collections.abc import Callable
 from hashlib import blake2b
 from typing import Any, Literal
 
@@ -18,6 +19,7 @@ Ability = Literal["encode", "prefill", "embeddings"]
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 60, 3600
 _FRESH_SECONDS = 15
+_KEPT_START_TIMES = 32
 
 
 class _Endpoints(dict[str, Endpoint]):
@@ -35,9 +37,28 @@ class WorkerState:
     """Plain values with no connection or timer, so that decisions can be tested on them."""
 
     __slots__ = (
-        *("authorization", "config", "endpoints", "failures", "fleet", "formats", "health"),
+        *(
+            "__weakref__",
+            "authorization",
+            "config",
+            "endpoints",
+            "failures",
+            "fleet",
+            "formats",
+            "health",
+        ),
         *("incarnation", "labels", "left_at", "load", "models", "notes", "rank_loads", "ranks"),
-        *("reading", "seed", "stage", "unable", "url", "use", "weight"),
+        *(
+            "on_restart",
+            "reading",
+            "seed",
+            "stage",
+            "start_times",
+            "unable",
+            "url",
+            "use",
+            "weight",
+        ),
     )
 
     def __init__(self, fleet: str, stage: Stage, config: WorkerConfig, now: float) -> None:
@@ -62,7 +83,10 @@ class WorkerState:
         self.unable: dict[Ability, tuple[float, float]] = {}
         # It goes up whenever the worker's process may have been replaced.
         self.incarnation = 0
-        # What connectors have learned about this incarnation, each under a key of its own.
+        self.on_restart: Callable[[WorkerState], None] | None = None
+        # Several servers behind one address take turns, so only a time that is new means a restart.
+        self.start_times: deque[float] = deque(maxlen=_KEPT_START_TIMES)
+        # What has been learned about this incarnation, each under a key of its own.
         self.notes: dict[str, Any] = {}
         # The rest is only shown to operators.
         self.reading: tuple[float, Load, Reading] | None = None  # Its latest, and when that came.
@@ -110,6 +134,15 @@ class WorkerState:
         self.unable.clear()
         for rank in self.ranks:
             rank.index = PrefixIndex()
+        if self.on_restart is not None:
+            self.on_restart(self)
+
+    def started_at(self, time: float | None) -> None:
+        """`time` is from its metrics."""
+        if time is not None and time not in self.start_times:
+            if self.start_times:
+                self.assume_restarted()
+            self.start_times.append(time)
 
     def is_able(self, ability: Ability, now: float) -> bool:
         return ability not in self.unable or now >= self.unable[ability][0]

@@ -7,7 +7,7 @@ from aiohttp import web
 from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.fleet import broadcast
 from epd_proxy.fleet.failures import NoWorkerError
-from epd_proxy.fleet.membership import Drain, Membership, Removal
+from epd_proxy.fleet.membership import AdapterLoad, Drain, Membership, Removal
 from epd_proxy.front import auth, drains, instances
 from epd_proxy.front.control import Owner
 from epd_proxy.front.replies import OPENAI, error_reply, json_reply
@@ -109,9 +109,13 @@ class Admin:
         # An encoder refuses an adapter for the language model, since it has none.
         skipped = None if query.get("encoders") == "true" else "encode"
         pools = [pool for stage, pool in fleets[0].pools.items() if stage != skipped]
-        results = await broadcast.change_adapter(
-            runtime.calls, pools, request.path.rstrip("/"), body
-        )
+        try:
+            await self._owner.change(AdapterLoad(is_over=False))
+            results = await broadcast.change_adapter(
+                runtime.calls, pools, request.path.rstrip("/"), body
+            )
+        finally:
+            await self._owner.change(AdapterLoad(is_over=True))
         await runtime.catalog.refresh(broadcast.key_from_environment())
         workers = [
             {"stage": worker.stage, "url": worker.url, "error": error and error.message}

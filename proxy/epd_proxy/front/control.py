@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Collection
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from epd_proxy.config import Config
-from epd_proxy.fleet.membership import Change, Membership
+from epd_proxy.fleet.membership import AdapterLoad, Change, Membership
 from epd_proxy.telemetry.metrics import Series
 from epd_proxy.telemetry.shape import shape_key
 from epd_proxy.telemetry.snapshots import Snapshot
@@ -82,7 +82,7 @@ class Control:
         async with self._turn:
             before = self.membership
             self.membership, is_news = before.changed(change)
-            if self._sharing is not None:
+            if self._sharing is not None and not isinstance(change, AdapterLoad):
                 self._sharing.ledger.record(before, self.membership, change, time.time())
                 self._sharing.has_news.set()
             # A caller that hangs up must not stop the change halfway to the servers.

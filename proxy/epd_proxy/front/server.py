@@ -13,6 +13,7 @@ from aiohttp import web
 from epd_proxy.config.schema import Config, Listen, Tls
 from epd_proxy.config.tls import listener_context
 from epd_proxy.errors import ConfigError, ProxyError
+from epd_proxy.fleet.broadcast import ADAPTER_SECONDS
 from epd_proxy.fleet.membership import Change, Membership
 from epd_proxy.front import drains, instances
 from epd_proxy.front.admin import Admin
@@ -112,6 +113,9 @@ class Server:
     async def apply(self, membership: Membership) -> None:
         if membership.reloads != self._admin.membership.reloads:
             self._renew_certificates(membership.config.tls)
+        if membership.adapter_loads != self._admin.membership.adapter_loads:
+            begun, ended = membership.adapter_loads
+            self.runtime.surveyor.adapters_change(ADAPTER_SECONDS if begun > ended else 0)
         await self.runtime.configure(membership.effective(), membership.drained)
         self._admin.membership = membership
 

@@ -8,20 +8,21 @@ After a failure it plans again: for a new attempt, or for the rest of a stream.
 import asyncio
 import os
 from collections.abc import Callable, Coroutine, Mapping
+from dataclasses import replace
 from functools import partial
 from time import monotonic
 from typing import Any
 
+from epd_proxy.connectors.base import KvConnector
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.calls import Call, Calls
 from epd_proxy.fleet.downloads import Downloader
-from epd_proxy.fleet.failures import WorkerError
+from epd_proxy.fleet.failures import NoWorkerError, WorkerError
 from epd_proxy.fleet.probes import Prober
 from epd_proxy.fleet.scheduler import Lease
 from epd_proxy.pipeline import encoder_handoff, outcomes
 from epd_proxy.pipeline.accounts import Accounts
 from epd_proxy.pipeline.admission import Admission, Slot
-from epd_proxy.pipeline.connectors.base import KvConnector
 from epd_proxy.pipeline.encode import EncodeJob
 from epd_proxy.pipeline.encoder_calls import EncodeStage
 from epd_proxy.pipeline.exchange import Exchange, identify
@@ -30,7 +31,7 @@ from epd_proxy.pipeline.heavy_work import HeavyWork
 from epd_proxy.pipeline.history import FIRST_ATTEMPT, Repair
 from epd_proxy.pipeline.holding import Holding
 from epd_proxy.pipeline.links.base import Reply
-from epd_proxy.pipeline.plan import Plan, best_formats, plan, plan_decoder
+from epd_proxy.pipeline.plan import Plan, best_formats, is_left_out, plan, plan_decoder
 from epd_proxy.pipeline.resume.resumption import Resumption
 from epd_proxy.pipeline.routing import Router
 from epd_proxy.pipeline.together import together
@@ -42,6 +43,7 @@ from epd_proxy.wire.rewrite import Encodings, Rewrite
 
 # Hashing more than this would hold other requests up for milliseconds.
 _HASHED_IN_A_THREAD_BYTES = 4 * 2**20
+_MOST_ATTEMPTS = 16
 
 _Prefill = Callable[[], Coroutine[Any, Any, Json | None]]
 
@@ -90,17 +92,24 @@ class Driver:
             await self._router.route(exchange)
             if exchange.request.media or exchange.request.has_own_embeds:
                 await self._fetch(exchange, slot)
+            if not self._router.has_revision(exchange):
+                await self._router.choose_revision(exchange)
+            if exchange.request.media or exchange.request.has_own_embeds:
                 await _name_media(exchange)
             if exchange.account is not None:
                 fit = exchange.consumers().rates.tokens
                 await exchange.account.reserve(exchange.request, exchange.prefix(), fit)
             while True:
-                exchange.begin_attempt()
                 try:
+                    if exchange.history.attempts and exchange.history.revision:
+                        await self._review_revision(exchange)
+                    exchange.begin_attempt()
                     await self._relay(exchange, await self._attempt(exchange))
                     return
                 except _ReloadedError:
                     await self._begin_again(exchange)
+                except NoWorkerError as error:
+                    _try_outside_revision(exchange, error)
                 except WorkerError as error:
                     await self._recover(exchange, error)
                 except MisfitError:
@@ -195,12 +204,19 @@ class Driver:
 
     async def _begin_again(self, exchange: Exchange) -> None:
         """Its fleet has changed, or what we know of its model."""
-        if exchange.encode_job is not None:
-            exchange.encode_job.discard()
-        exchange.encode_job, exchange.history = None, FIRST_ATTEMPT
+        exchange.history = FIRST_ATTEMPT
         await self._router.route(exchange)
-        if exchange.request.media:
-            await _name_media(exchange)
+        if not self._router.has_revision(exchange):
+            await self._router.choose_revision(exchange)
+        await _start_over(exchange)
+
+    async def _review_revision(self, exchange: Exchange) -> None:
+        """A retry may go to another revision's workers, but the rest of a stream may not."""
+        revision = exchange.history.revision
+        if revision is None or revision.is_whole or exchange.history.resumes:
+            return
+        if await self._router.choose_revision(exchange):
+            await _start_over(exchange)
 
     async def _attempt(self, exchange: Exchange) -> Reply:
         """Each worker is chosen only when its turn has come, on the freshest figures."""
@@ -223,6 +239,8 @@ class Driver:
         exchange.plan, exchange.trace.bypassed = made, made.bypassed
         if exchange.request.media:
             self._rewrite(exchange, encodings, consumer)
+            if not encodings and exchange.encode_job and exchange.encode_job.is_left_out:
+                made.bypassed["encode"] = "revision"
             if not encodings and exchange.fleet.config.store is not None:
                 await self._job(exchange).mark_raw()
         generate = partial(self._generate, exchange, consumer)
@@ -282,6 +300,7 @@ class Driver:
             exchange.headers_for_encoders(),
             exchange.config.timeouts.encode,
             exchange.trace,
+            exchange.history.revision,
         )
         return job
 
@@ -401,10 +420,30 @@ class Driver:
                 exchange.decoder.work.finished(now)
 
 
+def _try_outside_revision(exchange: Exchange, error: NoWorkerError) -> None:
+    """Its revision has lost a pool's last worker meanwhile. Raises unless that pool has others."""
+    history, pool = exchange.history, exchange.fleet.pools[error.stage]
+    may_leave = not history.resumes and history.attempts < _MOST_ATTEMPTS
+    if not (may_leave and is_left_out(pool, exchange.request, history, monotonic())):
+        raise error
+    exchange.history = replace(history, attempts=history.attempts + 1, has_handoff=False)
+
+
+async def _start_over(exchange: Exchange) -> None:
+    """Nothing that was made for the request so far is of use any more."""
+    if exchange.encode_job is not None:
+        exchange.encode_job.discard()
+    exchange.encode_job = exchange.demand = None
+    if exchange.request.media:
+        await _name_media(exchange)
+
+
 async def _name_media(exchange: Exchange) -> None:
     """Give every item the uuid that its content decides."""
     request, fleet = exchange.request, exchange.fleet
-    naming = (fleet.name, fleet.config.cache_epoch, exchange.client_key or "")
+    revision = exchange.history.revision if fleet.engine.takes_uuids and fleet.encode else None
+    name = revision.name if revision else ""
+    naming = (fleet.name, fleet.config.cache_epoch, exchange.client_key or "", name)
     if request.size > _HASHED_IN_A_THREAD_BYTES:
         await asyncio.to_thread(request.name_media, *naming)
     else:

@@ -5,19 +5,26 @@ from collections.abc import Mapping
 from time import monotonic
 
 from epd_proxy.config.schema import Store
+from epd_proxy.connectors.base import Push
 from epd_proxy.fleet.calls import Call
 from epd_proxy.fleet.failures import Cause, NoWorkerError, WorkerError
 from epd_proxy.fleet.fleets import Fleet
 from epd_proxy.fleet.scheduler import Choice, Lease, choose_encoder, encoder_rank
 from epd_proxy.fleet.worker import WorkerState
-from epd_proxy.pipeline.connectors.base import Push
-from epd_proxy.pipeline.encoder_calls import EncoderCall, EncodeStage, Outcome
+from epd_proxy.pipeline.encoder_calls import ADDS_TRACKS, EncoderCall, EncodeStage, Outcome
 from epd_proxy.pipeline.history import History
-from epd_proxy.pipeline.plan import eligible
+from epd_proxy.pipeline.plan import eligible, is_left_out
 from epd_proxy.pipeline.reuse import ItemKey
+from epd_proxy.revisions.revision import Revision
 from epd_proxy.telemetry.recorder import Trace
 from epd_proxy.wire.cost import encoding_cost
-from epd_proxy.wire.encoder import Encoding, encoder_body, encoder_opening, loads_audio_track
+from epd_proxy.wire.encoder import (
+    UNENCODED,
+    Encoding,
+    encoder_body,
+    encoder_opening,
+    loads_audio_track,
+)
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.prefix import USUAL_TOKENS
 from epd_proxy.wire.request import Request
@@ -36,7 +43,7 @@ class EncodeJob:
     __slots__ = (
         *("_avoided", "_encodings", "_failures", "_fleet", "_headers", "_is_pushed", "_joined"),
         *("_keys", "_may_join", "_pending", "_request", "_seconds", "_shared", "_trace"),
-        *("_waiting", "_wake", "has_reused", "holders", "push"),
+        *("_waiting", "_wake", "has_reused", "holders", "is_left_out", "push"),
     )
 
     def __init__(
@@ -47,7 +54,9 @@ class EncodeJob:
         headers: Mapping[str, str],
         seconds: float,
         trace: Trace,
+        revision: Revision | None,
     ) -> None:
+        self.is_left_out = False  # Whether no encoder was of the request's revision.
         self.has_reused = False  # Whether it relies on the cache or on another request's call.
         self.push: Push | None = None
         self.holders: set[WorkerState] = set()  # The encoders that the consumer will pull from.
@@ -60,7 +69,7 @@ class EncodeJob:
         options, renamed = request.options_digest(), shared.renames.proven
         partitions = request.partitions
         self._keys: dict[Media, ItemKey] = {
-            media: (renamed.get(media.uuid) or media.uuid, options, partitions.get(media))
+            media: (renamed.get(media.uuid) or media.uuid, options, partitions.get(media), revision)
             for media in request.media
         }
         self._pending = list(request.media)  # Items with neither an encoding nor a call.
@@ -88,8 +97,9 @@ class EncodeJob:
                 if self._pending:
                     self._dispatch(history)
             except NoWorkerError:
-                settings = self._fleet.config.encode
-                if settings is None or settings.when_down != "raw":
+                settings, pool = self._fleet.config.encode, self._fleet.pools["encode"]
+                self.is_left_out = is_left_out(pool, self._request, history, monotonic())
+                if not (self.is_left_out or (settings and settings.when_down == "raw")):
                     raise
                 self.discard()
                 return {}
@@ -164,7 +174,7 @@ class EncodeJob:
     def _encode_again(self, items: list[Media], *, rename: bool) -> None:
         for media in items:
             self._shared.cache.drop(key := self._keys[media])
-            if rename and not media.is_reference and self._request.api.takes_uuid:
+            if rename and not media.is_reference:
                 self._keys[media] = (self._shared.renames.propose(media.uuid, key[0]), *key[1:])
         self._pending = items
 
@@ -188,7 +198,14 @@ class EncodeJob:
         new: dict[EncoderCall, list[Media]] = {}
         batches: dict[Choice, EncoderCall] = {}
         sent: dict[ItemKey, tuple[EncoderCall, int]] = {}
+        has_metadata = (
+            self._request.api.takes_metadata and self._fleet.config.metadata_format != "raw"
+        )
         for media in self._pending:
+            if not (has_metadata or media.shows_uuid):
+                # The workers would name it by its content, which says nothing of the weights.
+                self._encodings[media] = UNENCODED
+                continue
             key, size = self._keys[media], len(media.data or b"")
             is_known = key in sent or key in shared.cache.entries or key in shared.in_progress
             if is_known and self.push is None and (how := self._reuse(media, key, sent)):
@@ -198,6 +215,9 @@ class EncodeJob:
             # A later part with only the client's uuid must find the encoder that saw the media.
             item = (media.uuid, cost, media.client_uuid is not None)
             worker = choose_encoder(pool, workers, *item)
+            if media.modality == "video" and ADDS_TRACKS in worker.notes and not media.is_reference:
+                self._encodings[media] = UNENCODED
+                continue
             rank = encoder_rank(worker, *item) if worker.config.dp_size > 1 else None
             pool.turn += len(workers) > 1
             # A reply's positions follow the parts only within a modality, and a bare uuid may miss.
@@ -245,14 +265,11 @@ class EncodeJob:
 
     def _start(self, calls: Mapping[EncoderCall, list[Media]]) -> None:
         request, push = self._request, self.push
-        has_metadata = request.api.takes_metadata and self._fleet.config.metadata_format != "raw"
         usual = encoder_opening(request.encoder_fields, None)
         for call, items in calls.items():
             for media in items:
                 key = self._keys[media]
-                # Where the consumer will get no uuid, the encoder too must hash the content.
-                is_named = has_metadata or media.shows_uuid
-                call.uuids.append(key[0] if is_named and not call.needs_no_uuid(media) else None)
+                call.uuids.append(key[0])
                 call.keys.append(key if media.has_stable_uuid and push is None else None)
             opening, partition = usual, key[2]
             if push is not None or partition is not None:

@@ -4,25 +4,26 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
 
+from epd_proxy.connectors.base import EmbeddingConnector
 from epd_proxy.fleet.calls import Call, Calls
 from epd_proxy.fleet.failures import Cause, WorkerError
 from epd_proxy.fleet.scheduler import Lease
 from epd_proxy.fleet.transport.http import Response
-from epd_proxy.pipeline.connectors.base import EmbeddingConnector
 from epd_proxy.pipeline.reuse import ItemKey, Renames, ReplyCache
 from epd_proxy.store.keeper import Keeper
 from epd_proxy.telemetry.recorder import Trace
 from epd_proxy.wire.body import Buffer
 from epd_proxy.wire.encoder import (
     ENCODER_PATH,
-    NAME_CLASH,
+    UNENCODED,
     Encoding,
     UnreadableReplyError,
     read_reply,
 )
-from epd_proxy.wire.media import Media
 
-_ADDS_TRACKS = "adds_tracks"  # A note on an encoder that was started with use_audio_in_video.
+# A note on an encoder that was started with use_audio_in_video. It gives a video and its sound one
+# name, so it is sent no more videos.
+ADDS_TRACKS = "adds_tracks"
 
 Outcome = list[Encoding] | BaseException
 Waiter = Callable[["EncoderCall", Outcome], None]
@@ -62,7 +63,7 @@ class EncoderCall:
     def __init__(self, shared: EncodeStage, lease: Lease, modality: str, waiter: Waiter) -> None:
         self.lease = lease
         self.waiters = [waiter]
-        self.uuids: list[str | None] = []  # As the encoder is sent them.
+        self.uuids: list[str] = []  # As the encoder is sent them.
         self.keys: list[ItemKey | None] = []  # None for an item that cannot be used again.
         self._shared = shared
         self._modality = modality
@@ -90,11 +91,6 @@ class EncoderCall:
             if key is not None and key not in shared.in_progress:
                 shared.in_progress[key] = (self, place)
 
-    def needs_no_uuid(self, media: Media) -> bool:
-        """Such an encoder gives a video and its sound two names only by hashing them itself."""
-        is_whole_video = media.modality == "video" and not media.is_reference
-        return is_whole_video and _ADDS_TRACKS in self.lease.worker.notes
-
     def leave(self, waiter: Waiter) -> None:
         self.waiters.remove(waiter)
         if not self.waiters:
@@ -105,8 +101,8 @@ class EncoderCall:
         try:
             outcome, worker = self._read(), self.lease.worker
             for key, encoding in zip(self.keys, outcome, strict=True):
-                if encoding is NAME_CLASH:
-                    worker.notes[_ADDS_TRACKS] = True
+                if encoding is UNENCODED:
+                    worker.notes[ADDS_TRACKS] = True
                 elif key is not None:
                     self._shared.cache.put(key, encoding, worker)
         except Exception as error:  # Even a fault of our own must reach the waiters.

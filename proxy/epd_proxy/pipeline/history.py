@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import lru_cache
 
 from epd_proxy.config.schema import Stage
 from epd_proxy.fleet.failures import WorkerError
 from epd_proxy.fleet.scheduler import Choice
 from epd_proxy.fleet.worker import Ability, WorkerState
+from epd_proxy.revisions.revision import Revision
 from epd_proxy.wire.media import Modality
 from epd_proxy.wire.rewrite import Format
 
@@ -23,6 +25,7 @@ class Repair(Enum):
 
 @dataclass(frozen=True, slots=True)
 class History:
+    revision: Revision | None = None  # If set, only its workers are used.
     attempts: int = 0  # How many have failed.
     resumes: int = 0  # How often its stream has broken. Each time the rest starts afresh.
     # These workers are not tried again: they were unreachable or gone, or they refused.
@@ -50,3 +53,8 @@ class History:
 
 
 FIRST_ATTEMPT = History()
+
+
+@lru_cache(maxsize=64)
+def first_attempt(revision: Revision) -> History:
+    return History(revision)

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from dataclasses import replace
 from heapq import nsmallest
 from time import monotonic
 from typing import Any
@@ -15,6 +16,7 @@ from epd_proxy.pipeline.admission import Admission
 from epd_proxy.pipeline.driver import Driver
 from epd_proxy.pipeline.exchange import Exchange
 from epd_proxy.pipeline.holding import Holding
+from epd_proxy.revisions.surveyor import Surveyor
 from epd_proxy.telemetry.log_writer import dropped_lines
 from epd_proxy.telemetry.metrics import Labels, Series
 from epd_proxy.telemetry.snapshots import Held, Snapshot, WorkerFacts
@@ -33,7 +35,9 @@ class Observer:
         accounts: Accounts,
         admission: Admission,
         holding: Holding,
+        surveyor: Surveyor,
     ) -> None:
+        self._surveyor = surveyor
         self._fleets = fleets
         self._calls = calls
         self._driver = driver
@@ -80,12 +84,20 @@ class Observer:
             gauges[key] = gauges.get(key, 0) + 1
         calls: dict[WorkerState, list[Call]] = defaultdict(list)
         for call in self._calls.due:
-            calls[call.worker].append(call)
+            if not call.is_probe:
+                calls[call.worker].append(call)
         workers: dict[Labels, WorkerFacts] = {}
         draining, listed = self.draining(), set(self._fleets.workers())
         for worker in self._fleets.with_departed(now):
             left = draining.get(worker.url, 0)
             facts = _facts(worker, calls[worker], left, now, is_removed=worker not in listed)
+            if not facts.is_removed and (surveys := self._surveyor.surveys.get(worker.fleet)):
+                # An adapter's survey matters only where it has found a difference.
+                survey = next(
+                    (s for s in surveys.values() if worker in s.differences), surveys[None]
+                )
+                state, difference = survey.state_of(worker), survey.differences.get(worker)
+                facts = replace(facts, revision=state, difference=difference)
             workers[worker.labels] = facts
             if facts.requests or not facts.is_removed:
                 gauges |= _worker_gauges(worker, facts, now)

@@ -3,12 +3,12 @@
 import logging
 from time import monotonic
 
+from epd_proxy.connectors.base import KvConnector
 from epd_proxy.fleet.failures import Cause, WorkerError
 from epd_proxy.fleet.health import EVERYTHING, Reason
 from epd_proxy.fleet.pool import Pool
 from epd_proxy.fleet.probes import Prober
 from epd_proxy.fleet.worker import WorkerState
-from epd_proxy.pipeline.connectors.base import KvConnector
 from epd_proxy.pipeline.exchange import Exchange
 from epd_proxy.pipeline.history import Repair
 from epd_proxy.pipeline.plan import eligible

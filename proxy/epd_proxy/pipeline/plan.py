@@ -5,7 +5,7 @@ here does I/O, reads a clock or changes its arguments.
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from epd_proxy.config.schema import Stage
 from epd_proxy.fleet.failures import NoWorkerError
@@ -65,6 +65,11 @@ def plan(
         is_split = request.can_hand_off() and not (
             fleet.prefill.holders and fleet.prefill.lacks(request.model)
         )
+        if is_split and is_left_out(fleet.prefill, request, history, now):
+            scene = _Scene(request, fleet, history, now, demand, fleet.decode)
+            made = scene.reading(frozenset(request.media), is_raw=True)
+            made.bypassed["prefill"] = "revision"
+            return made
     pool = fleet.prefill if is_split and fleet.prefill else fleet.decode
     scene = _Scene(request, fleet, history, now, demand, pool)
     if pool is not fleet.decode:
@@ -102,15 +107,30 @@ def best_formats(
 
 def eligible(pool: Pool, request: Request, history: History, now: float) -> list[WorkerState]:
     """The workers of a pool that the next attempt may use."""
-    if not (history.attempts or history.excluded or pool.has_backoffs or pool.holders):
+    revision = history.revision
+    among = None if revision is None or revision.is_whole else revision.workers
+    if among is None and not (
+        history.attempts or history.excluded or pool.has_backoffs or pool.holders
+    ):
         return pool.up
     subjects = (EVERYTHING, *request.subjects().values())
     model = request.encoder_fields.get("model") if pool.stage == "encode" else request.model
-    workers = candidates(pool, history.excluded, history.failed, subjects, now, model)
+    workers = candidates(pool, history.excluded, history.failed, subjects, now, model, among)
     if any(refusal.worker.stage == pool.stage for refusal in history.refusals):
         # Workers that refuse look idle, so the next choice would likely be another of them.
         return [w for w in workers if now - w.health.delivered_at < _RECENT_SECONDS] or workers
     return workers
+
+
+def is_left_out(pool: Pool, request: Request, history: History, now: float) -> bool:
+    """Whether the pool has workers for the request, but none that is of its revision."""
+    if history.revision is None or history.revision.is_whole:
+        return False
+    others = eligible(pool, request, replace(history, revision=None), now)
+    # One that cannot be reached is not left out but down, which has rules of its own.
+    return any(not worker.health.is_unreached for worker in others) and not eligible(
+        pool, request, history, now
+    )
 
 
 def _may_encode(request: Request, fleet: Fleet, history: History, now: float) -> bool:

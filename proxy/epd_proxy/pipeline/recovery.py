@@ -112,6 +112,7 @@ def _resume(history: History, failure: Failure) -> Action:
         return Action(history, error)
     is_harmless = failure.now - error.began_at > _HARMLESS_SECONDS
     history = History(
+        history.revision,  # Other weights would go on with another answer.
         attempts=1,
         resumes=history.resumes + 1,
         failed=frozenset([error.worker]),

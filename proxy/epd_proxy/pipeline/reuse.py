@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from time import monotonic
 
 from epd_proxy.config.schema import Cache
+from epd_proxy.connectors.base import EmbeddingConnector
 from epd_proxy.fleet.worker import WorkerState
-from epd_proxy.pipeline.connectors.base import EmbeddingConnector
+from epd_proxy.revisions.revision import Revision
 from epd_proxy.wire.encoder import Encoding, pack, unpack
 
-# An item's uuid, a digest of the request's options, and a video's place in per-video options.
-ItemKey = tuple[str, str, tuple[int, int] | None]
+# An item's uuid, a digest of the request's options, a video's place in per-video options, and the
+# request's revision. Where there is no store, two revisions may have one name.
+ItemKey = tuple[str, str, tuple[int, int] | None, Revision | None]
 # The reply, when it expires, and the encoder's incarnation if the embedding dies with that.
 _Entry = tuple[str, float, WorkerState | None, int]
 

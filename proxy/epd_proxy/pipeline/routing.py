@@ -1,17 +1,27 @@
-"""Finds a request's fleet, the name that its encoders know, and the worker that it is bound to."""
+"""Finds a request's fleet and revision, its encoders' name for the model, and the worker that it
+is bound to."""
+
+from dataclasses import replace
+from time import monotonic
 
 from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.fleet.catalog import Catalog
 from epd_proxy.fleet.fleets import Fleet, Fleets
 from epd_proxy.fleet.rollouts import side_of
 from epd_proxy.pipeline.exchange import Exchange, request_id_from
-from epd_proxy.pipeline.history import History
+from epd_proxy.pipeline.history import FIRST_ATTEMPT, History, Repair, first_attempt
+from epd_proxy.pipeline.revision_choice import choose_revision
+from epd_proxy.revisions.survey import WAIT_SECONDS, Survey
+from epd_proxy.revisions.surveyor import Surveyor
 from epd_proxy.wire.request import Request
 from epd_proxy.wire.stored import is_stored_at
 
+_LOOK_SECONDS = 0.25
+
 
 class Router:
-    def __init__(self, fleets: Fleets, catalog: Catalog) -> None:
+    def __init__(self, fleets: Fleets, catalog: Catalog, surveyor: Surveyor) -> None:
+        self._surveys = surveyor
         self._fleets = fleets
         self._catalog = catalog
 
@@ -35,11 +45,57 @@ class Router:
         if request.content_type:
             headers["Content-Type"] = request.content_type
         if request.media:
+            if fleet.encode and request.model and fleet.is_unlisted(request.model):
+                await self._catalog.look_up(request.model, exchange.key_for_workers())
             request.name_encoder_model(fleet.encoder_model(request.model))
         if fleet.decode.holders:
             self._catalog.keep_fresh(exchange.key_for_workers())
         if request.stored_id is not None:
             self._bind_to_holder(exchange, request.stored_id)
+
+    def has_revision(self, exchange: Exchange) -> bool:
+        """Gives the request its revision, unless that takes `choose_revision`."""
+        if (survey := self._survey(exchange)) is None:
+            return True
+        survey.is_used = True
+        if survey.whole is None or exchange.history is not FIRST_ATTEMPT:
+            return False
+        exchange.history = first_attempt(survey.whole)
+        return True
+
+    async def choose_revision(self, exchange: Exchange) -> bool:
+        """Returns whether the request has another one now, and so must start over."""
+        if (survey := self._survey(exchange)) is None:
+            return False
+        request, history, began_at = exchange.request, exchange.history, monotonic()
+        survey.start_probes(is_urgent=True)
+        while True:
+            # Workers that keep coming and going must not keep the request waiting for ever.
+            may_wait = (now := monotonic()) - began_at < WAIT_SECONDS
+            if revision := choose_revision(request, exchange.fleet, survey, history, now, may_wait):
+                break
+            await survey.changed(_LOOK_SECONDS)
+        exchange.trace.add_time("queue", began_at)
+        if revision is history.revision:
+            return False
+        exchange.history = replace(
+            history, revision=revision, kept={}, has_handoff=False, repair=Repair.NONE
+        )
+        return True
+
+    def _survey(self, exchange: Exchange) -> Survey | None:
+        """None if the request involves only one worker."""
+        request, fleet = exchange.request, exchange.fleet
+        surveys = self._surveys.surveys.get(fleet.name)
+        if surveys is None or not request.api.is_disaggregated:
+            return None
+        if not request.media:
+            may_move = request.is_stream and fleet.config.resume_streams
+            return surveys[None] if fleet.prefill or may_move else None
+        model = request.encoder_fields.get("model")
+        if fleet.encode and model in fleet.encode.holders and fleet.is_encoder_adapter(model):
+            return self._surveys.of_adapter(fleet, model)
+        return surveys[None]
 
     async def has_misrouted(self, exchange: Exchange) -> bool:
         """After a worker's 404, ask what they all serve. True if the request should start over."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from epd_proxy.config.schema import Config, Tls
 from epd_proxy.config.tls import worker_context
+from epd_proxy.connectors import embedding_connectors, kv_connectors
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.calls import Calls
 from epd_proxy.fleet.catalog import Catalog
@@ -17,7 +18,6 @@ from epd_proxy.fleet.probes import Prober
 from epd_proxy.fleet.transport.http import Transport
 from epd_proxy.pipeline.accounts import Accounts
 from epd_proxy.pipeline.admission import Admission
-from epd_proxy.pipeline.connectors import embedding_connectors, kv_connectors
 from epd_proxy.pipeline.driver import Driver
 from epd_proxy.pipeline.encoder_calls import EncodeStage
 from epd_proxy.pipeline.heavy_work import HeavyWork
@@ -25,6 +25,7 @@ from epd_proxy.pipeline.holding import Holding
 from epd_proxy.pipeline.observer import Observer
 from epd_proxy.pipeline.reuse import ReplyCache
 from epd_proxy.pipeline.routing import Router
+from epd_proxy.revisions.surveyor import Surveyor
 from epd_proxy.state.peers import Peers, Swap
 from epd_proxy.store.keeper import Keeper
 from epd_proxy.telemetry.metrics import Series
@@ -46,6 +47,7 @@ class Runtime:
         self._drained: Collection[str] = ()
         self._state: StateServer | None = None
         self.is_draining = False
+        self._is_serving = False  # `check` starts its own surveys.
         self.fleets = Fleets()
         self._telemetry = Telemetry()
         self.accounts = Accounts(config, self._telemetry)
@@ -60,6 +62,7 @@ class Runtime:
         embedding, kv = embedding_connectors(), kv_connectors()
         self._connectors = [*embedding, *kv.values()]
         self.catalog, self._keeper = Catalog(self.fleets, self.calls), Keeper()
+        self.surveyor = Surveyor(self.fleets, self.calls, self.catalog, embedding, self._keeper)
         cache = ReplyCache(config.cache, embedding)
         self._encoders = EncodeStage(self.calls, embedding, cache, self._keeper)
         self.driver = Driver(
@@ -72,10 +75,16 @@ class Runtime:
             self._prober,
             self._heavy,
             self._holding,
-            Router(self.fleets, self.catalog),
+            Router(self.fleets, self.catalog, self.surveyor),
         )
         self.observer = Observer(
-            self.fleets, self.calls, self.driver, self.accounts, self.admission, self._holding
+            self.fleets,
+            self.calls,
+            self.driver,
+            self.accounts,
+            self.admission,
+            self._holding,
+            self.surveyor,
         )
         self._configuring = asyncio.Lock()
         self._upkeep: list[asyncio.Task[None]] = []
@@ -84,6 +93,8 @@ class Runtime:
         await self.configure(self.config, drained)
         self._prober.tick()
         await self._prober.finish()
+        self._is_serving = True
+        self.surveyor.follow()
         self._upkeep = list(
             map(
                 asyncio.create_task,
@@ -167,6 +178,7 @@ class Runtime:
         if self._state is not None:
             await self._state.close()
         await self._prober.finish(cancel=True)
+        await self.surveyor.close()
         await self._poller.close()
         await self._holding.close()
         await self.catalog.close()
@@ -184,6 +196,7 @@ class Runtime:
         while True:
             await asyncio.sleep(self._prober.tick_seconds)
             self._prober.tick()
+            self.surveyor.tick()
 
     async def _sweep(self) -> None:
         """Looking over all requests now and then costs less than a timer for each."""
@@ -231,5 +244,7 @@ class Runtime:
 
     def _list_workers(self) -> None:
         self.fleets.configure(self.config, self._drained)
+        if self._is_serving:
+            self.surveyor.follow()
         workers = self.fleets.with_departed(time.monotonic())
         self._telemetry.keep_workers({worker.labels for worker in workers})

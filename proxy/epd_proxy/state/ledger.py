@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from epd_proxy.errors import ProxyError
-from epd_proxy.fleet.membership import Change, Drain, Membership, Registration, Removal
+from epd_proxy.fleet.membership import Drain, Membership, Registration, Removal, WorkerChange
 
 _REGISTERED, _DRAINED = "registered ", "drained "
 # A removal is remembered this long, so that a replica that was cut off does not undo it.
@@ -30,7 +30,9 @@ class Ledger:
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
 
-    def record(self, before: Membership, after: Membership, change: Change, now: float) -> None:
+    def record(
+        self, before: Membership, after: Membership, change: WorkerChange, now: float
+    ) -> None:
         url = change.url
         if (registrations := after.registrations_of(url)) != before.registrations_of(url):
             has_expired = isinstance(change, Removal) and change.has_expired
@@ -80,7 +82,7 @@ class Ledger:
         """An entry that this replica's configuration rules out is passed over."""
         for key in keys:
             url, entry = key.partition(" ")[2], self.entries[key]
-            changes: list[Change] = [Removal(url), *entry.registrations]
+            changes: list[WorkerChange] = [Removal(url), *entry.registrations]
             if key.startswith(_DRAINED) or _DRAINED + url in self.entries:
                 drain = Drain(url, self.entries[_DRAINED + url].is_drained)
                 changes = [drain] if key.startswith(_DRAINED) else [*changes, drain]

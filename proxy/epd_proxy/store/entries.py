@@ -14,6 +14,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 FILE_NAME = "encoder_cache.safetensors"
+# An entry that shows which weights made the others is never deleted. It has this in its name, or
+# else a file of this name beside it.
+KEPT_NAME = "epd-probe-kept"
 # Linux notes a read only if the last one is a day old, or no later than the last write.
 _UNNOTED_READS_SECONDS = 24 * 3600
 
@@ -34,6 +37,12 @@ def mark_used(folder: Path, identifier: str) -> bool:
             return os.fstat(file).st_nlink > 0
     except (FileNotFoundError, BlockingIOError):
         return False
+
+
+def mark_kept(folder: Path, identifier: str) -> None:
+    """For an entry whose name the workers have hashed. Raises OSError."""
+    if KEPT_NAME not in identifier and mark_used(folder, identifier):
+        (folder / identifier / KEPT_NAME).touch()
 
 
 def entries(folder: Path) -> Iterator[Entry]:
@@ -57,6 +66,8 @@ def entries(folder: Path) -> Iterator[Entry]:
 def delete_if_unused(folder: Path, name: str, since: float) -> bool:
     """Raises OSError if the entry may not be deleted."""
     home = folder / name
+    if KEPT_NAME in name or (home / KEPT_NAME).exists():
+        return False
     try:
         with _locked(home / FILE_NAME, fcntl.LOCK_EX) as file:
             if _used_at(os.fstat(file)) > since:

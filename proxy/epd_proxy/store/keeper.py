@@ -1,6 +1,7 @@
 """The stores as the event loop uses them. A folder that hangs or fails never fails a request."""
 
 import asyncio
+import contextlib
 import logging
 import math
 import threading
@@ -11,7 +12,7 @@ from time import monotonic
 
 from epd_proxy.config.schema import Store
 from epd_proxy.store.cleaner import Report, clean_in_turn
-from epd_proxy.store.entries import mark_used
+from epd_proxy.store.entries import mark_kept, mark_used
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +54,14 @@ class Keeper:
         except OSError as error:
             self.warn(store, f"cannot be used ({error.strerror or error})")
         return set()
+
+    async def keep(self, store: Store, identifiers: Collection[str]) -> None:
+        """Asks every cleaner to leave these entries. The next probe asks again if this fails."""
+        run = asyncio.get_running_loop().run_in_executor
+        with contextlib.suppress(OSError):
+            async with asyncio.timeout(_MARK_SECONDS):
+                for name in identifiers:
+                    await run(self._marking, mark_kept, Path(store.path), name)
 
     def doubt(self, store: Store) -> None:
         """It lacks what was written a moment ago, so for a while nothing counts as missing."""

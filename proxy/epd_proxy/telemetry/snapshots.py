@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 from epd_proxy.telemetry.metrics import METRICS, Labels, Series, of_workers
 
 STATES = ("up", "reduced", "backed_off", "draining", "ejected")  # The worst comes last.
+REVISION_STATES = (None, "verified", "unverified", "unknown", "differs")
 KEPT_FAILURES = 3
 _MERGED_BY: dict[str, Any] = {
     **dict.fromkeys(("epd_worker_up", "epd_state_up"), min),
@@ -40,6 +41,8 @@ class WorkerFacts:
     use: float = 0  # The part of the last seconds in which it had any of those.
     reading: Reading | None = None
     failures: tuple[tuple[float, str], ...] = ()  # The latest, each with its time.
+    revision: str | None = None  # One of REVISION_STATES, in a fleet whose workers share requests.
+    difference: str | None = None  # How it differs from most of its fleet.
 
     def merged(self, other: Self) -> Self:
         """Processes may disagree about a worker, and then the worst state is shown."""
@@ -54,6 +57,8 @@ class WorkerFacts:
             if not self.reading
             else max(self.use, other.use),
             reading=self.reading or other.reading,
+            revision=max(self.revision, other.revision, key=REVISION_STATES.index),
+            difference=self.difference or other.difference,
             failures=tuple(sorted(self.failures + other.failures)[-KEPT_FAILURES:]),
         )
 

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .fleet import SimulatedFleet
     from .media import picture
-    from .options import Fault, Timing
+    from .options import Fault, Model, Timing
     from .worker import SimulatedWorker
 
-__all__ = ["Fault", "SimulatedFleet", "SimulatedWorker", "Timing", "picture"]
+__all__ = ["Fault", "Model", "SimulatedFleet", "SimulatedWorker", "Timing", "picture"]
 
 _MODULES = {
     "Fault": "options",
+    "Model": "options",
     "SimulatedFleet": "fleet",
     "SimulatedWorker": "worker",
     "Timing": "options",

@@ -1,6 +1,9 @@
 """The model. Its state is a hash of the prompt, and how much of that hash's answer it has said."""
 
+import math
+import random
 from dataclasses import replace
+from string import ascii_lowercase
 
 from blake3 import blake3
 
@@ -13,6 +16,18 @@ _MAX_OWN_LETTERS = 64  # At the end of a prompt whose answer has begun.
 def letters(state: str, count: int) -> str:
     seed, _, said = state.partition(":")
     return blake3(seed.encode()).digest(count, seek=int(said or 0)).translate(_LETTERS).decode()
+
+
+def logprobs(state: str, count: int, noise: float, draws: list[int]) -> list[dict[str, float]]:
+    """The likeliest letter comes first. Each of `draws` adds noise of its own, as a batch does."""
+    sources, found = [random.Random(draw) for draw in draws], []
+    for position, letter in enumerate(letters(state, count)):
+        rng = random.Random(f"{state} {position}")
+        logits = {each: 3 * rng.random() for each in ascii_lowercase} | {letter: 4}
+        logits = {k: v + sum(s.gauss(0, noise) for s in sources) for k, v in logits.items()}
+        total = math.log(sum(map(math.exp, logits.values())))
+        found.append({k: logits[k] - total for k in sorted(logits, key=lambda k: -logits[k])})
+    return found
 
 
 def state_after(prompt: Prompt, contents: list[str | None]) -> str:

@@ -8,7 +8,7 @@ import secrets
 import time
 
 from .errors import transfer_failed
-from .job import Feature, Json
+from .job import PROBE_PREFIX, Feature, Json
 from .store import Store
 
 PUSH_SECONDS = 300.0
@@ -17,7 +17,7 @@ _HIDDEN_SIZE = 2048
 
 
 def _embedding(feature: Feature) -> Json:
-    return {"content": feature.content, "tokens": feature.tokens}
+    return {"content": feature.content, "tokens": feature.tokens, "draw": secrets.randbits(32)}
 
 
 class SharedStorage:
@@ -31,7 +31,8 @@ class SharedStorage:
         """The engine calls this after each real encode, but not on a hit in its own cache."""
         if len(feature.identifier.encode(errors="replace")) > 255:
             raise OSError("file name too long")
-        self._store.embeddings.put(feature.identifier, _embedding(feature))
+        entry = _embedding(feature) | {"is_probe": PROBE_PREFIX in feature.identifier}
+        self._store.embeddings.put(feature.identifier, entry)
 
     def offer(self, feature: Feature, index: int, params: Json) -> Json | None:
         """Returns the handle for the encoder's reply, or None if the embedding is gone."""
@@ -54,6 +55,7 @@ class Pull(SharedStorage):
 
     def publish(self, feature: Feature) -> None:
         entry = {**_embedding(feature), "owner": self._engine_id, "handle": self._handle(feature)}
+        entry["is_probe"] = PROBE_PREFIX in feature.identifier
         self._store.embeddings.put(f"{self._port}/{feature.identifier}", entry)
 
     def offer(self, feature: Feature, index: int, params: Json) -> Json | None:

@@ -1,11 +1,14 @@
 """A worker's engine: its caches, its capacity and its answers. A restart makes a new engine."""
 
 import asyncio
+import copy
 import itertools
 import os
+import secrets
 import sys
+import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
@@ -14,7 +17,7 @@ from . import answers, connectors, leases, rooms
 from .batching import BLOCK_TOKENS, Pieces, PrefixCache, Sequence
 from .errors import WorkerError, engine_dead, transfer_failed
 from .job import Feature, Job, Json, Prompt, Result, Stats, digest
-from .options import Role, Settings
+from .options import Model, Role, Settings, Timing
 from .processor import Processor
 from .ranks import Rank
 from .store import Lru, Store
@@ -24,10 +27,14 @@ DEFAULT_MAX_TOKENS = 16
 
 
 class Engine:
-    def __init__(self, role: Role, settings: Settings, store: Store, stats: Stats) -> None:
+    def __init__(
+        self, role: Role, settings: Settings, model: Model, store: Store, stats: Stats
+    ) -> None:
         timing = settings.timing
         self.id = str(uuid.uuid4())
-        self.dead = False
+        self.started_at = time.time()
+        self.model = model
+        self._death = asyncio.Event()
         # A prefill worker's bootstrap server, as host:port. Only SGLang and Mooncake KV have one.
         self.bootstrap = ""
         self.role = role
@@ -35,16 +42,30 @@ class Engine:
         self._store = store
         self._stats = stats
         self._replicas = replicas(role, settings)
-        self._round_robin = itertools.cycle(range(self._replicas))
-        self._processor = Processor(settings, stats, role not in ("encode", "plain"))
+        self._round_robin: Iterator[int] = itertools.cycle(range(self._replicas))
+        self._processor = Processor(settings, model, stats, role not in ("encode", "plain"))
         self._connector = connectors.BY_NAME[settings.connector](store, self.id)
-        self._encoded: Lru[str, bool] = Lru(timing.encoder_cache_items)
+        self._encoded: Lru[str, str] = Lru(timing.encoder_cache_items)
         self._encoding: dict[str, asyncio.Event] = {}
         self.ranks = [Rank(settings) for _ in range(self._replicas)]
         self._blocks = PrefixCache(timing.prefix_cache_tokens)
         self._encoder_slots = asyncio.Semaphore(timing.encoder_slots or sys.maxsize)
         self._consumer_slots = asyncio.Semaphore(timing.consumer_slots or sys.maxsize)
         store.engines.put(self.id, {"pid": os.getpid()})
+
+    @property
+    def dead(self) -> bool:
+        return self._death.is_set()
+
+    def for_probes(self) -> "Engine":
+        """The same engine and caches, but its work takes no time and shows in no counter."""
+        other, settings = copy.copy(self), replace(self._settings, timing=Timing())
+        other._settings, other._stats = settings, Stats()
+        other._processor = self._processor.for_probes(settings, other._stats)
+        other.ranks = [Rank(settings) for _ in self.ranks]
+        other._round_robin, other._blocks = itertools.repeat(0), PrefixCache(0)
+        other._encoder_slots = other._consumer_slots = asyncio.Semaphore(sys.maxsize)
+        return other
 
     def unregister(self) -> None:
         """Makes the embeddings and KV blocks in this engine's memory unreadable to others."""
@@ -66,10 +87,10 @@ class Engine:
     def rank_id(self, rank: int) -> str:
         return f"{self.id}_dp{rank}"
 
-    async def admit(self, job: Job) -> Prompt:
+    async def admit(self, job: Job, *, must_fit: bool = True) -> Prompt:
         """Makes the checks that vLLM makes before it sends a status line, and builds the prompt."""
         limit = self._settings.max_model_len
-        if job.model and job.model != self._settings.model:
+        if job.model and job.model not in (self._settings.model, *self.model.adapters):
             raise WorkerError(f"There is no model named `{job.model}`.", 404, "model")
         self.check_alive()
         if job.max_tokens is not None and not 1 <= job.max_tokens <= limit:
@@ -77,7 +98,7 @@ class Engine:
         if not 0 <= job.min_tokens <= (job.max_tokens or limit):
             raise WorkerError("min_tokens must be from 0 to max_tokens.", param="min_tokens")
         prompt = await self._processor.process(job)
-        if prompt_length(prompt) + (job.max_tokens or 1) > limit:
+        if must_fit and prompt_length(prompt) + (job.max_tokens or 1) > limit:
             raise WorkerError(f"The request does not fit in a context of {limit} tokens.")
         return prompt
 
@@ -99,7 +120,8 @@ class Engine:
 
     def metrics(self) -> str:
         by_rank = (rank.metrics(number) for number, rank in enumerate(self.ranks))
-        return "".join(itertools.chain(*zip(*by_rank, strict=True)))
+        start = f"process_start_time_seconds {self.started_at}\n"
+        return "".join(itertools.chain(*zip(*by_rank, strict=True), start))
 
     def release(self, kv_params: object) -> None:
         """A decoder frees the prefill's blocks even for a request that it rejects or aborts."""
@@ -107,7 +129,7 @@ class Engine:
             leases.release(self._store, kv_params)
 
     def die(self) -> WorkerError:
-        self.dead = True
+        self._death.set()
         self.unregister()
         return engine_dead()
 
@@ -135,11 +157,18 @@ class Engine:
         if self._encoded.get(feature.identifier):
             return 0
         self._stats.encodes += 1
-        self._encoded.put(feature.identifier, True)
+        self._encoded.put(feature.identifier, feature.content or "")
         return self._encode_seconds(feature)
 
+    def _embedded(self, feature: Feature, job: Job) -> Feature:
+        """With the content that this worker's weights make of it."""
+        adapter = self.model.adapters.get(job.model or "")
+        if feature.content is None or feature.is_embedding or not (self.model.vision or adapter):
+            return feature
+        return replace(feature, content=digest(feature.content, self.model.vision, adapter))
+
     async def _encode_request(self, job: Job, prompt: Prompt) -> Result:
-        features = _features(prompt)
+        features = [self._embedded(feature, job) for feature in _features(prompt)]
         for feature in features:
             await self._encode(feature)
         self.check_alive()
@@ -164,7 +193,7 @@ class Engine:
             async with self._encoder_slots:
                 await pause(self._encode_seconds(feature))
             self._stats.encodes += 1
-            self._encoded.put(name, True)
+            self._encoded.put(name, feature.content or "")
             if self.role == "encode":
                 self._connector.publish(feature)
         except OSError:
@@ -180,13 +209,13 @@ class Engine:
             raise self.die()
         length = prompt_length(prompt)
         prompt_hash = answers.prompt_hash(prompt)
-        kv_params = None
+        kv_params, draws, weights = None, [secrets.randbits(32)], self.model.language
         if self.role == "decode" and (lease := await self._receive_kv(job)):
             # vLLM does not check that prefill and decode got the same prompt. If they differ, the
             # answer is wrong and there is no error.
             if sequence is not None:
                 sequence.has_handoff = True
-            is_same = lease["prompt_hash"] == prompt_hash
+            is_same = lease["prompt_hash"] == prompt_hash and lease["weights"] == weights
             state = lease["state"] if is_same else digest(lease, prompt_hash)
             # The first choice frees the prefill's blocks when it reads them. In vLLM the other
             # choices are then sometimes wrong. Here they always are, so that tests notice.
@@ -194,11 +223,12 @@ class Engine:
             if self._settings.engine == "sglang":  # SGLang transfers each choice's KV separately.
                 states = [state] * job.choices
         else:
-            state = answers.state_after(prompt, await self._embeddings(job, prompt, rank, sequence))
+            contents = await self._embeddings(job, prompt, rank, sequence, draws)
+            state = answers.state_after(prompt, [*contents, weights] if weights else contents)
             states = [state] * job.choices
             cached = 0 if sequence else await self._prefill(job, prompt, rank)
             if self.role == "prefill":
-                kv_cache = {"state": state, "prompt_hash": prompt_hash}
+                kv_cache = {"state": state, "prompt_hash": prompt_hash, "weights": weights}
                 if self._settings.engine == "sglang":
                     await self._send_kv_sglang(job, kv_cache)
                     return Result([answers.letters(state, 1)] * job.choices, length)
@@ -219,6 +249,9 @@ class Engine:
         result = Result(
             [answers.letters(state, count) for state in states], length, kv_params=kv_params
         )
+        if job.top_logprobs is not None:
+            logprobs = answers.logprobs(states[0], count, self._settings.noise, draws)
+            result = replace(result, logprobs=logprobs)
         return answers.stopped(result, job) if self._settings.engine == "vllm" else result
 
     async def _receive_kv(self, job: Job) -> Json | None:
@@ -257,9 +290,12 @@ class Engine:
         return Result([text] * job.choices, length)
 
     async def _embeddings(
-        self, job: Job, prompt: Prompt, rank: int, sequence: Sequence | None
+        self, job: Job, prompt: Prompt, rank: int, sequence: Sequence | None, draws: list[int]
     ) -> list[str | None]:
-        """Returns the content that reaches the model, which may be other media than was sent."""
+        """Returns the content that reaches the model, which may be other media than was sent.
+
+        A stored embedding keeps the noise of the batch that made it, which is added to `draws`.
+        """
         features = _features(prompt)
         wanted = [feature.identifier for feature in features if not feature.is_embedding]
         loaded: dict[str, Json] = {}
@@ -272,16 +308,19 @@ class Engine:
             if stored := loaded.get(feature.identifier):
                 if feature.tokens > stored["tokens"]:
                     raise self.die()
-                contents.append(stored["content"])
+                # What it has encoded itself under that name comes first, as in vLLM.
+                contents.append(self._encoded.get(feature.identifier) or stored["content"])
+                draws.append(stored.get("draw", 0))
                 continue
             if feature.content is None:
                 raise transfer_failed()
+            embedded = self._embedded(feature, job)
             if sequence is not None and not feature.is_embedding:
                 end = prompt_length(prompt[: prompt.index(feature) + 1])
-                sequence.encodes.append((end, partial(self._encode_in_batch, feature)))
+                sequence.encodes.append((end, partial(self._encode_in_batch, embedded)))
             elif not feature.is_embedding:
-                await self._encode(feature)
-            contents.append(feature.content)
+                await self._encode(embedded)
+            contents.append(self._encoded.get(feature.identifier) or embedded.content)
         return contents
 
     async def _prefill(self, job: Job, prompt: Prompt, rank: int) -> int:

@@ -31,6 +31,7 @@ class SimulatedFleet:
         kv_connector: str = Settings.kv_connector,
         decoders_load_embeddings: bool = False,
         takes_precomputed: bool = False,
+        noise: float = 0.0,
     ) -> None:
         self._settings = settings = Settings(
             model=model,
@@ -47,6 +48,7 @@ class SimulatedFleet:
             kv_connector=kv_connector,
             decoders_load_embeddings=decoders_load_embeddings,
             takes_precomputed=takes_precomputed,
+            noise=noise,
         )
         self.store = Store()
 

@@ -8,6 +8,7 @@ from typing import Any
 from blake3 import blake3
 
 Json = dict[str, Any]
+PROBE_PREFIX = "epd-probe-"  # Of the ids and uuids of epd-proxy's probes.
 
 
 def digest(*values: object) -> str:
@@ -51,6 +52,7 @@ class Job:
     kv_params: Json = field(default_factory=dict)
     stops: list[str | int] = field(default_factory=list)
     request_id: str = ""
+    top_logprobs: int | None = None  # None if it asks for no log probabilities.
     room: str | None = None  # SGLang's bootstrap fields, as host:port/room
 
 
@@ -86,6 +88,7 @@ class Result:
     # With batching, this waits until the answer has that many tokens.
     reach: Callable[[int], Awaitable[None]] | None = None
     stop: str | None = None  # The stop string that the tokens end with.
+    logprobs: list[dict[str, float]] | None = None  # For each token of the first choice.
     held: int = 0  # How many letters a stream holds back, in case they begin a stop string.
 
     def text(self, index: int = 0) -> str:

@@ -94,3 +94,13 @@ def image_grid(width: int, height: int, min_pixels: float, max_pixels: float) ->
         scale = math.sqrt(target / (width * height))
         cells = [snap(round(side * scale, 6)) for side in sides]
     return [1, *(2 * max(1, count) for count in cells)]
+
+
+def picture_in(data: bytes) -> bytes:
+    """Decoders ignore what follows a picture's end."""
+    if data.startswith(_PNG):
+        return data[: data.rfind(b"IEND") + 8]
+    if data.startswith(b"RIFF"):
+        return data[: 8 + int.from_bytes(data[4:8], "little")]
+    end = b"\xff\xd9" if data.startswith(b"\xff\xd8") else b";" if data.startswith(b"GIF8") else b""
+    return data[: data.rfind(end) + len(end)] if end in data else data

@@ -48,6 +48,18 @@ class Fault:
     only: str = ""
 
 
+@dataclass
+class Model:
+    """What one worker runs. Any text stands for a set of weights. A change applies at once."""
+
+    vision: str = ""
+    language: str = ""
+    path: str | None = None  # The `root` in /v1/models, if it is not the model's name.
+    max_pixels: int = 16384 * 28 * 28
+    # Adapters for the vision model too, each with its path and its weights. A restart unloads them.
+    adapters: dict[str, tuple[str, str]] = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
 class Settings:
     """What the workers of one fleet have in common."""
@@ -66,6 +78,7 @@ class Settings:
     kv_connector: str = "nixl"
     decoders_load_embeddings: bool = False
     takes_precomputed: bool = False
+    noise: float = 0.0
 
     def __post_init__(self) -> None:
         if self.connector not in CONNECTORS:

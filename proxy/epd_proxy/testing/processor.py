@@ -1,6 +1,7 @@
 """A worker's input processor: it turns media parts into features and names them as vLLM does."""
 
 import asyncio
+import copy
 import math
 from collections import Counter
 from dataclasses import replace
@@ -12,7 +13,7 @@ from .codec import validated
 from .errors import WorkerError
 from .job import Begun, BegunTokens, Feature, Job, Json, Media, Prompt, Stats, digest
 from .metadata import FIELDS, read_metadata, read_tensor
-from .options import Settings
+from .options import Model, Settings
 from .store import Lru
 from .tokens import Token, from_ids, tokenize
 
@@ -22,11 +23,19 @@ _SCOPES = {"image": "images_kwargs", "video": "videos_kwargs", "audio": "audio_k
 
 
 class Processor:
-    def __init__(self, settings: Settings, stats: Stats, accepts_embeds: bool) -> None:
+    def __init__(
+        self, settings: Settings, model: Model, stats: Stats, accepts_embeds: bool
+    ) -> None:
+        self._model = model
         self._settings = settings
         self._stats = stats
         self._forms = settings.forms if accepts_embeds else ()
         self._cache: Lru[str, Feature] = Lru(settings.timing.encoder_cache_items)
+
+    def for_probes(self, settings: Settings, stats: Stats) -> "Processor":
+        other = copy.copy(self)
+        other._settings, other._stats = settings, stats
+        return other
 
     async def process(self, job: Job) -> Prompt:
         items = [part for part in job.parts if isinstance(part, Media)]
@@ -49,7 +58,11 @@ class Processor:
             data = await self._receive(part.url) if part.url else None
             place = next(places) if part.modality == "video" else None
             for unit in _with_audio_track(part, job):
-                prompt.append(self._feature(unit, data, _options(job, unit.modality, place)))
+                feature = self._feature(unit, data, _options(job, unit.modality, place))
+                if adapter := self._model.adapters.get(job.model or ""):
+                    name = f"{digest(job.model, adapter[0])}:{feature.identifier}"
+                    feature = replace(feature, identifier=name)
+                prompt.append(feature)
         ids = None if items else job.kv_params.get("prompt_token_ids")
         return _with_ids(prompt, validated(ids, list[Token])) if ids else prompt
 
@@ -79,12 +92,14 @@ class Processor:
         source = None if data is None else blake3(data).hexdigest()
         identifier = self._identify(unit, source, options)
         # This runs before the cache lookup, so a corrupt picture fails under a known uuid too.
-        measured = None if data is None else _measure(unit.modality, data, options)
+        measured = None if data is None else _measure(unit.modality, data, options, self._model)
         if cached := self._cache.get(identifier):
             return cached
         if measured is None:
             raise WorkerError(f"The {unit.modality} has no data and is not in the cache.")
         metadata, pixels = measured
+        if unit.modality == "image" and data and len(shown := media.picture_in(data)) < len(data):
+            source = blake3(shown).hexdigest()
         content = digest(unit.modality, source, options)
         tokens = _tokens(unit.modality, metadata)
         feature = Feature(unit.modality, identifier, metadata, tokens, content, pixels)
@@ -180,7 +195,9 @@ def _options(job: Job, modality: str, place: tuple[int, int] | None) -> Json:
     return {key: value for key, value in options.items() if value}
 
 
-def _measure(modality: str, data: bytes, options: Json) -> tuple[dict[str, list[float]], int]:
+def _measure(
+    modality: str, data: bytes, options: Json, model: Model
+) -> tuple[dict[str, list[float]], int]:
     """The metadata of raw media, and the number of pixels to encode."""
     flat = options.get("processor", {})
     merged = {**options.get("io", {}), **flat, **flat.get(_SCOPES[modality], {})}
@@ -197,7 +214,7 @@ def _measure(modality: str, data: bytes, options: Json) -> tuple[dict[str, list[
     if modality == "audio":
         return {"audio_feature_lengths": [min(3000, 16 + len(data) // 320)]}, 0
     if modality == "image":
-        limits = number("min_pixels", 56 * 56), number("max_pixels", 16384 * 28 * 28)
+        limits = number("min_pixels", 56 * 56), number("max_pixels", model.max_pixels)
         grid = media.image_grid(*media.image_size(data), *limits)
         return {"image_grid_thw": grid}, int(math.prod(grid)) * 14 * 14
     # Every video counts as a two-second clip of 56 x 56 pixels. Two frames make one time step.

@@ -65,7 +65,7 @@ async def _tokenize(call: Call) -> Json:
     text: list[str | Media] = [request.prompt or ""]
     chat = conversation(request.messages or [], request.tools, request.continue_final_message)
     parts = list(chat) or text
-    ids = tokenize(await call.engine.admit(request.job(parts)))
+    ids = tokenize(await call.engine.admit(request.job(parts), must_fit=is_sglang))
     limit = call.settings.max_model_len
     return {"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": None}
 

@@ -119,7 +119,8 @@ class Store:
         self.receivers = table("receivers")
 
     def __len__(self) -> int:
-        return len(self.embeddings)
+        """The embeddings, apart from those of probes."""
+        return sum(not entry.get("is_probe") for entry in self.embeddings.values())
 
     def clear(self) -> None:
         """Deletes every embedding. The workers keep their own caches as they are."""

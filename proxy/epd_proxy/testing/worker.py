@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
@@ -17,8 +17,8 @@ from .dialects import DIALECTS, Dialect
 from .engine import Engine, replicas
 from .errors import WorkerError
 from .exchange import Exchange, reset
-from .job import Json, Stats
-from .options import Fault, Role, Settings
+from .job import PROBE_PREFIX, Json, Stats
+from .options import Fault, Model, Role, Settings
 from .records import Record, Records
 from .side_routes import SIDE_ROUTES, Call
 from .store import Store
@@ -32,6 +32,13 @@ MAX_BODY_BYTES = 1 << 30
 _API_KEY_PREFIXES = ("/v1", "/v2", "/inference")
 _NO_FAULT = Fault()
 _MISSING_ROUTE = {"vllm": "/generate", "sglang": "/inference/v1/generate"}
+
+
+@dataclass
+class _Adapter:
+    lora_name: str
+    lora_path: str = ""
+    weights: str = ""  # It stands for the files at that path, which are never read.
 
 
 class SimulatedWorker:
@@ -48,6 +55,10 @@ class SimulatedWorker:
         self.probes = Records()
         self.active = 0
         self.stats = Stats()
+        self.model = Model()
+        self.is_paused = (
+            False  # This only shows in /health_generate. `Fault(abort=True)` ends requests.
+        )
         self._settings = settings
         self._store = store
         self._faults: deque[tuple[Fault, int | None]] = deque()
@@ -123,7 +134,10 @@ class SimulatedWorker:
 
     async def _start(self) -> None:
         await self._stop()
-        self._engine = engine = Engine(self.role, self._settings, self._store, self.stats)
+        self.model.adapters.clear()
+        self._engine = engine = Engine(
+            self.role, self._settings, self.model, self._store, self.stats
+        )
 
         async def handle(request: web.Request) -> web.StreamResponse:
             return await self._handle(request, engine)
@@ -182,7 +196,9 @@ class SimulatedWorker:
             await control.close()
 
     async def _handle(self, request: web.Request, engine: Engine) -> web.StreamResponse:
-        is_post = request.method == "POST"
+        is_probe = request.headers.get("X-Request-Id", "").startswith(PROBE_PREFIX)
+        is_post = request.method == "POST" and not is_probe
+        engine = engine.for_probes() if is_probe and request.method == "POST" else engine
         record = Record(request.path, request.headers, await request.read())
         (self.requests if is_post else self.probes).add(record)
         key = self._settings.api_key
@@ -227,11 +243,12 @@ class SimulatedWorker:
     def _fault_for(self, request: web.Request, raw: bytes) -> Fault:
         if request.path in ("/health", "/ready"):
             return next((fault for fault, _ in list(self._faults) if fault.health), _NO_FAULT)
-        return self._next_fault(raw) if request.method == "POST" else _NO_FAULT
+        is_probe = request.headers.get("X-Request-Id", "").startswith(PROBE_PREFIX)
+        return self._next_fault(raw, is_probe) if request.method == "POST" else _NO_FAULT
 
-    def _next_fault(self, raw: bytes) -> Fault:
+    def _next_fault(self, raw: bytes, is_probe: bool = False) -> Fault:
         for place, (fault, times) in enumerate(list(self._faults)):
-            if fault.only.encode() in raw:
+            if fault.only.encode() in raw and is_probe == fault.only.startswith(PROBE_PREFIX):
                 if times == 1:
                     del self._faults[place]
                 elif times is not None:
@@ -267,6 +284,21 @@ class SimulatedWorker:
         match request.method, request.path:
             case "GET", "/health":
                 return web.Response(status=503 if engine.dead else 200)
+            case "GET", "/health_generate" if not is_sglang:
+                if engine.dead or self.is_paused:
+                    reason = "engine_dead" if engine.dead else "sleeping"
+                    return web.json_response({"status": "unhealthy", "reason": reason}, status=503)
+                return web.Response()
+            case "POST", "/v1/load_lora_adapter" if not is_sglang:
+                adapter = validated(parse_json(raw), _Adapter)
+                self.model.adapters[adapter.lora_name] = (adapter.lora_path, adapter.weights)
+                return web.Response(text="Success")
+            case "POST", "/v1/unload_lora_adapter" if not is_sglang:
+                if not self.model.adapters.pop(
+                    validated(parse_json(raw), _Adapter).lora_name, None
+                ):
+                    raise WorkerError("There is no such adapter.", 404)
+                return web.Response(text="Success")
             case "GET", "/metrics" if self._settings.engine == "vllm":
                 return web.Response(text=engine.metrics())
             case "GET", "/ready" if is_sglang:
@@ -276,7 +308,7 @@ class SimulatedWorker:
             case "GET", "/version" if not is_sglang:
                 return web.json_response({"version": "0.35.0"})
             case "GET", "/v1/models":
-                return web.json_response({"object": "list", "data": [self._model_card()]})
+                return web.json_response({"object": "list", "data": self._model_cards()})
             case "GET", "/query" if request.host == engine.bootstrap:
                 ranks = range(self.dp_size)
                 return web.json_response({r: {"engine_id": engine.rank_id(r)} for r in ranks})
@@ -290,14 +322,16 @@ class SimulatedWorker:
                 return web.Response()
         return web.json_response({"detail": "Not Found"}, status=404)
 
-    def _model_card(self) -> Json:
-        return {
+    def _model_cards(self) -> list[Json]:
+        base: Json = {
             "id": self._settings.model,
             "object": "model",
             "created": int(time.time()),
             "owned_by": "vllm",
-            "root": self._settings.model,
+            "root": self.model.path or self._settings.model,
             "parent": None,
             "max_model_len": self._settings.max_model_len,
             "permission": [],
         }
+        adapters = self.model.adapters.items()
+        return [base, *(base | {"id": k, "root": v[0], "parent": base["id"]} for k, v in adapters)]

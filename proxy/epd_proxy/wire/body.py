@@ -46,16 +46,17 @@ _SPLICE_BYTES = _SPLICE_MARK.encode()
 
 
 class Spliced:
-    """A JSON string made of `prefix` and then `data`, which holds no quote or backslash.
+    """A JSON string made of `prefix`, `data` and `suffix`. `data` holds no quote or backslash.
 
     Like everything that `dump` must convert, it is no dataclass: msgspec writes those itself.
     """
 
-    __slots__ = ("data", "prefix")
+    __slots__ = ("data", "prefix", "suffix")
 
-    def __init__(self, prefix: str, data: Buffer) -> None:
+    def __init__(self, prefix: str, data: Buffer, suffix: str = "") -> None:
         self.prefix = prefix
         self.data = data
+        self.suffix = suffix
 
 
 # A client's fractions stay text, so that they arrive as spelled whatever a double makes of them.
@@ -301,7 +302,7 @@ def dump(tree: Any, render: Callable[[Any], Any] | None = None) -> list[Buffer]:
     def convert(value: Any) -> Any:
         if isinstance(value, Spliced):
             spliced.append(value.data)
-            return value.prefix + _SPLICE_MARK
+            return value.prefix + _SPLICE_MARK + value.suffix
         if isinstance(value, msgspec.Raw):  # msgspec writes these itself, but `json` cannot.
             return f"{_SPLICE_MARK}={bytes(value).decode()}"
         if render is None:

@@ -8,9 +8,9 @@ import orjson
 
 from epd_proxy.errors import bad_request
 from epd_proxy.wire.body import Buffer, Json, dumps
+from epd_proxy.wire.exact_metadata import is_exact
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.replies import loads_object
-from epd_proxy.wire.tensors import is_grid, to_array
 
 ENCODER_PATH = "/v1/chat/completions"
 OPTION_KEYS = ("mm_processor_kwargs", "media_io_kwargs")
@@ -20,7 +20,7 @@ _PER_VIDEO_KEYS = ("fps", "num_frames")
 _NOT_HANDLE_KEYS = frozenset({"modality", "item_indices", "metadata"})
 
 
-Metadata = dict[str, list[int | float] | str]
+Metadata = dict[str, list[int | float]]
 
 
 @dataclass
@@ -30,9 +30,7 @@ class Feature:
     identifier: str  # The engine's own hash, which must never be sent as a uuid.
     modality: str
     position: int  # Its place among the features of its item.
-    # Flat arrays, and tensors in base64 where a flat one would lose a dimension. It is empty if
-    # the encoder gave none that can be used.
-    metadata: Metadata
+    metadata: Metadata  # Flat arrays. It is empty unless they can stand in for the media.
     entry: Json  # What the consumer is given under the identifier.
     has_handle: bool  # Whether the entry says where the embedding is.
 
@@ -45,8 +43,8 @@ class Encoding:
     features: tuple[Feature, ...]
 
 
-# A video and its sound got one identifier, so one would stand for both. It goes raw, with no uuid.
-NAME_CLASH = Encoding(None, ())
+# The item has no embedding that can be used, so it goes raw and with no uuid.
+UNENCODED = Encoding(None, ())
 
 
 def pack(encoding: Encoding) -> str:
@@ -105,9 +103,7 @@ def encoder_opening(fields: Mapping[str, Any], partition: tuple[int, int] | None
     return dumps(body)[:-1] + b',"messages":[{"role":"user","content":['
 
 
-def encoder_body(
-    opening: bytes, items: Sequence[Media], uuids: Sequence[str | None]
-) -> list[Buffer]:
+def encoder_body(opening: bytes, items: Sequence[Media], uuids: Sequence[str]) -> list[Buffer]:
     body: list[Buffer] = [opening]
     for place, media in enumerate(items):
         body += media.encoder_part(uuids[place])
@@ -116,7 +112,7 @@ def encoder_body(
     return body
 
 
-def read_reply(reply: bytes, modality: str, uuids: Sequence[str | None]) -> list[Encoding]:
+def read_reply(reply: bytes, modality: str, uuids: Sequence[str]) -> list[Encoding]:
     """One encoding per item sent. An item that no entry matches has no features, and goes raw."""
     tree = loads_object(reply)
     entries = tree.get("ec_transfer_params") or {}
@@ -132,22 +128,15 @@ def read_reply(reply: bytes, modality: str, uuids: Sequence[str | None]) -> list
                 raise UnreadableReplyError("invalid item_indices")
             placed[index] = identifier
     if modality == "video" and len(placed) == 2:
-        if placed[0] == placed[1]:
-            return [NAME_CLASH]
+        if placed[0] == placed[1]:  # One embedding would stand for both the video and its sound.
+            return [UNENCODED]
         return [Encoding(uuids[0], _video_with_audio(entries, placed))]
     encodings = []
     for index, uuid in enumerate(uuids):
-        key = placed[index] if index in placed else _unplaced(entries, uuid, len(uuids))
+        key = placed.get(index)
         features = () if key is None else (_feature(key, entries[key], modality, 0),)
         encodings.append(Encoding(uuid, features))
     return encodings
-
-
-def _unplaced(entries: Json, uuid: str | None, count: int) -> str | None:
-    """Older encoders give no positions, so the entry is found by its uuid or by being alone."""
-    keys: list[str] = [key for key, entry in entries.items() if isinstance(entry, dict)]
-    alone = keys[0] if count == len(keys) == 1 else None
-    return next((key for key in (uuid, f"uuid:{uuid}") if key in keys), alone)
 
 
 def _video_with_audio(entries: dict[str, Json], placed: dict[int, str]) -> tuple[Feature, ...]:
@@ -158,20 +147,18 @@ def _video_with_audio(entries: dict[str, Json], placed: dict[int, str]) -> tuple
 
 
 def _feature(identifier: str, entry: Json, modality: str, position: int) -> Feature:
-    metadata: Any = entry.get("metadata")
-    if type(metadata) is not dict or not all(map(is_grid, metadata.values())):
-        metadata = _usable_metadata(metadata)
-        if not metadata:
-            entry = {**entry, "metadata": {}}
     modality = str(entry.get("modality") or modality)
+    metadata: Any = entry.get("metadata")
+    if type(metadata) is not dict or not is_exact(modality, metadata):
+        given = metadata.items() if isinstance(metadata, dict) else ()
+        if not is_exact(modality, metadata := {name: _flat(value) for name, value in given}):
+            metadata, entry = {}, {**entry, "metadata": {}}
     has_handle = not _NOT_HANDLE_KEYS.issuperset(entry)
     return Feature(identifier, modality, position, metadata, entry, has_handle)
 
 
-def _usable_metadata(given: object) -> Metadata:
-    metadata: Metadata = {}
-    for name, value in given.items() if isinstance(given, dict) else ():
-        if (array := to_array(value)) is None:
-            return {}  # A consumer needs every value to size the item's placeholder.
-        metadata[name] = array.values if len(array.shape) == 1 else array.base64()
-    return metadata
+def _flat(value: Any) -> Any:
+    """An item's own values, without a batch dimension."""
+    while isinstance(value, list) and len(value) == 1 and isinstance(value[0], list):
+        value = value[0]
+    return value if isinstance(value, list) else [value]

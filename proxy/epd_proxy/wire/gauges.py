@@ -93,3 +93,10 @@ def _number(text: bytes) -> float | None:
     except ValueError:
         return None
     return value if 0 <= value < 2**63 else None
+
+
+def read_start_time(text: bytes) -> float | None:
+    """When the worker's process began."""
+    at = (b"\n" + text).find(b"\nprocess_start_time_seconds")
+    line = text[at : at + 1024].partition(b"\n")[0] if at >= 0 else b""
+    return _number(line.rpartition(b" ")[2])

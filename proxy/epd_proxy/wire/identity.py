@@ -34,16 +34,16 @@ def tenant_salt(tenant: str, is_isolated: bool, own: object) -> object:
     return own
 
 
-def scope_of(fleet: str, model: str, epoch: str, salt: object) -> str:
+def scope_of(fleet: str, model: str, epoch: str, revision: str, salt: object) -> str:
     """Stands for all but the media that sets one uuid apart from another."""
     if salt is None and len(model) <= _MAX_REMEMBERED_MODEL:
-        return _unsalted_scope(fleet, model, epoch)
-    return digest(fleet, model, epoch, dumps(salt))
+        return _unsalted_scope(fleet, model, epoch, revision)
+    return digest(fleet, model, epoch, revision, dumps(salt))
 
 
 @functools.lru_cache(maxsize=64)
-def _unsalted_scope(fleet: str, model: str, epoch: str) -> str:
-    return digest(fleet, model, epoch, dumps(None))
+def _unsalted_scope(fleet: str, model: str, epoch: str, revision: str) -> str:
+    return digest(fleet, model, epoch, revision, dumps(None))
 
 
 @functools.lru_cache(maxsize=1024)

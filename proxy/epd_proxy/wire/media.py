@@ -3,6 +3,8 @@
 import re
 from typing import Literal
 
+import pybase64
+
 from epd_proxy.errors import bad_request
 from epd_proxy.wire.body import Buffer, Json, Spliced, dump
 
@@ -24,8 +26,8 @@ class Media:
     """Takes the place of its part in the request's tree, and is rendered anew for each worker."""
 
     __slots__ = (
-        *("client_uuid", "data", "has_stable_uuid", "holder", "index", "key", "mime", "modality"),
-        *("part", "shows_uuid", "url", "uuid", "where"),
+        *("client_uuid", "data", "has_stable_uuid", "holder", "index", "is_named_in_file", "key"),
+        *("mime", "modality", "part", "shows_uuid", "url", "uuid", "where"),
     )
     index: int  # Its place among the request's media.
     # These three are set when the request names its media.
@@ -43,6 +45,8 @@ class Media:
         self.data: Buffer | None = None  # In base64.
         self.url: str | None = None  # Only if workers are to load it.
         self.client_uuid: str | None = None  # Only if clients' uuids are trusted.
+        # Where a part can carry no uuid, workers name it by its file, so the uuid is added to that.
+        self.is_named_in_file = False
 
     @property
     def is_reference(self) -> bool:
@@ -90,15 +94,30 @@ class Media:
             raise bad_request(self.where, "the data is empty")
         self.mime, self.data, self.url = mime, data, None
 
-    def as_url(self) -> Spliced | str | None:
-        return self.url if self.data is None else Spliced(f"data:{self.mime};base64,", self.data)
+    def as_base64(self, uuid: str | None = None, prefix: str = "") -> Spliced:
+        assert self.data is not None
+        if not (uuid and self.is_named_in_file):
+            return Spliced(prefix, self.data)
+        # Decoders ignore what follows a picture. Those of AVIF and HEIC do if it is a `free` box.
+        box = (8 + len(uuid)).to_bytes(4) + b"free" + uuid.encode()
+        cut = (len(self.data) - 1) // 4 * 4
+        try:
+            last = pybase64.b64decode(bytes(self.data[cut:]).ljust(4, b"="), validate=True)
+        except ValueError:
+            raise bad_request(self.where, "the data is not in standard base64") from None
+        return Spliced(prefix, self.data[:cut], pybase64.b64encode_as_string(last + box))
 
-    def encoder_part(self, uuid: str | None) -> list[Buffer]:
+    def as_url(self, uuid: str | None = None) -> Spliced | str | None:
+        return self.url if self.data is None else self.as_base64(uuid, f"data:{self.mime};base64,")
+
+    def encoder_part(self, uuid: str) -> list[Buffer]:
         """The part as an encoder gets it, in pieces of JSON."""
         key = self.key
         if key == "input_audio":
             return dump(self.chat_part(uuid))
-        end = "}" if uuid is None else f',"uuid":"{uuid}"}}'
+        if self.is_named_in_file:
+            return dump({"type": key, key: {"url": self.as_url(uuid)}})
+        end = f',"uuid":"{uuid}"}}'
         if self.data is None:
             holder = None if self.url is None else {"url": self.url}
             return [dump({"type": key, key: holder})[0][:-1], end.encode()]
@@ -114,8 +133,8 @@ class Media:
         elif self.key == "input_audio" and self.data is not None:
             holder = {**self.holder, "data": Spliced("", self.data)}
         else:
-            holder = {**self.holder, "url": self.as_url()}
-        part = {**self.part, "type": self.key, self.key: holder}
-        if uuid is not None:
-            part["uuid"] = uuid
-        return part
+            holder = {**self.holder, "url": self.as_url(uuid)}
+        return {**self.part, "type": self.key, self.key: holder, **self.uuid_field(uuid)}
+
+    def uuid_field(self, uuid: str | None) -> Json:
+        return {"uuid": uuid} if uuid and not self.is_named_in_file else {}

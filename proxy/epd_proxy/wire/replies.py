@@ -88,3 +88,11 @@ def read_error(reply: Json, secrets: Iterable[str | None]) -> ErrorFields:
 
 def _short_text(value: object) -> str | None:
     return well_formed(value[:200]) if isinstance(value, str) else None
+
+
+def is_cut_short(reply: bytes, content_type: str) -> bool:
+    """Whether a successful reply is empty, or is JSON that stops halfway. It is not parsed."""
+    if len(reply) <= 64 and reply.strip() in (b"", b"null"):
+        return True
+    is_json = content_type.startswith("application/json") and reply.startswith((b"{", b"["))
+    return is_json and not reply[-64:].rstrip().endswith((b"}", b"]"))

@@ -132,16 +132,19 @@ class Request:
             if media.is_file and not engine.confines_files:
                 raise bad_request(media.where, f"file: URLs are not passed to {engine.title}")
 
-    def name_media(self, fleet: str, epoch: str, client_key: str) -> None:
+    def name_media(self, fleet: str, epoch: str, client_key: str, revision: str = "") -> None:
+        """`revision` names the weights that make its embeddings; empty if no encoder would."""
         model = self.encoder_fields.get("model") or ""
-        scope, nonce = scope_of(fleet, model, epoch, self._cache_salt), ""
+        scope, nonce = scope_of(fleet, model, epoch, revision, self._cache_salt), ""
         takes_uuids = self.api.takes_uuid and self.engine.takes_uuids
+        names_files = bool(revision) and not takes_uuids
         for media in self.media:
             if media.data is None:
                 nonce = nonce or os.urandom(16).hex()
             media.uuid = media_uuid(media, scope, client_key, nonce)
             media.has_stable_uuid = media.url is None or media.client_uuid is not None
-            media.shows_uuid = takes_uuids and media.has_stable_uuid
+            media.is_named_in_file = names_files and media.data is not None
+            media.shows_uuid = media.is_named_in_file or (takes_uuids and media.has_stable_uuid)
         if self.has_own_embeds:
             self._name_embeds(scope, client_key)
 

@@ -52,8 +52,11 @@ class Rewrite:
 
     def raw_uuid(self, media: Media) -> str | None:
         """The uuid for an item that goes raw, by which the worker finds its embedding."""
-        if not media.shows_uuid or (self._hides_uuids and not media.is_reference):
+        if not media.shows_uuid:
             return None
+        if self._hides_uuids and not media.is_reference:
+            # An earlier release may have stored an embedding under the hash of the bare file.
+            return f"{media.uuid}-raw" if media.is_named_in_file else None
         if self.encodings:
             return self.encodings[media].uuid
         # A worker that takes sound from videos would give both one name, and no encoder has told.
@@ -91,12 +94,9 @@ def _embeds_part(media: Media, encoding: Encoding, fmt: Format) -> Json:
     part = {**media.part, "type": kind}
     part.pop(media.key, None)  # Even a null one would make it a raw part again.
     for feature in encoding.features:
-        values = feature.metadata
+        values: Json = feature.metadata
         if fmt:
-            values = {
-                name: value if isinstance(value, str) else Array(value, (len(value),)).base64()
-                for name, value in values.items()
-            }
+            values = {name: Array(value, (len(value),)).base64() for name, value in values.items()}
         part["audio_embeds" if feature.modality == "audio" else kind] = values
     part["uuid"] = encoding.uuid
     return part

@@ -4,7 +4,7 @@ import io
 import math
 import struct
 import zipfile
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pybase64
 
@@ -24,32 +24,6 @@ def is_number(value: object) -> bool:
     if isinstance(value, float):
         return math.isfinite(value)
     return type(value) is int and ~_MAX_INT64 <= value <= _MAX_INT64
-
-
-def is_grid(value: Any) -> bool:
-    """Whether it is a flat list of whole numbers, as nearly all metadata is."""
-    if type(value) is not list or not value:
-        return False
-    for number in value:  # noqa: SIM110 (a generator would take three times as long)
-        if type(number) is not int or not 0 <= number <= _MAX_INT64:
-            return False
-    return True
-
-
-def to_array(value: Any) -> Array | None:
-    """A rectangle of finite numbers without its batch dimension, or None for anything else."""
-    values = value if isinstance(value, list) else [value]
-    shape = [len(values)]
-    while values and isinstance(values[0], list):
-        width = len(values[0])
-        if not all(isinstance(row, list) and len(row) == width for row in values):
-            return None
-        shape.append(width)
-        values = [number for row in values for number in row]
-    if not values or not all(map(is_number, values)):
-        return None
-    is_flat = max(shape) == len(values)
-    return Array(values, (len(values),) if is_flat else tuple(shape))
 
 
 def torch_save(array: Array) -> bytes:

@@ -82,7 +82,7 @@ class Worker:
 
     async def _models(self, _: web.Request) -> web.Response:
         card = {"id": self._name, "object": "model", "created": 0, "owned_by": "epd-proxy"}
-        # `epd-proxy check` compares `root` to see whether workers run the same weights.
+        # The proxy compares `root` to see whether workers run the same weights.
         card |= {"root": self._options.model, "max_model_len": self.model.context}
         return _json({"object": "list", "data": [card]})
 

@@ -47,7 +47,7 @@ _MAX_REPLY_BYTES = 2**30
 _CODINGS, _GZIP_OR_ZLIB = (b"gzip", b"x-gzip", b"deflate"), 32 + zlib.MAX_WBITS
 
 
-class _Origin(NamedTuple):
+class Origin(NamedTuple):
     host: str
     port: int
     is_tls: bool
@@ -56,7 +56,7 @@ class _Origin(NamedTuple):
 class Endpoint:
     def __init__(self, url: str) -> None:
         self.url, parsed = url, URL(url)
-        self.origin = _Origin(parsed.raw_host or "", parsed.port or 0, parsed.scheme == "https")
+        self.origin = Origin(parsed.raw_host or "", parsed.port or 0, parsed.scheme == "https")
         self.address = parsed.host_port_subcomponent or ""
         self.opening = f" {parsed.raw_path_qs} HTTP/1.1\r\nHost: {self.address}\r\n"
 
@@ -215,10 +215,12 @@ class Transport:
 
     def __init__(self, timeouts: Timeouts) -> None:
         self._loop = asyncio.get_running_loop()
-        self._idle: dict[_Origin, deque[_Connection]] = {}
+        self._idle: dict[Origin, deque[_Connection]] = {}
         self._sweep: asyncio.TimerHandle | None = None
         self._names = WorkerNames()
         self._warned_at = -math.inf
+        # It is called when a worker closes a connection sooner than it should have.
+        self.on_idle_closed: Callable[[Origin], None] | None = None
         self.trust(None)
         self.configure(timeouts)
 
@@ -294,7 +296,7 @@ class Transport:
         self._close_expired()
 
     def _send_on_new_connection(
-        self, response: Response, origin: _Origin, message: list[Buffer], fresh: bool, again: bool
+        self, response: Response, origin: Origin, message: list[Buffer], fresh: bool, again: bool
     ) -> None:
         async def connect() -> None:
             try:
@@ -312,7 +314,7 @@ class Transport:
 
         response._connection, response._connecting = None, self._loop.create_task(connect())
 
-    async def _connect(self, response: Response, origin: _Origin, fresh: bool) -> "_Connection":
+    async def _connect(self, response: Response, origin: Origin, fresh: bool) -> "_Connection":
         """Raises a TransportError whose class says whose fault it was."""
         response.is_resolving = True
         try:
@@ -329,7 +331,7 @@ class Transport:
             is_ours = response.is_resolving and not is_unknown_name(error)
             raise (ResolverError if is_ours else TransportError)(type(error).__name__) from None
 
-    async def _open(self, address: str, origin: _Origin, fresh: bool) -> "_Connection":
+    async def _open(self, address: str, origin: Origin, fresh: bool) -> "_Connection":
         if origin.is_tls and self.tls is None:
             self.tls = worker_context(None)  # It is slow to load, so not at the start.
         _, connection = await self._loop.create_connection(
@@ -379,7 +381,7 @@ class _Connection(asyncio.Protocol):
 
     socket: asyncio.Transport
 
-    def __init__(self, transport: Transport, origin: _Origin, is_single_use: bool) -> None:
+    def __init__(self, transport: Transport, origin: Origin, is_single_use: bool) -> None:
         self.origin = origin
         self.idle_since = 0.0
         # A request on a reused connection, kept until the first byte of its reply.
@@ -492,7 +494,11 @@ class _Connection(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         response, message = self._response, self.unanswered
+        is_early = monotonic() - self.idle_since < self._transport._keep_seconds
+        was_idle = self._parser is not None and (response is None or message is not None)
         self.discard()
+        if was_idle and is_early and self._transport.on_idle_closed is not None:
+            self._transport.on_idle_closed(self.origin)
         if response is None:
             return
         if message is not None and monotonic() - self._written_at <= _STALE_WITHIN_SECONDS:

@@ -66,7 +66,7 @@ class GrpcLink:
         held = [await _required(call, rpc)]
         while not messages.has_output(held[-1]) and len(held) < _MAX_PREAMBLE_MESSAGES:
             held.append(await _required(call, rpc))
-        if messages.is_aborted(held[-1]):
+        if messages.finish_reason(held[-1]) == messages.ABORTED:
             raise call.aborted()
         call.stream_began(rpc)
         return Reply(200, "", b"", _MessageStream(held, call, rpc))
@@ -75,8 +75,10 @@ class GrpcLink:
         rpc = await self._start(call, "Generate", headers, body)
         reply = await _required(call, rpc)
         await _read(call, rpc)  # The status follows the message.
-        if messages.is_aborted(reply):
+        if (reason := messages.finish_reason(reply)) == messages.ABORTED:
             raise call.aborted()
+        if not reason:
+            raise call.failure(Cause.BROKEN, "sent an empty or incomplete reply")
         return reply
 
     async def _start(
@@ -115,10 +117,16 @@ class _MessageStream:
         self._rpc = rpc
 
     async def relay(self, sink: Sink, idle_seconds: float) -> bytes:
+        reason = 0
         while (message := await self._next(idle_seconds)) is not None:
-            if not sink.write(messages.scrub(message)):
+            if (reason := reason or messages.finish_reason(message)) == messages.ABORTED:
+                raise self._call.aborted()
+            # Only the last message can hold transfer parameters.
+            if not sink.write(messages.scrub(message) if reason else message):
                 async with asyncio.timeout(idle_seconds):
                     await sink.drain()
+        if not reason:
+            raise self._call.failure(Cause.BROKEN, "ended its stream early")
         return b""
 
     def close(self) -> None:

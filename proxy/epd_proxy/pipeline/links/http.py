@@ -11,7 +11,7 @@ from epd_proxy.pipeline.links.base import Reply, Sink
 from epd_proxy.wire import sse
 from epd_proxy.wire.apis import Api
 from epd_proxy.wire.body import Buffer, Json
-from epd_proxy.wire.replies import loads_object, scrub_reply, token_counts
+from epd_proxy.wire.replies import is_cut_short, loads_object, scrub_reply, token_counts
 
 _EVENT_STREAM = "text/event-stream"
 
@@ -31,6 +31,8 @@ class HttpLink:
         if (response.header(b"content-type") or "").startswith(_EVENT_STREAM):
             for payload in sse.payloads(reply):
                 self._event(call, payload)
+        elif is_cut_short(reply, ""):
+            raise call.failure(Cause.BROKEN, "sent an empty reply")
         self._check_abort(call, whole := loads_object(reply))
         if call.lease.work is not None:
             call.tokens = token_counts(reply)
@@ -55,8 +57,14 @@ class HttpLink:
                 return Reply(
                     response.status, content_type, whole, None, f"metadata: {metadata}\r\n"
                 )
+            # The transcript of silence is rightly empty, if it is asked for as text.
+            is_text = self.api.is_multipart and content_type.startswith("text/")
+            if response.status == 200 and not is_text and is_cut_short(whole, content_type):
+                raise call.failure(Cause.BROKEN, "sent an empty or incomplete reply")
             if self.api.abort_hint in whole:
-                self._check_abort(call, loads_object(whole))
+                self._check_abort(call, reply := loads_object(whole))
+                if self.api.may_be_aborted(reply):
+                    await call.check_not_stopped()
             return Reply(response.status, content_type, scrub_reply(whole), None)
         framer = sse.Framer()
         first = await self._until_first_token(call, response, framer)
@@ -72,7 +80,9 @@ class HttpLink:
             events = framer.feed(chunk) if chunk else framer.flush()
             held += events
             for payload in sse.payloads(events):
-                if not self.api.is_preamble(self._event(call, payload)):
+                if payload.strip() == b"[DONE]" and not self.api.is_multipart:
+                    chunk = b""
+                elif not self.api.is_preamble(self._event(call, payload)):
                     return bytes(held)
             if not chunk:
                 raise call.failure(Cause.BROKEN, "ended its stream before the first token")
@@ -93,6 +103,8 @@ class HttpLink:
 
 
 class _EventStream:
+    """Unless it ends as its API says, `relay` raises, so that half an answer never looks whole."""
+
     def __init__(
         self, first: bytes, response: Response, framer: sse.Framer, call: Call, api: Api
     ) -> None:
@@ -102,35 +114,78 @@ class _EventStream:
         self._framer = framer
         self._call = call
         self._api = api
+        self._has_ended = self._is_aborted = False
+        self._ending: bytes | None = None  # It is kept until the worker shows that it is true.
 
     async def relay(self, sink: Sink, idle_seconds: float) -> bytes:
-        framer = self._framer
+        framer, call, (hint, other_hint) = self._framer, self._call, self._api.ending_hints
         held, needs_a_look, write = framer.held, sse.NEEDS_A_LOOK.search, sink.write
 
         def deliver(chunk: bytes) -> bool:
             # Nearly every token is one whole event, which can be passed on untouched.
-            if not held and chunk[-2:] == b"\n\n" and not needs_a_look(chunk):
+            is_plain = not (held or hint in chunk or other_hint in chunk or self._has_ended)
+            if is_plain and chunk[-2:] == b"\n\n" and not needs_a_look(chunk):
                 return write(chunk)
-            events = framer.feed(chunk)
-            return not events or write(self._checked(events))
+            events = self._checked(framer.feed(chunk))
+            return (not events or write(events)) and not self._is_aborted
 
         sink.write(self._checked(self._first))
         self._first = b""
         try:
-            while not await self._response.forward(deliver, idle_seconds):
+            while not (self._is_aborted or await self._response.forward(deliver, idle_seconds)):
                 async with asyncio.timeout(idle_seconds):
                     await sink.drain()
         except TransportError as error:
-            if framer.mid_event:
-                sink.write(b"\n\n")  # Otherwise our error event would become part of this one.
-            raise self._call.stream_broke(error) from None
-        return self._checked(framer.flush())
+            if not self._has_ended or framer.mid_event:
+                self._end_event(sink)
+                raise call.stream_broke(error) from None
+        last = self._checked(framer.flush())
+        if self._is_aborted:
+            raise call.aborted()
+        if not (self._has_ended or self.error_status) and self._api.must_end:
+            self._end_event(sink)
+            raise call.failure(Cause.BROKEN, "ended its stream early")
+        if self._ending is not None:
+            await call.check_not_stopped()
+        return (self._ending or b"") + last
 
     def close(self) -> None:
         self._call.stream_ended()
 
+    def _end_event(self, sink: Sink) -> None:
+        if self._framer.mid_event:
+            sink.write(b"\n\n")  # Otherwise our error event would become part of this one.
+
     def _checked(self, events: bytes) -> bytes:
-        if b'"error":{' in events or b'"error": {' in events:
-            statuses = (self._api.error_status(loads_object(each)) for each in sse.payloads(events))
+        """What the client gets for these events just now."""
+        api, events = self._api, sse.scrub_events(events)
+        if self._is_aborted:
+            return b""
+        if self._ending is not None:
+            self._ending += events[: sse.MAX_HELD_BYTES - len(self._ending)]
+            return b""
+        if b'"error":{' in events or b'"error": {' in events or b'"type":"error"' in events:
+            statuses = (api.error_status(loads_object(each)) for each in sse.payloads(events))
             self.error_status = next(filter(None, statuses), self.error_status)
-        return sse.scrub_events(events)
+        if self.error_status or not any(hint in events for hint in api.ending_hints):
+            return events
+        at = 0
+        for raw in (*sse.split(events), None):
+            raw = events[at:] if raw is None else raw
+            payload = b"".join(sse.payloads(raw))
+            event = loads_object(payload)
+            # An event that is too large to hold comes in pieces, and is known by its start.
+            is_piece = self._framer.mid_event and any(map(raw[:256].count, api.ending_hints))
+            if status := api.error_status(event):
+                self.error_status = status
+                break
+            if api.is_aborted(event):
+                self._is_aborted = True
+                return events[:at]
+            if is_piece or api.is_last(payload, event):
+                self._has_ended = True
+                if api.may_be_aborted(event):
+                    self._ending = events[at:]
+                    return events[:at]
+            at += len(raw)
+        return events

@@ -74,8 +74,6 @@ class TranscribedStream:
         match self._transcript.trouble:
             case Trouble.MISFIT:
                 raise MisfitError
-            case Trouble.ABORTED:
-                raise self._failure(Cause.OVERLOADED, "aborted the request", 503)
             case Trouble.DRAINED:
                 raise self._failure(Cause.OVERLOADED, "was removed (timeouts.drain)", 503)
             case Trouble.FAILED:

@@ -205,6 +205,8 @@ def _worker(worker: WorkerView, figures: Figures, lately: Figures) -> Json:
         "reason": facts.reason,
         "state_seconds": round(facts.state_seconds, 1),
         "failing": worker.is_failing,
+        "revision": facts.revision,
+        "difference": facts.difference,
         "requests": facts.requests,
         "media_items": facts.items,
         "working": worker.working,

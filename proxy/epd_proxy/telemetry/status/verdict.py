@@ -33,6 +33,7 @@ def verdict(config: Config, pools: Sequence[PoolView], lately: Figures) -> Verdi
         for pool in sorted(limited, key=lambda pool: -pool.oldest):
             yield Verdict("limited", pool.stage, f"is limited by {pool.stage}: {_backlog(pool)}")
         yield from _missed_objectives(fleet.objective, pools, lately)
+        yield from _differences(pools)
         yield from _unwell_workers(pools, fleet.objective)
 
     return next(rules(), Verdict("well", None, "is well"))
@@ -143,6 +144,15 @@ def _missed_objectives(
         if times.get(name, 0) > times.get(stage, 0):
             yield Verdict("limited", None, f"is limited by {what}: {why}")
     yield Verdict("limited", stage, f"is limited by {stage}: {why}")
+
+
+def _differences(pools: Sequence[PoolView]) -> Iterator[Verdict]:
+    found = [(pool.stage, w) for pool in pools for w in pool.workers if w.facts.difference]
+    for stage, worker in found:
+        what = str(worker.facts.difference).removeprefix("it ")
+        more = f" (so do {len(found) - 1} more)" * (len(found) > 1)
+        text = f"is serving, but its workers differ: {worker.labels[2]} {what}{more}"
+        yield Verdict("degraded", stage, text)
 
 
 def _unwell_workers(pools: Sequence[PoolView], objective: Objective) -> Iterator[Verdict]:

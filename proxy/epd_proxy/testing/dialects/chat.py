@@ -62,6 +62,8 @@ class _Request(Request):
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     min_tokens: int = 0
+    logprobs: bool | None = False
+    top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
     tools: list[Any] | None = None
     continue_final_message: bool = False
     mm_processor_kwargs: Json | None = None
@@ -78,6 +80,7 @@ class Chat(Dialect):
             choices=request.n or 1,
             max_tokens=request.max_tokens if limit is None else limit,
             min_tokens=request.min_tokens,
+            top_logprobs=request.top_logprobs or 0 if request.logprobs else None,
             processor_options=request.mm_processor_kwargs or {},
             io_options=request.media_io_kwargs or {},
         )
@@ -95,7 +98,7 @@ class Chat(Dialect):
             {
                 "index": index,
                 "message": {"role": "assistant", "content": result.text(index), **unused},
-                "logprobs": None,
+                "logprobs": None if index else _logprobs(result, self.jobs[0].top_logprobs),
                 **_finish(result),
                 "token_ids": self.prompt_ids and result.ids(index),
                 "routed_experts": None,
@@ -152,6 +155,17 @@ class Chat(Dialect):
     def _chunk(self, index: int, delta: Json, ending: Json, extra: Json) -> bytes:
         choice = {"index": index, "delta": delta, "logprobs": None, "finish_reason": None, **ending}
         return event({**self._head, "choices": [choice], **extra})
+
+
+def _logprobs(result: Result, top: int | None) -> Json | None:
+    def entry(letter: str, value: float) -> Json:
+        return {"token": letter, "logprob": value, "bytes": list(letter.encode())}
+
+    content = [
+        entry(letter, each[letter]) | {"top_logprobs": [entry(*e) for e in each.items()][:top]}
+        for letter, each in zip(result.choices[0], result.logprobs or (), strict=False)
+    ]
+    return {"content": content} if result.logprobs else None
 
 
 def _finish(result: Result) -> Json:

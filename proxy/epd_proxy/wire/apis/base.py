@@ -63,6 +63,9 @@ class Api:
     limit_keys: tuple[str, ...] = ("max_tokens",)  # The first that is given counts.
     stores = False  # Whether `storage` has anything to say.
     abort_hint = b'"abort"'  # Only a reply that holds these bytes is parsed for `is_aborted`.
+    # Only the events that hold one of these are parsed for `is_aborted` and `is_last`.
+    ending_hints = (b'"abort"', b"[DONE]")
+    must_end = True  # Whether a stream without a last event is only a part of an answer.
     encoder_keys: tuple[str, ...] = ("model", *OPTION_KEYS, "priority", "session_id")
 
     def scan(self, scan: Scan) -> None:
@@ -135,6 +138,14 @@ class Api:
         return isinstance(choices, list) and any(
             isinstance(each, dict) and each.get("finish_reason") == "abort" for each in choices
         )
+
+    def is_last(self, payload: bytes, event: Json) -> bool:
+        """Whether this is how a whole stream ends."""
+        return payload.strip() == b"[DONE]"
+
+    def may_be_aborted(self, reply: Json) -> bool:
+        """Whether vLLM would write just the same if it had given up on the request."""
+        return False
 
     def error_status(self, event: Json) -> int | None:
         """The status that an error event stands for; None for any other event."""

@@ -50,7 +50,7 @@ class Generate(Api):
         return [*(tree.get("content_parts") or ()), *plain_prompts(tree.get("token_ids"))]
 
     def raw_part(self, media: Media, uuid: str | None) -> Json:
-        return {**media.part, "url": media.as_url(), **({"uuid": uuid} if uuid else {})}
+        return {**media.part, "url": media.as_url(uuid), **media.uuid_field(uuid)}
 
     def can_hand_off(self, tree: Json) -> bool:
         return super().can_hand_off(tree["sampling_params"])

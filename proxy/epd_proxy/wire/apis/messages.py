@@ -1,4 +1,4 @@
-"""Anthropic's /v1/messages. It takes neither metadata nor a uuid, so workers hash its pictures."""
+"""Anthropic's /v1/messages. It takes neither metadata nor a uuid, so pictures carry their names."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import orjson
 from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.wire.apis.base import Api
 from epd_proxy.wire.apis.chat import add_content, add_messages, through_first_user_message
-from epd_proxy.wire.body import Json, Spliced
+from epd_proxy.wire.body import Json
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.sanitise import Scan
 
@@ -27,6 +27,7 @@ class Messages(Api):
     path = "/v1/messages"
     takes_uuid = False
     abort_hint = b""
+    ending_hints = (b'"message_delta"', b'"message_stop"')
     encoder_keys = ("model",)  # The worker drops processing options on this route.
 
     def scan(self, scan: Scan) -> None:
@@ -56,7 +57,7 @@ class Messages(Api):
     def raw_part(self, media: Media, uuid: str | None) -> Json:
         if media.data is None:
             return {**media.part, "source": {**media.holder, "type": "url", "url": media.url}}
-        source = {"type": "base64", "media_type": media.mime, "data": Spliced("", media.data)}
+        source = {"type": "base64", "media_type": media.mime, "data": media.as_base64(uuid)}
         return {**media.part, "source": {**media.holder, **source}}
 
     def without_stops(self, tree: Json) -> Json:
@@ -74,6 +75,9 @@ class Messages(Api):
         # This API has no word for it, so the message ends with no stop reason.
         end = {"message": reply, "message_delta": reply.get("delta")}.get(str(reply.get("type")))
         return isinstance(end, dict) and end.get("stop_reason") is None
+
+    def is_last(self, payload: bytes, event: Json) -> bool:
+        return event.get("type") == "message_stop"
 
     def error_status(self, event: Json) -> int | None:
         error = event.get("error")

@@ -65,6 +65,11 @@ class PassedThrough(Api):
 
 
 class CohereChat(PassedThrough):
+    ending_hints = (b'"message-end"', b"[DONE]")
+
+    def is_last(self, payload: bytes, event: Json) -> bool:
+        return event.get("type") == "message-end" or super().is_last(payload, event)
+
     def error_body(self, error: ProxyError) -> Json:
         return {"message": error.message}
 

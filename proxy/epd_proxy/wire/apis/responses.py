@@ -22,6 +22,7 @@ _OPENING_EVENTS = frozenset(
 class Responses(Api):
     path = "/v1/responses"
     abort_hint = b""
+    ending_hints = (b'"response.completed"', b'"response.incomplete"')
     stores = True
     limit_keys = ("max_output_tokens",)
 
@@ -57,7 +58,7 @@ class Responses(Api):
     def raw_part(self, media: Media, uuid: str | None) -> Json:
         if media.part.get("type") != "input_image":
             return media.chat_part(uuid)
-        return {**media.part, "image_url": media.as_url(), **({"uuid": uuid} if uuid else {})}
+        return {**media.part, "image_url": media.as_url(uuid), **media.uuid_field(uuid)}
 
     def for_prefill(self, tree: Json) -> Json:
         return {**self.unstreamed(tree), "max_output_tokens": 1, "store": False}
@@ -87,6 +88,13 @@ class Responses(Api):
                 return True
         return False
 
+    def is_last(self, payload: bytes, event: Json) -> bool:
+        return event.get("type") in ("response.completed", "response.incomplete")
+
+    def may_be_aborted(self, reply: Json) -> bool:
+        response = reply.get("response", reply)
+        return isinstance(response, dict) and response.get("status") == "completed"
+
     def error_status(self, event: Json) -> int | None:
         is_failure = event.get("type") in ("error", "response.failed")
         return super().error_status(event) or (500 if is_failure else None)
@@ -103,6 +111,7 @@ class Stored(Responses):
 
     is_disaggregated = False
     counts_usage = False
+    must_end = False  # A client may ask for the events after the last one.
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -111,6 +120,9 @@ class Stored(Responses):
         return False
 
     def is_aborted(self, reply: Json) -> bool:
+        return False
+
+    def may_be_aborted(self, reply: Json) -> bool:
         return False
 
     def error_status(self, event: Json) -> int | None:

@@ -74,8 +74,9 @@ def has_output(reply: bytes) -> bool:
     return bool(parsed(reply).HasField("outputs"))
 
 
-def is_aborted(reply: bytes) -> bool:
-    return bool(parsed(reply).outputs.finish_info.finish_reason == ABORTED)
+def finish_reason(reply: bytes) -> int:
+    """Zero until the answer has ended."""
+    return int(parsed(reply).outputs.finish_info.finish_reason)
 
 
 def read_handoff(reply: bytes) -> Json | None:

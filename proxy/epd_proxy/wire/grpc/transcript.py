@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from epd_proxy.wire.grpc.messages import ABORTED, parsed
+from epd_proxy.wire.grpc.messages import parsed
 from epd_proxy.wire.grpc.request import GrpcRequest
 from epd_proxy.wire.resume.joint import Joint, MisfitError, Seam
 from epd_proxy.wire.resume.transcript import Obstacle, Transcript, Trouble
@@ -33,9 +33,6 @@ class GrpcTranscript(Transcript):
 
     def take(self, data: bytes) -> bytes:
         message = parsed(data)
-        finish = message.outputs.finish_info
-        if finish.finish_reason == ABORTED and (self.joint or not self.obstacle):
-            self.trouble = Trouble.ABORTED
         if self.trouble:
             return b""
         try:

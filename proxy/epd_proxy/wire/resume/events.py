@@ -27,7 +27,7 @@ class EventTranscript(Transcript):
     """Events with nothing but tokens pass at once, and are read later, many at a time."""
 
     # Only events that hold one of these can end the stream, or be about to.
-    marks: tuple[bytes, ...] = (b'"abort"', b'"error"', b"[DONE]")
+    marks: tuple[bytes, ...] = (b'"error"', b"[DONE]")
     hides_ids = False  # Whether we asked for ids that the client did not.
     has_deltas = True  # Whether each event is sure to hold only what is new.
 
@@ -126,10 +126,9 @@ class EventTranscript(Transcript):
         if payloads[0] == b"[DONE]":
             return self._done(raw)
         event = loads_object(payloads[0])
-        status, is_aborted = self._api.error_status(event), self._api.is_aborted(event)
-        if status or is_aborted:
-            if self.joint or not (self.obstacle or self.is_finished or (status or 500) < 500):
-                self.trouble = Trouble.ABORTED if is_aborted else Trouble.FAILED
+        if status := self._api.error_status(event):
+            if self.joint or not (self.obstacle or self.is_finished or status < 500):
+                self.trouble = Trouble.FAILED
                 return b""
             self.is_over = True
         elif not event:  # A connection that breaks in a very large event leaves this.

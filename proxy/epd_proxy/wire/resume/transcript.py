@@ -33,7 +33,6 @@ class Obstacle(StrEnum):
 class Trouble(StrEnum):
     """What ends the relay before the worker's stream has ended."""
 
-    ABORTED = auto()
     FAILED = auto()
     DRAINED = auto()  # The worker was removed, and its time to finish is up.
     MISFIT = auto()  # The new worker's answer does not follow from what the client has.

@@ -29,8 +29,8 @@ class _RawChat(Chat):
     def raw_part(self, media: Media, uuid: str | None) -> Json:
         if media.modality != "image" or media.is_reference:
             return media.chat_part(uuid)
-        named = {"uuid": uuid} if uuid else {}
-        return {"type": "image_url", "image_url": {"url": media.as_url()}, **named}
+        holder = {"url": media.as_url(uuid)}
+        return {"type": "image_url", "image_url": holder, **media.uuid_field(uuid)}
 
 
 class ViaChat(EventTranscript):

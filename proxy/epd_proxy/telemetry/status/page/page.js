@@ -1,6 +1,7 @@
 // The verdict, the pools, the workers and the tenants; and the loop that keeps it all fresh.
 const REFRESH_MS = 1000, STALE_MS = 5000, FEW_WORKERS = 20;
 const MARKS = {well: "", degraded: "⚠ ", limited: "⚠ ", failing: "✕ ", down: "✕ "};
+const REVISIONS = {unknown: "not probed yet, so it works alone", unverified: "unverified: its weights cannot be compared"};
 let data = null, freshAt = Date.now(), failure = "", showsAllWorkers = false, hasChosenFleet = false;
 
 function poolCard(fleet, pool) {
@@ -25,7 +26,8 @@ function condition(worker) {
   if (worker.state == "draining") {
     return [1, "warn", `draining ${since}`, worker.requests ? `${plural(worker.requests, "request")} left` : "empty, so it can be stopped"];
   }
-  if (worker.state == "up") return [3, "good", `● up ${since}`];
+  if (worker.difference) return [0, "warn", "⚠ differs", worker.difference];
+  if (worker.state == "up") return [3, "good", `● up ${since}`, REVISIONS[worker.revision]];
   return [1, "warn", `${worker.state == "reduced" ? "reduced share" : "backed off"} ${since}`, worker.reason];
 }
 

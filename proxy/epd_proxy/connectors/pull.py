@@ -1,8 +1,8 @@
 """`ECCPUConnector` and its kin: the consumer pulls each embedding from the encoder's memory."""
 
 from epd_proxy.config.schema import Cache
+from epd_proxy.connectors.base import EmbeddingConnector, Reuse
 from epd_proxy.fleet.worker import WorkerState
-from epd_proxy.pipeline.connectors.base import EmbeddingConnector, Reuse
 from epd_proxy.wire.encoder import Feature
 
 

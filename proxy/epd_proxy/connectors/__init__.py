@@ -10,7 +10,7 @@ from typing import Any, get_args
 
 from epd_proxy.config.engines import ENGINES
 from epd_proxy.config.schema import KvConnectorName
-from epd_proxy.pipeline.connectors.base import EmbeddingConnector, KvConnector
+from epd_proxy.connectors.base import EmbeddingConnector, KvConnector
 
 # They are asked in this order whether an encoder's reply is theirs.
 _EMBEDDING_CONNECTORS = ("shared_storage", "mooncake_push", "pull")

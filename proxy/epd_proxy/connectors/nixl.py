@@ -6,10 +6,10 @@ shown that, both start together, and the decoder reads its request while the pro
 
 from collections.abc import Callable
 
+from epd_proxy.connectors.base import KvConnector, Pairing
 from epd_proxy.fleet.calls import Call, worker_failed
 from epd_proxy.fleet.failures import Cause
 from epd_proxy.fleet.scheduler import Lease
-from epd_proxy.pipeline.connectors.base import KvConnector, Pairing
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.request import Output
 

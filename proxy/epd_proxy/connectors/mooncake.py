@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 from yarl import URL
 
+from epd_proxy.connectors.base import KvConnector, Pairing
 from epd_proxy.fleet.calls import Call, worker_failed
 from epd_proxy.fleet.failures import Cause, WorkerError
 from epd_proxy.fleet.scheduler import Lease
 from epd_proxy.fleet.transport.http import Endpoint
 from epd_proxy.fleet.worker import WorkerState
-from epd_proxy.pipeline.connectors.base import KvConnector, Pairing
 from epd_proxy.wire.replies import loads_object
 from epd_proxy.wire.request import Output
 

@@ -3,9 +3,9 @@
 import secrets
 from collections.abc import Callable
 
+from epd_proxy.connectors.base import KvConnector, Pairing
 from epd_proxy.fleet.calls import Call
 from epd_proxy.fleet.scheduler import Lease
-from epd_proxy.pipeline.connectors.base import KvConnector, Pairing
 from epd_proxy.wire.request import Output
 
 

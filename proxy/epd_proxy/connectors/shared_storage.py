@@ -1,8 +1,8 @@
 """`ECExampleConnector`: encoders write embeddings to a folder that every consumer can read."""
 
 from epd_proxy.config.schema import Cache
+from epd_proxy.connectors.base import EmbeddingConnector, Reuse
 from epd_proxy.fleet.worker import WorkerState
-from epd_proxy.pipeline.connectors.base import EmbeddingConnector, Reuse
 from epd_proxy.wire.encoder import Feature
 
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from epd_proxy.config.schema import Cache
+from epd_proxy.connectors.base import EmbeddingConnector, Push, Reuse
 from epd_proxy.fleet.scheduler import Lease
 from epd_proxy.fleet.worker import WorkerState
-from epd_proxy.pipeline.connectors.base import EmbeddingConnector, Push, Reuse
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.encoder import Feature
 from epd_proxy.wire.media import Media

@@ -1,0 +1,73 @@
+"""Which revision serves a request, while a fleet's workers are not all known to be alike.
+
+Nothing here does I/O or reads a clock.
+"""
+
+from dataclasses import replace
+
+from epd_proxy.errors import ProxyError
+from epd_proxy.fleet.fleets import Fleet
+from epd_proxy.fleet.policies import Job, affinity
+from epd_proxy.fleet.pool import Pool
+from epd_proxy.fleet.worker import WorkerState
+from epd_proxy.pipeline.history import History
+from epd_proxy.pipeline.plan import eligible
+from epd_proxy.revisions.revision import Revision
+from epd_proxy.revisions.survey import Survey
+from epd_proxy.wire.request import Request
+
+_SLACK_REQUESTS = 4
+
+
+def choose_revision(
+    request: Request, fleet: Fleet, survey: Survey, history: History, now: float, may_wait: bool
+) -> Revision | None:
+    """None if it is better to wait for a probe. Raises 503 if no revision can serve the request."""
+    current, history = history.revision, replace(history, revision=None)
+
+    def usable(pool: Pool | None, is_needed: bool) -> list[WorkerState]:
+        return eligible(pool, request, history, now) if pool and is_needed else []
+
+    decoders, prefillers = usable(fleet.decode, True), usable(fleet.prefill, True)
+    encoders = usable(fleet.encode, request.has_media_to_encode)
+
+    def lacks(revision: Revision) -> int:
+        """How many of the stages before decode it would have to do without."""
+        return sum(
+            bool(each) and revision.workers.isdisjoint(each) for each in (encoders, prefillers)
+        )
+
+    def can_serve(decoder: WorkerState) -> bool:
+        revision = best[decoder]
+        readers = revision.workers.intersection(prefillers)
+        if prefillers and not readers and not fleet.engine.decoder_can_prefill:
+            return False
+        if not request.media or not gaps[revision]:
+            return True
+        return not all(map(survey.lacks_vision, readers or [decoder]))
+
+    found = {decoder: survey.revisions_of(decoder) for decoder in decoders}
+    gaps = {revision: lacks(revision) for revision in set().union(*found.values())}
+    best = {w: min(each, key=lambda r: (gaps[r], r is not current)) for w, each in found.items()}
+    everyone = (*decoders, *prefillers, *encoders)
+    if may_wait and any(survey.is_awaited(worker, now) for worker in everyone):
+        able = [w for w in decoders if not (gaps[best[w]] or survey.is_awaited(w, now))]
+        if not able or survey.is_starting(now):
+            return None
+    else:
+        able = [w for w in decoders if not w.health.is_unreached and can_serve(w)]
+        able = able or [w for w in decoders if can_serve(w)]
+    if not able:
+        if decoders and survey.differences and "unknown" not in map(survey.state_of, everyone):
+            cause = (
+                "its workers run different weights or media options, and none can serve it alone"
+            )
+            raise ProxyError(503, f"The model cannot serve this request: {cause}", retry_after="1")
+        # Doubt must cause no outage. Nothing that is stored can be met under a new name.
+        return Revision(is_whole=True)
+    if current in (revisions := {best[decoder] for decoder in able}):
+        return current
+    if len(revisions) == 1:
+        return revisions.pop()
+    pool, key = fleet.decode, request.conversation_key(is_routed=False)
+    return best[affinity.pick(able, Job(key, 1, pool.turn, _SLACK_REQUESTS, pool.is_weighted))]

@@ -1,0 +1,130 @@
+"""Sorts what the probes have found into revisions. Nothing here does I/O."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from epd_proxy.fleet.worker import WorkerState
+from epd_proxy.revisions.answers import Answer, agrees, typical
+from epd_proxy.revisions.probe import Reading, Subject
+from epd_proxy.revisions.revision import Revision
+from epd_proxy.revisions.signals import Signals, difference
+
+_KEPT_GROUPS = 16  # Those without workers are remembered, so that a restart renames nothing.
+OTHER_WEIGHTS = "the weights"
+
+
+@dataclass(eq=False)
+class Group:
+    """What the workers of one revision have in common, as its prefill or decode workers show it."""
+
+    revision: Revision = field(default_factory=Revision)
+    signals: dict[str, str | int] = field(default_factory=dict)
+    answers: dict[Subject, Answer] = field(default_factory=dict)
+    named_by: Signals = field(default_factory=dict)  # The signals that are in the revision's name.
+
+    def consumers(self) -> set[WorkerState]:
+        return {worker for worker in self.revision.workers if worker.stage != "encode"}
+
+    def difference(self, reading: Reading) -> str | None:
+        """What sets a prefill or decode worker apart from it."""
+        is_same = all(
+            agrees(samples, self.answers[subject])
+            for subject, samples in reading.answers.items()
+            if samples and subject in self.answers
+        )
+        return difference(reading.signals, self.signals) or (None if is_same else OTHER_WEIGHTS)
+
+    def adopt(self, reading: Reading) -> None:
+        """A worker may show more than the others did, as when they have no vision model."""
+        self.signals = {**reading.signals, **self.signals}
+        for subject, samples in reading.answers.items():
+            if samples and subject not in self.answers:
+                self.answers[subject] = typical(samples)
+
+
+@dataclass
+class Finding:
+    """The result of one worker's probe. It holds until that worker may have restarted."""
+
+    reading: Reading
+    at: float
+    # What sets it apart from each group that it was compared with, or None if nothing does.
+    differences: dict[Group, str | None] = field(default_factory=dict)
+    is_verified: bool = False  # Whether answers were compared, and not only signals.
+
+    def groups(self) -> set[Group]:
+        return {group for group, found in self.differences.items() if found is None}
+
+
+class Groups:
+    def __init__(self) -> None:
+        self.all: list[Group] = []  # The oldest is first.
+        self.findings: dict[WorkerState, Finding] = {}
+
+    def live(self) -> list[Group]:
+        return [group for group in self.all if group.consumers()]
+
+    def is_settled(self, reading: Reading) -> bool:
+        """If not, more samples may show that a difference is only noise."""
+        alike = [each for each in self.all if not difference(reading.signals, each.signals)]
+        apart = [each for each in alike if each.difference(reading)]
+        return len(apart) < len(alike) and not any(each.consumers() for each in apart)
+
+    def place(self, consumer: WorkerState, reading: Reading, now: float) -> None:
+        """One that shows little may fit several groups. One that fits none makes its own."""
+        is_verified = any(reading.answers.values())
+        finding = self.findings[consumer] = Finding(reading, now, is_verified=is_verified)
+        for group in self.all:
+            _compare(finding, group)
+        if not finding.groups():
+            self.all.append(group := Group())
+            _compare(finding, group)
+            for worker, other in self.findings.items():
+                if worker.stage != "encode":
+                    _compare(other, group)
+
+    def drop(self, worker: WorkerState) -> None:
+        self.findings.pop(worker, None)
+        for group in self.all:
+            group.revision.workers.discard(worker)
+            group.revision.is_whole = False
+
+    def sort(self, workers: Iterable[WorkerState]) -> None:
+        """`workers` are all that the fleet has."""
+        members: dict[Group, set[WorkerState]] = {group: set() for group in self.all}
+        for worker, finding in self.findings.items():
+            for group in finding.groups().intersection(members):
+                members[group].add(worker)
+        for group, its_own in members.items():
+            group.revision.workers = its_own
+        # A false alarm makes a group whose workers later agree with another group as well.
+        consumers = {group: group.consumers() for group in self.all}
+        for group in reversed(self.all):
+            own = consumers.pop(group)
+            if own and not any(own <= others for others in consumers.values()):
+                consumers[group] = own
+            else:
+                group.revision.workers = set()
+        everyone = set(workers)
+        for group in self.all:
+            group.revision.is_whole = everyone <= group.revision.workers
+        for group in [each for each in self.all if each not in consumers][:-_KEPT_GROUPS]:
+            self.all.remove(group)
+
+    def differences(self) -> Mapping[WorkerState, str]:
+        """How each worker that is outside the largest revision differs from that."""
+        if not (live := self.live()):
+            return {}
+        main = max(live, key=lambda group: len(group.revision.workers))
+        example = min(main.consumers(), key=lambda worker: worker.url)
+        return {
+            worker: f"it differs from {example.url} in {found}"
+            for worker, finding in self.findings.items()
+            if (found := finding.differences.get(main))
+        }
+
+
+def _compare(finding: Finding, group: Group) -> None:
+    if (found := group.difference(finding.reading)) is None:
+        group.adopt(finding.reading)
+    finding.differences[group] = found

@@ -1,0 +1,294 @@
+"""The small requests that show what a worker is running. The proxy and `check` both send them.
+
+A refusal is an answer, and gives None. Any other failure shows nothing, and raises WorkerError.
+"""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from time import monotonic
+from typing import Literal, get_args
+
+from epd_proxy.connectors.base import EmbeddingConnector
+from epd_proxy.fleet.broadcast import key_from_environment
+from epd_proxy.fleet.calls import Call, Calls, worker_failed
+from epd_proxy.fleet.catalog import Catalog, cards_in
+from epd_proxy.fleet.failures import Cause, WorkerError
+from epd_proxy.fleet.fleets import Fleet
+from epd_proxy.fleet.scheduler import Lease
+from epd_proxy.fleet.worker import WorkerState
+from epd_proxy.revisions import samples, signals
+from epd_proxy.revisions.answers import TOP_TOKENS, Answer, read_answer
+from epd_proxy.wire.body import Buffer, Json, dump
+from epd_proxy.wire.encoder import (
+    ENCODER_PATH,
+    Encoding,
+    UnreadableReplyError,
+    encoder_body,
+    encoder_opening,
+    read_reply,
+)
+from epd_proxy.wire.gauges import read_start_time
+from epd_proxy.wire.media import Media
+from epd_proxy.wire.replies import loads_object, token_counts
+from epd_proxy.wire.rewrite import Format, Rewrite
+
+Subject = Literal["text", "image", "audio"]
+
+PREFIX = "epd-probe-"
+_SUBJECTS: tuple[Subject, ...] = get_args(Subject)
+_QUESTION = {"type": "text", "text": "Describe this in one word."}
+# A probe waits in a busy worker's queue like any request, and must still get through.
+_ENGINE_SECONDS, _ROUTE_SECONDS = 120, 10
+_MAX_REPLY_BYTES = 4 * 2**20
+_SMALL_SIDE, _LARGE_SIDES = 32, (1024, 2048, 4096)
+# Only a restart changes the sizes, so they are measured again only where that is this cheap.
+_CHEAP_SECONDS = 0.5
+_SIZES, _SUBJECT = "sizes", "subject"  # These are keys of a worker's notes.
+_ROOM_MARGIN = 8  # The tokens that a template may put round an item, and the one of the answer.
+
+
+@dataclass
+class Reading:
+    """What one worker has shown. A subject that it refuses has no entry in `answers`."""
+
+    signals: signals.Signals
+    model: str | None  # The name that it is asked under.
+    answers: dict[Subject, list[Answer]]  # A list is empty if it gives no log probabilities.
+
+
+def new_name() -> str:
+    return PREFIX + os.urandom(16).hex()
+
+
+class Probe:
+    def __init__(
+        self, calls: Calls, catalog: Catalog, connectors: Sequence[EmbeddingConnector], fleet: Fleet
+    ) -> None:
+        self.fleet = fleet  # A reload replaces it.
+        self._calls = calls
+        self._catalog = catalog
+        self._connectors = connectors
+
+    async def note_start_time(self, worker: WorkerState) -> None:
+        if self.fleet.engine.can_be_compared:
+            worker.started_at(read_start_time(await self._get(worker, "/metrics")))
+
+    async def read(self, worker: WorkerState, adapter: str | None, takes: set[Subject]) -> Reading:
+        """`takes` are the subjects that it has answered before."""
+        engine = self.fleet.engine
+        cards = cards_in(loads_object(await self._get(worker, "/v1/models")))
+        self._catalog.note(worker, cards)
+        if adapter and cards and adapter not in cards:
+            return Reading({}, None, {})  # It gets no request for the adapter.
+        bases = [name for name, card in cards.items() if not card.get("parent")]
+        named = [name for name in self.fleet.config.models if name in bases or not cards]
+        base = next(iter(named + bases), None)
+        found = {
+            signals.MODEL_PATH: cards.get(base or "", {}).get("root"),
+            signals.ADAPTER_PATH: cards.get(adapter or "", {}).get("root"),
+            signals.VERSION: loads_object(await self._get(worker, engine.version_path)).get(
+                "version"
+            ),
+        }
+        if engine.can_be_compared:
+            reply = loads_object(await self._get(worker, "/inference/v1/render_fingerprint"))
+            found[signals.RENDER_FINGERPRINT] = signals.media_fingerprint(reply)
+        exact = {name: value for name, value in found.items() if isinstance(value, str)}
+        reading = Reading(exact, adapter or base, {})
+        if engine.can_be_compared:
+            counts = await self._ask_each_subject(worker, reading, takes)
+            context = cards.get(base or "", {}).get("max_model_len")
+            reading.signals = {**exact, **await self._sizes(worker, reading.model, counts, context)}
+        return reading
+
+    async def own_answer(
+        self, consumer: WorkerState, model: str | None, media: Media | None, uuid: str
+    ) -> Answer:
+        """It loads what the store has under `uuid`, and otherwise encodes the media itself."""
+        return await self._answer(self._lease(consumer), _chat(model, media, uuid))
+
+    async def publish(
+        self, encoder: WorkerState, model: str | None, media: Media, uuid: str, fields: Json
+    ) -> Encoding:
+        opening = encoder_opening({"model": model, **fields} if model else fields, None)
+        reply = await self._call(
+            self._lease(encoder), ENCODER_PATH, encoder_body(opening, [media], [uuid])
+        )
+        try:
+            return read_reply(reply, media.modality, [uuid])[0]
+        except UnreadableReplyError:
+            raise worker_failed(encoder, Cause.FAILED, "gave a probe an unusable reply") from None
+
+    async def answer_through(
+        self,
+        encoder: WorkerState,
+        consumer: WorkerState,
+        encoder_model: str | None,
+        model: str | None,
+        media: Media,
+    ) -> tuple[Answer, bool]:
+        """The answer from a new embedding, and whether that went through a store."""
+        lease = self._lease(consumer)
+        push = next(filter(None, (each.push_to(lease) for each in self._connectors)), None)
+        try:
+            fields = push.encoder_fields([media], False) if push else {}
+            encoding = await self.publish(encoder, encoder_model, media, uuid := new_name(), fields)
+            rewrite = Rewrite({media: encoding}, {media.modality: Format.RAW}, False)
+            if push is not None:
+                push.announce(rewrite)
+            answer = await self._answer(lease, _chat(model, media, uuid) | rewrite.handles)
+            if push is not None:
+                push.claimed(rewrite)
+        finally:
+            if push is not None:
+                push.cancel([media])
+        return answer, not (push or any(feature.has_handle for feature in encoding.features))
+
+    async def is_alive(self, worker: WorkerState) -> bool:
+        try:
+            await self._call(self._lease(worker), "/health", None)
+        except WorkerError as error:
+            return error.cause is Cause.REJECTED
+        return True
+
+    async def _ask_each_subject(
+        self, worker: WorkerState, reading: Reading, takes: set[Subject]
+    ) -> dict[Subject, int]:
+        """Fills in the answers, and returns the prompts' lengths."""
+        counts: dict[Subject, int] = {}
+        for subject in _SUBJECTS:
+            # What only a restart can change is asked once. Each refusal is in the worker's log.
+            key = f"{_SUBJECT} {subject} {reading.model}"
+            if key in worker.notes:
+                if worker.notes[key] is not None:
+                    reading.answers[subject], counts[subject] = [], worker.notes[key]
+                continue
+            media, is_encoder = (
+                None if subject == "text" else samples.fixed(subject),
+                worker.stage == "encode",
+            )
+            body = _chat(reading.model, media, new_name(), has_answer=not is_encoder)
+            reply = await self._post(worker, ENCODER_PATH, body, may_fail=subject not in takes)
+            if reply is not None:
+                answer = None if is_encoder else read_answer(loads_object(reply))
+                reading.answers[subject] = [answer] if answer else []
+                counts[subject] = token_counts(reply)[0]
+            if counts and (reply is None or is_encoder):
+                worker.notes[key] = counts.get(subject)
+        return counts
+
+    async def _sizes(
+        self, worker: WorkerState, model: str | None, counts: dict[Subject, int], context: object
+    ) -> signals.Signals:
+        """How many tokens media becomes. An embedding of another size can kill an engine."""
+        known: tuple[dict[Subject, int], signals.Signals] | None = worker.notes.get(_SIZES)
+        if known is not None and known[0] == counts:
+            return known[1]
+        began_at, sizes = monotonic(), await self._measure(worker, model, counts, context)
+        if monotonic() - began_at > _CHEAP_SECONDS:
+            worker.notes[_SIZES] = (counts, sizes)
+        return sizes
+
+    async def _measure(
+        self, worker: WorkerState, model: str | None, counts: dict[Subject, int], context: object
+    ) -> signals.Signals:
+        async def count(media: Media | None, path: str) -> int:
+            body = _chat(model, media, new_name(), has_answer=False)
+            if path == "/tokenize":
+                body = {key: body[key] for key in ("model", "messages") if key in body}
+            reply = await self._post(worker, path, body, may_fail=True) or b""
+            total = loads_object(reply).get("count")
+            return total if type(total) is int else token_counts(reply)[0]
+
+        # /tokenize needs neither the card nor a key, but not every server reads media there.
+        path = "/tokenize"
+        picture = await count(samples.fixed("image"), path)
+        if counts.get("image") and counts["image"] != picture:
+            picture = await count(samples.fixed("image"), path := ENCODER_PATH)
+        # The template's own tokens are left out, since encoders need not have the same template.
+        text = counts.get("text") or await count(None, path)
+        sizes = {"the tokens of a sound": counts.get("audio", 0) - text}
+        if text and picture > text:
+            room = context - text - _ROOM_MARGIN if type(context) is int else 0
+            sizes["the tokens of the probe's picture"] = picture - text
+            small = await count(samples.picture(_SMALL_SIDE), path)
+            sizes["the tokens of a small picture"] = small - text
+            sizes["the tokens of a video"] = await count(samples.video(), path) - text
+            before = 0
+            for side in _LARGE_SIDES:
+                name = f"the tokens of a {side} px picture"
+                if not (total := await count(samples.picture(side), path)):
+                    return _positive(sizes) | ({name: -room} if room > 0 else {})
+                sizes[name] = total - text
+                if total == before:  # It has reached max_pixels.
+                    break
+                before = total
+        return _positive(sizes) if text else {}
+
+    async def _answer(self, lease: Lease, body: Json) -> Answer:
+        reply = await self._call(lease, ENCODER_PATH, dump(body))
+        if (answer := read_answer(loads_object(reply))) is None:
+            raise worker_failed(lease.worker, Cause.FAILED, "gave a probe no log probabilities")
+        return answer
+
+    async def _get(self, worker: WorkerState, path: str) -> bytes:
+        try:
+            return await self._call(self._lease(worker), path, None)
+        except WorkerError as error:
+            if error.cause not in (Cause.REJECTED, Cause.FAILED):
+                raise
+            return b""
+
+    async def _post(
+        self, worker: WorkerState, path: str, body: Json, *, may_fail: bool
+    ) -> bytes | None:
+        """With `may_fail`, a live worker's second 500 counts as a refusal too."""
+        for is_last in (False, True):
+            try:
+                return await self._call(self._lease(worker), path, dump(body))
+            except WorkerError as error:
+                if error.cause is Cause.REJECTED:
+                    break
+                if not (may_fail and error.cause is Cause.FAILED):
+                    raise
+                if is_last and not await self.is_alive(worker):
+                    raise
+        return None
+
+    async def _call(self, lease: Lease, path: str, body: list[Buffer] | None) -> bytes:
+        worker, key = lease.worker, key_from_environment()
+        headers = {"X-Request-Id": new_name()} | ({"Authorization": key} if key else {})
+        try:
+            with Call(
+                self._calls, lease, _ENGINE_SECONDS if body else _ROUTE_SECONDS, None
+            ) as call:
+                call.is_probe = True
+                response, reply = await call.send(worker.endpoints[path], headers, body), b""
+                while len(reply) < _MAX_REPLY_BYTES and (chunk := await response.chunk()):
+                    reply += chunk
+                return reply
+        finally:
+            for rank in worker.ranks if body else ():
+                rank.polled.at = -math.inf  # Its counters now include tokens that no client sent.
+
+    def _lease(self, worker: WorkerState) -> Lease:
+        """It counts as no load. A push goes to one rank, so the probe must go there too."""
+        if (pool := self.fleet.pools.get(worker.stage)) is None:
+            raise WorkerError(worker, Cause.UNREACHED, 503, "The worker was removed", 0)
+        return Lease(pool, worker, 0 if worker.config.dp_size > 1 else None, 0)
+
+
+def _chat(model: str | None, media: Media | None, uuid: str, *, has_answer: bool = True) -> Json:
+    parts = [media.chat_part(uuid), _QUESTION] if media else [_QUESTION]
+    body: Json = {"model": model} if model else {}
+    body |= {"messages": [{"role": "user", "content": parts}], "max_tokens": 1}
+    if has_answer:
+        # The prefix cache must not answer for the weights.
+        body |= {"logprobs": True, "top_logprobs": TOP_TOKENS, "cache_salt": new_name()}
+    return body | {"temperature": 0}
+
+
+def _positive(sizes: dict[str, int]) -> dict[str, int]:
+    return {name: size for name, size in sizes.items() if size > 0}

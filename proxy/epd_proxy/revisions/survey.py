@@ -1,0 +1,254 @@
+"""Keeps one fleet's workers sorted into revisions: which worker is probed when, and what follows.
+
+A worker is probed when it joins, when it may have restarted, and about once a minute while the
+fleet has traffic. In the first two cases it belongs to no revision until that probe has ended.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from time import monotonic
+
+from epd_proxy.errors import ProxyError
+from epd_proxy.fleet.fleets import Fleet
+from epd_proxy.fleet.worker import WorkerState
+from epd_proxy.revisions import samples
+from epd_proxy.revisions.answers import MOST_SAMPLES
+from epd_proxy.revisions.groups import Finding, Group, Groups
+from epd_proxy.revisions.matching import Matcher, judges
+from epd_proxy.revisions.probe import Probe, Reading, Subject, new_name
+from epd_proxy.revisions.revision import Revision
+from epd_proxy.store.keeper import Keeper
+
+log = logging.getLogger(__name__)
+
+RENEW_SECONDS = 50
+ADAPTER_RENEW_SECONDS = 15  # An adapter can be loaded again with no sign of it.
+WAIT_SECONDS = 8  # Requests wait this long for a worker's probe, rather than do without the worker.
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 30
+_START_SECONDS = 3
+_AT_ONCE = 32
+
+
+@dataclass
+class _Schedule:
+    doubted_at: float
+    doubts: int = 0  # A probe during which this goes up has shown nothing.
+    is_due: bool = (
+        False  # Whether it should be probed again, though it keeps its revision meanwhile.
+    )
+    task: asyncio.Task[None] | None = None
+    failures: int = 0  # Of its probes, in a row. The first may be chance, and costs no pause.
+    ended_at: float = -math.inf
+    takes: set[Subject] = field(default_factory=set)
+    alone: Revision | None = None
+
+
+class Survey:
+    """`adapter` is given for one that changes the vision model, and so has revisions of its own."""
+
+    def __init__(self, probe: Probe, keeper: Keeper, adapter: str | None) -> None:
+        self.whole: Revision | None = None  # The usual case: one revision has every worker.
+        self.is_used = False  # Requests set it, and each tick clears it.
+        self.used_at = self._began_at = monotonic()
+        self.rests_until = 0.0  # No probe starts before then.
+        self.differences: Mapping[WorkerState, str] = {}
+        self.groups = Groups()
+        self._probe = probe
+        self._adapter = adapter
+        self._matcher = Matcher(probe, self.groups, keeper)
+        self._schedules: dict[WorkerState, _Schedule] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._room = asyncio.Semaphore(_AT_ONCE)
+        self._changed = asyncio.Event()
+
+    def follow(self, fleet: Fleet) -> None:
+        """Take in a new list of workers."""
+        self._probe.fleet, before, now = fleet, self._schedules, monotonic()
+        workers = [worker for pool in fleet.pools.values() for worker in pool.workers.values()]
+        self._schedules = {each: before.get(each) or _Schedule(now) for each in workers}
+        for worker in before.keys() - workers:
+            self.groups.drop(worker)
+            if (task := before[worker].task) is not None:
+                task.cancel()
+        self._sort()
+
+    def doubt(self, worker: WorkerState) -> None:
+        """It may be another process now, or have other weights."""
+        if (schedule := self._schedules.get(worker)) is not None:
+            if not worker.health.is_unreached:
+                schedule.doubted_at, schedule.failures, schedule.alone = monotonic(), 0, None
+            self.groups.drop(worker)
+            self.whole, schedule.doubts = None, schedule.doubts + 1
+
+    def tick(self, now: float) -> None:
+        if self.is_used:
+            self.is_used, self.used_at = False, now
+        seconds = ADAPTER_RENEW_SECONDS if self._adapter else RENEW_SECONDS
+        for worker, finding in self.groups.findings.items():
+            if finding.at < self.used_at and now - finding.at > seconds:
+                self._schedules[worker].is_due = True
+        self.start_probes()
+
+    def start_probes(self, *, is_urgent: bool = False) -> None:
+        """With `is_urgent` a request lacks a worker, so unreachable ones are tried at once."""
+        now = monotonic()
+        for worker, schedule in self._schedules.items() if now >= self.rests_until else ():
+            if not worker.health.is_up:
+                schedule.doubted_at, schedule.failures = now, 0
+            elif schedule.task is None and not worker.is_draining and self._needs_probe(worker):
+                if is_urgent and worker.health.is_unreached:
+                    schedule.doubted_at, schedule.failures = now, 1
+                if now - schedule.ended_at >= _pause_after(schedule.failures):
+                    schedule.task = asyncio.create_task(self._run(worker, schedule))
+                    self._tasks.add(schedule.task)
+                    schedule.task.add_done_callback(self._tasks.discard)
+
+    def revisions_of(self, worker: WorkerState) -> list[Revision]:
+        """One that has none works alone, under a name that no store has."""
+        if found := [each.revision for each in self.groups.all if worker in each.revision.workers]:
+            return found
+        schedule = self._schedules.get(worker) or _Schedule(0)
+        schedule.alone = schedule.alone or Revision({worker})
+        return [schedule.alone]
+
+    def is_awaited(self, worker: WorkerState, now: float) -> bool:
+        """Whether its place will be known so soon that a request should wait for that."""
+        schedule = self._schedules.get(worker)
+        if schedule is None or schedule.task is None or schedule.failures > 1:
+            return False
+        is_placed = worker in self.groups.findings and not self._unmatched(worker)
+        return not is_placed and now - schedule.doubted_at < WAIT_SECONDS
+
+    def is_starting(self, now: float) -> bool:
+        """The first requests wait for all workers, or the quickest to answer would get them all."""
+        return now - self._began_at < _START_SECONDS
+
+    def lacks_vision(self, worker: WorkerState) -> bool:
+        return worker in self._schedules and self._schedules[worker].takes == {"text"}
+
+    def state_of(self, worker: WorkerState) -> str:
+        if (finding := self.groups.findings.get(worker)) is None or not finding.differences:
+            return "unknown"
+        if worker in self.differences:
+            return "differs"
+        return "verified" if finding.is_verified else "unverified"
+
+    async def changed(self, seconds: float) -> None:
+        """Returns when a probe has ended, or after that long."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._changed.wait()
+
+    async def finish(self) -> None:
+        """Returns once every worker that can be has been probed."""
+        self.start_probes()
+        while self._tasks:
+            await asyncio.wait(self._tasks)
+
+    def stop(self) -> list[asyncio.Task[None]]:
+        """Returns the tasks that it has cancelled."""
+        self.rests_until = math.inf
+        for task in self._tasks:
+            task.cancel()
+        return list(self._tasks)
+
+    def _needs_probe(self, worker: WorkerState) -> bool:
+        is_known = worker in self.groups.findings and not self._schedules[worker].is_due
+        return not is_known or bool(self._unmatched(worker))
+
+    def _unmatched(self, worker: WorkerState) -> list[Group]:
+        """The groups that an encoder has yet to be compared with."""
+        if worker.stage != "encode":
+            return []
+        known, fleet = self.groups.findings[worker].differences, self._probe.fleet
+        return [group for group in self.groups.all if group not in known and judges(group, fleet)]
+
+    async def _run(self, worker: WorkerState, schedule: _Schedule) -> None:
+        try:
+            async with self._room:
+                await self._examine(worker, schedule)
+            schedule.failures = 0
+        except Exception as error:
+            if not isinstance(error, ProxyError):
+                log.exception("the probe of %s failed", worker)
+            elif schedule.failures == 2 and worker.health.is_up:
+                log.warning("cannot tell what %s is running: %s", worker, error.for_operators())
+            schedule.failures += 1
+        schedule.task, schedule.ended_at = None, monotonic()
+        self._sort()
+
+    async def _examine(self, worker: WorkerState, schedule: _Schedule) -> None:
+        groups = self.groups
+        if worker in groups.findings and not schedule.is_due:
+            await self._match(worker, self._unmatched(worker))
+            return
+        await self._probe.note_start_time(worker)
+        doubts, reading = schedule.doubts, await self._read(worker, schedule)
+        if schedule.doubts != doubts:
+            return
+        before = groups.findings.get(worker)
+        was_in = before.groups().intersection(groups.live()) if before else set()
+        if worker.stage == "encode":
+            # It keeps its place while it is compared again.
+            judged = [group for group in groups.all if judges(group, self._probe.fleet)]
+            kept = dict.fromkeys(was_in.intersection(judged))
+            groups.findings[worker] = Finding(
+                reading, monotonic(), kept, bool(before and before.is_verified)
+            )
+            await self._match(worker, judged)
+        else:
+            groups.place(worker, reading, monotonic())
+            for other in groups.findings if before is None else ():
+                if other.stage == "encode":  # Its probes may have failed for want of this worker.
+                    self._schedules[other].failures = 0
+                    self._schedules[other].doubted_at = monotonic()
+        schedule.is_due = False
+        if (finding := groups.findings.get(worker)) and any(map(finding.differences.get, was_in)):
+            # What has changed one worker without a sign may have changed the others too.
+            for other in groups.findings.keys() - {worker}:
+                self._schedules[other].is_due = True
+
+    async def _match(self, encoder: WorkerState, groups: list[Group]) -> None:
+        finding = self.groups.findings[encoder]
+        for group in groups:
+            finding.differences[group] = await self._matcher.match(encoder, finding, group)
+            self._sort()
+
+    def _sort(self) -> None:
+        self.groups.sort(self._schedules)
+        self.whole = next((g.revision for g in self.groups.all if g.revision.is_whole), None)
+        before, self.differences = self.differences, self.groups.differences()
+        for worker, text in self.differences.items():
+            if worker not in before:
+                log.warning("%s shares no request with the others, since %s", worker, text)
+        if before and not self.differences and self.whole:
+            log.info("the workers of fleet %s are alike again", self._probe.fleet.name)
+        self.start_probes()
+        self._changed.set()
+        self._changed.clear()
+
+    async def _read(self, worker: WorkerState, schedule: _Schedule) -> Reading:
+        if worker.stage == "encode" and self._probe.fleet.hands_off_encoding:
+            return Reading({}, None, {})  # It has no routes that say anything.
+        reading = await self._probe.read(worker, self._adapter, schedule.takes)
+        schedule.takes |= reading.answers.keys()
+        for _ in range(MOST_SAMPLES - 1) if worker.stage != "encode" else ():
+            if self.groups.is_settled(reading):
+                break
+            for subject, taken in reading.answers.items():
+                media = None if subject == "text" else samples.fixed(subject)
+                if taken:
+                    taken.append(
+                        await self._probe.own_answer(worker, reading.model, media, new_name())
+                    )
+        return reading
+
+
+def _pause_after(failures: int) -> float:
+    if failures < 2:
+        return 0
+    return min(math.ldexp(_FIRST_PAUSE_SECONDS, min(failures - 2, 16)), _LONGEST_PAUSE_SECONDS)

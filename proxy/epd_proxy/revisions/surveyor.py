@@ -1,0 +1,124 @@
+"""The surveys of one process: one for each fleet with an encode or prefill pool, and more for
+adapters that change the vision model."""
+
+import asyncio
+from collections.abc import Sequence
+from time import monotonic
+from weakref import WeakKeyDictionary
+
+from epd_proxy.connectors.base import EmbeddingConnector
+from epd_proxy.fleet.calls import Calls
+from epd_proxy.fleet.catalog import Catalog
+from epd_proxy.fleet.fleets import Fleet, Fleets
+from epd_proxy.fleet.transport.http import Origin
+from epd_proxy.fleet.worker import WorkerState
+from epd_proxy.revisions.probe import Probe
+from epd_proxy.revisions.survey import Survey
+from epd_proxy.store.keeper import Keeper
+
+_MOST_ADAPTERS = 64  # In each fleet. The one that was used longest ago makes room.
+_ADAPTER_IDLE_SECONDS = 3600
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 3600
+
+
+class Surveyor:
+    def __init__(
+        self,
+        fleets: Fleets,
+        calls: Calls,
+        catalog: Catalog,
+        connectors: Sequence[EmbeddingConnector],
+        keeper: Keeper,
+    ) -> None:
+        self.surveys: dict[str, dict[str | None, Survey]] = {}  # By fleet, and then by adapter.
+        self._fleets = fleets
+        self._parts = (calls, catalog, connectors)
+        self._keeper = keeper
+        self._stopping: set[asyncio.Task[None]] = set()
+        # For each worker: its start time, until when closed connections are ignored, and how long.
+        self._closings: WeakKeyDictionary[WorkerState, tuple[float, float, float]]
+        self._closings = WeakKeyDictionary()
+        self._adapters_change_until = 0.0
+        catalog.on_change = self._doubt_adapters
+        calls.transport.on_idle_closed = self._connection_closed
+
+    def follow(self) -> None:
+        """Call it after every change to the fleets."""
+        before, self.surveys = self.surveys, {}
+        for fleet in self._fleets:
+            has_encoders = fleet.encode and (fleet.encode.workers or fleet.name in before)
+            is_split = bool(fleet.prefill or (has_encoders and fleet.engine.can_be_compared))
+            if is_split:
+                surveys = before.pop(fleet.name, None) or {None: self.new(fleet, None)}
+                self.surveys[fleet.name] = surveys
+                for survey in surveys.values():
+                    survey.follow(fleet)
+            for pool in fleet.pools.values():
+                for worker in pool.workers.values():
+                    worker.on_restart = self._doubt if is_split else None
+        for surveys in before.values():
+            for survey in surveys.values():
+                self._stop(survey)
+
+    def of_adapter(self, fleet: Fleet, name: str) -> Survey:
+        surveys = self.surveys[fleet.name]
+        if name not in surveys:
+            if len(surveys) > _MOST_ADAPTERS:
+                oldest = min(filter(None, surveys), key=lambda each: surveys[each].used_at)
+                self._stop(surveys.pop(oldest))
+            surveys[name] = self.new(fleet, name)
+            surveys[name].rests_until = self._adapters_change_until
+            surveys[name].follow(fleet)
+        return surveys[name]
+
+    def adapters_change(self, seconds: float) -> None:
+        """For at most that long, workers are loading one, perhaps under an old name and path."""
+        self._adapters_change_until = monotonic() + seconds
+        for worker in self._fleets.workers():
+            self._doubt_adapters(worker)
+
+    def tick(self) -> None:
+        now = monotonic()
+        for surveys in self.surveys.values():
+            for name, survey in list(surveys.items()):
+                survey.tick(now)
+                if name and now - survey.used_at > _ADAPTER_IDLE_SECONDS:
+                    self._stop(surveys.pop(name))
+
+    async def close(self) -> None:
+        for surveys in self.surveys.values():
+            for survey in surveys.values():
+                self._stop(survey)
+        await asyncio.gather(*self._stopping, return_exceptions=True)
+
+    def new(self, fleet: Fleet, adapter: str | None) -> Survey:
+        return Survey(Probe(*self._parts, fleet), self._keeper, adapter)
+
+    def _stop(self, survey: Survey) -> None:
+        for task in survey.stop():
+            self._stopping.add(task)
+            task.add_done_callback(self._stopping.discard)
+
+    def _doubt(self, worker: WorkerState) -> None:
+        for survey in self.surveys.get(worker.fleet, {}).values():
+            survey.doubt(worker)
+
+    def _doubt_adapters(self, worker: WorkerState) -> None:
+        for name, survey in self.surveys.get(worker.fleet, {}).items():
+            if name is not None:
+                survey.rests_until = self._adapters_change_until
+                survey.doubt(worker)
+
+    def _connection_closed(self, origin: Origin) -> None:
+        """That is the first sign of a restart. A worker that just does so is believed ever less."""
+        now = monotonic()
+        for worker in self._fleets.workers() if self.surveys else ():
+            if worker.on_restart is None or worker.endpoints[""].origin != origin:
+                continue
+            started_at = worker.start_times[-1] if worker.start_times else 0
+            then, until, pause = self._closings.get(worker, (started_at, 0, 0))
+            if then != started_at or now >= until:
+                pause = 4 * pause * (then == started_at) or _FIRST_PAUSE_SECONDS
+                pause = min(pause, _LONGEST_PAUSE_SECONDS)
+                self._closings[worker] = (started_at, now + pause, pause)
+                worker.assume_restarted()
