@@ -1,6 +1,7 @@
 import pytest
 
-from tests.interop.rig import client, setting, through_proxy
+from epd_proxy.revisions.probe import Probe
+from tests.interop.rig import KIND, client, setting, through_proxy
 
 
 def pytest_collection_modifyitems(items):
@@ -17,6 +18,23 @@ def pytest_collection_modifyitems(items):
         )
         if is_milder or (is_repeat and not is_everyday):
             item.add_marker(pytest.mark.thorough)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _sizes_are_measured_once():
+    """Nearly every test starts a proxy, and each would send every worker the large pictures."""
+    known, measure = {}, Probe._measure
+
+    async def remembered(probe, worker, model, counts, context):
+        key = (worker.url, *worker.start_times, *counts)
+        if key not in known:
+            known[key] = await measure(probe, worker, model, counts, context)
+        return known[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        if KIND != "weights":
+            patch.setattr(Probe, "_measure", remembered)
+        yield
 
 
 @pytest.fixture(params=["E+PD", "E+P+D"])

@@ -19,7 +19,7 @@ from yarl import URL
 
 import epd_proxy
 from tests.recording import by_stage, recording
-from tests.support import merged, until
+from tests.support import merged, probed, until
 
 KIND = os.environ.get("EPD_WORKER_KIND") or "qwen3"
 MODEL = os.environ.get("EPD_MODEL") or "m"
@@ -125,6 +125,7 @@ async def through_proxy(pools, metadata_format="auto", urls="forward", general=N
         client(proxy.url) as api,
     ):
         api.proxy, api.settings = proxy, config
+        await probed(proxy)
         yield api
 
 

@@ -10,6 +10,11 @@ from tests.recording import recording
 
 pytestmark = only("qwen3", "qwen2.5", "audio", "pruning", "sound")
 HAS_PICTURES, HAS_SOUND = KIND != "sound", KIND in ("audio", "sound")
+IS_PRUNED = KIND == "pruning"
+
+
+def text(words):
+    return {"type": "text", "text": words}
 
 
 def processor(**options):
@@ -55,8 +60,10 @@ CASES = [
 @pytest.mark.parametrize(("make", "options"), CASES)
 async def test_the_answer_is_the_plain_servers(proxy, plain, make, options):
     # With pruning, vLLM's engine dies of a video that stands too near the prompt's start.
-    messages = user({"type": "text", "text": "Please look closely at this."}, *make())
-    assert await ask(proxy, messages, **options) == await ask(plain, messages, **options)
+    messages = user(text("Please look closely at this."), *make(), text("." * 130 * IS_PRUNED))
+    # And its answer from the prefix cache may then differ, as that from a hand-off does.
+    expected = [await ask(plain, messages, **options) for _ in range(1 + IS_PRUNED)]
+    assert await ask(proxy, messages, **options) in expected
 
 
 @only("qwen3", "qwen2.5", "audio", "pruning")

@@ -154,6 +154,7 @@ async def test_a_paused_consumer_loses_nothing(proxy, plain, spare, mode):
     ("path", "fields"),
     [
         ("/completions", lambda text: {"prompt": text, "max_tokens": 200}),
+        ("/responses", lambda text: {"input": text, "max_output_tokens": 200}),
         (
             "/messages",
             lambda text: {"messages": [{"role": "user", "content": text}], "max_tokens": 200},
@@ -161,8 +162,6 @@ async def test_a_paused_consumer_loses_nothing(proxy, plain, spare, mode):
     ],
 )
 async def test_an_aborted_answer_is_asked_for_again(proxy, spare, path, fields):
-    """/v1/responses is left out, because vLLM calls its aborted answers completed."""
-
     async def output_tokens(number):
         body = {"model": MODEL, "temperature": 0, **fields(f"Question {number}")}
         usage = (await proxy.post(path, cast_to=object, body=body))["usage"]

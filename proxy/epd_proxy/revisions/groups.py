@@ -68,7 +68,7 @@ class Groups:
         """If not, more samples may show that a difference is only noise."""
         alike = [each for each in self.all if not difference(reading.signals, each.signals)]
         apart = [each for each in alike if each.difference(reading)]
-        return len(apart) < len(alike) and not any(each.consumers() for each in apart)
+        return not apart or (len(apart) < len(alike) and not any(g.consumers() for g in apart))
 
     def place(self, consumer: WorkerState, reading: Reading, now: float) -> None:
         """One that shows little may fit several groups. One that fits none makes its own."""
