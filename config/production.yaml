@@ -7,7 +7,6 @@ fleets:
   qwen:
     models: [Qwen/Qwen3-VL-8B-Instruct]
     api_key: ${WORKER_KEY}
-    cache_epoch: "1"
     resume_streams: true
     objective: {ttft: 2, tpot: 0.1}
     encode:

@@ -61,11 +61,10 @@ def swap_weights():
 
 
 def swap_max_pixels():
-    file = Path(setting("EPD_MODEL_DIR"), "preprocessor_config.json")
+    file = Path(setting("EPD_MODEL_DIR"), "processor_config.json")
     settings = json.loads(file.read_text())
-    settings["size"]["longest_edge"] = {65536: 16384, 16384: 65536}[
-        settings["size"]["longest_edge"]
-    ]
+    size = settings["image_processor"]["size"]
+    size["longest_edge"] = {65536: 16384, 16384: 65536}[size["longest_edge"]]
     file.write_text(json.dumps(settings))
 
 
