@@ -12,7 +12,19 @@ from PIL import Image
 from epd_proxy.revisions import survey
 from epd_proxy.testing import Fault, SimulatedFleet, picture
 from epd_proxy.wire.media import Media
-from tests.support import CHAT, calls, chat, image, merged, parts_of, probed, proxy_for, rig, until
+from tests.support import (
+    CHAT,
+    assert_right,
+    calls,
+    chat,
+    image,
+    merged,
+    parts_of,
+    probed,
+    proxy_for,
+    rig,
+    until,
+)
 
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 LAYOUTS = pytest.mark.parametrize("prefills", [0, 1], ids=["E+PD", "E+P+D"])
@@ -340,3 +352,70 @@ def test_a_picture_that_carries_its_name_has_the_same_pixels(kind):
         assert data.startswith(file.getvalue())
         assert data.endswith(b"ab" * 32)
         assert Image.open(io.BytesIO(data)).tobytes() == Image.open(file).tobytes()
+
+
+@pytest.mark.parametrize(("before", "after"), [(1280, 1250), (1250, 1280)])
+async def test_a_small_change_of_max_pixels_is_noticed(before, after):
+    body = chat({"type": "image_url", "image_url": {"url": picture(0, 1600, 1200)}})
+    async with serving() as (client, fleet):
+        for tokens in (before, after):
+            await restart(everyone(fleet), max_pixels=tokens * 28 * 28)
+            await noticed(client)
+            await assert_right(client, fleet, body)
+
+
+async def test_a_quick_restart_of_an_idle_fleet_is_noticed(monkeypatch):
+    monkeypatch.setattr("epd_proxy.fleet.polls._IDLE_POLL_SECONDS", 1e9)
+    async with serving({"probes": {"interval": 600}}) as (client, fleet):
+        await say(client)
+        before = len(probes := fleet.encoders[0].probes)
+        # By then the request's own connections have expired.
+        await until(lambda: sum(each.path == "/health" for each in probes[before:]) >= 2)
+        await restart(everyone(fleet), vision="new")
+        await assert_plain(client, fleet)
+
+
+async def test_workers_without_a_start_time_are_believed_while_their_alarms_are_true(monkeypatch):
+    for module in ("fleet.polls", "revisions.probe"):
+        monkeypatch.setattr(f"epd_proxy.{module}.read_start_time", lambda text: None)
+    async with serving() as (client, fleet):
+        for number in range(6):
+            await restart(everyone(fleet), vision=f"v{number}")
+            await assert_plain(client, fleet)
+            await probed(client.proxy)
+
+
+async def test_doubt_about_one_worker_does_not_mix_others_that_are_known_to_differ():
+    async with SimulatedFleet(engine="sglang", prefills=1, decoders=2) as fleet:
+        await restart(fleet.decoders, path="/models/other", language="new")
+        async with proxy_of(fleet) as client:
+            assert (await client.post(chat())).status == 503
+            await fleet.decoders[1].stop()
+            assert {(await client.post(chat())).status for _ in range(4)} == {503}
+
+
+async def test_a_passing_failure_does_not_let_other_weights_in():
+    async with SimulatedFleet(decoders=2) as fleet:
+        await restart([odd := fleet.decoders[1]], vision="new")
+        odd.inject(Fault(only=PROBES))
+        odd.inject(Fault(only=PROBES, status=500), times=4)
+        async with proxy_of(fleet) as client:
+            await probed(client.proxy)
+            status = (await client.get("/status?data")).json
+    assert [row["revision"] for row in status["workers"]] == ["verified", "verified", "differs"]
+
+
+async def test_a_resume_waits_for_the_probe_of_a_worker_that_has_just_restarted():
+    settings = {"fleets": {"sim": {"resume_streams": True}}}
+    async with serving(settings, decoders=2) as (client, fleet):
+        expected = await say(client, url=fleet.plain.url)
+        for worker in fleet.decoders:
+            worker.inject(Fault(hang=True, after_tokens=3))
+        stream = client.start(body_for(CHAT, stream=True))
+        await until(lambda: any(each.reply for each in client.proxy._server.runtime.driver.running))
+        first, other = sorted(fleet.decoders, key=lambda worker: not worker.requests)
+        other.heal()
+        other.inject(Fault(only=PROBES, delay=0.3))
+        await restart([other])
+        await first.stop()
+        assert (await stream).text == expected

@@ -10,8 +10,8 @@ from epd_proxy.revisions.surveyor import Surveyor
 
 _DIFFERS = "Load one model everywhere, with the same --mm-processor-kwargs and --media-io-kwargs."
 _UNVERIFIED = (
-    "Only its path, version and sizes are compared. When you change the weights, give them a new "
-    "path."
+    "Set the fleet's api_key, if the workers have one. Otherwise only the version, the sizes and "
+    "the name of the model's folder are compared, so give new weights a folder with a new name."
 )
 
 

@@ -4,6 +4,7 @@ Nothing here does I/O or reads a clock.
 """
 
 from dataclasses import replace
+from itertools import chain
 
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.fleets import Fleet
@@ -37,6 +38,10 @@ def choose_revision(
             bool(each) and revision.workers.isdisjoint(each) for each in (encoders, prefillers)
         )
 
+    found = {decoder: survey.revisions_of(decoder) for decoder in decoders}
+    gaps = {revision: lacks(revision) for revision in set().union(*found.values())}
+    best = {w: min(each, key=lambda r: (gaps[r], r is not current)) for w, each in found.items()}
+
     def can_serve(decoder: WorkerState) -> bool:
         revision = best[decoder]
         readers = revision.workers.intersection(prefillers)
@@ -46,9 +51,6 @@ def choose_revision(
             return True
         return not all(map(survey.lacks_vision, readers or [decoder]))
 
-    found = {decoder: survey.revisions_of(decoder) for decoder in decoders}
-    gaps = {revision: lacks(revision) for revision in set().union(*found.values())}
-    best = {w: min(each, key=lambda r: (gaps[r], r is not current)) for w, each in found.items()}
     everyone = (*decoders, *prefillers, *encoders)
     if may_wait and any(survey.is_awaited(worker, now) for worker in everyone):
         able = [w for w in decoders if not (gaps[best[w]] or survey.is_awaited(w, now))]
@@ -58,16 +60,36 @@ def choose_revision(
         able = [w for w in decoders if not w.health.is_unreached and can_serve(w)]
         able = able or [w for w in decoders if can_serve(w)]
     if not able:
-        if decoders and survey.differences and "unknown" not in map(survey.state_of, everyone):
-            cause = (
-                "its workers run different weights or media options, and none can serve it alone"
-            )
-            raise ProxyError(503, f"The model cannot serve this request: {cause}", retry_after="1")
-        # Doubt must cause no outage. Nothing that is stored can be met under a new name.
-        return Revision(is_whole=True)
+        return _in_doubt(request, survey, [decoders, prefillers, encoders])
     if current in (revisions := {best[decoder] for decoder in able}):
         return current
     if len(revisions) == 1:
         return revisions.pop()
     pool, key = fleet.decode, request.conversation_key(is_routed=False)
     return best[affinity.pick(able, Job(key, 1, pool.turn, _SLACK_REQUESTS, pool.is_weighted))]
+
+
+def _in_doubt(request: Request, survey: Survey, stages: list[list[WorkerState]]) -> Revision:
+    """No decoder can serve it alone. Doubt must cause no outage, so unprobed workers may help.
+
+    The revision has a new name, under which nothing is stored.
+    """
+    if not stages[0]:
+        return Revision()
+    # Without metadata, an embedding of an unknown size could kill its consumer.
+    unknown = {
+        worker
+        for worker in chain(*stages)
+        if survey.state_of(worker) == "unknown"
+        and (worker.stage != "encode" or request.api.takes_metadata)
+    }
+    for known in (*(group.revision.workers for group in survey.groups.live()), set[WorkerState]()):
+        workers = known | unknown
+        if not any(stage and workers.isdisjoint(stage) for stage in stages):
+            return Revision(workers)
+    cause = (
+        "its workers run different weights or media options, and none can serve it alone"
+        if survey.differences
+        else "its encoders have not yet been compared with its other workers"
+    )
+    raise ProxyError(503, f"The model cannot serve this request: {cause}", retry_after="1")

@@ -83,6 +83,14 @@ class Router:
         )
         return True
 
+    async def await_probes(self, exchange: Exchange) -> None:
+        """A worker that is being probed may turn out to be of the request's revision."""
+        survey, give_up_at = self._survey(exchange), monotonic() + WAIT_SECONDS
+        if survey is not None:
+            survey.start_probes()
+            while survey.awaits_any(now := monotonic()) and now < give_up_at:
+                await survey.changed(_LOOK_SECONDS)
+
     def _survey(self, exchange: Exchange) -> Survey | None:
         """None if the request involves only one worker."""
         request, fleet = exchange.request, exchange.fleet

@@ -196,7 +196,7 @@ class Runtime:
         while True:
             await asyncio.sleep(self._prober.tick_seconds)
             self._prober.tick()
-            self.surveyor.tick()
+            self.surveyor.tick(may_call=bool(self.config.probes.interval))
 
     async def _sweep(self) -> None:
         """Looking over all requests now and then costs less than a timer for each."""

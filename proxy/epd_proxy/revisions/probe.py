@@ -3,6 +3,7 @@
 A refusal is an answer, and gives None. Any other failure shows nothing, and raises WorkerError.
 """
 
+import contextlib
 import math
 import os
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from time import monotonic
 from typing import Literal, get_args
 
 from epd_proxy.connectors.base import EmbeddingConnector
+from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.broadcast import key_from_environment
 from epd_proxy.fleet.calls import Call, Calls, worker_failed
 from epd_proxy.fleet.catalog import Catalog, cards_in
@@ -41,8 +43,12 @@ _SUBJECTS: tuple[Subject, ...] = get_args(Subject)
 _QUESTION = {"type": "text", "text": "Describe this in one word."}
 # A probe waits in a busy worker's queue like any request, and must still get through.
 _ENGINE_SECONDS, _ROUTE_SECONDS = 120, 10
+_VISIT_SECONDS = 1.25  # A little over the time between two looks at a worker's connections.
 _MAX_REPLY_BYTES = 4 * 2**20
 _SMALL_SIDE, _LARGE_SIDES = 32, (1024, 2048, 4096)
+_UNCAPPED_GROWTH = 3.8  # Twice the side gives about four times the tokens.
+_OTHER_SHAPES = (("a photo", 40, 30), ("a thin picture", 384, 3))  # In 32nds of the square's side.
+_BELIEVED_FAILURES = 3  # After this many rounds, a worker is taken to lack what it fails at.
 # Only a restart changes the sizes, so they are measured again only where that is this cheap.
 _CHEAP_SECONDS = 0.5
 _SIZES, _SUBJECT = "sizes", "subject"  # These are keys of a worker's notes.
@@ -56,6 +62,7 @@ class Reading:
     signals: signals.Signals
     model: str | None  # The name that it is asked under.
     answers: dict[Subject, list[Answer]]  # A list is empty if it gives no log probabilities.
+    is_partial: bool = False  # Whether it failed at a subject, perhaps by chance.
 
 
 def new_name() -> str:
@@ -146,6 +153,14 @@ class Probe:
                 push.cancel([media])
         return answer, not (push or any(feature.has_handle for feature in encoding.features))
 
+    def loses_touch(self, worker: WorkerState) -> bool:
+        return self._calls.transport.runs_out(worker.endpoints[""].origin, _VISIT_SECONDS)
+
+    async def visit(self, worker: WorkerState) -> None:
+        """Any answer leaves an open connection behind."""
+        with contextlib.suppress(ProxyError):
+            await self._call(self._lease(worker), self.fleet.engine.cheap_probe or "/health", None)
+
     async def is_alive(self, worker: WorkerState) -> bool:
         try:
             await self._call(self._lease(worker), "/health", None)
@@ -171,11 +186,18 @@ class Probe:
             )
             body = _chat(reading.model, media, new_name(), has_answer=not is_encoder)
             reply = await self._post(worker, ENCODER_PATH, body, may_fail=subject not in takes)
-            if reply is not None:
+            if reply == b"":
+                failures = worker.notes[f"{key} failures"] = (
+                    worker.notes.get(f"{key} failures", 0) + 1
+                )
+                if failures < _BELIEVED_FAILURES:
+                    reading.is_partial = True
+                    continue
+            if reply:
                 answer = None if is_encoder else read_answer(loads_object(reply))
                 reading.answers[subject] = [answer] if answer else []
                 counts[subject] = token_counts(reply)[0]
-            if counts and (reply is None or is_encoder):
+            if counts and (not reply or is_encoder):
                 worker.notes[key] = counts.get(subject)
         return counts
 
@@ -213,18 +235,25 @@ class Probe:
         if text and picture > text:
             room = context - text - _ROOM_MARGIN if type(context) is int else 0
             sizes["the tokens of the probe's picture"] = picture - text
-            small = await count(samples.picture(_SMALL_SIDE), path)
-            sizes["the tokens of a small picture"] = small - text
-            sizes["the tokens of a video"] = await count(samples.video(), path) - text
+            for name, media in (
+                ("a small picture", samples.picture(_SMALL_SIDE, _SMALL_SIDE)),
+                ("a video", samples.video(8, 224)),
+                ("a long video", samples.video(80, 64)),
+            ):
+                sizes[f"the tokens of {name}"] = await count(media, path) - text
             before = 0
             for side in _LARGE_SIDES:
                 name = f"the tokens of a {side} px picture"
-                if not (total := await count(samples.picture(side), path)):
+                if not (total := await count(samples.picture(side, side), path)):
                     return _positive(sizes) | ({name: -room} if room > 0 else {})
                 sizes[name] = total - text
-                if total == before:  # It has reached max_pixels.
+                if sizes[name] < _UNCAPPED_GROWTH * before:
+                    # It has reached max_pixels. A square shows that limit only to a whole row.
+                    for shape, wide, high in _OTHER_SHAPES:
+                        media = samples.picture(side * wide // 32, side * high // 32)
+                        sizes[f"the tokens of {shape}"] = await count(media, path) - text
                     break
-                before = total
+                before = sizes[name]
         return _positive(sizes) if text else {}
 
     async def _answer(self, lease: Lease, body: Json) -> Answer:
@@ -244,18 +273,18 @@ class Probe:
     async def _post(
         self, worker: WorkerState, path: str, body: Json, *, may_fail: bool
     ) -> bytes | None:
-        """With `may_fail`, a live worker's second 500 counts as a refusal too."""
+        """None for a refusal. With `may_fail`, a live worker's second 500 gives an empty reply."""
         for is_last in (False, True):
             try:
                 return await self._call(self._lease(worker), path, dump(body))
             except WorkerError as error:
                 if error.cause is Cause.REJECTED:
-                    break
+                    return None
                 if not (may_fail and error.cause is Cause.FAILED):
                     raise
                 if is_last and not await self.is_alive(worker):
                     raise
-        return None
+        return b""
 
     async def _call(self, lease: Lease, path: str, body: list[Buffer] | None) -> bytes:
         worker, key = lease.worker, key_from_environment()

@@ -11,7 +11,6 @@ from epd_proxy.wire.media import FRAMES_TYPE, Media, Modality
 from epd_proxy.wire.media_files import SAMPLE_RATE, jpeg, png_chunk, png_start, wav
 
 _SIDE, _SQUARES = 224, 7
-_FRAMES = 8
 
 
 def fixed(modality: Modality, *, is_decoy: bool = False) -> Media:
@@ -21,13 +20,13 @@ def fixed(modality: Modality, *, is_decoy: bool = False) -> Media:
     return _media(modality, "image/png", _squares(is_decoy))
 
 
-def picture(side: int) -> Media:
-    return _media("image", "image/png", _blank(side))
+def picture(width: int, height: int) -> Media:
+    return _media("image", "image/png", _blank(width, height))
 
 
-def video() -> Media:
-    frame = b64encode(jpeg(random.Random(0), _SIDE, _SIDE))
-    return _media("video", FRAMES_TYPE, b",".join([frame] * _FRAMES))
+def video(frames: int, side: int) -> Media:
+    frame = b64encode(jpeg(random.Random(0), side, side))
+    return _media("video", FRAMES_TYPE, b",".join([frame] * frames))
 
 
 def _media(modality: Modality, mime: str, data: bytes) -> Media:
@@ -46,8 +45,9 @@ def _squares(seed: bool) -> bytes:
 
 
 @cache
-def _blank(side: int) -> bytes:
-    return _png(png_start(side, side, bit_depth=1, colour_type=0), bytes((side // 8 + 1) * side))
+def _blank(width: int, height: int) -> bytes:
+    start = png_start(width, height, bit_depth=1, colour_type=0)
+    return _png(start, bytes((width // 8 + 1) * height))
 
 
 def _png(start: bytes, rows: bytes) -> bytes:

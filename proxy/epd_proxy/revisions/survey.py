@@ -11,6 +11,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from time import monotonic
+from typing import Literal
 
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.fleets import Fleet
@@ -37,10 +38,11 @@ _AT_ONCE = 32
 class _Schedule:
     doubted_at: float
     doubts: int = 0  # A probe during which this goes up has shown nothing.
-    is_due: bool = (
-        False  # Whether it should be probed again, though it keeps its revision meanwhile.
-    )
+    # Why it should be probed again, though it keeps its revision meanwhile.
+    due: Literal["age", "peer"] | None = None
+    was_in: set[Group] = field(default_factory=set)  # Its groups at its last probe.
     task: asyncio.Task[None] | None = None
+    visit: asyncio.Task[None] | None = None
     failures: int = 0  # Of its probes, in a row. The first may be chance, and costs no pause.
     ended_at: float = -math.inf
     takes: set[Subject] = field(default_factory=set)
@@ -56,6 +58,7 @@ class Survey:
         self.used_at = self._began_at = monotonic()
         self.rests_until = 0.0  # No probe starts before then.
         self.differences: Mapping[WorkerState, str] = {}
+        self.changes = 0  # How often a worker has been found to run something else.
         self.groups = Groups()
         self._probe = probe
         self._adapter = adapter
@@ -72,7 +75,7 @@ class Survey:
         self._schedules = {each: before.get(each) or _Schedule(now) for each in workers}
         for worker in before.keys() - workers:
             self.groups.drop(worker)
-            if (task := before[worker].task) is not None:
+            for task in filter(None, (before[worker].task, before[worker].visit)):
                 task.cancel()
         self._sort()
 
@@ -90,7 +93,7 @@ class Survey:
         seconds = ADAPTER_RENEW_SECONDS if self._adapter else RENEW_SECONDS
         for worker, finding in self.groups.findings.items():
             if finding.at < self.used_at and now - finding.at > seconds:
-                self._schedules[worker].is_due = True
+                self._schedules[worker].due = "age"
         self.start_probes()
 
     def start_probes(self, *, is_urgent: bool = False) -> None:
@@ -106,6 +109,13 @@ class Survey:
                     schedule.task = asyncio.create_task(self._run(worker, schedule))
                     self._tasks.add(schedule.task)
                     schedule.task.add_done_callback(self._tasks.discard)
+
+    def keep_connections(self) -> None:
+        """An idle worker would have none, and a closed connection is how a quick restart shows."""
+        for worker, schedule in self._schedules.items():
+            is_free = schedule.visit is None or schedule.visit.done()
+            if is_free and worker in self.groups.findings and self._probe.loses_touch(worker):
+                schedule.visit = asyncio.create_task(self._probe.visit(worker))
 
     def revisions_of(self, worker: WorkerState) -> list[Revision]:
         """One that has none works alone, under a name that no store has."""
@@ -123,6 +133,9 @@ class Survey:
         is_placed = worker in self.groups.findings and not self._unmatched(worker)
         return not is_placed and now - schedule.doubted_at < WAIT_SECONDS
 
+    def awaits_any(self, now: float) -> bool:
+        return any(self.is_awaited(worker, now) for worker in self._schedules)
+
     def is_starting(self, now: float) -> bool:
         """The first requests wait for all workers, or the quickest to answer would get them all."""
         return now - self._began_at < _START_SECONDS
@@ -135,7 +148,8 @@ class Survey:
             return "unknown"
         if worker in self.differences:
             return "differs"
-        return "verified" if finding.is_verified else "unverified"
+        is_blind = self._probe.fleet.encode and self.lacks_vision(worker)
+        return "verified" if finding.is_verified and not is_blind else "unverified"
 
     async def changed(self, seconds: float) -> None:
         """Returns when a probe has ended, or after that long."""
@@ -152,12 +166,13 @@ class Survey:
     def stop(self) -> list[asyncio.Task[None]]:
         """Returns the tasks that it has cancelled."""
         self.rests_until = math.inf
-        for task in self._tasks:
+        tasks = [*self._tasks, *(each.visit for each in self._schedules.values() if each.visit)]
+        for task in tasks:
             task.cancel()
-        return list(self._tasks)
+        return tasks
 
     def _needs_probe(self, worker: WorkerState) -> bool:
-        is_known = worker in self.groups.findings and not self._schedules[worker].is_due
+        is_known = worker in self.groups.findings and not self._schedules[worker].due
         return not is_known or bool(self._unmatched(worker))
 
     def _unmatched(self, worker: WorkerState) -> list[Group]:
@@ -183,7 +198,7 @@ class Survey:
 
     async def _examine(self, worker: WorkerState, schedule: _Schedule) -> None:
         groups = self.groups
-        if worker in groups.findings and not schedule.is_due:
+        if worker in groups.findings and not schedule.due:
             await self._match(worker, self._unmatched(worker))
             return
         await self._probe.note_start_time(worker)
@@ -206,11 +221,15 @@ class Survey:
                 if other.stage == "encode":  # Its probes may have failed for want of this worker.
                     self._schedules[other].failures = 0
                     self._schedules[other].doubted_at = monotonic()
-        schedule.is_due = False
-        if (finding := groups.findings.get(worker)) and any(map(finding.differences.get, was_in)):
+        why, schedule.due = schedule.due, None
+        if (finding := groups.findings.get(worker)) is None:
+            return
+        self.changes += bool(schedule.was_in) and schedule.was_in.isdisjoint(finding.groups())
+        schedule.was_in = finding.groups() or schedule.was_in
+        if why == "age" and any(map(finding.differences.get, was_in)):
             # What has changed one worker without a sign may have changed the others too.
             for other in groups.findings.keys() - {worker}:
-                self._schedules[other].is_due = True
+                self._schedules[other].due = "peer"
 
     async def _match(self, encoder: WorkerState, groups: list[Group]) -> None:
         finding = self.groups.findings[encoder]
@@ -235,6 +254,9 @@ class Survey:
         if worker.stage == "encode" and self._probe.fleet.hands_off_encoding:
             return Reading({}, None, {})  # It has no routes that say anything.
         reading = await self._probe.read(worker, self._adapter, schedule.takes)
+        while reading.is_partial:  # It would join a revision on too little evidence.
+            await asyncio.sleep(_FIRST_PAUSE_SECONDS)
+            reading = await self._probe.read(worker, self._adapter, schedule.takes)
         schedule.takes |= reading.answers.keys()
         for _ in range(MOST_SAMPLES - 1) if worker.stage != "encode" else ():
             if self.groups.is_settled(reading):

@@ -19,6 +19,7 @@ from epd_proxy.store.keeper import Keeper
 _MOST_ADAPTERS = 64  # In each fleet. The one that was used longest ago makes room.
 _ADAPTER_IDLE_SECONDS = 3600
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 3600
+_FORGOTTEN_SECONDS = 600
 
 
 class Surveyor:
@@ -35,8 +36,8 @@ class Surveyor:
         self._parts = (calls, catalog, connectors)
         self._keeper = keeper
         self._stopping: set[asyncio.Task[None]] = set()
-        # For each worker: its start time, until when closed connections are ignored, and how long.
-        self._closings: WeakKeyDictionary[WorkerState, tuple[float, float, float]]
+        # For each worker: what was known of it, until when its closings are ignored, and how long.
+        self._closings: WeakKeyDictionary[WorkerState, tuple[object, float, float]]
         self._closings = WeakKeyDictionary()
         self._adapters_change_until = 0.0
         catalog.on_change = self._doubt_adapters
@@ -77,9 +78,11 @@ class Surveyor:
         for worker in self._fleets.workers():
             self._doubt_adapters(worker)
 
-    def tick(self) -> None:
+    def tick(self, *, may_call: bool) -> None:
         now = monotonic()
         for surveys in self.surveys.values():
+            if may_call:
+                surveys[None].keep_connections()
             for name, survey in list(surveys.items()):
                 survey.tick(now)
                 if name and now - survey.used_at > _ADAPTER_IDLE_SECONDS:
@@ -115,10 +118,12 @@ class Surveyor:
         for worker in self._fleets.workers() if self.surveys else ():
             if worker.on_restart is None or worker.endpoints[""].origin != origin:
                 continue
-            started_at = worker.start_times[-1] if worker.start_times else 0
-            then, until, pause = self._closings.get(worker, (started_at, 0, 0))
-            if then != started_at or now >= until:
-                pause = 4 * pause * (then == started_at) or _FIRST_PAUSE_SECONDS
-                pause = min(pause, _LONGEST_PAUSE_SECONDS)
-                self._closings[worker] = (started_at, now + pause, pause)
+            start_time = worker.start_times[-1] if worker.start_times else 0
+            evidence = (start_time, self.surveys[worker.fleet][None].changes)
+            before, until, pause = self._closings.get(worker, (evidence, 0, 0))
+            if evidence != before or now - until > _FORGOTTEN_SECONDS:
+                until = pause = 0  # The last alarm was a true one, or long ago.
+            if now >= until:
+                pause = min(max(4 * pause, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+                self._closings[worker] = (evidence, now + pause, pause)
                 worker.assume_restarted()

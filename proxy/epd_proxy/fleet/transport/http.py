@@ -224,6 +224,11 @@ class Transport:
         self.trust(None)
         self.configure(timeouts)
 
+    def runs_out(self, origin: Origin, seconds: float) -> bool:
+        """Whether no idle connection will be left in that long, though a new one would be."""
+        idle, most = self._idle.get(origin), self._keep_seconds - seconds
+        return most > 0 and not (idle and monotonic() - idle[-1].idle_since < most)
+
     def trust(self, authority: ssl.SSLContext | None) -> None:
         """Set the authority for new connections; None stands for the system's."""
         self.tls = authority
