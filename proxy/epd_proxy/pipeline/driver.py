@@ -31,7 +31,7 @@ from epd_proxy.pipeline.heavy_work import HeavyWork
 from epd_proxy.pipeline.history import FIRST_ATTEMPT, Repair
 from epd_proxy.pipeline.holding import Holding
 from epd_proxy.pipeline.links.base import Reply
-from epd_proxy.pipeline.plan import Plan, best_formats, eligible, is_left_out, plan, plan_decoder
+from epd_proxy.pipeline.plan import Plan, best_formats, is_left_out, plan, plan_decoder
 from epd_proxy.pipeline.resume.resumption import Resumption
 from epd_proxy.pipeline.routing import Router
 from epd_proxy.pipeline.together import together
@@ -200,6 +200,7 @@ class Driver:
                 raise
             has_broken = True
         if resumption and has_broken:
+            await self._router.await_decoder(exchange)
             await resumption.go_on()
 
     async def _begin_again(self, exchange: Exchange) -> None:
@@ -213,13 +214,10 @@ class Driver:
     async def _review_revision(self, exchange: Exchange) -> None:
         """A retry may go to another revision's workers, but the rest of a stream may not."""
         revision = exchange.history.revision
-        if revision is None or revision.is_whole:
+        if revision is None or revision.is_whole or exchange.history.resumes:
             return
-        if not exchange.history.resumes:
-            if await self._router.choose_revision(exchange):
-                await _start_over(exchange)
-        elif not eligible(exchange.fleet.decode, exchange.request, exchange.history, monotonic()):
-            await self._router.await_probes(exchange)
+        if await self._router.choose_revision(exchange):
+            await _start_over(exchange)
 
     async def _attempt(self, exchange: Exchange) -> Reply:
         """Each worker is chosen only when its turn has come, on the freshest figures."""

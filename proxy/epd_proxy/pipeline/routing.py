@@ -83,13 +83,20 @@ class Router:
         )
         return True
 
-    async def await_probes(self, exchange: Exchange) -> None:
-        """A worker that is being probed may turn out to be of the request's revision."""
-        survey, give_up_at = self._survey(exchange), monotonic() + WAIT_SECONDS
-        if survey is not None:
-            survey.start_probes()
-            while survey.awaits_any(now := monotonic()) and now < give_up_at:
-                await survey.changed(_LOOK_SECONDS)
+    async def await_decoder(self, exchange: Exchange) -> None:
+        """A worker that is being probed may turn out to be of the stream's revision."""
+        history, fleet = exchange.history, exchange.fleet
+        if history.revision is None or (surveys := self._surveys.surveys.get(fleet.name)) is None:
+            return
+        survey, give_up_at = surveys[None], monotonic() + WAIT_SECONDS
+        survey.start_probes()
+        while (now := monotonic()) < give_up_at:
+            others = set(fleet.decode.up) - history.failed
+            if others & history.revision.workers or not any(
+                survey.is_awaited(w, now) for w in others
+            ):
+                return
+            await survey.changed(_LOOK_SECONDS)
 
     def _survey(self, exchange: Exchange) -> Survey | None:
         """None if the request involves only one worker."""

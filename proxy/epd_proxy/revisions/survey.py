@@ -133,9 +133,6 @@ class Survey:
         is_placed = worker in self.groups.findings and not self._unmatched(worker)
         return not is_placed and now - schedule.doubted_at < WAIT_SECONDS
 
-    def awaits_any(self, now: float) -> bool:
-        return any(self.is_awaited(worker, now) for worker in self._schedules)
-
     def is_starting(self, now: float) -> bool:
         """The first requests wait for all workers, or the quickest to answer would get them all."""
         return now - self._began_at < _START_SECONDS
