@@ -94,6 +94,8 @@ class Reply:
 
 
 class Client:
+    proxy = admin_headers = None
+
     def __init__(self, session, url):
         self.session, self.url = session, url
 
@@ -118,7 +120,9 @@ class Client:
         return asyncio.create_task(self.post(body, **options))
 
     async def load(self):
-        return (await self.get("/health")).json["load"]
+        if self.proxy is not None:  # Where clients have keys, /health shows it only to an admin.
+            return self.proxy._server.runtime.load()
+        return (await self.get("/health", headers=self.admin_headers)).json["load"]
 
     async def settle(self):
         async def is_idle():

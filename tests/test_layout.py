@@ -15,6 +15,7 @@ PACKAGE = Path(__file__).parents[1] / "proxy/epd_proxy"
 # Each may import from those before it.
 LAYERS = [
     "errors",
+    "fit",
     "config",
     "telemetry",
     "wire",

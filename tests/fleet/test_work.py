@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from epd_proxy.fleet.work.fit import Fit
+from epd_proxy.fit import Fit
 from epd_proxy.fleet.work.rank import PoolRates, RankState, Work
 from epd_proxy.fleet.work.readings import let_time_pass, take_reading
 from epd_proxy.wire.gauges import Gauges

@@ -7,7 +7,7 @@ from tests.tenants.teams import key, teams
 from tests.tenants.test_accounts import without_ids
 
 ADMIN = {"X-API-Key": "admin"}
-GENERAL = teams(b={"tokens_per_minute": 10**6, "isolate_caches": True})
+GENERAL = teams() | {"auth": {"admin_key": "admin"}}
 
 
 def question(path, picture):
@@ -15,8 +15,8 @@ def question(path, picture):
 
 
 async def assert_usage_is_counted_and_hidden(proxy, plain_url, path, picture):
-    """Tenant `a` has the total alone asked for, and `b` a running count and a salt too."""
     async with client_of(proxy.url) as client:
+        client.proxy = proxy
         body = question(path, picture)
         whole = (await client.post(body | {"stream": False}, plain_url + path)).json["usage"]
         expected = [

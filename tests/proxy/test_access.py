@@ -1,11 +1,15 @@
 """Keys, TLS and CORS."""
 
+import contextlib
+import re
+
 import aiohttp
 import pytest
 from aiohttp import web
 
 from epd_proxy import ConfigError, Proxy
-from epd_proxy.front.auth import may_observe
+from epd_proxy.cli import main
+from epd_proxy.testing import SimulatedFleet
 from epd_proxy.wire.apis import APIS
 from tests.support import (
     CHAT,
@@ -60,20 +64,102 @@ async def test_the_key_is_checked_before_the_body_is_read():
         writer.close()
 
 
+ALL_KEYS = {"api_keys": "k", "admin_key": "a", "read_key": "r"}
+READS = ("/status", "/status?data", "/status?requests=recent", "/metrics", "/instances")
+
+
 @pytest.mark.parametrize(
-    ("auth", "key", "peer", "expected"),
+    ("auth", "key", "may_read", "may_profile", "may_drain"),
     [
-        ({}, "", "203.0.113.1", True),
-        ({"api_keys": "k"}, "k", "203.0.113.1", False),
-        ({"api_keys": "k"}, "", "::ffff:127.0.0.1", True),
-        ({"admin_key": "a"}, "", "127.0.0.1", False),
-        ({"admin_key": "a", "api_keys": "k"}, "k", "127.0.0.1", False),
-        ({"admin_key": "a", "api_keys": "k"}, "a", "203.0.113.1", True),
+        ({}, "", True, True, False),
+        ({"api_keys": []}, "", True, True, False),
+        ({"api_keys": "k"}, "", False, False, False),
+        ({"api_keys": "k"}, "k", False, False, False),
+        ({"admin_key": "a"}, "", False, False, False),
+        ({"read_key": "r"}, "", False, False, False),
+        ({"api_keys": "k", "read_key": "r"}, "r", True, False, False),
+        (ALL_KEYS, "k", False, False, False),
+        (ALL_KEYS, "r", True, False, False),
+        (ALL_KEYS, "a", True, True, True),
     ],
 )
-def test_who_reaches_admin_routes(auth, key, peer, expected):
-    config = configured({"auth": auth, **fleet_of(decode="http://127.0.0.1:1")})
-    assert may_observe(config, {"x-api-key": key}, peer) is expected
+async def test_who_reaches_admin_routes_from_loopback(auth, key, may_read, may_profile, may_drain):
+    async with rig({"auth": auth}) as (client, fleet):
+        headers = {"X-API-Key": key}
+        statuses = {(await client.get(path, headers=headers)).status for path in READS}
+        assert statuses == {200} if may_read else statuses <= {401, 403}
+        posts = ("/start_profile", f"/drain?url={fleet.encoders[0].url}")
+        assert [(await client.post({}, path, headers)).status for path in posts] == [
+            200 if may else 403 for may in (may_profile, may_drain)
+        ]
+        shows_load = "load" in (await client.get("/health", headers=headers)).json
+        assert shows_load == (may_read or not auth.get("api_keys"))
+        if key == "r":
+            assert (await client.post(chat(), headers=headers)).status == 401
+
+
+@pytest.mark.parametrize("auth", [{}, {"admin_key": "a"}])
+async def test_another_sites_page_can_change_nothing_and_read_nothing(auth):
+    async with rig({"auth": auth, "cors_origins": "https://app.example"}) as (client, fleet):
+        for origin in ("https://other.example", "https://app.example", "null"):
+            page = {"Origin": origin, "Content-Type": "text/plain", "X-API-Key": "a"}
+            for path in ("/start_profile", "/stop_profile/", f"/drain?url={fleet.decoders[0].url}"):
+                assert (await client.post({}, path, page)).status == 403
+            status = await client.get("/status?data", headers=page)
+            assert "Access-Control-Allow-Origin" not in status.headers
+        form = {"Origin": "https://other.example", "Content-Type": "text/plain"}
+        assert (await client.post(chat(), headers=form)).status == 403
+        assert not calls(fleet.encoders + fleet.decoders)
+        assert (
+            await client.post(chat(), headers={"Origin": "https://other.example"})
+        ).status == 200
+
+
+@pytest.mark.parametrize(
+    ("text", "variable", "words"),
+    [
+        ("auth:\n  api_keys:\n", None, "line 2: auth.api_keys: is blank"),
+        ("auth: {api_keys: null}\n", None, "auth.api_keys: is blank"),
+        ("auth: {api_keys: ''}\n", None, "auth.api_keys.0.: a key must"),
+        ("auth:\n  admin_key:\n", None, "line 2: admin_key: is blank"),
+        ("auth:\n  read_key: ''\n", None, "line 2: read_key: is blank"),
+        ("tenants:\n", None, "tenants: is blank"),
+        ("auth: {admin_key: a, read_key: a}\n", None, "read_key must differ"),
+        ("", "", "ADMIN_API_KEY is empty"),
+        ("", " ", "ADMIN_API_KEY is empty"),
+    ],
+)
+def test_a_blank_key_stops_the_start(tmp_path, monkeypatch, capsys, text, variable, words):
+    (file := tmp_path / "epd.yaml").write_text(
+        text + "fleets: {f: {decode: {workers: 'http://d'}}}"
+    )
+    if variable is not None:
+        monkeypatch.setenv("ADMIN_API_KEY", variable)
+    assert main(["check", "--config", str(file)]) == 2
+    assert re.search(words, capsys.readouterr().err)
+
+
+TEAM = {"tenants": {"a": {"keys": "t"}}}
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "lost"),
+    [
+        ({"auth": {"api_keys": "k", "admin_key": "a"}}, {"auth": {"api_keys": "k"}}, "admin_key"),
+        ({"auth": {"api_keys": [], "admin_key": "a"}}, {"auth": {"api_keys": []}}, "admin_key"),
+        ({"auth": {"read_key": "r"}}, {}, "read_key"),
+        ({"auth": {"api_keys": "k"}}, {}, "api_keys"),
+        ({"auth": {"api_keys": []}, **TEAM}, {"auth": {"api_keys": []}}, "tenants"),
+        ({"auth": ALL_KEYS}, {"auth": {"api_keys": []}}, None),
+        ({"auth": {"api_keys": "k"}}, TEAM, None),
+    ],
+)
+async def test_a_reload_that_loses_a_key_is_refused(before, after, lost):
+    async with SimulatedFleet() as fleet, proxy_for(fleet.config() | before) as client:
+        with pytest.raises(ConfigError, match=lost) if lost else contextlib.nullcontext():
+            await client.proxy.reload(configured(fleet.config() | after))
+        is_open = (await client.get("/metrics")).status == 200
+        assert is_open == (lost is None and after is not TEAM)
 
 
 @pytest.mark.parametrize("stream", [False, True])

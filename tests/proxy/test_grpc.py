@@ -32,6 +32,7 @@ from tests.support import (
     scripted,
     until,
 )
+from tests.tenants.teams import teams
 
 BOTH_WAYS = pytest.mark.parametrize("stream", [False, True], ids=["unary", "streamed"])
 URI = picture()
@@ -107,8 +108,8 @@ async def assert_right(caller, workers, message, stream=False, **options):
 
 @BOTH_WAYS
 async def test_a_tenants_quota_usage_priority_and_salt(stream):
-    settings = {"keys": "k", "requests_per_minute": 1, "isolate_caches": True}
-    async with rig({"tenants": {"a": settings, "b": {"keys": "other"}}}) as (caller, workers):
+    settings = {"keys": "k", "requests_per_minute": 1}
+    async with rig(teams(a=settings)) as (caller, workers):
         message, metadata = request().SerializeToString() + PRIORITY_7, [("x-api-key", "k")]
         replies = await caller.replies(message, stream, metadata=metadata)
         assert "requests_per_minute" in await caller.refusal(

@@ -5,9 +5,19 @@ from contextlib import asynccontextmanager
 import pytest
 
 from epd_proxy import ConfigError
-from epd_proxy.testing import SimulatedFleet
+from epd_proxy.testing import Fault, SimulatedFleet
 from epd_proxy.wire.stored import response_id
-from tests.support import calls, chat, configured, fleet_of, image, merged, proxy_for, until
+from tests.support import (
+    assert_right,
+    calls,
+    chat,
+    configured,
+    fleet_of,
+    image,
+    merged,
+    proxy_for,
+    until,
+)
 
 FOLLOW_UP = [{"role": "assistant", "content": "A cat."}, {"role": "user", "content": "Sure?"}]
 
@@ -31,6 +41,7 @@ async def rollout():
         async with proxy_for(settings(3, 1)) as client:
             client.goes_to_new = goes_to_new
             client.weigh = lambda *weights: client.proxy.reload(configured(settings(*weights)))
+            client.old = old
             yield client, new
 
 
@@ -78,3 +89,28 @@ def test_weights_must_leave_no_doubt(weights, words):
         configured(
             {"fleets": {str(n): merged(fleet, {"weight": w}) for n, w in enumerate(weights)}}
         )
+
+
+@pytest.mark.parametrize("stage", ["encoders", "decoders"])
+@pytest.mark.parametrize(
+    "fault", [{"status": 503}, {"status": 500}, {"status": 404}, {"drop": True}], ids=str
+)
+async def test_a_canary_that_passes_probes_but_fails_loses_nothing(stage, fault):
+    async with rollout() as (client, new):
+        await client.weigh(1, 1)
+        getattr(new, stage)[0].inject(Fault(**fault), times=None)
+        for seed in range(12):
+            await assert_right(client, new, chat(image(seed), stream=seed % 2 == 0))
+        assert calls(getattr(new, stage))
+
+
+@pytest.mark.parametrize(
+    ("weights", "status", "sides"), [((1, 1), 500, 2), ((1, 1), 400, 1), ((0, 1), 500, 1)]
+)
+async def test_each_side_gets_one_try_unless_the_request_is_at_fault(weights, status, sides):
+    async with rollout() as (client, new):
+        await client.weigh(*weights)
+        for side in (client.old, new):
+            side.decoders[0].inject(Fault(status=status), times=None)
+        assert (await client.post(chat())).status == {500: 502}.get(status, status)
+        assert sum(bool(calls(side.decoders)) for side in (client.old, new)) == sides

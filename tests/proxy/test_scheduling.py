@@ -68,8 +68,8 @@ async def test_questions_about_one_document_go_where_it_is_cached(stream, caplog
 async def test_the_consumer_is_chosen_only_after_encoding():
     async with rig(decoders=2) as (client, workers):
         waiting = await block(client, workers.encoders[0], chat(image()))
-        loads = [line for line in (await metrics(client)).split("\n") if "epd_worker_load{" in line]
-        assert [float(line.split()[-1]) for line in loads if "decode" in line] == [0, 0]
+        rows = (await client.get("/status?data")).json["workers"]
+        assert [row["requests"] for row in rows] == [1, 0, 0]
         waiting.cancel()
 
 

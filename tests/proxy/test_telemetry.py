@@ -12,11 +12,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from epd_proxy.telemetry.metrics import METRICS
 from epd_proxy.testing import Fault, picture
 from tests.support import CHAT, calls, chat, configured, fleet_of, image, rig, scripted, until
+from tests.tenants.teams import READER
 
 
 async def scrape(client, **options):
     """A function that sums the samples of one name that have the given labels."""
-    text = (await client.get("/metrics", **options)).raw.decode()
+    text = (await client.get("/metrics", **{"headers": READER} | options)).raw.decode()
     samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
 
     def total(name, **labels):

@@ -418,4 +418,4 @@ async def test_a_resume_waits_for_the_probe_of_a_worker_that_has_just_restarted(
         other.inject(Fault(only=PROBES, delay=0.3))
         await restart([other])
         await first.stop()
-        assert len((await stream).text) == len(expected)
+        assert (await stream).text.startswith(expected)

@@ -8,11 +8,11 @@ from epd_proxy.telemetry.status.requests import Query, RequestBook
 from epd_proxy.testing import Fault, Timing
 from tests.proxy.test_telemetry import scrape
 from tests.support import CHAT, chat, image, rig, until
-from tests.tenants.teams import key, teams
+from tests.tenants.teams import READER, key, teams
 
 
 async def data(client):
-    return (await client.get("/status?data")).json
+    return (await client.get("/status?data", headers=READER)).json
 
 
 def ended(name, status=200, took=0.1):
@@ -68,10 +68,11 @@ async def test_a_worker_that_fails_every_call_says_so_and_its_media_is_not_encod
         for n in range(3):
             assert (await client.post(chat(image(n)))).status == 502
         report = await data(client)
-        assert (report["level"], report["items"]) == ("failing", {})
+        assert (report["level"], (await scrape(client))("epd_media_items_total")) == ("failing", 0)
         encoder = report["workers"][0]
         assert (encoder["failing"], "status 500" in encoder["failures"][0]["error"]) == (True, True)
-        assert report["recent"][0]["items"] == {"unfinished": 1}
+        latest = (await client.get("/status?requests=recent")).json["requests"][0]
+        assert [item["outcome"] for item in latest["items"]] == ["unfinished"]
 
 
 async def test_the_manual_names_every_field_and_a_wrong_query_is_refused():
@@ -82,4 +83,4 @@ async def test_the_manual_names_every_field_and_a_wrong_query_is_refused():
         (fleet,) = report["fleets"]
         parts = (report, fleet, fleet["pools"][0], report["workers"][0], report["tenants"][0])
         assert {name for part in parts for name in part} <= set(re.findall(r"`(\w+)`", text))
-        assert (await client.get("/status?requests=all")).status == 400
+        assert (await client.get("/status?requests=all", headers=READER)).status == 400

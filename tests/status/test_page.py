@@ -10,6 +10,7 @@ from yarl import URL
 
 from epd_proxy.testing import Fault, SimulatedFleet, Timing
 from tests.command.test_serve import CLOSE, logged, serving
+from tests.proxy.test_telemetry import scrape
 from tests.status.browser import CHROMIUM, open_page
 from tests.support import chat, fleet_of, image, merged, proxy_for, rig, until
 from tests.tenants.teams import key, teams
@@ -110,9 +111,9 @@ async def test_a_failed_request_is_found_by_keyboard_in_any_process(page, tmp_pa
                 await client.post(chat(), headers=key("b") | CLOSE)
             file.write_text("fleets: [")
             await logged(process, "not reloaded")
-            await visit(page, client.url)
+            await visit(page, client.url.replace("//", "//any:reader@"))
             await page.shows("#notices", "The configuration was not reloaded")
-            assert "\nepd_config_ok 0.0" in (await client.get("/metrics")).raw.decode()
+            assert "\nepd_config_ok 0.0" in (await scrape(client)).text
             assert [row[0] for row in await page.texts("#tenants tr")] == ["a", "b"]
 
             await page.value("document.getElementById('request-search').focus()")

@@ -1,5 +1,6 @@
 """A proxy with store.path, in front of workers whose embeddings are mirrored in that folder."""
 
+import os
 import shutil
 import threading
 from contextlib import asynccontextmanager
@@ -8,6 +9,7 @@ import pytest
 
 from epd_proxy.store import keeper
 from epd_proxy.store.entries import FILE_NAME
+from epd_proxy.testing import Fault
 from tests.store.test_cleaner import DAY, left, put
 from tests.support import assert_right, calls, chat, image, parts_of, rig, until
 
@@ -91,3 +93,33 @@ async def test_a_mount_that_hangs_fails_no_request_and_is_left_alone(tmp_path, m
     finally:
         release.set()
     assert len(asked) == 1
+
+
+@pytest.mark.parametrize("after_tokens", [None, 1], ids=["waiting", "streaming"])
+async def test_an_embedding_stays_while_a_request_depends_on_it(
+    tmp_path, monkeypatch, after_tokens
+):
+    monkeypatch.setattr("epd_proxy.store.cleaner.PASS_SECONDS", 0)
+    monkeypatch.setattr("epd_proxy.store.cleaner._BUSY_PART", 1)
+    monkeypatch.setattr("epd_proxy.pipeline.runtime._CLEAN_SECONDS", 0.02)
+
+    async def a_pass():
+        put(tmp_path, "unused", DAY)
+        await until(lambda: "unused" not in left(tmp_path))
+
+    async with mounted(tmp_path, {"max_bytes": 1}) as (client, fleet):
+        fleet.decoders[0].inject(Fault(hang=True, after_tokens=after_tokens))
+        running = client.start(chat(image(), stream=True))
+        await until(lambda: fleet.decoders[0].active)
+        (file,) = tmp_path.glob(f"*/{FILE_NAME}")
+        await a_pass()  # One that began before the request knows nothing of it.
+        os.utime(file, (0, 0))
+        await a_pass()
+        assert file.exists()
+        monkeypatch.setattr(keeper, "RENEW_SECONDS", 0)
+        await until(lambda: file.stat().st_mtime > 0)  # Other replicas' cleaners see this.
+        running.cancel()
+        await client.settle()
+        await a_pass()
+        os.utime(file, (0, 0))
+        await until(lambda: not file.exists())

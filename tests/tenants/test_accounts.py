@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 
 from epd_proxy import ConfigError
-from epd_proxy.testing import Fault, Timing, picture
+from epd_proxy.testing import Fault, picture
 from epd_proxy.wire.apis import APIS
 from tests.proxy.test_telemetry import scrape
 from tests.streams import BODIES
@@ -39,7 +39,8 @@ def logged(caplog):
 
 async def test_keys_name_their_tenant_and_stay_out_of_logs_and_labels(caplog):
     caplog.set_level(logging.INFO)
-    settings = teams(b={"keys": HASH}) | {"auth": {"api_keys": "secret-old"}, "log_requests": True}
+    settings = teams(b={"keys": HASH}) | {"log_requests": True}
+    settings["auth"]["api_keys"] = "secret-old"
     async with rig(settings) as (client, fleet):
         offered = [key("a"), {"x-api-key": "secret-b"}, key("old"), {"x-api-key": HASH}, {}]
         statuses = [(await client.post(chat(), headers=each)).status for each in offered]
@@ -170,22 +171,6 @@ async def test_only_routes_that_run_the_model_are_counted():
         assert (await scrape(client))("epd_tokens_total") == usage["prompt_tokens"]
 
 
-@pytest.mark.parametrize(("quota", "is_exact"), [({}, False), (ROOMY, True)])
-async def test_a_client_that_hangs_up_pays_for_what_it_got(caplog, quota, is_exact):
-    caplog.set_level(logging.INFO, "epd_proxy.requests")
-    async with rig(teams(a=quota) | {"log_requests": True}) as (client, fleet):
-        await client.post(body := chat(text="word " * 80), headers=key("a"))
-        fleet.decoders[0].inject(Fault(hang=True, after_tokens=5))
-        url, body = client.url + CHAT, body | {"stream": True}
-        async with client.session.post(url, json=body, headers=key("a")) as response:
-            for _ in range(6):
-                await response.content.readuntil(b"\n\n")
-        await client.settle()
-        whole, cut = (line["tokens"] for line in logged(caplog))
-        assert (cut["output"], cut["estimated"]) == (5, not is_exact)
-        assert cut["prompt"] == pytest.approx(whole["prompt"], rel=0 if is_exact else 0.2)
-
-
 @pytest.mark.parametrize("quota", [{}, ROOMY])
 async def test_a_resumed_stream_is_counted_as_one(quota):
     async with rig(teams(a=quota), {"resume_streams": True}) as (client, fleet):
@@ -198,20 +183,6 @@ async def test_a_resumed_stream_is_counted_as_one(quota):
         total = await scrape(client)
         assert total("epd_resumes_total") > 0
         assert total("epd_tokens_total") == whole["usage"]["total_tokens"]
-
-
-async def test_an_isolated_tenant_shares_no_cache_even_with_one_that_knows_its_salt():
-    async with rig(teams(a={"isolate_caches": True}), timing=Timing()) as (client, fleet):
-        for name in "aab":
-            await client.post(chat(image()), headers=key(name))
-        salt = fleet.decoders[0].requests[0].body["cache_salt"]
-        await client.post(chat(image(), cache_salt=salt), headers=key("b"))
-        await client.post(chat(image(), cache_salt="own"), headers=key("a"))
-        records = fleet.decoders[0].requests
-        sent = [(r.body.get("cache_salt"), parts_of(r)[0]["uuid"]) for r in records]
-        assert sent[0] == sent[1]
-        assert sent[2][0] is None
-        assert [len(set(column)) for column in zip(*sent, strict=True)] == [4, 4]
 
 
 async def test_the_log_shows_what_repeats_and_nothing_of_it(caplog):

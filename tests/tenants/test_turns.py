@@ -6,7 +6,7 @@ import pytest
 
 from epd_proxy.fleet.work.rank import RankState
 from epd_proxy.testing import Fault
-from tests.support import calls, chat, data_url, image, rig, until
+from tests.support import CHAT, back_up, calls, chat, data_url, image, rig, until
 from tests.tenants.teams import key, teams
 
 
@@ -139,3 +139,12 @@ async def test_a_body_of_unknown_size_finds_room_in_a_budget_that_another_has_fi
         await until(lambda: fleet.decoders[0].active)
         assert [(await client.post(chunked(), headers=key(n))).status for n in "ab"] == [429, 200]
         running.cancel()
+
+
+@pytest.mark.parametrize("path", [CHAT, "/v1/messages"])
+async def test_a_stream_that_is_held_and_then_refused_gets_a_real_429(path):
+    timeouts = {"timeouts": {"queue": 0.4, "stream_heartbeat": 0.02}}
+    async with rig(teams() | timeouts) as (client, _):
+        back_up(client.proxy, "decode")
+        reply = await client.post(chat(stream=True, max_tokens=4), path, key("a"))
+        assert (reply.status, reply.headers["Retry-After"]) == (429, "1")

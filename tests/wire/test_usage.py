@@ -62,3 +62,46 @@ def test_damaged_events_raise_nothing_and_pass_unchanged():
         meter, raw = Meter(), b"data: %b\n\n" % data
         assert meter.take(raw) == raw
         assert 0 <= meter.reported.cached <= meter.reported.prompt
+
+
+def compact(value):
+    text = json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+    return b"data: %b\n\n" % text.encode()
+
+
+def test_running_counts_are_the_same_wherever_the_reads_end():
+    rng = random.Random(1)
+    for _ in range(200):
+        counts, events, plain = [0, 0], [], b""
+        for _ in range(rng.randint(1, 12)):
+            counts[index := rng.choice([0, 0, 0, 1])] += rng.randint(1, 16)
+            choice = {"index": index, "delta": {"content": '"usage":{}'}, "finish_reason": None}
+            details = rng.choice([{}, DETAILS, {"completion_tokens_details": {"reasoning": 1}}])
+            usage = {"prompt_tokens": 9, "completion_tokens": counts[index], **details}
+            events.append(compact({"choices": [choice], "usage": usage}))
+            plain += compact({"choices": [choice]})
+        meter, shown = Meter(hides_total=True, hides_running=True), b""
+        while events:
+            size = rng.randint(1, 3)
+            shown, events = shown + meter.take(b"".join(events[:size])), events[size:]
+        assert (shown, meter.reported) == (plain, (9, 0, sum(counts)))
+
+
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [
+        ({"choices": [{"delta": {"role": "assistant", "content": ""}}]}, 0),
+        ({"choices": [{"delta": {"content": " internationally"}}]}, 1),
+        ({"choices": [{"delta": {"content": "     "}}]}, 1),
+        ({"choices": [{"delta": {"reasoning": "Yes, 1234.", "reasoning_content": "Yes"}}]}, 5),
+        ({"choices": [{"delta": {"tool_calls": [{"function": {"arguments": '{"a": b'}}]}}]}, 4),
+        ({"choices": [{"text": "one two"}]}, 2),
+        ({"delta": {"type": "text_delta", "text": "你好世界"}}, 2),
+        ({"type": "response.output_text.delta", "delta": "one two"}, 2),
+        ({"type": "response.output_text.done", "text": "one two"}, 0),
+    ],
+)
+def test_text_without_a_count_is_counted_in_words(value, words):
+    meter = Meter()
+    meter.take(compact(value) * 2)
+    assert meter.words == 2 * words

@@ -134,7 +134,10 @@ def _replicated(urls: list[str] | None, size: int, addresses: list[str]) -> list
 
 
 def _apply_environment(settings: dict[str, Any]) -> None:
-    if key := os.environ.get("ADMIN_API_KEY"):
+    if (key := os.environ.get("ADMIN_API_KEY")) is not None:
+        auth = settings.get("auth")
+        if not (key.strip() or (isinstance(auth, dict) and auth.get("admin_key"))):
+            raise ConfigError("ADMIN_API_KEY is empty; give it a value, or unset it")
         _set(settings, "auth.admin_key", key, replace=False)
     if (seconds := _number("VLLM_HTTP_TIMEOUT_KEEP_ALIVE")) is not None:
         # Half the workers' own limit, so that we close an idle connection before they do.

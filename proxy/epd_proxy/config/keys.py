@@ -4,6 +4,8 @@ import hashlib
 from collections.abc import Mapping
 
 HASH_PREFIX = "sha256:"
+# A template may have lost the value, which must not leave the proxy open.
+BLANK_KEY = "is blank; give it a value, or leave the line out"
 
 
 def key_hash(key: str) -> str:

@@ -133,6 +133,6 @@ def describe(problem: ErrorDetails) -> str:
 
 def _explain(problem: ErrorDetails, locate: Locate) -> str:
     path = problem["loc"]
-    if problem["type"] == "unknown_key":
+    if problem["type"] in ("unknown_key", "blank_key"):
         path = (*path, str(problem["ctx"]["key"]))
     return ": ".join(filter(None, [locate(path), dotted(path), describe(problem)]))

@@ -21,7 +21,7 @@ from pydantic_core import PydanticCustomError
 from yarl import URL
 
 from epd_proxy.config.engines import ENGINES
-from epd_proxy.config.keys import HASH_PREFIX, is_hash, stored_hash
+from epd_proxy.config.keys import BLANK_KEY, HASH_PREFIX, is_hash, stored_hash
 
 Stage = Literal["encode", "prefill", "decode"]
 STAGES: tuple[Stage, ...] = ("encode", "prefill", "decode")
@@ -170,6 +170,9 @@ class Section(BaseModel):
                     else f"expected one of {', '.join(cls.model_fields)}"
                 )
                 raise PydanticCustomError("unknown_key", f"unknown key; {hint}", {"key": key})
+        for key in filter(given.__contains__, ("api_keys", "tenants")):
+            if given[key] is None:
+                raise PydanticCustomError("blank_key", BLANK_KEY, {"key": key})
         # `limits:` with nothing under it means the defaults.
         return {key: value for key, value in given.items() if value is not None}
 
@@ -184,6 +187,13 @@ class Listen(Section):
 class Auth(Section):
     api_keys: Annotated[tuple[Key, ...], BeforeValidator(_listed)] = Field(default=(), repr=False)
     admin_key: Key | None = Field(default=None, repr=False)
+    read_key: Key | None = Field(default=None, repr=False)
+
+    @model_validator(mode="after")
+    def _reader_is_no_admin(self) -> Self:
+        if self.read_key and stored_hash(self.read_key) == stored_hash(self.admin_key or ""):
+            raise ValueError("read_key must differ from admin_key")
+        return self
 
 
 class TenantConfig(Section):
@@ -197,7 +207,7 @@ class TenantConfig(Section):
     max_in_flight: PositiveInt | None = None
     requests_per_minute: PositiveInt | None = None
     tokens_per_minute: PositiveInt | None = None
-    isolate_caches: bool = False
+    isolate_caches: bool | None = None  # By default, as soon as there is another tenant.
 
 
 class State(Section):

@@ -7,9 +7,11 @@ from typing import Any
 
 import yaml
 
+from epd_proxy.config.keys import BLANK_KEY
 from epd_proxy.errors import ConfigError
 
 _KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
+_KEY_SETTINGS = ("admin_key", "read_key", "api_key")  # An explicit `null` does without one.
 
 
 class _Loader(yaml.SafeLoader):
@@ -27,7 +29,7 @@ class YamlFile:
         text = _decode(content)
         try:
             self._root = yaml.compose(text, _Loader)
-            self._refuse_repeated_keys(self._root)
+            self._check_keys(self._root)
             self.value: Any = yaml.load(text, _Loader)
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line if error.problem_mark else 0
@@ -57,18 +59,20 @@ class YamlFile:
             line, node = found[0][0].start_mark.line + 1, found[0][1]
         return self.name if line is None else f"{self.name}, line {line}"
 
-    def _refuse_repeated_keys(self, node: yaml.Node | None) -> None:
+    def _check_keys(self, node: yaml.Node | None) -> None:
         if isinstance(node, yaml.SequenceNode):
             for item in node.value:
-                self._refuse_repeated_keys(item)
+                self._check_keys(item)
         elif isinstance(node, yaml.MappingNode):
             seen = set()
             for key, value in node.value:
+                where = f"{self.name}, line {key.start_mark.line + 1}"
+                if key.value in _KEY_SETTINGS and value.value == "":
+                    raise ConfigError(f"{where}: {key.value}: {BLANK_KEY}")
                 if str(key.value) in seen:
-                    where = f"{self.name}, line {key.start_mark.line + 1}"
                     raise ConfigError(f"{where}: {key.value} is given twice; keep one")
                 seen.add(str(key.value))
-                self._refuse_repeated_keys(value)
+                self._check_keys(value)
 
 
 def _decode(content: bytes) -> str:

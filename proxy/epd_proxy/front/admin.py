@@ -16,7 +16,7 @@ from epd_proxy.pipeline.runtime import Runtime
 from epd_proxy.telemetry.metrics import EXPOSITION_TYPE, exposition
 from epd_proxy.telemetry.status import page
 from epd_proxy.telemetry.status.board import FORMAT_VERSION
-from epd_proxy.telemetry.status.requests import KINDS, Query, with_items_counted
+from epd_proxy.telemetry.status.requests import KINDS, Query
 
 _MAX_BODY_BYTES = 64 * 1024
 
@@ -28,17 +28,21 @@ class Admin:
         self._owner = owner
 
     async def metrics(self, request: web.BaseRequest) -> web.Response:
-        _require(self._may_observe(request))
+        auth.check_may_read(self._runtime.config, request.headers)
         text = await asyncio.to_thread(exposition, await self._owner.metrics())
         return web.Response(body=text, headers={"Content-Type": EXPOSITION_TYPE})
 
     async def status(self, request: web.BaseRequest) -> web.Response:
-        if not self._may_observe(request) and self._runtime.config.auth.admin_key:
+        config = self._runtime.config
+        has_password = config.auth.admin_key or config.auth.read_key
+        if has_password and not auth.may_read(config, request.headers):
             # A browser then asks for it; any user name will do.
-            response = error_reply(ProxyError(401, "Give the admin key as the password"))
-            response.headers["WWW-Authenticate"] = 'Basic realm="epd-proxy admin key"'
+            response = error_reply(
+                ProxyError(401, "Give the read key or the admin key as the password")
+            )
+            response.headers["WWW-Authenticate"] = 'Basic realm="epd-proxy"'
             return response
-        _require(self._may_observe(request))
+        auth.check_may_read(config, request.headers)
         query = request.query
         if "requests" in query or "id" in query:
             if (kind := query.get("requests") or KINDS[0]) not in KINDS:
@@ -46,8 +50,7 @@ class Admin:
             found = await self._owner.requests(Query(kind, query.get("id", "")))
             return json_reply({"format_version": FORMAT_VERSION, "requests": found})
         if "data" in query:
-            report, recent = await self._owner.status(), await self._owner.requests(Query())
-            return json_reply({**report, "recent": list(map(with_items_counted, recent))})
+            return json_reply(await self._owner.status())
         return web.Response(body=page.document(), headers=page.HEADERS)
 
     async def home(self, request: web.BaseRequest) -> web.Response:
@@ -55,7 +58,8 @@ class Admin:
         return web.Response(status=302, headers={"Location": "status"})
 
     async def list(self, request: web.BaseRequest) -> web.Response:
-        _require(self.may_list(request))
+        if not self.may_list(request):
+            auth.check_may_read(self._runtime.config, request.headers)
         return json_reply(instances.list_instances(self._runtime.fleets))
 
     async def register(self, request: web.BaseRequest) -> web.Response:
@@ -73,7 +77,7 @@ class Admin:
         )
 
     async def drain(self, request: web.BaseRequest) -> web.Response:
-        _require(auth.has_admin_key(self._runtime.config.auth, request.headers))
+        auth.check_is_admin(self._runtime.config, request.headers)
         url = instances.read_url(request.query.get("url"))
         seconds = drains.read_wait(request.query.get("wait", "0"))
         drains.check_known(self._runtime.fleets, url)
@@ -85,7 +89,7 @@ class Admin:
         return json_reply(report)
 
     async def undrain(self, request: web.BaseRequest) -> web.Response:
-        _require(auth.has_admin_key(self._runtime.config.auth, request.headers))
+        auth.check_is_admin(self._runtime.config, request.headers)
         url, fleets = instances.read_url(request.query.get("url")), self._runtime.fleets
         if url not in self.membership.drained:
             drains.check_known(fleets, url)
@@ -95,13 +99,14 @@ class Admin:
         return json_reply({"url": url, "draining": False})
 
     async def profile(self, request: web.BaseRequest) -> web.Response:
-        _require(self._may_observe(request))
+        if not auth.is_open(self._runtime.config):
+            auth.check_is_admin(self._runtime.config, request.headers)
         body = await self._small_body(request) or b"{}"
         calls, fleets = self._runtime.calls, self._runtime.fleets
         return json_reply(await broadcast.profile(calls, fleets, request.path.rstrip("/"), body))
 
     async def change_adapter(self, request: web.BaseRequest) -> web.Response:
-        _require(auth.has_admin_key(self._runtime.config.auth, request.headers))
+        auth.check_is_admin(self._runtime.config, request.headers)
         body, runtime, query = await self._small_body(request), self._runtime, request.query
         fleets = [fleet for fleet in runtime.fleets if query.get("fleet") in (None, fleet.name)]
         if len(fleets) != 1:
@@ -127,29 +132,17 @@ class Admin:
             return json_reply({**OPENAI.error_body(failure), "workers": workers}, failure.status)
         return json_reply({"workers": workers})
 
-    def _may_observe(self, request: web.BaseRequest) -> bool:
-        headers = (
-            auth.with_password_as_key(request.headers)
-            if request.method == "GET"
-            else request.headers
-        )
-        return auth.may_observe(self._runtime.config, headers, request.remote)
-
     def may_list(self, request: web.BaseRequest) -> bool:
         # The example proxy lists its registrations to anyone, and launch scripts count on that.
-        is_open = self._runtime.fleets.is_dynamic and not self._runtime.config.has_keys
-        return is_open or self._may_observe(request)
+        config = self._runtime.config
+        is_open = self._runtime.fleets.is_dynamic and not config.has_keys
+        return is_open or auth.may_read(config, request.headers)
 
     def _check_may_change(self, request: web.BaseRequest) -> None:
         if not self._runtime.fleets.is_dynamic:
             raise ProxyError(404, "Workers can register only with --dynamic-registration")
-        _require(auth.has_admin_key(self._runtime.config.auth, request.headers))
+        auth.check_is_admin(self._runtime.config, request.headers)
 
     async def _small_body(self, request: web.BaseRequest) -> bytes:
         announced_size(request, _MAX_BODY_BYTES)
         return await read_body(request, self._runtime.config.timeouts, _MAX_BODY_BYTES, None)
-
-
-def _require(is_allowed: bool) -> None:
-    if not is_allowed:
-        raise ProxyError(403, "This route needs the admin key (auth.admin_key), in X-API-Key")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from epd_proxy.config import Config
 from epd_proxy.fleet.membership import AdapterLoad, Change, Membership
+from epd_proxy.front.auth import check_keys_remain
 from epd_proxy.telemetry.metrics import Series
 from epd_proxy.telemetry.shape import shape_key
 from epd_proxy.telemetry.snapshots import Snapshot
@@ -105,6 +106,8 @@ class Control:
         return dict(self._reports)
 
     async def reload(self, config: Config) -> None:
+        """Raises ConfigError, and then changes nothing."""
+        check_keys_remain(self.membership.config, config)
         before, after = _fixed_at_start(self._started_with), _fixed_at_start(config)
         if stuck := [key for key in before if before[key] != after[key]]:
             log.warning("a change to %s takes a restart", ", ".join(stuck))

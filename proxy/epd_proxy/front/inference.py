@@ -102,8 +102,6 @@ class HttpExchange(Exchange):
             else:
                 request = JsonRequest(api, body, config)
             slot.grow_to(body.memory, is_parsed=True)
-        if request.is_stream:
-            self._await_beat()
         return request
 
     def transcript(self) -> Transcript | None:
@@ -112,8 +110,16 @@ class HttpExchange(Exchange):
 
     def pause(self) -> None:
         super().pause()
-        if self.heartbeat is None:
+        self.start_heartbeat()
+
+    def start_heartbeat(self) -> None:
+        if self.heartbeat is None and self.trace.is_stream:
             self._await_beat()
+
+    def stop_heartbeat(self) -> bool:
+        if self._writer is None:
+            self._stop_heartbeat()
+        return self._writer is None
 
     def _await_beat(self) -> None:
         seconds = self.config.timeouts.stream_heartbeat

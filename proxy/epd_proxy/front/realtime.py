@@ -18,11 +18,13 @@ from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.pipeline.accounts import Account
 from epd_proxy.pipeline.exchange import identify, passed_on, request_id_from
 from epd_proxy.pipeline.runtime import Runtime
-from epd_proxy.telemetry.recorder import Trace
+from epd_proxy.telemetry.recorder import Tokens, Trace
 from epd_proxy.wire.realtime import MAX_EVENT_BYTES, PATH, client_event
+from epd_proxy.wire.usage import SOUND_TOKENS_PER_SECOND, Meter
 
 _MAX_TRIES = 3
 _CLOSE_SECONDS = 1
+_EVENT_BYTES_PER_SECOND = 16_000 * 2 * 4 / 3  # 16-bit samples at 16 kHz, in base64.
 
 
 class Realtime:
@@ -39,6 +41,7 @@ class Realtime:
         )
         self._unanswered = 0  # The bytes of sound that the worker may still be holding.
         self._account: Account | None = None
+        self._meter = Meter()
 
     async def serve(self) -> web.StreamResponse:
         config, request, trace = self._config, self._http, self._trace
@@ -123,6 +126,7 @@ class Realtime:
                 return await next(asyncio.as_completed(pumps))
             finally:
                 self._sessions.discard(self)
+                self._charge()
                 for pump in pumps:
                     pump.cancel()
                 await asyncio.gather(*pumps, return_exceptions=True)
@@ -153,12 +157,23 @@ class Realtime:
             if message.type is WSMsgType.TEXT:
                 self._note_activity()
                 if '"transcription.done"' in message.data:
-                    self._unanswered = 0
-                    if self._account is not None:
-                        self._account.add(message.data.encode(errors="replace"))
+                    self._charge(message.data)
+                elif '"transcription.delta"' in message.data:
+                    self._meter.take(message.data.encode(errors="replace"))
                 await self._client.send_str(message.data)
         is_clean = worker.close_code == WSCloseCode.OK
         return WSCloseCode.OK if is_clean else WSCloseCode.BAD_GATEWAY
+
+    def _charge(self, reply: str = "") -> None:
+        """A transcription has ended with `reply`, or with the session."""
+        meter, self._meter = self._meter, Meter()
+        sound, self._unanswered = self._unanswered, 0
+        meter.read(reply.encode(errors="replace"))
+        if self._account is not None and meter.has_counts:
+            self._account.add(Tokens(*meter.reported, False))
+        elif self._account is not None and meter.words:
+            prompt = round(sound / _EVENT_BYTES_PER_SECOND * SOUND_TOKENS_PER_SECOND)
+            self._account.add(Tokens(prompt, 0, meter.words, True))
 
     def _note_activity(self) -> None:
         if not self._idle.expired():

@@ -8,7 +8,7 @@ from aiohttp import web
 from epd_proxy.config.schema import STAGES
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet import broadcast
-from epd_proxy.front import instances, stored_responses
+from epd_proxy.front import auth, instances, stored_responses
 from epd_proxy.front.admin import Admin
 from epd_proxy.front.connections import Connections
 from epd_proxy.front.cors import cors_headers
@@ -45,24 +45,30 @@ class Routes:
                 "GET": lambda request: Realtime(runtime, request, self.sessions).serve()
             },
             "/ping": {"GET": self._ping, "POST": self._ping},
-            "/v1/load_lora_adapter": {"POST": admin.change_adapter},
-            "/v1/unload_lora_adapter": {"POST": admin.change_adapter},
             "/health": {"GET": self._health},
             "/livez": {"GET": self._livez},
-            "/metrics": {"GET": admin.metrics},
             "/": {"GET": admin.home},
+        }
+        self._admin_table: dict[str, dict[str, Handler]] = {
+            "/v1/load_lora_adapter": {"POST": admin.change_adapter},
+            "/v1/unload_lora_adapter": {"POST": admin.change_adapter},
+            "/metrics": {"GET": admin.metrics},
             "/status": {"GET": admin.status},
             "/instances": {"GET": admin.list, "POST": admin.register, "DELETE": admin.remove},
             "/drain": {"POST": admin.drain, "DELETE": admin.undrain},
             "/start_profile": {"POST": admin.profile},
             "/stop_profile": {"POST": admin.profile},
         }
+        self._table |= self._admin_table
 
     async def dispatch(self, request: web.BaseRequest) -> web.StreamResponse:
         self.active += 1
         transport, connections = request.transport, self._connections
         connections.idle.pop(transport, None)
         try:
+            if "Origin" in request.headers and request.method in ("POST", "DELETE"):
+                is_admin = self._is_admin_route(request)
+                auth.check_origin(self._runtime.config, request.headers, is_admin_route=is_admin)
             methods = self._table.get(request.path, {})
             response = await methods.get(request.method, self._unrouted)(request)
         except Exception as fault:
@@ -72,12 +78,16 @@ class Routes:
             if transport in connections.open:
                 connections.idle[transport] = True
         if not response.prepared:
-            response.headers.update(cors_headers(self._runtime.config.cors_origins, request))
+            if not self._is_admin_route(request):
+                response.headers.update(cors_headers(self._runtime.config.cors_origins, request))
             # After a body that was not read, nothing tells where the next request would begin.
             content = request.content
             if self._runtime.is_draining or not content.is_eof() or content.exception():
                 response.force_close()
         return response
+
+    def _is_admin_route(self, request: web.BaseRequest) -> bool:
+        return request.path.rstrip("/") in self._admin_table
 
     async def _unrouted(self, request: web.BaseRequest) -> web.StreamResponse:
         path = request.path.rstrip("/")  # vLLM redirects such a path to the one without.
@@ -129,7 +139,9 @@ class Routes:
             report[f"{stage}_cluster"] = state if any(pool.workers for pool in pools) else "empty"
         if self._runtime.fleets.is_dynamic and self._admin.may_list(request):
             report["instances"] = instances.list_instances(fleets)
-        report["load"] = self._runtime.load()
+        config = self._runtime.config
+        if not config.has_keys or auth.may_read(config, request.headers):
+            report["load"] = self._runtime.load()  # It shows the size of others' requests.
         return json_reply(report, 200 if self.is_ready() else 503)
 
     def is_ready(self) -> bool:

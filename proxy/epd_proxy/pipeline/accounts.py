@@ -2,25 +2,26 @@
 
 import asyncio
 import math
+import operator
 from collections.abc import Mapping
 from time import monotonic
 from typing import Any
 
 from epd_proxy.config import Config
 from epd_proxy.errors import ProxyError, well_formed
-from epd_proxy.fleet.work.fit import Fit
 from epd_proxy.pipeline.links.base import Reply, Sink, Stream
 from epd_proxy.state.peers import Peers
 from epd_proxy.telemetry.recorder import Telemetry, Tokens, Trace
 from epd_proxy.telemetry.shape import Input, shape_of
 from epd_proxy.tenants.directory import Directory, Tenant, work_of
+from epd_proxy.tenants.estimates import Estimates
 from epd_proxy.tenants.quotas import MINUTE, Quota, Refusal
 from epd_proxy.tenants.shares import Turn
 from epd_proxy.wire.cost import encoding_cost
 from epd_proxy.wire.identity import tenant_salt
-from epd_proxy.wire.prefix import USUAL_TOKENS, Prefix, Sizes
+from epd_proxy.wire.prefix import Prefix, Sizes
 from epd_proxy.wire.request import Request
-from epd_proxy.wire.usage import Meter
+from epd_proxy.wire.usage import SOUND_TOKENS_PER_SECOND, Meter
 
 PRIORITY_HEADER = "X-Vllm-Priority"
 # A burst that outruns this process's part of a quota is paced, so that the others can hear of it.
@@ -61,12 +62,13 @@ class Account:
         self._trace = trace
         self._peers, self._telemetry = shared.peers, shared.telemetry
         # The prefix itself is not kept, since it holds the media.
-        self._prompt = self._media = 0.0
-        self._sizes: Sizes = (0, 0, 0, 0)
-        self._fit: Fit | None = None
+        self._prompt = self._media = 0.0  # Its tokens, and the part of them that is media.
+        self._sizes: Sizes | None = None  # Only if the workers' count will be of just these.
+        self._estimates: Estimates | None = None
+        self._has_keys = config.has_keys
         self._counts = True
         self._reserved = self._most_output = 0
-        self._is_open = False
+        self._is_open = self._is_in_flight = False
         trace.tenant = tenant.name
 
     async def open(self, headers: dict[str, str]) -> None:
@@ -80,7 +82,7 @@ class Account:
             await self._check(dict.fromkeys(quotas.limited, 1))
             quotas.requests.spend(1, monotonic())
         quotas.in_flight.held += 1
-        self._is_open = True
+        self._is_open = self._is_in_flight = True
         self._tell_peers()
 
     def claim(self, request: Request) -> None:
@@ -94,19 +96,23 @@ class Account:
             self.priority = self.priority or request.priority()
             if self._has_rivals:  # A worker would order it among other tenants' requests too.
                 request.drop_priority()
+                request.drop_own_id()
             own = request.cache_salt
-            if (salt := tenant_salt(tenant.name, tenant.config.isolate_caches, own)) is not own:
+            if (salt := tenant_salt(tenant.name, tenant.is_isolated, own)) is not own:
                 request.set_cache_salt(salt)
-        self.meter = request.meter(is_running=tenant.quotas.tokens.limit is not None)
+        self.meter = request.meter(is_running=self._has_keys, is_isolated=tenant.is_isolated)
 
-    async def reserve(self, request: Request, prefix: Prefix, fit: Fit) -> None:
-        """`fit` gave the prefix its tokens, and learns from the real count. Raises 429."""
-        self._prompt, self._media = prefix.tokens, sum(size for _, _, size in prefix.media)
-        if request.api.is_disaggregated:
-            self._sizes, self._fit = prefix.sizes, fit
-        elif not request.content_type:  # No prefix is made of such a request.
-            media = sum(len(each.data or b"") for each in request.media)
-            self._prompt = (request.size - media) * USUAL_TOKENS[0]
+    async def reserve(self, request: Request, prefix: Prefix, fleet: str) -> None:
+        """Hold an estimate of its tokens, once. Raises 429."""
+        if self._estimates is not None:
+            return
+        estimates = self._estimates = self.tenant.estimates.get(fleet) or Estimates()
+        sizes = prefix.sizes if request.api.is_disaggregated else request.sizes()
+        self._prompt = min(estimates.prompt_tokens(sizes), request.prompt_limit() or math.inf)
+        self._prompt += request.sound_seconds * SOUND_TOKENS_PER_SECOND
+        self._media = sum(size for _, _, size in prefix.media) / (prefix.tokens or 1)
+        if request.api.is_disaggregated and request.shows_whole_prompt():
+            self._sizes = sizes
         self._trace.modalities = [media.modality for media in request.media]
         if self._telemetry.logs_requests:
             self._trace.shape = _shape(request, prefix, self._telemetry.shape_key)
@@ -129,31 +135,34 @@ class Account:
 
     def watch(self, reply: Reply) -> None:
         if reply.stream is None:
-            self.meter.read(reply.body)
+            reply.body = self.meter.read(reply.body)
+            if reply.headers:  # Embeddings as bytes have their usage in a header.
+                self.meter.read(reply.headers.partition(": ")[2].encode(errors="replace"))
         else:
             reply.stream = _MeteredStream(reply.stream, self.meter)
 
-    def add(self, reply: bytes) -> None:
-        """Count one of a realtime session's replies now, since the session may last for hours."""
-        meter, trace = Meter(), self._trace
-        meter.read(reply)
-        prompt, cached, output = meter.reported
-        self.tenant.quotas.tokens.spend(prompt + output, monotonic())
-        before = trace.tokens or Tokens(0, 0, 0, False)
-        trace.tokens = Tokens(
-            before.prompt + prompt, before.cached + cached, before.output + output, False
-        )
+    def add(self, tokens: Tokens) -> None:
+        """Count a part of a realtime session now, since the session may last for hours."""
+        self.tenant.quotas.tokens.spend(tokens.prompt + tokens.output, monotonic())
+        *before, was_estimated = self._trace.tokens or Tokens(0, 0, 0, False)
+        prompt, cached, output = map(operator.add, before, tokens)
+        self._trace.tokens = Tokens(prompt, cached, output, was_estimated or tokens.estimated)
 
     def has_tokens(self) -> bool:
         refusal = self.tenant.quotas.tokens.refusal(1, monotonic())
         return refusal is None or not refusal.is_final
+
+    def leave(self) -> None:
+        """The client is served. A background response keeps its tokens reserved until `close`."""
+        self.tenant.quotas.in_flight.held -= self._is_in_flight
+        self._is_in_flight = False
 
     def close(self) -> None:
         """Settle, however the request has ended."""
         if not self._is_open:
             return
         self._is_open, quotas, trace = False, self.tenant.quotas, self._trace
-        quotas.in_flight.held -= 1
+        self.leave()
         quotas.tokens.held -= self._reserved
         work = 0.0
         if self._counts and (tokens := self._tokens()) is not None:
@@ -175,29 +184,34 @@ class Account:
 
     def _tokens(self) -> Tokens | None:
         """None if no worker has done anything for it. What workers left unsaid is estimated."""
-        meter, trace = self.meter, self._trace
-        prompt, cached, output = meter.reported
-        is_whole = trace.status < 400 and bool(prompt)
-        if is_whole and self._prompt and self._fit is not None:
-            self._fit.learn(self._sizes, prompt)
-        if is_whole or (prompt and output > meter.events):
-            return Tokens(prompt, cached, output, False)
+        meter, trace, estimates = self.meter, self._trace, self._estimates
         # A client that hangs up has still had its prompt read. One that we fail owes nothing.
-        if trace.ttft is None and not (trace.has_hung_up and trace.calls):
+        if estimates is None or (trace.ttft is None and not (trace.has_hung_up and trace.calls)):
             return None
-        prompt = prompt or round(self._prompt)
-        # A background response runs on unseen, so it is charged all that it may generate.
-        output = max(output, meter.events) or self._most_output * (trace.status < 400)
+        prompt, cached, output = meter.reported
+        is_served, seconds = trace.status < 400, trace.stages.get("decode", 0)
+        if trace.is_stream and trace.ttft is not None:
+            seconds = monotonic() - trace.began_at - trace.ttft
+        if prompt and not meter.words and (output or (is_served and meter.has_counts)):
+            if is_served:
+                estimates.learn_answer(output, meter.counted_words, seconds)
+                if self._sizes is not None:
+                    estimates.prompt.learn(self._sizes, prompt)
+            return Tokens(prompt, cached, output, False)
+        prompt = prompt or round(meter.sound_seconds * SOUND_TOKENS_PER_SECOND or self._prompt)
+        output += round(meter.words * estimates.tokens_per_word)
+        if is_served and not (output or trace.is_stream):
+            output = self._most_output  # The reply shows nothing of what was generated.
+        elif trace.ttft is None and not trace.is_stream:
+            output = min(round(seconds * estimates.tokens_per_second), self._most_output)
         return Tokens(prompt, cached, output, True) if prompt or output else None
 
     def _work(self, tokens: Tokens) -> float:
-        fresh, media = 1.0, 0.0
-        if self._prompt:
-            # Workers report cached tokens only if told to, so the scheduler's guess may stand in.
-            guess = max((cached for _, cached, _ in self._trace.choices.values()), default=0)
-            fresh, media = 1 - min(guess / self._prompt, 1), self._media / self._prompt
+        # Workers report cached tokens only if told to, so the scheduler's guess may stand in.
+        guess = max((cached for _, cached, _ in self._trace.choices.values()), default=0)
+        fresh = 1 - min(guess / (self._trace.prompt_tokens or 1), 1)
         computed = tokens.prompt - tokens.cached if tokens.cached else tokens.prompt * fresh
-        return work_of(computed * (1 + media), tokens.output)
+        return work_of(computed * (1 + self._media), tokens.output)
 
     async def _check(self, amounts: Mapping[Quota, float]) -> None:
         """Whatever is counted must follow with no `await` in between."""
@@ -221,7 +235,8 @@ def _shape(request: Request, prefix: Prefix, key: bytes) -> dict[str, Any]:
     pieces = {media: piece for piece, media, _ in prefix.media}
     inputs = [
         Input(
-            media.url or media.uuid,  # A forwarded URL's uuid is new in every request.
+            # A forwarded URL's uuid is new in every request.
+            f"{request.cache_salt!s:.256} {media.url}" if media.url else media.uuid,
             media.modality,
             len(media.data or b""),
             encoding_cost(media),

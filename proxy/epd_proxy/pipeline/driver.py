@@ -6,6 +6,7 @@ After a failure it plans again: for a new attempt, or for the rest of a stream.
 """
 
 import asyncio
+import math
 import os
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import replace
@@ -23,6 +24,7 @@ from epd_proxy.fleet.scheduler import Lease
 from epd_proxy.pipeline import encoder_handoff, outcomes
 from epd_proxy.pipeline.accounts import Accounts
 from epd_proxy.pipeline.admission import Admission, Slot
+from epd_proxy.pipeline.background import BackgroundResponses
 from epd_proxy.pipeline.encode import EncodeJob
 from epd_proxy.pipeline.encoder_calls import EncodeStage
 from epd_proxy.pipeline.exchange import Exchange, identify
@@ -48,8 +50,8 @@ _MOST_ATTEMPTS = 16
 _Prefill = Callable[[], Coroutine[Any, Any, Json | None]]
 
 
-class _ReloadedError(Exception):
-    """The fleet was reconfigured before any worker had seen the request."""
+class _MisroutedError(Exception):
+    """Its fleet has been reconfigured, or what we know of its model has changed."""
 
 
 class Driver:
@@ -68,6 +70,7 @@ class Driver:
     ) -> None:
         self.running: dict[Exchange, asyncio.Task[Any] | None] = {}
         self.resumptions: dict[Exchange, Resumption] = {}  # Of the streams that may need one.
+        self.background = BackgroundResponses(calls)
         self._prober = prober
         self._heavy = heavy
         self._holding = holding
@@ -89,33 +92,14 @@ class Driver:
             exchange.trace.is_stream = exchange.request.is_stream
             if exchange.account is not None:
                 exchange.account.claim(exchange.request)
+            if exchange.request.is_background:
+                self.background.check_room(exchange)
             await self._router.route(exchange)
-            if exchange.request.media or exchange.request.has_own_embeds:
+            if exchange.request.media:
                 await self._fetch(exchange, slot)
-            if not self._router.has_revision(exchange):
-                await self._router.choose_revision(exchange)
-            if exchange.request.media or exchange.request.has_own_embeds:
-                await _name_media(exchange)
-            if exchange.account is not None:
-                fit = exchange.consumers().rates.tokens
-                await exchange.account.reserve(exchange.request, exchange.prefix(), fit)
-            while True:
-                try:
-                    if exchange.history.attempts and exchange.history.revision:
-                        await self._review_revision(exchange)
-                    exchange.begin_attempt()
-                    await self._relay(exchange, await self._attempt(exchange))
-                    return
-                except _ReloadedError:
-                    await self._begin_again(exchange)
-                except NoWorkerError as error:
-                    _try_outside_revision(exchange, error)
-                except WorkerError as error:
-                    await self._recover(exchange, error)
-                except MisfitError:
-                    await self.resumptions[exchange].go_on()
-                finally:
-                    exchange.end_attempt()
+            while not await self._serve_on_fleet(exchange):
+                exchange.start_over()
+                await self._router.route(exchange)
         except (Exception, asyncio.CancelledError) as fault:
             if (cause := self._stopped_by(exchange, fault)) is None:
                 raise
@@ -127,8 +111,44 @@ class Driver:
             self.running.pop(exchange, None)
             if self.resumptions and (resumption := self.resumptions.pop(exchange, None)):
                 resumption.close()
-            exchange.close()
-            self._telemetry.request_ended(exchange.trace)
+            if (name := exchange.background_id) and self.background.follow(exchange, name):
+                slot.release()
+            else:
+                exchange.close()
+                self._telemetry.request_ended(exchange.trace)
+
+    async def _serve_on_fleet(self, exchange: Exchange) -> bool:
+        """Returns False if the request must be routed anew."""
+        try:
+            if not self._router.has_revision(exchange):
+                await self._router.choose_revision(exchange)
+            if exchange.request.media or exchange.request.has_own_embeds:
+                await _name_media(exchange)
+            if exchange.account is not None:
+                prefix = exchange.prefix()
+                await exchange.account.reserve(exchange.request, prefix, exchange.fleet.name)
+            exchange.start_heartbeat()
+            while True:
+                try:
+                    if exchange.history.attempts and exchange.history.revision:
+                        await self._review_revision(exchange)
+                    exchange.begin_attempt()
+                    await self._relay(exchange, await self._attempt(exchange))
+                    return True
+                except NoWorkerError as error:
+                    _try_outside_revision(exchange, error)
+                except WorkerError as error:
+                    await self._recover(exchange, error)
+                except MisfitError:
+                    await self.resumptions[exchange].go_on()
+                finally:
+                    exchange.end_attempt()
+        except _MisroutedError:
+            exchange.history = FIRST_ATTEMPT
+        except ProxyError as error:
+            if not self._router.change_sides(exchange, error):
+                raise
+        return False
 
     def interrupt(self, exchange: Exchange, error: ProxyError) -> None:
         """End a request in whatever stage it is, and tell its client why."""
@@ -185,8 +205,7 @@ class Driver:
         error.drop_frames()
         exchange.end_attempt()
         if error.status == 404 and await self._router.has_misrouted(exchange):
-            await self._begin_again(exchange)
-            return
+            raise _MisroutedError
         resumption, has_broken = self.resumptions.get(exchange), exchange.reply is not None
         if resumption and has_broken:
             resumption.broke(error)
@@ -203,21 +222,15 @@ class Driver:
             await self._router.await_decoder(exchange)
             await resumption.go_on()
 
-    async def _begin_again(self, exchange: Exchange) -> None:
-        """Its fleet has changed, or what we know of its model."""
-        exchange.history = FIRST_ATTEMPT
-        await self._router.route(exchange)
-        if not self._router.has_revision(exchange):
-            await self._router.choose_revision(exchange)
-        await _start_over(exchange)
-
     async def _review_revision(self, exchange: Exchange) -> None:
         """A retry may go to another revision's workers, but the rest of a stream may not."""
         revision = exchange.history.revision
         if revision is None or revision.is_whole or exchange.history.resumes:
             return
         if await self._router.choose_revision(exchange):
-            await _start_over(exchange)
+            exchange.start_over()
+            if exchange.request.media:
+                await _name_media(exchange)
 
     async def _attempt(self, exchange: Exchange) -> Reply:
         """Each worker is chosen only when its turn has come, on the freshest figures."""
@@ -276,7 +289,7 @@ class Driver:
 
         def replan() -> Plan:
             if fleet.is_replaced and not (is_encoded or exchange.history.attempts):
-                raise _ReloadedError
+                raise _MisroutedError
             left = None if is_encoded else self._job(exchange).unencoded() if looks_ahead else ()
             return plan(request, fleet, exchange.history, monotonic(), demand, left)
 
@@ -286,10 +299,12 @@ class Driver:
         if made.wait or (made.seconds and self._holding.is_in_the_way(exchange, made)):
             stages, began_at = exchange.trace.stages, monotonic()
             seconds = exchange.config.timeouts.queue - stages["queue"] - stages.get("hold", 0)
-            until = began_at + seconds
+            # After a heartbeat, a refusal would be an error event, which clients do not retry.
+            until = began_at + seconds if exchange.stop_heartbeat() else math.inf
             try:
                 return await self._holding.wait(exchange, made, replan, until)
             finally:
+                exchange.start_heartbeat()
                 exchange.trace.add_time("hold", began_at)
         return made
 
@@ -303,6 +318,7 @@ class Driver:
             exchange.trace,
             exchange.history.revision,
         )
+        exchange.stored_embeddings = job.stored
         return job
 
     async def _encode(self, exchange: Exchange, consumer: Lease | None) -> Encodings:
@@ -354,6 +370,8 @@ class Driver:
                 connector.prefilled(call, pairing, params)
             if lease.work is not None:
                 lease.work.answered(monotonic(), *call.tokens)
+            if exchange.account is not None:
+                exchange.account.meter.note_prompt(call.tokens[0])
             lease.release()
             if rewrite is not None:
                 outcomes.media_accepted(exchange, rewrite, lease.worker, self._telemetry)
@@ -428,15 +446,6 @@ def _try_outside_revision(exchange: Exchange, error: NoWorkerError) -> None:
     if not (may_leave and is_left_out(pool, exchange.request, history, monotonic())):
         raise error
     exchange.history = replace(history, attempts=history.attempts + 1, has_handoff=False)
-
-
-async def _start_over(exchange: Exchange) -> None:
-    """Nothing that was made for the request so far is of use any more."""
-    if exchange.encode_job is not None:
-        exchange.encode_job.discard()
-    exchange.encode_job = exchange.demand = None
-    if exchange.request.media:
-        await _name_media(exchange)
 
 
 async def _name_media(exchange: Exchange) -> None:

@@ -43,7 +43,7 @@ class EncodeJob:
     __slots__ = (
         *("_avoided", "_encodings", "_failures", "_fleet", "_headers", "_is_pushed", "_joined"),
         *("_keys", "_may_join", "_pending", "_request", "_seconds", "_shared", "_trace"),
-        *("_waiting", "_wake", "has_reused", "holders", "is_left_out", "push"),
+        *("_waiting", "_wake", "has_reused", "holders", "is_left_out", "push", "stored"),
     )
 
     def __init__(
@@ -59,6 +59,7 @@ class EncodeJob:
         self.is_left_out = False  # Whether no encoder was of the request's revision.
         self.has_reused = False  # Whether it relies on the cache or on another request's call.
         self.push: Push | None = None
+        self.stored: set[str] = set()  # The store's entries that it depends on.
         self.holders: set[WorkerState] = set()  # The encoders that the consumer will pull from.
         self._shared = shared
         self._request = request
@@ -143,6 +144,7 @@ class EncodeJob:
         """A consumer loads what the store has for raw media too, so it must not be deleted now."""
         if (store := self._fleet.config.store) is not None:
             names = {f"uuid:{media.uuid}" for media in self._keys if media.shows_uuid}
+            self.stored |= names
             await self._shared.keeper.missing(store, names)
 
     def keep_names(self) -> None:
@@ -167,7 +169,8 @@ class EncodeJob:
             media: {each.identifier for each in encoding.features if not each.has_handle}
             for media, encoding in self._encodings.items()
         }
-        missing = await self._shared.keeper.missing(store, set().union(*names.values()))
+        self.stored.update(needed := set[str]().union(*names.values()))
+        missing = await self._shared.keeper.missing(store, needed)
         lost = {media: own & missing for media, own in names.items() if not media.is_reference}
         return {media: own for media, own in lost.items() if own}
 

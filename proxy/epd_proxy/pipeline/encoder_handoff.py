@@ -36,6 +36,7 @@ async def tokenize(exchange: Exchange, calls: Calls) -> None:
     request, pool = exchange.request, exchange.fleet.decode
     assert isinstance(request, JsonRequest)
     handoff.check_servable(request)
+    exchange.untranslated = exchange.untranslated or (request, exchange.link)
     is_chat, began_at = request.api.path == handoff.CHAT, monotonic()
     if not is_chat and request.tree.get("text") is None:
         return

@@ -2,7 +2,7 @@
 
 import random
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from time import monotonic
 
 from epd_proxy.config.schema import ALWAYS_FORWARDED, Config, Stage
@@ -65,7 +65,8 @@ class Exchange:
         *("client_headers", "client_key", "config", "decoder", "encode_job", "fleet", "handoff"),
         *("headers", "history", "interruption", "is_prefilled", "link", "prefiller", "reply"),
         *("demand", "has_met_404", "plan", "request", "response_id", "rewrite", "slot", "trace"),
-        *("account", "tenant", "waiting_since"),
+        *("account", "background_id", "left_fleets", "stored_embeddings", "tenant"),
+        *("untranslated", "waiting_since"),
     )
     client_key: str | None  # As an Authorization value.
     tenant: Tenant
@@ -88,6 +89,12 @@ class Exchange:
         self.encode_job: EncodeJob | None = None
         self.demand: Demand | None = None
         self.has_met_404 = False
+        self.left_fleets: tuple[str, ...] = ()  # The sides of a rollout that have failed it.
+        self.background_id: str | None = None
+        # Its worker may load these again at any time, as when it preempts the request.
+        self.stored_embeddings: Collection[str] = ()
+        # The client's own request and link, while others stand in for them on one fleet.
+        self.untranslated: tuple[Request, Link] | None = None
         # The rest belongs to the current attempt.
         self.plan: Plan | None = None  # The one that chose the consumer.
         self.prefiller: Lease | None = None
@@ -118,9 +125,11 @@ class Exchange:
         """The client's key, unless it is one of ours."""
         return None if self.config.has_keys else self.client_key
 
-    def owner(self) -> str:
-        """Whose its stored responses are; empty if clients have no keys of their own."""
-        return (self.config.has_keys and self.client_key) or ""
+    def owners(self) -> tuple[str, ...]:
+        """Whose stored responses it may use. The first owns new ones, and is empty without keys."""
+        key = (self.config.has_keys and self.client_key) or ""
+        # A tenant's responses outlive a change of keys. Those of earlier releases belong to a key.
+        return (f"tenant {self.tenant.name}", key) if self.tenant.name else (key,)
 
     def headers_for_encoders(self) -> Mapping[str, str]:
         """An encoder's call may serve several clients, so it gets none of `forward_headers`."""
@@ -151,9 +160,23 @@ class Exchange:
         """For a streamed request. It may add to what the request asks of workers."""
         return None
 
+    def start_heartbeat(self) -> None:
+        """Workers are at it, so a stream may soon be begun just to keep its connection alive."""
+
+    def stop_heartbeat(self) -> bool:
+        """It waits in our own queue. Returns whether it can still be refused with a status."""
+        return True
+
     def pause(self) -> None:
         """The stream has broken, and the client waits for another worker's."""
         self.reply, self.demand, self.response_id = None, None, {}
+
+    def start_over(self) -> None:
+        """Nothing that was made for the request so far is of use any more."""
+        if self.encode_job is not None:
+            self.encode_job.discard()
+        self.encode_job = self.demand = None
+        self.request, self.link = self.untranslated or (self.request, self.link)
 
     def begin_attempt(self) -> None:
         self.decoder = self.plan = None
@@ -165,6 +188,8 @@ class Exchange:
         """The request as the scheduler sees it; None if there is no choice that needs it."""
         fleet, request, config = self.fleet, self.request, self.config
         if self.demand is None and (consumers := self.consumers()).is_tracked:
+            if self.history.holder is not None:
+                return None
             prefix = request.prefix(consumers.rates.tokens.rates)
             self.demand = Demand(request, prefix, request.session_key())
             if fleet.may_hold and request.api.is_disaggregated:
@@ -195,7 +220,9 @@ class Exchange:
             if request.api.stores:
                 is_named = request.may_be_stored or not reads_prompt
                 url = offer.worker.url
-                self.response_id = request.stored_as(url, self.owner()) if is_named else {}
+                self.response_id = request.stored_as(url, self.owners()[0]) if is_named else {}
+                if request.is_background:
+                    self.background_id = self.response_id["request_id"]
         else:
             self.prefiller = lease
         if demand is not None and pool.is_tracked:
@@ -230,7 +257,7 @@ class Exchange:
         """Let go of the body and its media, which no further attempt will need."""
         if self.encode_job is not None:
             self.encode_job.discard()
-        self.demand = self.encode_job = self.rewrite = None
+        self.demand = self.encode_job = self.rewrite = self.untranslated = None
         self.request = None  # type: ignore[assignment]
         if self.slot is not None:
             self.slot.shrink_to(0)

@@ -6,6 +6,7 @@ time. The late ones take what room is left, oldest first, until `timeouts.queue`
 """
 
 import asyncio
+import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -149,7 +150,8 @@ class Holding:
         # Late requests must not fill the proxy, or no new one would get in while it is timely.
         if count := len(self._admission.waiting):
             tenant, is_for_another = self._admission.in_the_way()
-            shed = list(islice((w for w in line.late if w.tenant is tenant), count))
+            late = (w for w in line.late if w.tenant is tenant and w.refused_at < math.inf)
+            shed = list(islice(late, count))
             if is_for_another and not shed:
                 shed = [waiter for waiter in line.timely if waiter.tenant is tenant][-1:]
             for waiter in shed:

@@ -168,7 +168,6 @@ def _worker_gauges(worker: WorkerState, facts: WorkerFacts, now: float) -> Serie
     gauges: Series = {
         ("epd_worker_state_seconds", labels): round(facts.state_seconds, 1),
         ("epd_worker_up", worker.labels): worker.health.is_up,
-        ("epd_worker_load", worker.labels): worker.load,
     }
     if worker.ranks:
         backlog = max(rank.backlog(now) for rank in worker.ranks)

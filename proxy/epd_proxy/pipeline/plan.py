@@ -107,6 +107,8 @@ def best_formats(
 
 def eligible(pool: Pool, request: Request, history: History, now: float) -> list[WorkerState]:
     """The workers of a pool that the next attempt may use."""
+    if (holder := history.holder) is not None:
+        return [holder] if holder.health.is_up and holder not in history.excluded else []
     revision = history.revision
     among = None if revision is None or revision.is_whole else revision.workers
     if among is None and not (

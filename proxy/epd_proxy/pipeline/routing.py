@@ -6,14 +6,16 @@ from time import monotonic
 
 from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.fleet.catalog import Catalog
+from epd_proxy.fleet.failures import WorkerError
 from epd_proxy.fleet.fleets import Fleet, Fleets
 from epd_proxy.fleet.rollouts import side_of
+from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.pipeline.exchange import Exchange, request_id_from
 from epd_proxy.pipeline.history import FIRST_ATTEMPT, History, Repair, first_attempt
 from epd_proxy.pipeline.revision_choice import choose_revision
 from epd_proxy.revisions.survey import WAIT_SECONDS, Survey
 from epd_proxy.revisions.surveyor import Surveyor
-from epd_proxy.wire.request import Request
+from epd_proxy.wire.request import Request, StoredRequest
 from epd_proxy.wire.stored import is_stored_at
 
 _LOOK_SECONDS = 0.25
@@ -51,7 +53,7 @@ class Router:
         if fleet.decode.holders:
             self._catalog.keep_fresh(exchange.key_for_workers())
         if request.stored_id is not None:
-            self._bind_to_holder(exchange, request.stored_id)
+            self._bind_to_holder(exchange)
 
     def has_revision(self, exchange: Exchange) -> bool:
         """Gives the request its revision, unless that takes `choose_revision`."""
@@ -124,6 +126,26 @@ class Router:
             fleet.name != exchange.fleet.name
         )
 
+    def change_sides(self, exchange: Exchange, error: ProxyError) -> bool:
+        """Whether another side of a rollout takes a request that its own side has failed."""
+        request, trace = exchange.request, exchange.trace
+        is_refused = isinstance(error, WorkerError) and error.status in (401, 403, 404, 429)
+        if trace.ttft is not None or error.is_final or not (error.status >= 500 or is_refused):
+            return False
+        if request.stored_id is not None or exchange.fleet.config.weight is None:
+            return False
+        left, engines = (*exchange.left_fleets, exchange.fleet.name), request.api.engines
+        if not any(
+            side.name not in left and side.config.weight and side.can_serve
+            for side in self._fleets.for_model(request.model, engines)
+            if side.config.engine in engines
+        ):
+            return False
+        # A request that kills workers must not get a fresh start on the other side.
+        exchange.left_fleets, exchange.history = left, History(deaths=exchange.history.deaths)
+        trace.retries += 1
+        return True
+
     def _fleet_for(self, exchange: Exchange) -> Fleet:
         request, model, engines = (
             exchange.request,
@@ -131,26 +153,36 @@ class Router:
             exchange.request.api.engines,
         )
         if request.stored_id is not None:
-            name, owner = request.stored_id, exchange.owner()
             fleets = self._fleets.for_model(model, engines) if model else list(self._fleets)
             for fleet in fleets:
-                if any(is_stored_at(name, url, owner) for url in fleet.decode.workers):
+                if _holder(exchange, fleet):
                     return fleet
             if len(fleets) > 1 and not model:
                 raise _not_found()
         if len(sides := self._fleets.for_model(model, engines)) == 1:
             return sides[0]
+        sides = [side for side in sides if side.name not in exchange.left_fleets] or sides
         key = request.rollout_key(exchange.headers) or hash(exchange.trace.request_id)
         return side_of(sides, key, model, engines, request.has_media_to_encode)
 
-    def _bind_to_holder(self, exchange: Exchange, name: str) -> None:
-        workers, owner = exchange.fleet.decode.workers.values(), exchange.owner()
-        others = frozenset(w for w in workers if not is_stored_at(name, w.url, owner))
-        if len(others) < len(workers):
-            exchange.history = History(excluded=others)
-        elif owner:
-            raise _not_found()
-        # Otherwise the client chose the id itself, and the workers are asked in turn.
+    def _bind_to_holder(self, exchange: Exchange) -> None:
+        if (holder := _holder(exchange, exchange.fleet)) is None:
+            if exchange.config.has_keys:
+                raise _not_found()
+            # Otherwise the client chose the id itself, and the workers are asked in turn.
+        elif isinstance(exchange.request, StoredRequest):
+            exchange.history = History(holder=holder)
+        else:  # A new turn is new work, which a draining worker does not take.
+            others = set(exchange.fleet.decode.workers.values()) - {holder}
+            exchange.history = History(excluded=frozenset(others))
+
+
+def _holder(exchange: Exchange, fleet: Fleet) -> WorkerState | None:
+    name, owners = str(exchange.request.stored_id), exchange.owners()
+    workers = [*fleet.decode.workers.values()]
+    if isinstance(exchange.request, StoredRequest):
+        workers += fleet.decode.departures
+    return next((w for w in workers if any(is_stored_at(name, w.url, o) for o in owners)), None)
 
 
 def _check_one_choice(request: Request) -> None:

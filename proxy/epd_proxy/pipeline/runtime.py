@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
@@ -173,6 +174,7 @@ class Runtime:
         for task in self._upkeep:
             task.cancel()
         await asyncio.gather(*self._upkeep, return_exceptions=True)
+        await self.driver.background.close()
         if self.accounts.peers is not None:
             await self.accounts.peers.close()
         if self._state is not None:
@@ -230,9 +232,12 @@ class Runtime:
 
     async def _clean(self) -> None:
         while True:
-            await self._keeper.clean(
-                {f.name: f.config.store for f in self.fleets if f.config.store}
-            )
+            stores = {f.name: f.config.store for f in self.fleets if f.config.store}
+            in_use: dict[str, set[str]] = defaultdict(set)
+            for exchange in self.driver.running if stores else ():
+                if exchange.stored_embeddings and (store := exchange.fleet.config.store):
+                    in_use[store.path].update(exchange.stored_embeddings)
+            await self._keeper.clean(stores, in_use)
             await asyncio.sleep(_CLEAN_SECONDS)
 
     async def _follow_dns(self) -> None:

@@ -5,6 +5,7 @@ import fcntl
 import os
 import threading
 import time
+from collections.abc import Container
 from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
@@ -27,7 +28,9 @@ class Report(NamedTuple):
     refused: int = 0  # Entries that this user may not delete.
 
 
-def clean(folder: Path, max_bytes: int | None, stop: threading.Event) -> Report:
+def clean(
+    folder: Path, max_bytes: int | None, stop: threading.Event, spared: Container[str] = ()
+) -> Report:
     """Entries in recent use stay, even if the folder is then too large."""
     found = sorted(takewhile(lambda _: not stop.is_set(), entries(folder)))
     size, deleted, refused = sum(entry.size for entry in found), 0, 0
@@ -36,14 +39,16 @@ def clean(folder: Path, max_bytes: int | None, stop: threading.Event) -> Report:
         if size <= (max_bytes or 0) or entry.used_at > idle_since or stop.is_set():
             break
         try:
-            if delete_if_unused(folder, entry.name, idle_since):
+            if entry.name not in spared and delete_if_unused(folder, entry.name, idle_since):
                 size, deleted = size - entry.size, deleted + 1
         except OSError:
             refused += 1
     return Report(size, len(found) - deleted, deleted, refused)
 
 
-def clean_in_turn(folder: Path, max_bytes: int | None, stop: threading.Event) -> Report | None:
+def clean_in_turn(
+    folder: Path, max_bytes: int | None, stop: threading.Event, spared: Container[str] = ()
+) -> Report | None:
     """All processes and replicas share one pass and its report. None while another is at it."""
     with open(
         os.open(folder / _REPORT_NAME, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), "r+b"
@@ -59,7 +64,7 @@ def clean_in_turn(folder: Path, max_bytes: int | None, stop: threading.Event) ->
             if limit == max_bytes and 0 <= time.time() - at < pause:
                 return Report(*map(int, figures))
         began_at = time.time()
-        report = clean(folder, max_bytes, stop)
+        report = clean(folder, max_bytes, stop, spared)
         pause = max((time.time() - began_at) / _BUSY_PART, PASS_SECONDS)
         if not stop.is_set():
             file.seek(0)

@@ -20,6 +20,7 @@ _MARK_SECONDS = 1
 _PAUSE_SECONDS = 5  # A folder that has hung is left alone for this long.
 _DOUBT_SECONDS = 60
 _WARN_SECONDS = 60
+RENEW_SECONDS = 30
 
 
 class Keeper:
@@ -31,7 +32,7 @@ class Keeper:
         self._stop = threading.Event()
         self._paused_until: dict[str, float] = {}  # These two are by path.
         self._doubted_until: dict[str, float] = {}
-        self._warned_at = -math.inf
+        self._warned_at = self._renewed_at = -math.inf
 
     async def missing(self, store: Store, identifiers: Collection[str]) -> set[str]:
         """Marks the others as used. If the folder cannot be asked, nothing counts as missing."""
@@ -68,17 +69,22 @@ class Keeper:
         self._doubted_until[store.path] = monotonic() + _DOUBT_SECONDS
         self.warn(store, "lacks what the encoders write")
 
-    async def clean(self, stores: Mapping[str, Store]) -> None:
-        """`stores` are by fleet."""
+    async def clean(self, stores: Mapping[str, Store], in_use: Mapping[str, set[str]]) -> None:
+        """`stores` are by fleet. `in_use` are the entries that running requests need, by path."""
         self.reports = {name: each for name, each in self.reports.items() if name in stores}
         run = asyncio.get_running_loop().run_in_executor
+        if monotonic() - self._renewed_at > RENEW_SECONDS:  # Other cleaners go by the marks.
+            self._renewed_at = monotonic()
+            for path, names in in_use.items():
+                await run(self._cleaning, _mark_all, Path(path), names)
         for name, store in stores.items():
             # Fleets that share a folder keep it within the least of their limits.
             limits = (each.max_bytes for each in stores.values() if each.path == store.path)
             most = min(filter(None, limits), default=None)
             try:
+                spared = in_use.get(store.path, ())
                 report = await run(
-                    self._cleaning, clean_in_turn, Path(store.path), most, self._stop
+                    self._cleaning, clean_in_turn, Path(store.path), most, self._stop, spared
                 )
             except OSError as error:
                 self.warn(store, f"cannot be cleaned ({error.strerror})")
@@ -98,3 +104,9 @@ class Keeper:
         self._stop.set()
         for threads in (self._marking, self._cleaning):
             threads.shutdown(wait=False, cancel_futures=True)
+
+
+def _mark_all(folder: Path, identifiers: Collection[str]) -> None:
+    for name in identifiers:
+        with contextlib.suppress(OSError):
+            mark_used(folder, name)

@@ -66,7 +66,6 @@ METRICS = {
         "gauge", (*_WORKER, "state", "reason"), "How long the worker has been in its state"
     ),
     "epd_log_lines_dropped_total": Definition("counter", (), "Log lines that nobody read in time"),
-    "epd_worker_load": Definition("gauge", _WORKER, "Pending pixels on encoders, else requests"),
     "epd_worker_requests": Definition(
         "gauge", (*_WORKER, "state"), "Requests that it is working on, or that are waiting there"
     ),

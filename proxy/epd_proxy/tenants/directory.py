@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from epd_proxy.config.keys import key_hash, offered_keys, stored_hash
 from epd_proxy.config.schema import Config, TenantConfig
 from epd_proxy.errors import ProxyError
+from epd_proxy.tenants.estimates import Estimates
 from epd_proxy.tenants.quotas import Quotas
 
 UNNAMED = ""  # The tenant of `auth.api_keys`, and of everyone where there are no keys.
@@ -24,6 +25,8 @@ class Tenant:
         self.name = name
         self.config = TenantConfig.model_construct()
         self.quotas = Quotas()
+        self.is_isolated = False  # Whether its caches are kept apart from other tenants'.
+        self.estimates: dict[str, Estimates] = {}  # By fleet.
         # Means of its recent requests. They stand in for what is not yet known of a new one.
         self.usual_output = 128.0
         self.usual_work = 1024.0
@@ -59,6 +62,11 @@ class Directory:
             tenant.config = settings
             tenant.quotas.configure(settings)
             self._by_hash |= dict.fromkeys(map(stored_hash, settings.keys), tenant)
+        for tenant in self:
+            given = tenant.config.isolate_caches
+            tenant.is_isolated = config.has_rivals if given is None else given
+            known = tenant.estimates
+            tenant.estimates = {name: known.get(name) or Estimates() for name in config.fleets}
 
     def __iter__(self) -> Iterator[Tenant]:
         return iter(self._by_name.values())

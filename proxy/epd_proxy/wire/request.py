@@ -14,12 +14,12 @@ from epd_proxy.config import Config
 from epd_proxy.config.engines import ENGINES, Engine
 from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.wire.apis import Api
-from epd_proxy.wire.apis.base import is_true
+from epd_proxy.wire.apis.base import batch_size, is_true, whole_number
 from epd_proxy.wire.body import Body, Buffer, Json, dump, dumps
 from epd_proxy.wire.encoder import OPTION_KEYS, video_partitions
 from epd_proxy.wire.identity import digest, embeds_uuid, lasting_name, media_uuid, scope_of
 from epd_proxy.wire.media import Media
-from epd_proxy.wire.prefix import Prefix
+from epd_proxy.wire.prefix import USUAL_TOKENS, Prefix, Sizes
 from epd_proxy.wire.replies import Explain
 from epd_proxy.wire.rewrite import Rewrite
 from epd_proxy.wire.sanitise import Scan
@@ -51,6 +51,8 @@ class Request:
     partitions: Mapping[Media, tuple[int, int]] = {}
     can_use_encoders = True
     own_id: str | None = None  # The request_id in its body.
+    is_background = False  # Whether the decoder goes on with it after its reply.
+    sound_seconds = 0.0  # Of a recording that it sends as a file, as far as that shows.
     may_be_stored = False  # Whether the decoder may keep the response, for later requests.
     stored_id: str | None = None  # The stored response that it needs.
     engine = ENGINES["vllm"]
@@ -93,11 +95,22 @@ class Request:
         """The most tokens that it can generate, if it says."""
         return None
 
+    def prompt_limit(self) -> int | None:
+        """The most tokens that workers read of its prompts, if it has them cut short."""
+        return None
+
+    def shows_whole_prompt(self) -> bool:
+        """Whether the workers' count of its prompt is that of what it holds."""
+        return not (self.stored_id or self.has_own_embeds or self.prompt_limit())
+
     def priority(self) -> int:
         return 0
 
     def drop_priority(self) -> None:
         self.encoder_fields = {k: v for k, v in self.encoder_fields.items() if k != "priority"}
+
+    def drop_own_id(self) -> None:
+        """When a client hangs up, SGLang aborts every request whose `rid` begins like its own."""
 
     @property
     def cache_salt(self) -> object:
@@ -106,7 +119,7 @@ class Request:
     def set_cache_salt(self, salt: object) -> None:
         self._cache_salt = salt
 
-    def meter(self, *, is_running: bool) -> Meter:
+    def meter(self, *, is_running: bool, is_isolated: bool) -> Meter:
         """Ask workers for its usage. With `is_running`, every event of a stream should have it."""
         return Meter()
 
@@ -137,13 +150,17 @@ class Request:
         model = self.encoder_fields.get("model") or ""
         scope, nonce = scope_of(fleet, model, epoch, revision, self._cache_salt), ""
         takes_uuids = self.api.takes_uuid and self.engine.takes_uuids
-        names_files = bool(revision) and not takes_uuids
+        # Without a name of ours, a worker's caches would know a picture again whatever its salt.
+        is_salted = self._cache_salt is not None and self.engine.takes_uuids
+        names_files = (bool(revision) or is_salted) and not takes_uuids
         for media in self.media:
             if media.data is None:
                 nonce = nonce or os.urandom(16).hex()
             media.uuid = media_uuid(media, scope, client_key, nonce)
             media.has_stable_uuid = media.url is None or media.client_uuid is not None
-            media.is_named_in_file = names_files and media.data is not None
+            media.is_named_in_file = (
+                names_files and media.data is not None and media.modality == "image"
+            )
             media.shows_uuid = media.is_named_in_file or (takes_uuids and media.has_stable_uuid)
         if self.has_own_embeds:
             self._name_embeds(scope, client_key)
@@ -190,6 +207,10 @@ class Request:
         """`rates` turn its sizes into tokens. Caches keep adapters and salts apart."""
         parts = [self.model, *self._prompt()] if self.api.is_disaggregated else []
         return Prefix(parts, self.options_digest() if self.media else "", rates)
+
+    def sizes(self) -> Sizes:
+        """What the model reads of it, on a route that has no `prefix`."""
+        return Prefix(self._prompt(), "", USUAL_TOKENS).sizes
 
     def _session(self) -> object:
         return self._headers.get("X-Session-ID")
@@ -247,6 +268,7 @@ class JsonRequest(Request):
             self.own_id = tree["request_id"]
         if api.stores:
             self.may_be_stored, self.stored_id = api.storage(tree)
+            self.is_background = self.may_be_stored and is_true(tree.get("background"))
         self._unchanged = None if scan.changed or scan.media else body.raw
         if scan.media or scan.embeds_names or "mm_processor_kwargs" in tree:
             self.media, self._embeds_names = scan.media, scan.embeds_names
@@ -273,6 +295,12 @@ class JsonRequest(Request):
     def output_limit(self) -> int | None:
         return self.api.output_limit(self.tree)
 
+    def prompt_limit(self) -> int | None:
+        if (limit := whole_number(self.tree.get("truncate_prompt_tokens"))) is None:
+            return None
+        batches = map(self.tree.get, ("prompt", "input", "documents"))
+        return limit * max(batch_size(each) for each in batches)
+
     def priority(self) -> int:
         return given if type(given := self.tree.get("priority")) is int else 0
 
@@ -280,6 +308,10 @@ class JsonRequest(Request):
         if "priority" in self.tree:
             super().drop_priority()
             del self.tree["priority"]
+            self._unchanged = None
+
+    def drop_own_id(self) -> None:
+        if self.tree.pop("rid", None) is not None:
             self._unchanged = None
 
     @property
@@ -291,11 +323,11 @@ class JsonRequest(Request):
         if self.api.counts_usage:
             self.add({"cache_salt": salt})
 
-    def meter(self, *, is_running: bool) -> Meter:
+    def meter(self, *, is_running: bool, is_isolated: bool) -> Meter:
         options = self.tree.get("stream_options") or {}
         is_stream = self.api.asks_for_usage and is_true(self.tree.get("stream"))
         if not (is_stream and isinstance(options, dict)):
-            return Meter()
+            return Meter(hides_cached=is_isolated and not self.api.takes_salt)
         has_total = is_true(options.get("include_usage"))
         has_running = has_total and is_true(options.get("continuous_usage_stats"))
         if not has_total or (is_running and not has_running):

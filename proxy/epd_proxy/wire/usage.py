@@ -18,6 +18,20 @@ _COUNTS = re.compile(rb'_tokens":').search
 _COUNTS_OR_END = re.compile(rb'_(?:tokens":|reason": ?")').search
 _USAGE_KEY = re.compile(rb', ?"usage": ?(?=\{)')
 _decode_first = json.JSONDecoder().raw_decode
+_RUNNING_USAGE = re.compile(rb',"usage":\{[^{}]*(?:\{[^{}]*\}[^{}]*)*\}')
+_CACHED_COUNT = re.compile(rb'(?<="cached_tokens":) ?[\d.]+')
+# The new text of an event. Events that repeat earlier text have neither of the first two keys.
+_NEW_TEXT = re.compile(
+    rb'"(?:delta|choices)": ?(?:[{[][^\n]{0,256}?'
+    rb'"(?:content|text|thinking|reasoning|reasoning_content|arguments|partial_json)": ?)?'
+    rb'"((?:[^"\\\n]|\\.)+)"[^\n]*'
+)
+# Tokenizers split text into about these words first, so each is at least one token.
+_WORD = re.compile(
+    rb"[A-Za-z]{1,16}|\d{1,3}|[\x80-\xff]{1,6}|(?:\\u\w{4}){1,2}"
+    rb"|(?:\\[nrt]|  )+|(?:\\.|[!-/:-@[-`{-~]){1,3}"
+)
+SOUND_TOKENS_PER_SECOND = 25  # As in Qwen's audio models. Others have from 12 to 50.
 
 
 class Usage(NamedTuple):
@@ -29,41 +43,88 @@ class Usage(NamedTuple):
 class Meter:
     """It sees a reply on its way to the client, and takes out what only we asked for."""
 
-    def __init__(self, *, hides_total: bool = False, hides_running: bool = False) -> None:
-        self.reported = Usage()
-        self.events = 0  # Those that held no counts. As a rule each is one token.
+    def __init__(
+        self,
+        *,
+        hides_total: bool = False,
+        hides_running: bool = False,
+        hides_cached: bool = False,
+        is_text: bool = False,
+    ) -> None:
+        """With `is_text`, a reply that is not JSON is the answer itself, such as subtitles."""
+        self.words = 0  # In the text that has passed since the last count of output tokens.
+        self.counted_words = 0  # In the text before it.
+        self.sound_seconds = 0.0
+        self.has_counts = False  # Whether the reply itself has had any.
+        self._reported = Usage()
         self._hides_total, self._hides_running = hides_total, hides_running
+        self._hides_cached, self._is_text = hides_cached, is_text
         self._needs_a_look = _COUNTS_OR_END if hides_total else _COUNTS
         self._outputs: dict[int, int] = {}  # Running counts are for one choice each.
         self._ending = b""  # The event that ended the answer, until we know what follows it.
+        self._unparsed = b""  # The latest events with running counts. Earlier ones do not matter.
 
-    def read(self, reply: bytes) -> None:
-        """A whole reply, or one event's data."""
-        self._note(_parsed(reply))
+    @property
+    def reported(self) -> Usage:
+        unparsed, self._unparsed = self._unparsed, b""
+        for payload in sse.payloads(unparsed) if unparsed else ():
+            self._note(_parsed(payload))
+        return self._reported
+
+    def read(self, reply: bytes) -> bytes:
+        """What the client gets for a whole reply."""
+        self._note(whole := _parsed(reply))
+        if not self.has_counts:
+            if not (whole or reply.startswith((b"{", b"["))) and self._is_text:
+                whole = {"text": reply[:_PARSED_BYTES].decode(errors="replace")}
+            match whole:
+                case {"usage": {"seconds": int(seconds) | float(seconds)}} if 0 < seconds < 2**31:
+                    self.sound_seconds = seconds
+            if isinstance(text := whole.get("text"), str):
+                self.words += words_in(text.encode(errors="replace"))
+            else:
+                self.words += _new_words(reply[:_PARSED_BYTES])
+        return self._without_cached(reply)
 
     def take(self, data: bytes) -> bytes:
         """What the client gets for these events."""
         if not (self._ending or self._needs_a_look(data)):
-            # The first bytes are the first token, after events that hold none.
-            self.events += data.count(b"\n\n") if self.events else 1
+            self.words += _new_words(data)
             return data
+        # Nearly every event goes on with the first choice, and is parsed only if it is the last.
+        count = data.count(b'"choices":[{"index":0,')
+        if not self._ending and count == data.count(b'"finish_reason":null') == data.count(b"\n\n"):
+            shown, found = _RUNNING_USAGE.subn(b"", data)
+            if found == count > 0:
+                self._unparsed = data
+                return shown if self._hides_running else data
+        self._reported = self.reported
         if not data.endswith(sse.BOUNDARIES):  # It is a piece of a very large event.
-            self.read(data)
+            self._note(_parsed(data))
             return self.flush() + data
-        return b"".join(map(self._look_at, sse.split(data)))
+        return self._without_cached(b"".join(map(self._look_at, sse.split(data))))
 
     def flush(self) -> bytes:
         ending, self._ending = self._ending, b""
         return ending
 
+    def note_prompt(self, tokens: int) -> None:
+        """A prefill worker has counted them."""
+        if not self.has_counts:  # The rest of a resumed stream has a longer prompt.
+            self._reported = Usage(tokens)
+
+    def _without_cached(self, data: bytes) -> bytes:
+        return _CACHED_COUNT.sub(b"0", data) if self._hides_cached else data
+
     def _look_at(self, raw: bytes) -> bytes:
         event = _parsed(b"".join(sse.payloads(raw)))
         has_counts, choices = self._note(event), event.get("choices")
-        if has_counts and not choices and self._hides_total:
+        if has_counts and choices == [] and self._hides_total:
             return _signed(self.flush(), event.get("system_fingerprint"))
         if has_counts and choices and self._hides_running:
             raw = _without_usage(raw)
-        self.events += bool(choices and not has_counts)
+        if not has_counts:
+            self.words += _new_words(raw)
         before = self.flush()
         match choices:
             case [{"finish_reason": str()}] if self._hides_total:
@@ -79,8 +140,21 @@ class Meter:
             case {"choices": [{"index": int(index), "finish_reason": _}]} | {"index": int(index)}:
                 self._outputs[index] = found.output
                 found = found._replace(output=sum(self._outputs.values()))
-        self.reported = Usage(*map(max, self.reported, found))
+        before = self._reported if self.has_counts or not any(found) else Usage()
+        self._reported = Usage(*map(max, before, found))
+        self.has_counts |= any(found)
+        if found.output:
+            self.counted_words, self.words = self.counted_words + self.words, 0
         return True
+
+
+def words_in(text: bytes) -> int:
+    return len(_WORD.findall(text))
+
+
+def _new_words(events: bytes) -> int:
+    """An event with any text holds at least one token."""
+    return sum([words_in(text) or 1 if text[4:] else 1 for text in _NEW_TEXT.findall(events)])
 
 
 def _without_usage(event: bytes) -> bytes:

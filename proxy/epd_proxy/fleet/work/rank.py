@@ -3,7 +3,7 @@
 import math
 from operator import add
 
-from epd_proxy.fleet.work.fit import Fit
+from epd_proxy.fit import Fit
 from epd_proxy.fleet.work.prefixes import PrefixIndex
 from epd_proxy.wire.gauges import Gauges
 from epd_proxy.wire.prefix import USUAL_TOKENS, Prefix

@@ -64,8 +64,7 @@ async def _watch(
             hang_up.clear()
             loaded = seen
             try:
-                _check_keys_remain(control.membership.config, new := load())
-                await control.reload(new)
+                await control.reload(load())
             except ConfigError as error:
                 log.error("not reloaded, nothing has changed: %s", error)
                 control.reload_failed(str(error))
@@ -74,14 +73,6 @@ async def _watch(
                 control.reload_failed("an internal error, which the log has")
             else:
                 log.info("reloaded")
-
-
-def _check_keys_remain(before: Config, after: Config) -> None:
-    """A file that is read while half written may be valid, and must not open the proxy to all."""
-    lost = before.has_keys and not after.has_keys
-    lost = lost or bool(before.auth.admin_key and not after.auth.admin_key)
-    if lost and "api_keys" not in after.auth.model_fields_set:
-        raise ConfigError("the file has lost its keys; to do without them, say `auth.api_keys: []`")
 
 
 def _content(file: Path | None) -> bytes | None:

@@ -34,8 +34,7 @@ class HttpLink:
         elif is_cut_short(reply, ""):
             raise call.failure(Cause.BROKEN, "sent an empty reply")
         self._check_abort(call, whole := loads_object(reply))
-        if call.lease.work is not None:
-            call.tokens = token_counts(reply)
+        call.tokens = token_counts(reply)
         params = whole.get("kv_transfer_params")
         return params if isinstance(params, dict) and params else None
 

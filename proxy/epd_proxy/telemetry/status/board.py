@@ -13,7 +13,7 @@ from epd_proxy.telemetry.status.pools import PoolView, WorkerView, pools_of, wor
 from epd_proxy.telemetry.status.scaling import Load, Scaler
 from epd_proxy.telemetry.status.verdict import LEVELS, is_backed_up, of_the_proxy, verdict
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SAMPLE_SECONDS = 5
 _POINTS = 15 * 60 // SAMPLE_SECONDS
 _LATELY_SAMPLES = 30 // SAMPLE_SECONDS
@@ -73,7 +73,7 @@ class Board:
         ]
         crowded = of_the_proxy(queued, lately)
         levels = [fleet["level"] for fleet in fleets] + ["limited"] * bool(crowded)
-        rows = [_worker(worker, figures, lately) for worker in workers]
+        rows = [_worker(worker, lately) for worker in workers]
         return {
             "format_version": FORMAT_VERSION,
             "time": round(time.time(), 1),
@@ -82,9 +82,6 @@ class Board:
             "notices": self._notices(snapshot.series),
             "in_flight": int(figures.total("epd_in_flight")),
             "queued": int(queued),
-            "statuses": figures.by("epd_requests_total", 1),
-            "items": figures.by("epd_media_items_total", 1),
-            "spared_bytes": int(figures.total("epd_spared_bytes_total")),
             "fleets": fleets,
             "workers": [row for row in rows if row["state"] != "removed"],
             "removed": [row for row in rows if row["state"] == "removed"],
@@ -196,9 +193,8 @@ def _worker_metrics(worker: WorkerView) -> Series:
     return series
 
 
-def _worker(worker: WorkerView, figures: Figures, lately: Figures) -> Json:
+def _worker(worker: WorkerView, lately: Figures) -> Json:
     labels, facts, reading = worker.labels, worker.facts, worker.facts.reading
-    *buckets, seconds = figures.series.get(("epd_call_seconds", labels), [0])
     return {
         **dict(zip(("fleet", "stage", "url"), labels, strict=True)),
         "state": "removed" if facts.is_removed and not facts.requests else facts.state,
@@ -217,11 +213,6 @@ def _worker(worker: WorkerView, figures: Figures, lately: Figures) -> Json:
         "recent_calls": worker.calls + worker.faults,
         "recent_failures": worker.faults,
         "failures": [{"time": round(at, 1), "error": error} for at, error in facts.failures[::-1]],
-        "up": facts.state != "ejected",
-        "load": figures.series.get(("epd_worker_load", labels), 0),
-        "calls": sum(buckets),
-        "seconds": seconds,
-        "retries": int(figures.total("epd_retries_total", *labels)),
     }
 
 

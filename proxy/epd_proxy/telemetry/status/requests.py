@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable, Iterator
 from heapq import nlargest
 from operator import attrgetter
@@ -30,10 +30,6 @@ class Query(NamedTuple):
         if self.kind in ("running", "slow"):
             return nlargest(SHOWN, summaries, lambda summary: summary["ms"])
         return nlargest(SHOWN, summaries, lambda summary: summary["time"])
-
-
-def with_items_counted(summary: Summary) -> Summary:
-    return {**summary, "items": Counter(item["outcome"] for item in summary["items"])}
 
 
 class RequestBook:

@@ -51,6 +51,15 @@ def whole_number(value: Any) -> int | None:
     return int(min(number, _MOST_TOKENS)) if number >= 1 else None
 
 
+def is_batch(prompt: object) -> bool:
+    """A list of token ids is only one prompt."""
+    return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], str | list)
+
+
+def batch_size(prompt: Any) -> int:
+    return len(prompt) if is_batch(prompt) else 1
+
+
 class Api:
     path = ""
     engines: tuple[str, ...] = ("vllm", "sglang")
@@ -58,6 +67,7 @@ class Api:
     is_multipart = False
     takes_metadata = False
     takes_uuid = True
+    takes_salt = True  # Whether workers read its `cache_salt`.
     counts_usage = True  # False if its reply only repeats a usage, or no engine works for it.
     asks_for_usage = False  # Whether its streams report usage only if `stream_options` says so.
     limit_keys: tuple[str, ...] = ("max_tokens",)  # The first that is given counts.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from epd_proxy.wire.apis.base import OPENING_CHARACTERS, Api
+from epd_proxy.wire.apis.base import OPENING_CHARACTERS, Api, batch_size, is_batch
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.prefix import MAX_PARTS, TokenIds
 from epd_proxy.wire.sanitise import Scan
@@ -42,16 +42,12 @@ class Completions(Api):
 
 def plain_prompts(prompt: object) -> list[Any]:
     """Text, token ids, or a batch of either."""
-    batch: Any = prompt if _is_batch(prompt) else [prompt]
+    batch: Any = prompt if is_batch(prompt) else [prompt]
     return [TokenIds(each) if isinstance(each, list) else each for each in batch[:MAX_PARTS]]
 
 
-def _is_batch(prompt: object) -> bool:
-    return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], str | list)
-
-
 def _count(prompt: object) -> int:
-    return len(prompt) if _is_batch(prompt) and isinstance(prompt, list) else int(bool(prompt))
+    return batch_size(prompt) if prompt else 0
 
 
 APIS = [Completions()]

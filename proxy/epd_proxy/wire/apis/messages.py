@@ -9,8 +9,10 @@ from epd_proxy.wire.apis.base import Api
 from epd_proxy.wire.apis.chat import add_content, add_messages, through_first_user_message
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.media import Media
+from epd_proxy.wire.prefix import MAX_PARTS
 from epd_proxy.wire.sanitise import Scan
 
+_READ_BLOCKS = ("text", "tool_use", "tool_result", "tool_reference")
 _ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
@@ -52,7 +54,8 @@ class Messages(Api):
         parts: list[Any] = []
         add_content(parts, tree.get("tools"))
         add_content(parts, tree.get("system"))
-        return [part for part in add_messages(parts, tree["messages"]) if not is_billing(part)]
+        messages = [_as_read(message) for message in tree["messages"][:MAX_PARTS]]
+        return [part for part in add_messages(parts, messages) if not is_billing(part)]
 
     def raw_part(self, media: Media, uuid: str | None) -> Json:
         if media.data is None:
@@ -103,6 +106,24 @@ class CountTokens(Messages):
 def is_billing(text: object) -> bool:
     """Claude Code changes this system block in every request, and vLLM leaves it out."""
     return isinstance(text, str) and text.startswith("x-anthropic-billing-header")
+
+
+def _as_read(message: Json) -> Json:
+    """Without the blocks that vLLM skips, such as a PDF (anthropic/serving.py in 0.36)."""
+    if not isinstance(blocks := message.get("content"), list):
+        return message
+    read: list[Any] = []
+    for block in blocks[:MAX_PARTS]:
+        match block:
+            case {"type": "tool_result", "content": list(items)}:
+                read += [i for i in items if type(i) is not dict or i.get("type") in _READ_BLOCKS]
+            case {"type": "thinking"}:  # Its signature is for the client alone.
+                read.append(block.get("thinking"))
+            case {"type": kind} if kind not in _READ_BLOCKS:
+                pass
+            case _:
+                read.append(block)
+    return {**message, "content": read}
 
 
 def _scan_blocks(scan: Scan, blocks: object, where: str) -> None:

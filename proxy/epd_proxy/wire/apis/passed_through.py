@@ -6,12 +6,13 @@ import orjson
 
 from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.wire.apis.base import Api
-from epd_proxy.wire.apis.chat import Chat, scan_message
+from epd_proxy.wire.apis.chat import Chat, add_content, scan_message
 from epd_proxy.wire.apis.completions import Completions
 from epd_proxy.wire.apis.messages import Messages
 from epd_proxy.wire.apis.responses import Responses
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.media import Media, Modality
+from epd_proxy.wire.prefix import MAX_PARTS, TokenIds
 from epd_proxy.wire.sanitise import Scan
 
 # Where these routes take messages, or objects with `content` like a message's.
@@ -55,6 +56,12 @@ class PassedThrough(Api):
             if tree.get("data") is not None:
                 scan.require_embeds_allowed("data")
 
+    def prompt(self, tree: Json) -> list[Any]:
+        parts: list[Any] = []
+        for key in (*_INPUT_KEYS, *_URL_KEYS, "prompt", "texts", "tools"):
+            _add_input(parts, tree.get(key))
+        return parts
+
     def output_limit(self, tree: Json) -> int | None:
         chats = tree.get("messages") if self.path.endswith("/batch") else None
         limit = Completions().output_limit(tree) if "prompt" in tree else super().output_limit(tree)
@@ -65,6 +72,7 @@ class PassedThrough(Api):
 
 
 class CohereChat(PassedThrough):
+    takes_salt = False
     ending_hints = (b'"message-end"', b"[DONE]")
 
     def is_last(self, payload: bytes, event: Json) -> bool:
@@ -84,6 +92,16 @@ def _rendering(kind: type[Api]) -> Api:
     api.path, api.is_disaggregated, api.takes_uuid = f"{kind.path}/render", False, False
     api.counts_usage = False
     return api
+
+
+def _add_input(parts: list[Any], value: Any) -> None:
+    if isinstance(value, list) and value and type(value[0]) is int:
+        parts.append(TokenIds(value))
+    elif isinstance(value, list):
+        for item in value[: max(MAX_PARTS - len(parts), 0)]:
+            _add_input(parts, item)
+    else:
+        add_content(parts, value)
 
 
 def _scan_input(scan: Scan, value: Any, where: str) -> None:

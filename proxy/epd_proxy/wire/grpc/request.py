@@ -99,7 +99,7 @@ class GrpcRequest(Request):
     def set_cache_salt(self, salt: object) -> None:
         self._cache_salt = self.message.kv.cache_salt = salt
 
-    def meter(self, *, is_running: bool) -> Meter:
+    def meter(self, *, is_running: bool, is_isolated: bool) -> Meter:
         return GrpcMeter()
 
     def body(self, rewrite: Rewrite | None, added: Json | None, output: Output) -> list[Buffer]:
