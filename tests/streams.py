@@ -36,7 +36,12 @@ def _response(url, **fields):
 def _generate(url, **fields):
     parts = [{"type": "image_url", "url": url}] * bool(url)
     sampling = {"max_tokens": 24, **fields}
-    return {"token_ids": [1], "content_parts": parts, "sampling_params": sampling, **USAGE}
+    return {
+        "token_ids": [1, 0, 2] if url else [1],
+        "content_parts": parts,
+        "sampling_params": sampling,
+        **USAGE,
+    }
 
 
 BODIES = {

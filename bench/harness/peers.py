@@ -61,7 +61,7 @@ def environment(name: str, *requirements: str) -> Path:
 
 
 def _install_example() -> list[str]:
-    version = "0.35.0"
+    version = "0.36.0"
     # The versions that this vLLM release installs; uvicorn picks up uvloop and httptools itself.
     home = environment(
         f"vllm-example-{version}",

@@ -18,6 +18,7 @@ import pytest
 from aiohttp import web
 
 from epd_proxy.testing import Fault, SimulatedFleet
+from tests.proxy.test_telemetry import scrape
 from tests.support import (
     CHAT,
     assert_right,
@@ -261,7 +262,7 @@ async def test_a_log_that_nobody_reads_stops_nothing():
 
     async def has_dropped():
         await client.post(chat(*[image(0, 8)] * 1000))  # Its line lists every item.
-        return b"epd_log_lines_dropped_total 0.0" not in (await client.get("/metrics")).raw
+        return (await scrape(client))("epd_log_lines_dropped_total") > 0
 
     async with SimulatedFleet() as fleet, client_of(f"http://127.0.0.1:{port}") as client:
         encoder, decoder = fleet.encoders[0].url, fleet.decoders[0].url

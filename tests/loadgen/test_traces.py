@@ -238,3 +238,27 @@ def test_a_damaged_trace_is_replayed_or_refused_in_one_line(replay, content):
     assert served + len(refusals) == 100
     assert min(served, len(refusals)) > 10
     assert not any("\n" in message for message in refusals)
+
+
+def replay_of(tmp_path, *rows):
+    (file := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return read_trace(file, 100, 1, [])
+
+
+def test_aiperf_ids_may_cover_only_a_prefix(tmp_path):
+    rows = [{"input_length": 1600, "hash_ids": [1, 2, 3]}] * 2
+    first, second = (each.shape for each in replay_of(tmp_path, *rows))
+    assert [piece.weight for piece in first] == [512, 512, 512, 64]
+    assert [one == other for one, other in zip(first, second, strict=True)] == [True] * 3 + [False]
+
+
+def test_aiperfs_name_of_its_format_is_no_part_of_the_request(tmp_path):
+    (request,) = replay_of(tmp_path, {"type": "mooncake_trace", "messages": [{}], "seed": 1})
+    assert list(request.fields) == ["seed"]
+
+
+def test_the_rate_of_sessions_that_begin_together_counts_their_delays(tmp_path):
+    turns = [{"timestamp": 0}, *[{"delay": 20_000}] * 2]
+    rows = [{"session_id": name, "text": "Hi", **turn} for name in "ab" for turn in turns]
+    replay = Replay(trace=replay_of(tmp_path, *rows), requests=6)
+    assert (replay.recorded_rate, replay.arrivals(0.125, 0)) == (5 / 40, [0, 0])

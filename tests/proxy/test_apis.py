@@ -195,7 +195,7 @@ async def test_official_clients_raise_on_a_broken_stream(path, fault):
 @both_layouts
 async def test_errors_have_the_shape_of_their_api(path, stream, prefills):
     async with rig(prefills=prefills) as (client, fleet):
-        (fleet.prefills or fleet.decoders)[0].inject(Fault(status=400, message="Not so."))
+        (fleet.prefills or fleet.decoders)[0].inject(Fault(status=400, message="Not so."), None)
         theirs = await client.post(BODIES[path] | {"stream": stream}, path)
         assert "Not so." in theirs.error["message"]
         for reply in (theirs, await client.post(b"[", path)):
@@ -330,7 +330,7 @@ async def test_version_passes_and_administrative_routes_do_not():
         *("/server_info", "/abort_requests", "/sim/stats"),
     ]
     async with rig() as (client, fleet):
-        assert (await client.get("/version")).json == {"version": "0.35.0"}
+        assert (await client.get("/version")).json == {"version": "0.36.0"}
         for path in paths:
             assert (await client.get(path)).status == (await client.post({}, path)).status == 404
         for worker in fleet.encoders + fleet.decoders:

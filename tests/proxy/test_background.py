@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 import pytest
 from aiohttp import web
 
+from tests.proxy.test_telemetry import scrape
 from tests.support import configured, fleet_of, merged, proxy_for, scripted
 from tests.tenants.teams import key, teams
 from tests.tenants.test_accounts import logged
@@ -46,14 +47,19 @@ async def test_a_drain_waits_for_it_and_its_polls_get_through(caplog, is_cancell
         polls = [await client.get(f"{RESPONSES}/{name}", headers=key(each)) for each in "ab"]
         assert [poll.status for poll in polls] == [200, 404]
         assert (await client.post(BODY, RESPONSES, key("a"))).status == 503
-        stored[name]["usage"] = {"input_tokens": 9, "output_tokens": 40}
         if is_cancelled:
             assert (await client.post(b"", f"{RESPONSES}/{name}/cancel", key("a"))).status == 200
         else:
-            stored[name]["status"] = "completed"
+            stored[name] |= {
+                "status": "completed",
+                "usage": {"input_tokens": 9, "output_tokens": 40},
+            }
         assert (await client.post({}, f"/drain?url={url}&wait=20", ADMIN)).json["empty"]
-        bills = [line["tokens"] for line in logged(caplog) if line["tokens"]]
-        assert bills == [{"prompt": 9, "cached": 0, "output": 40, "estimated": False}]
+        (bill,) = [line["tokens"] for line in logged(caplog) if line["tokens"]]
+        if is_cancelled:  # vLLM then reports no usage, and it has run for a second or more.
+            assert (bill["estimated"], 10 <= bill["output"] < 900) == (True, True)
+        else:
+            assert bill == {"prompt": 9, "cached": 0, "output": 40, "estimated": False}
 
 
 async def test_they_are_bounded_and_one_that_its_worker_has_lost_is_let_go():
@@ -63,6 +69,7 @@ async def test_they_are_bounded_and_one_that_its_worker_has_lost_is_let_go():
         assert (await client.get(f"{RESPONSES}/{name}", headers=key("a"))).status == 200
         stored.clear()
         await client.settle()
+        assert (await scrape(client))("epd_tokens_total") == 0
         assert (await client.post(BODY, RESPONSES, key("a"))).status == 200
         stored.clear()
 

@@ -134,16 +134,22 @@ async def test_a_stream_that_fails_late_ends_in_a_chats_error():
         (CHAT, chat(image(), tool_choice="required"), "tool_choice"),
         (CHAT, chat(image(), model="m:adapter"), "model"),
         (CHAT, chat(audio()), "messages[0].content[0]"),
-        (CHAT, chat(image(), text="a" * 3000), "messages"),
         ("/v1/responses", {"input": chat(image())["messages"]}, "input[0].content[0]"),
         (GENERATE, {"text": [SHOWN] * 2, "image_data": [picture()] * 2}, "text"),
         (GENERATE, {"text": SHOWN, "image_data": [[picture()]]}, "image_data"),
     ],
 )
 async def test_what_is_not_served_is_named_and_reaches_no_encoder(path, body, field):
-    async with rig(max_model_len=500) as (client, workers):
+    async with rig() as (client, workers):
         error = (await client.post(body, path)).error
-        assert (error["code"], error["param"] or field) == (400, field)
+        assert (error["code"], error["param"]) == (400, field)
+        assert not calls(workers.encoders)
+
+
+async def test_a_prompt_that_is_too_long_reaches_no_encoder():
+    async with rig(max_model_len=500) as (client, workers):
+        error = (await client.post(chat(image(), text="a" * 3000))).error
+        assert (error["code"], "500 tokens" in error["message"]) == (400, True)
         assert not calls(workers.encoders)
 
 

@@ -39,6 +39,7 @@ URI = picture()
 PNG = base64.b64decode(URI.partition(",")[2])
 PICTURE = {"modality": 1, "data_uri": URI}
 LOOPBACK = {"media": {"allowed_hosts": "127.0.0.1"}}
+RAW = {"metadata_format": "raw"}
 PRIORITY_7 = b"\x60\x07"
 FIELD_1000 = b"\xc2\x3e\x06future"
 
@@ -153,7 +154,7 @@ async def test_answers_are_right_and_only_encoders_encode(options):
 
 
 async def test_one_picture_has_one_uuid_whichever_way_it_came():
-    async with scripted(serve_picture) as site, rig(LOOPBACK) as (caller, workers):
+    async with scripted(serve_picture) as site, rig(LOOPBACK, RAW) as (caller, workers):
         await caller.http.post(chat(image()))
         for source in (
             {"data_uri": URI, "uuid": "the client's"},
@@ -169,30 +170,72 @@ async def test_one_picture_has_one_uuid_whichever_way_it_came():
         assert workers.encoders[0].stats.encodes == 1
 
 
-async def test_fields_that_the_proxy_does_not_know_pass_intact():
-    message = request(PICTURE, temperature=0.5, sampling={"seed": -3}, kv={"cache_salt": "s"})
-    message.stopping.max_new_tokens = 4
-    for part in (message, message.media[0], message.stopping, message.kv):
-        part.MergeFromString(FIELD_1000)
-    async with rig(prefills=1) as (caller, workers):
-        await assert_right(caller, workers, message)
-        for record in calls([*workers.prefills, *workers.decoders]):
-            sent = GenerateRequest.FromString(record.raw)
-            sent.kv.ClearField("kv_transfer_params")
-            sent.kv.ClearField("ec_transfer_params")
-            sent.media[0].ClearField("uuid")
-            sent.ClearField("request_id")
-            sent.stopping.max_new_tokens = 4
-            assert sent == message
-            assert record.raw.count(FIELD_1000) == 4
+@pytest.mark.parametrize(
+    ("part", "where"),
+    [
+        (lambda message: message, "GenerateRequest"),
+        (lambda message: message.media[0], "media[0]"),
+        (lambda message: message.stopping, "stopping"),
+        (lambda message: message.kv, "kv"),
+    ],
+)
+async def test_a_field_that_the_proxy_does_not_know_is_refused_by_its_number(part, where):
+    part(message := request(PICTURE)).MergeFromString(FIELD_1000)
+    async with rig() as (caller, workers):
+        words = await caller.refusal(StatusCode.INVALID_ARGUMENT, message)
+        assert (words.startswith(f"{where}: field 1000 "), calls(workers.decoders)) == (True, [])
 
 
-def test_a_reply_loses_its_transfer_parameters_and_nothing_else():
+async def test_known_fields_pass_intact_with_their_explicit_zeros():
+    decoding = {"presence_penalty": 0, "frequency_penalty": 0, "logit_bias": {7: 1}}
+    fields = {"temperature": 0, "sampling": {"seed": -3}, "decoding": decoding, "request_id": "r"}
+    message = messages.GenerateRequest(model="m", text="Hi", extra_args_json='{"a":1}', **fields)
+    async with rig() as (caller, workers):
+        await caller.replies(message)
+        assert messages.GenerateRequest.FromString(workers.decoders[0].requests[0].raw) == message
+
+
+def test_a_reply_loses_what_is_internal_or_unknown_and_nothing_else():
     reply = GenerateResponse(outputs={"text": "a", "finish_info": {"finish_reason": 1}})
-    reply.outputs.finish_info.MergeFromString(FIELD_1000)
-    expected = GenerateResponse.FromString(reply.SerializeToString())
-    reply.outputs.finish_info.kv_transfer_params["remote_host"] = "p1"
-    assert GenerateResponse.FromString(messages.scrub(reply.SerializeToString())) == expected
+    expected, finish = reply.SerializeToString(), reply.outputs.finish_info
+    for part in (reply, reply.outputs, finish):
+        part.MergeFromString(FIELD_1000)
+    finish.kv_transfer_params["remote_host"] = "p1"
+    finish.kv_transfer_params_json = finish.ec_transfer_params_json = '{"remote_host":"p1"}'
+    assert messages.for_client(reply.SerializeToString()) == (expected, 1)
+
+
+@BOTH_WAYS
+async def test_no_spelling_of_transfer_parameters_gets_through(stream):
+    steering = '{"do_remote_decode":true,"remote_host":"theirs"}'
+    message = messages.GenerateRequest(
+        model="m",
+        text="Hi",
+        kv={"kv_transfer_params_json": steering, "ec_transfer_params_json": steering},
+        extra_args_json=f'{{"kv_transfer_params":{steering}}}',
+        kv_hints=b"\x0a\x06theirs",
+    )
+    async with rig(prefills=1) as (caller, workers):
+        replies = await caller.replies(message, stream)
+        assert not any(b"theirs" in r.raw for r in calls(workers.prefills + workers.decoders))
+        assert not any(b"remote_" in reply.SerializeToString() for reply in replies)
+        assert workers.stranded() == 0
+        for wrong in (request(extra_args_json="[1]"), request(response={"prompt_media": True})):
+            await caller.refusal(StatusCode.INVALID_ARGUMENT, wrong, stream)
+
+
+@pytest.mark.parametrize("encodes_over_grpc", [False, True])
+async def test_later_stages_get_the_layout_and_no_media(encodes_over_grpc):
+    async with rig(prefills=1) as (caller, workers):
+        (encoder,) = workers.encoders
+        if encodes_over_grpc:
+            pool = {"workers": [{"url": encoder.url, "grpc_url": encoder.grpc_url}]}
+            settings = merged(caller.http.settings, {"fleets": {"sim": {"encode": pool}}})
+            await caller.http.proxy.reload(configured(settings))
+        for ids in ([1, 0, 2], [3, 4, 0, 5]):
+            await assert_right(caller, workers, request(PICTURE, token_ids={"ids": ids}))
+        assert [each.path.startswith("/vllm") for each in encoder.requests] == [encodes_over_grpc]
+        assert not any(w.stats.media_bytes_received for w in workers.prefills + workers.decoders)
 
 
 async def test_clients_cannot_set_transfer_parameters():
@@ -267,7 +310,7 @@ async def test_allowed_features_pass_under_a_scoped_name():
 
 @BOTH_WAYS
 async def test_workers_statuses_pass_through(stream):
-    async with rig() as (caller, workers):
+    async with rig(fleet=RAW) as (caller, workers):
         for status, code in [
             (400, StatusCode.INVALID_ARGUMENT),
             (404, StatusCode.NOT_FOUND),
@@ -315,7 +358,7 @@ async def test_the_url_policy_applies(urls):
         async with rig({"media": {"urls": urls}}) as (caller, _):
             assert "media[0]" in await caller.refusal(StatusCode.INVALID_ARGUMENT, message)
             assert not fetches
-        async with rig(merged(LOOPBACK, {"media": {"urls": urls}})) as (caller, workers):
+        async with rig(merged(LOOPBACK, {"media": {"urls": urls}}), RAW) as (caller, workers):
             await assert_right(caller, workers, message)
             assert ("url" in workers.decoders[0].requests[0].body["media"][0]) == (urls != "fetch")
 
@@ -482,7 +525,7 @@ def test_http_alone_imports_nothing_of_grpc():
                 await assert_right(client, workers, chat(image()))
 
         asyncio.run(main())
-        words = ("grpc", "protobuf", "filetype")
+        words = ("grpc", "protobuf")
         sys.exit([name for name in sys.modules if any(word in name for word in words)] or 0)
     """
     subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)

@@ -161,7 +161,7 @@ async def test_one_item_without_usable_metadata_keeps_its_modality_raw(second):
 
     firsts = iter([{"image_grid_thw": [1, 2, 2]}, {"video_grid_thw": [1, 2, 2], "timestamps": [0]}])
     raw, parts = await through_scripted_encoder(entries, image(1), image(2), video())
-    assert [part["type"] for part in parts] == ["image_url", "image_url", "video_embeds"]
+    assert [part["type"] for part in parts] == ["image_url", "image_url", "video_url"]
     assert all(b'"h%b"' % part["uuid"].encode() in raw for part in parts)
     assert b"script" not in raw
 

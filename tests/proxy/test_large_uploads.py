@@ -72,7 +72,7 @@ def test_a_hang_up_halfway_frees_everything(run):
             writer.close()
             await client.settle()
             assert b'status="499"' in (await client.get("/metrics")).raw
-        assert not seen
+        assert not any(seen)  # Its metrics may have been asked for.
 
     run(check())
 

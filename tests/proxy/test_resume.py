@@ -23,7 +23,7 @@ STREAMED = {"stream": True, "max_tokens": 24}
 
 def rig(settings=None, fleet=None, **options):
     fleet = merged({"resume_streams": True, "decode": {"policy": "round_robin"}}, fleet or {})
-    return any_rig(settings, fleet, **{"decoders": 2} | options)
+    return any_rig(settings, fleet, **{"decoders": 2, "takes_prompt_ids": True} | options)
 
 
 async def assert_unbroken(client, workers, body, path=CHAT, reply=None):

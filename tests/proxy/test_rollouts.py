@@ -93,7 +93,7 @@ def test_weights_must_leave_no_doubt(weights, words):
 
 @pytest.mark.parametrize("stage", ["encoders", "decoders"])
 @pytest.mark.parametrize(
-    "fault", [{"status": 503}, {"status": 500}, {"status": 404}, {"drop": True}], ids=str
+    "fault", [{"status": 503}, {"status": 500}, {"status": 400}, {"drop": True}], ids=str
 )
 async def test_a_canary_that_passes_probes_but_fails_loses_nothing(stage, fault):
     async with rollout() as (client, new):
@@ -105,9 +105,9 @@ async def test_a_canary_that_passes_probes_but_fails_loses_nothing(stage, fault)
 
 
 @pytest.mark.parametrize(
-    ("weights", "status", "sides"), [((1, 1), 500, 2), ((1, 1), 400, 1), ((0, 1), 500, 1)]
+    ("weights", "status", "sides"), [((1, 1), 500, 2), ((1, 1), 400, 2), ((0, 1), 500, 1)]
 )
-async def test_each_side_gets_one_try_unless_the_request_is_at_fault(weights, status, sides):
+async def test_each_side_with_a_weight_gets_one_try(weights, status, sides):
     async with rollout() as (client, new):
         await client.weigh(*weights)
         for side in (client.old, new):

@@ -68,8 +68,7 @@ async def test_a_quota_is_shared_and_outlives_the_replicas(state):
     async with SimulatedFleet() as fleet:
         settings = fleet.config() | teams(a={"requests_per_minute": 60}) | state.settings
         async with replicas(settings, 3) as clients:
-            # Processes that a busy machine delays fall back on their parts, which may overlap.
-            assert 60 <= await served_until_refused(clients) < 90
+            assert 60 <= await served_until_refused(clients) <= 60 + len(clients)
         async with proxy_for(settings) as restarted:
             assert await burst([restarted], 1) == [429]
 
@@ -79,7 +78,7 @@ async def test_the_processes_of_one_proxy_share_a_quota_with_nothing_installed(t
         settings = fleet.config() | teams(a={"requests_per_minute": 40}) | {"processes": 2}
         (file := tmp_path / "epd.yaml").write_text(json.dumps(settings))
         async with serving("--config", file) as (_, client):
-            assert 40 <= await served_until_refused([client], **CLOSE) < 60
+            assert 40 <= await served_until_refused([client], **CLOSE) <= 40 + 2
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])

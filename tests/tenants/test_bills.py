@@ -121,9 +121,10 @@ def transcribe(client, **fields):
     [
         ({"text": "word " * 1500, "usage": {"type": "duration", "seconds": 60}}, 1500),
         ({"text": "word " * 1500, "segments": [{"text": "word " * 1500}]}, 100),
+        ({"text": "word " * 1500, "duration": "2.0"}, 50),
         ("word " * 1500, 100),
     ],
-    ids=["json", "verbose", "text"],
+    ids=["json", "verbose", "duration", "text"],
 )
 async def test_transcriptions_count(billing, reply, prompt):
     async def worker(request):
@@ -183,6 +184,7 @@ def said(*blocks):
         ("/v1/embeddings", {"input": ["a"], "user": BULK}, 200),
         ("/v1/embeddings", {"input": [BULK], "truncate_prompt_tokens": 512}, 200),
         ("/v1/embeddings", {"input": [BULK]}, 429),
+        (RESPONSES, {"input": BULK, "truncate_prompt_tokens": 1}, 429),
         ("/rerank", {"query": "a", "documents": [{"text": BULK}]}, 429),
         (MESSAGES, said({"type": "tool_result", "content": [{"type": "text", "text": BULK}]}), 429),
         (MESSAGES, said({"type": "tool_result", "content": BULK}), 429),
@@ -195,3 +197,24 @@ async def test_bytes_that_the_model_never_reads_cost_nothing(billing, path, body
     async with billing(worker, a={"tokens_per_minute": 50_000}) as client:
         await client.post(chat(text="word " * 80), headers=key("a"))
         assert (await client.post(body, path, key("a"))).status == status
+
+
+async def test_a_cut_turn_costs_its_history_and_hidden_tokens_teach_nothing(billing):
+    async def worker(request):
+        body, stream = await request.json(), await open_stream(request)
+        words = WORDS if "previous_response_id" in body else "Yes"
+        await stream.write(event({"type": "response.output_text.delta", "delta": words}))
+        if words == WORDS:
+            await asyncio.Event().wait()
+        usage = {"input_tokens": 18_000, "output_tokens": 2000}
+        response = {"id": body["request_id"], "usage": usage}
+        await stream.write(event({"type": "response.completed", "response": response}))
+        return stream
+
+    async with billing(worker) as client:
+        first = await client.post(turn := {"input": "And?", "stream": True}, RESPONSES, key("a"))
+        await client.settle()
+        turn["previous_response_id"] = first.events[-1]["response"]["id"]
+        await hang_up_after(client, 1, turn, RESPONSES, "a")
+        bill = await client.bill()
+        assert (round(bill["prompt"], -3), bill["output"]) == (20_000, 16)

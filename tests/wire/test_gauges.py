@@ -59,3 +59,19 @@ def test_the_load_of_either_engine():
     assert read_load(TEXT + kv, [Gauges(output_tokens=5)]) == (7, 1, 0.4, 5)
     sglang = b'sglang:num_running_reqs{m="a"} 2.0\nsglang:num_queue_reqs 3\nsglang:token_usage NaN'
     assert (read_load(sglang, []), read_load(b"", [])) == ((2, 3, None, 0), None)
+
+
+def test_sglang_is_summed_over_data_parallel_ranks_alone():
+    lines = [
+        f'sglang:{name}{{dp_rank="{dp}",priority="{priority}",tp_rank="{tp}"}} {value}'
+        for dp in range(2)
+        for tp in range(8)
+        for name, priority, value in (
+            ("max_total_num_tokens", "", 1000),
+            *(("num_running_reqs", *each) for each in (("", 5), ("0", 2), ("1", 3))),
+            *(("num_queue_reqs", *each) for each in (("", 1), ("0", 1))),
+        )
+    ]
+    text = "\n".join(lines).encode()
+    assert read_gauges(text, by_rank=False)[0].cache_tokens == 2000
+    assert read_load(text, [])[:2] == (10, 2)

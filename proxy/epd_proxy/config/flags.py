@@ -22,6 +22,12 @@ _KEY_FLAGS: list[tuple[str, str, Callable[[str], object], str]] = [
     ("--host", "listen.host", str, "address to listen on (0.0.0.0)"),
     ("--port", "listen.port", int, "port to listen on (8000)"),
     ("--grpc-port", "listen.grpc_port", int, "port for vLLM's gRPC API (none)"),
+    (
+        "--root-path",
+        "listen.root_path",
+        str,
+        "a prefix that a load balancer leaves on paths (none)",
+    ),
     ("--processes", "processes", int, "processes that share the port (1)"),
     ("--media-urls", "media.urls", str, "the proxy downloads media, or the workers do (fetch)"),
     (
@@ -37,7 +43,7 @@ _KEY_FLAGS: list[tuple[str, str, Callable[[str], object], str]] = [
     ("--evicted-ttl", "probes.evicted_ttl", float, "seconds until a dead registration ends (900)"),
 ]
 _METAVARS: dict[object, str] = {int: "N", float: "SECONDS", str: "HOST", _split: "HOSTS"}
-_METAVARS["media.urls"] = "{fetch,forward}"
+_METAVARS |= {"media.urls": "{fetch,forward}", "listen.root_path": "PATH"}
 
 
 def add_serve_flags(parser: argparse.ArgumentParser) -> None:
@@ -66,6 +72,9 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="has no effect, since slicing is always on",
     )
+    for modality in ("image", "audio", "video"):
+        text = "has no effect, since the proxy learns the marker from an encoder"
+        add(f"--{modality}-fanout-token-id", type=int, metavar="ID", help=text)
     for flag, key, kind, text in _KEY_FLAGS:
         add(flag, dest=key, type=kind, metavar=_METAVARS.get(key, _METAVARS.get(kind)), help=text)
 

@@ -45,9 +45,7 @@ def load_with_overlay(
     for fleet in config.fleets.values():
         if any(worker.ec_zmq_addrs for pool in fleet.pools().values() for worker in pool.workers):
             require_mooncake_extra()
-    if config.listen.grpc_port is not None and not (
-        find_spec("grpc_health") and find_spec("filetype")
-    ):
+    if config.listen.grpc_port is not None and not find_spec("grpc_health"):
         raise ConfigError("listen.grpc_port needs epd-proxy's grpc extra")
     if config.state is not None:
         _check_state_url(config.state.url)

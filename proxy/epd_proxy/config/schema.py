@@ -125,6 +125,14 @@ def _path(text: str) -> str:
     return text
 
 
+def _root_path(text: str) -> str:
+    if not re.fullmatch(
+        r"(/[\w~@-][\w.~@-]*)*", path := f"/{text.strip().strip('/')}".rstrip("/"), re.ASCII
+    ):
+        raise ValueError("expected a path like /llm")
+    return path
+
+
 def _header(text: str) -> str:
     if not re.fullmatch(r"[a-z0-9_.-]+", name := text.strip().lower()):
         raise ValueError("expected a header's name, like x-tenant-id")
@@ -170,7 +178,7 @@ class Section(BaseModel):
                     else f"expected one of {', '.join(cls.model_fields)}"
                 )
                 raise PydanticCustomError("unknown_key", f"unknown key; {hint}", {"key": key})
-        for key in filter(given.__contains__, ("api_keys", "tenants")):
+        for key in filter(given.__contains__, ("auth", "api_keys", "tenants")):
             if given[key] is None:
                 raise PydanticCustomError("blank_key", BLANK_KEY, {"key": key})
         # `limits:` with nothing under it means the defaults.
@@ -181,6 +189,7 @@ class Listen(Section):
     host: str = "0.0.0.0"
     port: Annotated[int, Field(ge=0, le=65535)] = 8000
     grpc_port: Annotated[int, Field(ge=0, le=65535)] | None = None
+    root_path: Annotated[str, AfterValidator(_root_path)] = ""
     keep_alive: Seconds = 620  # Some load balancers keep an idle connection for 600 s.
 
 
@@ -439,6 +448,10 @@ class Config(Section):
             for key in map(stored_hash, tenant.keys):
                 if owners.setdefault(key, here := f"tenants.{name}") != here:
                     raise ValueError(f"{owners[key]} and {here} have the same key")
+        # A lone user may well use one key for everything.
+        for name in ("admin_key", "read_key") if self.has_rivals else ():
+            if (given := getattr(self.auth, name)) and (owner := owners.get(stored_hash(given))):
+                raise ValueError(f"auth.{name} and {owner} have the same key")
         return self
 
     @model_validator(mode="after")

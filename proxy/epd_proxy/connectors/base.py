@@ -1,6 +1,6 @@
 """What the request path asks of a connector."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from epd_proxy.config.schema import Cache
@@ -66,6 +66,7 @@ class Pairing(NamedTuple):
     # None if prefill's reply holds these fields. Otherwise both calls are made at the same time.
     to_decode: Json | None
     when_queued: "Pairing | None" = None  # A safer one, for when decoders keep requests waiting.
+    shared: Mapping[str, object] = {}  # The decoder needs these beside what prefill's reply holds.
 
 
 class KvConnector(Connector):

@@ -4,6 +4,7 @@ With `NixlPushConnector`, the decoder needs only the prefill engine's address. O
 shown that, both start together, and the decoder reads its request while the prompt is computed.
 """
 
+import os
 from collections.abc import Callable
 
 from epd_proxy.connectors.base import KvConnector, Pairing
@@ -18,7 +19,6 @@ _TO_PREFILL = {
     "do_remote_prefill": False,
     **dict.fromkeys(("remote_engine_id", "remote_block_ids", "remote_host", "remote_port")),
 }
-_IN_TURN = Pairing(Output.ONE_TOKEN, {"kv_transfer_params": _TO_PREFILL}, None)
 _ADDRESS_KEYS = (
     *("do_remote_prefill", "do_remote_decode", "remote_engine_id", "remote_host", "remote_port"),
     *("tp_size", "dcp_size", "pp_size", "transfer_mode"),
@@ -28,15 +28,20 @@ _ADDRESSES = "push_addresses"
 
 class Nixl(KvConnector):
     async def pair(self, prefiller: Lease, call: Callable[[Lease], Call], name: str) -> Pairing:
+        # From vLLM 0.36 on, a push is paired by this id. Before, it was by the request's.
+        shared = {"transfer_id": os.urandom(16).hex()}
+        in_turn = Pairing(
+            Output.ONE_TOKEN, {"kv_transfer_params": _TO_PREFILL | shared}, None, None, shared
+        )
         if (address := prefiller.worker.notes.get(_ADDRESSES, {}).get(prefiller.rank)) is None:
-            return _IN_TURN
-        to_decode = {"kv_transfer_params": {**address, "remote_request_id": name}}
+            return in_turn
+        to_decode = {"kv_transfer_params": {**address, **shared, "remote_request_id": name}}
         # A waiting decoder can keep the cache from expiring only by the name in prefill's reply.
-        return _IN_TURN._replace(to_decode=to_decode, when_queued=_IN_TURN)
+        return in_turn._replace(to_decode=to_decode, when_queued=in_turn)
 
     def prefilled(self, call: Call, pairing: Pairing, params: Json | None) -> None:
         worker, params = call.worker, params or {}
-        if pairing is _IN_TURN and params.get("transfer_mode") != "push":
+        if pairing.to_decode is None and params.get("transfer_mode") != "push":
             return
         address = {key: params[key] for key in _ADDRESS_KEYS if key in params}
         told = pairing.to_decode["kv_transfer_params"] if pairing.to_decode else address

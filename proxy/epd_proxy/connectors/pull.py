@@ -8,7 +8,7 @@ from epd_proxy.wire.encoder import Feature
 
 class Pull(EmbeddingConnector):
     def reuse(self, feature: Feature, encoder: WorkerState, settings: Cache) -> Reuse | None:
-        if not feature.metadata:  # The encoder has evicted the embedding already.
+        if not feature.has_handle:  # The encoder has evicted the embedding already.
             return 0, True
         # An encoder picks a new port at each start. With several ranks, each has one of its own.
         port = feature.entry.get("peer_port")

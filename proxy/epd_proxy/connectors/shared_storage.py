@@ -8,8 +8,9 @@ from epd_proxy.wire.encoder import Feature
 
 class SharedStorage(EmbeddingConnector):
     def reuse(self, feature: Feature, encoder: WorkerState, settings: Cache) -> Reuse | None:
-        if not feature.metadata and "peer_port" in encoder.notes:
-            return None  # This is how a pull connector says that it cannot serve the item.
+        # In vLLM 0.35, a pull connector that cannot serve an item only leaves its handle out.
+        if feature.is_unavailable() or "peer_port" in encoder.notes:
+            return None
         # The identifier alone finds the file, so the reply needs no handle.
         return None if feature.has_handle else (settings.ttl, False)
 

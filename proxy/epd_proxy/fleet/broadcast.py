@@ -55,6 +55,11 @@ def _headers(key: str | None) -> dict[str, str]:
     return {"Authorization": key} if key else {}
 
 
+def probe_id() -> str:
+    """For a request that no client made. It serves as a name that nothing else has, too."""
+    return f"epd-probe-{os.urandom(16).hex()}"
+
+
 def key_from_environment() -> str | None:
     """The Authorization value for calls that no client made, as in vLLM's example proxy."""
     key = os.environ.get("OPENAI_API_KEY")

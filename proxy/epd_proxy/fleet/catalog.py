@@ -12,16 +12,19 @@ from time import monotonic
 
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet import broadcast
-from epd_proxy.fleet.calls import Calls
+from epd_proxy.fleet.calls import Call, Calls
 from epd_proxy.fleet.fleets import Fleets
 from epd_proxy.fleet.pool import Pool
+from epd_proxy.fleet.scheduler import Lease
 from epd_proxy.fleet.worker import WorkerState
-from epd_proxy.wire.body import Json
+from epd_proxy.wire.body import Json, dump
+from epd_proxy.wire.encoder import ENCODER_PATH
 
 _ANSWER_SECONDS = 2
 _FRESH_SECONDS = 10
 # However many clients ask for models that do not exist, workers get no more calls than this.
 _CALLS_PER_SECOND = 100
+_LOOKUPS_AT_ONCE, _LOAD_SECONDS, _MAX_NAME = 16, 30, 512
 _MAX_MODELS = 10_000  # For each worker.
 
 
@@ -34,7 +37,8 @@ class Catalog:
         # Where clients' keys are passed on, workers need one. The newest may well be a wrong one.
         self._key: str | None = None
         self._accepted_key: str | None = None
-        self._looked_up: set[int] = set()
+        self._looked_up: dict[int, float] = {}  # These two are by a name's hash.
+        self._lookups: dict[int, asyncio.Task[None]] = {}
         self._next: asyncio.Event | None = None
         self._task: asyncio.Task[None] | None = None
 
@@ -56,12 +60,44 @@ class Catalog:
             self._fleets.index_models()
 
     async def look_up(self, model: str, key: str | None) -> None:
-        """For a name that no list has, which may be of an adapter that was loaded just now."""
-        if hash(model) not in self._looked_up:
-            await self.refresh(key)
-            if len(self._looked_up) >= _MAX_MODELS:
-                self._looked_up.clear()
-            self._looked_up.add(hash(model))
+        """For a name that no list has. It may be of an adapter that is new, or loaded on demand."""
+        if (task := self._lookups.get(name := hash(model))) is None:
+            is_recent = monotonic() - self._looked_up.get(name, -math.inf) < _FRESH_SECONDS
+            if is_recent or len(self._lookups) >= _LOOKUPS_AT_ONCE:
+                return
+            task = self._lookups[name] = asyncio.create_task(self._look_up(model, key))
+            task.add_done_callback(lambda _: self._lookups.pop(name))
+        await asyncio.wait([task])
+
+    async def _look_up(self, model: str, key: str | None) -> None:
+        await self.refresh(key)
+        if len(model) <= _MAX_NAME and not any(
+            model in (w.models or ()) for w in self._fleets.workers()
+        ):
+            pools = [
+                p for p in self._fleets.pools() if p.stage != "encode" and p.engine.name == "vllm"
+            ]
+            if any(await asyncio.gather(*(self._has_loaded(pool, model, key) for pool in pools))):
+                await self.refresh(key)
+                for pool in pools:
+                    pool.loads_on_demand |= bool(pool.holders.get(model))
+        if len(self._looked_up) >= _MAX_MODELS:
+            self._looked_up.clear()
+        self._looked_up[hash(model)] = monotonic()
+
+    async def _has_loaded(self, pool: Pool, model: str, key: str | None) -> bool:
+        """A worker that loads adapters on demand does so for any request, even of one token."""
+        if (worker := min(pool.up, key=lambda each: each.load, default=None)) is None:
+            return False
+        body = {"model": model, "messages": [{"role": "user", "content": "."}], "max_tokens": 1}
+        headers = {"X-Request-Id": broadcast.probe_id()} | ({"Authorization": key} if key else {})
+        try:
+            with Call(self._calls, Lease(pool, worker, None, 0), _LOAD_SECONDS, None) as call:
+                call.is_probe = True
+                await (await call.send(worker.endpoints[ENCODER_PATH], headers, dump(body))).read()
+        except ProxyError as error:
+            return error.status == 504  # It may have loaded it, and be slow to answer.
+        return True
 
     async def listing(self, key: str | None) -> list[Json]:
         """The union of the decoders' models. One of them first judges the client's key."""
@@ -77,9 +113,9 @@ class Catalog:
         return list(cards.values())
 
     async def close(self) -> None:
-        if self._task is not None:
-            self._task.cancel()
-            await asyncio.wait([self._task])
+        for task in filter(None, [*self._lookups.values(), self._task]):
+            task.cancel()
+            await asyncio.wait([task])
 
     def _ask(self, key: str | None) -> asyncio.Event:
         self._key = key or self._key

@@ -1,28 +1,27 @@
 """What one worker has shown about the metadata formats that it takes."""
 
-from epd_proxy.wire.media import Modality
-from epd_proxy.wire.rewrite import Format
+from epd_proxy.wire.rewrite import Format, Kind
 
 REMEMBERED_SECONDS = 600
 
 
 class FormatMemory:
     def __init__(self) -> None:
-        self._accepted_until: dict[tuple[Modality, Format], float] = {}
-        self._steps: dict[Modality, tuple[Format, float]] = {}
+        self._accepted_until: dict[tuple[Kind, Format], float] = {}
+        self._steps: dict[Kind, tuple[Format, float]] = {}
 
-    def first_format(self, modality: Modality, now: float) -> Format:
-        fmt, until = self._steps.get(modality, (Format.JSON, 0))
+    def first_format(self, kind: Kind, now: float) -> Format:
+        fmt, until = self._steps.get(kind, (Format.JSON, 0))
         return fmt if now < until else Format.JSON
 
-    def has_accepted(self, modality: Modality, fmt: Format, now: float) -> bool:
-        return now < self._accepted_until.get((modality, fmt), 0)
+    def has_accepted(self, kind: Kind, fmt: Format, now: float) -> bool:
+        return now < self._accepted_until.get((kind, fmt), 0)
 
-    def accept(self, modality: Modality, fmt: Format, now: float, *, after_refusal: bool) -> None:
+    def accept(self, kind: Kind, fmt: Format, now: float, *, after_refusal: bool) -> None:
         """With `after_refusal`, it refused a better format first, so later requests start here."""
-        self._accepted_until[modality, fmt] = now + REMEMBERED_SECONDS
+        self._accepted_until[kind, fmt] = now + REMEMBERED_SECONDS
         if after_refusal:
-            self._steps[modality] = (fmt, now + REMEMBERED_SECONDS)
+            self._steps[kind] = (fmt, now + REMEMBERED_SECONDS)
 
     def forget_acceptance(self) -> None:
         self._accepted_until.clear()

@@ -14,6 +14,9 @@ log = logging.getLogger(__name__)
 
 # These bound the prefix index of one engine, and those of a whole pool, at about 150 bytes a piece.
 _MOST_PIECES, _MOST_PIECES_IN_ALL = 50_000, 400_000
+_BUSY_REQUESTS = 8
+# A note on a worker that has refused a model which its peers serve.
+LISTS_ALL = "lists_all"
 
 
 def engines_of(workers: Iterable[WorkerState]) -> list[tuple[WorkerState, int]]:
@@ -37,6 +40,7 @@ class Pool:
         self.holders: dict[str, set[WorkerState]] = {}
         # Adapters that the encoders' embeddings do not serve, each with when to try them again.
         self.own_towers: dict[str | None, float] = {}
+        self.loads_on_demand = False  # Whether a worker has served a name that it did not list.
         self.is_weighted = False
         self.has_backoffs = False
         self.turn = 0  # It goes up with each request or media item that the pool is given.
@@ -85,12 +89,16 @@ class Pool:
         if model is None or (holders := self.holders.get(model)) is None:
             return workers
         serving = [w for w in workers if w in holders or w.models is None]
+        # vLLM's resolver plugins load an adapter at its first use, and only then is it listed.
+        is_short = all(worker.load >= _BUSY_REQUESTS for worker in serving)
+        if self.stage != "encode" and (self.loads_on_demand or (holders and is_short)):
+            serving = [w for w in workers if w in serving or LISTS_ALL not in w.notes]
         # While its holders are down, a 404 would tell clients to give up for good.
         return serving if serving or not holders.issubset(self.up) else workers
 
     def lacks(self, model: str | None) -> bool:
         """Whether its workers are known not to serve a model that others in the fleet do."""
-        is_unlisted = model in self.holders and not self.holders[model]
+        is_unlisted = model in self.holders and not (self.holders[model] or self.loads_on_demand)
         return is_unlisted and any(worker.models for worker in self.up)
 
     def leaving(self) -> list[WorkerState]:

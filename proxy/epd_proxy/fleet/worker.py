@@ -15,7 +15,8 @@ from epd_proxy.telemetry.snapshots import KEPT_FAILURES, Reading
 from epd_proxy.wire.gauges import Load
 
 # What a bypass asks of a worker: to encode raw media, to prefill, or to prefill from embeddings.
-Ability = Literal["encode", "prefill", "embeddings"]
+# An encoder may also be asked for a prompt's layout, over either protocol.
+Ability = Literal["encode", "prefill", "embeddings", "layout", "grpc_layout"]
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 60, 3600
 _FRESH_SECONDS = 15

@@ -53,10 +53,6 @@ class Admin:
             return json_reply(await self._owner.status())
         return web.Response(body=page.document(), headers=page.HEADERS)
 
-    async def home(self, request: web.BaseRequest) -> web.Response:
-        """It is relative, so that it also holds under another proxy's prefix."""
-        return web.Response(status=302, headers={"Location": "status"})
-
     async def list(self, request: web.BaseRequest) -> web.Response:
         if not self.may_list(request):
             auth.check_may_read(self._runtime.config, request.headers)

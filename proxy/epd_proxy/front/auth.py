@@ -51,9 +51,8 @@ def check_keys_remain(before: Config, after: Config) -> None:
         return
     if before.has_keys and not after.has_keys:
         name = "tenants" if before.tenants else "auth.api_keys"
-        raise ConfigError(
-            f"the file has lost its keys ({name}); to do without them, add `auth.api_keys: []`"
-        )
+        step = "restart" if _lists_no_keys(before) else "add `auth.api_keys: []`"
+        raise ConfigError(f"the file has lost its keys ({name}); to do without them, {step}")
     for name in ("admin_key", "read_key"):
         if getattr(before.auth, name) and not getattr(after.auth, name):
             raise ConfigError(f"the file has lost its keys (auth.{name}); to drop it, restart")

@@ -2,6 +2,7 @@
 
 from aiohttp import web
 
+_EXPOSED = ["X-Request-Id", "Request-Id", "Retry-After", "Server-Timing", "metadata"]
 _QUOTA_HEADERS = [
     f"x-ratelimit-{what}-{kind}"
     for what in ("limit", "remaining", "reset")
@@ -18,8 +19,7 @@ def cors_headers(origins: tuple[str, ...], request: web.BaseRequest) -> dict[str
     headers = {
         "Vary": "Origin",
         "Access-Control-Allow-Origin": origin if origin in origins else "*",
-        "Access-Control-Expose-Headers": "X-Request-Id, Retry-After, Server-Timing, metadata, "
-        + ", ".join(_QUOTA_HEADERS),
+        "Access-Control-Expose-Headers": ", ".join(_EXPOSED + _QUOTA_HEADERS),
     }
     if request.method == "OPTIONS":
         asked = request.headers.get("Access-Control-Request-Headers", "")

@@ -157,7 +157,7 @@ class HttpExchange(Exchange):
         self.trace.status = error.status
         if writer is None:
             self.response = error_reply(error, self._api)
-            self.response.headers["X-Request-Id"] = self.trace.request_id
+            self.response.headers.update(dict.fromkeys(self._api.id_headers, self.trace.request_id))
             self.response.headers.update(self.quota_headers())
             if timing := self.trace.server_timing():
                 self.response.headers["Server-Timing"] = timing
@@ -171,10 +171,9 @@ class HttpExchange(Exchange):
 
     def _headers(self, content_type: str) -> str:
         trace = self.trace
-        lines = (
-            f"Content-Type: {content_type}\r\nX-Request-Id: {trace.request_id}\r\n"
-            f"Server-Timing: {trace.server_timing()}\r\n"
-        )
+        lines = f"Content-Type: {content_type}\r\nServer-Timing: {trace.server_timing()}\r\n"
+        for name in self._api.id_headers:
+            lines += f"{name}: {trace.request_id}\r\n"
         if self.account is not None:
             for name, value in self.quota_headers().items():
                 lines += f"{name}: {value}\r\n"

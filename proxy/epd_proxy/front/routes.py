@@ -4,6 +4,7 @@ import functools
 from collections.abc import Awaitable, Callable
 
 from aiohttp import web
+from yarl import URL
 
 from epd_proxy.config.schema import STAGES
 from epd_proxy.errors import ProxyError
@@ -24,6 +25,7 @@ from epd_proxy.wire.apis import APIS
 from epd_proxy.wire.body import Json
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+_ONE_MODEL = "/v1/models/"
 
 
 class Routes:
@@ -33,21 +35,25 @@ class Routes:
         self.sessions: set[Realtime] = set()
         self._runtime = runtime
         self._admin = admin
+        self._root_path = runtime.config.listen.root_path
+        self._prefixes = (f"{self._root_path}/", f"{self._root_path}?")
         self._table: dict[str, dict[str, Handler]] = {
             **{
                 path: {"POST": functools.partial(handle_inference, runtime, HttpLink(api))}
                 for path, api in APIS.items()
             },
             "/v1/models": {"GET": self._models},
-            "/version": {"GET": functools.partial(self._ask_a_decoder, "/version")},
-            "/tokenizer_info": {"GET": functools.partial(self._ask_a_decoder, "/tokenizer_info")},
+            **{
+                path: {"GET": functools.partial(self._ask_a_decoder, path)}
+                for path in ("/version", "/tokenizer_info", "/inference/v1/render_fingerprint")
+            },
             realtime.PATH: {
                 "GET": lambda request: Realtime(runtime, request, self.sessions).serve()
             },
             "/ping": {"GET": self._ping, "POST": self._ping},
             "/health": {"GET": self._health},
             "/livez": {"GET": self._livez},
-            "/": {"GET": admin.home},
+            "/": {"GET": self._home},
         }
         self._admin_table: dict[str, dict[str, Handler]] = {
             "/v1/load_lora_adapter": {"POST": admin.change_adapter},
@@ -66,6 +72,8 @@ class Routes:
         transport, connections = request.transport, self._connections
         connections.idle.pop(transport, None)
         try:
+            if self._root_path and (request.raw_path + "/").startswith(self._prefixes):
+                request = self._without_root_path(request)
             if "Origin" in request.headers and request.method in ("POST", "DELETE"):
                 is_admin = self._is_admin_route(request)
                 auth.check_origin(self._runtime.config, request.headers, is_admin_route=is_admin)
@@ -86,6 +94,16 @@ class Routes:
                 response.force_close()
         return response
 
+    def _without_root_path(self, request: web.BaseRequest) -> web.BaseRequest:
+        """As in vLLM, a path without the prefix is served too."""
+        rest = request.raw_path.removeprefix(self._root_path)
+        return request.clone(rel_url=URL(f"/{rest.lstrip('/')}", encoded=True))
+
+    async def _home(self, request: web.BaseRequest) -> web.Response:
+        """Without `listen.root_path` it is relative, to hold under a prefix that is stripped."""
+        location = f"{self._root_path}/status" if self._root_path else "status"
+        return web.Response(status=302, headers={"Location": location})
+
     def _is_admin_route(self, request: web.BaseRequest) -> bool:
         return request.path.rstrip("/") in self._admin_table
 
@@ -94,6 +112,8 @@ class Routes:
         methods = self._table.get(path)
         if methods is None and (method := stored_responses.method_of(path)):
             methods = {method: functools.partial(stored_responses.handle_stored, self._runtime)}
+        if methods is None and path.startswith(_ONE_MODEL):
+            methods = {"GET": self._models}
         if methods is None:
             return error_reply(ProxyError(404, "No such route; chat is at /v1/chat/completions"))
         if request.method in methods:
@@ -111,7 +131,12 @@ class Routes:
         tenant, key = self._identify(request)
         listed = await self._runtime.catalog.listing(key)
         models = [card for card in listed if tenant.may_use(card.get("id"))]
-        return json_reply({"object": "list", "data": models})
+        if not (path := request.path.rstrip("/")).startswith(_ONE_MODEL):
+            return json_reply({"object": "list", "data": models})
+        for card in models:
+            if card.get("id") == path.removeprefix(_ONE_MODEL):
+                return json_reply(card)
+        raise ProxyError(404, "model: there is no such model; see /v1/models", "model")
 
     async def _ask_a_decoder(self, path: str, request: web.BaseRequest) -> web.Response:
         runtime, (_, key) = self._runtime, self._identify(request)

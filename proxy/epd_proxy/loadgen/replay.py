@@ -28,6 +28,14 @@ class Replay(Traffic):
         starts = self._starts()
         if self.trace[0].at is None:
             return None
+        ends: dict[tuple[int, str | None], float] = {}  # Of each session, if replies took no time.
+        left = iter(starts)
+        for lap, request, begins in self._laps():
+            session = (lap, request.session)
+            ends[session] = next(left) if begins else ends[session] + request.pause
+        # Sessions' arrivals set the rate, unless they all come before one of them could end.
+        if (span := max(ends.values())) > 2 * starts[-1]:
+            return max(self.requests - 1, 1) / span
         gaps = max(len(starts) - 1, 1)
         return self.requests / len(starts) * gaps / max(starts[-1], _SHORTEST_SPAN)
 
@@ -35,6 +43,8 @@ class Replay(Traffic):
         starts = self._starts()
         if starts[-1] and (recorded := self.recorded_rate):
             return [start * recorded / rate for start in starts]
+        if self.trace[0].at is not None and any(request.pause for request in self.trace):
+            return starts  # The sessions begin together, and their pauses make the rate.
         return self._poisson(rate * len(starts) / self.requests, len(starts), round_number)
 
     def conversations(self, model: str, run: str) -> list[Conversation]:

@@ -56,6 +56,8 @@ class Account:
         self.priority = 0  # The client's own, which orders its requests within the tenant.
         self.has_company = False  # Whether another tenant has sent a request lately.
         self.meter = Meter()
+        self.response_id: str | None = None  # Under which its worker may store the response.
+        self.has_failed = False  # Whether its worker failed or lost it in the background.
         self.turns: list[Turn] = []
         self.output = tenant.usual_output  # The tokens that it is expected to generate.
         self._has_tenants, self._has_rivals = bool(config.tenants), config.has_rivals
@@ -67,8 +69,9 @@ class Account:
         self._estimates: Estimates | None = None
         self._has_keys = config.has_keys
         self._counts = True
-        self._reserved = self._most_output = 0
-        self._is_open = self._is_in_flight = False
+        self._reserved = self._most_output = self._limit = 0
+        self._has_run_on = self._generates = False
+        self._is_open = False
         trace.tenant = tenant.name
 
     async def open(self, headers: dict[str, str]) -> None:
@@ -82,7 +85,7 @@ class Account:
             await self._check(dict.fromkeys(quotas.limited, 1))
             quotas.requests.spend(1, monotonic())
         quotas.in_flight.held += 1
-        self._is_open = self._is_in_flight = True
+        self._is_open = True
         self._tell_peers()
 
     def claim(self, request: Request) -> None:
@@ -110,6 +113,7 @@ class Account:
         sizes = prefix.sizes if request.api.is_disaggregated else request.sizes()
         self._prompt = min(estimates.prompt_tokens(sizes), request.prompt_limit() or math.inf)
         self._prompt += request.sound_seconds * SOUND_TOKENS_PER_SECOND
+        self._prompt += estimates.responses.get(request.stored_id, 0)
         self._media = sum(size for _, _, size in prefix.media) / (prefix.tokens or 1)
         if request.api.is_disaggregated and request.shows_whole_prompt():
             self._sizes = sizes
@@ -125,6 +129,7 @@ class Account:
             self._trace.span.set({**asked, "gen_ai.request.stream": request.is_stream})
         self.output = min(self.output, limit or math.inf)
         self._most_output = limit or round(self.output) * request.api.is_disaggregated
+        self._limit, self._generates = limit or 0, bool(self._most_output)
         if tokens.limit is None or not self._counts:
             return
         estimate = min(math.ceil(max(self._prompt + self._most_output, 1)), tokens.limit)
@@ -152,17 +157,17 @@ class Account:
         refusal = self.tenant.quotas.tokens.refusal(1, monotonic())
         return refusal is None or not refusal.is_final
 
-    def leave(self) -> None:
+    def run_on(self) -> None:
         """The client is served. A background response keeps its tokens reserved until `close`."""
-        self.tenant.quotas.in_flight.held -= self._is_in_flight
-        self._is_in_flight = False
+        self.tenant.quotas.in_flight.held -= 1
+        self._has_run_on = True
 
     def close(self) -> None:
         """Settle, however the request has ended."""
         if not self._is_open:
             return
         self._is_open, quotas, trace = False, self.tenant.quotas, self._trace
-        self.leave()
+        quotas.in_flight.held -= not self._has_run_on
         quotas.tokens.held -= self._reserved
         work = 0.0
         if self._counts and (tokens := self._tokens()) is not None:
@@ -172,6 +177,8 @@ class Account:
             early = total if is_recent and total <= 2 * self._reserved else self._reserved
             quotas.tokens.spend(min(early, total), trace.began_at)
             quotas.tokens.spend(max(total - early, 0), now)
+            if self.response_id and self._estimates:
+                self._estimates.remember(self.response_id, total)
             work = self._work(tokens)
             self.tenant.learn(tokens.output, work)
         for turn in self.turns:
@@ -190,7 +197,7 @@ class Account:
             return None
         prompt, cached, output = meter.reported
         is_served, seconds = trace.status < 400, trace.stages.get("decode", 0)
-        if trace.is_stream and trace.ttft is not None:
+        if trace.ttft is not None and (trace.is_stream or self._has_run_on):
             seconds = monotonic() - trace.began_at - trace.ttft
         if prompt and not meter.words and (output or (is_served and meter.has_counts)):
             if is_served:
@@ -198,12 +205,15 @@ class Account:
                 if self._sizes is not None:
                     estimates.prompt.learn(self._sizes, prompt)
             return Tokens(prompt, cached, output, False)
+        if self.has_failed:
+            return None
         prompt = prompt or round(meter.sound_seconds * SOUND_TOKENS_PER_SECOND or self._prompt)
         output += round(meter.words * estimates.tokens_per_word)
-        if is_served and not (output or trace.is_stream):
+        if self._has_run_on or (trace.ttft is None and not trace.is_stream):
+            output = max(round(seconds * estimates.tokens_per_second), output)
+        elif is_served and not (output or trace.is_stream):
             output = self._most_output  # The reply shows nothing of what was generated.
-        elif trace.ttft is None and not trace.is_stream:
-            output = min(round(seconds * estimates.tokens_per_second), self._most_output)
+        output = min(output, self._limit or output) if self._generates or meter.words else 0
         return Tokens(prompt, cached, output, True) if prompt or output else None
 
     def _work(self, tokens: Tokens) -> float:

@@ -10,11 +10,11 @@ from time import monotonic
 from urllib.parse import quote
 
 from epd_proxy.errors import ProxyError, at_capacity
+from epd_proxy.fleet.broadcast import probe_id
 from epd_proxy.fleet.calls import Call, Calls
 from epd_proxy.fleet.scheduler import Lease
 from epd_proxy.fleet.transport.http import Endpoint
 from epd_proxy.pipeline.exchange import Exchange
-from epd_proxy.revisions.probe import new_name
 from epd_proxy.tenants.directory import Tenant
 from epd_proxy.wire.apis.responses import RETRIEVE
 from epd_proxy.wire.replies import loads_object
@@ -28,7 +28,7 @@ _RUNNING = ("queued", "in_progress")
 class BackgroundResponses:
     def __init__(self, calls: Calls) -> None:
         self._calls = calls
-        self._tasks: set[asyncio.Task[None]] = set()
+        self.running: dict[Exchange, asyncio.Task[None]] = {}
         self._counts: Counter[Tenant] = Counter()
 
     def check_room(self, exchange: Exchange) -> None:
@@ -47,30 +47,30 @@ class BackgroundResponses:
             if response.get("id") != name or response.get("status") not in _RUNNING:
                 return False
         if exchange.account is not None:
-            exchange.account.leave()
+            exchange.account.run_on()
         lease = Lease(lease.pool, lease.worker, lease.rank, 1)
         self._counts[exchange.tenant] += 1
 
         def ended(task: asyncio.Task[None]) -> None:
-            self._tasks.discard(task)
+            del self.running[exchange]
             self._counts -= {exchange.tenant: 1}
             lease.release()
             exchange.close()
             self._calls.telemetry.request_ended(trace)
 
-        self._tasks.add(task := asyncio.create_task(self._watch(exchange, lease, name)))
-        task.add_done_callback(ended)
+        self.running[exchange] = asyncio.create_task(self._watch(exchange, lease, name))
+        self.running[exchange].add_done_callback(ended)
         return True
 
     async def close(self) -> None:
-        for task in self._tasks:
+        for task in self.running.values():
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*self.running.values(), return_exceptions=True)
 
     async def _watch(self, exchange: Exchange, lease: Lease, name: str) -> None:
         path = RETRIEVE.path.format(id=quote(name, safe="", errors="replace"))
         endpoint, pause = Endpoint(lease.worker.url + path), _FIRST_PAUSE_SECONDS
-        give_up_at = monotonic() + _MOST_SECONDS
+        give_up_at, reply, status = monotonic() + _MOST_SECONDS, b"", None
         while lease.worker.health.is_up and monotonic() < give_up_at:
             await asyncio.sleep(pause)
             is_awaited = lease.worker.is_draining
@@ -78,13 +78,16 @@ class BackgroundResponses:
             try:
                 with Call(self._calls, lease, _ANSWER_SECONDS, None) as call:
                     call.is_probe = True
-                    headers = {**exchange.headers, "X-Request-Id": new_name()}
+                    headers = {**exchange.headers, "X-Request-Id": probe_id()}
                     reply = await (await call.send(endpoint, headers, None)).read()
             except ProxyError as error:
-                if error.status == 404:
-                    return
-                continue
-            if loads_object(reply).get("status") not in _RUNNING:
-                if exchange.account is not None:
-                    exchange.account.meter.read(reply)
-                return
+                if error.status != 404:
+                    continue
+                reply = b""
+            if (status := loads_object(reply).get("status")) not in _RUNNING:
+                break
+        if exchange.account is not None:
+            exchange.account.meter.read(reply)
+            exchange.account.has_failed = (
+                status in (None, "failed") or not lease.worker.health.is_up
+            )

@@ -32,6 +32,7 @@ from epd_proxy.pipeline.fetch import fetch_urls
 from epd_proxy.pipeline.heavy_work import HeavyWork
 from epd_proxy.pipeline.history import FIRST_ATTEMPT, Repair
 from epd_proxy.pipeline.holding import Holding
+from epd_proxy.pipeline.layouts import Layouts
 from epd_proxy.pipeline.links.base import Reply
 from epd_proxy.pipeline.plan import Plan, best_formats, is_left_out, plan, plan_decoder
 from epd_proxy.pipeline.resume.resumption import Resumption
@@ -140,6 +141,7 @@ class Driver:
                 except WorkerError as error:
                     await self._recover(exchange, error)
                 except MisfitError:
+                    self.resumptions[exchange].misfitted()
                     await self.resumptions[exchange].go_on()
                 finally:
                     exchange.end_attempt()
@@ -204,7 +206,7 @@ class Driver:
     async def _recover(self, exchange: Exchange, error: WorkerError) -> None:
         error.drop_frames()
         exchange.end_attempt()
-        if error.status == 404 and await self._router.has_misrouted(exchange):
+        if error.status == 404 and await self._router.has_misrouted(exchange, error.worker):
             raise _MisroutedError
         resumption, has_broken = self.resumptions.get(exchange), exchange.reply is not None
         if resumption and has_broken:
@@ -317,6 +319,9 @@ class Driver:
             exchange.config.timeouts.encode,
             exchange.trace,
             exchange.history.revision,
+            Layouts.of(exchange.request, exchange.link)
+            if exchange.request.api.takes_layout and exchange.fleet.config.metadata_format != "raw"
+            else None,
         )
         exchange.stored_embeddings = job.stored
         return job
@@ -336,7 +341,8 @@ class Driver:
         formats = best_formats(
             exchange.request, exchange.fleet, history, consumer.worker, monotonic()
         )
-        exchange.rewrite = Rewrite(encodings, formats, history.repair is Repair.RAW)
+        layout = job.layout(exchange.request, encodings) if job else None
+        exchange.rewrite = Rewrite(encodings, formats, history.repair is Repair.RAW, layout)
         if encodings and job is not None and job.push is not None:
             job.push.announce(exchange.rewrite)
 
@@ -381,7 +387,11 @@ class Driver:
             exchange.handoff = pairing.to_decode
             return prefill
         params = await prefill()
-        exchange.handoff = {"kv_transfer_params": params} if params else None
+        exchange.handoff = {"kv_transfer_params": {**params, **pairing.shared}} if params else None
+        if rewrite and not params and not any(m.is_reference for m in exchange.request.media):
+            # The decoder must read the prompt itself, and may have no way to load embeddings.
+            exchange.rewrite = rewrite.as_raw()
+            exchange.rewrite.handles = {}
         exchange.is_prefilled = not exchange.response_id  # Another decoder would change the id.
         return None
 
@@ -414,6 +424,8 @@ class Driver:
         exchange.reply = reply
         if trace.ttft is None:
             self._telemetry.first_token(trace, decoder.labels)
+        if decoder.models and (model := exchange.request.model) and model not in decoder.models:
+            exchange.decoder.pool.loads_on_demand = True
         if exchange.fleet.budget.spent:
             exchange.fleet.budget.request_succeeded(exchange.client(), monotonic())
         if exchange.prefiller is not None:

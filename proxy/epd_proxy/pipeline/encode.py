@@ -1,6 +1,7 @@
 """The encode stage: every item comes from the cache, a call in progress or a new call."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Mapping
 from time import monotonic
 
@@ -11,8 +12,15 @@ from epd_proxy.fleet.failures import Cause, NoWorkerError, WorkerError
 from epd_proxy.fleet.fleets import Fleet
 from epd_proxy.fleet.scheduler import Choice, Lease, choose_encoder, encoder_rank
 from epd_proxy.fleet.worker import WorkerState
-from epd_proxy.pipeline.encoder_calls import ADDS_TRACKS, EncoderCall, EncodeStage, Outcome
+from epd_proxy.pipeline.encoder_calls import (
+    ADDS_TRACKS,
+    EncoderCall,
+    EncodeStage,
+    LayoutCall,
+    Outcome,
+)
 from epd_proxy.pipeline.history import History
+from epd_proxy.pipeline.layouts import Layouts
 from epd_proxy.pipeline.plan import eligible, is_left_out
 from epd_proxy.pipeline.reuse import ItemKey
 from epd_proxy.revisions.revision import Revision
@@ -25,6 +33,7 @@ from epd_proxy.wire.encoder import (
     encoder_opening,
     loads_audio_track,
 )
+from epd_proxy.wire.layout import Layout
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.prefix import USUAL_TOKENS
 from epd_proxy.wire.request import Request
@@ -43,7 +52,16 @@ class EncodeJob:
     __slots__ = (
         *("_avoided", "_encodings", "_failures", "_fleet", "_headers", "_is_pushed", "_joined"),
         *("_keys", "_may_join", "_pending", "_request", "_seconds", "_shared", "_trace"),
-        *("_waiting", "_wake", "has_reused", "holders", "is_left_out", "push", "stored"),
+        *(
+            "_layouts",
+            "_waiting",
+            "_wake",
+            "has_reused",
+            "holders",
+            "is_left_out",
+            "push",
+            "stored",
+        ),
     )
 
     def __init__(
@@ -55,6 +73,7 @@ class EncodeJob:
         seconds: float,
         trace: Trace,
         revision: Revision | None,
+        layouts: Layouts | None,
     ) -> None:
         self.is_left_out = False  # Whether no encoder was of the request's revision.
         self.has_reused = False  # Whether it relies on the cache or on another request's call.
@@ -73,6 +92,9 @@ class EncodeJob:
             media: (renamed.get(media.uuid) or media.uuid, options, partitions.get(media), revision)
             for media in request.media
         }
+        self._layouts = layouts
+        if layouts is not None:
+            self._key_for_layouts()
         self._pending = list(request.media)  # Items with neither an encoding nor a call.
         self._waiting: dict[EncoderCall, _Items] = {}
         self._encodings: dict[Media, Encoding] = {}
@@ -122,6 +144,9 @@ class EncodeJob:
                 return {media: self._encodings[media] for media in self._keys}
             self._wake = asyncio.get_running_loop().create_future()
             await self._wake  # `_call_ended` sets it, and every call has a deadline.
+
+    def layout(self, request: Request, encodings: Encodings) -> Layout | None:
+        return self._layouts.layout(request, encodings) if self._layouts and encodings else None
 
     def unencoded(self) -> set[Media]:
         """The items that an encoder would have to be asked for."""
@@ -196,12 +221,22 @@ class EncodeJob:
         workers = eligible(pool, self._request, history, monotonic())
         if self._avoided:
             workers = [worker for worker in workers if worker not in self._avoided] or workers
+        if (layouts := self._layouts) is not None:
+            layouts.whole = None
+            if not (able := layouts.able(workers)) and workers:
+                self._do_without_layout()
+            elif layouts.can_split():
+                workers = able
+            else:
+                self._dispatch_whole(able)
+                return
+        kind = EncoderCall if self._layouts is None else LayoutCall
         settings, has_choice = self._fleet.config.encode, len(pool.workers) > 1 or pool.is_tracked
         limit = settings.max_batch_images if settings else 0
         new: dict[EncoderCall, list[Media]] = {}
         batches: dict[Choice, EncoderCall] = {}
         sent: dict[ItemKey, tuple[EncoderCall, int]] = {}
-        has_metadata = (
+        has_metadata = self._layouts is not None or (
             self._request.api.takes_metadata and self._fleet.config.metadata_format != "raw"
         )
         for media in self._pending:
@@ -230,7 +265,7 @@ class EncodeJob:
                 call.lease.add(cost)
             else:
                 lease = Lease(pool, worker, rank, cost)
-                call = EncoderCall(shared, lease, media.modality, self._call_ended)
+                call = kind(shared, lease, media.modality, self._call_ended)
                 new[call], self._waiting[call] = [], []
                 if may_batch:
                     batches[worker, rank] = call
@@ -242,6 +277,42 @@ class EncodeJob:
         self._pending = []
         if new:
             self._start(new)
+
+    def _dispatch_whole(self, workers: list[WorkerState]) -> None:
+        """One call lays out the whole prompt, unless every item is known from an earlier one."""
+        pool, items, notes = self._fleet.pools["encode"], list(self._keys), self._trace.items
+        cached = [self._shared.cache.get(key) for key in self._keys.values()]
+        if self.push is None and all(each and each[0].expansion for each in cached):
+            for media in items:
+                self._reuse(media, self._keys[media], {})
+                notes[media.where] = ("cached", None, len(media.data or b""))
+            self._pending = []
+            return
+        cost = sum(map(encoding_cost, items))
+        worker = choose_encoder(pool, workers, items[0].uuid, cost, False)
+        rank = (
+            encoder_rank(worker, items[0].uuid, cost, False) if worker.config.dp_size > 1 else None
+        )
+        call = LayoutCall(self._shared, Lease(pool, worker, rank, cost), "", self._call_ended)
+        pool.turn, self._pending = pool.turn + 1, []
+        self._waiting[call] = [(media, place) for place, media in enumerate(items)]
+        notes |= {media.where: ("encoded", worker.url, len(media.data or b"")) for media in items}
+        self._start({call: items})
+
+    def _key_for_layouts(self) -> None:
+        """Some models write an item's number into what its marker becomes."""
+        numbers: Counter[str] = Counter()
+        for media, (uuid, _, partition, revision) in self._keys.items():
+            numbers[media.modality] += 1
+            options = self._request.options_digest()
+            if self._layouts is not None:
+                options += f" layout {numbers[media.modality]}"
+            self._keys[media] = (uuid, options, partition, revision)
+
+    def _do_without_layout(self) -> None:
+        self.discard()
+        self._layouts = None
+        self._key_for_layouts()
 
     def _reuse(
         self, media: Media, key: ItemKey, sent: Mapping[ItemKey, tuple[EncoderCall, int]]
@@ -274,14 +345,18 @@ class EncodeJob:
                 key = self._keys[media]
                 call.uuids.append(key[0])
                 call.keys.append(key if media.has_stable_uuid and push is None else None)
-            opening, partition = usual, key[2]
+            opening, partition, added = usual, key[2], {}
             if push is not None or partition is not None:
                 fields = request.encoder_fields
                 added = push.encoder_fields(items, loads_audio_track(fields)) if push else {}
                 opening = encoder_opening({**fields, **added}, partition)
-            body = encoder_body(opening, items, call.uuids)
             if call.lease.pool.is_tracked:
                 call.lease.track(0, call.lease.cost * USUAL_TOKENS[2], monotonic())
+            if isinstance(call, LayoutCall) and (layouts := self._layouts):
+                ask = layouts.ask(dict(zip(items, call.uuids, strict=True)), added)
+                call.ask(layouts.link, self._headers, ask, self._seconds, self._trace)
+                continue
+            body = encoder_body(opening, items, call.uuids)
             call.start(
                 self._headers, body, items[0].index, self._seconds, self._trace, push is not None
             )
@@ -291,11 +366,15 @@ class EncodeJob:
         if isinstance(outcome, list):
             for media, place in items:
                 self._encodings[media] = outcome[place]
+            if self._layouts is not None and call not in self._joined:
+                self._layouts.take(call)
             features = outcome[0].features
             if features and features[0].has_handle and self.push is None:
                 self.holders.add(call.lease.worker)
             if self._waiting:
                 return
+        elif self._layouts is not None and self._layouts.is_refusal(call.lease.worker, outcome):
+            self._do_without_layout()
         else:
             self._call_failed(call, [media for media, _ in items], outcome)
         if self._wake is not None and not self._wake.done():

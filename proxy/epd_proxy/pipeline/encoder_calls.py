@@ -1,5 +1,6 @@
 """Calls to encoders. They belong to no request, so that several can wait on one (single-flight)."""
 
+import asyncio
 import random
 from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
@@ -9,6 +10,7 @@ from epd_proxy.fleet.calls import Call, Calls
 from epd_proxy.fleet.failures import Cause, WorkerError
 from epd_proxy.fleet.scheduler import Lease
 from epd_proxy.fleet.transport.http import Response
+from epd_proxy.pipeline.links.base import Link
 from epd_proxy.pipeline.reuse import ItemKey, Renames, ReplyCache
 from epd_proxy.store.keeper import Keeper
 from epd_proxy.telemetry.recorder import Trace
@@ -18,12 +20,16 @@ from epd_proxy.wire.encoder import (
     UNENCODED,
     Encoding,
     UnreadableReplyError,
+    encodings_in,
     read_reply,
 )
+from epd_proxy.wire.layout import Laid, Layout, LayoutAsk
 
 # A note on an encoder that was started with use_audio_in_video. It gives a video and its sound one
 # name, so it is sent no more videos.
 ADDS_TRACKS = "adds_tracks"
+# A note of the token that marks an item of each modality, where expanding it only repeats it.
+MARKERS = "markers"
 
 Outcome = list[Encoding] | BaseException
 Waiter = Callable[["EncoderCall", Outcome], None]
@@ -79,17 +85,22 @@ class EncoderCall:
         is_push: bool,
     ) -> None:
         """`index` is the place of its first item in the request."""
+        call, headers = self._begin(headers, index, seconds, trace, is_push)
+        self._response = call.start(call.worker.endpoints[ENCODER_PATH], headers, body)
+        self._response.when_ended(self._ended)
+
+    def _begin(
+        self, headers: Mapping[str, str], index: int, seconds: float, trace: Trace, is_push: bool
+    ) -> tuple[Call, Mapping[str, str]]:
         shared = self._shared
         call = self._call = Call(shared.calls, self.lease, seconds, trace)
         call.is_single_use, call.items = is_push, len(self.uuids)
         shared.running += 1
-        child_id = f"{trace.request_id}:{index}:{random.getrandbits(24):06x}"
-        endpoint = call.worker.endpoints[ENCODER_PATH]
-        self._response = call.start(endpoint, {**headers, "X-Request-Id": child_id}, body)
-        self._response.when_ended(self._ended)
         for place, key in enumerate(self.keys):
             if key is not None and key not in shared.in_progress:
                 shared.in_progress[key] = (self, place)
+        child_id = f"{trace.request_id}:{index}:{random.getrandbits(24):06x}"
+        return call, {**headers, "X-Request-Id": child_id}
 
     def leave(self, waiter: Waiter) -> None:
         self.waiters.remove(waiter)
@@ -138,3 +149,46 @@ class EncoderCall:
                 del in_progress[key]
         self._shared.running -= 1
         return self._call.end(error)
+
+
+class LayoutCall(EncoderCall):
+    """A call on a token route, which also says where its items stand in the prompt."""
+
+    __slots__ = ("_ask", "_task", "layout")
+    _task: asyncio.Task[Laid] | None
+
+    def __init__(self, shared: EncodeStage, lease: Lease, modality: str, waiter: Waiter) -> None:
+        super().__init__(shared, lease, modality, waiter)
+        self._task = None
+        self.layout: Layout | None = None  # Set once it has laid out a whole prompt.
+
+    def ask(
+        self, link: Link, headers: Mapping[str, str], ask: LayoutAsk, seconds: float, trace: Trace
+    ) -> None:
+        index, is_push = next(iter(ask.items)).index, "ec_transfer_params" in ask.fields
+        call, headers = self._begin(headers, index, seconds, trace, is_push)
+        self._ask, self._task = ask, asyncio.create_task(link.lay_out(call, headers, ask))
+        self._task.add_done_callback(self._task_ended)
+
+    def _task_ended(self, task: asyncio.Task[Laid]) -> None:
+        if self.waiters:
+            self._ended()
+        elif not task.cancelled():
+            task.exception()  # Nobody is left to be told of it.
+
+    def _read(self) -> list[Encoding]:
+        assert self._task is not None
+        laid, markers = self._task.result(), self.lease.worker.notes.setdefault(MARKERS, {})
+        encodings = encodings_in(laid, self._ask)
+        for media, encoding in zip(self._ask.items, encodings, strict=True):
+            if encoding.expansion is not None and encoding.expansion.is_plain():
+                markers[media.modality] = encoding.expansion.marker[0]
+        self.layout = None if self._ask.is_fragment else laid.layout
+        return encodings
+
+    def _finish(self, error: BaseException | None) -> BaseException | None:
+        if self._task is not None:
+            self._task.cancel()
+            self._task = None
+            del self._ask  # It holds the media.
+        return super()._finish(error)

@@ -221,6 +221,8 @@ class Exchange:
                 is_named = request.may_be_stored or not reads_prompt
                 url = offer.worker.url
                 self.response_id = request.stored_as(url, self.owners()[0]) if is_named else {}
+                if self.account is not None and request.may_be_stored:
+                    self.account.response_id = self.response_id["request_id"]
                 if request.is_background:
                     self.background_id = self.response_id["request_id"]
         else:

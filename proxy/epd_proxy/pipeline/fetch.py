@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from time import monotonic
 
+import filetype
 import pybase64
 
 from epd_proxy.config import Config
@@ -88,6 +89,8 @@ class _Fetch:
             self._hold_more(more)
 
         mime, content = await self._downloader.get(url, self._rules, self._client, charge)
+        if uses[0].modality == "image":  # vLLM's Rust frontend goes by it, and hosts get it wrong.
+            mime = getattr(filetype.image_match(bytes(content[:8192])), "mime", mime)
         if mime == FRAMES_TYPE or not re.fullmatch(r"\w{1,32}/[\w.+-]{1,64}", mime, re.ASCII):
             mime = UNKNOWN_TYPE
         if len(content) > _ENCODED_IN_A_THREAD_BYTES:

@@ -10,8 +10,7 @@ from epd_proxy.fleet.failures import WorkerError
 from epd_proxy.fleet.scheduler import Choice
 from epd_proxy.fleet.worker import Ability, WorkerState
 from epd_proxy.revisions.revision import Revision
-from epd_proxy.wire.media import Modality
-from epd_proxy.wire.rewrite import Format
+from epd_proxy.wire.rewrite import Format, Kind
 
 
 class Repair(Enum):
@@ -49,7 +48,7 @@ class History:
     # The live workers that failed it, each with the prefill worker whose hand-off it was given.
     suspects: Mapping[WorkerState, WorkerState | None] = field(default_factory=dict)
     # The format to try next with each worker that refused one, and that worker's first error.
-    formats: Mapping[tuple[WorkerState, Modality], Format] = field(default_factory=dict)
+    formats: Mapping[tuple[WorkerState, Kind], Format] = field(default_factory=dict)
     format_errors: Mapping[WorkerState, WorkerError] = field(default_factory=dict)
 
 

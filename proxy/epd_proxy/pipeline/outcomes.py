@@ -92,6 +92,8 @@ def media_accepted(
     now = monotonic()
     for modality, fmt in rewrite.formats.items():
         had_refused = exchange.history.formats.get((worker, modality)) is fmt
+        # If it has taken the best format before, only this request was refused.
+        had_refused = had_refused and not worker.formats.has_accepted(modality, Format.JSON, now)
         worker.formats.accept(modality, fmt, now, after_refusal=had_refused)
         name = exchange.trace.formats[modality] = _FORMAT_NAMES[fmt]
         telemetry.count("epd_metadata_format_total", (*worker.labels, modality, name))

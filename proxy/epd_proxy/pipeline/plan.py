@@ -18,7 +18,7 @@ from epd_proxy.fleet.worker import Ability, WorkerState
 from epd_proxy.pipeline.history import History, Repair
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.request import Request
-from epd_proxy.wire.rewrite import Format, Formats
+from epd_proxy.wire.rewrite import Format, Formats, Kind
 
 _RECENT_SECONDS = 60
 # A stage is backed up beyond this part of the objective, which without one is taken as a second.
@@ -94,14 +94,18 @@ def best_formats(
     request: Request, fleet: Fleet, history: History, worker: WorkerState, now: float
 ) -> Formats:
     """The best format of each modality that the worker is not known to refuse."""
-    setting = fleet.config.metadata_format if request.api.takes_metadata else "raw"
-    formats: Formats = dict.fromkeys([media.modality for media in request.media], Format.JSON)
-    for modality in formats:
+    setting = fleet.config.metadata_format
+    formats: Formats = dict.fromkeys([media.modality for media in request.media], Format.RAW)
+    kinds: list[Kind] = [*formats] if request.api.takes_metadata else []
+    if request.api.takes_layout:
+        kinds, setting = ["layout"], "raw" if setting == "raw" else "auto"
+    for kind in kinds:
         if setting != "auto":
-            formats[modality] = Format[setting.upper()]
+            formats[kind] = Format[setting.upper()]
         else:
-            tried = history.formats.get((worker, modality))
-            formats[modality] = tried or worker.formats.first_format(modality, now)
+            formats[kind] = history.formats.get((worker, kind)) or worker.formats.first_format(
+                kind, now
+            )
     return formats
 
 

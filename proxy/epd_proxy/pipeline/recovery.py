@@ -153,14 +153,19 @@ def _ask_another(history: History, failure: Failure) -> Action:
 def _lower_formats(history: History, failure: Failure) -> Action:
     """A 400 may be about the metadata format, unless the worker has taken that format before."""
     error, worker = failure.error, failure.error.worker
-    if worker.stage == "encode" or failure.is_format_fixed or error.status not in (400, 422):
+    formats, has_layout = failure.formats, failure.formats.get("layout") is Format.JSON
+    is_fixed = failure.is_format_fixed and not has_layout
+    if worker.stage == "encode" or is_fixed or error.status not in (400, 412, 422):
         return Action(history, error)
     errors = {worker: error, **history.format_errors}
     lower = {
-        (worker, modality): Format(fmt + 1)
-        for modality, fmt in failure.formats.items()
-        if fmt is not Format.RAW and not worker.formats.has_accepted(modality, fmt, failure.now)
+        (worker, kind): Format(fmt + 1)
+        for kind, fmt in formats.items()
+        if fmt is not Format.RAW and not worker.formats.has_accepted(kind, fmt, failure.now)
     }
+    # A worker may take a layout or a mixture of forms in one prompt, and not in another.
+    if has_layout or (not lower and Format.RAW in formats.values()):
+        lower = {(worker, k): Format.RAW for k, fmt in formats.items() if fmt is not Format.RAW}
     if not lower:
         return Action(history, errors[worker])
     return Action(replace(history, formats={**history.formats, **lower}, format_errors=errors))

@@ -8,6 +8,7 @@ from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.fleet.catalog import Catalog
 from epd_proxy.fleet.failures import WorkerError
 from epd_proxy.fleet.fleets import Fleet, Fleets
+from epd_proxy.fleet.pool import LISTS_ALL
 from epd_proxy.fleet.rollouts import side_of
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.pipeline.exchange import Exchange, request_id_from
@@ -34,7 +35,7 @@ class Router:
         except ProxyError as error:
             if error.param != "model" or error.status != 404:
                 raise
-            await self._catalog.refresh(exchange.key_for_workers())  # It may be a new adapter.
+            await self._catalog.look_up(str(request.model), exchange.key_for_workers())
             fleet = exchange.fleet = self._fleet_for(exchange)
         request.bind(fleet.engine, headers)
         if fleet.prefill and not fleet.engine.decoder_can_prefill:
@@ -114,13 +115,20 @@ class Router:
             return self._surveys.of_adapter(fleet, model)
         return surveys[None]
 
-    async def has_misrouted(self, exchange: Exchange) -> bool:
+    async def has_misrouted(self, exchange: Exchange, worker: WorkerState) -> bool:
         """After a worker's 404, ask what they all serve. True if the request should start over."""
         request = exchange.request
-        if exchange.has_met_404 or exchange.trace.ttft is not None or not request.model:
+        if exchange.trace.ttft is not None or not request.model:
             return False
+        # It was tried in case it loads adapters on demand, and now we know that it does not.
+        is_news = _note_refusal(exchange, worker)
+        if exchange.has_met_404:
+            return is_news
         exchange.has_met_404 = True
         await self._catalog.refresh(exchange.key_for_workers(), is_accepted=True)
+        _note_refusal(exchange, worker)
+        if worker.stage == "encode" and exchange.fleet.is_unlisted(request.model):
+            await self._catalog.look_up(request.model, exchange.key_for_workers())
         fleet = self._fleet_for(exchange)
         return any(request.model in pool.holders for pool in fleet.pools.values()) or (
             fleet.name != exchange.fleet.name
@@ -129,8 +137,9 @@ class Router:
     def change_sides(self, exchange: Exchange, error: ProxyError) -> bool:
         """Whether another side of a rollout takes a request that its own side has failed."""
         request, trace = exchange.request, exchange.trace
-        is_refused = isinstance(error, WorkerError) and error.status in (401, 403, 404, 429)
-        if trace.ttft is not None or error.is_final or not (error.status >= 500 or is_refused):
+        # Even a 400 may be the side's own fault, as from too low a --max-model-len.
+        is_the_sides = isinstance(error, WorkerError) or error.status >= 500
+        if trace.ttft is not None or error.is_final or not is_the_sides:
             return False
         if request.stored_id is not None or exchange.fleet.config.weight is None:
             return False
@@ -175,6 +184,14 @@ class Router:
         else:  # A new turn is new work, which a draining worker does not take.
             others = set(exchange.fleet.decode.workers.values()) - {holder}
             exchange.history = History(excluded=frozenset(others))
+
+
+def _note_refusal(exchange: Exchange, worker: WorkerState) -> bool:
+    holders = exchange.fleet.pools[worker.stage].holders.get(exchange.request.model or "")
+    if not holders or worker in holders or LISTS_ALL in worker.notes or exchange.request.stored_id:
+        return False
+    worker.notes[LISTS_ALL] = True
+    return True
 
 
 def _holder(exchange: Exchange, fleet: Fleet) -> WorkerState | None:

@@ -234,7 +234,9 @@ class Runtime:
         while True:
             stores = {f.name: f.config.store for f in self.fleets if f.config.store}
             in_use: dict[str, set[str]] = defaultdict(set)
-            for exchange in self.driver.running if stores else ():
+            for exchange in (
+                (*self.driver.running, *self.driver.background.running) if stores else ()
+            ):
                 if exchange.stored_embeddings and (store := exchange.fleet.config.store):
                     in_use[store.path].update(exchange.stored_embeddings)
             await self._keeper.clean(stores, in_use)

@@ -13,13 +13,14 @@ from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import Literal
 
+from epd_proxy.fleet.broadcast import probe_id
 from epd_proxy.fleet.failures import Cause, WorkerError
 from epd_proxy.fleet.fleets import Fleet
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.revisions import samples
 from epd_proxy.revisions.answers import MOST_SAMPLES, Answer, agrees, distance, tolerance
 from epd_proxy.revisions.groups import OTHER_WEIGHTS, Finding, Group, Groups
-from epd_proxy.revisions.probe import Probe, new_name
+from epd_proxy.revisions.probe import Probe
 from epd_proxy.revisions.revision import unshared_name
 from epd_proxy.revisions.signals import Signals, difference, name_of
 from epd_proxy.store.entries import KEPT_NAME
@@ -169,7 +170,7 @@ class _Match:
             ask = self._asker(modality, is_decoy=is_taken)
             stored = await ask(_uuid(name, modality))
             if not await self.agrees(modality, stored):
-                if is_taken and distance(stored, await ask(new_name())) <= tolerance(taken):
+                if is_taken and distance(stored, await ask(probe_id())) <= tolerance(taken):
                     await self._store(modality, name, is_decoy=True)  # It warns the other replicas.
                 return False
         return True

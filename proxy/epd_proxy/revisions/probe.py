@@ -5,7 +5,6 @@ A refusal is an answer, and gives None. Any other failure shows nothing, and rai
 
 import contextlib
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from time import monotonic
@@ -13,7 +12,7 @@ from typing import Literal, get_args
 
 from epd_proxy.connectors.base import EmbeddingConnector
 from epd_proxy.errors import ProxyError
-from epd_proxy.fleet.broadcast import key_from_environment
+from epd_proxy.fleet.broadcast import key_from_environment, probe_id
 from epd_proxy.fleet.calls import Call, Calls, worker_failed
 from epd_proxy.fleet.catalog import Catalog, cards_in
 from epd_proxy.fleet.failures import Cause, WorkerError
@@ -38,7 +37,6 @@ from epd_proxy.wire.rewrite import Format, Rewrite
 
 Subject = Literal["text", "image", "audio"]
 
-PREFIX = "epd-probe-"
 _SUBJECTS: tuple[Subject, ...] = get_args(Subject)
 _QUESTION = {"type": "text", "text": "Describe this in one word."}
 # A probe waits in a busy worker's queue like any request, and must still get through.
@@ -63,10 +61,6 @@ class Reading:
     model: str | None  # The name that it is asked under.
     answers: dict[Subject, list[Answer]]  # A list is empty if it gives no log probabilities.
     is_partial: bool = False  # Whether it failed at a subject, perhaps by chance.
-
-
-def new_name() -> str:
-    return PREFIX + os.urandom(16).hex()
 
 
 class Probe:
@@ -141,7 +135,7 @@ class Probe:
         push = next(filter(None, (each.push_to(lease) for each in self._connectors)), None)
         try:
             fields = push.encoder_fields([media], False) if push else {}
-            encoding = await self.publish(encoder, encoder_model, media, uuid := new_name(), fields)
+            encoding = await self.publish(encoder, encoder_model, media, uuid := probe_id(), fields)
             rewrite = Rewrite({media: encoding}, {media.modality: Format.RAW}, False)
             if push is not None:
                 push.announce(rewrite)
@@ -184,7 +178,7 @@ class Probe:
                 None if subject == "text" else samples.fixed(subject),
                 worker.stage == "encode",
             )
-            body = _chat(reading.model, media, new_name(), has_answer=not is_encoder)
+            body = _chat(reading.model, media, probe_id(), has_answer=not is_encoder)
             reply = await self._post(worker, ENCODER_PATH, body, may_fail=subject not in takes)
             if reply == b"":
                 failures = worker.notes[f"{key} failures"] = (
@@ -217,7 +211,7 @@ class Probe:
         self, worker: WorkerState, model: str | None, counts: dict[Subject, int], context: object
     ) -> signals.Signals:
         async def count(media: Media | None, path: str) -> int:
-            body = _chat(model, media, new_name(), has_answer=False)
+            body = _chat(model, media, probe_id(), has_answer=False)
             if path == "/tokenize":
                 body = {key: body[key] for key in ("model", "messages") if key in body}
             reply = await self._post(worker, path, body, may_fail=True) or b""
@@ -288,7 +282,7 @@ class Probe:
 
     async def _call(self, lease: Lease, path: str, body: list[Buffer] | None) -> bytes:
         worker, key = lease.worker, key_from_environment()
-        headers = {"X-Request-Id": new_name()} | ({"Authorization": key} if key else {})
+        headers = {"X-Request-Id": probe_id()} | ({"Authorization": key} if key else {})
         try:
             with Call(
                 self._calls, lease, _ENGINE_SECONDS if body else _ROUTE_SECONDS, None
@@ -315,7 +309,7 @@ def _chat(model: str | None, media: Media | None, uuid: str, *, has_answer: bool
     body |= {"messages": [{"role": "user", "content": parts}], "max_tokens": 1}
     if has_answer:
         # The prefix cache must not answer for the weights.
-        body |= {"logprobs": True, "top_logprobs": TOP_TOKENS, "cache_salt": new_name()}
+        body |= {"logprobs": True, "top_logprobs": TOP_TOKENS, "cache_salt": probe_id()}
     return body | {"temperature": 0}
 
 

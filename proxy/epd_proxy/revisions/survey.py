@@ -14,13 +14,14 @@ from time import monotonic
 from typing import Literal
 
 from epd_proxy.errors import ProxyError
+from epd_proxy.fleet.broadcast import probe_id
 from epd_proxy.fleet.fleets import Fleet
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.revisions import samples
 from epd_proxy.revisions.answers import MOST_SAMPLES
 from epd_proxy.revisions.groups import Finding, Group, Groups
 from epd_proxy.revisions.matching import Matcher, judges
-from epd_proxy.revisions.probe import Probe, Reading, Subject, new_name
+from epd_proxy.revisions.probe import Probe, Reading, Subject
 from epd_proxy.revisions.revision import Revision
 from epd_proxy.store.keeper import Keeper
 
@@ -262,7 +263,7 @@ class Survey:
                 media = None if subject == "text" else samples.fixed(subject)
                 if taken:
                     taken.append(
-                        await self._probe.own_answer(worker, reading.model, media, new_name())
+                        await self._probe.own_answer(worker, reading.model, media, probe_id())
                     )
         return reading
 

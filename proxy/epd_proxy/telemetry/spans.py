@@ -118,8 +118,7 @@ class Spans:
 def _protocol(method: str, path: str) -> dict[str, str]:
     if method:
         return {"http.request.method": method}
-    service, _, name = path.lstrip("/").partition("/")
-    return {"rpc.system": "grpc", "rpc.service": service, "rpc.method": name}
+    return {"rpc.system.name": "grpc", "rpc.method": path.lstrip("/")}
 
 
 def _exporter(name: str) -> str:

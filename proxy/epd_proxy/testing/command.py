@@ -93,6 +93,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="take precomputed embeddings, as `worker --engine sglang` does",
     )
+    add("--takes-prompt-ids", action="store_true", help="as vLLM's --enable-prompt-token-ids")
     add("--noise", type=float, default=0.0, metavar="N", help="how far log probabilities vary (0)")
     add("--api-key", metavar="KEY", help="a key that /v1 paths ask for (none)")
     add(

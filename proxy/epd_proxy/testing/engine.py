@@ -16,7 +16,7 @@ from functools import partial
 from . import answers, connectors, leases, rooms
 from .batching import BLOCK_TOKENS, Pieces, PrefixCache, Sequence
 from .errors import WorkerError, engine_dead, transfer_failed
-from .job import Feature, Job, Json, Prompt, Result, Stats, digest
+from .job import Feature, Job, Json, Media, Prompt, Result, Stats, digest
 from .options import Model, Role, Settings, Timing
 from .processor import Processor
 from .ranks import Rank
@@ -24,6 +24,7 @@ from .store import Lru, Store
 from .tokens import TOKEN_BYTES, prompt_length, token_bytes
 
 DEFAULT_MAX_TOKENS = 16
+_UNAVAILABLE = {"unavailable": True}
 
 
 class Engine:
@@ -34,6 +35,7 @@ class Engine:
         self.id = str(uuid.uuid4())
         self.started_at = time.time()
         self.model = model
+        self.loaded: set[str] = set()  # Of `model.on_demand`.
         self._death = asyncio.Event()
         # A prefill worker's bootstrap server, as host:port. Only SGLang and Mooncake KV have one.
         self.bootstrap = ""
@@ -90,13 +92,19 @@ class Engine:
     async def admit(self, job: Job, *, must_fit: bool = True) -> Prompt:
         """Makes the checks that vLLM makes before it sends a status line, and builds the prompt."""
         limit = self._settings.max_model_len
-        if job.model and job.model not in (self._settings.model, *self.model.adapters):
+        if job.model and job.model in self.model.on_demand:
+            self.loaded.add(job.model)
+        elif job.model and job.model not in (self._settings.model, *self.model.adapters):
             raise WorkerError(f"There is no model named `{job.model}`.", 404, "model")
         self.check_alive()
         if job.max_tokens is not None and not 1 <= job.max_tokens <= limit:
             raise WorkerError(f"max_tokens must be from 1 to {limit}.", param="max_tokens")
         if not 0 <= job.min_tokens <= (job.max_tokens or limit):
             raise WorkerError("min_tokens must be from 0 to max_tokens.", param="min_tokens")
+        if self.role not in ("prefill", "decode") and not self._settings.takes_prompt_ids:
+            job = replace(job, kv_params={})  # Without a KV connector, vLLM renders the messages.
+        if any(isinstance(part, Media) and part.laid_out for part in job.parts):
+            self._check_takes_layout(job)
         prompt = await self._processor.process(job)
         if must_fit and prompt_length(prompt) + (job.max_tokens or 1) > limit:
             raise WorkerError(f"The request does not fit in a context of {limit} tokens.")
@@ -117,6 +125,13 @@ class Engine:
             result = await self._generate(job, prompt, rank, None)
             yield result
             self.ranks[rank].counts["generation_tokens"] += len(result.choices[0])
+
+    def _check_takes_layout(self, job: Job) -> None:
+        loads = (
+            self.role in ("prefill", "prefill_decode") or self._settings.decoders_load_embeddings
+        )
+        if not (loads if job.ec_params else job.kv_params.get("do_remote_prefill")):
+            raise WorkerError("Features without tensors need an embedding or a KV cache to load.")
 
     def metrics(self) -> str:
         by_rank = (rank.metrics(number) for number, rank in enumerate(self.ranks))
@@ -177,7 +192,9 @@ class Engine:
             handle = self._connector.offer(feature, index, job.ec_params)
             metadata = feature.metadata if self._settings.metadata and handle is not None else {}
             entry = {"modality": feature.modality, "item_indices": [], "metadata": metadata}
-            entries.setdefault(feature.identifier, {**entry, **(handle or {})})
+            entries.setdefault(
+                feature.identifier, {**entry, **(_UNAVAILABLE if handle is None else handle)}
+            )
             entries[feature.identifier]["item_indices"].append(index)
         self._stats.prompt_tokens += prompt_length(prompt)
         return Result([""] * job.choices, prompt_length(prompt), "stop", ec_params=entries or None)
@@ -236,14 +253,11 @@ class Engine:
                     if self._settings.kv_connector == "mooncake":
                         return self._send_kv_mooncake(job, kv_cache, length, rank)
                     is_push = self._settings.kv_connector == "nixl_push"
-                    kv_params = leases.grant(
-                        self._store,
-                        self.id,
-                        kv_cache,
-                        length,
-                        cached,
-                        job.request_id if is_push else None,
-                    )
+                    pushed_as = job.kv_params.get("transfer_id") if is_push else None
+                    if pushed_as or not is_push:
+                        kv_params = leases.grant(
+                            self._store, self.id, kv_cache, length, cached, pushed_as
+                        )
         self._stats.prompt_tokens += length
         count = job.max_tokens or max(DEFAULT_MAX_TOKENS, job.min_tokens)
         result = Result(
@@ -266,7 +280,9 @@ class Engine:
                 raise transfer_failed()
             return await rooms.take(self._store, rooms.mooncake_room(job.kv_params))
         if self._settings.kv_connector == "nixl_push":
-            room = leases.push_room(job.kv_params.get("remote_engine_id"), job.request_id)
+            if not (name := job.kv_params.get("transfer_id")):
+                return None
+            room = leases.push_room(job.kv_params.get("remote_engine_id"), name)
             return await rooms.take(self._store, room)
         return leases.claim(self._store, job.kv_params)
 

@@ -130,6 +130,7 @@ class Exchange(BaseExchange):
             api.jobs = [replace(job, request_id=self._id) for job in api.jobs]
             rank = engine.rank(self._request.headers.get("X-data-parallel-rank"))
             prompts = [await engine.admit(job) for job in api.jobs]
+            api.admitted(prompts[0])
             if body.get("return_token_ids"):
                 api.prompt_ids = tokenize(prompts[0])
             pace = settings.timing.decode_token * self._fault.slowdown

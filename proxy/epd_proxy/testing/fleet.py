@@ -32,6 +32,7 @@ class SimulatedFleet:
         decoders_load_embeddings: bool = False,
         takes_precomputed: bool = False,
         noise: float = 0.0,
+        takes_prompt_ids: bool = False,
     ) -> None:
         self._settings = settings = Settings(
             model=model,
@@ -49,6 +50,7 @@ class SimulatedFleet:
             decoders_load_embeddings=decoders_load_embeddings,
             takes_precomputed=takes_precomputed,
             noise=noise,
+            takes_prompt_ids=takes_prompt_ids,
         )
         self.store = Store()
 

@@ -1,6 +1,8 @@
 """The gRPC port of vLLM's Rust frontend. This and `grpc_messages` need the `grpc` extra."""
 
 import asyncio
+import json
+from base64 import b64decode
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from functools import partial
@@ -10,14 +12,15 @@ import grpc
 from google.protobuf.json_format import MessageToDict
 from multidict import CIMultiDict
 
+from . import layouts
 from .engine import Engine
 from .errors import WorkerError
 from .exchange import BaseExchange, finish, reset
 from .grpc_messages import GenerateRequest, GenerateResponse
-from .job import Job, Json, Media, Result
+from .job import Job, Json, Media, Prompt, Result
 from .options import Fault, Settings
 from .records import Record
-from .tokens import from_ids, prompt_length
+from .tokens import prompt_length
 
 _MODALITIES = {1: "image", 2: "video", 3: "audio"}
 _CODES = {
@@ -120,7 +123,7 @@ class _Exchange(BaseExchange):
             job = _job(record.body)
             rank = engine.rank(record.headers.get("x-data-parallel-rank"))
             prompt = await engine.admit(job)
-            opening = {"prompt_info": {"num_prompt_tokens": prompt_length(prompt)}}
+            opening = {"prompt_info": _prompt_info(record.body, prompt)}
             if is_stream:
                 await self._write(**opening)
             async with engine.run(job, prompt, rank) as result:
@@ -134,7 +137,7 @@ class _Exchange(BaseExchange):
                     engine.check_alive()
                     await self._write(**opening, outputs=_output(result, 0, len(result.choices[0])))
         finally:
-            engine.release(record.body.get("kv", {}).get("kv_transfer_params"))
+            engine.release(_params(record.body, "kv_transfer_params"))
 
     async def _write(self, **fields: object) -> None:
         await self._call.write(GenerateResponse(**fields).SerializeToString())
@@ -146,17 +149,22 @@ class _Exchange(BaseExchange):
 
 
 def _job(body: Json) -> Job:
-    media = [_media(item) for item in body.get("media", ())]
-    if "token_ids" not in body and (media or "text" not in body):
+    items, ids = body.get("media", ()), body.get("token_ids", {}).get("ids", [])
+    if "token_ids" not in body and (items or "text" not in body):
         raise WorkerError("The request needs a prompt, and with media one of token ids.")
     if body.get("sampling", {}).get("num_sequences", 0) > 1:
         raise WorkerError("num_sequences must be 1.")
-    text = (
-        [body["text"]] if body.get("text") else from_ids(body.get("token_ids", {}).get("ids", []))
-    )
+    if items and all("features" in item for item in items):
+        parts = layouts.with_spans(ids, list(map(_span, items)))
+    else:
+        parts = (
+            [body["text"]]
+            if body.get("text")
+            else layouts.with_media(ids, list(map(_media, items)))
+        )
     stopping, kv = body.get("stopping", {}), body.get("kv", {})
     return Job(
-        [*media, *text],
+        parts,
         model=body.get("model"),
         request_id=body.get("request_id", ""),
         max_tokens=stopping.get("max_new_tokens") or None,
@@ -164,9 +172,51 @@ def _job(body: Json) -> Job:
         stops=[*stopping.get("stop_strings", ()), *stopping.get("stop_token_ids", ())],
         cache_salt=kv.get("cache_salt"),
         io_options=_restore_integers(body.get("media_io_kwargs", {})),
-        ec_params=_restore_integers(kv.get("ec_transfer_params", {})),
-        kv_params=_restore_integers(kv.get("kv_transfer_params", {})),
+        ec_params=_params(body, "ec_transfer_params"),
+        kv_params=_params(body, "kv_transfer_params"),
     )
+
+
+def _params(body: Json, key: str) -> Any:
+    """Each of the three spellings reaches the engine."""
+    kv, extra = body.get("kv", {}), json.loads(body.get("extra_args_json", "{}"))
+    return (
+        json.loads(kv.get(f"{key}_json", "{}"))
+        or _restore_integers(kv.get(key))
+        or extra.get(key, {})
+    )
+
+
+def _span(item: Json) -> layouts.Span:
+    given, modality = item["features"], _MODALITIES.get(item.get("modality", 0), "")
+    place = (int(given.get(key, 0)) for key in ("offset", "length"))
+    return layouts.Span(
+        modality,
+        given.get("identifier", ""),
+        next(place),
+        next(place),
+        b64decode(given.get("kwargs", "")),
+    )
+
+
+def _prompt_info(body: Json, prompt: Prompt) -> Json:
+    info: Json = {"num_prompt_tokens": prompt_length(prompt)}
+    if body.get("response", {}).get("prompt_media") and body.get("media"):
+        info["token_ids"], spans = layouts.lay_out(body["token_ids"].get("ids", []), prompt)
+        numbers = {name: number for number, name in _MODALITIES.items()}
+        info["media"] = [
+            {
+                "modality": numbers[span.modality],
+                "features": {
+                    "kwargs": span.metadata,
+                    "identifier": span.identifier,
+                    "offset": span.offset,
+                    "length": span.length,
+                },
+            }
+            for span in spans
+        ]
+    return info
 
 
 def _media(item: Json) -> Media:
@@ -191,5 +241,11 @@ def _output(result: Result, start: int, end: int) -> Json:
     output: Json = {"text": text, "num_tokens": end - start, "token_ids": result.ids(0)[start:end]}
     if end == len(result.choices[0]):
         finish = {"num_output_tokens": end, "finish_reason": _REASONS[result.finish_reason]}
-        output["finish_info"] = {**finish, "kv_transfer_params": result.kv_params}
+        output["finish_info"] = finish
+        for key, params in (("kv", result.kv_params), ("ec", result.ec_params)):
+            if params:
+                output["finish_info"] |= {
+                    f"{key}_transfer_params": params,
+                    f"{key}_transfer_params_json": json.dumps(params),
+                }
     return output

@@ -25,6 +25,7 @@ class Media:
     is_embeds: bool = False
     embeds: object = None
     track_embeds: object = None
+    laid_out: "Feature | None" = None  # What an encoder said of it, on a token route.
 
 
 class Begun(str):

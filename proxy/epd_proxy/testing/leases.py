@@ -21,7 +21,7 @@ def grant(
 ) -> Json:
     """Holds the KV cache for a decoder, and returns the `kv_transfer_params` that claim it.
 
-    With NIXL push, a decoder finds it by their common request id instead.
+    With NIXL push, a decoder finds it by their common transfer_id instead.
     """
     expires = time.time() + LEASE_SECONDS
     name = f"prefill-{secrets.token_hex(8)}"
@@ -52,8 +52,8 @@ def grant(
     return params
 
 
-def push_room(engine_id: object, request_id: str) -> str:
-    return f"{engine_id}/{request_id}"
+def push_room(engine_id: object, transfer_id: str) -> str:
+    return f"{engine_id}/{transfer_id}"
 
 
 def claim(store: Store, params: Json) -> Json:

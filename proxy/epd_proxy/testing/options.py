@@ -58,6 +58,7 @@ class Model:
     max_pixels: int = 16384 * 28 * 28
     # Adapters for the vision model too, each with its path and its weights. A restart unloads them.
     adapters: dict[str, tuple[str, str]] = field(default_factory=dict)
+    on_demand: Collection[str] = ()  # Adapters that it loads at their first use, and then lists.
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ class Settings:
     decoders_load_embeddings: bool = False
     takes_precomputed: bool = False
     noise: float = 0.0
+    takes_prompt_ids: bool = False
 
     def __post_init__(self) -> None:
         if self.connector not in CONNECTORS:

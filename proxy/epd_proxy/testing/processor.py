@@ -41,7 +41,7 @@ class Processor:
         items = [part for part in job.parts if isinstance(part, Media)]
         self._stats.items_received += len(items)
         self._check(items, job)
-        places = iter(_video_positions(job, items))
+        places = iter(_video_positions(job, [item for item in items if not item.laid_out]))
         prompt: Prompt = []
         for part in job.parts:
             if isinstance(part, Begun):
@@ -54,6 +54,9 @@ class Processor:
                     prompt[-1] = last + _utf8(part)
                 else:
                     prompt.append(_utf8(part))
+                continue
+            if part.laid_out is not None:
+                prompt.append(part.laid_out)
                 continue
             data = await self._receive(part.url) if part.url else None
             place = next(places) if part.modality == "video" else None
@@ -71,6 +74,9 @@ class Processor:
         for modality, count in Counter(item.modality for item in items).items():
             if limit is not None and count > limit:
                 raise WorkerError(f"A prompt may hold {limit} {modality} items.", param=modality)
+        forms = {(item.modality, item.is_embeds) for item in items}
+        if {("image", False), ("video", True)} <= forms:
+            raise WorkerError("A raw picture cannot stand beside video_embeds.")
         kinds: dict[str, bool] = {}
         for unit in (unit for item in items for unit in _with_audio_track(item, job)):
             name = f"{unit.modality}_embeds"

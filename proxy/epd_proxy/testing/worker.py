@@ -17,7 +17,7 @@ from .dialects import DIALECTS, Dialect
 from .engine import Engine, replicas
 from .errors import WorkerError
 from .exchange import Exchange, reset
-from .job import PROBE_PREFIX, Json, Stats
+from .job import PROBE_PREFIX, Json, Stats, digest
 from .options import Fault, Model, Role, Settings
 from .records import Record, Records
 from .side_routes import SIDE_ROUTES, Call
@@ -101,7 +101,7 @@ class SimulatedWorker:
         extra: Json = {"dp_size": self.dp_size} if self.dp_size > 1 else {}
         if self._zmq_ports:
             extra["ec_zmq_addrs"] = self.ec_zmq_addrs
-        if self.grpc_port:
+        if self.grpc_port and self.role != "encode":  # Encoders are asked over HTTP by default.
             extra["grpc_url"] = self.grpc_url
         if self.bootstrap_port:
             extra["bootstrap_port"] = self.bootstrap_port
@@ -160,7 +160,7 @@ class SimulatedWorker:
             self._bootstrap = await loop.create_server(runner.server, HOST, self.bootstrap_port)
             self.bootstrap_port = self._bootstrap.sockets[0].getsockname()[1]
             engine.bootstrap = f"{HOST}:{self.bootstrap_port}"
-        if settings.grpc and self.role != "encode":
+        if settings.grpc:
             from .grpc_port import GrpcPort
 
             server = GrpcPort(engine, settings, self._serving_grpc)
@@ -306,7 +306,10 @@ class SimulatedWorker:
             case "GET", "/model_info" | "/server_info" if is_sglang:
                 return web.json_response(sglang.info(request.path, self._settings))
             case "GET", "/version" if not is_sglang:
-                return web.json_response({"version": "0.35.0"})
+                return web.json_response({"version": "0.36.0"})
+            case "GET", "/inference/v1/render_fingerprint" if not is_sglang:
+                fingerprint = digest(self._settings.model, self.model.max_pixels)
+                return web.json_response({"render_fingerprint": fingerprint})
             case "GET", "/v1/models":
                 return web.json_response({"object": "list", "data": self._model_cards()})
             case "GET", "/query" if request.host == engine.bootstrap:
@@ -333,5 +336,6 @@ class SimulatedWorker:
             "max_model_len": self._settings.max_model_len,
             "permission": [],
         }
-        adapters = self.model.adapters.items()
+        loaded = dict.fromkeys(self._engine.loaded if self._engine else (), ("", ""))
+        adapters = (loaded | self.model.adapters).items()
         return [base, *(base | {"id": k, "root": v[0], "parent": base["id"]} for k, v in adapters)]

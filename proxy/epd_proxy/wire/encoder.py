@@ -9,6 +9,7 @@ import orjson
 from epd_proxy.errors import bad_request
 from epd_proxy.wire.body import Buffer, Json, dumps
 from epd_proxy.wire.exact_metadata import is_exact
+from epd_proxy.wire.layout import Expansion, Laid, LayoutAsk, NoLayoutError, expansions_in
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.replies import loads_object
 
@@ -17,7 +18,7 @@ OPTION_KEYS = ("mm_processor_kwargs", "media_io_kwargs")
 
 _PARTITION_KEY = "_epd_video_partition"
 _PER_VIDEO_KEYS = ("fps", "num_frames")
-_NOT_HANDLE_KEYS = frozenset({"modality", "item_indices", "metadata"})
+_NOT_HANDLE_KEYS = frozenset({"modality", "item_indices", "metadata", "unavailable"})
 
 
 Metadata = dict[str, list[int | float]]
@@ -34,6 +35,10 @@ class Feature:
     entry: Json  # What the consumer is given under the identifier.
     has_handle: bool  # Whether the entry says where the embedding is.
 
+    def is_unavailable(self) -> bool:
+        """Whether a pull connector says that it has evicted the embedding already."""
+        return bool(self.entry.get("unavailable"))
+
 
 @dataclass
 class Encoding:
@@ -41,6 +46,7 @@ class Encoding:
 
     uuid: str | None  # The uuid that the encoder saw.
     features: tuple[Feature, ...]
+    expansion: Expansion | None = None  # Only on the token routes.
 
 
 # The item has no embedding that can be used, so it goes raw and with no uuid.
@@ -54,7 +60,11 @@ def pack(encoding: Encoding) -> str:
 
 def unpack(packed: str) -> Encoding:
     fields = orjson.loads(packed)
-    return Encoding(fields["uuid"], tuple([Feature(**each) for each in fields["features"]]))
+    features, expansion = (
+        tuple([Feature(**each) for each in fields["features"]]),
+        fields["expansion"],
+    )
+    return Encoding(fields["uuid"], features, expansion and Expansion(**expansion))
 
 
 class UnreadableReplyError(ValueError):
@@ -136,6 +146,21 @@ def read_reply(reply: bytes, modality: str, uuids: Sequence[str]) -> list[Encodi
         key = placed.get(index)
         features = () if key is None else (_feature(key, entries[key], modality, 0),)
         encodings.append(Encoding(uuid, features))
+    return encodings
+
+
+def encodings_in(laid: Laid, ask: LayoutAsk) -> list[Encoding]:
+    """One for each item that was sent. Raises NoLayoutError."""
+    spans = laid.layout.spans
+    if sorted(span.modality for span in spans) != sorted(media.modality for media in ask.items):
+        raise NoLayoutError
+    expansions, left = expansions_in(ask.token_ids, laid.layout), list(range(len(spans)))
+    encodings = []
+    for media, uuid in ask.items.items():
+        left.remove(place := next(at for at in left if spans[at].modality == media.modality))
+        name = spans[place].identifier
+        feature = _feature(name, laid.entries[name], media.modality, 0)
+        encodings.append(Encoding(uuid, (feature,), expansions[place] if expansions else None))
     return encodings
 
 

@@ -13,19 +13,25 @@ _FIELDS = {
     b"prompt_tokens_total": "prompt_tokens",
     b"generation_tokens_total": "output_tokens",
     b"cache_config_info": "cache_tokens",
-    # SGLang's gauges of requests are renewed too seldom to tell our own requests from others'.
-    b"max_total_num_tokens": "cache_tokens",
 }
-_SAMPLE = re.compile(
-    rb"\n(?:vllm|sglang(?=:max)):(%b)(\{[^\n]{0,8192}\})? +(\S{1,32})" % b"|".join(_FIELDS)
-)
+_SAMPLE = re.compile(rb"\nvllm:(%b)(\{[^\n]{0,8192}\})? +(\S{1,32})" % b"|".join(_FIELDS))
 _LOAD_FIELDS = {
-    **dict.fromkeys((b"num_requests_running", b"num_running_reqs"), "running"),
-    **dict.fromkeys((b"num_requests_waiting", b"num_queue_reqs"), "waiting"),
-    **dict.fromkeys((b"kv_cache_usage_perc", b"token_usage"), "kv_use"),
+    b"num_requests_running": "running",
+    b"num_requests_waiting": "waiting",
+    b"kv_cache_usage_perc": "kv_use",
 }
 _LOAD_SAMPLE = re.compile(
-    rb"\n(?:vllm|sglang):(%b)(?:\{[^\n]{0,8192}\})? +(\S{1,32})" % b"|".join(_LOAD_FIELDS)
+    rb"\nvllm:(%b)(?:\{[^\n]{0,8192}\})? +(\S{1,32})" % b"|".join(_LOAD_FIELDS)
+)
+# SGLang's gauges of requests are renewed too seldom to tell our own requests from others'.
+_SGLANG_FIELDS = {
+    b"num_running_reqs": "running",
+    b"num_queue_reqs": "waiting",
+    b"token_usage": "kv_use",
+    b"max_total_num_tokens": "cache_tokens",
+}
+_SGLANG_SAMPLE = re.compile(
+    rb"\nsglang:(%b)(\{[^\n]{0,8192}\})? +(\S{1,32})" % b"|".join(_SGLANG_FIELDS)
 )
 _LABEL = re.compile(rb'[{,](\w{1,64})="([^"]{0,64})"')
 _MAX_RANKS = 4096
@@ -52,6 +58,8 @@ def read_gauges(text: bytes, *, by_rank: bool) -> dict[int, Gauges]:
         if value is not None and rank is not None and rank < _MAX_RANKS:
             gauges = ranks[int(rank)]
             setattr(gauges, field, (getattr(gauges, field) or 0) + value)
+    if sizes := _by_data_parallel_rank(text).get("cache_tokens"):
+        ranks[0].cache_tokens = sum(sizes)
     return dict(ranks)
 
 
@@ -66,7 +74,8 @@ class Load(NamedTuple):
 
 def read_load(text: bytes, engines: Iterable[Gauges]) -> Load | None:
     """`engines` were read from the same text. SGLang's figures here may be some seconds old."""
-    values: dict[str, list[float]] = defaultdict(list)
+    values = _by_data_parallel_rank(text)
+    values.pop("cache_tokens", None)
     for name, number in _LOAD_SAMPLE.findall(b"\n" + text):
         if (value := _number(number)) is not None:
             values[_LOAD_FIELDS[name]].append(value)
@@ -75,6 +84,19 @@ def read_load(text: bytes, engines: Iterable[Gauges]) -> Load | None:
     kv_use = min(fmean(values["kv_use"]), 1) if "kv_use" in values else None
     output = sum(each.output_tokens for each in engines)
     return Load(sum(values["running"]), sum(values["waiting"]), kv_use, output)
+
+
+def _by_data_parallel_rank(text: bytes) -> dict[str, list[float]]:
+    """SGLang repeats a figure for each tensor-parallel rank, and in parts for each priority."""
+    largest: dict[tuple[str, bytes | None], float] = {}
+    for name, labels, number in _SGLANG_SAMPLE.findall(b"\n" + text):
+        key = (_SGLANG_FIELDS[name], dict(_LABEL.findall(labels)).get(b"dp_rank"))
+        if (value := _number(number)) is not None:
+            largest[key] = max(largest.get(key, 0), value)
+    values = defaultdict(list)
+    for (field, _), value in largest.items():
+        values[field].append(value)
+    return values
 
 
 def _cache_tokens(labels: dict[bytes, bytes]) -> float | None:

@@ -11,19 +11,19 @@ PATH = "/v1/realtime"
 MAX_EVENT_BYTES = 2**20
 
 _FIELDS = {
-    "session.update": "model",
-    "input_audio_buffer.append": "audio",
-    "input_audio_buffer.commit": "final",
+    "session.update": ("model", "language", "prompt"),
+    "input_audio_buffer.append": ("audio",),
+    "input_audio_buffer.commit": ("final",),
 }
 
 
 def client_event(text: str, limits: Limits, check_model: Callable[[Any], None]) -> str:
-    """The event with only the field that its type takes. None of these can name a URL."""
+    """The event with only the fields that its type takes. None of these can name a URL."""
     body = Body(text.encode(), limits)
     event = body.parse()
     body.restore_unclaimed()
-    if (field := _FIELDS.get(str(event.get("type")))) is None:
+    if (fields := _FIELDS.get(str(event.get("type")))) is None:
         raise bad_request("type", f"expected one of {', '.join(_FIELDS)}")
-    if field == "model":
-        check_model(event.get(field))
-    return dumps({key: event[key] for key in ("type", field) if key in event}).decode()
+    if "model" in fields:
+        check_model(event.get("model"))
+    return dumps({key: event[key] for key in ("type", *fields) if key in event}).decode()

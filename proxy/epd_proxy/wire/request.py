@@ -79,6 +79,10 @@ class Request:
     def has_media_to_encode(self) -> bool:
         return bool(self.media) and self.api.is_disaggregated
 
+    def token_ids(self) -> Sequence[int] | None:
+        """Its prompt, if an encoder could expand the media's markers in it."""
+        return None
+
     def choices_field(self) -> str | None:
         """The field that asks for several answers to one prompt, if any does."""
         return None
@@ -281,6 +285,10 @@ class JsonRequest(Request):
     def can_hand_off(self) -> bool:
         return self.api.can_hand_off(self.tree)
 
+    def token_ids(self) -> Sequence[int] | None:
+        ids = self.tree.get("token_ids")
+        return ids if type(ids) is list and self.tree.get("features") is None else None
+
     def choices_field(self) -> str | None:
         return self.api.choices_field(self.tree)
 
@@ -296,7 +304,8 @@ class JsonRequest(Request):
         return self.api.output_limit(self.tree)
 
     def prompt_limit(self) -> int | None:
-        if (limit := whole_number(self.tree.get("truncate_prompt_tokens"))) is None:
+        limit = whole_number(self.tree.get("truncate_prompt_tokens"))
+        if limit is None or not (self.api.truncates and self.engine.name == "vllm"):
             return None
         batches = map(self.tree.get, ("prompt", "input", "documents"))
         return limit * max(batch_size(each) for each in batches)
@@ -359,6 +368,8 @@ class JsonRequest(Request):
                 tree["kv_transfer_params"] = own | tree["kv_transfer_params"]
         if rewrite is None:
             return dump(tree)
+        if rewrite.layout is not None:
+            return dump(api.with_layout(tree, rewrite.layout))
         parts, uuid_of = rewrite.embeds_parts, rewrite.raw_uuid
         return dump(tree, lambda media: parts.get(media) or api.raw_part(media, uuid_of(media)))
 

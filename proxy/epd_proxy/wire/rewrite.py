@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from enum import IntEnum
+from typing import Literal
 
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.encoder import Encoding
+from epd_proxy.wire.layout import Layout
 from epd_proxy.wire.media import Media, Modality
 from epd_proxy.wire.tensors import Array
 
@@ -17,24 +19,33 @@ class Format(IntEnum):
     RAW = 2
 
 
-Formats = dict[Modality, Format]
+# On the token routes, one layout stands in for all modalities, or else they go raw.
+Kind = Modality | Literal["layout"]
+Formats = dict[Kind, Format]
 Encodings = Mapping[Media, Encoding]
 
 
 class Rewrite:
     """The media of one attempt. With no encodings, all of it goes raw."""
 
-    __slots__ = ("_hides_uuids", "embeds_parts", "encodings", "formats", "handles")
+    __slots__ = ("_hides_uuids", "embeds_parts", "encodings", "formats", "handles", "layout")
 
-    def __init__(self, encodings: Encodings, wanted: Formats, hides_uuids: bool) -> None:
+    def __init__(
+        self, encodings: Encodings, wanted: Formats, hides_uuids: bool, layout: Layout | None = None
+    ) -> None:
         self.encodings = encodings
         self._hides_uuids = hides_uuids
         formats = self.formats = _possible_formats(encodings, wanted) if encodings else {}
+        self.layout = layout if wanted.get("layout") is Format.JSON else None
+        if layout is None:
+            formats.pop("layout", None)
+        elif self.layout is not None:
+            formats = self.formats = {"layout": Format.JSON}
         self.embeds_parts: dict[Media, Json] = {}  # Items that go raw are left out.
         params: Json = {}
         items = []
         for media, encoding in encodings.items():
-            if (fmt := formats[media.modality]) is not Format.RAW:
+            if (fmt := formats.get(media.modality, Format.RAW)) is not Format.RAW:
                 self.embeds_parts[media] = _embeds_part(media, encoding, fmt)
             for feature in encoding.features:
                 params[feature.identifier] = feature.entry
@@ -47,8 +58,14 @@ class Rewrite:
 
     def at_most(self, best: Formats) -> "Rewrite":
         """The same media for a worker that takes no better formats than these."""
-        formats = {modality: max(fmt, best[modality]) for modality, fmt in self.formats.items()}
-        return self if formats == self.formats else Rewrite(self.encodings, formats, False)
+        formats = {kind: max(fmt, best[kind]) for kind, fmt in self.formats.items()}
+        if formats == self.formats:
+            return self
+        return Rewrite(self.encodings, best | formats, False, self.layout)
+
+    def as_raw(self) -> "Rewrite":
+        kinds: list[Kind] = ["layout", *(media.modality for media in self.encodings)]
+        return self.at_most(dict.fromkeys(kinds, Format.RAW))
 
     def raw_uuid(self, media: Media) -> str | None:
         """The uuid for an item that goes raw, by which the worker finds its embedding."""
@@ -64,7 +81,8 @@ class Rewrite:
 
     def spared_bytes(self) -> int:
         """The size of the media that metadata stands in for."""
-        return sum([len(media.data) for media in self.embeds_parts if media.data])
+        spared = self.encodings if self.layout else self.embeds_parts
+        return sum([len(media.data) for media in spared if media.data])
 
 
 def _possible_formats(encodings: Encodings, wanted: Formats) -> Formats:
@@ -84,8 +102,9 @@ def _possible_formats(encodings: Encodings, wanted: Formats) -> Formats:
             if feature.modality != modality:
                 coupled = True
     # Audio processors, and models that merge image and video, read across modalities.
-    if coupled and Format.RAW in formats.values():
-        return dict.fromkeys(formats, Format.RAW)
+    # With Transformers 5.27, Qwen3-VL refuses a raw picture beside a video's metadata.
+    if (coupled and Format.RAW in formats.values()) or formats.get("image") is Format.RAW:
+        return {kind: fmt if kind == "layout" else Format.RAW for kind, fmt in formats.items()}
     return formats
 
 

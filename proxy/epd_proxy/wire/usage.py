@@ -78,8 +78,9 @@ class Meter:
             if not (whole or reply.startswith((b"{", b"["))) and self._is_text:
                 whole = {"text": reply[:_PARSED_BYTES].decode(errors="replace")}
             match whole:
-                case {"usage": {"seconds": int(seconds) | float(seconds)}} if 0 < seconds < 2**31:
-                    self.sound_seconds = seconds
+                case {"usage": {"seconds": seconds}} | {"duration": seconds}:
+                    with contextlib.suppress(TypeError, ValueError, OverflowError):
+                        self.sound_seconds = min(max(0, float(seconds)), _MOST_TOKENS)
             if isinstance(text := whole.get("text"), str):
                 self.words += words_in(text.encode(errors="replace"))
             else:

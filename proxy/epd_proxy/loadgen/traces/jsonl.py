@@ -18,7 +18,8 @@ from epd_proxy.loadgen.traces.recorded import Piece, Recorded, Tokens
 from epd_proxy.loadgen.workload import media_part, text_part, verbatim
 from epd_proxy.wire.body import Json
 
-_BLOCK_TOKENS = [2**power for power in range(21)]  # Mooncake's own is 512.
+_BLOCK_TOKENS = [2**power for power in range(21)]
+_USUAL_BLOCK = 512  # As in Mooncake's traces.
 _INLINE_AUDIO = re.compile(r"(wav|mp3),", re.I)
 _Milliseconds = Annotated[float, Field(ge=0, le=2**50, allow_inf_nan=False)]
 
@@ -42,6 +43,7 @@ class _Row(BaseModel):
 
     timestamp: _Milliseconds | None = None
     delay: _Milliseconds | None = None
+    type: str | None = None  # It names aiperf's format, and is no part of a request.
     session_id: str | None = None
     output_length: Tokens | None = None
     extra: Json | None = None
@@ -105,7 +107,7 @@ def _request(row: _Row, name: str, files: dict[str, DataUrl]) -> Recorded:
         if row.session_id and row.payload is None:
             fields["session_id"] = row.session_id
     elif row.input_length is not None:
-        request.shape = _blocks(row.input_length, row.hash_ids or [name])
+        request.shape = _blocks(row.input_length, row.hash_ids or [name], name)
         request.prompt_tokens, request.has_history = row.input_length, True
     elif parts := _parts(row, files):
         request.messages = [{"role": row.role or "user", "content": parts}]
@@ -121,10 +123,13 @@ def _request(row: _Row, name: str, files: dict[str, DataUrl]) -> Recorded:
     return request
 
 
-def _blocks(tokens: int, ids: list[str]) -> list[Piece]:
+def _blocks(tokens: int, ids: list[str], name: str) -> list[Piece]:
     """The file does not say how long a block is, but only one power of two can fit a row."""
     block = next((size for size in _BLOCK_TOKENS if math.ceil(tokens / size) <= len(ids)), tokens)
-    if (last := tokens - block * (len(ids) - 1)) <= 0:
+    is_misfit = (last := tokens - block * (len(ids) - 1)) <= 0
+    if is_misfit and (rest := tokens - _USUAL_BLOCK * len(ids)) > 0:  # The ids are of a prefix.
+        return [*(Piece(key, _USUAL_BLOCK) for key in ids), Piece(name, rest)]
+    if is_misfit:
         raise ValueError(f"hash_ids: {len(ids)} equal blocks cannot hold {tokens} tokens")
     end = Piece(ids[-1] if last == block and len(ids) > 1 else f"{ids[-1]} of {last}", last)
     return [*(Piece(key, block) for key in ids[:-1]), end]

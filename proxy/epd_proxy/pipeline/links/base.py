@@ -6,6 +6,7 @@ from typing import Protocol
 
 from epd_proxy.fleet.calls import Call
 from epd_proxy.wire.body import Buffer, Json
+from epd_proxy.wire.layout import Laid, LayoutAsk
 
 
 class Sink(Protocol):
@@ -44,6 +45,9 @@ class Reply:
 
 
 class Link(Protocol):
+    async def lay_out(self, call: Call, headers: Mapping[str, str], ask: LayoutAsk) -> Laid:
+        """Have an encoder encode media, and say where it stands in the prompt."""
+
     async def prefill(
         self, call: Call, headers: Mapping[str, str], body: list[Buffer]
     ) -> Json | None:

@@ -12,8 +12,10 @@ from epd_proxy.fleet.failures import Cause, WorkerError
 from epd_proxy.fleet.transport.errors import SilenceError, TransportError
 from epd_proxy.fleet.transport.grpc import GrpcCall, GrpcClient, GrpcStatusError
 from epd_proxy.pipeline.links.base import Reply, Sink
+from epd_proxy.pipeline.links.http import ask_for_layout
 from epd_proxy.wire.body import Buffer, Json
-from epd_proxy.wire.grpc import messages
+from epd_proxy.wire.grpc import layout, messages
+from epd_proxy.wire.layout import Laid, LayoutAsk
 
 # Failures travel as HTTP statuses, so that one set of rules recovers from them.
 _STATUSES = {
@@ -49,6 +51,13 @@ class GrpcLink:
         self._config = config
         self._is_stream = is_stream
 
+    async def lay_out(self, call: Call, headers: Mapping[str, str], ask: LayoutAsk) -> Laid:
+        """vLLM's Rust frontend gives a layout only over gRPC, and its Python one only over HTTP."""
+        if call.worker.config.grpc_url is None:
+            return await ask_for_layout(call, headers, ask)
+        message = layout.encoder_message(ask, headers["X-Request-Id"])
+        return layout.read_layout(await self._unary(call, headers, [message]))
+
     async def prefill(
         self, call: Call, headers: Mapping[str, str], body: list[Buffer]
     ) -> Json | None:
@@ -61,7 +70,8 @@ class GrpcLink:
         body: list[Buffer],
     ) -> Reply:
         if not self._is_stream:
-            return Reply(200, "", messages.scrub(await self._unary(call, headers, body)), None)
+            reply, _ = messages.for_client(await self._unary(call, headers, body))
+            return Reply(200, "", reply, None)
         rpc = await self._start(call, "GenerateStream", headers, body)
         held = [await _required(call, rpc)]
         while not messages.has_output(held[-1]) and len(held) < _MAX_PREAMBLE_MESSAGES:
@@ -119,10 +129,10 @@ class _MessageStream:
     async def relay(self, sink: Sink, idle_seconds: float) -> bytes:
         reason = 0
         while (message := await self._next(idle_seconds)) is not None:
-            if (reason := reason or messages.finish_reason(message)) == messages.ABORTED:
+            message, ending = messages.for_client(message)
+            if (reason := reason or ending) == messages.ABORTED:
                 raise self._call.aborted()
-            # Only the last message can hold transfer parameters.
-            if not sink.write(messages.scrub(message) if reason else message):
+            if not sink.write(message):
                 async with asyncio.timeout(idle_seconds):
                     await sink.drain()
         if not reason:

@@ -8,12 +8,20 @@ from epd_proxy.fleet.failures import Cause
 from epd_proxy.fleet.transport.errors import TransportError
 from epd_proxy.fleet.transport.http import Endpoint, Response
 from epd_proxy.pipeline.links.base import Reply, Sink
-from epd_proxy.wire import sse
+from epd_proxy.wire import layout, sse
 from epd_proxy.wire.apis import Api
 from epd_proxy.wire.body import Buffer, Json
+from epd_proxy.wire.layout import Laid, LayoutAsk
 from epd_proxy.wire.replies import is_cut_short, loads_object, scrub_reply, token_counts
 
 _EVENT_STREAM = "text/event-stream"
+
+
+async def ask_for_layout(call: Call, headers: Mapping[str, str], ask: LayoutAsk) -> Laid:
+    response = await call.send(
+        call.worker.endpoints[layout.PATH], headers, layout.encoder_body(ask)
+    )
+    return layout.read_layout(await response.read())
 
 
 class HttpLink:
@@ -21,6 +29,9 @@ class HttpLink:
         """`target` is the path and query to call, if they differ from one request to the next."""
         self.api = api
         self._target = target
+
+    async def lay_out(self, call: Call, headers: Mapping[str, str], ask: LayoutAsk) -> Laid:
+        return await ask_for_layout(call, headers, ask)
 
     async def prefill(
         self, call: Call, headers: Mapping[str, str], body: list[Buffer]

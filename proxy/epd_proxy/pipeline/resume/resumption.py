@@ -14,7 +14,7 @@ from epd_proxy.pipeline.links.http import HttpLink
 from epd_proxy.pipeline.recovery import MAX_RESUMES
 from epd_proxy.pipeline.resume.relay import TranscribedStream
 from epd_proxy.pipeline.resume.seams import continuations
-from epd_proxy.pipeline.resume.tokenizer import Tokenizer
+from epd_proxy.pipeline.resume.tokenizer import IGNORES_PROMPT_IDS, Tokenizer
 from epd_proxy.wire.request import JsonRequest, Request
 from epd_proxy.wire.resume.joint import Seam
 from epd_proxy.wire.resume.transcript import Obstacle, Transcript, Trouble
@@ -84,6 +84,16 @@ class Resumption:
         if self._break is None:
             self._break, self._paused_at = error, monotonic()
         self._ways = None
+
+    def misfitted(self) -> None:
+        """The new worker's answer does not follow from what the client has."""
+        exchange, joint = self._exchange, self._transcript.joint
+        has_ids = (
+            isinstance(exchange.request, JsonRequest)
+            and "kv_transfer_params" in exchange.request.tree
+        )
+        if has_ids and joint is not None and joint.has_old_prompt and exchange.decoder is not None:
+            exchange.decoder.worker.notes[IGNORES_PROMPT_IDS] = True
 
     async def go_on(self) -> None:
         """Make the next way of continuing the exchange's request. Raises if none is left."""

@@ -14,7 +14,7 @@ from epd_proxy.pipeline.resume.tokenizer import Tokenizer
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.request import JsonRequest, Request
 from epd_proxy.wire.resume.joint import Seam
-from epd_proxy.wire.resume.transcript import Transcript
+from epd_proxy.wire.resume.transcript import Obstacle, Transcript
 
 _TAIL = 32  # The characters or tokens that are enough to know a place again.
 _MAX_STEPS_BACK = 512
@@ -25,6 +25,11 @@ _CONTINUED = {"continue_final_message": True, "add_generation_prompt": False}
 async def continuations(
     request: Request, said: Transcript, tokenizer: Tokenizer
 ) -> AsyncIterator[tuple[Request, Seam]]:
+    if said.default_penalties:
+        defaults = await tokenizer.default_sampling()
+        if any(map(defaults.get, said.default_penalties)):
+            said.give_up(Obstacle.PENALTIES)
+            return
     chats = said.as_chats(request)
     if not said.prompt_ids and (text := said.text_prompt(request)):
         if not (prompt := await tokenizer.ids(text, is_prompt=True)):
@@ -35,7 +40,8 @@ async def continuations(
         ids = await tokenizer.ids(said.content) or []
     if ids:
         async for seam in _token_seams(ids, said, tokenizer):
-            if _has_room(said, seam) and (made := said.with_ids(request, seam)):
+            takes_ids = not chats or tokenizer.takes_prompt_ids()
+            if takes_ids and _has_room(said, seam) and (made := said.with_ids(request, seam)):
                 yield made, replace(seam, prompt_end=(seam.ids or ())[-_TAIL:])
             for chat in chats:
                 if way := await _by_text(chat, seam, said, tokenizer):

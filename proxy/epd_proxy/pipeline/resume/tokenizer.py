@@ -1,9 +1,11 @@
 """A decoder's tokenizer and chat template, through its routes."""
 
+import contextlib
 from collections.abc import Sequence
 from time import monotonic
 from typing import Any
 
+from epd_proxy.fleet.broadcast import probe_id
 from epd_proxy.fleet.calls import Call, Calls
 from epd_proxy.fleet.failures import Cause, NoWorkerError, WorkerError
 from epd_proxy.fleet.scheduler import Lease
@@ -21,6 +23,8 @@ _TEMPLATE_KEYS = (
 )
 # Only the text after the media is of interest, so no worker has to read it for this.
 _FOR_MEDIA = {"type": "text", "text": "."}
+# A note on a worker that renders a chat's messages even when it is sent their ids.
+IGNORES_PROMPT_IDS = "ignores_prompt_ids"
 
 
 class Tokenizer:
@@ -47,13 +51,29 @@ class Tokenizer:
         reply = await self._ask("/detokenize", {"tokens": list(ids), "skip_special_tokens": False})
         return text if isinstance(text := reply.get("prompt", reply.get("text")), str) else None
 
+    async def default_sampling(self) -> Json:
+        """The model's own defaults. vLLM shows them only with --enable-scale-out."""
+        if self._exchange.fleet.engine.name == "vllm":
+            # A worker that cannot say must not count as one that cannot tokenize.
+            asker = Tokenizer(self._exchange, self._calls)
+            chat = {"messages": [{"role": "user", "content": "."}]}
+            with contextlib.suppress(NoWorkerError):
+                reply = await asker._ask("/v1/chat/completions/render", chat, is_probe=True)
+                return found if isinstance(found := reply.get("sampling_params"), dict) else {}
+        return {}
+
+    def takes_prompt_ids(self) -> bool:
+        """Whether a chat may bring its prompt's ids, as far as the decoders have shown."""
+        return not any(IGNORES_PROMPT_IDS in w.notes for w in self._exchange.fleet.decode.up)
+
     async def _tokenize(self, fields: Json) -> list[int] | None:
         ids = (await self._ask("/tokenize", fields)).get("tokens")
         return ids if isinstance(ids, list) else None
 
-    async def _ask(self, path: str, fields: Json) -> dict[str, Any]:
+    async def _ask(self, path: str, fields: Json, *, is_probe: bool = False) -> dict[str, Any]:
         exchange, pool = self._exchange, self._exchange.fleet.decode
         model = exchange.request.model
+        headers = exchange.headers | ({"X-Request-Id": probe_id()} if is_probe else {})
         body = dump(fields | ({"model": model} if model else {}), lambda _: _FOR_MEDIA)
         while len(self._failed) < _MOST_WORKERS:
             workers = eligible(pool, exchange.request, exchange.history, monotonic())
@@ -62,7 +82,8 @@ class Tokenizer:
             lease = Lease(pool, worker := min(workers, key=lambda each: each.load), None, 1)
             try:
                 with Call(self._calls, lease, _SECONDS, None) as call:
-                    response = await call.send(worker.endpoints[path], exchange.headers, body)
+                    call.is_probe = is_probe
+                    response = await call.send(worker.endpoints[path], headers, body)
                     return loads_object(await response.read())
             except WorkerError as error:
                 if error.cause is Cause.REJECTED:

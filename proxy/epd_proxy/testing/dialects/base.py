@@ -8,10 +8,10 @@ from pydantic import Field
 
 from ..codec import dump_json
 from ..errors import WorkerError
-from ..job import Job, Json, Media, Result
+from ..job import Job, Json, Media, Prompt, Result
 
 DONE = b"data: [DONE]\n\n"
-FINGERPRINT = "vllm-0.35.0-simulated"
+FINGERPRINT = "vllm-0.36.0-simulated"
 Choices = Annotated[int, Field(ge=1, le=128)]
 Temperature = Annotated[float, Field(ge=0)]
 
@@ -57,6 +57,9 @@ class Dialect(ABC):
 
     jobs: list[Job]
     prompt_ids: list[int] | None = None  # Set if the request asks for token ids.
+
+    def admitted(self, prompt: Prompt) -> None:  # noqa: B027 (most dialects have no use for it)
+        """The worker has processed the first prompt."""
 
     @abstractmethod
     def __init__(self, body: object, request_id: str, model: str) -> None: ...

@@ -7,6 +7,7 @@ import orjson
 from epd_proxy.errors import ProxyError
 from epd_proxy.wire.body import Json, plain_number
 from epd_proxy.wire.encoder import OPTION_KEYS
+from epd_proxy.wire.layout import Layout
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.sanitise import Scan
 
@@ -65,8 +66,11 @@ class Api:
     engines: tuple[str, ...] = ("vllm", "sglang")
     is_disaggregated = True  # If not, one decode worker does the whole request.
     is_multipart = False
+    id_headers: tuple[str, ...] = ("X-Request-Id",)  # Where its clients look for the request's id.
     takes_metadata = False
+    takes_layout = False  # Whether its prompt is token ids, whose media an encoder can lay out.
     takes_uuid = True
+    truncates = False  # Whether vLLM reads its `truncate_prompt_tokens`.
     takes_salt = True  # Whether workers read its `cache_salt`.
     counts_usage = True  # False if its reply only repeats a usage, or no engine works for it.
     asks_for_usage = False  # Whether its streams report usage only if `stream_options` says so.
@@ -92,6 +96,9 @@ class Api:
 
     def raw_part(self, media: Media, uuid: str | None) -> Any:
         return media.chat_part(uuid)
+
+    def with_layout(self, tree: Json, layout: Layout) -> Json:
+        raise NotImplementedError
 
     def can_hand_off(self, tree: Json) -> bool:
         """Whether prefill and decode can be on different workers.

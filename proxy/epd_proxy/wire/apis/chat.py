@@ -12,7 +12,7 @@ from epd_proxy.wire.sanitise import Scan
 class Chat(Api):
     path = "/v1/chat/completions"
     takes_metadata = True
-    asks_for_usage = True
+    asks_for_usage = truncates = True
     limit_keys = ("max_completion_tokens", "max_tokens")
 
     def scan(self, scan: Scan) -> None:

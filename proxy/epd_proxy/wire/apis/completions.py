@@ -12,7 +12,7 @@ _DEFAULT_LIMIT = 16
 
 class Completions(Api):
     path = "/v1/completions"
-    asks_for_usage = True
+    asks_for_usage = truncates = True
 
     def scan(self, scan: Scan) -> None:
         tree = scan.body.tree

@@ -6,6 +6,8 @@ from epd_proxy.errors import bad_request
 from epd_proxy.wire.apis.base import OPENING_TOKENS, Api
 from epd_proxy.wire.apis.completions import plain_prompts
 from epd_proxy.wire.body import Json
+from epd_proxy.wire.encoder import OPTION_KEYS
+from epd_proxy.wire.layout import Layout, features_of, token_part
 from epd_proxy.wire.media import Media, Modality
 from epd_proxy.wire.sanitise import Scan
 
@@ -20,12 +22,16 @@ class Generate(Api):
     path = "/inference/v1/generate"
     engines = ("vllm",)
     asks_for_usage = True
-    encoder_keys = ("model", "priority")  # This API has no processing options.
+    takes_layout = True
+    encoder_keys = ("model", *OPTION_KEYS, "priority")
 
     def scan(self, scan: Scan) -> None:
         tree = scan.body.tree
         if not isinstance(tree.get("sampling_params"), dict):
             raise bad_request("sampling_params", "expected an object")
+        for key in ("return_prompt_features", "encode_media_fragment"):
+            if tree.get(key):
+                raise bad_request(key, "this field is the proxy's own")
         if tree.get("features") is not None:
             scan.features(tree["features"])
         parts = tree.get("content_parts") or []
@@ -33,6 +39,9 @@ class Generate(Api):
             raise bad_request("content_parts", "expected a list of objects")
         for index, part in enumerate(parts):
             where, kind = f"content_parts[{index}]", str(part.get("type"))
+            if kind == "input_audio":
+                scan.part(parts, index, where)
+                continue
             if kind not in _MODALITIES:
                 scan.non_media_part(part, where)
                 continue
@@ -50,7 +59,11 @@ class Generate(Api):
         return [*(tree.get("content_parts") or ()), *plain_prompts(tree.get("token_ids"))]
 
     def raw_part(self, media: Media, uuid: str | None) -> Json:
-        return {**media.part, "url": media.as_url(uuid), **media.uuid_field(uuid)}
+        return token_part(media, uuid)
+
+    def with_layout(self, tree: Json, layout: Layout) -> Json:
+        kept = {key: tree[key] for key in tree if key not in ("content_parts", *OPTION_KEYS)}
+        return kept | {"token_ids": layout.token_ids, "features": features_of(layout)}
 
     def can_hand_off(self, tree: Json) -> bool:
         return super().can_hand_off(tree["sampling_params"])

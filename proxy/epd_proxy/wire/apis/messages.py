@@ -27,6 +27,7 @@ _ERROR_TYPES = {
 
 class Messages(Api):
     path = "/v1/messages"
+    id_headers = ("X-Request-Id", "Request-Id")
     takes_uuid = False
     abort_hint = b""
     ending_hints = (b'"message_delta"', b'"message_stop"')

@@ -35,6 +35,7 @@ class PassedThrough(Api):
         self.path = path
         self.is_multipart = is_multipart
         self.counts_usage = not path.endswith(("tokenize", "render"))
+        self.truncates = path.endswith(("embeddings", "pooling", "classify", "score", "rerank"))
         self.asks_for_usage = path == "/invocations"
 
     def scan(self, scan: Scan) -> None:

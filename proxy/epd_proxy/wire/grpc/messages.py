@@ -6,12 +6,15 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, struct_pb2
 from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from epd_proxy.wire.body import Json
-from epd_proxy.wire.replies import TRANSFER_KEYS
+from epd_proxy.wire.media import Modality
+from epd_proxy.wire.replies import TRANSFER_KEYS, loads_object
 
 SERVICE = "vllm.Inference"
 ABORTED = 3
+MODALITIES: dict[int, Modality] = {1: "image", 2: "video", 3: "audio"}
 _FIXED_SIZES = {1: 8, 5: 4}  # In bytes, by wire type.
 
 
@@ -79,14 +82,48 @@ def finish_reason(reply: bytes) -> int:
     return int(parsed(reply).outputs.finish_info.finish_reason)
 
 
+def transfer_params(finish: Any, key: str) -> Json:
+    if text := getattr(finish, f"{key}_json"):
+        return loads_object(text.encode())
+    return dict(from_struct(getattr(finish, key)))
+
+
 def read_handoff(reply: bytes) -> Json | None:
-    return from_struct(parsed(reply).outputs.finish_info.kv_transfer_params) or None
+    return transfer_params(parsed(reply).outputs.finish_info, "kv_transfer_params") or None
 
 
-def scrub(reply: bytes) -> bytes:
+def for_client(reply: bytes) -> tuple[bytes, int]:
+    """The reply without what is internal or unknown, and its finish reason."""
     message = parsed(reply)
-    finish = message.outputs.finish_info
-    filled = [key for key in TRANSFER_KEYS if finish.HasField(key)]
-    for key in filled:
-        finish.ClearField(key)
-    return bytes(message.SerializeToString()) if filled else reply
+    message.DiscardUnknownFields()
+    if message.prompt_info.media:
+        message.prompt_info.ClearField("media")
+    if message.outputs.HasField("finish_info"):
+        drop_transfer_params(message.outputs.finish_info)
+    return bytes(message.SerializeToString()), int(message.outputs.finish_info.finish_reason)
+
+
+def drop_transfer_params(holder: Any) -> None:
+    for key in TRANSFER_KEYS:
+        holder.ClearField(key)
+        holder.ClearField(f"{key}_json")
+
+
+def unknown_field(message: Any, path: str = "") -> tuple[str, int] | None:
+    """The place and number of the first field that inference.proto lacks."""
+    if len(unknown := UnknownFieldSet(message)):
+        return path, unknown[0].field_number
+    for field, value in message.ListFields():
+        kind = field.message_type
+        if kind is None or kind.GetOptions().map_entry or kind.name == "Struct":
+            continue
+        where = f"{path}.{field.name}".lstrip(".")
+        places = (
+            {f"{where}[{n}]": each for n, each in enumerate(value)}
+            if field.is_repeated
+            else {where: value}
+        )
+        for place, each in places.items():
+            if found := unknown_field(each, place):
+                return found
+    return None

@@ -3,6 +3,7 @@
 import copy
 import re
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any, Self
 
 import filetype
@@ -13,18 +14,25 @@ from epd_proxy.config import Config
 from epd_proxy.config.schema import Limits
 from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.wire.apis.base import OPENING_CHARACTERS, OPENING_TOKENS, Api
-from epd_proxy.wire.body import Buffer, Json, dump
-from epd_proxy.wire.grpc.messages import GenerateRequest, field_sizes, from_struct
+from epd_proxy.wire.body import Buffer, Json, dump, dumps, loads
+from epd_proxy.wire.grpc.layout import put_layout
+from epd_proxy.wire.grpc.messages import (
+    MODALITIES,
+    GenerateRequest,
+    drop_transfer_params,
+    field_sizes,
+    from_struct,
+    unknown_field,
+)
 from epd_proxy.wire.grpc.usage import GrpcMeter
 from epd_proxy.wire.identity import embeds_uuid, lasting_name
-from epd_proxy.wire.media import FRAMES_TYPE, UNKNOWN_TYPE, Media, Modality
+from epd_proxy.wire.media import FRAMES_TYPE, UNKNOWN_TYPE, Media
 from epd_proxy.wire.prefix import TokenIds
-from epd_proxy.wire.replies import TRANSFER_KEYS
 from epd_proxy.wire.request import Output, Request
 from epd_proxy.wire.rewrite import Rewrite
+from epd_proxy.wire.sanitise import INTERNAL_KEYS
 from epd_proxy.wire.usage import Meter
 
-_MODALITIES: dict[int, Modality] = {1: "image", 2: "video", 3: "audio"}
 _TEXT, _TOKEN_IDS, _MEDIA = 3, 4, 14  # Field numbers.
 _MAX_OTHER_FIELDS = 4096
 _MAX_OTHER_BYTES = 2**20
@@ -32,6 +40,7 @@ _MAX_OTHER_BYTES = 2**20
 
 class _Grpc(Api):
     engines = ("vllm",)
+    takes_layout = True
 
 
 _API = _Grpc()
@@ -48,8 +57,7 @@ class GrpcRequest(Request):
         super().__init__(_API, message.lora_name or message.model or None, len(raw))
         self.request_id: str = message.request_id or request_id
         message.request_id = self.request_id
-        for key in TRANSFER_KEYS if message.HasField("kv") else ():
-            message.kv.ClearField(key)
+        _sanitise(message)
         self._cache_salt = message.kv.cache_salt or None
         if message.media and not message.HasField("token_ids"):
             raise bad_request("media", "needs a token_ids prompt, with a marker for each item")
@@ -86,6 +94,12 @@ class GrpcRequest(Request):
     def can_hand_off(self) -> bool:
         return not (self.message.response.prompt_logprobs or self.message.kv.bypass_prefix_cache)
 
+    def token_ids(self) -> Sequence[int] | None:
+        message = self.message
+        # An encoder that has the adapter itself is asked for it in a chat, which takes any name.
+        has_tower = message.lora_name and message.lora_name == self.encoder_fields.get("model")
+        return None if message.truncate_prompt_tokens or has_tower else list(message.token_ids.ids)
+
     def output_limit(self) -> int | None:
         return int(self.message.stopping.max_new_tokens) or None
 
@@ -105,7 +119,9 @@ class GrpcRequest(Request):
     def body(self, rewrite: Rewrite | None, added: Json | None, output: Output) -> list[Buffer]:
         message = GenerateRequest()
         message.CopyFrom(self.message)
-        for media, index in self._places.items():
+        if layout := rewrite and rewrite.layout:
+            put_layout(message, layout)
+        for media, index in () if layout else self._places.items():
             item = message.media[index]
             item.uuid = (rewrite and rewrite.raw_uuid(media)) or ""
             if media.data is not None and not item.HasField("raw_bytes"):
@@ -147,6 +163,24 @@ class GrpcRequest(Request):
                 item.uuid = ""
 
 
+def _sanitise(message: Any) -> None:
+    """A field that a later vLLM adds might steer a worker, so it cannot be passed on unread."""
+    if found := unknown_field(message):
+        where, number = found
+        raise bad_request(where or "GenerateRequest", f"field {number} is not known to the proxy")
+    if message.response.prompt_media:
+        raise bad_request("response.prompt_media", "this field is the proxy's own")
+    message.ClearField("kv_hints")
+    if message.HasField("kv"):
+        drop_transfer_params(message.kv)
+    if message.HasField("extra_args_json"):
+        try:
+            given = loads(message.extra_args_json.encode()).items()
+            message.extra_args_json = dumps({k: v for k, v in given if k not in INTERNAL_KEYS})
+        except (ValueError, RecursionError, AttributeError):
+            raise bad_request("extra_args_json", "expected a JSON object") from None
+
+
 def _check_cost(raw: bytes, limits: Limits) -> None:
     """Parsing cannot be interrupted, and millions of tiny messages would take it seconds."""
     counts: Counter[int] = Counter()
@@ -167,7 +201,7 @@ def _check_cost(raw: bytes, limits: Limits) -> None:
 def _read_item(item: Any, where: str, config: Config) -> Media | None:
     """None for a client's own features."""
     source = item.WhichOneof("source")
-    if item.modality not in _MODALITIES:
+    if item.modality not in MODALITIES:
         raise bad_request(where, "modality must be image, video or audio")
     if source is None:
         raise bad_request(where, "needs a source: url, data_uri or raw_bytes")
@@ -175,7 +209,7 @@ def _read_item(item: Any, where: str, config: Config) -> Media | None:
         if config.media.client_embeds != "allow":
             raise bad_request(where, "features need media.client_embeds: allow")
         return None
-    modality = _MODALITIES[item.modality]
+    modality = MODALITIES[item.modality]
     media = Media(where, modality, f"{modality}_url", {})
     if config.media.client_uuids == "trust":
         media.client_uuid = item.uuid or None

@@ -5,10 +5,9 @@ from typing import Any
 from epd_proxy.wire.grpc.messages import parsed
 from epd_proxy.wire.grpc.request import GrpcRequest
 from epd_proxy.wire.resume.joint import Joint, MisfitError, Seam
-from epd_proxy.wire.resume.transcript import Obstacle, Transcript, Trouble
+from epd_proxy.wire.resume.transcript import PENALTIES, Obstacle, Transcript, Trouble
 
 _PER_TOKEN = ("token_ids", "logprobs", "ranks", "candidate_tokens", "sampling_mask")
-_GRAMMARS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag", "structured")
 
 
 class GrpcTranscript(Transcript):
@@ -21,11 +20,12 @@ class GrpcTranscript(Transcript):
         self.shows_tokens = True  # Every message counts its tokens.
         if not request.can_hand_off():
             self.give_up(Obstacle.UNSUPPORTED)
-        if any(map(decoding.HasField, _GRAMMARS)):
+        if decoding.HasField("inline_grammar") or decoding.HasField("structured_output"):
             self.give_up(Obstacle.GRAMMAR)
         if decoding.presence_penalty or decoding.frequency_penalty:
             self.give_up(Obstacle.PENALTIES)
-        if message.truncate_prompt_tokens:
+        self.default_penalties = [key for key in PENALTIES if not decoding.HasField(key)]
+        if message.truncate_prompt_tokens or decoding.repetition_detection.max_pattern_size:
             self.give_up(Obstacle.UNSUPPORTED)
         self._hides_ids = not (self.obstacle or wanted.output_token_ids)
         if self._hides_ids:

@@ -39,6 +39,7 @@ class Joint:
     ) -> None:
         self.seam = seam
         self.is_through = False  # Whether the new worker has got past what the client has.
+        self.has_old_prompt = False  # Whether the new worker's prompt has nothing of the answer.
         self._prompt_tokens = prompt_tokens
         self._text, self._ids = seam.repeated_text, list(seam.repeated_ids)
         self._is_thinking, self._has_content = is_thinking, has_content
@@ -46,6 +47,7 @@ class Joint:
 
     def check_prompt(self, count: int, ids: Sequence[int] = ()) -> None:
         end, first = list(self.seam.prompt_end), self._prompt_tokens
+        self.has_old_prompt = count == first
         if (first is not None and count != first + self.seam.added) or (
             ids and end and list(ids[-len(end) :]) != end
         ):

@@ -13,6 +13,7 @@ from epd_proxy.wire.resume.via_chat import ViaChat, given, tool, tool_call
 
 _SAME_KEYS = (
     *("model", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "seed", "stop"),
+    "min_tokens",
     *("stop_token_ids", "ignore_eos", "logit_bias", "skip_special_tokens", "watermarking"),
     *("spaces_between_special_tokens", "thinking_token_budget", "parallel_tool_calls", "priority"),
     *("cache_salt", "session_id", "prompt_cache_key", "vllm_xargs", "chat_template_kwargs"),

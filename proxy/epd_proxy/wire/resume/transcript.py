@@ -18,6 +18,7 @@ _OTHER_KEYS = (
     *("echo", "truncate_prompt_tokens", "prompt_embeds", "stop_regex", "custom_logit_processor"),
     *("trace_decode_token_ids", "repetition_detection"),
 )
+PENALTIES = ("presence_penalty", "frequency_penalty")  # They count only the new answer's tokens.
 
 
 class Obstacle(StrEnum):
@@ -45,6 +46,7 @@ class Transcript:
     # Whether the client has each token's id or log probability, so that none can be taken back.
     shows_tokens = False
     stops: Sequence[str] = ()
+    default_penalties: Sequence[str] = ()  # Those that the request leaves to the model.
     limit: int | None = None  # Of the answer's tokens.
     prompt_tokens: int | None = None
     obstacle: Obstacle | None = None
@@ -129,11 +131,12 @@ class Transcript:
         listed = stops if isinstance(stops, list) else [stops]
         self.stops = [stop for stop in listed if isinstance(stop, str) and stop]
         self.limit = limit if type(limit) is int else None
+        self.default_penalties = [key for key in PENALTIES if fields.get(key) is None]
         minimum = fields.get("min_tokens") or fields.get("min_new_tokens") or 0
         if any(map(fields.get, _GRAMMAR_KEYS)):
             self.give_up(Obstacle.GRAMMAR)
-        elif any(plain_number(fields.get(f"{kind}_penalty")) for kind in ("presence", "frequency")):
-            self.give_up(Obstacle.PENALTIES)  # They count only the tokens of the new answer.
+        elif any(plain_number(fields.get(key)) for key in PENALTIES):
+            self.give_up(Obstacle.PENALTIES)
         elif (
             any(map(fields.get, _OTHER_KEYS))
             or fields.get("include_reasoning") is False
