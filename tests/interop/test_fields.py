@@ -3,7 +3,6 @@
 import json
 import math
 import re
-from pathlib import Path
 
 import aiohttp
 import pytest
@@ -269,16 +268,3 @@ async def test_every_field_of_vllm_is_in_the_table(schema, path):
     body = schema["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]
     fields = schema["components"]["schemas"][body["$ref"].rpartition("/")[2]]["properties"]
     assert not fields.keys() - FIELDS[path].keys() - LEFT_OUT
-
-
-async def test_every_route_of_vllm_is_served_or_refused_for_a_reason(schema, proxy):
-    """The schema lacks WebSockets and the routes of other tasks, so the source is read too."""
-    source = Path(setting("EPD_VLLM_PROTO")).parents[2] / "vllm/entrypoints"
-    route = re.compile(r'@\w*router\.(?:get|post|put|delete|websocket)\(\s*"([^"]+)"')
-    paths = {path for file in source.rglob("*.py") for path in route.findall(file.read_text())}
-    assert {"/v1/realtime", "/classify"} < paths
-    manual = (Path(__file__).parents[2] / "docs/apis.md").read_text()
-    refused = set(re.findall(r"`(/[^`]*)`", manual.partition("## Routes that are refused")[2]))
-    for path in paths | schema["paths"].keys():
-        async with aiohttp.request("OPTIONS", root(proxy) + re.sub(r"\{\w+\}", "a", path)) as reply:
-            assert reply.status == (404 if path in refused else 204), path

@@ -15,6 +15,8 @@ import pytest
 from aiohttp import web
 from yarl import URL
 
+from epd_proxy.wire.grpc import request as grpc_request
+from epd_proxy.wire.grpc.layout import put_layout
 from tests.interop.parts import MEDIA, b64, picture
 from tests.interop.rig import MODEL, counter, keep, kill, listener, only, serving, setting
 from tests.interop.test_store import zero
@@ -50,11 +52,11 @@ def entry(name, address=None):
 
 
 @asynccontextmanager
-async def through_proxy(decoder=None, prefills=()):
+async def through_proxy(decoder=None, prefills=(), encoders=None):
     """The gRPC address of a new proxy, whose uuids no store or cache has seen."""
     worker = entry("EPD_DECODE_URL" if prefills else "EPD_PREFILL_DECODE_URL", decoder)
     fleet = {
-        "encode": {"workers": setting("EPD_ENCODER_URLS").split(",")},
+        "encode": {"workers": encoders or setting("EPD_ENCODER_URLS").split(",")},
         "decode": {"workers": [worker]},
         "cache_epoch": secrets.token_hex(8),
         "resume_streams": True,
@@ -229,3 +231,20 @@ async def test_a_killed_prefill_worker_costs_no_request(vllm):
         await asyncio.wait(calls, return_when=asyncio.FIRST_COMPLETED)
         kill(process)
         assert await asyncio.gather(*calls) == [await plain(vllm, source) for source in sources]
+
+
+@pytest.mark.parametrize("prefills", [(), ("EPD_PREFILL_URL",)], ids=["E+PD", "E+P+D"])
+@pytest.mark.parametrize("frontend", ["rust", "python"])
+async def test_later_stages_get_only_the_layout(vllm, monkeypatch, prefills, frontend):
+    if "prompt_media" not in vllm.ResponseOptions.DESCRIPTOR.fields_by_name:
+        pytest.skip("this release gives no layouts")
+    laid_out = []
+    monkeypatch.setattr(
+        grpc_request, "put_layout", lambda *given: laid_out.append(put_layout(*given))
+    )
+    encoder = entry("EPD_ENCODER_URLS") if frontend == "rust" else setting("EPD_SPARE_ENCODER_URL")
+    first, second = ({"raw_bytes": picture()} for _ in range(2))
+    async with through_proxy(prefills=prefills, encoders=[encoder]) as address:
+        for sources in ([first], [first], [first, second]):
+            assert await ask(vllm, address, *sources) == await plain(vllm, *sources)
+    assert len(laid_out) == 3 * (1 + len(prefills))

@@ -1,6 +1,7 @@
 """The WebSocket, in front of a worker that echoes what it is sent."""
 
 import asyncio
+import json
 from contextlib import asynccontextmanager
 
 import aiohttp
@@ -8,6 +9,8 @@ import pytest
 from aiohttp import WSCloseCode, web
 
 from epd_proxy import Proxy
+from epd_proxy.config.schema import Limits
+from epd_proxy.wire.realtime import client_event
 from tests.support import configured, fleet_of, merged, proxy_for, scripted, until
 
 PATH = "/v1/realtime"
@@ -144,3 +147,8 @@ async def test_a_tenants_models_and_tokens_bound_a_session():
             assert [await exchange(socket, COMMIT) for _ in range(2)] == [DONE, DONE]
             await socket.send_json(SOUND)
             assert (await socket.receive()).data == WSCloseCode.TRY_AGAIN_LATER
+
+
+def test_a_session_update_keeps_its_language_and_prompt():
+    known = {"type": "session.update", "model": "m", "language": "de", "prompt": "Names"}
+    assert json.loads(client_event(json.dumps(known | {"url": "x"}), Limits(), print)) == known

@@ -108,7 +108,7 @@ class Routes:
         return request.path.rstrip("/") in self._admin_table
 
     async def _unrouted(self, request: web.BaseRequest) -> web.StreamResponse:
-        path = request.path.rstrip("/")  # vLLM redirects such a path to the one without.
+        path = request.path.rstrip("/") or "/"  # vLLM redirects such a path to the one without.
         methods = self._table.get(path)
         if methods is None and (method := stored_responses.method_of(path)):
             methods = {method: functools.partial(stored_responses.handle_stored, self._runtime)}

@@ -28,7 +28,7 @@ INTERNAL_KEYS = frozenset(
         *TRANSFER_KEYS,
         *("bootstrap_host", "bootstrap_port", "bootstrap_room"),
         *("bootstrap_pair_key", "decode_tp_size", "http_worker_ipc", "encoder_urls"),
-        "encoder_handoff",
+        *("encoder_handoff", "kv_hints", "lora_id", "received_time"),
         *("num_items_assigned", "need_wait_for_mm_inputs", "mm_hashes", "mm_content_hashes"),
         *("data_parallel_rank", "routed_dp_rank", "disagg_prefill_dp_rank"),
     }

@@ -22,6 +22,7 @@ _INPUT_KEYS = (
 )
 # And where they take bare URLs.
 _URL_KEYS: dict[str, Modality] = {"images": "image", "audio": "audio", "videos": "video"}
+_EMBEDS_KEYS = ("embed_overrides", "query_embed_overrides", "item_embed_overrides")  # SGLang's.
 _BARE = "url"
 _OPEN_ENDED = ("/pooling", "/invocations")
 
@@ -43,6 +44,9 @@ class PassedThrough(Api):
         for key in ("image_data", "video_data", "audio_data"):
             if tree.get(key) is not None:
                 raise bad_request(key, "media in this form is taken only by /generate")
+        for key in _EMBEDS_KEYS:
+            if tree.get(key) is not None:
+                scan.require_embeds_allowed(key)
         for key in _INPUT_KEYS:
             _scan_input(scan, tree.get(key), key)
         for key, modality in _URL_KEYS.items():
