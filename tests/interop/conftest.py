@@ -6,6 +6,7 @@ from tests.interop.rig import KIND, client, setting, through_proxy
 
 def pytest_collection_modifyitems(items):
     """CI runs each case with `auto`, and in the other formats one picture and the store's proof."""
+    items.sort(key=lambda item: "killed" in item.name)  # The others need those workers.
     for item in items:
         params = item.callspec.params if hasattr(item, "callspec") else {}
         is_everyday = "photograph" in item.name or item.path.name != "test_answers.py"

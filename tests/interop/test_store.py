@@ -66,8 +66,8 @@ async def test_zeroing_the_stored_embedding_changes_the_answer(pools, plain, met
 @pytest.mark.parametrize("metadata_format", FORMATS)
 async def test_with_store_path_a_deleted_entry_is_published_again(pools, plain, metadata_format):
     store, messages = Path(setting("EPD_STORE_DIR")), user(image())
-    before, right = set(store.iterdir()), await ask(plain, messages)
     async with through_proxy(pools, metadata_format, store={"path": str(store)}) as proxy:
+        before, right = set(store.iterdir()), await ask(plain, messages)
         assert await ask(proxy, messages) == right
         (entry,) = (each for each in set(store.iterdir()) - before if each.is_dir())
         os.utime(entry / FILE_NAME, (0, 0))
