@@ -16,6 +16,9 @@ from tests.support import client_of
 async def cutting(url, *cuts):
     """The worker, but its next streams break after that many events."""
     cuts = list(cuts)
+    # Where a chat's token ids are ignored, the proxy drops that stream itself.
+    async with aiohttp.request("GET", url + "/version") as about:
+        ignores_ids = KIND == "rust" or '"0.35' not in await about.text()
 
     async def relay(request):
         kept = ("Content-Type", "X-Request-Id", "X-data-parallel-rank")
@@ -25,8 +28,7 @@ async def cutting(url, *cuts):
             response = web.StreamResponse(status=reply.status)
             response.content_type = reply.content_type
             await response.prepare(request)
-            # The Rust frontend ignores a chat's token ids, so the proxy drops that stream itself.
-            is_dropped = KIND == "rust" and b'"prompt_token_ids"' in call["data"]
+            is_dropped = ignores_ids and b'"prompt_token_ids"' in call["data"]
             is_cut = cuts and reply.content_type == "text/event-stream" and not is_dropped
             for _ in range(cuts.pop(0)) if is_cut else itertools.count():
                 if not (event := await reply.content.readuntil(b"\n\n")):

@@ -182,3 +182,7 @@ async def ask(api, messages, **options):
     [answer] = await ask_all(api, messages, **options)
     assert answer.logprobs
     return answer
+
+
+def is_probe(request):
+    return request.headers.get("X-Request-Id", "").startswith("epd-probe-")

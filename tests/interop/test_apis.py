@@ -11,7 +11,17 @@ from aiohttp import web
 from anthropic import AsyncAnthropic
 
 from tests.interop.parts import b64, image, picture, picture_url
-from tests.interop.rig import ADMIN, MODEL, ask_all, only, serving, setting, through_proxy, user
+from tests.interop.rig import (
+    ADMIN,
+    MODEL,
+    ask_all,
+    is_probe,
+    only,
+    serving,
+    setting,
+    through_proxy,
+    user,
+)
 from tests.interop.test_store import zero
 
 # OpenAI's client calls Completions deprecated.
@@ -131,6 +141,8 @@ async def blanking(pools, blanked):
 
     async def relay(request):
         body = await request.json() if request.can_read_body else None
+        if is_probe(request):
+            known.update(store.iterdir())
         for entry in set(store.iterdir()) - known if body else ():
             zero(entry / "encoder_cache.safetensors")
             blanked.append(entry.name)

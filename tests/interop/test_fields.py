@@ -119,6 +119,7 @@ FIELDS = {
         "text": {"text": {"format": {"type": "json_object"}}},
         "structured_outputs": {"structured_outputs": {"choice": ["yes", "no"]}},
         "truncation": "auto",
+        "min_tokens": 3,
         "prompt": {"prompt": {"id": "p"}},
         "prompt_cache_key": "k",
         "prompt_cache_retention": "24h",

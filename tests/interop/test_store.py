@@ -10,7 +10,7 @@ from aiohttp import web
 
 from epd_proxy.store.entries import FILE_NAME, delete_if_unused
 from tests.interop.parts import image, photograph
-from tests.interop.rig import FORMATS, KIND, ask, serving, setting, through_proxy, user
+from tests.interop.rig import FORMATS, KIND, ask, is_probe, serving, setting, through_proxy, user
 
 
 def zero(file):
@@ -28,7 +28,7 @@ async def tapped(pools, on_part):
 
     async def relay(request):
         body = await request.json() if request.can_read_body else None
-        if body:
+        if body and not is_probe(request):
             on_part(body["messages"][0]["content"][0])
         async with aiohttp.request(request.method, consumer + request.path, json=body) as reply:
             data = await reply.read()
