@@ -7,6 +7,7 @@ import ssl
 import time
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import aiohttp
 import trustme
@@ -14,7 +15,6 @@ from aiohttp import web
 from yarl import URL
 
 from epd_proxy import Proxy, load_config
-from epd_proxy.fleet.work.rank import RankState
 from epd_proxy.testing import SimulatedFleet, picture
 
 CHAT = "/v1/chat/completions"
@@ -180,17 +180,21 @@ async def probed(proxy):
             await survey.finish()
 
 
-class _BackedUp(RankState):
-    def backlog(self, now):
-        return 100
-
-
 def back_up(proxy, *stages):
-    """The scheduler takes these stages for backed up, however fast the machine is."""
+    """The scheduler takes these stages for backed up, however fast the machine is.
+
+    Each engine has room for as many calls as the gate that is returned has `allowed` in all.
+    """
+    gate = SimpleNamespace(allowed=0)
     for worker in proxy._server.runtime.fleets.workers():
-        if worker.stage in stages:
-            worker.ranks = [_BackedUp()]
-            worker.ranks[0].open = 1
+        for engine in worker.engines if worker.stage in stages else ():
+            pool, first = engine.pool, engine.pool.turn
+            engine.backlog = lambda _, pool=pool, first=first: (
+                100 * (pool.turn - first >= gate.allowed)
+            )
+            engine.open, engine.limit = 1, 10**6
+            worker.former_engines.append(SimpleNamespace(open=-1))
+    return gate
 
 
 async def plain_answer(client, workers, body):

@@ -21,6 +21,7 @@ LAYERS = [
     "wire",
     "store",
     "tenants",
+    "scheduling",
     "fleet",
     "connectors",
     "revisions",
@@ -31,7 +32,7 @@ LAYERS = [
 MAY_IMPORT = {name: set(LAYERS[: index + 1]) for index, name in enumerate(LAYERS)} | {
     "wire": {"errors", "config", "wire"},
     "checking": {*LAYERS[:-1], "checking", "loadgen"},
-    "planning": {"errors", "config", "wire", "fleet", "pipeline", "loadgen", "testing", "planning"},
+    "planning": {*LAYERS[:-1], "loadgen", "testing", "planning"},
     "workers": {"errors", "config", "wire", "workers"},
     "testing": {"testing"},  # a judge of the rest
 }
@@ -91,7 +92,7 @@ def test_no_modules_import_each_other_in_a_circle(folder):
 
 @pytest.mark.parametrize(
     "module",
-    ["pipeline/plan", "pipeline/recovery", "fleet/scheduler", "fleet/policies/*", "fleet/work/*"],
+    ["pipeline/plan", "pipeline/recovery", "fleet/suspicion", "scheduling/*"],
 )
 def test_decisions_have_no_event_loop_clock_or_chance(module):
     used = {name.split(".")[0] for f in PACKAGE.glob(f"{module}.py") for name in imports_of(f)}

@@ -4,34 +4,43 @@ import math
 from collections.abc import Sequence
 from operator import mul
 
-_FIRST_STEP, _LEAST_STEP = 0.8, 0.04
-_MAX_ERROR = math.log(8)  # No single sample counts for more, so one odd request teaches little.
 _RANGE = 1000  # A rate stays within this factor of its first guess.
+# These are variances of logarithms: of a first guess, of a total, and of a rate's drift per sample.
+_GUESS_DOUBT, _NOISE, _DRIFT = 1.0, 0.25, 1e-4
+_OWN = 0.25
+_MAX_ERROR = math.log(8)  # No single sample counts for more, so one odd request teaches little.
 
 
 class Fit:
-    """Each sample scales the rates by their share in its error.
+    """A Kalman filter on the rates' logarithms.
 
     That keeps them positive, and works alike whether the first guess is near or a hundredfold off.
     """
 
-    __slots__ = ("_floor", "_guess", "rates", "samples")
+    __slots__ = ("_doubts", "_floor", "_guess", "rates", "samples")
 
     def __init__(self, guess: Sequence[float], floor: float) -> None:
         """Totals below `floor` are taken for noise."""
         self.rates = list(guess)
         self.samples = 0
         self._guess, self._floor = guess, floor
+        # The guesses are partly wrong together, as when a card is faster at everything.
+        places = range(len(guess))
+        self._doubts = [[_GUESS_DOUBT + _OWN * (i == j) for i in places] for j in places]
 
     def learn(self, amounts: Sequence[float], total: float) -> float:
         """Returns the logarithm of the total over what was expected."""
         parts = list(map(mul, self.rates, amounts))
         expected = sum(parts) + self._floor
         error = max(-_MAX_ERROR, min(math.log((total + self._floor) / expected), _MAX_ERROR))
+        blame = [sum(map(mul, row, parts)) / expected for row in self._doubts]
+        spread = sum(map(mul, blame, parts)) / expected + _NOISE
+        # A large error proves less, so that a run of them keeps the filter from settling too soon.
+        settling = spread + error**2
+        for place, (row, own) in enumerate(zip(self._doubts, blame, strict=True)):
+            row[:] = [each - own * other / settling for each, other in zip(row, blame, strict=True)]
+            row[place] += _DRIFT * (row[place] < _OWN)
+            rate, guess = self.rates[place] * math.exp(own * error / spread), self._guess[place]
+            self.rates[place] = max(guess / _RANGE, min(rate, guess * _RANGE))
         self.samples += 1
-        step = max(_FIRST_STEP / self.samples**0.5, _LEAST_STEP) * error / expected
-        self.rates = [
-            max(guess / _RANGE, min(rate * math.exp(step * part), guess * _RANGE))
-            for rate, part, guess in zip(self.rates, parts, self._guess, strict=True)
-        ]
         return error

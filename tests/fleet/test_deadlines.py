@@ -6,9 +6,10 @@ import pytest
 
 from epd_proxy.config.schema import PoolConfig, Probes
 from epd_proxy.fleet.calls import Call, Calls
+from epd_proxy.fleet.dispatch import Dispatcher
 from epd_proxy.fleet.failures import WorkerError
+from epd_proxy.fleet.leases import Target
 from epd_proxy.fleet.pool import Pool
-from epd_proxy.fleet.scheduler import Lease
 
 CONFIG = PoolConfig(workers=["http://w:1"])
 
@@ -16,7 +17,7 @@ CONFIG = PoolConfig(workers=["http://w:1"])
 @pytest.fixture
 def calls():
     calls = Calls(None, None)
-    calls.pool = Pool("f", "decode")
+    calls.pool = Pool("f", "decode", Dispatcher())
     calls.pool.configure(CONFIG, CONFIG.workers, Probes(interval=0))
     yield calls
     calls.close()
@@ -42,7 +43,7 @@ class Upstream:
 
 async def call(calls, seconds, answer=None):
     try:
-        with Call(calls, Lease(calls.pool, calls.pool.up[0], None, 0), seconds, None) as made:
+        with Call(calls, Target(calls.pool, calls.pool.up[0]), seconds, None) as made:
             made.adopt(upstream := Upstream(answer or asyncio.Event()))
             await upstream.read()
     except WorkerError as error:

@@ -4,7 +4,6 @@ import asyncio
 
 import pytest
 
-from epd_proxy.fleet.work.rank import RankState
 from epd_proxy.testing import Fault
 from tests.support import CHAT, back_up, calls, chat, data_url, image, rig, until
 from tests.tenants.teams import key, teams
@@ -79,25 +78,13 @@ async def test_a_full_queue_sheds_from_the_tenant_that_is_most_over_its_share():
         assert [(await task).status for task in (*kept, light)] == [200] * 3
 
 
-class Gate(RankState):
-    """An engine that has room for one more request each time that the test says so."""
-
-    allowed = 0
-
-    def backlog(self, now):
-        return 0 if self.sent < self.allowed else 100
-
-
 def gated(client, stage):
-    runtime = client.proxy._server.runtime
-    (worker,) = (each for each in runtime.fleets.workers() if each.stage == stage)
-    worker.ranks = [gate := Gate()]
-    gate.open = 1
-
     async def waiting():
-        return runtime._holding.by_tenant().total()
+        return sum(
+            len(each.scheduler.queue.waiters) for each in client.proxy._server.runtime.fleets
+        )
 
-    return gate, waiting
+    return back_up(client.proxy, stage), waiting
 
 
 @pytest.mark.parametrize("stage", ["encode", "decode"])

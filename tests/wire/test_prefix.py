@@ -20,7 +20,9 @@ def prefix(body, path=CHAT):
 def shared(one, other, path=CHAT):
     """The part of the first prompt that a cache would have after the second."""
     one, other = prefix(one, path), prefix(other, path)
-    return one.ends[sum(a == b for a, b in zip(one.marks, other.marks, strict=False))] / one.tokens
+    return (
+        one.ends[sum(a == b for a, b in zip(one.hashes, other.hashes, strict=False))] / one.tokens
+    )
 
 
 def said(*contents, **fields):
@@ -83,14 +85,14 @@ def test_two_texts_match_up_to_shortly_before_they_differ():
         one, other = (said(common + letter * rng.randrange(600, 900)) for letter in "xy")
         first, second = prefix(one), prefix(other)
         assert first.ends == sorted(first.ends)
-        held = sum(a == b for a, b in zip(first.marks, second.marks, strict=False))
-        assert first.marks[:held] == second.marks[:held]
+        held = sum(a == b for a, b in zip(first.hashes, second.hashes, strict=False))
+        assert first.hashes[:held] == second.hashes[:held]
         whole = len(one["messages"][0]["content"])
         assert 0.9 * len(common) - 2 * PIECE_BYTES <= shared(one, other) * whole <= len(common) + 40
 
 
 def test_a_prompt_of_any_length_has_few_pieces():
-    assert len(prefix(said("word " * 2_000_000)).marks) < 300
+    assert len(prefix(said("word " * 2_000_000)).hashes) < 300
 
 
 def test_any_json_gives_a_prefix():
@@ -111,4 +113,4 @@ def test_any_json_gives_a_prefix():
             "/v1/completions": {"prompt": value(3)},
             RESPONSES: {"input": "a", "instructions": value(3)},
         }.items():
-            assert prefix(body, path).marks == prefix(json.loads(json.dumps(body)), path).marks
+            assert prefix(body, path).hashes == prefix(json.loads(json.dumps(body)), path).hashes

@@ -6,8 +6,8 @@ from epd_proxy.checking.trials import Verdict
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.broadcast import key_from_environment
 from epd_proxy.fleet.calls import Call, Calls
+from epd_proxy.fleet.leases import Target
 from epd_proxy.fleet.pool import Pool
-from epd_proxy.fleet.scheduler import Lease
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.wire.apis.chat import Chat
 
@@ -21,7 +21,7 @@ async def try_last_rank(
     size, key = worker.config.dp_size, key_from_environment()
     body = {"model": model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
     try:
-        with Call(calls, Lease(pool, worker, size - 1, 0), _ANSWER_SECONDS, None) as call:
+        with Call(calls, Target(pool, worker, size - 1), _ANSWER_SECONDS, None) as call:
             headers = {"Authorization": key} if key else {}
             reply = await call.send(worker.endpoints[Chat.path], headers, [orjson.dumps(body)])
             await reply.read()

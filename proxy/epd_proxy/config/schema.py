@@ -343,7 +343,12 @@ class PrefillPoolConfig(PoolConfig):
 class EncodePoolConfig(PoolConfig):
     bypass: Literal["never", "auto"] = "never"
     max_batch_images: NonNegativeInt = 0
-    when_down: Literal["fail", "raw"] = "fail"
+    when_down: Literal["fail", "raw"] | None = None
+
+    @property
+    def may_go_raw(self) -> bool:
+        """Whether consumers encode while no encoder is up. A bypass shows that they can."""
+        return self.when_down == "raw" if self.when_down else self.bypass == "auto"
 
 
 class Objective(Section):
@@ -381,7 +386,7 @@ class FleetConfig(Section):
         engine = ENGINES[self.engine]
         if engine.calls_own_encoders and self.encode:
             for key in ("bypass", "when_down", "max_batch_images"):
-                if getattr(self.encode, key) != EncodePoolConfig.model_fields[key].default:
+                if getattr(self.encode, key) not in (None, "never", "fail", 0):
                     raise ValueError(
                         f"encode.{key} is for vLLM; with {engine.title}, one encoder always "
                         "does all of a request's media"

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from epd_proxy.config.schema import Cache
 from epd_proxy.fleet.calls import Call
-from epd_proxy.fleet.scheduler import Lease
+from epd_proxy.fleet.leases import Target
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.encoder import Feature
@@ -49,7 +49,7 @@ class Push(Protocol):
 class EmbeddingConnector(Connector):
     """How an embedding gets from an encoder to the consumer, the worker that reads the prompt."""
 
-    def push_to(self, consumer: Lease) -> Push | None:
+    def push_to(self, consumer: Target) -> Push | None:
         """A push, if encoders must be told about this consumer before they encode."""
         return None
 
@@ -72,7 +72,7 @@ class Pairing(NamedTuple):
 class KvConnector(Connector):
     """How a prompt's KV cache gets from a prefill worker to a decoder: the hand-off."""
 
-    async def pair(self, prefiller: Lease, call: Callable[[Lease], Call], name: str) -> Pairing:
+    async def pair(self, prefiller: Target, call: Callable[[Target], Call], name: str) -> Pairing:
         """`call` begins a call to the prefill worker, for a connector that must ask it first.
 
         `name` is the request id that both workers get.

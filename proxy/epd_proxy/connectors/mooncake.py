@@ -9,7 +9,7 @@ from yarl import URL
 from epd_proxy.connectors.base import KvConnector, Pairing
 from epd_proxy.fleet.calls import Call, worker_failed
 from epd_proxy.fleet.failures import Cause, WorkerError
-from epd_proxy.fleet.scheduler import Lease
+from epd_proxy.fleet.leases import Target
 from epd_proxy.fleet.transport.http import Endpoint
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.wire.replies import loads_object
@@ -19,14 +19,14 @@ _ENGINES = "engine_ids"
 
 
 class Mooncake(KvConnector):
-    async def pair(self, prefiller: Lease, call: Callable[[Lease], Call], name: str) -> Pairing:
+    async def pair(self, prefiller: Target, call: Callable[[Target], Call], name: str) -> Pairing:
         worker = prefiller.worker
         host, port = worker.endpoints[""].origin.host, worker.config.bootstrap_port
         bootstrap = str(URL.build(scheme="http", host=host, port=port))
         if not (engines := worker.notes.get(_ENGINES)):
             engines = worker.notes[_ENGINES] = await _engines(call(prefiller), bootstrap)
         if prefiller.rank is None and engines:  # No dp_size is set, so any of its ranks will do.
-            prefiller.pin(random.choice(list(engines)))
+            prefiller.rank = random.choice(list(engines))
         if prefiller.rank is None or prefiller.rank not in engines:
             what = "has no engine of that rank at its bootstrap_port"
             raise worker_failed(worker, Cause.FAILED, what)

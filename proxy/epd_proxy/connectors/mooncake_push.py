@@ -8,7 +8,7 @@ from typing import Any
 
 from epd_proxy.config.schema import Cache
 from epd_proxy.connectors.base import EmbeddingConnector, Push, Reuse
-from epd_proxy.fleet.scheduler import Lease
+from epd_proxy.fleet.leases import Target
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.encoder import Feature
@@ -25,7 +25,7 @@ class MooncakePush(EmbeddingConnector):
     def __init__(self) -> None:
         self._canceller = _Canceller()
 
-    def push_to(self, consumer: Lease) -> Push | None:
+    def push_to(self, consumer: Target) -> Push | None:
         addresses = consumer.worker.config.ec_zmq_addrs
         if not addresses:
             return None

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from epd_proxy.connectors.base import KvConnector, Pairing
 from epd_proxy.fleet.calls import Call, worker_failed
 from epd_proxy.fleet.failures import Cause
-from epd_proxy.fleet.scheduler import Lease
+from epd_proxy.fleet.leases import Target
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.request import Output
 
@@ -27,7 +27,7 @@ _ADDRESSES = "push_addresses"
 
 
 class Nixl(KvConnector):
-    async def pair(self, prefiller: Lease, call: Callable[[Lease], Call], name: str) -> Pairing:
+    async def pair(self, prefiller: Target, call: Callable[[Target], Call], name: str) -> Pairing:
         # From vLLM 0.36 on, a push is paired by this id. Before, it was by the request's.
         shared = {"transfer_id": os.urandom(16).hex()}
         in_turn = Pairing(
@@ -47,13 +47,13 @@ class Nixl(KvConnector):
         told = pairing.to_decode["kv_transfer_params"] if pairing.to_decode else address
         if not (address and address.items() <= told.items()):
             # Its ranks take turns, or it has restarted. The decoder would wait in vain.
-            worker.notes[_ADDRESSES] = {call.lease.rank: None}
+            worker.notes[_ADDRESSES] = {call.target.rank: None}
             error = worker_failed(worker, Cause.BROKEN, "is another engine than before")
             error.is_blameless = True
             raise error
         # Without `dp_size` we do not choose the rank, and each has an address of its own.
-        if call.lease.rank is not None or "_dp" not in str(params.get("remote_engine_id")):
-            worker.notes.setdefault(_ADDRESSES, {}).setdefault(call.lease.rank, address)
+        if call.target.rank is not None or "_dp" not in str(params.get("remote_engine_id")):
+            worker.notes.setdefault(_ADDRESSES, {}).setdefault(call.target.rank, address)
 
 
 CONNECTOR = Nixl

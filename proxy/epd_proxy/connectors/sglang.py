@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 from epd_proxy.connectors.base import KvConnector, Pairing
 from epd_proxy.fleet.calls import Call
-from epd_proxy.fleet.scheduler import Lease
+from epd_proxy.fleet.leases import Target
 from epd_proxy.wire.request import Output
 
 
 class Bootstrap(KvConnector):
-    async def pair(self, prefiller: Lease, call: Callable[[Lease], Call], name: str) -> Pairing:
+    async def pair(self, prefiller: Target, call: Callable[[Target], Call], name: str) -> Pairing:
         worker = prefiller.worker
         fields = {
             "bootstrap_host": worker.endpoints[""].origin.host,

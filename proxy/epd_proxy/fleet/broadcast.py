@@ -9,8 +9,8 @@ from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.calls import Call, Calls
 from epd_proxy.fleet.failures import Cause, NoWorkerError, WorkerError
 from epd_proxy.fleet.fleets import Fleets
+from epd_proxy.fleet.leases import Target
 from epd_proxy.fleet.pool import Pool
-from epd_proxy.fleet.scheduler import Lease
 from epd_proxy.fleet.transport.errors import TransportError
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.wire.body import Json
@@ -23,7 +23,7 @@ _PROFILE_SECONDS = 1800  # A profiler writes its whole trace before it answers a
 
 async def get(calls: Calls, pool: Pool, worker: WorkerState, path: str, key: str | None) -> Json:
     """`key` is an Authorization value. Raises WorkerError."""
-    with Call(calls, Lease(pool, worker, None, 0), _ANSWER_SECONDS, None) as call:
+    with Call(calls, Target(pool, worker), _ANSWER_SECONDS, None) as call:
         response = await call.send(worker.endpoints[path], _headers(key), None)
         return loads_object(await response.read())
 
@@ -73,7 +73,7 @@ async def change_adapter(
 
     async def change(pool: Pool, worker: WorkerState) -> tuple[WorkerState, ProxyError | None]:
         try:
-            with Call(calls, Lease(pool, worker, None, 0), ADAPTER_SECONDS, None) as call:
+            with Call(calls, Target(pool, worker), ADAPTER_SECONDS, None) as call:
                 call.is_single_use = True
                 headers = _headers(key_from_environment())
                 await (await call.send(worker.endpoints[path], headers, [body])).read()

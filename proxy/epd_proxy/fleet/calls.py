@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Protocol, Self
 
 from epd_proxy.errors import ProxyError, at_capacity
 from epd_proxy.fleet.failures import Cause, WorkerError
+from epd_proxy.fleet.leases import Target
 from epd_proxy.fleet.pauses import has_stopped
 from epd_proxy.fleet.pool import Pool
-from epd_proxy.fleet.scheduler import Lease
 from epd_proxy.fleet.transport.errors import (
     AbandonedError,
     LocalError,
@@ -96,7 +96,7 @@ class Calls:
         """Whether a call to that pool has had no answer for some seconds."""
         since = monotonic() - _WAITING_SECONDS
         oldest = takewhile(lambda call: call.began_at < since, self.due)
-        return any(call.lease.pool is pool for call in oldest)
+        return any(call.target.pool is pool for call in oldest)
 
     def withdraw(self, worker: WorkerState) -> None:
         """End the calls that a paused worker holds, as if it had refused them."""
@@ -128,16 +128,16 @@ class Call:
     """Lasts until the whole reply or a stream's first token. Use `with`, or call `end`."""
 
     __slots__ = (
-        *("_calls", "_key", "_span", "began_at", "is_single_use", "lease", "pulls_from"),
+        *("_calls", "_key", "_span", "began_at", "is_single_use", "target", "pulls_from"),
         *("explain", "is_probe", "is_reading", "items", "tokens", "trace", "upstream", "worker"),
     )
 
-    def __init__(self, calls: Calls, lease: Lease, seconds: float, trace: Trace | None) -> None:
-        worker = self.worker = lease.worker
+    def __init__(self, calls: Calls, target: Target, seconds: float, trace: Trace | None) -> None:
+        worker = self.worker = target.worker
         now = self.began_at = monotonic()
         if not worker.health.is_up:  # It was ejected after it was chosen.
             raise WorkerError(worker, Cause.UNREACHED, 503, "The worker is out of service", now)
-        self.lease = lease
+        self.target = target
         self.upstream: Upstream | None = None  # `end` closes it, unless a stream takes it over.
         # A request that names a hand-off or a transfer must never reach a worker twice.
         self.is_single_use = False
@@ -165,7 +165,7 @@ class Call:
         self._key = headers.get("Authorization")
         if self._span is not None:
             headers = {**headers, **self._span.headers()}
-        rank = self.lease.rank
+        rank = self.target.rank
         return headers if rank is None else {**headers, "X-data-parallel-rank": str(rank)}
 
     def start(
@@ -278,7 +278,7 @@ class Call:
 
     async def check_not_stopped(self) -> None:
         """For an answer that may have been aborted, though it does not say so."""
-        engine = self.lease.pool.engine
+        engine = self.target.pool.engine
         if await has_stopped(self._calls.transport, self.worker, engine.engine_probe):
             raise self.aborted()
 
@@ -304,7 +304,7 @@ class Call:
         return error
 
     def _blame(self, error: TransportError) -> ProxyError:
-        pool, worker, now = self.lease.pool, self.worker, monotonic()
+        pool, worker, now = self.target.pool, self.worker, monotonic()
         if isinstance(error, AbandonedError):
             return error.error
         if isinstance(error, LocalError):

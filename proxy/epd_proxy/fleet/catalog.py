@@ -13,9 +13,9 @@ from time import monotonic
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet import broadcast
 from epd_proxy.fleet.calls import Call, Calls
-from epd_proxy.fleet.fleets import Fleets
+from epd_proxy.fleet.fleets import Fleet, Fleets
+from epd_proxy.fleet.leases import Target
 from epd_proxy.fleet.pool import Pool
-from epd_proxy.fleet.scheduler import Lease
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.wire.body import Json, dump
 from epd_proxy.wire.encoder import ENCODER_PATH
@@ -25,6 +25,7 @@ _FRESH_SECONDS = 10
 # However many clients ask for models that do not exist, workers get no more calls than this.
 _CALLS_PER_SECOND = 100
 _LOOKUPS_AT_ONCE, _LOAD_SECONDS, _MAX_NAME = 16, 30, 512
+_PRIORITY_SIGN = "priority_sign"
 _MAX_MODELS = 10_000  # For each worker.
 
 
@@ -92,12 +93,32 @@ class Catalog:
         body = {"model": model, "messages": [{"role": "user", "content": "."}], "max_tokens": 1}
         headers = {"X-Request-Id": broadcast.probe_id()} | ({"Authorization": key} if key else {})
         try:
-            with Call(self._calls, Lease(pool, worker, None, 0), _LOAD_SECONDS, None) as call:
+            with Call(self._calls, Target(pool, worker), _LOAD_SECONDS, None) as call:
                 call.is_probe = True
                 await (await call.send(worker.endpoints[ENCODER_PATH], headers, dump(body))).read()
         except ProxyError as error:
             return error.status == 504  # It may have loaded it, and be slow to answer.
         return True
+
+    async def priority_sign(self, fleet: Fleet | None) -> int:
+        """-1 where the highest `priority` goes first. With no fleet, it must be so in all."""
+        if fleet is None:
+            return max([await self.priority_sign(each) for each in self._fleets], default=1)
+        if fleet.engine.name != "sglang" or not fleet.decode.up:
+            return 1
+        if _PRIORITY_SIGN not in (worker := fleet.decode.up[0]).notes:
+            if (task := self._lookups.get(name := id(worker))) is None:
+                task = self._lookups[name] = asyncio.create_task(self._read_sign(fleet, worker))
+                task.add_done_callback(lambda _: self._lookups.pop(name))
+            await asyncio.wait([task])
+        return int(worker.notes.get(_PRIORITY_SIGN, -1))
+
+    async def _read_sign(self, fleet: Fleet, worker: WorkerState) -> None:
+        info = {}
+        with contextlib.suppress(ProxyError):
+            key = self._accepted_key
+            info = await broadcast.get(self._calls, fleet.decode, worker, "/server_info", key)
+        worker.notes[_PRIORITY_SIGN] = 1 if info.get("schedule_low_priority_values_first") else -1
 
     async def listing(self, key: str | None) -> list[Json]:
         """The union of the decoders' models. One of them first judges the client's key."""

@@ -10,9 +10,11 @@ from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.fleet.budget import RetryBudget
 from epd_proxy.fleet.departures import Departures
 from epd_proxy.fleet.discovery import Discovery
+from epd_proxy.fleet.dispatch import Dispatcher
 from epd_proxy.fleet.failures import NoWorkerError
 from epd_proxy.fleet.pool import Pool
 from epd_proxy.fleet.worker import WorkerState
+from epd_proxy.scheduling.events import Configured
 
 
 class Fleet:
@@ -27,7 +29,6 @@ class Fleet:
         config: FleetConfig,
         pools: dict[Stage, Pool],
         budget: RetryBudget,
-        has_rivals: bool = False,
     ) -> None:
         self.name = name
         self.config = config
@@ -40,13 +41,15 @@ class Fleet:
         self.encode = pools.get("encode")
         self.prefill = pools.get("prefill")
         self.decode = pools["decode"]
+        self.dispatcher = self.decode.dispatcher
+        self.scheduler = self.dispatcher.scheduler
+        self.reader = self.prefill or self.decode  # The pool that reads prompts, as a rule.
+        self.needs_estimates = self.reader.needs_estimates or self.decode.needs_estimates
         self.may_skip_encode = config.encode is not None and config.encode.bypass == "auto"
         self.may_skip_prefill = config.prefill is not None and config.prefill.bypass == "auto"
         # Its encoders are called beside the consumer, and not before it.
         self.hands_off_encoding = self.engine.calls_own_encoders and self.encode is not None
-        # Tenants can take turns only in the proxy, since workers serve whatever came first.
-        self.may_hold = bool(config.objective.ttft or config.objective.tpot or has_rivals)
-        consumers = (self.prefill or self.decode).workers.values()
+        consumers = self.reader.workers.values()
         # An encoder that pushes must be told its consumer, which is then chosen before encoding.
         self.is_pushed_to = any(worker.config.ec_zmq_addrs for worker in consumers)
 
@@ -57,7 +60,13 @@ class Fleet:
     @property
     def can_encode(self) -> bool:
         settings = self.config.encode
-        return not (self.encode and settings) or bool(self.encode.up) or settings.when_down == "raw"
+        return not (self.encode and settings) or bool(self.encode.up) or settings.may_go_raw
+
+    def token_rates(self) -> list[float]:
+        """They turn a prompt's size into tokens."""
+        return (
+            self.reader if self.reader.needs_estimates else self.decode
+        ).scheduled.costs.tokens.rates
 
     def base_of(self, model: str | None) -> str | None:
         """The model that an adapter belongs to; None for any other name."""
@@ -117,9 +126,13 @@ class Fleets:
         before, self._fleets = self._fleets, {}
         for name, settings in config.fleets.items():
             kept = before[name].pools if name in before else {}
-            pools = {}
+            dispatcher, pools = kept["decode"].dispatcher if kept else Dispatcher(), {}
+            polls = bool(config.probes.interval)
+            dispatcher.apply(
+                Configured(settings.objective, config.timeouts.queue, config.has_rivals, polls)
+            )
             for stage, pool_config in settings.pools().items():
-                pool = pools[stage] = kept.get(stage) or Pool(name, stage)
+                pool = pools[stage] = kept.get(stage) or Pool(name, stage, dispatcher)
                 workers = self.discovery.expand(pool_config.workers)
                 pool.configure(
                     pool_config,
@@ -130,11 +143,11 @@ class Fleets:
                     needs_estimates=config.has_rivals or _needs_estimates(settings),
                     drained=drained,
                 )
-                pool.rates.tpot, pool.engine = settings.objective.tpot, ENGINES[settings.engine]
+                pool.engine = ENGINES[settings.engine]
             budget = before[name].budget if name in before else None
             if budget is None or budget.size != config.retries.budget:
                 budget = RetryBudget(config.retries.budget)
-            self._fleets[name] = Fleet(name, settings, pools, budget, config.has_rivals)
+            self._fleets[name] = Fleet(name, settings, pools, budget)
         for fleet in before.values():
             fleet.is_replaced = True
             for pool in set(fleet.pools.values()).difference(self.pools()):

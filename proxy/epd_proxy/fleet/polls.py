@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import math
-from functools import partial
 from time import monotonic
 from weakref import WeakKeyDictionary
 
@@ -12,17 +11,16 @@ from epd_proxy.fleet.fleets import Fleets
 from epd_proxy.fleet.pool import Pool
 from epd_proxy.fleet.transport.errors import TransportError
 from epd_proxy.fleet.transport.http import Transport
-from epd_proxy.fleet.work.readings import is_out_of_reach, let_time_pass, take_reading
 from epd_proxy.fleet.worker import WorkerState
+from epd_proxy.scheduling.events import Measured
+from epd_proxy.scheduling.readings import reading_interval
 from epd_proxy.wire.gauges import read_gauges, read_load, read_start_time
 
 log = logging.getLogger(__name__)
 
 _WARN_SECONDS = 60
-TICK_SECONDS = 0.125
-_POLL_SECONDS = 1
-_MOST_PER_TICK = 4  # A larger fleet is polled less often.
-_IDLE_SECONDS = 10
+POLLS_PER_SECOND = 32  # A larger fleet is polled less often.
+_TICK_SECONDS, _HURRIED_TICK_SECONDS = 4 / POLLS_PER_SECOND, 1 / POLLS_PER_SECOND
 _WATCHED_SECONDS, _IDLE_POLL_SECONDS = 90, 5
 _NO_METRICS_SECONDS = 30
 _TIMEOUT_SECONDS = 2
@@ -31,77 +29,81 @@ _MAX_BYTES = 4 * 2**20
 
 class Poller:
     def __init__(self, fleets: Fleets, transport: Transport) -> None:
+        self.is_on = False
+        self.watched_at = -math.inf  # When an operator or a scraper last asked for our figures.
         self._fleets = fleets
         self._transport = transport
-        self._due: dict[WorkerState, float] = {}
         self._polled_at: WeakKeyDictionary[WorkerState, float] = WeakKeyDictionary()
         self._running: dict[WorkerState, asyncio.Task[None]] = {}
-        self._ticked_at = monotonic()
         self._warned_at = -math.inf
-        self.watched_at = -math.inf  # When an operator or a scraper last asked for our figures.
 
-    def tick(self, *, polls: bool) -> None:
-        now, due = monotonic(), {}
-        self._running = {worker: task for worker, task in self._running.items() if not task.done()}
-        pools: dict[WorkerState, Pool] = {}
-        for pool in self._fleets.pools():
-            ranks = [worker.ranks[rank] for worker, rank in pool.engines]
-            let_time_pass(ranks, pool.rates, now, now - self._ticked_at)
-            if polls and (now - pool.rates.used_at < _IDLE_SECONDS or any(r.open for r in ranks)):
-                for worker in pool.up:
-                    pools[worker], due[worker] = pool, self._due.get(worker, now)
-            if polls and now - self.watched_at < _WATCHED_SECONDS:
-                for worker in filter(partial(_is_worth_showing, now), pool.workers.values()):
-                    pools[worker], due[worker] = pool, self._due.get(worker, now)
-            for worker in pool.up if polls else ():
-                # Where a restart matters, its start time shows one that was too quick for probes.
-                if worker.on_restart and now - self._polled_at.get(worker, 0) > _IDLE_POLL_SECONDS:
-                    pools[worker], due[worker] = pool, self._due.get(worker, now)
-        self._due, self._ticked_at = due, now
-        ready = [worker for worker, at in due.items() if at <= now and worker not in self._running]
-        for worker in sorted(ready, key=due.__getitem__)[:_MOST_PER_TICK]:
-            due[worker], self._polled_at[worker] = now + _POLL_SECONDS - TICK_SECONDS / 2, now
-            self._running[worker] = asyncio.create_task(self._poll(pools[worker], worker))
+    async def run(self) -> None:
+        while True:
+            is_hurried = any(fleet.scheduler.queue.waiters for fleet in self._fleets)
+            is_hurried = is_hurried and len(self._fleets.workers()) <= POLLS_PER_SECOND
+            await asyncio.sleep(seconds := _HURRIED_TICK_SECONDS if is_hurried else _TICK_SECONDS)
+            if self.is_on:
+                self._tick(monotonic(), round(seconds * POLLS_PER_SECOND))
 
     async def close(self) -> None:
         for task in self._running.values():
             task.cancel()
         await asyncio.gather(*self._running.values(), return_exceptions=True)
 
+    def _tick(self, now: float, most: int) -> None:
+        self._running = {worker: task for worker, task in self._running.items() if not task.done()}
+        due: list[tuple[float, Pool, WorkerState]] = []
+        for pool in self._fleets.pools():
+            for worker in pool.workers.values():
+                if worker.health.is_up and worker not in self._running:
+                    age = now - self._polled_at.get(worker, 0)
+                    if (lateness := age / self._interval(pool, worker, now)) > 0.9:
+                        due.append((lateness, pool, worker))
+        for _, pool, worker in sorted(due, key=lambda each: -each[0])[:most]:
+            self._polled_at[worker] = now
+            self._running[worker] = asyncio.create_task(self._poll(pool, worker))
+
+    def _interval(self, pool: Pool, worker: WorkerState, now: float) -> float:
+        seconds, has_queue = math.inf, bool(pool.dispatcher.scheduler.queue.waiters)
+        if pool.needs_estimates and not worker.is_draining:
+            seconds = min([reading_interval(each, has_queue, now) for each in worker.engines])
+        if now - self.watched_at < _WATCHED_SECONDS:
+            # Idle workers are polled seldom, which leaves most polls for scheduling.
+            is_busy = worker.reading is None or worker.load or worker.reading[1].running
+            seconds = min(seconds, 1 if is_busy else _IDLE_POLL_SECONDS)
+        # Where a restart matters, its start time shows one that was too quick for probes.
+        return min(seconds, _IDLE_POLL_SECONDS) if worker.on_restart else seconds
+
     async def _poll(self, pool: Pool, worker: WorkerState) -> None:
         """A failure here says nothing of the worker's health, which is for the probes to judge."""
-        ranks, text = worker.ranks, bytearray()
-        opened = [rank.open for rank in ranks]
+        engines, asked_at, body = worker.engines, monotonic(), bytearray()
+        opened = [engine.open for engine in engines]
         endpoint = worker.endpoints["/metrics"]
         response = self._transport.start(endpoint, worker.authorization, None, True)
         try:
             with contextlib.closing(response):
                 async with asyncio.timeout(_TIMEOUT_SECONDS):
-                    while len(text) < _MAX_BYTES and (chunk := await response.chunk()):
-                        text += chunk
+                    while len(body) < _MAX_BYTES and (chunk := await response.chunk()):
+                        body += chunk
         except (TimeoutError, TransportError):
-            return
+            body.clear()
+        text, now = bytes(body), monotonic()
         if worker.on_restart is not None:
-            worker.started_at(read_start_time(bytes(text)))
-        readings, now = read_gauges(bytes(text), by_rank=len(ranks) > 1), monotonic()
-        if load := read_load(bytes(text), readings.values()):
+            worker.started_at(read_start_time(text))
+        readings = read_gauges(text, by_rank=len(engines) > 1)
+        if load := read_load(text, readings.values()):
             worker.take_load(load, now)
-        if not (readings or load):
-            self._due[worker] = now + _NO_METRICS_SECONDS
-        for number, (rank, before) in enumerate(zip(ranks, opened, strict=True)):
-            if number in readings:
-                ours = max(before, rank.open)
-                take_reading(rank, pool.rates, readings[number], ours, now, pool.stage != "encode")
-        if any(map(is_out_of_reach, ranks)) and now - self._warned_at > _WARN_SECONDS:
+        elif not readings and 0 < response.status < 500 and response.has_ended:
+            self._polled_at[worker] = now + _NO_METRICS_SECONDS
+        for number, (engine, before) in enumerate(zip(engines, opened, strict=True)):
+            is_only_traffic = worker.probed_at < engine.read_at
+            pool.dispatcher.apply(
+                Measured(engine, readings.get(number), asked_at, now, before, is_only_traffic)
+            )
+        costs, tpot = pool.scheduled.costs, pool.scheduled.tpot
+        is_out_of_reach = tpot and costs.knows_pace and costs.step(1, 0) > 0.75 * tpot
+        if is_out_of_reach and now - self._warned_at > _WARN_SECONDS:
             self._warned_at = now
             log.warning(
                 "%s barely meets objective.tpot even without prompts, so it is sent few", worker
             )
-
-
-def _is_worth_showing(now: float, worker: WorkerState) -> bool:
-    """Idle workers are polled seldom, which leaves most polls to those that scheduling needs."""
-    if worker.reading is None or worker.load:
-        return worker.health.is_up
-    at, load, _ = worker.reading
-    return worker.health.is_up and bool(load.running or now - at > _IDLE_POLL_SECONDS)

@@ -1,49 +1,63 @@
 """The workers of one stage of one fleet, and which of them are in service."""
 
 import logging
+import math
 from collections.abc import Collection, Hashable, Iterable
+from hashlib import blake2b
 
 from epd_proxy.config.engines import ENGINES
 from epd_proxy.config.schema import PoolConfig, Probes, Stage, WorkerConfig
 from epd_proxy.fleet.departures import Departures
+from epd_proxy.fleet.dispatch import Dispatcher
 from epd_proxy.fleet.health import EVERYTHING, Health, Reason, is_silent_alone, may_eject
-from epd_proxy.fleet.work.rank import PoolRates, RankState
+from epd_proxy.fleet.suspicion import Suspicion
 from epd_proxy.fleet.worker import WorkerState
+from epd_proxy.scheduling.engines import Engine
+from epd_proxy.scheduling.events import PoolChanged
 
 log = logging.getLogger(__name__)
 
-# These bound the prefix index of one engine, and those of a whole pool, at about 150 bytes a piece.
-_MOST_PIECES, _MOST_PIECES_IN_ALL = 50_000, 400_000
 _BUSY_REQUESTS = 8
 # A note on a worker that has refused a model which its peers serve.
 LISTS_ALL = "lists_all"
 
 
-def engines_of(workers: Iterable[WorkerState]) -> list[tuple[WorkerState, int]]:
-    return [(worker, rank) for worker in workers for rank in range(len(worker.ranks))]
+def engines_of(workers: Iterable[WorkerState]) -> list[Engine]:
+    return [engine for worker in workers for engine in worker.engines]
+
+
+def pinned_encoder(workers: Iterable[WorkerState], uuid: str) -> Engine:
+    """This hash must not change between releases, since only that encoder knows the uuid."""
+
+    def score(worker: WorkerState) -> float:
+        draw = blake2b(f"{uuid} {worker.url}".encode(), digest_size=6).digest()
+        return -worker.config.weight / math.log((int.from_bytes(draw) + 0.5) / 2**48)
+
+    engines = max(workers, key=score).engines
+    return engines[int(uuid[:8], 16) % len(engines)]
 
 
 class Pool:
     """Its methods take evidence about a worker. The rules for it are in `health.py`."""
 
-    def __init__(self, fleet: str, stage: Stage) -> None:
+    def __init__(self, fleet: str, stage: Stage, dispatcher: Dispatcher) -> None:
+        self.dispatcher = dispatcher
+        self.scheduled = dispatcher.scheduler.pools[stage]
         self.fleet = fleet
         self.stage = stage
         self.engine = ENGINES["vllm"]
         self.workers: dict[str, WorkerState] = {}
         self.up: list[WorkerState] = []
         self.policy = "least_work"
-        self.is_tracked = False  # Whether its workers' work and caches are estimated.
-        self.rates = PoolRates()
-        self.engines: list[tuple[WorkerState, int]] = []  # Every rank of the workers that are up.
+        self.needs_estimates = False  # Whether any choice depends on its workers' work and caches.
+        self.engines: list[Engine] = []  # Every rank of the workers that are up.
+        self.suspicion = Suspicion()
         # The workers that list each adapter, and each model that not all of the fleet serves.
         self.holders: dict[str, set[WorkerState]] = {}
         # Adapters that the encoders' embeddings do not serve, each with when to try them again.
         self.own_towers: dict[str | None, float] = {}
         self.loads_on_demand = False  # Whether a worker has served a name that it did not list.
-        self.is_weighted = False
         self.has_backoffs = False
-        self.turn = 0  # It goes up with each request or media item that the pool is given.
         self.departures = Departures()
         self._probes = Probes()
 
@@ -64,9 +78,17 @@ class Pool:
         before, self.workers = self.workers, {}
         for entry in workers:
             worker = self.workers.get(entry.url) or before.pop(entry.url, None)
-            worker = worker or WorkerState(self.fleet, self.stage, entry, now)
+            worker = worker or WorkerState(
+                self.fleet, self.stage, entry, now, self.dispatcher.apply
+            )
             self.workers[entry.url] = worker
             worker.config, worker.authorization = entry, authorization
+            if len(worker.engines) != entry.dp_size:
+                worker.former_engines = [
+                    e for e in worker.former_engines + worker.engines if e.open
+                ]
+                ranks = range(entry.dp_size) if entry.dp_size > 1 else [None]
+                worker.engines = [Engine(self.scheduled, entry.url, r, worker) for r in ranks]
             if worker.is_draining != (entry.drain or entry.url in drained):
                 worker.left_at = None if worker.is_draining else now
                 log.info("%s %s", worker, "is draining" if worker.is_draining else "drains no more")
@@ -75,13 +97,9 @@ class Pool:
         for gone in before.values():
             gone.assume_restarted()
             self.departures.add(gone, now)
-        sizes = {worker: worker.config.dp_size for worker in self.workers.values()}
-        engines = sum(sizes.values())
-        self.is_tracked = needs_estimates or (self.policy == "least_work" and engines > 1)
-        self.rates.most_pieces = min(_MOST_PIECES, _MOST_PIECES_IN_ALL // max(engines, 1))
-        for worker, size in sizes.items():
-            if len(worker.ranks) != size * self.is_tracked:
-                worker.ranks = [RankState() for _ in range(size * self.is_tracked)]
+            self.suspicion.runs.pop(gone, None)
+        engines = len(engines_of(self.workers.values()))
+        self.needs_estimates = needs_estimates or (self.policy == "least_work" and engines > 1)
         self._refresh()
 
     def serving(self, workers: list[WorkerState], model: str | None) -> list[WorkerState]:
@@ -142,6 +160,12 @@ class Pool:
         if any(peer.served_at > health.failing_since for peer in self._healths()):
             self._eject_after(health.failed_requests, worker, Reason.BROKEN_STREAMS, now)
 
+    def spoiled(self, worker: WorkerState, client: int, sent_at: float, now: float) -> None:
+        """It has given a client an error or an empty answer, which may be the request's fault."""
+        if self.workers.get(worker.url) is worker and worker.health.is_up:
+            rounds = self.suspicion.spoiled(worker, client, sent_at, now)
+            self._eject_after(rounds, worker, Reason.ERRORS, now)
+
     def refused(
         self, worker: WorkerState, subject: Hashable, reason: Reason, now: float, least: float = 0
     ) -> None:
@@ -197,22 +221,27 @@ class Pool:
             worker.health.eject(reason, now, probes.quarantine)
             worker.assume_restarted()
             worker.formats.forget_steps()
-            self.up = [each for each in self.up if each is not worker]
-            self.engines = engines_of(self.up)
+            self.suspicion.runs.pop(worker, None)
+            self._refresh()
             log.warning("%s is out: %s", worker, reason.value)
 
     def _slow_down(self, worker: WorkerState, now: float) -> None:
         worker.health.slow_down(now)
-        worker.weight, self.is_weighted = worker.config.weight * worker.health.share, True
+        self._refresh()
+
+    def _weight(self, worker: WorkerState) -> float:
+        """Of each of its ranks. Only `least_work` gives a worker more for having several."""
+        ranks = 1 if self.policy == "least_work" else worker.config.dp_size
+        return worker.config.weight * worker.health.share / ranks
 
     def _healths(self) -> list[Health]:
         return [worker.health for worker in self.workers.values() if not worker.is_draining]
 
     def _refresh(self) -> None:
         workers = self.workers.values()
-        for worker in workers:
-            worker.weight = worker.config.weight * worker.health.share
         self.up = [worker for worker in workers if worker.health.is_up and not worker.is_draining]
-        self.engines = engines_of(self.up)
-        self.is_weighted = len({worker.weight for worker in self.up}) > 1
+        # Ranks of one worker stand apart, so that turns go round the workers first.
+        self.engines = sorted(engines_of(self.up), key=lambda engine: engine.rank or 0)
+        weights = {engine: self._weight(engine.worker) for engine in self.engines}
+        self.dispatcher.apply(PoolChanged(self.scheduled, self.policy, weights))
         self.has_backoffs = any(worker.health.backoffs for worker in workers)

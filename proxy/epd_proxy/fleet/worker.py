@@ -2,15 +2,14 @@
 
 from collections import deque
 from collections.abc import Callable
-from hashlib import blake2b
 from typing import Any, Literal
 
 from epd_proxy.config.schema import Stage, WorkerConfig
 from epd_proxy.fleet.formats import FormatMemory
 from epd_proxy.fleet.health import Health, Reason
 from epd_proxy.fleet.transport.http import Endpoint
-from epd_proxy.fleet.work.prefixes import PrefixIndex
-from epd_proxy.fleet.work.rank import RankState
+from epd_proxy.scheduling.engines import Engine
+from epd_proxy.scheduling.events import Event, Restarted
 from epd_proxy.telemetry.snapshots import KEPT_FAILURES, Reading
 from epd_proxy.wire.gauges import Load
 
@@ -37,49 +36,31 @@ class _Endpoints(dict[str, Endpoint]):
 class WorkerState:
     """Plain values with no connection or timer, so that decisions can be tested on them."""
 
-    __slots__ = (
-        *(
-            "__weakref__",
-            "authorization",
-            "config",
-            "endpoints",
-            "failures",
-            "fleet",
-            "formats",
-            "health",
-        ),
-        *("incarnation", "labels", "left_at", "load", "models", "notes", "rank_loads", "ranks"),
-        *(
-            "on_restart",
-            "reading",
-            "seed",
-            "stage",
-            "start_times",
-            "unable",
-            "url",
-            "use",
-            "weight",
-        ),
-    )
-
-    def __init__(self, fleet: str, stage: Stage, config: WorkerConfig, now: float) -> None:
+    def __init__(
+        self,
+        fleet: str,
+        stage: Stage,
+        config: WorkerConfig,
+        now: float,
+        tell: Callable[[Event], None],
+    ) -> None:
+        """`tell` reaches its fleet's scheduler."""
+        self._tell = tell
         self.fleet = fleet
         self.stage = stage
         self.config = config
         self.url = config.url
-        self.weight = config.weight  # It is lower than configured while the worker is slow or cold.
         self.labels = (fleet, stage, config.url)
         self.endpoints = _Endpoints(config.url)
         # The key is kept with the worker, so that a reload changes both in one step.
         self.authorization: dict[str, str] = {}
-        self.seed = int.from_bytes(blake2b(config.url.encode(), digest_size=8).digest()) | 1
         self.health = Health(since=now)
         self.left_at: float | None = None  # When it was drained, or removed from its pool.
         self.formats = FormatMemory()
         self.models: dict[str, dict[str, Any]] | None = None  # Its cards by name, if known.
-        self.load = 0  # Pending work: pixels or items on an encoder, and requests elsewhere.
-        self.rank_loads: dict[int, int] = {}
-        self.ranks: list[RankState] = []  # One for each data-parallel rank, if work is tracked.
+        self.engines: list[Engine] = []  # The scheduler's, one for each data-parallel rank.
+        self.former_engines: list[Engine] = []  # From before a change of `dp_size`.
+        self.probed_at = 0.0  # When a probe last had it generate.
         # Until when it is not asked to stand in for an earlier stage, and how long that pause is.
         self.unable: dict[Ability, tuple[float, float]] = {}
         # It goes up whenever the worker's process may have been replaced.
@@ -124,17 +105,18 @@ class WorkerState:
         is_fresh = self.reading and now - self.reading[0] < _FRESH_SECONDS and self.health.is_up
         return self.reading[2] if self.reading and is_fresh else None
 
-    def calls(self) -> int:
-        """At least this many of our calls are open there. An encoder's load may be in pixels."""
-        return min(self.load, 1) if self.stage == "encode" else self.load
+    @property
+    def load(self) -> int:
+        """Our open calls there, or on an encoder their items."""
+        return sum([engine.open for engine in (*self.engines, *self.former_engines)])
 
     def assume_restarted(self) -> None:
         self.incarnation += 1
         self.notes.clear()
         self.formats.forget_acceptance()
         self.unable.clear()
-        for rank in self.ranks:
-            rank.index = PrefixIndex()
+        for engine in self.engines:
+            self._tell(Restarted(engine))
         if self.on_restart is not None:
             self.on_restart(self)
 

@@ -10,11 +10,11 @@ from aiohttp import WSCloseCode, WSMsgType, web
 
 from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.fleet.failures import NoWorkerError
+from epd_proxy.fleet.leases import side_lease
+from epd_proxy.fleet.pool import engines_of
 from epd_proxy.fleet.rollouts import side_of
-from epd_proxy.fleet.scheduler import Lease
 from epd_proxy.fleet.transport import websocket
 from epd_proxy.fleet.transport.errors import TransportError
-from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.pipeline.accounts import Account
 from epd_proxy.pipeline.exchange import identify, passed_on, request_id_from
 from epd_proxy.pipeline.runtime import Runtime
@@ -99,8 +99,10 @@ class Realtime:
         fleet = side_of(sides, hash(self._trace.request_id), model, ("vllm",), False)
         pool, self._trace.fleet = fleet.decode, fleet.name
         failure: ProxyError = NoWorkerError("decode")
-        for worker in sorted(pool.serving(pool.up, model), key=_load)[:_MAX_TRIES]:
-            lease = Lease(pool, worker, None, 1)
+        workers = list(pool.serving(pool.up, model))
+        for _ in range(min(len(workers), _MAX_TRIES)):
+            lease = side_lease(pool, engines_of(workers))
+            workers.remove(worker := lease.worker)
             stack.callback(lease.release)
             tls, seconds = self._runtime.calls.transport.tls, self._config.timeouts.connect
             try:
@@ -179,7 +181,3 @@ class Realtime:
         if not self._idle.expired():
             seconds = self._config.timeouts.stream_idle
             self._idle.reschedule(asyncio.get_running_loop().time() + seconds)
-
-
-def _load(worker: WorkerState) -> float:
-    return worker.load / worker.weight

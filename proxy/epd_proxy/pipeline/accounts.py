@@ -16,7 +16,6 @@ from epd_proxy.telemetry.shape import Input, shape_of
 from epd_proxy.tenants.directory import Directory, Tenant, work_of
 from epd_proxy.tenants.estimates import Estimates
 from epd_proxy.tenants.quotas import MINUTE, Quota, Refusal
-from epd_proxy.tenants.shares import Turn
 from epd_proxy.wire.cost import encoding_cost
 from epd_proxy.wire.identity import tenant_salt
 from epd_proxy.wire.prefix import Prefix, Sizes
@@ -26,7 +25,6 @@ from epd_proxy.wire.usage import SOUND_TOKENS_PER_SECOND, Meter
 PRIORITY_HEADER = "X-Vllm-Priority"
 # A burst that outruns this process's part of a quota is paced, so that the others can hear of it.
 _LOOKS, _LOOK_SECONDS = 25, 0.01
-_COMPANY_SECONDS = 30
 _MAX_MODEL = 128  # The characters of a model's name that are logged.
 
 
@@ -37,15 +35,9 @@ class Accounts:
         self.tenants = Directory(config)
         self.telemetry = telemetry
         self.peers: Peers | None = None  # The other processes, if there are any.
-        self._latest: Tenant | None = None  # Who sent the latest request.
-        self._latest_at = self._other_at = -math.inf  # When that came, and any other tenant's.
 
     def new(self, tenant: Tenant, config: Config, trace: Trace) -> "Account":
-        if tenant is not self._latest:
-            self._latest, self._other_at = tenant, self._latest_at
-        self._latest_at, account = trace.began_at, Account(self, tenant, config, trace)
-        account.has_company = trace.began_at - self._other_at < _COMPANY_SECONDS
-        return account
+        return Account(self, tenant, config, trace)
 
 
 class Account:
@@ -54,11 +46,10 @@ class Account:
     def __init__(self, shared: Accounts, tenant: Tenant, config: Config, trace: Trace) -> None:
         self.tenant = tenant
         self.priority = 0  # The client's own, which orders its requests within the tenant.
-        self.has_company = False  # Whether another tenant has sent a request lately.
         self.meter = Meter()
         self.response_id: str | None = None  # Under which its worker may store the response.
         self.has_failed = False  # Whether its worker failed or lost it in the background.
-        self.turns: list[Turn] = []
+        self.work = 0.0  # What it has cost the fleet, in tokens, once it is closed.
         self.output = tenant.usual_output  # The tokens that it is expected to generate.
         self._has_tenants, self._has_rivals = bool(config.tenants), config.has_rivals
         self._trace = trace
@@ -169,7 +160,6 @@ class Account:
         self._is_open, quotas, trace = False, self.tenant.quotas, self._trace
         quotas.in_flight.held -= not self._has_run_on
         quotas.tokens.held -= self._reserved
-        work = 0.0
         if self._counts and (tokens := self._tokens()) is not None:
             trace.tokens, now, total = tokens, monotonic(), tokens.prompt + tokens.output
             # What was reserved has counted since the request's arrival, and the rest from now.
@@ -179,10 +169,8 @@ class Account:
             quotas.tokens.spend(max(total - early, 0), now)
             if self.response_id and self._estimates:
                 self._estimates.remember(self.response_id, total)
-            work = self._work(tokens)
-            self.tenant.learn(tokens.output, work)
-        for turn in self.turns:
-            turn.correct(work)
+            self.work = self._work(tokens)
+            self.tenant.learn(tokens.output, self.work)
         self._tell_peers()
 
     def _tell_peers(self) -> None:
@@ -254,7 +242,7 @@ def _shape(request: Request, prefix: Prefix, key: bytes) -> dict[str, Any]:
         )
         for media in request.media
     ]
-    return shape_of(key, prefix.marks, prefix.ends[1:], inputs)
+    return shape_of(key, prefix.hashes, prefix.ends[1:], inputs)
 
 
 def _number(text: str) -> int:

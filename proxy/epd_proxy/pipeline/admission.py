@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 from bisect import insort
 from collections.abc import Callable, Iterator
+from functools import partial
 from time import monotonic
 
 from epd_proxy.config.schema import Config
 from epd_proxy.errors import at_capacity
+from epd_proxy.scheduling.shares import PATIENCE_PART, Shares, most_over_share
 from epd_proxy.tenants.directory import Tenant
-from epd_proxy.tenants.shares import PATIENCE_PART, Shares, Turn, most_over_share
 
 _READ_AHEAD_BYTES = 256 * 1024  # The server has read this much of a body that is still waiting.
 # Under a very low limit, this much may still wait, or be taken by a lone request.
@@ -37,7 +38,6 @@ class Slot:
         "priority",
         "size",
         "tenant",
-        "turn",
     )
     arrived: int  # The bytes of its body that have come, while more are awaited.
     fell_behind: Callable[[], None]  # It is called when its upload loses what was set aside.
@@ -48,7 +48,6 @@ class Slot:
     ) -> None:
         self._admission = admission
         self.tenant = tenant
-        self.turn: Turn | None = None  # Only if it had to wait.
         self.client = client
         self.size = size
         self.kept = 0  # The part of its size that is only for resuming its stream.
@@ -132,7 +131,7 @@ class Admission:
         self.slots: set[Slot] = set()  # Those that are taken, where there are several tenants.
         self.waiting: dict[Slot, asyncio.Future[None]] = {}
         self.queues: dict[Tenant, list[Slot]] = {}  # The same requests, each tenant's in its order.
-        self._shares = Shares(0)
+        self._shares = Shares()
         self.uploads: dict[
             Slot, tuple[float, int]
         ] = {}  # Each with a moment, and its bytes by then.
@@ -160,7 +159,7 @@ class Admission:
         admitted = self.waiting[slot] = asyncio.get_running_loop().create_future()
         slot.priority = priority
         insort(self.queues.setdefault(tenant, []), slot, key=_priority)
-        self._shares.join(tenant, tenant.usual_work, monotonic())
+        self._shares.join(tenant, monotonic())
         self.admit_waiting()
         self._shed(size)
         try:
@@ -178,7 +177,7 @@ class Admission:
 
     def admit_waiting(self) -> None:
         while self.waiting and self._take(slot := self._next()):
-            slot.turn = self._shares.charge(slot.tenant, slot.tenant.usual_work, monotonic())
+            self._shares.charge(slot.tenant, slot.tenant.usual_work, monotonic())
             if not (admitted := self._leave(slot)).done():
                 admitted.set_result(None)
 
@@ -223,8 +222,7 @@ class Admission:
                 slot.shrink_to(slot.arrived)
 
     def _next(self) -> Slot:
-        works = {tenant: tenant.usual_work for tenant in self.queues}
-        return self.queues[self._shares.first(works, monotonic())][0]
+        return self.queues[min(self.queues, key=partial(self._shares.rank, now=monotonic()))][0]
 
     def _leave(self, slot: Slot) -> asyncio.Future[None]:
         self.queues[slot.tenant].remove(slot)

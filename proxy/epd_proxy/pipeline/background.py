@@ -12,7 +12,7 @@ from urllib.parse import quote
 from epd_proxy.errors import ProxyError, at_capacity
 from epd_proxy.fleet.broadcast import probe_id
 from epd_proxy.fleet.calls import Call, Calls
-from epd_proxy.fleet.scheduler import Lease
+from epd_proxy.fleet.leases import Lease, side_lease
 from epd_proxy.fleet.transport.http import Endpoint
 from epd_proxy.pipeline.exchange import Exchange
 from epd_proxy.tenants.directory import Tenant
@@ -48,7 +48,7 @@ class BackgroundResponses:
                 return False
         if exchange.account is not None:
             exchange.account.run_on()
-        lease = Lease(lease.pool, lease.worker, lease.rank, 1)
+        lease = side_lease(lease.pool, [lease.work.engine])
         self._counts[exchange.tenant] += 1
 
         def ended(task: asyncio.Task[None]) -> None:

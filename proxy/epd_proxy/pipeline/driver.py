@@ -6,7 +6,6 @@ After a failure it plans again: for a new attempt, or for the rest of a stream.
 """
 
 import asyncio
-import math
 import os
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import replace
@@ -19,9 +18,9 @@ from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.calls import Call, Calls
 from epd_proxy.fleet.downloads import Downloader
 from epd_proxy.fleet.failures import NoWorkerError, WorkerError
+from epd_proxy.fleet.leases import Lease
 from epd_proxy.fleet.probes import Prober
-from epd_proxy.fleet.scheduler import Lease
-from epd_proxy.pipeline import encoder_handoff, outcomes
+from epd_proxy.pipeline import encoder_handoff, outcomes, turns
 from epd_proxy.pipeline.accounts import Accounts
 from epd_proxy.pipeline.admission import Admission, Slot
 from epd_proxy.pipeline.background import BackgroundResponses
@@ -31,13 +30,13 @@ from epd_proxy.pipeline.exchange import Exchange, identify
 from epd_proxy.pipeline.fetch import fetch_urls
 from epd_proxy.pipeline.heavy_work import HeavyWork
 from epd_proxy.pipeline.history import FIRST_ATTEMPT, Repair
-from epd_proxy.pipeline.holding import Holding
 from epd_proxy.pipeline.layouts import Layouts
 from epd_proxy.pipeline.links.base import Reply
-from epd_proxy.pipeline.plan import Plan, best_formats, is_left_out, plan, plan_decoder
+from epd_proxy.pipeline.plan import Done, MisroutedError, RequestJob, best_formats, is_left_out
 from epd_proxy.pipeline.resume.resumption import Resumption
 from epd_proxy.pipeline.routing import Router
 from epd_proxy.pipeline.together import together
+from epd_proxy.scheduling.jobs import Plan
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.replies import token_counts
 from epd_proxy.wire.request import Output
@@ -51,10 +50,6 @@ _MOST_ATTEMPTS = 16
 _Prefill = Callable[[], Coroutine[Any, Any, Json | None]]
 
 
-class _MisroutedError(Exception):
-    """Its fleet has been reconfigured, or what we know of its model has changed."""
-
-
 class Driver:
     def __init__(
         self,
@@ -66,7 +61,6 @@ class Driver:
         calls: Calls,
         prober: Prober,
         heavy: HeavyWork,
-        holding: Holding,
         router: Router,
     ) -> None:
         self.running: dict[Exchange, asyncio.Task[Any] | None] = {}
@@ -74,7 +68,6 @@ class Driver:
         self.background = BackgroundResponses(calls)
         self._prober = prober
         self._heavy = heavy
-        self._holding = holding
         self._accounts = accounts
         self._admission = admission
         self._router = router
@@ -126,8 +119,14 @@ class Driver:
             if exchange.request.media or exchange.request.has_own_embeds:
                 await _name_media(exchange)
             if exchange.account is not None:
-                prefix = exchange.prefix()
+                prefix = _job_of(exchange).prompt or exchange.request.prefix(
+                    exchange.fleet.token_rates()
+                )
                 await exchange.account.reserve(exchange.request, prefix, exchange.fleet.name)
+                _job_of(exchange).output = exchange.account.output
+                if exchange.account.priority and exchange.fleet.scheduler.ttft is not None:
+                    sign = await self._router.catalog.priority_sign(exchange.fleet)
+                    _job_of(exchange).priority = sign * exchange.account.priority
             exchange.start_heartbeat()
             while True:
                 try:
@@ -145,7 +144,7 @@ class Driver:
                     await self.resumptions[exchange].go_on()
                 finally:
                     exchange.end_attempt()
-        except _MisroutedError:
+        except MisroutedError:
             exchange.history = FIRST_ATTEMPT
         except ProxyError as error:
             if not self._router.change_sides(exchange, error):
@@ -185,13 +184,13 @@ class Driver:
             size = exchange.announced_size()
             if config.tenants and not priority and self._admission.must_wait(size):
                 priority = await exchange.early_priority()
+            if priority and self._admission.must_wait(size):
+                priority *= await self._router.catalog.priority_sign(None)
             slot = exchange.slot = await self._admission.admit(
                 exchange.client, size, tenant, priority
             )
         finally:
             trace.stages["queue"] = monotonic() - trace.began_at
-        if slot.turn is not None and exchange.account is not None:
-            exchange.account.turns.append(slot.turn)
         return slot
 
     async def _fetch(self, exchange: Exchange, slot: Slot) -> None:
@@ -207,7 +206,7 @@ class Driver:
         error.drop_frames()
         exchange.end_attempt()
         if error.status == 404 and await self._router.has_misrouted(exchange, error.worker):
-            raise _MisroutedError
+            raise MisroutedError
         resumption, has_broken = self.resumptions.get(exchange), exchange.reply is not None
         if resumption and has_broken:
             resumption.broke(error)
@@ -244,21 +243,25 @@ class Driver:
         encodings: Encodings = {}
         if is_beside := exchange.fleet.hands_off_encoding and exchange.request.has_media_to_encode:
             await encoder_handoff.tokenize(exchange, self._calls)
-        made = await self._plan(exchange, is_encoded=False)
-        consumer = exchange.take(made.consumer, reads_prompt=True) if made.consumer else None
-        if made.encodes and not is_beside:
-            encodings = await self._encode(exchange, consumer)
-        if consumer is None:
-            made = await self._plan(exchange, is_encoded=True)
-            assert made.consumer is not None
-            consumer = exchange.take(made.consumer, reads_prompt=True)
-        exchange.plan, exchange.trace.bypassed = made, made.bypassed
+        job = _job_of(exchange)
+        if not self._step(exchange, job):
+            await turns.wait_for_turn(exchange, job, partial(self._begin, exchange, job))
+        if job.encodes and not is_beside:
+            encodings = await self._encode(exchange)
+        if not (
+            exchange.prefiller
+            or exchange.decoder
+            or self._step(exchange, _job_of(exchange, "encode"))
+        ):
+            await turns.wait_for_turn(exchange, job, partial(self._begin, exchange, job))
+        consumer = exchange.prefiller or exchange.decoder
+        assert consumer is not None
         if exchange.request.media:
             self._rewrite(exchange, encodings, consumer)
             if not encodings and exchange.encode_job and exchange.encode_job.is_left_out:
-                made.bypassed["encode"] = "revision"
+                exchange.trace.bypassed = {**exchange.trace.bypassed, "encode": "revision"}
             if not encodings and exchange.fleet.config.store is not None:
-                await self._job(exchange).mark_raw()
+                await self._encode_job(exchange).mark_raw()
         generate = partial(self._generate, exchange, consumer)
         if is_beside:
             return await encoder_handoff.encode_beside(exchange, self._calls, generate)
@@ -283,34 +286,29 @@ class Driver:
         decode = partial(self._decode, exchange)
         return await (decode() if paired is None else together([paired], decode))
 
-    async def _plan(self, exchange: Exchange, *, is_encoded: bool) -> Plan:
-        """With an objective, this waits until a worker has room."""
-        request, fleet, demand = exchange.request, exchange.fleet, exchange.estimate()
-        looks_ahead = request.media and fleet.encode and (fleet.may_hold or fleet.may_skip_encode)
-        looks_ahead = looks_ahead and not fleet.hands_off_encoding
+    def _step(self, exchange: Exchange, job: RequestJob) -> bool:
+        """Begin the request's next stage. Returns False if it has to wait for its turn."""
+        fleet = exchange.fleet
+        looks_ahead = (
+            fleet.encode and exchange.request.media and not (job.done or fleet.hands_off_encoding)
+        )
+        if looks_ahead and (job.may_wait or fleet.may_skip_encode):
+            job.unencoded = self._encode_job(exchange).unencoded
+        if (plan := fleet.scheduler.choose(job, monotonic())) is not None:
+            self._begin(exchange, job, plan)
+        return plan is not None
 
-        def replan() -> Plan:
-            if fleet.is_replaced and not (is_encoded or exchange.history.attempts):
-                raise _MisroutedError
-            left = None if is_encoded else self._job(exchange).unencoded() if looks_ahead else ()
-            return plan(request, fleet, exchange.history, monotonic(), demand, left)
+    def _begin(self, exchange: Exchange, job: RequestJob, plan: Plan) -> None:
+        consumer, job.encodes = turns.take(exchange, plan) if plan.work else None, plan.encodes
+        if plan.bypassed or job.lacks_prefiller or exchange.trace.bypassed:
+            exchange.bypass = job.ability(plan)
+            exchange.trace.bypassed = (
+                {"prefill": "revision"} if job.lacks_prefiller else plan.bypassed or {}
+            )
+        if plan.encodes and not exchange.fleet.hands_off_encoding:
+            self._encode_job(exchange).begin(consumer, exchange.history)
 
-        made = replan()
-        if demand is None or demand.ttft is None or exchange.history.attempts:
-            return made
-        if made.wait or (made.seconds and self._holding.is_in_the_way(exchange, made)):
-            stages, began_at = exchange.trace.stages, monotonic()
-            seconds = exchange.config.timeouts.queue - stages["queue"] - stages.get("hold", 0)
-            # After a heartbeat, a refusal would be an error event, which clients do not retry.
-            until = began_at + seconds if exchange.stop_heartbeat() else math.inf
-            try:
-                return await self._holding.wait(exchange, made, replan, until)
-            finally:
-                exchange.start_heartbeat()
-                exchange.trace.add_time("hold", began_at)
-        return made
-
-    def _job(self, exchange: Exchange) -> EncodeJob:
+    def _encode_job(self, exchange: Exchange) -> EncodeJob:
         job = exchange.encode_job = exchange.encode_job or EncodeJob(
             self._encode_stage,
             exchange.request,
@@ -326,10 +324,10 @@ class Driver:
         exchange.stored_embeddings = job.stored
         return job
 
-    async def _encode(self, exchange: Exchange, consumer: Lease | None) -> Encodings:
+    async def _encode(self, exchange: Exchange) -> Encodings:
         began_at = monotonic()
         try:
-            encodings = await self._job(exchange).run(consumer, exchange.history)
+            encodings = await self._encode_job(exchange).run(exchange.history)
             exchange.trace.is_encoded = bool(encodings)
             return encodings
         finally:
@@ -348,11 +346,16 @@ class Driver:
 
     def _take_decoder(self, exchange: Exchange) -> None:
         """Behind a prefill worker. It may need a plainer format than that one took."""
-        scene = (exchange.request, exchange.fleet, exchange.history)
-        offer, now = plan_decoder(*scene, monotonic(), exchange.estimate()), monotonic()
-        exchange.take(offer, reads_prompt=False)
+        plan = exchange.fleet.scheduler.choose(_job_of(exchange, "prefill"), now := monotonic())
+        assert plan is not None
+        scene = (
+            exchange.request,
+            exchange.fleet,
+            exchange.history,
+            turns.take(exchange, plan).worker,
+        )
         if exchange.rewrite is not None and exchange.rewrite.formats:
-            exchange.rewrite = exchange.rewrite.at_most(best_formats(*scene, offer.worker, now))
+            exchange.rewrite = exchange.rewrite.at_most(best_formats(*scene, now))
 
     async def _prefill(self, exchange: Exchange, lease: Lease) -> _Prefill | None:
         """Prefill now, or return the call if its connector needs it to run beside decode."""
@@ -374,8 +377,7 @@ class Driver:
                     exchange.encode_job.attach(call)
                 params = await exchange.link.prefill(call, exchange.headers, body)
                 connector.prefilled(call, pairing, params)
-            if lease.work is not None:
-                lease.work.answered(monotonic(), *call.tokens)
+            lease.answered(call.tokens)
             if exchange.account is not None:
                 exchange.account.meter.note_prompt(call.tokens[0])
             lease.release()
@@ -411,9 +413,8 @@ class Driver:
             elif exchange.encode_job is not None:
                 exchange.encode_job.attach(call)
             reply = await exchange.link.decode(call, exchange.headers, body)
-        if lease.work is not None and exchange.request.api.is_disaggregated:
-            lease.work.is_watched = reply.stream is not None
-            lease.work.answered(monotonic(), *token_counts(reply.body))
+        if exchange.request.api.is_disaggregated and not reply.is_empty:
+            lease.answered(token_counts(reply.body) if lease.work.seconds else (0, 0))
         if rewrite is not None:
             outcomes.media_accepted(exchange, rewrite, lease.worker, self._telemetry)
         return reply
@@ -439,16 +440,15 @@ class Driver:
         if exchange.account is not None:
             exchange.account.watch(reply)
         await exchange.send(reply)
-        if reply.stream is not None and reply.stream.error_status:
-            trace.status = reply.stream.error_status
-            self._telemetry.count("epd_call_failures_total", (*decoder.labels, "failed"))
-            if trace.status >= 500:
-                exchange.decoder.pool.stream_broke(decoder, monotonic())
-        else:
-            trace.status, decoder.health.failed_requests = reply.status, 0
-            now = decoder.health.served_at = monotonic()
-            if reply.stream is not None and exchange.decoder.work is not None:
-                exchange.decoder.work.finished(now)
+        outcomes.answer_ended(exchange, reply, self._telemetry)
+
+
+def _job_of(exchange: Exchange, done: Done = None) -> RequestJob:
+    job = exchange.job = exchange.job or turns.new_job(exchange)
+    job.history, job.done = exchange.history, done
+    if job.may_wait and (job.history.attempts or done == "prefill"):
+        job.may_wait = False  # It has had its turn.
+    return job
 
 
 def _try_outside_revision(exchange: Exchange, error: NoWorkerError) -> None:

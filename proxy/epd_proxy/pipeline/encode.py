@@ -1,6 +1,7 @@
 """The encode stage: every item comes from the cache, a call in progress or a new call."""
 
 import asyncio
+import contextlib
 from collections import Counter
 from collections.abc import Mapping
 from time import monotonic
@@ -10,7 +11,7 @@ from epd_proxy.connectors.base import Push
 from epd_proxy.fleet.calls import Call
 from epd_proxy.fleet.failures import Cause, NoWorkerError, WorkerError
 from epd_proxy.fleet.fleets import Fleet
-from epd_proxy.fleet.scheduler import Choice, Lease, choose_encoder, encoder_rank
+from epd_proxy.fleet.leases import Lease
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.pipeline.encoder_calls import (
     ADDS_TRACKS,
@@ -18,14 +19,15 @@ from epd_proxy.pipeline.encoder_calls import (
     EncodeStage,
     LayoutCall,
     Outcome,
+    encoder_work,
 )
 from epd_proxy.pipeline.history import History
 from epd_proxy.pipeline.layouts import Layouts
 from epd_proxy.pipeline.plan import eligible, is_left_out
 from epd_proxy.pipeline.reuse import ItemKey
 from epd_proxy.revisions.revision import Revision
+from epd_proxy.scheduling.engines import Engine
 from epd_proxy.telemetry.recorder import Trace
-from epd_proxy.wire.cost import encoding_cost
 from epd_proxy.wire.encoder import (
     UNENCODED,
     Encoding,
@@ -35,7 +37,6 @@ from epd_proxy.wire.encoder import (
 )
 from epd_proxy.wire.layout import Layout
 from epd_proxy.wire.media import Media
-from epd_proxy.wire.prefix import USUAL_TOKENS
 from epd_proxy.wire.request import Request
 from epd_proxy.wire.rewrite import Encodings
 
@@ -105,13 +106,19 @@ class EncodeJob:
         self._is_pushed = False
         self._wake: asyncio.Future[None] | None = None
 
-    async def run(self, consumer: Lease | None, history: History) -> Encodings:
+    def begin(self, consumer: Lease | None, history: History) -> None:
+        """Start the calls at once, so that the next request's choice sees them."""
+        if consumer is not None:
+            self._aim_at(consumer)
+        if self._pending and not self._failures:
+            with contextlib.suppress(NoWorkerError):  # `run` meets it again, and knows what to do.
+                self._dispatch(history)
+
+    async def run(self, history: History) -> Encodings:
         """The encoding of every item, in order, or none at all if the media should go raw.
 
         It raises the first failure, while calls for other items go on until `discard`.
         """
-        if consumer is not None:
-            self._aim_at(consumer)
         repairs: list[set[str]] = []  # The identifiers that were missing before each.
         while True:
             if self._failures:
@@ -122,7 +129,7 @@ class EncodeJob:
             except NoWorkerError:
                 settings, pool = self._fleet.config.encode, self._fleet.pools["encode"]
                 self.is_left_out = is_left_out(pool, self._request, history, monotonic())
-                if not (self.is_left_out or (settings and settings.when_down == "raw")):
+                if not (self.is_left_out or (settings and settings.may_go_raw)):
                     raise
                 self.discard()
                 return {}
@@ -231,10 +238,10 @@ class EncodeJob:
                 self._dispatch_whole(able)
                 return
         kind = EncoderCall if self._layouts is None else LayoutCall
-        settings, has_choice = self._fleet.config.encode, len(pool.workers) > 1 or pool.is_tracked
+        settings = self._fleet.config.encode
         limit = settings.max_batch_images if settings else 0
         new: dict[EncoderCall, list[Media]] = {}
-        batches: dict[Choice, EncoderCall] = {}
+        batches: dict[Engine, EncoderCall] = {}
         sent: dict[ItemKey, tuple[EncoderCall, int]] = {}
         has_metadata = self._layouts is not None or (
             self._request.api.takes_metadata and self._fleet.config.metadata_format != "raw"
@@ -249,26 +256,23 @@ class EncodeJob:
             if is_known and self.push is None and (how := self._reuse(media, key, sent)):
                 notes[media.where] = (how, None, size)
                 continue
-            cost = encoding_cost(media) if has_choice else 1
             # A later part with only the client's uuid must find the encoder that saw the media.
-            item = (media.uuid, cost, media.client_uuid is not None)
-            worker = choose_encoder(pool, workers, *item)
+            work = encoder_work(pool, workers, [media], is_pinned=media.client_uuid is not None)
+            worker = work.engine.worker
             if media.modality == "video" and ADDS_TRACKS in worker.notes and not media.is_reference:
                 self._encodings[media] = UNENCODED
                 continue
-            rank = encoder_rank(worker, *item) if worker.config.dp_size > 1 else None
-            pool.turn += len(workers) > 1
+            lease = Lease(pool, work)
             # A reply's positions follow the parts only within a modality, and a bare uuid may miss.
             may_batch = media.modality == "image" and (size or media.url)
-            call = batches.get((worker, rank)) if may_batch else None
+            call = batches.get(work.engine) if may_batch else None
             if call is not None and len(new[call]) != limit:
-                call.lease.add(cost)
+                call.leases.append(lease)
             else:
-                lease = Lease(pool, worker, rank, cost)
                 call = kind(shared, lease, media.modality, self._call_ended)
                 new[call], self._waiting[call] = [], []
                 if may_batch:
-                    batches[worker, rank] = call
+                    batches[work.engine] = call
             place = len(new[call])
             sent[key] = (call, place)
             new[call].append(media)
@@ -288,13 +292,8 @@ class EncodeJob:
                 notes[media.where] = ("cached", None, len(media.data or b""))
             self._pending = []
             return
-        cost = sum(map(encoding_cost, items))
-        worker = choose_encoder(pool, workers, items[0].uuid, cost, False)
-        rank = (
-            encoder_rank(worker, items[0].uuid, cost, False) if worker.config.dp_size > 1 else None
-        )
-        call = LayoutCall(self._shared, Lease(pool, worker, rank, cost), "", self._call_ended)
-        pool.turn, self._pending = pool.turn + 1, []
+        worker = (lease := Lease(pool, encoder_work(pool, workers, items))).worker
+        call, self._pending = LayoutCall(self._shared, lease, "", self._call_ended), []
         self._waiting[call] = [(media, place) for place, media in enumerate(items)]
         notes |= {media.where: ("encoded", worker.url, len(media.data or b"")) for media in items}
         self._start({call: items})
@@ -350,8 +349,6 @@ class EncodeJob:
                 fields = request.encoder_fields
                 added = push.encoder_fields(items, loads_audio_track(fields)) if push else {}
                 opening = encoder_opening({**fields, **added}, partition)
-            if call.lease.pool.is_tracked:
-                call.lease.track(0, call.lease.cost * USUAL_TOKENS[2], monotonic())
             if isinstance(call, LayoutCall) and (layouts := self._layouts):
                 ask = layouts.ask(dict(zip(items, call.uuids, strict=True)), added)
                 call.ask(layouts.link, self._headers, ask, self._seconds, self._trace)

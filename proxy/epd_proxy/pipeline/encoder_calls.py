@@ -3,18 +3,21 @@
 import asyncio
 import random
 from collections.abc import Callable, Mapping, Sequence
-from time import monotonic
 
 from epd_proxy.connectors.base import EmbeddingConnector
 from epd_proxy.fleet.calls import Call, Calls
-from epd_proxy.fleet.failures import Cause, WorkerError
-from epd_proxy.fleet.scheduler import Lease
+from epd_proxy.fleet.failures import Cause, NoWorkerError, WorkerError
+from epd_proxy.fleet.leases import Lease
+from epd_proxy.fleet.pool import Pool, engines_of, pinned_encoder
 from epd_proxy.fleet.transport.http import Response
+from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.pipeline.links.base import Link
 from epd_proxy.pipeline.reuse import ItemKey, Renames, ReplyCache
+from epd_proxy.scheduling.engines import Work
 from epd_proxy.store.keeper import Keeper
 from epd_proxy.telemetry.recorder import Trace
 from epd_proxy.wire.body import Buffer
+from epd_proxy.wire.cost import encoding_cost
 from epd_proxy.wire.encoder import (
     ENCODER_PATH,
     UNENCODED,
@@ -24,6 +27,8 @@ from epd_proxy.wire.encoder import (
     read_reply,
 )
 from epd_proxy.wire.layout import Laid, Layout, LayoutAsk
+from epd_proxy.wire.media import Media
+from epd_proxy.wire.prefix import USUAL_TOKENS
 
 # A note on an encoder that was started with use_audio_in_video. It gives a video and its sound one
 # name, so it is sent no more videos.
@@ -33,6 +38,21 @@ MARKERS = "markers"
 
 Outcome = list[Encoding] | BaseException
 Waiter = Callable[["EncoderCall", Outcome], None]
+
+
+def encoder_work(
+    pool: Pool, workers: list[WorkerState], items: Sequence[Media], *, is_pinned: bool = False
+) -> Work:
+    """The encoder for items that go together. A pinned one has the same whatever the load."""
+    if not workers:
+        raise NoWorkerError(pool.stage)
+    first, engines = items[0], pool.engines if workers is pool.up else engines_of(workers)
+    if is_pinned:
+        engines = [pinned_encoder(workers, first.uuid)]
+    has_choice = len(pool.engines) > 1 or pool.needs_estimates
+    tokens = sum(map(encoding_cost, items)) * USUAL_TOKENS[2] if has_choice else 0
+    is_picture = len(items) == 1 and first.modality == "image"
+    return pool.dispatcher.scheduler.choose_encoder(engines, first.uuid, tokens, is_picture)
 
 
 class EncodeStage:
@@ -62,12 +82,22 @@ class EncoderCall:
     """
 
     __slots__ = (
-        *("_call", "_modality", "_response", "_shared", "keys", "lease", "uuids", "waiters"),
+        *(
+            "_call",
+            "_modality",
+            "_response",
+            "_shared",
+            "keys",
+            "lease",
+            "leases",
+            "uuids",
+            "waiters",
+        ),
     )
     _response: Response
 
     def __init__(self, shared: EncodeStage, lease: Lease, modality: str, waiter: Waiter) -> None:
-        self.lease = lease
+        self.lease, self.leases = lease, [lease]  # A batch has one for each of its items.
         self.waiters = [waiter]
         self.uuids: list[str] = []  # As the encoder is sent them.
         self.keys: list[ItemKey | None] = []  # None for an item that cannot be used again.
@@ -121,8 +151,7 @@ class EncoderCall:
             if isinstance(outcome, WorkerError):
                 outcome.drop_frames()
         else:
-            if self.lease.work is not None:
-                self.lease.work.answered(monotonic())
+            self.leases[-1].answered()
             self._finish(None)
             worker.health.failed_requests = 0
         waiters, self.waiters = self.waiters, []
@@ -140,7 +169,8 @@ class EncoderCall:
             raise self._call.failure(Cause.FAILED, f"sent an unusable reply ({error})") from None
 
     def _finish(self, error: BaseException | None) -> BaseException | None:
-        self.lease.release()
+        for lease in self.leases:
+            lease.release()
         if self._call is None:
             return error
         in_progress = self._shared.in_progress

@@ -13,8 +13,10 @@ from time import monotonic
 
 from epd_proxy.errors import bad_request
 from epd_proxy.fleet.calls import Call, Calls, worker_failed
-from epd_proxy.fleet.failures import Cause, WorkerError
-from epd_proxy.fleet.scheduler import Lease, choose, choose_encoder
+from epd_proxy.fleet.failures import Cause, NoWorkerError, WorkerError
+from epd_proxy.fleet.leases import Lease, side_lease
+from epd_proxy.fleet.pool import engines_of
+from epd_proxy.pipeline.encoder_calls import encoder_work
 from epd_proxy.pipeline.exchange import Exchange
 from epd_proxy.pipeline.links.base import Reply
 from epd_proxy.pipeline.links.sglang_chat import ChatLink, facts_of
@@ -22,7 +24,6 @@ from epd_proxy.pipeline.plan import eligible
 from epd_proxy.pipeline.together import together
 from epd_proxy.wire.apis import APIS
 from epd_proxy.wire.body import Buffer, dump
-from epd_proxy.wire.cost import encoding_cost
 from epd_proxy.wire.replies import loads_object
 from epd_proxy.wire.request import JsonRequest
 from epd_proxy.wire.sglang import chat, handoff
@@ -43,9 +44,9 @@ async def tokenize(exchange: Exchange, calls: Calls) -> None:
     if not is_chat and request.tree.get("input_ids") is not None:  # SGLang prefers the ids too.
         exchange.request = request.translated(request.api, {**request.tree, "text": None})
         return
-    worker, _ = choose(pool, eligible(pool, request, exchange.history, began_at), None)
-    lease = Lease(pool, worker, None, 1)
-
+    if not (workers := eligible(pool, request, exchange.history, began_at)):
+        raise NoWorkerError(pool.stage)
+    worker = (lease := side_lease(pool, engines_of(workers))).worker
     begin_call = partial(Call, calls, lease, exchange.config.timeouts.encode, None)
     try:
         with begin_call() as call:
@@ -80,17 +81,17 @@ async def encode_beside(
     request, pool, trace = exchange.request, exchange.fleet.pools["encode"], exchange.trace
     assert isinstance(request, JsonRequest)
     assert exchange.rewrite is not None
-    began_at, cost = monotonic(), sum(map(encoding_cost, request.media))
+    began_at = monotonic()
     workers = eligible(pool, request, exchange.history, began_at)
     # One encoder serves the whole request. Later turns begin with the same item, and so follow.
-    worker = choose_encoder(pool, workers, request.media[0].uuid, cost, False)
+    work = encoder_work(pool, workers, request.media)
+    worker = work.engine.worker
     # The id is always ours: whoever knew it could take the embeddings.
     bodies, exchange.rewrite.handles = handoff.bodies(request, os.urandom(16).hex(), worker.url)
     trace.items.update(
         {m.where: ("encoded", worker.url, len(m.data or b"")) for m in request.media}
     )
-    lease, delivered = Lease(pool, worker, None, cost), asyncio.Event()
-    pool.turn += 1
+    lease, delivered = Lease(pool, work), asyncio.Event()
 
     async def encode(body: list[Buffer]) -> None:
         with Call(calls, lease, exchange.config.timeouts.encode, trace) as call:
@@ -100,6 +101,7 @@ async def encode_beside(
         bodies.remove(body)
         if not bodies:
             delivered.set()
+            lease.answered()
             lease.release()
             worker.health.failed_requests = 0
             trace.add_time("encode", began_at)

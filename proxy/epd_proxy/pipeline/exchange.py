@@ -8,21 +8,19 @@ from time import monotonic
 from epd_proxy.config.schema import ALWAYS_FORWARDED, Config, Stage
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.fleets import Fleet
-from epd_proxy.fleet.policies.least_work import Demand, Offer
-from epd_proxy.fleet.pool import Pool
-from epd_proxy.fleet.scheduler import Choice, Lease
-from epd_proxy.fleet.worker import WorkerState
+from epd_proxy.fleet.leases import Choice, Lease
+from epd_proxy.fleet.worker import Ability, WorkerState
 from epd_proxy.pipeline.accounts import Account
 from epd_proxy.pipeline.admission import Slot
 from epd_proxy.pipeline.encode import EncodeJob
 from epd_proxy.pipeline.heavy_work import HeavyWork
 from epd_proxy.pipeline.history import FIRST_ATTEMPT
 from epd_proxy.pipeline.links.base import Link, Reply
-from epd_proxy.pipeline.plan import Plan
+from epd_proxy.pipeline.plan import RequestJob
+from epd_proxy.scheduling.events import Charged
 from epd_proxy.telemetry.recorder import Trace
 from epd_proxy.tenants.directory import Directory, Tenant
 from epd_proxy.wire.body import Json
-from epd_proxy.wire.prefix import Prefix
 from epd_proxy.wire.request import Request
 from epd_proxy.wire.resume.transcript import Transcript
 from epd_proxy.wire.rewrite import Rewrite
@@ -30,7 +28,6 @@ from epd_proxy.wire.rewrite import Rewrite
 _CLAUDE_SESSION = "X-Claude-Code-Session-Id"
 # Only these reach workers, because workers also read headers that clients must not set.
 _PASSED_ON = (*ALWAYS_FORWARDED, _CLAUDE_SESSION)
-_USUAL_TTFT = 1  # In seconds. It stands in for an objective where tenants must take turns.
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
 # It is our own, so that a program that embeds the proxy and seeds `random` repeats no ids.
 _random_bits = random.Random().getrandbits
@@ -64,8 +61,8 @@ class Exchange:
     __slots__ = (
         *("client_headers", "client_key", "config", "decoder", "encode_job", "fleet", "handoff"),
         *("headers", "history", "interruption", "is_prefilled", "link", "prefiller", "reply"),
-        *("demand", "has_met_404", "plan", "request", "response_id", "rewrite", "slot", "trace"),
-        *("account", "background_id", "left_fleets", "stored_embeddings", "tenant"),
+        *("job", "has_met_404", "bypass", "request", "response_id", "rewrite", "slot", "trace"),
+        *("account", "charged", "background_id", "left_fleets", "stored_embeddings", "tenant"),
         *("untranslated", "waiting_since"),
     )
     client_key: str | None  # As an Authorization value.
@@ -87,7 +84,8 @@ class Exchange:
         self.account: Account | None = None
         self.slot: Slot | None = None
         self.encode_job: EncodeJob | None = None
-        self.demand: Demand | None = None
+        self.job: RequestJob | None = None
+        self.charged = 0.0  # The work that the scheduler's queue has charged its tenant.
         self.has_met_404 = False
         self.left_fleets: tuple[str, ...] = ()  # The sides of a rollout that have failed it.
         self.background_id: str | None = None
@@ -96,7 +94,7 @@ class Exchange:
         # The client's own request and link, while others stand in for them on one fleet.
         self.untranslated: tuple[Request, Link] | None = None
         # The rest belongs to the current attempt.
-        self.plan: Plan | None = None  # The one that chose the consumer.
+        self.bypass: Ability | None = None  # What the consumer is asked to do for an earlier stage.
         self.prefiller: Lease | None = None
         self.decoder: Lease | None = None
         self.rewrite: Rewrite | None = None
@@ -169,73 +167,20 @@ class Exchange:
 
     def pause(self) -> None:
         """The stream has broken, and the client waits for another worker's."""
-        self.reply, self.demand, self.response_id = None, None, {}
+        self.reply, self.job, self.response_id = None, None, {}
 
     def start_over(self) -> None:
         """Nothing that was made for the request so far is of use any more."""
         if self.encode_job is not None:
             self.encode_job.discard()
-        self.encode_job = self.demand = None
+        self.encode_job = self.job = None
         self.request, self.link = self.untranslated or (self.request, self.link)
 
     def begin_attempt(self) -> None:
-        self.decoder = self.plan = None
+        self.decoder = self.bypass = None
         if not self.history.has_handoff:
             self.prefiller = self.rewrite = self.handoff = None
             self.is_prefilled = False
-
-    def estimate(self) -> Demand | None:
-        """The request as the scheduler sees it; None if there is no choice that needs it."""
-        fleet, request, config = self.fleet, self.request, self.config
-        if self.demand is None and (consumers := self.consumers()).is_tracked:
-            if self.history.holder is not None:
-                return None
-            prefix = request.prefix(consumers.rates.tokens.rates)
-            self.demand = Demand(request, prefix, request.session_key())
-            if fleet.may_hold and request.api.is_disaggregated:
-                usual = _USUAL_TTFT if config.has_rivals else config.timeouts.queue
-                ttft = self.demand.ttft = fleet.config.objective.ttft or usual
-                self.demand.due = monotonic() + ttft - self.trace.stages["queue"]
-            self.trace.prompt_tokens = prefix.tokens
-        return self.demand
-
-    def consumers(self) -> Pool:
-        """The pool whose rates turn a prompt's size into tokens."""
-        prefill = self.fleet.prefill
-        return prefill if prefill and prefill.is_tracked else self.fleet.decode
-
-    def prefix(self) -> Prefix:
-        demand = self.estimate()
-        return demand.prefix if demand else self.request.prefix(self.consumers().rates.tokens.rates)
-
-    def take(self, offer: Offer, *, reads_prompt: bool) -> Lease:
-        """Count the worker as loaded."""
-        stage, demand = offer.worker.stage, self.demand
-        pool = self.fleet.pools[stage]
-        lease = Lease(pool, offer.worker, offer.rank, 1)
-        # A retry takes no turn, or the next request would meet the worker that just failed.
-        pool.turn += not self.history.attempts
-        if stage == "decode":
-            self.decoder, request = lease, self.request
-            if request.api.stores:
-                is_named = request.may_be_stored or not reads_prompt
-                url = offer.worker.url
-                self.response_id = request.stored_as(url, self.owners()[0]) if is_named else {}
-                if self.account is not None and request.may_be_stored:
-                    self.account.response_id = self.response_id["request_id"]
-                if request.is_background:
-                    self.background_id = self.response_id["request_id"]
-        else:
-            self.prefiller = lease
-        if demand is not None and pool.is_tracked:
-            work = lease.track(offer.tokens * reads_prompt, offer.media, monotonic())
-            work.reads(demand.prefix, offer.held)
-            work.is_watched = stage == "prefill" or self.request.is_stream
-            cached = demand.prefix.ends[offer.held]
-            self.trace.choices[stage] = (offer.reason, cached, offer.backlog)
-            if work.rank.gauges is not None:
-                self.trace.kv_cache_tokens = work.rank.gauges.cache_tokens
-        return lease
 
     def workers(self) -> dict[Stage, Choice]:
         leases = filter(None, (self.prefiller, self.decoder))
@@ -259,13 +204,15 @@ class Exchange:
         """Let go of the body and its media, which no further attempt will need."""
         if self.encode_job is not None:
             self.encode_job.discard()
-        self.demand = self.encode_job = self.rewrite = self.untranslated = None
+        self.job = self.encode_job = self.rewrite = self.untranslated = None
         self.request = None  # type: ignore[assignment]
         if self.slot is not None:
             self.slot.shrink_to(0)
 
     def close(self) -> None:
         if self.account is not None:
-            self.account.close()  # This comes first, since it bears on whose turn is next.
+            self.account.close()
+            if self.charged:
+                self.fleet.dispatcher.apply(Charged(self.tenant, self.account.work - self.charged))
         if self.slot is not None:
             self.slot.release()

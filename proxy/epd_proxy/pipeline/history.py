@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from epd_proxy.config.schema import Stage
 from epd_proxy.fleet.failures import WorkerError
-from epd_proxy.fleet.scheduler import Choice
+from epd_proxy.fleet.leases import Choice
 from epd_proxy.fleet.worker import Ability, WorkerState
 from epd_proxy.revisions.revision import Revision
 from epd_proxy.wire.rewrite import Format, Kind

@@ -1,7 +1,7 @@
 """Looks at what one process is doing just now, for the metrics and the status page."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 from heapq import nsmallest
 from time import monotonic
@@ -15,7 +15,6 @@ from epd_proxy.pipeline.accounts import Accounts
 from epd_proxy.pipeline.admission import Admission
 from epd_proxy.pipeline.driver import Driver
 from epd_proxy.pipeline.exchange import Exchange
-from epd_proxy.pipeline.holding import Holding
 from epd_proxy.revisions.surveyor import Surveyor
 from epd_proxy.telemetry.log_writer import dropped_lines
 from epd_proxy.telemetry.metrics import Labels, Series
@@ -34,7 +33,6 @@ class Observer:
         driver: Driver,
         accounts: Accounts,
         admission: Admission,
-        holding: Holding,
         surveyor: Surveyor,
     ) -> None:
         self._surveyor = surveyor
@@ -43,7 +41,6 @@ class Observer:
         self._driver = driver
         self._accounts = accounts
         self._admission = admission
-        self._holding = holding
         self._ticked_at = monotonic()
 
     def tick(self, now: float) -> None:
@@ -64,7 +61,9 @@ class Observer:
                 loads[worker] += 1
         by_url: dict[str, int] = defaultdict(int)
         for worker, load in loads.items():  # An encoder's call belongs to no request.
-            by_url[worker.url] += max(load, worker.calls())
+            by_url[worker.url] += max(
+                load, min(worker.load, 1) if worker.stage == "encode" else worker.load
+            )
         return by_url
 
     def snapshot(self, gauges: Series) -> Snapshot:
@@ -75,13 +74,13 @@ class Observer:
             ("epd_held_bytes", ()): admission.held_bytes,
             ("epd_log_lines_dropped_total", ()): dropped_lines(),
         }
-        gauges = gauges | own | {("epd_held_requests", (f.name,)): 0 for f in self._fleets}
+        gauges = gauges | own
         held: dict[Labels, Held] = defaultdict(Held)
-        for exchange, (stage, since) in self._holding.waiters().items():
-            before = held[pool := (exchange.fleet.name, stage)]
-            held[pool] = Held(before.requests + 1, max(before.oldest, now - since))
-            key = ("epd_held_requests", pool[:1])
-            gauges[key] = gauges.get(key, 0) + 1
+        for fleet in self._fleets:
+            gauges["epd_held_requests", (fleet.name,)] = len(fleet.scheduler.queue.waiters)
+            for waiter in fleet.scheduler.queue.waiters.values():
+                before = held[pool := (fleet.name, waiter.stage)]
+                held[pool] = Held(before.requests + 1, max(before.oldest, now - waiter.since))
         calls: dict[WorkerState, list[Call]] = defaultdict(list)
         for call in self._calls.due:
             if not call.is_probe:
@@ -110,24 +109,24 @@ class Observer:
             running = (
                 each for each in self._driver.running if query.search in each.trace.request_id
             )
-            held = self._holding.waiters()
             for exchange in nsmallest(SHOWN, running, lambda each: each.trace.began_at):
-                found.append(self._running(exchange, is_held=exchange in held))
+                found.append(self._running(exchange))
         return query.best(found)
 
-    def _running(self, exchange: Exchange, *, is_held: bool) -> dict[str, Any]:
+    def _running(self, exchange: Exchange) -> dict[str, Any]:
         calls = [call for call in self._calls.due if call.trace is exchange.trace]
         if exchange.slot is None or exchange.reply is not None:
             place = "stream" if exchange.reply else "queue"
         elif calls:
             place = min((call.worker.stage for call in calls), key=STAGES.index)
         else:  # It may be waiting for an encoder's call that another request made.
+            is_held = exchange.job and exchange.job in exchange.fleet.scheduler.queue.waiters
             place = "hold" if is_held else "encode" if exchange.encode_job else "upload"
         return so_far(exchange.trace, place, [(c.worker.labels, c.began_at) for c in calls])
 
     def _tenant_gauges(self, now: float) -> Series:
         gauges: Series = {}
-        held = self._holding.by_tenant()
+        held = Counter(job.tenant for f in self._fleets for job in f.scheduler.queue.waiters)
         for tenant in self._accounts.tenants if self._accounts.tenants.has_keys else ():
             labels, queued = (tenant.name,), len(self._admission.queues.get(tenant, ()))
             gauges["epd_tenant_in_flight", labels] = tenant.quotas.in_flight.held
@@ -169,7 +168,6 @@ def _worker_gauges(worker: WorkerState, facts: WorkerFacts, now: float) -> Serie
         ("epd_worker_state_seconds", labels): round(facts.state_seconds, 1),
         ("epd_worker_up", worker.labels): worker.health.is_up,
     }
-    if worker.ranks:
-        backlog = max(rank.backlog(now) for rank in worker.ranks)
-        gauges["epd_worker_backlog_seconds", worker.labels] = round(backlog, 3)
+    backlog = max(engine.backlog(now) for engine in worker.engines)
+    gauges["epd_worker_backlog_seconds", worker.labels] = round(backlog, 3)
     return gauges

@@ -11,6 +11,7 @@ from epd_proxy.fleet.probes import Prober
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.pipeline.exchange import Exchange
 from epd_proxy.pipeline.history import Repair
+from epd_proxy.pipeline.links.base import Reply
 from epd_proxy.pipeline.plan import eligible
 from epd_proxy.pipeline.recovery import Failure, culprits, decide
 from epd_proxy.telemetry.recorder import Telemetry
@@ -52,12 +53,17 @@ async def recover(
         is_format_fixed=fleet.config.metadata_format != "auto",
         reused_encodings=job is not None and job.has_reused,
         has_handoff=exchange.is_prefilled,
-        bypass=exchange.plan.ability if exchange.plan else None,
+        bypass=exchange.bypass,
         has_answered=exchange.reply is not None,
         can_resume=can_resume,
     )
     action = decide(exchange.history, failure)
     exchange.history = action.history
+    if error.cause is Cause.REJECTED and (action.error or error.status in (401, 403, 404)):
+        # A refusal that another worker makes good only steers its client away, and ejects nobody.
+        judge = pool.spoiled if error.status not in (401, 403, 404) else pool.suspicion.spoiled
+        if pool.stage != "encode" and exchange.request.stored_id is None:
+            judge(error.worker, client, error.began_at, now)
     fleet.budget.charge(client, action.charge, now)
     if exchange.prefiller is not None:
         connector.attempt_failed(exchange.prefiller.worker)
@@ -83,6 +89,24 @@ async def _judge(pool: Pool, error: WorkerError, prober: Prober, exchange: Excha
     if exchange.reply is not None and not is_gone:
         pool.stream_broke(worker, monotonic())
     return is_gone
+
+
+def answer_ended(exchange: Exchange, reply: Reply, telemetry: Telemetry) -> None:
+    """The client has had all that the decoder sent."""
+    lease, trace, now = exchange.decoder, exchange.trace, monotonic()
+    assert lease is not None
+    decoder, error_status = lease.worker, reply.stream and reply.stream.error_status
+    trace.status = error_status or reply.status
+    lease.release(is_whole=not error_status)
+    if error_status:
+        telemetry.count("epd_call_failures_total", (*decoder.labels, "failed"))
+    if error_status or reply.is_empty:
+        lease.pool.spoiled(decoder, exchange.client(), lease.work.sent_at, now)
+        return
+    decoder.health.failed_requests, decoder.health.served_at = 0, now
+    for each in (exchange.prefiller, lease):
+        if each is not None and each.pool.suspicion.runs:
+            each.pool.suspicion.served(each.worker, exchange.client())
 
 
 def media_accepted(

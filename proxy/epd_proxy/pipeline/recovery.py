@@ -11,7 +11,7 @@ from epd_proxy.config.schema import Stage
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.failures import Cause, WorkerError
 from epd_proxy.fleet.health import EVERYTHING
-from epd_proxy.fleet.scheduler import Choice
+from epd_proxy.fleet.leases import Choice
 from epd_proxy.fleet.worker import Ability, WorkerState
 from epd_proxy.pipeline.history import History, Repair
 from epd_proxy.wire.rewrite import Format, Formats

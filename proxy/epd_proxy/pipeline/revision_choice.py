@@ -8,16 +8,14 @@ from itertools import chain
 
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.fleets import Fleet
-from epd_proxy.fleet.policies import Job, affinity
-from epd_proxy.fleet.pool import Pool
+from epd_proxy.fleet.pool import Pool, engines_of
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.pipeline.history import History
 from epd_proxy.pipeline.plan import eligible
 from epd_proxy.revisions.revision import Revision
 from epd_proxy.revisions.survey import Survey
+from epd_proxy.scheduling.policies import affinity
 from epd_proxy.wire.request import Request
-
-_SLACK_REQUESTS = 4
 
 
 def choose_revision(
@@ -65,8 +63,7 @@ def choose_revision(
         return current
     if len(revisions) == 1:
         return revisions.pop()
-    pool, key = fleet.decode, request.conversation_key(is_routed=False)
-    return best[affinity.pick(able, Job(key, 1, pool.turn, _SLACK_REQUESTS, pool.is_weighted))]
+    return best[affinity(engines_of(able), request.conversation_key(is_routed=False)).worker]
 
 
 def _in_doubt(request: Request, survey: Survey, stages: list[list[WorkerState]]) -> Revision:

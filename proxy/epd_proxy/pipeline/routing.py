@@ -26,7 +26,7 @@ class Router:
     def __init__(self, fleets: Fleets, catalog: Catalog, surveyor: Surveyor) -> None:
         self._surveys = surveyor
         self._fleets = fleets
-        self._catalog = catalog
+        self.catalog = catalog
 
     async def route(self, exchange: Exchange) -> None:
         request, trace, headers = exchange.request, exchange.trace, exchange.headers
@@ -35,7 +35,7 @@ class Router:
         except ProxyError as error:
             if error.param != "model" or error.status != 404:
                 raise
-            await self._catalog.look_up(str(request.model), exchange.key_for_workers())
+            await self.catalog.look_up(str(request.model), exchange.key_for_workers())
             fleet = exchange.fleet = self._fleet_for(exchange)
         request.bind(fleet.engine, headers)
         if fleet.prefill and not fleet.engine.decoder_can_prefill:
@@ -49,10 +49,10 @@ class Router:
             headers["Content-Type"] = request.content_type
         if request.media:
             if fleet.encode and request.model and fleet.is_unlisted(request.model):
-                await self._catalog.look_up(request.model, exchange.key_for_workers())
+                await self.catalog.look_up(request.model, exchange.key_for_workers())
             request.name_encoder_model(fleet.encoder_model(request.model))
         if fleet.decode.holders:
-            self._catalog.keep_fresh(exchange.key_for_workers())
+            self.catalog.keep_fresh(exchange.key_for_workers())
         if request.stored_id is not None:
             self._bind_to_holder(exchange)
 
@@ -125,10 +125,10 @@ class Router:
         if exchange.has_met_404:
             return is_news
         exchange.has_met_404 = True
-        await self._catalog.refresh(exchange.key_for_workers(), is_accepted=True)
+        await self.catalog.refresh(exchange.key_for_workers(), is_accepted=True)
         _note_refusal(exchange, worker)
         if worker.stage == "encode" and exchange.fleet.is_unlisted(request.model):
-            await self._catalog.look_up(request.model, exchange.key_for_workers())
+            await self.catalog.look_up(request.model, exchange.key_for_workers())
         fleet = self._fleet_for(exchange)
         return any(request.model in pool.holders for pool in fleet.pools.values()) or (
             fleet.name != exchange.fleet.name

@@ -9,20 +9,19 @@ from typing import TYPE_CHECKING
 from epd_proxy.config.schema import Config, Tls
 from epd_proxy.config.tls import worker_context
 from epd_proxy.connectors import embedding_connectors, kv_connectors
-from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.calls import Calls
 from epd_proxy.fleet.catalog import Catalog
 from epd_proxy.fleet.downloads import Downloader
 from epd_proxy.fleet.fleets import Fleets
-from epd_proxy.fleet.polls import TICK_SECONDS, Poller
+from epd_proxy.fleet.polls import Poller
 from epd_proxy.fleet.probes import Prober
 from epd_proxy.fleet.transport.http import Transport
+from epd_proxy.pipeline import sweep
 from epd_proxy.pipeline.accounts import Accounts
 from epd_proxy.pipeline.admission import Admission
 from epd_proxy.pipeline.driver import Driver
 from epd_proxy.pipeline.encoder_calls import EncodeStage
 from epd_proxy.pipeline.heavy_work import HeavyWork
-from epd_proxy.pipeline.holding import Holding
 from epd_proxy.pipeline.observer import Observer
 from epd_proxy.pipeline.reuse import ReplyCache
 from epd_proxy.pipeline.routing import Router
@@ -36,6 +35,7 @@ from epd_proxy.telemetry.snapshots import Snapshot
 if TYPE_CHECKING:
     from epd_proxy.state.server import StateServer
 
+_SWEEP_SECONDS = 0.125
 _DNS_SECONDS = 5
 _CLEAN_SECONDS = 2  # Most turns only read the last pass's report.
 
@@ -59,7 +59,6 @@ class Runtime:
         self._heavy = HeavyWork()
         self._prober = Prober(self.fleets, self.calls, config.probes)
         self._poller = Poller(self.fleets, self.calls.transport)
-        self._holding = Holding(self.admission)
         embedding, kv = embedding_connectors(), kv_connectors()
         self._connectors = [*embedding, *kv.values()]
         self.catalog, self._keeper = Catalog(self.fleets, self.calls), Keeper()
@@ -75,7 +74,6 @@ class Runtime:
             self.calls,
             self._prober,
             self._heavy,
-            self._holding,
             Router(self.fleets, self.catalog, self.surveyor),
         )
         self.observer = Observer(
@@ -84,7 +82,6 @@ class Runtime:
             self.driver,
             self.accounts,
             self.admission,
-            self._holding,
             self.surveyor,
         )
         self._configuring = asyncio.Lock()
@@ -99,7 +96,13 @@ class Runtime:
         self._upkeep = list(
             map(
                 asyncio.create_task,
-                (self._probe(), self._follow_dns(), self._sweep(), self._clean()),
+                (
+                    self._probe(),
+                    self._poller.run(),
+                    self._follow_dns(),
+                    self._sweep(),
+                    self._clean(),
+                ),
             )
         )
 
@@ -109,7 +112,7 @@ class Runtime:
             await self.fleets.discovery.refresh(config)
             self.config, self._drained = config, drained
             self.accounts.tenants.configure(config)
-            self._prober.settings = config.probes
+            self._prober.settings, self._poller.is_on = config.probes, bool(config.probes.interval)
             self.calls.transport.configure(config.timeouts)
             self._list_workers()
             if config.has_keys:
@@ -182,7 +185,6 @@ class Runtime:
         await self._prober.finish(cancel=True)
         await self.surveyor.close()
         await self._poller.close()
-        await self._holding.close()
         await self.catalog.close()
         self._keeper.close()
         for connector in self._connectors:
@@ -201,34 +203,15 @@ class Runtime:
             self.surveyor.tick(may_call=bool(self.config.probes.interval))
 
     async def _sweep(self) -> None:
-        """Looking over all requests now and then costs less than a timer for each."""
         while True:
-            await asyncio.sleep(TICK_SECONDS)
-            self.admission.tick(time.monotonic())
-            self._end_overdue(time.monotonic())
-            self._tend_streams(time.monotonic())
-            self.observer.tick(time.monotonic())
-            self._poller.tick(polls=bool(self.config.probes.interval))
-
-    def _end_overdue(self, now: float) -> None:
-        for exchange in [each for each in self.driver.running if each.reply is None]:
-            if now - exchange.waiting_since > exchange.config.timeouts.whole_request():
-                late = ProxyError(504, "The request took too long (timeouts.request)")
-                self.driver.interrupt(exchange, late)
-
-    def _tend_streams(self, now: float) -> None:
-        """Count what is kept for resumes, and take streams off workers whose drain has run out."""
-        admission, kept = self.admission, self.driver.resumptions
-        streams = [each for each in kept if each.reply and each.slot and each.slot.kept]
-        if admission.lacks_bytes():
-            streams.sort(key=lambda each: -each.slot.kept if each.slot else 0)
-        for exchange in streams:
-            kept[exchange].count_memory(must_yield=admission.lacks_bytes())
-            lease, reply = exchange.decoder, exchange.reply
-            if lease is None or (left_at := lease.worker.left_at) is None or not lease.pool.up:
-                continue
-            if now - left_at > exchange.config.timeouts.drain and reply is not None:
-                kept[exchange].move(reply)
+            await asyncio.sleep(_SWEEP_SECONDS)
+            self.admission.tick(now := time.monotonic())
+            sweep.end_overdue(self.driver, now)
+            sweep.tend_streams(self.driver, self.admission, now)
+            sweep.make_way(self.fleets, self.admission)
+            self.observer.tick(now)
+            for fleet in self.fleets:
+                fleet.dispatcher.tick()
 
     async def _clean(self) -> None:
         while True:

@@ -115,11 +115,11 @@ class Model:
                 counted.append(served)
                 late += served.ttft > settings.ttft or served.tpot > settings.tpot
                 if late + trial.held_too_long(warm_at) > hopeless:
-                    return Outcome(counted, 0, False, 0, trial.decisions)
+                    return Outcome(counted, 0, False, 0, trial.proxy.decisions)
         in_time = 1 - late / len(counted) if counted else 0
         holds = in_time >= IN_TIME_SHARE and not trial.has_refused and not _falls_behind(counted)
-        most_running = max(engine.most_running for engine in trial.engines.values())
-        return Outcome(counted, in_time, holds, most_running, trial.decisions)
+        most_running = max(engine.most_running for engine in trial.models.values())
+        return Outcome(counted, in_time, holds, most_running, trial.proxy.decisions)
 
     def capacity(self, layout: Layout, guess: float, skipped: float = 0) -> Capacity:
         """It steps away from the guess, ever further, and then bisects."""

@@ -40,10 +40,15 @@ class Card:
     block_tokens: int = BLOCK_TOKENS
     kept_items: int = 16  # How many embeddings a worker keeps of those that it made for itself.
     encoder_speed: float = 1  # Of an encoder's card, against the others.
+    attention_pair: float = 0
+    picture_pair: float = 0
+    front_end_token: float = 0
+    load_token: float = 0
 
     def timing(self) -> Timing:
         return Timing(
             prefill_token=self.costs.prefill_token,
+            attention_pair=self.attention_pair,
             decode_token=self.costs.step,
             decode_sequence=self.costs.decode_sequence,
             context_token=self.costs.context_token,

@@ -12,6 +12,7 @@ from itertools import accumulate, pairwise
 from statistics import fmean
 
 from epd_proxy.planning.recording import Prompt, Recording, Served
+from epd_proxy.tenants.directory import UNNAMED, Tenant
 from epd_proxy.wire.apis import APIS
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.prefix import Prefix
@@ -28,6 +29,8 @@ _NEIGHBOURS = 100  # The rate at any moment is that of this many arrivals on eit
 class Replayed(Request):
     """What the scheduler reads of a request. No trial changes it."""
 
+    tenant = Tenant(UNNAMED)
+
     def __init__(self, prompt: Prompt) -> None:
         super().__init__(APIS["/v1/chat/completions"], None, 0)
         self.prompt, self.is_stream = prompt, prompt.is_stream
@@ -38,13 +41,16 @@ class Replayed(Request):
     def can_hand_off(self) -> bool:
         return True
 
+    def client(self) -> int:
+        return 0
+
 
 class _Chain(Prefix):
     __slots__ = ()
 
     def __init__(self, request: Replayed) -> None:
         pieces = request.prompt.pieces
-        self.marks = [key & 0xFFFFFFFF for key, _ in pieces]
+        self.hashes = [key & 0xFFFFFFFF for key, _ in pieces]
         self.ends = [0, *(end for _, end in pieces)]
         self.tokens, self.sizes = request.prompt.tokens, (0, 0, 0, 0)
         in_piece = Counter(item.piece for item in request.items.values())

@@ -1,6 +1,7 @@
 """Modelled workers, and the virtual clock that they run on."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from heapq import heappop, heappush
 from itertools import count
@@ -10,6 +11,8 @@ from epd_proxy.planning.recording import Item, Prompt
 from epd_proxy.testing.batching import Batch, Sequence
 from epd_proxy.testing.store import Lru
 from epd_proxy.wire.gauges import Gauges
+
+_PREPROCESSED_ITEMS = 256
 
 Wake = Callable[[], object]
 
@@ -28,30 +31,72 @@ class Clock:
         wake()
 
 
-class Encoder:
-    """It works on one call at a time."""
+class _FrontEnd:
+    """A worker's API server. It preprocesses raw media on one thread, ahead of its engine."""
 
     def __init__(self, card: Card, clock: Clock) -> None:
-        self._card, self._clock = card, clock
-        self._free_at = 0.0
+        self.card, self._clock = card, clock
+        self.most_running = 0
+        self.front_end_until = 0.0
+        self._counts = Gauges(cache_tokens=card.cache_tokens)
+        self._preprocessed: Lru[int, bool] = Lru(_PREPROCESSED_ITEMS)
+
+    def _preprocess(self, raw: list[Item], then: Wake, delay: float) -> None:
+        now, seconds = self._clock.now, 0.0
+        for item in raw if self.card.front_end_token else ():
+            if not self._preprocessed.get(item.name):
+                self._preprocessed.put(item.name, True)
+                seconds += self.card.front_end_token * item.pixels / 1024
+        if seconds:
+            self.front_end_until = max(self.front_end_until, now) + seconds
+            seconds = self.front_end_until - now
+
+        def done() -> None:
+            self._counts.rendered += 1
+            self._counts.render_seconds += seconds
+            then()
+
+        self._clock.call_at(now + seconds + delay, done)
+
+    def encoding(self, item: Item) -> float:
+        card = self.card
+        return card.costs.encoding([item]) + card.picture_pair * (item.pixels / 1024) ** 2
+
+
+class Encoder(_FrontEnd):
+    """It works on one call at a time."""
+
+    _free_at = 0.0
+    _calls = 0
 
     def submit(self, items: list[Item], wake: Wake) -> None:
-        costs = self._card.costs
-        seconds = costs.encoder_call + costs.encoding(items) / self._card.encoder_speed
-        self._free_at = max(self._free_at, self._clock.now + costs.call) + seconds
-        self._clock.call_at(self._free_at, wake)
+        def end() -> None:
+            self._calls -= 1
+            self._counts.output_tokens += 1
+            wake()
+
+        def begin() -> None:
+            seconds = sum(map(self.encoding, items)) / self.card.encoder_speed
+            self._free_at = (
+                max(self._free_at, self._clock.now) + self.card.costs.encoder_call + seconds
+            )
+            self._calls += 1
+            self._clock.call_at(self._free_at, end)
+
+        self._preprocess(items, begin, self.card.costs.call)
+
+    def gauges(self) -> Gauges:
+        return replace(self._counts, running=min(self._calls, 1), waiting=max(self._calls - 1, 0))
 
 
-class Engine:
+class ModelledEngine(_FrontEnd):
     """A prefill or decode worker. It skips over the steps in which only answers go on."""
 
     def __init__(self, card: Card, clock: Clock) -> None:
-        self.most_running = 0
-        self._card, self._clock = card, clock
-        self._batch = Batch(card.timing(), card.block_tokens)
+        super().__init__(card, clock)
+        self.batch = Batch(card.timing(), card.block_tokens)
+        self.wakes: dict[Sequence, Wake] = {}
         self._kept: Lru[int, bool] = Lru(card.kept_items)
-        self._wakes: dict[Sequence, Wake] = {}
-        self._output_tokens = 0
         # The run of like steps that is under way; `_steps` is zero while the engine is idle.
         self._began = self._step_seconds = 0.0
         self._steps = self._run = 0
@@ -60,40 +105,48 @@ class Engine:
         self, prompt: Prompt, output: int, raw: list[Item], wake: Wake, *, has_handoff: bool
     ) -> Sequence:
         """`wake` is called at the first token, and again at the last if that is another."""
-        encodes: list[tuple[int, Callable[[], float]]]
-        encodes = [(prompt.pieces[item.piece][1], partial(self._encode, item)) for item in raw]
+        encodes: list[tuple[int, Callable[[], float]]] = [
+            (prompt.pieces[item.piece][1], partial(self._encode, item, item in raw))
+            for item in (() if has_handoff else prompt.items if self.card.load_token else raw)
+        ]
         sequence = Sequence(prompt.tokens, output, prompt.pieces, encodes, has_handoff)
-        self._wakes[sequence], costs = wake, self._card.costs
+        self.wakes[sequence], costs = wake, self.card.costs
         delay = costs.call + has_handoff * prompt.tokens * costs.handoff_token
-        self._clock.call_at(self._clock.now + delay, partial(self._arrive, sequence))
+        self._preprocess(raw, partial(self._arrive, sequence), delay)
         return sequence
 
     def gauges(self) -> Gauges:
-        batch = self._batch
-        output = self._output_tokens + (batch.answering and batch.answering * self._steps_done())
-        return Gauges(len(batch.running), len(batch.waiting), 0, output, self._card.cache_tokens)
+        batch, counts = self.batch, self._counts
+        output = counts.output_tokens + (batch.answering and batch.answering * self._steps_done())
+        return replace(
+            counts, running=len(batch.running), waiting=len(batch.waiting), output_tokens=output
+        )
 
-    def _encode(self, item: Item) -> float:
+    def generated(self, sequence: Sequence) -> int:
+        made = self.batch.generated(sequence)
+        return made and made + max(self._steps_done(), 0)
+
+    def _encode(self, item: Item, is_raw: bool) -> float:
         if self._kept.get(item.name):
             return 0
         self._kept.put(item.name, True)
-        return self._card.costs.encoding([item])
+        return self.encoding(item) if is_raw else self.card.load_token * item.pixels / 1024
 
     def _steps_done(self) -> int:
         done = int((self._clock.now - self._began) / (self._step_seconds or 1))
         return min(done, self._steps - 1)
 
     def _arrive(self, sequence: Sequence) -> None:
-        self._batch.waiting.append(sequence)
+        self.batch.waiting.append(sequence)
         if not self._steps:
             self._begin()
         elif (steps := self._steps_done() + 1) < self._steps:
             self._end_after(steps)
 
     def _begin(self) -> None:
-        self._began, self._step_seconds = self._clock.now, self._batch.begin_step()
-        self.most_running = max(self.most_running, len(self._batch.running))
-        self._end_after(self._batch.like_steps())
+        self._began, self._step_seconds = self._clock.now, self.batch.begin_step()
+        self.most_running = max(self.most_running, len(self.batch.running))
+        self._end_after(self.batch.like_steps())
 
     def _end_after(self, steps: int) -> None:
         self._steps, self._run = steps, self._run + 1
@@ -102,14 +155,15 @@ class Engine:
     def _end(self, run: int) -> None:
         if run != self._run:  # An arrival has cut that run short.
             return
-        batch = self._batch
-        self._output_tokens += self._steps * batch.answering
+        batch = self.batch
+        self._counts.output_tokens += self._steps * batch.answering
         started, ended = batch.end_steps(self._steps)
         self._steps = 0
         for sequence in started:
+            self._counts.prompt_tokens += sequence.prompt_tokens
             if sequence.output_tokens > 1:
-                self._wakes[sequence]()
+                self.wakes[sequence]()
         for sequence in ended:
-            self._wakes.pop(sequence)()
+            self.wakes.pop(sequence)()
         if batch.waiting or batch.running:
             self._begin()

@@ -4,7 +4,6 @@ A refusal is an answer, and gives None. Any other failure shows nothing, and rai
 """
 
 import contextlib
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from time import monotonic
@@ -17,7 +16,7 @@ from epd_proxy.fleet.calls import Call, Calls, worker_failed
 from epd_proxy.fleet.catalog import Catalog, cards_in
 from epd_proxy.fleet.failures import Cause, WorkerError
 from epd_proxy.fleet.fleets import Fleet
-from epd_proxy.fleet.scheduler import Lease
+from epd_proxy.fleet.leases import Target
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.revisions import samples, signals
 from epd_proxy.revisions.answers import TOP_TOKENS, Answer, read_answer
@@ -108,14 +107,14 @@ class Probe:
         self, consumer: WorkerState, model: str | None, media: Media | None, uuid: str
     ) -> Answer:
         """It loads what the store has under `uuid`, and otherwise encodes the media itself."""
-        return await self._answer(self._lease(consumer), _chat(model, media, uuid))
+        return await self._answer(self._target(consumer), _chat(model, media, uuid))
 
     async def publish(
         self, encoder: WorkerState, model: str | None, media: Media, uuid: str, fields: Json
     ) -> Encoding:
         opening = encoder_opening({"model": model, **fields} if model else fields, None)
         reply = await self._call(
-            self._lease(encoder), ENCODER_PATH, encoder_body(opening, [media], [uuid])
+            self._target(encoder), ENCODER_PATH, encoder_body(opening, [media], [uuid])
         )
         try:
             return read_reply(reply, media.modality, [uuid])[0]
@@ -131,15 +130,15 @@ class Probe:
         media: Media,
     ) -> tuple[Answer, bool]:
         """The answer from a new embedding, and whether that went through a store."""
-        lease = self._lease(consumer)
-        push = next(filter(None, (each.push_to(lease) for each in self._connectors)), None)
+        target = self._target(consumer)
+        push = next(filter(None, (each.push_to(target) for each in self._connectors)), None)
         try:
             fields = push.encoder_fields([media], False) if push else {}
             encoding = await self.publish(encoder, encoder_model, media, uuid := probe_id(), fields)
             rewrite = Rewrite({media: encoding}, {media.modality: Format.RAW}, False)
             if push is not None:
                 push.announce(rewrite)
-            answer = await self._answer(lease, _chat(model, media, uuid) | rewrite.handles)
+            answer = await self._answer(target, _chat(model, media, uuid) | rewrite.handles)
             if push is not None:
                 push.claimed(rewrite)
         finally:
@@ -153,11 +152,11 @@ class Probe:
     async def visit(self, worker: WorkerState) -> None:
         """Any answer leaves an open connection behind."""
         with contextlib.suppress(ProxyError):
-            await self._call(self._lease(worker), self.fleet.engine.cheap_probe or "/health", None)
+            await self._call(self._target(worker), self.fleet.engine.cheap_probe or "/health", None)
 
     async def is_alive(self, worker: WorkerState) -> bool:
         try:
-            await self._call(self._lease(worker), "/health", None)
+            await self._call(self._target(worker), "/health", None)
         except WorkerError as error:
             return error.cause is Cause.REJECTED
         return True
@@ -250,15 +249,15 @@ class Probe:
                 before = sizes[name]
         return _positive(sizes) if text else {}
 
-    async def _answer(self, lease: Lease, body: Json) -> Answer:
-        reply = await self._call(lease, ENCODER_PATH, dump(body))
+    async def _answer(self, target: Target, body: Json) -> Answer:
+        reply = await self._call(target, ENCODER_PATH, dump(body))
         if (answer := read_answer(loads_object(reply))) is None:
-            raise worker_failed(lease.worker, Cause.FAILED, "gave a probe no log probabilities")
+            raise worker_failed(target.worker, Cause.FAILED, "gave a probe no log probabilities")
         return answer
 
     async def _get(self, worker: WorkerState, path: str) -> bytes:
         try:
-            return await self._call(self._lease(worker), path, None)
+            return await self._call(self._target(worker), path, None)
         except WorkerError as error:
             if error.cause not in (Cause.REJECTED, Cause.FAILED):
                 raise
@@ -270,7 +269,7 @@ class Probe:
         """None for a refusal. With `may_fail`, a live worker's second 500 gives an empty reply."""
         for is_last in (False, True):
             try:
-                return await self._call(self._lease(worker), path, dump(body))
+                return await self._call(self._target(worker), path, dump(body))
             except WorkerError as error:
                 if error.cause is Cause.REJECTED:
                     return None
@@ -280,12 +279,12 @@ class Probe:
                     raise
         return b""
 
-    async def _call(self, lease: Lease, path: str, body: list[Buffer] | None) -> bytes:
-        worker, key = lease.worker, key_from_environment()
+    async def _call(self, target: Target, path: str, body: list[Buffer] | None) -> bytes:
+        worker, key = target.worker, key_from_environment()
         headers = {"X-Request-Id": probe_id()} | ({"Authorization": key} if key else {})
         try:
             with Call(
-                self._calls, lease, _ENGINE_SECONDS if body else _ROUTE_SECONDS, None
+                self._calls, target, _ENGINE_SECONDS if body else _ROUTE_SECONDS, None
             ) as call:
                 call.is_probe = True
                 response, reply = await call.send(worker.endpoints[path], headers, body), b""
@@ -293,14 +292,14 @@ class Probe:
                     reply += chunk
                 return reply
         finally:
-            for rank in worker.ranks if body else ():
-                rank.polled.at = -math.inf  # Its counters now include tokens that no client sent.
+            if body:  # Its counters now include tokens that no client sent.
+                worker.probed_at = monotonic()
 
-    def _lease(self, worker: WorkerState) -> Lease:
-        """It counts as no load. A push goes to one rank, so the probe must go there too."""
+    def _target(self, worker: WorkerState) -> Target:
+        """A push goes to one rank, so the probe must go there too."""
         if (pool := self.fleet.pools.get(worker.stage)) is None:
             raise WorkerError(worker, Cause.UNREACHED, 503, "The worker was removed", 0)
-        return Lease(pool, worker, 0 if worker.config.dp_size > 1 else None, 0)
+        return Target(pool, worker, 0 if worker.config.dp_size > 1 else None)
 
 
 def _chat(model: str | None, media: Media | None, uuid: str, *, has_answer: bool = True) -> Json:

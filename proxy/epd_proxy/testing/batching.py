@@ -73,7 +73,7 @@ class Batch:
         self.answering = 0  # Those of the running sequences whose prompts have been read.
         self.used_tokens = 0
         self._timing = timing
-        self._cache = PrefixCache(timing.prefix_cache_tokens, block_tokens)
+        self.cache = PrefixCache(timing.prefix_cache_tokens, block_tokens)
         self._reading: Sequence | None = None  # The prompt that the last step left unfinished.
         self._started: list[Sequence] = []  # Those that this step gives their first token.
         self._ending: dict[int, list[Sequence]] = {}  # By the step that gives their last token.
@@ -88,6 +88,8 @@ class Batch:
         seconds += timing.context_token * self._context_tokens
         while budget > 0 and (sequence := self._reading or self._start_next()):
             chunk = min(sequence.unread, budget)
+            read = sequence.prompt_tokens - sequence.unread
+            seconds += timing.attention_pair * chunk * (2 * read + chunk)
             budget, sequence.unread = budget - chunk, sequence.unread - chunk
             seconds += timing.prefill_token * chunk
             for end, encode in sequence.encodes:  # All are encoded with the first chunk.
@@ -138,12 +140,12 @@ class Batch:
             return None
         running.add(sequence := self.waiting.popleft())
         self.used_tokens = needed
-        sequence.cached = self._cache.hits(sequence.pieces, sequence.prompt_tokens)
+        sequence.cached = self.cache.hits(sequence.pieces, sequence.prompt_tokens)
         sequence.unread = 1 if sequence.has_handoff else sequence.prompt_tokens - sequence.cached
         return sequence
 
     def _start_answer(self, sequence: Sequence) -> None:
-        self._cache.add(sequence.pieces)
+        self.cache.add(sequence.pieces)
         self._started.append(sequence)
         self._ending.setdefault(self._step + sequence.output_tokens - 1, []).append(sequence)
         sequence.first_step = self._step

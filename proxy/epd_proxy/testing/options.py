@@ -28,6 +28,7 @@ class Timing:
     batch_tokens: int = 0
     decode_sequence: float = 0.0
     context_token: float = 0.0
+    attention_pair: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,9 @@ from typing import NamedTuple
 _FIELDS = {
     b"num_requests_running": "running",
     b"num_requests_waiting": "waiting",
+    b"num_requests_waiting_by_reason": "deferred",
+    b"request_render_duration_seconds_count": "rendered",
+    b"request_render_duration_seconds_sum": "render_seconds",
     b"prompt_tokens_total": "prompt_tokens",
     b"generation_tokens_total": "output_tokens",
     b"cache_config_info": "cache_tokens",
@@ -39,12 +42,15 @@ _MAX_RANKS = 4096
 
 @dataclass(slots=True)
 class Gauges:
-    """Of one engine. The prompt and output tokens only go up, until it restarts."""
+    """Of one engine."""
 
-    running: float = 0
-    waiting: float = 0
+    running: float | None = None  # None if it does not say, or says it too late to be of use.
+    waiting: float = 0  # For a slot or for memory.
+    # These only go up, until it restarts.
     prompt_tokens: float = 0
     output_tokens: float = 0
+    rendered: float = 0  # The requests that its front end has preprocessed,
+    render_seconds: float = 0  # and the time that they spent there.
     cache_tokens: float | None = None  # The size of its prefix cache.
 
 
@@ -56,8 +62,12 @@ def read_gauges(text: bytes, *, by_rank: bool) -> dict[int, Gauges]:
         rank = _number(labels.get(b"engine", b"0")) if by_rank else 0
         value = _cache_tokens(labels) if name == b"cache_config_info" else _number(number)
         if value is not None and rank is not None and rank < _MAX_RANKS:
+            if field == "deferred":  # These wait for an adapter or a transfer, and block nobody.
+                field, value = "waiting", -value * (labels.get(b"reason") != b"capacity")
             gauges = ranks[int(rank)]
             setattr(gauges, field, (getattr(gauges, field) or 0) + value)
+    for gauges in ranks.values():
+        gauges.waiting = max(gauges.waiting, 0)
     if sizes := _by_data_parallel_rank(text).get("cache_tokens"):
         ranks[0].cache_tokens = sum(sizes)
     return dict(ranks)

@@ -33,51 +33,54 @@ class TokenIds:
 
 
 class Prefix:
-    """Two prompts have the same nth mark if they agree up to the end of their nth piece."""
+    """Two prompts have the same nth chain if they agree up to the end of their nth piece."""
 
-    __slots__ = ("ends", "marks", "media", "sizes", "tokens")
+    __slots__ = ("ends", "hashes", "media", "sizes", "tokens")
 
     def __init__(self, parts: list[Any], options: str, rates: Sequence[float]) -> None:
         """Parts are text, media, token ids, `CUT` or any JSON. `options` apply to media."""
-        marks: list[int] = []
+        hashes: list[int] = []
         ends: list[float] = [0]  # The tokens before each piece, and after the last.
         self.media: list[tuple[int, Media, float]] = []  # Each with its piece and its tokens.
         per_byte, per_item, per_pixel, per_clip = rates
-        mark = pixels = clips = 0
+        chain = pixels = clips = 0
         size = before = 0.0
         run: Any
         part: Any
         for kind, run in groupby([*parts[:MAX_PARTS], CUT], type):
             for part in ("".join(run),) if kind is str else run:
                 if part is CUT:
-                    if marks and marks[-1] == mark:
+                    if hashes and hashes[-1] == chain:
                         continue
                 elif kind is Media:
                     cost, is_picture = encoding_cost(part), part.modality == "image"
                     tokens = per_item + (per_pixel if is_picture else per_clip) * cost
                     pixels, clips = (pixels + cost, clips) if is_picture else (pixels, clips + cost)
-                    self.media.append((len(marks), part, tokens))
-                    mark, before = crc32(f"{_name(part)} {options}".encode(), mark), before + tokens
+                    self.media.append((len(hashes), part, tokens))
+                    chain, before = (
+                        crc32(f"{_name(part)} {options}".encode(), chain),
+                        before + tokens,
+                    )
                 else:
                     if part is not None:
-                        mark, size = _add(part, mark, size, marks, ends, per_byte, before)
+                        chain, size = _add(part, chain, size, hashes, ends, per_byte, before)
                     continue
-                marks.append(mark)
+                hashes.append(chain)
                 ends.append(size * per_byte + before)
-        self.marks, self.ends, self.tokens = marks, ends, ends[-1]
+        self.hashes, self.ends, self.tokens = hashes, ends, ends[-1]
         self.sizes: Sizes = (size, len(self.media), pixels, clips)
 
 
 def _add(
     part: Any,
-    mark: int,
+    chain: int,
     size: float,
-    marks: list[int],
+    hashes: list[int],
     ends: list[float],
     per_byte: float,
     media_tokens: float,
 ) -> tuple[int, float]:
-    """Appends the part's whole pieces. Returns the mark and the bytes, with its remainder."""
+    """Appends the part's whole pieces. Returns the chain and the bytes, with its remainder."""
     items: Any = part
     read: Callable[[Any], bytes] = _of_text
     width, piece = 1.0, PIECE_BYTES
@@ -88,12 +91,12 @@ def _add(
     elif not part.isascii():
         sample = part[:: len(part) // PIECE_BYTES + 1]
         width = len(_of_text(sample)) / len(sample)
-    at, stop, earlier = 0, len(items), len(marks) * piece
+    at, stop, earlier = 0, len(items), len(hashes) * piece
     while (end := at + max(piece, (earlier + at) // _GROWTH)) < stop:
-        marks.append(mark := crc32(read(items[end - piece : end]), mark))
+        hashes.append(chain := crc32(read(items[end - piece : end]), chain))
         ends.append((size + end * width) * per_byte + media_tokens)
         at = end
-    return crc32(read(items[max(at, stop - piece) :]), mark), size + stop * width
+    return crc32(read(items[max(at, stop - piece) :]), chain), size + stop * width
 
 
 def _of_text(text: str) -> bytes:

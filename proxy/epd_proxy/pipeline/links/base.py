@@ -42,6 +42,7 @@ class Reply:
     body: bytes
     stream: Stream | None
     headers: str = ""  # Whole lines of the worker's, which the client needs too.
+    is_empty: bool = False  # Whether the model ended its answer before it had begun.
 
 
 class Link(Protocol):

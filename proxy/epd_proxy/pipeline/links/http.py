@@ -1,6 +1,7 @@
 """Prefill and decode over HTTP. A stream is held until its first token, then passed along."""
 
 import asyncio
+import re
 from collections.abc import Mapping
 
 from epd_proxy.fleet.calls import Call
@@ -15,6 +16,7 @@ from epd_proxy.wire.layout import Laid, LayoutAsk
 from epd_proxy.wire.replies import is_cut_short, loads_object, scrub_reply, token_counts
 
 _EVENT_STREAM = "text/event-stream"
+_NO_TEXT = re.compile(rb'"(?:content|text)": ?(?:""|null)').search
 
 
 async def ask_for_layout(call: Call, headers: Mapping[str, str], ask: LayoutAsk) -> Laid:
@@ -75,15 +77,21 @@ class HttpLink:
                 self._check_abort(call, reply := loads_object(whole))
                 if self.api.may_be_aborted(reply):
                     await call.check_not_stopped()
-            return Reply(response.status, content_type, scrub_reply(whole), None)
+            is_empty = bool(_NO_TEXT(whole, 0, 1024)) and self.api.is_empty(loads_object(whole))
+            return Reply(response.status, content_type, scrub_reply(whole), None, "", is_empty)
         framer = sse.Framer()
-        first = await self._until_first_token(call, response, framer)
+        first, is_empty = await self._until_first_token(call, response, framer)
         call.stream_began(response)
         stream = _EventStream(first, response, framer, call, self.api)
-        return Reply(response.status, content_type, b"", stream)
+        return Reply(response.status, content_type, b"", stream, "", is_empty)
 
-    async def _until_first_token(self, call: Call, response: Response, framer: sse.Framer) -> bytes:
-        """vLLM sends a role chunk under 200 before it knows that it can serve the request."""
+    async def _until_first_token(
+        self, call: Call, response: Response, framer: sse.Framer
+    ) -> tuple[bytes, bool]:
+        """vLLM sends a role chunk under 200 before it knows that it can serve the request.
+
+        Returns the events so far, and whether the answer is empty.
+        """
         held = bytearray()
         while len(held) < sse.MAX_HELD_BYTES:
             chunk = await response.chunk()
@@ -92,11 +100,11 @@ class HttpLink:
             for payload in sse.payloads(events):
                 if payload.strip() == b"[DONE]" and not self.api.is_multipart:
                     chunk = b""
-                elif not self.api.is_preamble(self._event(call, payload)):
-                    return bytes(held)
+                elif not self.api.is_preamble(event := self._event(call, payload)):
+                    return bytes(held), self.api.is_empty(event)
             if not chunk:
                 raise call.failure(Cause.BROKEN, "ended its stream before the first token")
-        return bytes(held)
+        return bytes(held), False
 
     def _event(self, call: Call, payload: bytes) -> Json:
         """Raises if the event is an error."""

@@ -57,7 +57,7 @@ class Resumption:
         if self._request is None and reply.stream is not None and exchange.slot is not None:
             self._request = exchange.request
             self._request_bytes = max(exchange.slot.size - self._drop_media(), _LEAST_BYTES)
-        exchange.demand = exchange.rewrite = None
+        exchange.job = exchange.rewrite = None
         self.count_memory()
 
     def count_memory(self, *, must_yield: bool = False) -> None:

@@ -8,7 +8,8 @@ from typing import Any
 from epd_proxy.fleet.broadcast import probe_id
 from epd_proxy.fleet.calls import Call, Calls
 from epd_proxy.fleet.failures import Cause, NoWorkerError, WorkerError
-from epd_proxy.fleet.scheduler import Lease
+from epd_proxy.fleet.leases import side_lease
+from epd_proxy.fleet.pool import engines_of
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.pipeline.exchange import Exchange
 from epd_proxy.pipeline.plan import eligible
@@ -79,7 +80,7 @@ class Tokenizer:
             workers = eligible(pool, exchange.request, exchange.history, monotonic())
             if not (workers := [each for each in workers if each not in self._failed]):
                 break
-            lease = Lease(pool, worker := min(workers, key=lambda each: each.load), None, 1)
+            worker = (lease := side_lease(pool, engines_of(workers))).worker
             try:
                 with Call(self._calls, lease, _SECONDS, None) as call:
                     call.is_probe = is_probe

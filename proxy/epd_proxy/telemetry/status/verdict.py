@@ -75,7 +75,7 @@ def _outages(fleet: FleetConfig, pools: Sequence[PoolView]) -> Iterator[Verdict]
         # A fleet that workers join has an encode pool even if it is never meant to use one.
         elif (
             fleet.encode
-            and fleet.encode.when_down == "fail"
+            and not fleet.encode.may_go_raw
             and (workers or not fleet.dynamic_registration)
         ):
             yield Verdict("down", pool.stage, f"cannot serve media: {why}")

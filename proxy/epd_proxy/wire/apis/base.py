@@ -61,6 +61,14 @@ def batch_size(prompt: Any) -> int:
     return len(prompt) if is_batch(prompt) else 1
 
 
+def _is_empty(choice: Any) -> bool:
+    if not isinstance(choice, dict) or choice.get("finish_reason") != "stop":
+        return False
+    said = choice.get("message") or choice.get("delta") or {}
+    has_more = not isinstance(said, dict) or any(v for key, v in said.items() if key != "role")
+    return not (has_more or choice.get("text") or choice.get("token_ids"))
+
+
 class Api:
     path = ""
     engines: tuple[str, ...] = ("vllm", "sglang")
@@ -148,6 +156,11 @@ class Api:
     def is_preamble(self, event: Json) -> bool:
         """Whether a stream can still fail after this event with nothing generated."""
         return False
+
+    def is_empty(self, reply: Json) -> bool:
+        """Whether a whole reply, or a stream's first event, ends an answer that has nothing."""
+        choices = reply.get("choices")
+        return isinstance(choices, list) and bool(choices) and all(map(_is_empty, choices))
 
     def is_aborted(self, reply: Json) -> bool:
         """Whether a whole reply, or an event, says that the worker gave up on the request."""

@@ -14,34 +14,34 @@ class PrefixIndex:
     __slots__ = ("pieces", "tokens")
 
     def __init__(self) -> None:
-        self.pieces: OrderedDict[int, float] = OrderedDict()  # Their tokens, by their marks.
+        self.pieces: OrderedDict[int, float] = OrderedDict()  # Their tokens, by their hashes.
         self.tokens = 0.0
 
-    def held(self, marks: list[int]) -> int:
+    def cached(self, hashes: list[int]) -> int:
         """How many of a prompt's pieces it has."""
-        pieces, low, high = self.pieces, 0, len(marks)
-        if not marks or marks[0] not in pieces:
+        pieces, low, high = self.pieces, 1, len(hashes)
+        if not hashes or hashes[0] not in pieces:
             return 0
         while low < high:
             middle = (low + high) >> 1
-            if marks[middle] in pieces:
+            if hashes[middle] in pieces:
                 low = middle + 1
             else:
                 high = middle
         return low
 
-    def add(self, prefix: Prefix) -> None:
-        pieces, ends, marks = self.pieces, prefix.ends, prefix.marks
-        for place in range(len(marks) - 1, -1, -1):
-            if (mark := marks[place]) in pieces:
-                pieces.move_to_end(mark)
+    def add(self, prompt: Prefix) -> None:
+        pieces, ends, hashes = self.pieces, prompt.ends, prompt.hashes
+        for place in range(len(hashes) - 1, -1, -1):
+            if (piece := hashes[place]) in pieces:
+                pieces.move_to_end(piece)
             else:
-                pieces[mark] = tokens = ends[place + 1] - ends[place]
+                pieces[piece] = tokens = ends[place + 1] - ends[place]
                 self.tokens += tokens
 
-    def remove(self, marks: list[int]) -> None:
-        for mark in marks:
-            self.tokens -= self.pieces.pop(mark, 0)
+    def remove(self, hashes: list[int]) -> None:
+        for piece in hashes:
+            self.tokens -= self.pieces.pop(piece, 0)
 
     def trim(self, most_tokens: float, most_pieces: int) -> None:
         pieces = self.pieces

@@ -1,0 +1,1 @@
+"""The scheduler on modelled workers, in virtual time, with everything drawn from one seed."""

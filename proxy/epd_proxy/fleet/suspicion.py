@@ -1,0 +1,80 @@
+"""Tells a worker that spoils every answer from a client whose requests fail everywhere.
+
+A spoiled answer is a 4xx, an empty answer or a stream that ends in an error. None can be retried,
+and a worker that gives them at once looks idle. So the client's next requests go elsewhere for a
+while, and how they fare there shows who is at fault.
+"""
+
+import math
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+from epd_proxy.fleet.worker import WorkerState
+
+_CHANCE = 1e-4  # A worker is at fault once its run of failures is less likely than this.
+_FIRST_SECONDS, _LONGEST_SECONDS = 0.125, 30
+_KEPT_CLIENTS, _KEPT_ANSWERS = 1024, 64
+
+
+@dataclass(slots=True)
+class _Client:
+    answers: deque[tuple[WorkerState, bool]] = field(
+        default_factory=lambda: deque(maxlen=_KEPT_ANSWERS)
+    )
+    # Only one worker is avoided at a time, so that a bad client cannot narrow the pool.
+    avoided: WorkerState | None = None
+    until: float = 0
+
+
+@dataclass(slots=True)
+class _Run:
+    """A worker's failures since its last good answer. Calls that overlap count as one round."""
+
+    rounds: Counter[int] = field(default_factory=Counter)  # By client.
+    began_at: float = -math.inf  # Of the latest round,
+    open: int = 0  # and its calls that may yet end well.
+
+
+class Suspicion:
+    def __init__(self) -> None:
+        self.runs: dict[WorkerState, _Run] = {}  # While it is empty, nothing else need be called.
+        self._clients: dict[int, _Client] = {}
+
+    def avoided(self, client: int, now: float) -> WorkerState | None:
+        known = self._clients.get(client)
+        return known.avoided if known and now < known.until and known.avoided in self.runs else None
+
+    def served(self, worker: WorkerState, client: int) -> None:
+        self.runs.pop(worker, None)
+        self._client(client).answers.append((worker, False))
+
+    def spoiled(self, worker: WorkerState, client: int, sent_at: float, now: float) -> int:
+        """The call has ended. Returns the rounds that it has failed, or 0 unless it is at fault."""
+        run, known = self.runs.setdefault(worker, _Run()), self._client(client)
+        known.answers.append((worker, True))
+        run.open = min(run.open - (sent_at <= run.began_at), worker.load)
+        if run.open <= 0 and sent_at > run.began_at:
+            run.began_at, run.open = now, worker.load
+            run.rounds[client] += 1
+            if len(run.rounds) > _KEPT_ANSWERS:
+                del run.rounds[next(iter(run.rounds))]
+        seconds = min(_FIRST_SECONDS * 2 ** min(run.rounds.total(), 16), _LONGEST_SECONDS)
+        known.avoided, known.until = worker, now + seconds
+        chances = (self._chance(worker, *each) for each in run.rounds.items())
+        return run.rounds.total() if math.prod(chances) < _CHANCE else 0
+
+    def _chance(self, worker: WorkerState, client: int, rounds: int) -> float:
+        """That this client would fail so often in a row on a sound worker."""
+        answers = self._clients[client].answers if client in self._clients else ()
+        elsewhere = [is_spoiled for each, is_spoiled in answers if each is not worker]
+        if not elsewhere:
+            return 0.5
+        return ((sum(elsewhere) + 0.5) / (len(elsewhere) + 0.5)) ** rounds
+
+    def _client(self, client: int) -> _Client:
+        known = self._clients[client] = (
+            self._clients.pop(client) if client in self._clients else _Client()
+        )
+        if len(self._clients) > _KEPT_CLIENTS:
+            del self._clients[next(iter(self._clients))]
+        return known

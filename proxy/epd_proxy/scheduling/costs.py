@@ -1,0 +1,103 @@
+"""The cost model: what a call costs at each place where it can wait. Each pool learns its own."""
+
+import math
+from collections.abc import Collection, Sequence
+from operator import mul
+
+from epd_proxy.fit import Fit
+from epd_proxy.wire.media import Media
+from epd_proxy.wire.prefix import USUAL_TOKENS, Prefix
+
+# What an engine computes for a call: prompt tokens, the pairs of them that attention compares,
+# tokens of media, and the pairs of tokens within each picture.
+Amounts = tuple[float, float, float, float]
+NOTHING: Amounts = (0, 0, 0, 0)
+
+# First guesses. Attention takes as long as the rest at about 32,000 tokens of a prompt, and at
+# about 2,000 of a picture.
+_CALL, _READING = 0.05, (1e-4, 3e-9, 5e-5, 2.5e-8)
+_DECODING = (0.02, 2e-4, 1e-7)  # A step, and in it each running request and each of their tokens.
+_RENDER_SECONDS = 0.005  # About this much of a request's time in the front end is not for media.
+_FRONT_END_MEMORY = 16  # In readings.
+_PACE_READINGS = 4  # One alone says little, since a prompt may be sent in it and read in the next.
+_SAMPLE_SECONDS = 0.05  # More samples than twenty a second would only cost time.
+_SETTLED_SAMPLES = 16
+
+
+def amounts_of(prompt: Prefix, cached: int, raw: Collection[Media]) -> Amounts:
+    """`cached` counts the prompt's pieces, and `raw` are the items that come with no embedding."""
+    tokens, before, media, pairs = prompt.tokens, prompt.ends[cached], 0.0, 0.0
+    for piece, item, size in prompt.media if raw else ():
+        if piece >= cached and item in raw:
+            media, pairs = media + size, pairs + size * size * (item.modality == "image")
+    return tokens - before, tokens * tokens - before * before, media, pairs
+
+
+class Costs:
+    def __init__(self) -> None:
+        self.tokens = Fit(USUAL_TOKENS, floor=16)  # Of a prompt, from its bytes and pixels.
+        # vLLM preprocesses media on one thread, before the engine and its gauges see a request.
+        self.front_end = 1e-6  # The time for each token of raw media.
+        self._rendered = (0.0, 0.0)  # Recent requests' seconds there, and the tokens that they met.
+        self._paces: list[tuple[float, ...]] = []
+        self.answer_seconds = 1.0  # How long an answer usually takes after its first token.
+        self.knows_pace = False  # Whether workers' metrics have shown how long their steps take.
+        self._engine = Fit((_CALL, *_READING, *_DECODING), floor=0.005)
+        self._usual: Sequence[float] = (1, 0, 0, 0)  # The mean amounts of recent calls.
+        self._sampled_at = -math.inf
+        self._take_rates()
+
+    def seconds(self, amounts: Sequence[float]) -> float:
+        """The time to encode and prefill, in which the engine gives its streams no token."""
+        a, b, c, d = self._reading
+        return a * amounts[0] + b * amounts[1] + c * amounts[2] + d * amounts[3]
+
+    def step(self, requests: float, tokens: float) -> float:
+        """The time for a token, with that many requests and prompt tokens in the batch."""
+        return self._decoding[0] + self._decoding[1] * requests + self._decoding[2] * tokens
+
+    def wants_sample(self, now: float) -> bool:
+        return now - self._sampled_at > _SAMPLE_SECONDS or self._engine.samples < _SETTLED_SAMPLES
+
+    def learn_call(
+        self, own: Amounts, others: float, steps: Sequence[float], took: float, now: float
+    ) -> float:
+        """The call also waited for `others` seconds of other calls' work.
+
+        Returns the logarithm of its time over what was expected, or zero while little is known.
+        """
+        self._sampled_at = now
+        self._usual = [
+            mean + (each - mean) / 8 for mean, each in zip(self._usual, own, strict=True)
+        ]
+        reading = map(sum, zip(own, self._like_usual(others), strict=True))
+        error = self._engine.learn((1, *reading, *steps), took)
+        self._take_rates()
+        return error if self._engine.samples > _SETTLED_SAMPLES else 0
+
+    def learn_pace(self, took: float, others: float, steps: Sequence[float]) -> None:
+        """Some streams' time went into these steps, and into `others` seconds of calls' work."""
+        self._paces.append((took, others, *steps))
+        if len(self._paces) == _PACE_READINGS:
+            took, others, *steps = map(sum, zip(*self._paces, strict=True))
+            self._engine.learn((0, *self._like_usual(others), *steps), took)
+            self._take_rates()
+            self._paces, self.knows_pace = [], True
+
+    def learn_front_end(self, requests: float, took: float, expected: float) -> None:
+        """Both times include the requests' waits for each other."""
+        kept, (seconds, tokens) = 1 - 1 / _FRONT_END_MEMORY, self._rendered
+        seconds = seconds * kept + max(took - requests * _RENDER_SECONDS, 0)
+        self._rendered = (seconds, tokens := tokens * kept + expected / self.front_end)
+        if expected:
+            self.front_end = max(
+                self.front_end / 2, min(seconds / tokens, self.front_end * 2), 1e-7
+            )
+
+    def _like_usual(self, seconds: float) -> list[float]:
+        usual = sum(map(mul, self._reading, self._usual))
+        return [amount * seconds / usual if usual > 1e-9 else 0 for amount in self._usual]
+
+    def _take_rates(self) -> None:
+        rates = self._engine.rates
+        self.call, self._reading, self._decoding = rates[0], rates[1:5], rates[5:]

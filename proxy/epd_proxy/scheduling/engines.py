@@ -1,0 +1,252 @@
+"""The load of each engine, which is a worker or one of its data-parallel ranks."""
+
+import math
+from hashlib import blake2b
+from operator import add
+from typing import Any
+
+from epd_proxy.config.schema import Stage
+from epd_proxy.scheduling.costs import NOTHING, Amounts, Costs
+from epd_proxy.scheduling.prefixes import PrefixIndex
+from epd_proxy.wire.gauges import Gauges
+from epd_proxy.wire.prefix import Prefix
+
+USUAL_CACHE_TOKENS = 2**18
+FIRST_LIMIT = 2
+_PACE_MARGIN = 0.8  # Streams differ, so their mean pace must be better than the objective.
+_USUAL_SHARE, _LEAST_SHARE = 0.5, 0.05  # Of an engine's time, for prompts.
+_ON_TIME_SECONDS = 0.1  # A call that is no later than this has not waited for a slot.
+_FULL_SECONDS = 10  # For this long after an engine was full, its limit rises by one at a time.
+_LOST_SECONDS = 2  # A first token that is later than this is stuck, and not behind other work.
+_NOISE = 0.3  # An engine counts as slower or faster than its pool only beyond this logarithm.
+
+
+class EnginePool:
+    """What the engines of one stage have in common."""
+
+    def __init__(self, stage: Stage) -> None:
+        self.stage = stage
+        self.policy = "least_work"
+        self.engines: list[Engine] = []  # Those that are in service.
+        self.is_weighted = False
+        self.costs = Costs()
+        self.tpot: float | None = None
+        self.reads_metrics = True
+        self.turn = 0  # It goes up with each call, so that engines that tie take turns.
+        self.limit = FIRST_LIMIT  # For the engines that have never been full.
+        self.most_pieces = 0  # In each engine's index.
+        self.fair_intake = math.inf  # An engine with a higher `intake` has more than its part.
+        self.used_at = -math.inf
+        # These two guess at senders that we do not hear, such as replicas with no `state.url`.
+        self.others = 0.0  # The requests that they have open for each of ours, up to 1.
+        self.reuse = 0.5  # The part of recent prompts that was cached.
+
+
+class Work:
+    """One call on one engine. `choose` estimates it, and it is load from `Started` to `Ended`."""
+
+    # Most calls keep these defaults.
+    reason = ""
+    score = backlog = wait = seconds = front_end = tokens = answered_at = 0.0
+    amounts: Amounts = NOTHING
+    prompt: Prefix | None = None
+    cached = 0  # The prompt's pieces that the engine has.
+    is_watched = True  # Whether we will see its first token.
+    takes_turn = True
+    # The rest is set when it starts.
+    sent_at: float
+    due: float  # When its first token should come.
+    idle: float  # How long the engine will wait for its front end before that.
+    ahead: float  # The engine's backlog,
+    given: float  # its total of work,
+    open: int  # and its calls with this one.
+    stall = 0.0
+
+    def __init__(self, engine: "Engine") -> None:
+        self.engine = engine
+
+
+class Engine:
+    def __init__(self, pool: EnginePool, url: str, rank: int | None, worker: Any) -> None:
+        self.pool, self.url, self.rank = pool, url, rank
+        self.worker = worker  # The caller's own record, which the scheduler never reads.
+        name = url if rank is None else f"{url} {rank}"
+        self.seed = int.from_bytes(blake2b(name.encode(), digest_size=8).digest()) | 1
+        self.weight = 1.0
+        self.open = 0  # Its calls,
+        self.work = self.tokens = 0.0  # and their seconds of work and prompt tokens.
+        # The calls that are not known to be past their prompts, oldest first, and their work.
+        self.unread: dict[Work, None] = {}
+        self.unread_seconds = 0.0
+        self.busy_until = self.front_end_until = 0.0
+        # Prompts stall the running streams, which will have made up for them at this time.
+        self.stalled_until = 0.0
+        self.given = 0.0  # All the seconds of work that it has ever been given.
+        self.answered_at = self.on_time_at = self.full_at = self.read_at = -math.inf
+        self.totals = Totals()
+        self.restart()
+
+    def restart(self) -> None:
+        self.index, self.cache_tokens = PrefixIndex(), float(USUAL_CACHE_TOKENS)
+        self.intake = 0.0  # The new tokens that it has lately been given, in cache sizes.
+        self.limit: int | None = None  # More open calls than this would wait there for a slot.
+        self.lag, self.slowness = 0.0, 1.0  # Its times over its pool's: the logarithm, and as used.
+        self.gauges: Gauges | None = None
+        self.is_metered = True  # Until its metrics prove to be missing or wrong.
+        self.foreign = 0.0  # The requests that unheard senders have open there.
+        self.open_at_reading = 0
+
+    def backlog(self, now: float) -> float:
+        """How long a new prompt would wait behind those that have been sent."""
+        left = self.busy_until - now if self.busy_until > now else 0
+        for oldest in self.unread:
+            return left + now - oldest.due if oldest.is_watched and now > oldest.due else left
+        return left
+
+    def is_full(self) -> bool:
+        """Whether it has as many calls as it is known to run at once, and a few more."""
+        pool = self.pool
+        return self.open >= (self.limit or pool.limit) and self.is_metered and pool.reads_metrics
+
+    def step(self) -> float:
+        """The time for a token with one more stream, if no prompt stalled it."""
+        scale = 1 + self.foreign / (self.open or 1)
+        return self.pool.costs.step(self.open * scale + 1, self.tokens * scale)
+
+    def prefill_share(self) -> float:
+        """The part of its time that prompts may take, so that its streams keep their pace."""
+        pool = self.pool
+        if pool.tpot is None or not pool.costs.knows_pace:
+            return _USUAL_SHARE
+        return max(1 - self.step() / (pool.tpot * _PACE_MARGIN), _LEAST_SHARE) / (1 + pool.others)
+
+    def start(self, work: Work, now: float) -> None:
+        pool, seconds = self.pool, work.seconds
+        pool.turn, pool.used_at = pool.turn + work.takes_turn, now
+        work.open = self.open = self.open + 1
+        work.sent_at, work.given, work.ahead = now, self.given, max(self.busy_until - now, 0)
+        delay = work.ahead
+        if work.front_end:
+            self.front_end_until = max(self.front_end_until, now) + work.front_end
+            self.totals.front_end += self.front_end_until - now
+            delay = max(delay, self.front_end_until - now)
+        work.due = now + delay + seconds + pool.costs.call * self.slowness
+        work.ahead = min(work.ahead, self.unread_seconds)
+        work.idle = delay - work.ahead
+        self.unread[work] = None
+        if seconds:
+            self.work, self.given = self.work + seconds, self.given + seconds
+            self.unread_seconds += seconds
+            self.busy_until = now + delay + seconds
+            work.stall = seconds / self.prefill_share()
+            self.stalled_until = max(self.stalled_until, now) + work.stall
+        if (prompt := work.prompt) is not None:
+            self.tokens += work.tokens
+            self.intake += (prompt.tokens - prompt.ends[work.cached]) / (self.cache_tokens or 1e9)
+            pool.reuse += (prompt.ends[work.cached] / (prompt.tokens or 1) - pool.reuse) / 64
+            # It is indexed at once, so that prompts like it follow it while it is being read.
+            if prompt.tokens <= self.cache_tokens:  # A longer one would only wipe the index.
+                self.index.add(prompt)
+
+    def answer(self, work: Work, now: float, tokens: tuple[int, int]) -> None:
+        """The first token has come, or the whole reply with its prompt's and answer's tokens."""
+        pool, prompt = self.pool, work.prompt
+        work.answered_at = self.answered_at = now
+        if work in self.unread:
+            self.pass_prompts(work, now)
+            if work.is_watched:
+                self.busy_until = self._done_at(now)
+        if now < work.due + _ON_TIME_SECONDS:
+            self.on_time_at = work.sent_at
+            self.has_run(work.open, now)
+        else:
+            self.has_run(self.open - len(self.unread), now)
+        if prompt is not None:
+            self.index.trim(self.cache_tokens / (1 + pool.others), pool.most_pieces)
+            self.totals.sizes = list(map(add, self.totals.sizes, prompt.sizes))
+            work.prompt = None  # It holds the media.
+        if work.seconds and pool.costs.wants_sample(now):
+            self._learn(work, now, tokens[1])
+            if prompt is not None and tokens[0] and any(prompt.sizes):
+                pool.costs.tokens.learn(prompt.sizes, tokens[0])
+
+    def end(self, work: Work, now: float, is_whole: bool) -> None:
+        self.open -= 1
+        self.work, self.tokens = self.work - work.seconds, self.tokens - work.tokens
+        if not work.answered_at:
+            # It failed or was given up, so it must leave no trace that would turn others away.
+            if work in self.unread:
+                self._drop(work, now)
+            if (prompt := work.prompt) is not None and work.given + work.seconds == self.given:
+                self.index.remove(prompt.hashes[work.cached :])  # No later call shares these.
+            work.prompt = None
+        elif (
+            is_whole and (took := now - (work.answered_at if work.is_watched else work.due)) > 0.01
+        ):
+            costs = self.pool.costs
+            costs.answer_seconds *= (took / costs.answer_seconds) ** 0.02
+        if not self.open:
+            self.work = self.tokens = self.unread_seconds = 0
+            self.busy_until = self.front_end_until = self.stalled_until = 0
+
+    def pass_prompts(self, last: Work, now: float) -> None:
+        """An engine reads prompts in order, so those that were sent before `last` are done too."""
+        while last in self.unread:
+            self._drop(next(iter(self.unread)), now)
+
+    def has_run(self, calls: int, now: float) -> None:
+        """So many calls have run at once, or waited too briefly to matter. A few more may try."""
+        if calls >= (self.limit or self.pool.limit) * 3 // 4:
+            limit = calls + (1 if now - self.full_at < _FULL_SECONDS else max(calls // 3, 1))
+            if self.limit is None:
+                self.pool.limit = max(self.pool.limit, limit)
+            else:
+                self.limit = max(self.limit, limit)
+
+    def give_up_on_lost(self, now: float) -> None:
+        while self.unread and now > (oldest := next(iter(self.unread))).due + _LOST_SECONDS:
+            if self.is_metered and now - self.read_at < _LOST_SECONDS:
+                return  # Its metrics say whether the call waits for a slot.
+            self._drop(oldest, now)
+
+    def set_lag(self, lag: float) -> None:
+        self.lag, self.slowness = lag, math.exp(math.copysign(max(abs(lag) - _NOISE, 0), lag))
+
+    def _done_at(self, now: float) -> float:
+        """When it will have read its prompts, if it begins now."""
+        last = next(reversed(self.unread)).seconds if self.unread else -math.inf
+        return max(now + self.unread_seconds, self.front_end_until + last)
+
+    def _drop(self, work: Work, now: float) -> None:
+        del self.unread[work]
+        if seconds := work.seconds:
+            self.unread_seconds -= seconds
+            self.busy_until = min(self.busy_until, self._done_at(now))
+            # It cannot have stalled the streams for longer than it took, whatever we expected.
+            self.stalled_until -= work.stall * max(1 - (now - work.sent_at) / seconds, 0)
+
+    def _learn(self, work: Work, now: float, output: int) -> None:
+        if self.full_at > work.sent_at or not (work.is_watched or output):
+            return  # It may have waited for a slot, or nothing says how long its answer was.
+        # A whole reply has also had its steps, and been stalled by the prompts that came after it.
+        steps = 0 if work.is_watched else output - 1
+        later = self.given - work.given - work.seconds if steps else 0
+        error = self.pool.costs.learn_call(
+            work.amounts,
+            (work.ahead + later) / self.slowness,
+            (steps, steps * self.open, steps * self.tokens),
+            max(now - work.sent_at - work.idle, 0),
+            now,
+        )
+        self.set_lag(self.lag + (error - self.lag) / 8)
+
+
+class Totals:
+    """What an engine has been sent since its metrics were last read, to compare with them."""
+
+    __slots__ = ("front_end", "given", "sizes")
+
+    def __init__(self, given: float = 0) -> None:
+        self.given = given
+        self.front_end = 0.0
+        self.sizes: list[float] = [0, 0, 0, 0]

@@ -1,0 +1,81 @@
+"""What the scheduler is asked, and what it answers."""
+
+import math
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+from epd_proxy.config.schema import Stage
+from epd_proxy.scheduling.engines import Engine, Work
+from epd_proxy.tenants.directory import Tenant
+from epd_proxy.wire.media import Media
+from epd_proxy.wire.prefix import Prefix
+
+
+class Options:
+    """The engines that may take a request's next step. The caller filters, and we pick."""
+
+    raw: Collection[Media] = ()  # The items that have no embedding yet.
+    prefills = True  # If not, a prefill worker reads the prompt, and `engines` only decode.
+    decoders: Sequence[Engine] = ()  # Those that follow, if `engines` only prefill.
+    encodes = False  # Whether the encoders come first,
+    encoders: Sequence[Engine] = ()
+    is_pushed_to = False  # and must be told the engine that reads the prompt.
+    # For a bypass: those of `engines` that may encode for themselves, and those of `decoders` that
+    # may prefill from embeddings, and from raw media.
+    self_encoders: Sequence[Engine] = ()
+    self_prefillers: Sequence[Engine] = ()
+    raw_prefillers: Sequence[Engine] = ()
+
+    def __init__(self, engines: Sequence[Engine]) -> None:
+        self.engines = engines
+
+
+class Job:
+    """One request, from its arrival to its first token."""
+
+    prompt: Prefix | None = None  # None if no choice depends on it.
+    session: int | None = None  # A hash of the client's own name for the conversation.
+    is_stream = False
+    # The rest matters only if it may wait in the queue.
+    may_wait = False
+    tenant: Tenant
+    priority = 0  # The client's own. The lowest goes first.
+    output = 0.0  # The tokens that it is expected to generate.
+    kind: Hashable = None  # Requests of one kind may use the same engines.
+    arrived_at = 0.0
+    refused_at = math.inf
+    must_start = False  # If so, it is sent at `refused_at` rather than refused.
+    # The scheduler sets these.
+    due = math.inf  # When it should have its first token.
+    is_late = is_aged = yields = False
+
+    def options(self, now: float) -> Options:
+        """It is asked again whenever a request that waits has its turn. It may raise."""
+        raise NotImplementedError
+
+    def conversation(self) -> int | None:
+        """The key for `affinity`. It costs a hash of the prompt, so it is made only when needed."""
+        return None
+
+
+class SideCall(Job):
+    """A call that only needs the least busy of some engines."""
+
+    def __init__(self, engines: Sequence[Engine]) -> None:
+        self._options = Options(engines)
+
+    def options(self, now: float) -> Options:
+        return self._options
+
+
+@dataclass(slots=True)
+class Plan:
+    # The call that comes next. While the encoders do, it is None unless they push to its engine.
+    work: Work | None
+    seconds: float = 0  # The request's own work, until its first token.
+    # If the request is better kept in the queue: for how long, and for which engine.
+    wait: float = 0
+    awaited: Engine | None = None
+    saw_room: bool = False  # Whether another engine has room, which the next request may take.
+    encodes: bool = False
+    bypassed: Mapping[Stage, str] | None = None  # Each with the reason.

@@ -1,0 +1,88 @@
+"""The policies that need no estimate of a request's work, and the choice of an encoder."""
+
+import math
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+
+from epd_proxy.scheduling.engines import Engine
+
+_LOAD_BOUND = 1.25  # With `affinity`, an engine may have this many times its share of the load.
+# An engine batches a few requests at no cost, while moving one away loses its cached prefix.
+_SLACK_REQUESTS = 4
+# The multiples of this number spread evenly over any shares, so no state has to be kept.
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
+_MAX_DRAW = 2**64 - 1
+
+Load = Callable[[Engine], float]
+_REQUESTS: Load = attrgetter("open")
+_SECONDS: Load = attrgetter("work")
+
+
+def pick(engines: Sequence[Engine], key: Callable[[], int | None] | None) -> Engine:
+    """A prefill or decode engine. `key` gives the conversation, if the choice should follow it."""
+    policy = engines[0].pool.policy
+    if policy == "round_robin":
+        return _in_turn(engines)
+    return affinity(engines, key() if key and policy == "affinity" else None)
+
+
+def pick_encoder(engines: Sequence[Engine], key: int, seconds: float) -> Engine:
+    policy = engines[0].pool.policy
+    if policy == "affinity":
+        return affinity(engines, key, _SECONDS, seconds, slack=1e-9)
+    if policy != "least_work":
+        return _in_turn(engines) if policy == "round_robin" else _least_loaded(engines, _SECONDS)
+
+    def finish(engine: Engine) -> float:
+        return (engine.work + engine.foreign * seconds) / engine.weight + seconds * engine.slowness
+
+    # An item stays with its own encoder, whose cache may have it, unless that is clearly busier.
+    if finish(home := rendezvous(engines, key)) <= seconds:
+        return home
+    best = min(engines, key=finish)
+    return home if finish(home) <= finish(best) + seconds / 2 else best
+
+
+def affinity(
+    engines: Sequence[Engine],
+    key: int | None,
+    load: Load = _REQUESTS,
+    cost: float = 1,
+    slack: float = _SLACK_REQUESTS,
+) -> Engine:
+    """The same key goes to the same engine, unless that would overload it."""
+    if key is None:
+        return _least_loaded(engines, load)
+    if load(home := rendezvous(engines, key)) < slack:
+        return home
+    bound = _LOAD_BOUND * (sum(map(load, engines)) + cost) / sum([e.weight for e in engines])
+    roomy = [e for e in engines if load(e) < slack or load(e) + cost <= bound * e.weight]
+    return rendezvous(roomy, key) if roomy else _least_loaded(engines, load)
+
+
+def rendezvous(engines: Sequence[Engine], key: int) -> Engine:
+    """Rendezvous hashing: every process agrees, and a new engine takes only its share of keys."""
+    # The key and the seeds are hashes already, so one multiplication mixes them well enough.
+    draws: list[float] = [key * engine.seed & _MAX_DRAW for engine in engines]
+    if engines[0].pool.is_weighted:
+        draws = [math.log((d + 1) / 2**64) / e.weight for d, e in zip(draws, engines, strict=True)]
+    return engines[draws.index(max(draws))]
+
+
+def _least_loaded(engines: Sequence[Engine], load: Load) -> Engine:
+    start = engines[0].pool.turn % len(engines)  # Engines that tie take turns.
+    if not engines[start].open:
+        return engines[start]
+    in_turn = [*engines[start:], *engines[:start]]
+    return min(in_turn, key=lambda engine: load(engine) / engine.weight)
+
+
+def _in_turn(engines: Sequence[Engine]) -> Engine:
+    pool = engines[0].pool
+    if not pool.is_weighted:
+        return engines[pool.turn % len(engines)]
+    point = pool.turn * _GOLDEN_RATIO % 1 * sum(engine.weight for engine in engines)
+    for engine in engines:
+        if (point := point - engine.weight) < 0:
+            return engine
+    return engines[-1]

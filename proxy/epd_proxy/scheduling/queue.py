@@ -1,0 +1,126 @@
+"""The requests that wait in the proxy for room on an engine, where they can still be reordered.
+
+Tenants take turns. Within a tenant the client's priority decides, and then those that can meet the
+objective go first, the cheapest of them first, since that serves the most in time. Late requests
+take the room that is left, oldest first, and now and then the oldest jumps the queue.
+"""
+
+from bisect import insort
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+
+from epd_proxy.config.schema import Stage
+from epd_proxy.scheduling.jobs import Job, Plan
+from epd_proxy.scheduling.shares import Shares
+from epd_proxy.tenants.directory import Tenant, work_of
+
+# Looking further down a lane seldom finds a request that fits, and this bounds a pass's cost.
+_MISSES_PER_LANE, _MISSES = 8, 64
+_CLEARED = 1.5
+_AGED_PART = 0.25  # Of a pool's time, the most that requests may take by jumping the queue.
+
+
+@dataclass(slots=True, eq=False)
+class Waiter:
+    job: Job
+    plan: Plan  # The latest, which says what it waits for.
+    lane: "Lane"
+    since: float
+    late_at: float
+    seconds: float  # Its work, as a part of the whole pool's time.
+    order: tuple[bool, int, bool, float] = (False, 0, False, 0)
+    charged: float = 0  # The work that its turn on a consumer has cost its tenant.
+
+    @property
+    def stage(self) -> Stage:
+        """The pool that it waits for."""
+        return self.plan.awaited.pool.stage if self.plan.awaited else "encode"
+
+
+@dataclass(slots=True, eq=False)
+class Lane:
+    """Requests of one tenant that need the same engines, in their order."""
+
+    key: tuple[Tenant, bool, Hashable]  # The tenant, whether encoders come next, and the kind.
+    waiters: list[Waiter] = field(default_factory=list)
+    next_jump_at: float = 0
+
+
+class Queue:
+    def __init__(self) -> None:
+        self.waiters: dict[Job, Waiter] = {}  # The oldest first.
+        # Encoders and consumers are shared apart, or text would wait for a tenant's pictures.
+        self.shares = {encodes: Shares() for encodes in (False, True)}
+        self._lanes: dict[tuple[Tenant, bool, Hashable], Lane] = {}
+
+    def add(self, job: Job, plan: Plan, ttft: float, now: float) -> None:
+        key = (job.tenant, plan.encodes, job.kind)
+        lane = self._lanes.get(key) or self._lanes.setdefault(key, Lane(key))
+        # One that is too large ever to be in time must not be late from the start.
+        late_at = job.due - min(plan.seconds, ttft / 2)
+        engines = len(plan.awaited.pool.engines) if plan.awaited else 1
+        waiter = self.waiters[job] = Waiter(
+            job, plan, lane, now, late_at, plan.seconds / (engines or 1)
+        )
+        self._place(waiter)
+        self.shares[plan.encodes].join(job.tenant, now)
+
+    def remove(self, job: Job) -> None:
+        if (waiter := self.waiters.pop(job, None)) is not None:
+            lane = waiter.lane
+            lane.waiters.remove(waiter)
+            if not lane.waiters:
+                del self._lanes[lane.key]
+            self.shares[lane.key[1]].leave(job.tenant)
+
+    def charge(self, waiter: Waiter, plan: Plan, now: float) -> None:
+        job, work = waiter.job, plan.work
+        if waiter.lane.key[1]:
+            tokens = sum([size for _, _, size in job.prompt.media]) if job.prompt else 0
+        else:
+            tokens = work_of(work.amounts[0] + work.amounts[2] if work else 0, job.output)
+            waiter.charged = tokens
+        self.shares[waiter.lane.key[1]].charge(job.tenant, tokens, now)
+
+    def age(self, now: float) -> None:
+        patience = self.shares[False].patience
+        for lane in self._lanes.values():
+            for waiter in [w for w in lane.waiters if now > w.late_at and not w.job.is_late]:
+                waiter.job.is_late = True
+                self._move(waiter)
+            # Under lasting overload the late cannot all be served, and would only make more late.
+            if (
+                now < lane.next_jump_at
+                or sum([w.seconds for w in lane.waiters]) > _CLEARED * patience
+            ):
+                continue
+            oldest = min(lane.waiters, key=lambda waiter: waiter.since)
+            if now - oldest.since > patience and not oldest.job.is_aged:
+                oldest.job.is_aged, lane.next_jump_at = True, now + oldest.seconds / _AGED_PART
+                self._move(oldest)
+
+    def in_turn(self, now: float) -> Iterator[Waiter]:
+        """The order follows the turns that are taken meanwhile. One that stays has had its look."""
+        for encodes, shares in self.shares.items():
+            misses = {lane: 0 for lane in self._lanes.values() if lane.key[1] == encodes}
+            left = _MISSES
+            while misses and left:
+                lane = min(
+                    misses, key=lambda e: (shares.rank(e.key[0], now), e.waiters[misses[e]].order)
+                )
+                yield (waiter := lane.waiters[misses[lane]])
+                if waiter.job in self.waiters:
+                    misses[lane] += 1 if waiter.plan.saw_room else _MISSES_PER_LANE
+                    left -= 1
+                if misses[lane] >= min(len(lane.waiters), _MISSES_PER_LANE):
+                    del misses[lane]
+
+    def _move(self, waiter: Waiter) -> None:
+        waiter.lane.waiters.remove(waiter)
+        self._place(waiter)
+
+    def _place(self, waiter: Waiter) -> None:
+        job = waiter.job
+        last = job.arrived_at if job.is_late else waiter.plan.seconds
+        waiter.order = (not job.is_aged, job.priority, job.is_late, last)
+        insort(waiter.lane.waiters, waiter, key=lambda each: each.order)

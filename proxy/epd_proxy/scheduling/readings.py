@@ -1,0 +1,116 @@
+"""What an engine's metrics add to what our own calls show. They may be missing, frozen or wrong."""
+
+import math
+from dataclasses import replace
+
+from epd_proxy.scheduling.engines import Engine, EnginePool, Totals
+from epd_proxy.scheduling.events import Measured
+
+_USUAL_INTERVAL, _HURRIED_INTERVAL, _IDLE_SECONDS = 1, 0.03, 10
+_OVERDUE = 0.5
+_FRESH_SECONDS = 5
+_LAG_MEMORY_SECONDS = 30
+# The first sign of another sender is believed at once, so that prompts start out where it would
+# put them. After that, its share is an average.
+_FIRST_SIGN_SECONDS, _OTHERS_SECONDS = 0.3, 3
+_FAIR_INTAKE = 1.25  # Times the pool's mean.
+
+
+def reading_interval(engine: Engine, has_queue: bool, now: float) -> float:
+    """How often its metrics are wanted."""
+    if has_queue and engine.is_full() and now - engine.full_at > _USUAL_INTERVAL:
+        return _HURRIED_INTERVAL  # Requests wait to learn whether it has more slots.
+    return _USUAL_INTERVAL if engine.open or now - engine.pool.used_at < _IDLE_SECONDS else math.inf
+
+
+def take_reading(reading: Measured) -> None:
+    engine, gauges, now = reading.engine, reading.gauges, reading.at
+    before, totals, since = engine.gauges, engine.totals, engine.read_at
+    if gauges and before and gauges.output_tokens < before.output_tokens:
+        engine.restart()
+        before = None
+    engine.gauges, engine.totals, engine.read_at = gauges, Totals(engine.given), now
+    engine.foreign, engine.open_at_reading = 0, engine.open
+    if gauges is not None and gauges.cache_tokens is not None:
+        engine.cache_tokens = gauges.cache_tokens
+    if gauges is None or gauges.running is None:
+        engine.is_metered = False
+        return
+    has_moved = before is not None and (
+        gauges.output_tokens > before.output_tokens or gauges.prompt_tokens > before.prompt_tokens
+    )
+    if gauges.waiting and not has_moved and before is not None:
+        # The counters stand still in a long step too, but then requests run and none is answered.
+        engine.is_metered &= engine.answered_at < since and gauges.running > 0
+    else:
+        engine.is_metered = True
+    if not engine.is_metered:
+        return
+    if engine.on_time_at > since:  # A call of ours has just got through, so no others' wait there.
+        gauges = replace(gauges, waiting=min(gauges.waiting, len(engine.unread)))
+    assert gauges.running is not None
+    engine.foreign = max(gauges.running + gauges.waiting - max(reading.open, engine.open), 0)
+    if engine.pool.stage != "encode":
+        _find_slots(
+            engine, gauges.running, gauges.waiting, reading.asked_at, since * has_moved, now
+        )
+    if before is None or now - since > _FRESH_SECONDS or not reading.is_only_traffic:
+        return
+    costs, running = engine.pool.costs, ((before.running or 0) + gauges.running) / 2
+    output = gauges.output_tokens - before.output_tokens
+    if output and before.running and gauges.running and engine.open:
+        work = (engine.given - totals.given) * (1 + engine.pool.others)
+        steps = (output, output * running, output * running * engine.tokens / engine.open)
+        costs.learn_pace(running * (now - since), running * work, steps)
+    if engine.pool.others < 0.1 and not engine.foreign:
+        # Streams report no token counts, and no reply says how long the front end took.
+        if any(totals.sizes) and (tokens := gauges.prompt_tokens - before.prompt_tokens) > 0:
+            costs.tokens.learn(totals.sizes, tokens)
+        if (count := gauges.rendered - before.rendered) > 0:
+            took = gauges.render_seconds - before.render_seconds
+            costs.learn_front_end(count, took, totals.front_end)
+
+
+def _find_slots(
+    engine: Engine, running: float, waiting: float, asked_at: float, since: float, now: float
+) -> None:
+    """Whole replies hide their first tokens, so only this shows which of them have begun."""
+    sent = [work for work in engine.unread if work.sent_at < asked_at]
+    # Others' requests may be among those that wait, so ours get the benefit of the doubt.
+    begun = len(sent) - int(min(waiting, max(engine.open - running, 0), len(sent)))
+    if (
+        begun < len(sent)
+        and sent[begun].due + _OVERDUE * (sent[begun].due - sent[begun].sent_at) < asked_at
+    ):
+        engine.limit, engine.full_at = int(running) + 1, now
+    # A prompt may be read for long, but an estimate must not close an engine that is at work.
+    done = [w for w in sent[:begun] if w.due < now or (w.sent_at < since and not w.is_watched)]
+    if done:
+        engine.pass_prompts(done[-1], now)
+    if begun == len(sent):
+        engine.has_run(
+            engine.open - len(engine.unread) + len([w for w in sent if w in engine.unread]), now
+        )
+
+
+def let_time_pass(pool: EnginePool, now: float, seconds: float) -> None:
+    """Old evidence fades, so that an engine that was passed over is tried again."""
+    engines, kept = pool.engines, math.exp(-seconds / _LAG_MEMORY_SECONDS)
+    stale_at = now - max(_FRESH_SECONDS, len(engines) / 10)
+    ours = foreign = intake = 0.0
+    for engine in engines:
+        if engine.unread:
+            engine.give_up_on_lost(now)
+        if engine.lag:
+            engine.set_lag(engine.lag * kept)
+        if engine.read_at < stale_at:
+            engine.foreign = engine.open_at_reading = 0
+        ours, foreign = ours + engine.open_at_reading, foreign + engine.foreign
+        intake += engine.intake / len(engines)
+    for engine in engines if intake > 1 else ():  # Older intake has left the caches.
+        engine.intake /= intake
+    pool.fair_intake = min(intake, 1) * _FAIR_INTAKE
+    # Yielding more than half would feed on itself: the less we send, the more others seem to.
+    seen = min(foreign / (ours + 1), 1)
+    memory = _FIRST_SIGN_SECONDS if pool.others < min(seen, 0.5) else _OTHERS_SECONDS
+    pool.others += (seen - pool.others) * min(seconds / memory, 1)

@@ -1,0 +1,146 @@
+"""One fleet's scheduler: the only owner of its load, cached prefixes, learned costs and queue."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+
+from epd_proxy.config.schema import STAGES, Objective
+from epd_proxy.errors import at_capacity
+from epd_proxy.scheduling import events, stages
+from epd_proxy.scheduling.engines import Engine, EnginePool, Work
+from epd_proxy.scheduling.jobs import Job, Plan
+from epd_proxy.scheduling.policies import pick_encoder
+from epd_proxy.scheduling.queue import Queue
+from epd_proxy.scheduling.readings import let_time_pass, take_reading
+from epd_proxy.scheduling.score import Scorer
+from epd_proxy.scheduling.shares import PATIENCE_PART
+from epd_proxy.tenants.directory import Tenant
+
+TICK_SECONDS = 0.02  # While requests wait, `tick` is due this often, and after any call's event.
+_USUAL_TTFT = 1  # It stands in for an objective where tenants take turns, and for a bypass.
+_UPKEEP_SECONDS = 0.1
+_COMPANY_SECONDS = 30
+# These bound the prefix index of one engine, and those of a whole pool, at about 150 bytes a piece.
+_MOST_PIECES, _MOST_PIECES_IN_ALL = 50_000, 400_000
+
+
+class Scheduler:
+    def __init__(self) -> None:
+        self.pools = {stage: EnginePool(stage) for stage in STAGES}
+        self.queue = Queue()
+        self._tended_at = self._aged_at = -math.inf
+        # The tenant of the latest request, when that came, and when any other tenant's did.
+        self._latest: tuple[Tenant | None, float, float] = (None, -math.inf, -math.inf)
+        self._configure(events.Configured(Objective(), math.inf, False, True))
+
+    def choose(self, job: Job, now: float) -> Plan | None:
+        """A request's next step. If it is None the request has joined the queue, until `tick`."""
+        if self.ttft is None or not job.may_wait:
+            return self._plan(job, now, None, ())
+        job.due = job.arrived_at + self.ttft
+        tenant, at, other_at = self._latest
+        self._latest = (job.tenant, now, other_at := other_at if job.tenant is tenant else at)
+        plan = self._plan(job, now, self.ttft, ())
+        if not (plan.wait or (self.queue.waiters and (plan.work or plan.seconds))):
+            return plan
+        # A tenant with a queue leaves room for another that has sent lately, and may do so again.
+        has_queue = job.tenant in self.queue.shares[plan.encodes].waiting
+        job.yields = has_queue and now - other_at < _COMPANY_SECONDS
+        self.queue.add(job, plan, self.ttft, now)
+        return None
+
+    def choose_encoder(
+        self, engines: Sequence[Engine], uuid: str, tokens: float, is_picture: bool
+    ) -> Work:
+        """For one item of a request whose plan says that the encoders come next."""
+        costs, amounts = self.pools["encode"].costs, (0, 0, tokens, tokens * tokens * is_picture)
+        seconds = costs.seconds(amounts)
+        work = Work(
+            pick_encoder(engines, int(uuid[:16], 16), seconds) if len(engines) > 1 else engines[0]
+        )
+        work.amounts, work.seconds = amounts, seconds * work.engine.slowness
+        work.front_end = tokens * costs.front_end
+        return work
+
+    def apply(self, event: events.Event) -> None:
+        match event:
+            case events.Started():
+                event.work.engine.start(event.work, event.at)
+            case events.Answered():
+                event.work.engine.answer(event.work, event.at, event.tokens)
+            case events.Ended():
+                event.work.engine.end(event.work, event.at, event.is_whole)
+            case events.Measured():
+                take_reading(event)
+            case events.Charged():
+                self.queue.shares[False].charge(event.tenant, event.tokens)
+            case events.Left():
+                self.queue.remove(event.job)
+            case events.Restarted():
+                event.engine.restart()
+            case events.PoolChanged():
+                _change_pool(event)
+            case events.Configured():
+                self._configure(event)
+
+    def tick(self, now: float) -> Iterator[tuple[Job, Plan | Exception]]:
+        """The requests that leave the queue. Each plan must be begun before the next is drawn."""
+        if (seconds := now - self._tended_at) >= _UPKEEP_SECONDS:
+            self._tended_at = now
+            for pool in self.pools.values():
+                let_time_pass(pool, now, seconds)
+        queue, reserved = self.queue, set[Engine]()
+        if queue.waiters and now - self._aged_at >= TICK_SECONDS:
+            self._aged_at = now
+            queue.age(now)
+            for job in [job for job in queue.waiters if now > job.refused_at]:
+                queue.remove(job)
+                yield (
+                    job,
+                    self._try(job, now, None, ())
+                    if job.must_start
+                    else at_capacity("timeouts.queue"),
+                )
+        for waiter in queue.in_turn(now) if queue.waiters else ():
+            plan = self._try(waiter.job, now, self.ttft, reserved)
+            if isinstance(plan, Plan):
+                if plan.wait and plan.awaited and self.ttft:
+                    # Those behind it may use other engines, but small ones must not starve it.
+                    reserved.add(plan.awaited)
+                    waiter.plan = plan
+                    continue
+                queue.charge(waiter, plan, now)
+            queue.remove(waiter.job)
+            yield waiter.job, plan
+
+    def _plan(self, job: Job, now: float, ttft: float | None, reserved: Collection[Engine]) -> Plan:
+        scorer = Scorer(job, now, ttft, reserved)
+        plan = stages.plan(scorer, job.options(now), self._objective.ttft or _USUAL_TTFT)
+        plan.saw_room = scorer.saw_room
+        return plan
+
+    def _try(
+        self, job: Job, now: float, ttft: float | None, reserved: Collection[Engine]
+    ) -> Plan | Exception:
+        try:
+            return self._plan(job, now, ttft, reserved)
+        except Exception as error:  # It is that request's own, as when it has no worker left.
+            return error
+
+    def _configure(self, event: events.Configured) -> None:
+        objective = self._objective = event.objective
+        # Tenants can take turns only in the proxy, since workers serve whatever came first.
+        usual = _USUAL_TTFT if event.has_rivals else event.queue_seconds if objective.tpot else None
+        self.ttft: float | None = objective.ttft or usual  # None if no request waits here.
+        for pool in self.pools.values():
+            pool.tpot, pool.reads_metrics = objective.tpot, event.reads_metrics
+        for shares in self.queue.shares.values():
+            shares.patience = event.queue_seconds * PATIENCE_PART
+
+
+def _change_pool(event: events.PoolChanged) -> None:
+    pool = event.pool
+    pool.policy, pool.engines = event.policy, list(event.weights)
+    for engine, weight in event.weights.items():
+        engine.weight = weight
+    pool.is_weighted = len(set(event.weights.values())) > 1
+    pool.most_pieces = min(_MOST_PIECES, _MOST_PIECES_IN_ALL // (len(pool.engines) or 1))
