@@ -93,7 +93,7 @@ def test_a_worker_is_eased_back_in_and_its_state_says_why_and_since_when():
     weights = []
     for now in (110, 114, 120):
         pool.tick(now)
-        weights.append(model.d1.weight)
+        weights.append(model.d1.engines[0].weight)
     assert weights == pytest.approx([0.1, 0.5, 1])
     assert model.d1.health.state(120) == ("up", None, 120)
 
@@ -102,7 +102,7 @@ def test_a_burst_of_time_outs_halves_a_share_once():
     model, pool = pool_of()
     for _ in range(50):
         times_out(pool, model.d1, 100)
-    assert model.d1.weight == 0.5
+    assert model.d1.engines[0].weight == 0.5
 
 
 def test_a_backoff_doubles_up_to_two_seconds_and_is_then_forgotten():

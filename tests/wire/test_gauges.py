@@ -17,8 +17,26 @@ vllm:cache_config_info{block_size="16",engine="0",num_gpu_blocks="100"} 1.0
 
 
 def test_ranks_are_read_apart_or_summed():
-    assert read_gauges(TEXT, by_rank=True) == {0: Gauges(3, 0, 1.5e6, 0, 1600), 1: Gauges(4, 1)}
-    assert read_gauges(TEXT, by_rank=False) == {0: Gauges(7, 1, 1.5e6, 0, 1600)}
+    rest = {"prompt_tokens": 1.5e6, "cache_tokens": 1600}
+    assert read_gauges(TEXT, by_rank=True) == {0: Gauges(3, 0, **rest), 1: Gauges(4, 1)}
+    assert read_gauges(TEXT, by_rank=False) == {0: Gauges(7, 1, **rest)}
+
+
+@pytest.mark.parametrize(
+    ("reasons", "waiting"),
+    [({}, 5), ({"capacity": 5}, 5), ({"capacity": 3, "deferred": 2}, 3), ({"deferred": 9}, 0)],
+)
+def test_only_requests_that_lack_capacity_count_as_waiting(reasons, waiting):
+    text = "vllm:num_requests_waiting 5" + "".join(
+        f'\nvllm:num_requests_waiting_by_reason{{reason="{reason}"}} {count}'
+        for reason, count in reasons.items()
+    )
+    assert read_gauges(text.encode(), by_rank=False)[0].waiting == waiting
+
+
+def test_the_time_in_the_front_end():
+    text = b"vllm:request_render_duration_seconds_%b\n" * 2 % (b"count 4", b"sum 0.5")
+    assert read_gauges(text, by_rank=False) == {0: Gauges(rendered=4, render_seconds=0.5)}
 
 
 @pytest.mark.parametrize(
@@ -51,7 +69,7 @@ def test_damaged_text_gives_sound_figures_or_none():
 
 def test_sglang_gives_only_its_caches_size():
     text = b'sglang:max_total_num_tokens{model_name="m",tp_rank="0"} 4096.0\n'
-    assert read_gauges(text, by_rank=False)[0].cache_tokens == 4096
+    assert read_gauges(text, by_rank=False) == {0: Gauges(running=None, cache_tokens=4096)}
 
 
 def test_the_load_of_either_engine():
