@@ -1,4 +1,4 @@
-"""What must hold in every run. It reads the workers and the clients, and never the scheduler's books.
+"""What must hold in every run. It reads the workers and clients, not the scheduler's books.
 
 Only the last check looks inside the scheduler, to see that nothing is left there.
 """
@@ -151,9 +151,8 @@ class Checker:
                 and waited > seconds + max(4 * self._saving(flight, free[0]), 0)
             ):
                 state = "is idle" if name == "1" else "has room"
-                raise BrokenError(
-                    f"{name}: a request has waited {waited:.1f} s at {now:.1f} s, while {free[0].url} {state}"
-                )
+                when = f"{waited:.1f} s at {now:.1f} s"
+                raise BrokenError(f"{name}: a request waited {when}, while {free[0].url} {state}")
 
     def _free(self, stage: str, flight: Flight, since: float, is_idle: bool) -> Machine | None:
         for machine in self._pools[stage]:
@@ -186,7 +185,7 @@ class Checker:
         ):
             calm = _calm_share(scenario)
             if (share := in_time(scenario, flights)) * scenario.load < calm / 3:
-                yield f"2: {share:.2f} is in time under overload, against {calm:.2f} at half the capacity"
+                yield f"2: {share:.2f} is in time under overload, and {calm:.2f} at half load"
 
     def _turns(self) -> Iterator[str]:
         scenario = self._scenario
@@ -204,13 +203,10 @@ class Checker:
             name = flight.request.tenant.name
             done[name] += true_work(flight) / scenario.tenants[name].get("weight", 1)
         counts = Counter(flight.request.tenant.name for flight in self._contested)
-        if (
-            len(counts) == 2
-            and min(counts.values()) > _SHARE_REQUESTS
-            and not scenario.adapter_holders
-        ):
-            if abs(done["a"] / done.total() * 2 - 1) > _SHARE_ERROR:
-                yield f"3: the tenants' work over their weights is {done['a'] / done['b']:.2f} to 1"
+        if len(counts) < 2 or min(counts.values()) <= _SHARE_REQUESTS or scenario.adapter_holders:
+            return
+        if abs(done["a"] / done.total() * 2 - 1) > _SHARE_ERROR:
+            yield f"3: the tenants' work over their weights is {done['a'] / done['b']:.2f} to 1"
 
     def _bad_workers(self) -> Iterator[str]:
         scenario, total = self._scenario, len(self._world.ended)

@@ -87,7 +87,7 @@ class Oracle(Proxy):
         return work
 
     def _cached(self, engine: Engine, prompt: Prompt) -> tuple[int, float]:
-        """The tokens that it has or is about to have, and the time for the rest in its front end."""
+        """The tokens that it has or is about to have, and its front end's time for the rest."""
         model = self.models[engine.url, engine.rank]
         cached, own = model.batch.cache.hits(prompt.pieces, prompt.tokens), set(prompt.pieces[:-1])
         for call in (each for each in self._calls[engine] if not each.flight.served.first):

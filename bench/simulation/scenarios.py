@@ -13,7 +13,7 @@ from epd_proxy.planning.layouts import Layout
 
 from .traffic import MIXES, PIXELS_PER_TOKEN, Mix
 
-# Made-up cards: one whose costs are linear, and a slow and a fast one with attention and a front end.
+# The cards are made up. One has linear costs, and two have attention and a front end.
 CARDS = {
     "linear": Card(
         Costs(0.002, 0.022, 250e-6, 8e-8, 90e-6, 0.008, 0.07, 0, 0.002, 3e-6), 140_000, 96

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from operator import mul
 
 _RANGE = 1000  # A rate stays within this factor of its first guess.
-# These are variances of logarithms: of a first guess, of a total, and of a rate's drift per sample.
-_GUESS_DOUBT, _NOISE, _DRIFT = 1.0, 0.25, 1e-4
-_OWN = 0.25
+# These are variances of logarithms: of all first guesses together, of each on its own, of a total,
+# and of a rate's drift per sample.
+_COMMON_DOUBT, _OWN_DOUBT, _NOISE, _DRIFT = 1.0, 0.25, 0.25, 1e-4
 _MAX_ERROR = math.log(8)  # No single sample counts for more, so one odd request teaches little.
 
 
@@ -26,7 +26,7 @@ class Fit:
         self._guess, self._floor = guess, floor
         # The guesses are partly wrong together, as when a card is faster at everything.
         places = range(len(guess))
-        self._doubts = [[_GUESS_DOUBT + _OWN * (i == j) for i in places] for j in places]
+        self._doubts = [[_COMMON_DOUBT + _OWN_DOUBT * (i == j) for i in places] for j in places]
 
     def learn(self, amounts: Sequence[float], total: float) -> float:
         """Returns the logarithm of the total over what was expected."""
@@ -39,7 +39,7 @@ class Fit:
         settling = spread + error**2
         for place, (row, own) in enumerate(zip(self._doubts, blame, strict=True)):
             row[:] = [each - own * other / settling for each, other in zip(row, blame, strict=True)]
-            row[place] += _DRIFT * (row[place] < _OWN)
+            row[place] += _DRIFT * (row[place] < _OWN_DOUBT)
             rate, guess = self.rates[place] * math.exp(own * error / spread), self._guess[place]
             self.rates[place] = max(guess / _RANGE, min(rate, guess * _RANGE))
         self.samples += 1

@@ -173,7 +173,10 @@ async def test_every_rank_gets_the_requests_that_were_meant_for_it(pools):
             await asyncio.gather(*(ask(proxy, user(image())) for _ in range(24)))
     meant = Counter((hop["hop"], hop["rank"]) for hop in by_stage(hops, pools))
     assert len(meant) == 6
-    assert await served() - before == meant
+    # Rank 0 also counts the proxy's probes, but a request that went astray shows on rank 1.
+    surplus = await served() - before
+    surplus.subtract(meant)
+    assert all(count >= 0 if rank == "0" else count == 0 for (_, rank), count in surplus.items())
 
 
 @pytest.mark.timeout(400)

@@ -41,6 +41,7 @@ def test_the_index_is_no_larger_than_the_cache_and_drops_the_oldest():
         ("output_tokens", 600, True),
         ("output_tokens", 400, False),
         ("prompt_tokens", 600, True),
+        ("prompt_tokens", 400, False),
     ],
 )
 def test_counters_that_fall_show_a_restart(counter, count, is_kept):
@@ -106,3 +107,11 @@ def test_a_prompt_that_was_far_quicker_than_expected_is_not_paid_for():
     model, engine = one_engine()
     model.scheduler.apply(Answered(model.send(model.d1, prompt_of("a", 200_000)), 0.1))
     assert (engine.backlog(0.1), engine.stalled_until) == pytest.approx((0, 0.2))
+
+
+def test_a_hang_up_leaves_the_prefix_that_a_later_request_shares():
+    (model, engine), shared = one_engine(), prompt_of("a")
+    first = model.send(model.d1, shared)
+    model.send(model.d1, shared)
+    model.scheduler.apply(Ended(first, 0))
+    assert engine.index.cached(shared.hashes) == len(shared.hashes)

@@ -25,8 +25,8 @@ _MAX_SHOWN = 80
 
 
 def difference(ours: Signals, theirs: Signals) -> str | None:
-    """Names the first signal that two workers both have, and disagree on."""
-    for name, value in ours.items():
+    """Names a signal that two workers both have, and disagree on. A hash tells the least."""
+    for name, value in sorted(ours.items(), key=lambda each: each[0] == RENDER_FINGERPRINT):
         if name in theirs and not _is_same(name, value, theirs[name]):
             return f"{name} ({_shown(value)}, against {_shown(theirs[name])})"
     return None

@@ -50,7 +50,8 @@ class Work:
     score = backlog = wait = seconds = front_end = tokens = answered_at = 0.0
     amounts: Amounts = NOTHING
     prompt: Prefix | None = None
-    cached = 0  # The prompt's pieces that the engine has.
+    cached = 0  # The prompt's pieces that the engine is known to have,
+    part = 1.0  # and the part of the rest that it is expected to compute.
     is_watched = True  # Whether we will see its first token.
     takes_turn = True
     # The rest is set when it starts.
@@ -83,6 +84,7 @@ class Engine:
         self.stalled_until = 0.0
         self.given = 0.0  # All the seconds of work that it has ever been given.
         self.answered_at = self.on_time_at = self.full_at = self.read_at = -math.inf
+        self.latest: Work | None = None
         self.totals = Totals()
         self.restart()
 
@@ -102,6 +104,12 @@ class Engine:
         for oldest in self.unread:
             return left + now - oldest.due if oldest.is_watched and now > oldest.due else left
         return left
+
+    def all_calls(self) -> float:
+        """With those of unheard senders, who have probably added as many as we since a reading."""
+        if others := self.pool.others:
+            return self.open + self.foreign + max(self.open - self.open_at_reading, 0) * others
+        return self.open + self.foreign
 
     def is_full(self) -> bool:
         """Whether it has as many calls as it is known to run at once, and a few more."""
@@ -133,7 +141,7 @@ class Engine:
         work.due = now + delay + seconds + pool.costs.call * self.slowness
         work.ahead = min(work.ahead, self.unread_seconds)
         work.idle = delay - work.ahead
-        self.unread[work] = None
+        self.unread[work], self.latest = None, work
         if seconds:
             self.work, self.given = self.work + seconds, self.given + seconds
             self.unread_seconds += seconds
@@ -177,7 +185,7 @@ class Engine:
             # It failed or was given up, so it must leave no trace that would turn others away.
             if work in self.unread:
                 self._drop(work, now)
-            if (prompt := work.prompt) is not None and work.given + work.seconds == self.given:
+            if (prompt := work.prompt) is not None and work is self.latest:
                 self.index.remove(prompt.hashes[work.cached :])  # No later call shares these.
             work.prompt = None
         elif (

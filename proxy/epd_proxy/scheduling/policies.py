@@ -20,6 +20,8 @@ _SECONDS: Load = attrgetter("work")
 
 def pick(engines: Sequence[Engine], key: Callable[[], int | None] | None) -> Engine:
     """A prefill or decode engine. `key` gives the conversation, if the choice should follow it."""
+    if len(engines) == 1:
+        return engines[0]
     policy = engines[0].pool.policy
     if policy == "round_robin":
         return _in_turn(engines)

@@ -16,7 +16,7 @@ from epd_proxy.tenants.directory import Tenant, work_of
 
 # Looking further down a lane seldom finds a request that fits, and this bounds a pass's cost.
 _MISSES_PER_LANE, _MISSES = 8, 64
-_CLEARED = 1.5
+_CLEARED = 1.5  # With more work than this many times the patience, a lane is overloaded.
 _AGED_PART = 0.25  # Of a pool's time, the most that requests may take by jumping the queue.
 
 

@@ -7,7 +7,6 @@ from epd_proxy.scheduling.engines import Engine, EnginePool, Totals
 from epd_proxy.scheduling.events import Measured
 
 _USUAL_INTERVAL, _HURRIED_INTERVAL, _IDLE_SECONDS = 1, 0.03, 10
-_OVERDUE = 0.5
 _FRESH_SECONDS = 5
 _LAG_MEMORY_SECONDS = 30
 # The first sign of another sender is believed at once, so that prompts start out where it would
@@ -26,7 +25,14 @@ def reading_interval(engine: Engine, has_queue: bool, now: float) -> float:
 def take_reading(reading: Measured) -> None:
     engine, gauges, now = reading.engine, reading.gauges, reading.at
     before, totals, since = engine.gauges, engine.totals, engine.read_at
-    if gauges and before and gauges.output_tokens < before.output_tokens:
+    if (
+        gauges
+        and before
+        and (
+            gauges.output_tokens < before.output_tokens
+            or gauges.prompt_tokens < before.prompt_tokens
+        )
+    ):
         engine.restart()
         before = None
     engine.gauges, engine.totals, engine.read_at = gauges, Totals(engine.given), now
@@ -78,10 +84,7 @@ def _find_slots(
     sent = [work for work in engine.unread if work.sent_at < asked_at]
     # Others' requests may be among those that wait, so ours get the benefit of the doubt.
     begun = len(sent) - int(min(waiting, max(engine.open - running, 0), len(sent)))
-    if (
-        begun < len(sent)
-        and sent[begun].due + _OVERDUE * (sent[begun].due - sent[begun].sent_at) < asked_at
-    ):
+    if begun < len(sent) and sent[begun].due < asked_at:
         engine.limit, engine.full_at = int(running) + 1, now
     # A prompt may be read for long, but an estimate must not close an engine that is at work.
     done = [w for w in sent[:begun] if w.due < now or (w.sent_at < since and not w.is_watched)]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import NamedTuple
 
 from epd_proxy.scheduling.costs import amounts_of
@@ -12,24 +12,29 @@ from epd_proxy.scheduling.policies import pick, rendezvous
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.prefix import Prefix
 
+# These are ratios, so that they hold for any card. `bench/ablate.py` takes out each in turn.
+# Work delays the request itself, the requests that follow it and the streams that it stalls.
 _WORK_WEIGHT = 10
-_LOADING_WEIGHT = 0.25
-_STALL_WEIGHT = 0.5
-_OPEN_TOKENS = 64
-_CROWD = 8
-_INTAKE_WEIGHT = 0.25
-_CACHED_BY_OTHERS = 0.75
-_WAIT_WEIGHT = 0.3
-_LATE_PENALTY = 0.2
+_STALL_WEIGHT = 0.5  # Of the time that an engine's streams need to make up for recent prompts.
+_OPEN_TOKENS = 64  # An open call weighs as much as this many tokens that wait for prefill.
+# A cached prefix draws no more requests to an engine with this many more than twice the emptiest
+# one's, and fewer to one that takes in more than its part, since its cache will lose others.
+_CROWD, _INTAKE_WEIGHT = 8, 0.25
+_CACHED_BY_OTHERS = 0.75  # Of a prompt, what unheard senders may have cached at its home.
 
-_BACKLOG_PART = 0.2
-_BURST_PART = 0.7
-_LATE_BACKLOG, _YIELDING_BACKLOG = 0.5, 0.25
-_SECOND_BURST, _BYPASS_BURST, _LEAST_BURST = 0.25, 0.6, 0.2
+# The rest applies to requests that may wait in the queue.
+_LATE_PENALTY = 0.2  # Of the objective, for an engine that would miss it.
+_WAIT_WEIGHT = 0.3  # Waiting in the queue delays nobody else.
+_BACKLOG_PART = 0.2  # Of the objective, the work that may wait in an engine's own queue.
+_BURST_PART = 0.7  # Of an answer's time, how far behind their pace prompts may put the streams.
+_LEAST_BURST = 0.2  # Within this part of that, even the largest prompt may go.
+# A late request leaves some of this room to timely ones, a tenant with a queue to other tenants,
+# and a bypass to the requests that have no other way.
+_SECOND_PART, _LATE_BACKLOG, _BYPASS_PART = 0.25, 0.5, 0.6
 
 _MIX = 0x9E3779B97F4A7C15
 _SHORTLIST = 16
-_SCORE = itemgetter(0)
+_SCORE = attrgetter("score")
 
 
 class Task(NamedTuple):
@@ -50,19 +55,16 @@ class Scorer:
         """`reserved` are the engines that requests ahead of this one are waiting for."""
         self.job, self.now, self.ttft, self.reserved = job, now, ttft, reserved
         self.saw_room = False  # Whether it would rather wait than take an engine that has room.
-        part = _YIELDING_BACKLOG if job.yields else _LATE_BACKLOG if job.is_late else 1
         # Behind more work than this, the request is better kept in the queue.
-        self.most_backlog = (ttft or math.inf) * _BACKLOG_PART * (1 if job.is_aged else part)
+        self.most_backlog = (ttft or math.inf) * _BACKLOG_PART
+        if (job.yields or job.is_late) and not job.is_aged:
+            self.most_backlog *= _SECOND_PART if job.yields else _LATE_BACKLOG
 
     def best(self, engines: Sequence[Engine], task: Task) -> Work:
         job, policy = self.job, engines[0].pool.policy
         if job.prompt is not None and (policy == "least_work" or len(engines) == 1):
             return self._least_work(engines, job.prompt, task)
-        engine = (
-            pick(engines, job.conversation if task.prefills else None)
-            if engines[1:]
-            else engines[0]
-        )
+        engine = pick(engines, job.conversation if task.prefills else None)
         if job.prompt is None:
             work = Work(engine)
             work.is_watched = job.is_stream or not task.decodes
@@ -73,105 +75,96 @@ class Scorer:
         return self._least_work(engines, job.prompt, task) if work.wait and self.ttft else work
 
     def _least_work(self, engines: Sequence[Engine], prompt: Prefix, task: Task) -> Work:
-        job, now, ttft, pool = self.job, self.now, self.ttft, engines[0].pool
+        job, pool = self.job, engines[0].pool
         if len(engines) > _SHORTLIST:
             engines = _shortlist(engines, prompt, job.session)
         cached = [engine.index.cached(prompt.hashes) for engine in engines]
         home, deepest = _home(engines, cached, prompt, job.session), max(cached)
-        costs, others = pool.costs, pool.others
         amounts = {each: amounts_of(prompt, each, task.raw) for each in {0, *cached}}
-        seconds = {each: costs.seconds(own) for each, own in amounts.items()}
-        per_open, per_media = costs.seconds((_OPEN_TOKENS, 0, 0, 0)), costs.front_end
-        # Other senders have probably added as much since the last reading as we have.
-        opens = (
-            [e.open + e.foreign + max(e.open - e.open_at_reading, 0) * others for e in engines]
-            if others
-            else [e.open + e.foreign for e in engines]
-        )
-        crowded = 2 * min(opens) + _CROWD
-        weight = _WORK_WEIGHT if task.prefills else _LOADING_WEIGHT
-        is_paced, needs_room = task.prefills and task.decodes, ttft or task.stands_in
-        rows = []
-        for engine, pieces, open_ in zip(engines, cached, opens, strict=True):
-            slowness, part = engine.slowness, 1.0
-            own = cost = seconds[pieces] * slowness
+        seconds = {each: pool.costs.seconds(own) for each, own in amounts.items()}
+        calls = [engine.all_calls() for engine in engines]
+        crowded, per_call = 2 * min(calls) + _CROWD, pool.costs.seconds((_OPEN_TOKENS, 0, 0, 0))
+        offers = []
+        for engine, pieces, open_ in zip(engines, cached, calls, strict=True):
+            cost, left = seconds[pieces], 1.0
             if pieces and (open_ > crowded or engine.intake > pool.fair_intake):
                 excess = (engine.intake - pool.fair_intake) * engine.cache_tokens * _INTAKE_WEIGHT
                 lost = 1 if open_ > crowded else min(excess / (prompt.ends[pieces] or 1), 1)
-                cost += (seconds[0] * slowness - own) * lost
-            if engine is home and others:
-                guess = _CACHED_BY_OTHERS * min(2 * others, 1) * min(4 * pool.reuse, 1)
-                pull = (
-                    1
-                    if cached.count(deepest) > 1
-                    else prompt.ends[pieces] / (amounts[pieces][0] or 1)
-                )
-                cost, part = cost * (1 - guess * min(pull, 1)), 1 - guess
-            part *= task.prefills
-            own, front_end = own * part, amounts[pieces][2] * per_media * part
-            backlog = stall = wait = 0.0
-            if engine.open:
-                backlog = engine.backlog(now)
-                if front_end:  # Its media is preprocessed while the engine reads other prompts.
-                    backlog = max(backlog - front_end, engine.front_end_until - now, 0)
-                if is_paced and engine.stalled_until > now:
-                    stall = engine.stalled_until - now
-                if needs_room:
-                    wait = self._wait(engine, task, own, backlog, stall)
-            if not wait and engine in self.reserved:
-                wait = costs.call
-            load = (
-                backlog + stall * _STALL_WEIGHT + (open_ + (open_ > crowded)) * per_open * slowness
-            )
-            score = load / engine.weight + weight * cost + costs.call * slowness
+                cost += (seconds[0] - cost) * lost
+            if engine is home and pool.others:
+                guess = _CACHED_BY_OTHERS * min(2 * pool.others, 1) * min(4 * pool.reuse, 1)
+                # Where our own calls point to one engine, they outweigh the guess.
+                known = prompt.ends[pieces] / (amounts[pieces][0] or 1)
+                cost *= 1 - guess * (1 if cached.count(deepest) > 1 else min(known, 1))
+                left = 1 - guess
+            work = self._offer(engine, task, seconds[pieces] * left, amounts[pieces][2] * left)
+            load = (open_ + (open_ > crowded)) * per_call / engine.weight
+            work.score += (load + _WORK_WEIGHT * cost + pool.costs.call) * engine.slowness
             if engine is home and (pieces == deepest or job.session is not None):
-                score -= per_open / 2
-            if ttft is not None:
-                score += wait * _WAIT_WEIGHT
-                if (
-                    now + max(wait, backlog) + front_end + own + costs.call > job.due
-                    and not job.is_late
-                ):
-                    score += _LATE_PENALTY * ttft
-            rows.append((score, wait, backlog, own, front_end, pieces, part, engine))
-        best = min(rows, key=_SCORE)
-        if best[1] and (roomy := [row for row in rows if not row[1]]):
-            self.saw_room = True
-            if idle := [row for row in roomy if not row[-1].open]:
-                other = min(idle, key=_SCORE)
-                waited = now - job.arrived_at + max(best[1], best[2])
-                if best[5] <= other[5] or waited + best[3] > other[3]:
-                    best = other
-        work = Work(best[-1])
-        work.score, work.wait, work.backlog, work.seconds, work.front_end, work.cached, part, _ = (
-            best
-        )
-        a, b, c, d = amounts[work.cached]
-        work.amounts = (a * part, b * part, c * part, d * part)
-        work.reason = (
-            "cached" if work.cached > min(cached) else "hash" if best[-1] is home else "load"
-        )
-        work.prompt, work.tokens = prompt, prompt.tokens
-        work.is_watched = job.is_stream or not task.decodes
+                work.score -= per_call / 2  # It breaks ties.
+            work.cached, work.part = pieces, left * task.prefills
+            offers.append(work)
+        work = min(offers, key=_SCORE)
+        if work.wait:
+            work = self._rather_than_wait(work, offers)
+        (a, b, c, d), part = amounts[work.cached], work.part
+        work.amounts, work.prompt = (a * part, b * part, c * part, d * part), prompt
+        is_home = work.engine is home
+        work.reason = "cached" if work.cached > min(cached) else "hash" if is_home else "load"
+        work.tokens, work.is_watched = prompt.tokens, job.is_stream or not task.decodes
         return work
 
-    def _wait(
-        self, engine: Engine, task: Task, seconds: float, backlog: float, stall: float
-    ) -> float:
-        """How long until the engine has room for that much work."""
-        job, costs, tpot = self.job, engine.pool.costs, engine.pool.tpot
-        wait = backlog - self.most_backlog
+    def _offer(self, engine: Engine, task: Task, seconds: float, media: float) -> Work:
+        """When the engine would do that work. The score so far is that of what is ahead of it."""
+        work, now, costs = Work(engine), self.now, engine.pool.costs
+        if task.prefills:
+            work.seconds, work.front_end = seconds * engine.slowness, media * costs.front_end
+        if engine.open:
+            backlog = engine.backlog(now)
+            if work.front_end:  # Its media is preprocessed while the engine reads other prompts.
+                backlog = max(backlog - work.front_end, engine.front_end_until - now, 0)
+            stall = max(engine.stalled_until - now, 0) if task.prefills and task.decodes else 0
+            work.backlog, work.score = backlog, (backlog + stall * _STALL_WEIGHT) / engine.weight
+            if self.ttft or task.stands_in:
+                work.wait = self._wait(work, task, stall)
+        if self.ttft is not None:
+            if not work.wait and engine in self.reserved:
+                work.wait = costs.call
+            work.score += work.wait * _WAIT_WEIGHT
+            until_token = max(work.wait, work.backlog) + work.front_end + work.seconds + costs.call
+            if now + until_token > self.job.due and not self.job.is_late:
+                work.score += _LATE_PENALTY * self.ttft
+        return work
+
+    def _wait(self, work: Work, task: Task, stall: float) -> float:
+        """How long until the engine has room for it."""
+        job, engine = self.job, work.engine
+        costs, tpot = engine.pool.costs, engine.pool.tpot
+        wait = work.backlog - self.most_backlog
         if stall and (tpot or task.stands_in):
             is_second = (job.is_late or job.yields) and not job.is_aged
-            part = _SECOND_BURST if is_second else _BYPASS_BURST if task.stands_in else 1
+            part = _SECOND_PART if is_second else _BYPASS_PART if task.stands_in else 1
             burst = costs.answer_seconds * _BURST_PART * part
-            if stall > burst * _LEAST_BURST:
-                room = max(burst - seconds / engine.prefill_share(), burst * _LEAST_BURST)
-                wait = max(wait, stall - room)
+            wait = max(
+                wait,
+                stall - max(burst - work.seconds / engine.prefill_share(), burst * _LEAST_BURST),
+            )
         is_slow = task.decodes and tpot and costs.knows_pace and engine.step() > tpot
         if is_slow or engine.is_full():
             wait = max(wait, costs.call + costs.answer_seconds * task.decodes / engine.open)
-        return wait if wait > 0 else 0
+        return max(wait, 0)
+
+    def _rather_than_wait(self, best: Work, offers: list[Work]) -> Work:
+        """It waits for its cached prefix only for as long as that saves, if others have room."""
+        if not (roomy := [work for work in offers if not work.wait]):
+            return best
+        self.saw_room = True
+        other = min([work for work in roomy if not work.engine.open] or roomy, key=_SCORE)
+        waited = self.now - self.job.arrived_at + max(best.wait, best.backlog)
+        saved = other.seconds + other.backlog - best.seconds if best.cached > other.cached else 0
+        if other.engine.open:  # It has other uses for its time, so a timely request goes by score.
+            return other if self.job.is_late and waited > saved * _WORK_WEIGHT else best
+        return other if waited > saved else best
 
 
 def _home(

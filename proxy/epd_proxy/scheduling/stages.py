@@ -10,8 +10,6 @@ from epd_proxy.scheduling.score import Scorer, Task
 from epd_proxy.wire.media import Media
 
 _BACKED_UP_PART = 0.1  # A stage is backed up beyond this part of `objective.ttft`.
-_STAND_IN_WEIGHT = 1.3  # Prefill on a decoder also stalls its streams.
-_ENCODER_WEIGHT = 1.5  # An encoder's queue grows with each request that joins it.
 _DECODE = Task(prefills=False)
 
 
@@ -53,7 +51,7 @@ def _encode(scorer: Scorer, options: Options, backed_up: float) -> Plan:
             return made
         later = _read(scorer, options, options.engines, (), backed_up).work
         assert later is not None
-        if bypass.work.score >= later.score + _ENCODER_WEIGHT * (backlog + seconds):
+        if bypass.work.score >= later.score + backlog + seconds:
             return made
     bypass.bypassed = {**(bypass.bypassed or {}), "encode": why}
     return bypass
@@ -78,8 +76,7 @@ def _read(
         return made
     decoder = scorer.best(able, Task(raw, stands_in=True))
     is_cached = decoder.amounts[0] <= min(prompt.tokens / 2, usual.amounts[0] + 1)
-    score = decoder.score * (1 if is_cached else _STAND_IN_WEIGHT)
-    is_sooner = usual.wait or score < usual.score + decoder.engine.pool.costs.call
+    is_sooner = usual.wait or decoder.score < usual.score + decoder.engine.pool.costs.call
     if decoder.wait or not (is_sooner and (is_cached or usual.wait or usual.backlog > backed_up)):
         return made
     why: dict[Stage, str] = {"prefill": "cached" if is_cached else "backlog"}
