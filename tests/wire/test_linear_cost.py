@@ -11,6 +11,8 @@ from epd_proxy.wire.apis import APIS
 from epd_proxy.wire.body import Body
 from epd_proxy.wire.cost import encoding_cost
 from epd_proxy.wire.form_request import FormRequest
+from epd_proxy.wire.grpc.messages import GenerateRequest
+from epd_proxy.wire.grpc.request import GrpcRequest
 from epd_proxy.wire.prefix import USUAL_TOKENS
 from epd_proxy.wire.request import JsonRequest, Output
 from epd_proxy.wire.rewrite import Rewrite
@@ -47,3 +49,27 @@ def test_cost_grows_in_proportion_to_size(kind):
     assert large.lines <= 12 * small.lines + 1000
     assert large.peak_bytes <= 12 * small.peak_bytes + 2**18
     assert counted is None or large.kept_bytes <= counted * 1.25 + 2**16
+
+
+BAD_WORDS = b"\x62\x00" * 400_000  # Each is an empty `decoding.bad_words_token_ids`.
+FIELD_1000 = b"\xc2\x3e\x00"
+
+
+@pytest.mark.parametrize(
+    ("decoding", "options", "words"),
+    [
+        (BAD_WORDS, 0, None),
+        (BAD_WORDS + FIELD_1000, 0, "decoding: field 1000 is not known"),
+        (BAD_WORDS + b"\x62\x03" + FIELD_1000, 0, "a nested field is not known"),
+        (b"", 50_000, "media_io_kwargs: is over"),
+    ],
+    ids=["known", "unknown", "unknown at the end", "options"],
+)
+def test_a_grpc_message_of_many_tiny_ones_is_not_walked(decoding, options, words):
+    message = GenerateRequest(model="m", text="Hi")
+    message.decoding.MergeFromString(decoding)
+    message.media_io_kwargs["a"] = [None] * options
+    raw = message.SerializeToString()
+    refusal = pytest.raises(ProxyError, match=words) if words else contextlib.nullcontext()
+    with refusal, measured(50_000):
+        GrpcRequest(raw, "id", CONFIG)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from importlib.resources import files
+from itertools import islice
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, struct_pb2
@@ -16,6 +17,7 @@ SERVICE = "vllm.Inference"
 ABORTED = 3
 MODALITIES: dict[int, Modality] = {1: "image", 2: "video", 3: "audio"}
 _FIXED_SIZES = {1: 8, 5: 4}  # In bytes, by wire type.
+_MOST_SEARCHED = 2048  # Nested messages. A request of 1 MB can hold 500,000.
 
 
 def _message_class(name: str) -> Any:
@@ -109,21 +111,30 @@ def drop_transfer_params(holder: Any) -> None:
         holder.ClearField(f"{key}_json")
 
 
-def unknown_field(message: Any, path: str = "") -> tuple[str, int] | None:
-    """The place and number of the first field that inference.proto lacks."""
-    if len(unknown := UnknownFieldSet(message)):
-        return path, unknown[0].field_number
+def drop_unknown_fields(message: Any) -> bool:
+    """Returns whether it had any field that inference.proto lacks, at any depth."""
+    size = message.ByteSize()
+    message.DiscardUnknownFields()
+    return bool(message.ByteSize() != size)
+
+
+def unknown_field(message: Any) -> tuple[str, int] | None:
+    """The place and number of an unknown field, if a short search finds one."""
+    places = [("", message)]
+    for path, each in places:  # The list grows meanwhile, so outer messages come first.
+        if len(unknown := UnknownFieldSet(each)):
+            return path, unknown[0].field_number
+        places += islice(_nested(each, path), _MOST_SEARCHED - len(places))
+    return None
+
+
+def _nested(message: Any, path: str) -> Iterator[tuple[str, Any]]:
     for field, value in message.ListFields():
         kind = field.message_type
         if kind is None or kind.GetOptions().map_entry or kind.name == "Struct":
             continue
         where = f"{path}.{field.name}".lstrip(".")
-        places = (
-            {f"{where}[{n}]": each for n, each in enumerate(value)}
-            if field.is_repeated
-            else {where: value}
-        )
-        for place, each in places.items():
-            if found := unknown_field(each, place):
-                return found
-    return None
+        if field.is_repeated:
+            yield from ((f"{where}[{n}]", each) for n, each in enumerate(value))
+        else:
+            yield where, value

@@ -20,6 +20,7 @@ from epd_proxy.wire.grpc.messages import (
     MODALITIES,
     GenerateRequest,
     drop_transfer_params,
+    drop_unknown_fields,
     field_sizes,
     from_struct,
     unknown_field,
@@ -36,6 +37,7 @@ from epd_proxy.wire.usage import Meter
 _TEXT, _TOKEN_IDS, _MEDIA = 3, 4, 14  # Field numbers.
 _MAX_OTHER_FIELDS = 4096
 _MAX_OTHER_BYTES = 2**20
+_MAX_OPTIONS_BYTES = 2**14  # Each value in the options is converted in Python.
 
 
 class _Grpc(Api):
@@ -57,6 +59,7 @@ class GrpcRequest(Request):
         super().__init__(_API, message.lora_name or message.model or None, len(raw))
         self.request_id: str = message.request_id or request_id
         message.request_id = self.request_id
+        _check_known(message, raw)
         _sanitise(message)
         self._cache_salt = message.kv.cache_salt or None
         if message.media and not message.HasField("token_ids"):
@@ -70,6 +73,8 @@ class GrpcRequest(Request):
         media_bytes = sum(len(media.data or b"") for media in self.media)
         self.memory = 2 * len(raw) + media_bytes + 4 * len(message.token_ids.ids)
         self.has_own_embeds = len(message.media) > len(self.media)
+        if message.media_io_kwargs.ByteSize() > _MAX_OPTIONS_BYTES:
+            raise bad_request("media_io_kwargs", "is over 16 KiB")
         try:
             io_options = from_struct(message.media_io_kwargs)
         except ValueError:
@@ -163,11 +168,15 @@ class GrpcRequest(Request):
                 item.uuid = ""
 
 
-def _sanitise(message: Any) -> None:
+def _check_known(message: Any, raw: bytes) -> None:
     """A field that a later vLLM adds might steer a worker, so it cannot be passed on unread."""
-    if found := unknown_field(message):
-        where, number = found
-        raise bad_request(where or "GenerateRequest", f"field {number} is not known to the proxy")
+    if drop_unknown_fields(message):
+        where, number = unknown_field(GenerateRequest.FromString(raw)) or ("", 0)
+        field = f"field {number}" if number else "a nested field"
+        raise bad_request(where or "GenerateRequest", f"{field} is not known to the proxy")
+
+
+def _sanitise(message: Any) -> None:
     if message.response.prompt_media:
         raise bad_request("response.prompt_media", "this field is the proxy's own")
     message.ClearField("kv_hints")
