@@ -92,6 +92,38 @@ async def test_an_encoder_without_layouts_is_asked_once_and_media_goes_raw(statu
         assert (len(asked), stats.embeddings_loaded, stats.encodes) == (1, 3, 0)
 
 
+@pytest.mark.parametrize("status", [403, 404])
+async def test_a_wrong_model_or_key_does_not_turn_layouts_off(status):
+    async with rig(encoders=1) as (client, fleet):
+        if status == 403:
+            fleet.encoders[0].inject(Fault(status=403), 2)
+        body = generate(image(), model="typo" if status == 404 else "m")
+        assert (await client.post(body, PATH)).status == status
+        await assert_right(client, fleet, generate(image(1)))
+        assert "features" in fleet.decoders[0].requests[-1].body
+
+
+@pytest.mark.parametrize("connector", ["shared_storage", "mooncake"])
+async def test_an_encoder_that_refuses_fragments_gets_whole_prompts_for_those_options(connector):
+    listed = {"media_io_kwargs": {"image": {"rgba_background_color": [0, 0, 0]}}}
+    async with rig(encoders=1, connector=connector) as (client, fleet):
+        await assert_right(client, fleet, generate(image()))
+        fleet.encoders[0].inject(Fault(status=501))
+        for seed, options in ((1, listed), (3, listed), (5, {})):
+            await assert_right(client, fleet, generate(image(seed), image(seed + 1), **options))
+        asked = [(r.status, "encode_media_fragment" in r.body) for r in calls(fleet.encoders)]
+        assert asked[1:] == [(501, True), (200, False), (200, False), (200, True)]
+        assert (media_bytes(fleet), fleet.stranded()) == (0, 0)
+
+
+@pytest.mark.parametrize("part", [{"type": "text", "text": "x"}, {"type": "other"}])
+async def test_a_part_that_is_not_media_gets_the_workers_own_error(part):
+    async with rig() as (client, fleet):
+        body = generate(image(), part, ids=[7, 0])
+        replies = [await client.post(body, url + PATH) for url in ("", fleet.plain.url)]
+        assert [reply.status for reply in replies] == [400, 400]
+
+
 async def test_a_consumer_that_refuses_a_layout_gets_raw_media_for_that_request_alone():
     async with rig() as (client, fleet):
         await assert_right(client, fleet, generate(image()))

@@ -12,7 +12,7 @@ from epd_proxy.fleet.calls import Call
 from epd_proxy.fleet.failures import Cause, NoWorkerError, WorkerError
 from epd_proxy.fleet.fleets import Fleet
 from epd_proxy.fleet.leases import Lease
-from epd_proxy.fleet.worker import WorkerState
+from epd_proxy.fleet.worker import Ability, WorkerState
 from epd_proxy.pipeline.encoder_calls import (
     ADDS_TRACKS,
     EncoderCall,
@@ -55,6 +55,7 @@ class EncodeJob:
         *("_keys", "_may_join", "_pending", "_request", "_seconds", "_shared", "_trace"),
         *(
             "_layouts",
+            "_suspect",
             "_waiting",
             "_wake",
             "has_reused",
@@ -94,6 +95,8 @@ class EncodeJob:
             for media in request.media
         }
         self._layouts = layouts
+        # An encoder that refused a layout. It lacks the route if it takes the same media in a chat.
+        self._suspect: tuple[WorkerState, Ability] | None = None
         if layouts is not None:
             self._key_for_layouts()
         self._pending = list(request.media)  # Items with neither an encoding nor a call.
@@ -359,18 +362,24 @@ class EncodeJob:
             )
 
     def _call_ended(self, call: EncoderCall, outcome: Outcome) -> None:
-        items = self._waiting.pop(call)
+        items, worker, layouts = self._waiting.pop(call), call.lease.worker, self._layouts
+        is_own = call not in self._joined
         if isinstance(outcome, list):
             for media, place in items:
                 self._encodings[media] = outcome[place]
-            if self._layouts is not None and call not in self._joined:
-                self._layouts.take(call)
+            if layouts is not None and is_own:
+                layouts.take(call)
+            elif self._suspect is not None and self._suspect[0] is worker and is_own:
+                worker.proved_unable(self._suspect[1], monotonic())
             features = outcome[0].features
             if features and features[0].has_handle and self.push is None:
-                self.holders.add(call.lease.worker)
+                self.holders.add(worker)
             if self._waiting:
                 return
-        elif self._layouts is not None and self._layouts.is_refusal(call.lease.worker, outcome):
+        elif layouts is not None and layouts.needs_whole_prompt(worker, outcome):
+            self.discard()
+        elif layouts is not None and layouts.is_refusal(worker, outcome):
+            self._suspect = layouts.suspect(outcome) if is_own else None
             self._do_without_layout()
         else:
             self._call_failed(call, [media for media, _ in items], outcome)

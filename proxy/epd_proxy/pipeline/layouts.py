@@ -18,6 +18,8 @@ from epd_proxy.wire.media import Media
 from epd_proxy.wire.request import JsonRequest, Request
 
 _LACKS_ROUTE = (403, 404, 405)  # Without --enable-scale-out, vLLM answers 403.
+# A note of the options, by digest, with which an encoder takes no item apart from its prompt.
+_NO_FRAGMENTS, _MAX_OPTIONS = "no_fragments", 256
 
 
 class Layouts:
@@ -26,6 +28,7 @@ class Layouts:
         self.whole: Layout | None = None  # As an encoder gave it for this very prompt.
         self._request, self._ids = request, ids
         self._markers: dict[str, int] = {}
+        self._may_split = True
 
     @classmethod
     def of(cls, request: Request, link: Link) -> "Layouts | None":
@@ -40,12 +43,15 @@ class Layouts:
     def able(self, encoders: list[WorkerState]) -> list[WorkerState]:
         now = monotonic()
         able = [worker for worker in encoders if worker.is_able(self._ability(worker), now)]
+        if not self._markers:  # Once items have been sent apart, only a refusal changes that.
+            options = self._request.options_digest()
+            self._may_split = not any(options in w.notes.get(_NO_FRAGMENTS, ()) for w in able)
         for worker in able:
             self._markers |= worker.notes.get(MARKERS, {})
         return able
 
     def can_split(self) -> bool:
-        return all(media.modality in self._markers for media in self._request.media)
+        return self._may_split and all(m.modality in self._markers for m in self._request.media)
 
     def ask(self, items: Mapping[Media, str], added: Json) -> LayoutAsk:
         fields = {
@@ -55,13 +61,30 @@ class Layouts:
             return LayoutAsk(self._ids, items, fields, False)
         return LayoutAsk([self._markers[media.modality] for media in items], items, fields, True)
 
+    def needs_whole_prompt(self, worker: WorkerState, error: BaseException) -> bool:
+        """vLLM 0.36 answers a fragment with 501 if the request's options or its own hold a list."""
+        if not (isinstance(error, WorkerError) and error.status == 501 and self.can_split()):
+            return False
+        refused: dict[str, None] = worker.notes.setdefault(_NO_FRAGMENTS, {})
+        refused[self._request.options_digest()] = None
+        if len(refused) > _MAX_OPTIONS:
+            del refused[next(iter(refused))]
+        self._may_split = False
+        return True
+
     def is_refusal(self, worker: WorkerState, error: BaseException) -> bool:
         """Whether the media should be encoded as for a chat instead, which shows the true error."""
-        is_answer = isinstance(error, WorkerError) and error.cause in (Cause.REJECTED, Cause.FAILED)
-        lacks_route = isinstance(error, WorkerError) and error.status in _LACKS_ROUTE
-        if (lacks_route or isinstance(error, NoLayoutError)) and not self._markers:
-            worker.proved_unable(self._ability(worker), monotonic())
-        return is_answer or isinstance(error, NoLayoutError)
+        if isinstance(error, NoLayoutError):
+            if not self._markers:
+                worker.proved_unable(self._ability(worker), monotonic())
+            return True
+        return isinstance(error, WorkerError) and error.cause in (Cause.REJECTED, Cause.FAILED)
+
+    def suspect(self, error: BaseException) -> tuple[WorkerState, Ability] | None:
+        """The encoder that may lack the route. A wrong model or key gets the same statuses."""
+        if isinstance(error, WorkerError) and error.status in _LACKS_ROUTE and not self._markers:
+            return error.worker, self._ability(error.worker)
+        return None
 
     def take(self, call: EncoderCall) -> None:
         self.whole = call.layout if isinstance(call, LayoutCall) else None

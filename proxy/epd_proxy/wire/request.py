@@ -286,6 +286,9 @@ class JsonRequest(Request):
         return self.api.can_hand_off(self.tree)
 
     def token_ids(self) -> Sequence[int] | None:
+        # A layout replaces every part, so a worker could not refuse one that is not media.
+        if len(self.tree.get("content_parts") or ()) != len(self.media):
+            return None
         ids = self.tree.get("token_ids")
         return ids if type(ids) is list and self.tree.get("features") is None else None
 
