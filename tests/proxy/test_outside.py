@@ -2,13 +2,17 @@
 
 import asyncio
 import base64
+from contextlib import asynccontextmanager
 
 import anthropic
 import openai
 import pytest
 from aiohttp import web
 
+from epd_proxy.config.schema import WorkerConfig
+from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.testing import Fault, SimulatedFleet, Timing, picture
+from tests.proxy.test_models import LOAD
 from tests.proxy.test_resume import assert_unbroken
 from tests.streams import BODIES
 from tests.support import (
@@ -21,6 +25,7 @@ from tests.support import (
     merged,
     open_stream,
     parts_of,
+    probed,
     proxy_for,
     rig,
     scripted,
@@ -117,12 +122,97 @@ async def test_an_adapter_that_workers_load_on_demand(models, prefills, parts):
             worker.model.on_demand = ["late"]
         spread = {"models": models, "decode": {"policy": "round_robin"}}
         async with proxy_for(merged(fleet.config(), {"fleets": {"sim": spread}})) as client:
+            await probed(client.proxy)  # The lists must be from before the adapter is loaded.
             await assert_right(client, fleet, body := chat(*parts, model="late"))
             await client.get("/v1/models")
             await asyncio.gather(*(assert_right(client, fleet, body) for _ in range(6)))
             assert all(worker.requests for worker in fleet.decoders)
             assert sum(worker.stats.encodes for worker in fleet.prefills + fleet.decoders) == 0
             assert (await client.post(chat(*parts, model="typo"))).status == 404
+
+
+@asynccontextmanager
+async def on_demand(names, settings, **options):
+    async with SimulatedFleet(**options) as fleet:
+        for worker in fleet.decoders:
+            worker.model.on_demand = names
+        whole = merged(fleet.config(), {"fleets": {"sim": settings}})
+        whole["fleets"]["sim"].pop("api_key", None)
+        async with proxy_for(whole) as client:
+
+            async def status(model, key="right", url=""):
+                body, headers = chat(model=model, max_tokens=1), {"Authorization": f"Bearer {key}"}
+                return (await client.post(body, url + CHAT, headers)).status
+
+            client.status = status
+            yield client, fleet
+
+
+async def test_a_worker_that_lacks_one_adapter_still_loads_others_on_demand():
+    settings = {"models": ["m"], "decode": {"policy": "round_robin"}}
+    async with on_demand(["late", "late2"], settings, decoders=3) as (client, fleet):
+        first = fleet.decoders[0]
+        assert await client.status("late") == 200
+        await client.post({"lora_name": "own", "lora_path": "/x"}, first.url + LOAD)
+        await client.status("late2", url=first.url)
+        await client.get("/v1/models")
+        assert {await client.status("own") for _ in range(6)} == {200}
+        assert [r.status for r in calls(fleet.decoders)].count(404) == 2
+        for worker in fleet.decoders:
+            worker.requests.clear()
+        assert {await client.status("late2") for _ in range(9)} == {200}
+        assert [len(worker.requests) for worker in fleet.decoders] == [3, 3, 3]
+        await first.stop()
+        assert await client.status("late2") == 200
+
+
+def test_a_workers_refusals_of_models_expire_and_are_bounded():
+    worker = WorkerState("f", "decode", WorkerConfig(url="http://d"), 0, print)
+    for number in range(1025):
+        worker.refused_model(f"a{number}", 0)
+    asked = [("a0", 1), ("a1", 59), ("a1", 60), ("b", 1)]
+    assert [worker.lacks_model(*each) for each in asked] == [False, True, False, False]
+
+
+async def test_many_adapters_are_first_used_at_once():
+    names = [f"a{number}" for number in range(40)]
+    async with on_demand(names, {"models": ["m"]}) as (client, _):
+        assert set(await asyncio.gather(*map(client.status, names))) == {200}
+
+
+@pytest.mark.parametrize("limits", [{"_MAX_LOOKUPS": 0}, {"_LOADS_AT_ONCE": 0, "_LOAD_SECONDS": 0}])
+async def test_a_name_that_cannot_be_looked_up_is_unavailable_and_not_unknown(monkeypatch, limits):
+    for name, value in limits.items():
+        monkeypatch.setattr(f"epd_proxy.fleet.catalog.{name}", value)
+    async with on_demand(["late"], {"models": ["m"]}) as (client, _):
+        assert [await client.status(name) for name in ("late", "m")] == [503, 200]
+
+
+async def test_a_wrong_key_does_not_hide_an_adapter_that_is_loaded_on_demand():
+    async with on_demand(["a", "b"], {"models": ["m"]}, api_key="right") as (client, _):
+        together = await asyncio.gather(client.status("a", "wrong"), client.status("a"))
+        await client.status("b", "wrong")
+        assert (together[1], await client.status("b")) == (200, 200)
+
+
+@pytest.mark.parametrize(("first", "expected"), [(404, 404), (429, 200), (500, 200)])
+async def test_only_a_404_is_remembered_of_a_name(first, expected):
+    statuses, cards = [first], [{"id": "m"}]
+
+    async def worker(request):
+        if request.method == "GET":
+            return web.json_response({"data": cards})
+        if (await request.json()).get("model") == "late":
+            if statuses:
+                return web.json_response({}, status=statuses.pop())
+            cards.append({"id": "late", "parent": "m"})
+        return web.json_response({"choices": []})
+
+    async with scripted(worker, refuses_probes=False) as url:
+        settings = merged(fleet_of(decode=url), {"fleets": {"f": {"models": ["m"]}}})
+        async with proxy_for(settings) as client:
+            await client.post(chat(model="late"))
+            assert (await client.post(chat(model="late"))).status == expected
 
 
 async def test_a_replica_that_never_saw_it_loaded_survives_its_only_holder():

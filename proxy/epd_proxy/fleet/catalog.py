@@ -24,7 +24,8 @@ _ANSWER_SECONDS = 2
 _FRESH_SECONDS = 10
 # However many clients ask for models that do not exist, workers get no more calls than this.
 _CALLS_PER_SECOND = 100
-_LOOKUPS_AT_ONCE, _LOAD_SECONDS, _MAX_NAME = 16, 30, 512
+_LOADS_AT_ONCE, _LOAD_SECONDS, _MAX_NAME = 16, 30, 512
+_MAX_LOOKUPS = 256  # This counts those that wait for their turn to load.
 _PRIORITY_SIGN = "priority_sign"
 _MAX_MODELS = 10_000  # For each worker.
 
@@ -38,8 +39,9 @@ class Catalog:
         # Where clients' keys are passed on, workers need one. The newest may well be a wrong one.
         self._key: str | None = None
         self._accepted_key: str | None = None
-        self._looked_up: dict[int, float] = {}  # These two are by a name's hash.
-        self._lookups: dict[int, asyncio.Task[None]] = {}
+        self._looked_up: dict[int, float] = {}  # These two are by the hash of a name and a key.
+        self._lookups: dict[int, asyncio.Task[bool | None]] = {}
+        self._loads = asyncio.Semaphore(_LOADS_AT_ONCE)
         self._next: asyncio.Event | None = None
         self._task: asyncio.Task[None] | None = None
 
@@ -62,34 +64,52 @@ class Catalog:
 
     async def look_up(self, model: str, key: str | None) -> None:
         """For a name that no list has. It may be of an adapter that is new, or loaded on demand."""
-        if (task := self._lookups.get(name := hash(model))) is None:
-            is_recent = monotonic() - self._looked_up.get(name, -math.inf) < _FRESH_SECONDS
-            if is_recent or len(self._lookups) >= _LOOKUPS_AT_ONCE:
+        # The key is part of the name, since one client's wrong key must not answer for another.
+        if (task := self._lookups.get(name := hash((model, key)))) is None:
+            if monotonic() - self._looked_up.get(name, -math.inf) < _FRESH_SECONDS:
                 return
-            task = self._lookups[name] = asyncio.create_task(self._look_up(model, key))
+            if len(self._lookups) >= _MAX_LOOKUPS:
+                raise _too_many_lookups()
+            task = self._lookups[name] = asyncio.create_task(self._look_up(name, model, key))
             task.add_done_callback(lambda _: self._lookups.pop(name))
         await asyncio.wait([task])
+        if task.cancelled() or not task.result():
+            raise _too_many_lookups()
 
-    async def _look_up(self, model: str, key: str | None) -> None:
+    async def _look_up(self, name: int, model: str, key: str | None) -> bool:
+        """Returns False if its turn to ask the workers never came."""
         await self.refresh(key)
+        statuses: list[int] = []
         if len(model) <= _MAX_NAME and not any(
             model in (w.models or ()) for w in self._fleets.workers()
         ):
+            try:
+                await asyncio.wait_for(self._loads.acquire(), _LOAD_SECONDS)
+            except TimeoutError:
+                return False
             pools = [
                 p for p in self._fleets.pools() if p.stage != "encode" and p.engine.name == "vllm"
             ]
-            if any(await asyncio.gather(*(self._has_loaded(pool, model, key) for pool in pools))):
-                await self.refresh(key)
+            try:
+                statuses = await asyncio.gather(*(self._load(pool, model, key) for pool in pools))
+            finally:
+                self._loads.release()
+            # A worker that is too slow to answer may still have loaded it.
+            if 200 in statuses or 504 in statuses:
+                await self.refresh(key, is_accepted=200 in statuses)
                 for pool in pools:
                     pool.loads_on_demand |= bool(pool.holders.get(model))
-        if len(self._looked_up) >= _MAX_MODELS:
-            self._looked_up.clear()
-        self._looked_up[hash(model)] = monotonic()
+        # A refused key, or a worker that is busy or down, says nothing of the name.
+        if set(statuses) <= {200, 404}:
+            if len(self._looked_up) >= _MAX_MODELS:
+                self._looked_up.clear()
+            self._looked_up[name] = monotonic()
+        return True
 
-    async def _has_loaded(self, pool: Pool, model: str, key: str | None) -> bool:
-        """A worker that loads adapters on demand does so for any request, even of one token."""
+    async def _load(self, pool: Pool, model: str, key: str | None) -> int:
+        """The status of a request of one token, for which a worker loads an adapter on demand."""
         if (worker := min(pool.up, key=lambda each: each.load, default=None)) is None:
-            return False
+            return 503
         body = {"model": model, "messages": [{"role": "user", "content": "."}], "max_tokens": 1}
         headers = {"X-Request-Id": broadcast.probe_id()} | ({"Authorization": key} if key else {})
         try:
@@ -97,8 +117,8 @@ class Catalog:
                 call.is_probe = True
                 await (await call.send(worker.endpoints[ENCODER_PATH], headers, dump(body))).read()
         except ProxyError as error:
-            return error.status == 504  # It may have loaded it, and be slow to answer.
-        return True
+            return error.status
+        return 200
 
     async def priority_sign(self, fleet: Fleet | None) -> int:
         """-1 where the highest `priority` goes first. With no fleet, it must be so in all."""
@@ -175,6 +195,10 @@ class Catalog:
             if before is not None and self.on_change is not None:
                 self.on_change(worker)
         return is_news
+
+
+def _too_many_lookups() -> ProxyError:
+    return ProxyError(503, "Too many unknown models are being looked up; try again", None, "1")
 
 
 def cards_in(answer: Json) -> dict[str, Json]:

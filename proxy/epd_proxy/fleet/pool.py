@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Collection, Hashable, Iterable
 from hashlib import blake2b
+from time import monotonic
 
 from epd_proxy.config.engines import ENGINES
 from epd_proxy.config.schema import PoolConfig, Probes, Stage, WorkerConfig
@@ -18,8 +19,6 @@ from epd_proxy.scheduling.events import PoolChanged
 log = logging.getLogger(__name__)
 
 _BUSY_REQUESTS = 8
-# A note on a worker that has refused a model which its peers serve.
-LISTS_ALL = "lists_all"
 
 
 def engines_of(workers: Iterable[WorkerState]) -> list[Engine]:
@@ -110,7 +109,8 @@ class Pool:
         # vLLM's resolver plugins load an adapter at its first use, and only then is it listed.
         is_short = all(worker.load >= _BUSY_REQUESTS for worker in serving)
         if self.stage != "encode" and (self.loads_on_demand or (holders and is_short)):
-            serving = [w for w in workers if w in serving or LISTS_ALL not in w.notes]
+            now = monotonic()
+            serving = [w for w in workers if w in serving or not w.lacks_model(model, now)]
         # While its holders are down, a 404 would tell clients to give up for good.
         return serving if serving or not holders.issubset(self.up) else workers
 

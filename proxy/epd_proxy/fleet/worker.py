@@ -20,6 +20,8 @@ Ability = Literal["encode", "prefill", "embeddings", "layout", "grpc_layout"]
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 60, 3600
 _FRESH_SECONDS = 15
 _KEPT_START_TIMES = 32
+# A note of the models that it has refused though its peers serve them, each with when to ask again.
+_REFUSED_MODELS, _MAX_REFUSED_MODELS, _REFUSAL_SECONDS = "refused_models", 1024, 60
 
 
 class _Endpoints(dict[str, Endpoint]):
@@ -126,6 +128,17 @@ class WorkerState:
             if self.start_times:
                 self.assume_restarted()
             self.start_times.append(time)
+
+    def lacks_model(self, model: str, now: float) -> bool:
+        return bool(now < self.notes.get(_REFUSED_MODELS, {}).get(model, now))
+
+    def refused_model(self, model: str, now: float) -> None:
+        """This says nothing of other adapters, and this one's files may yet reach the worker."""
+        refused: dict[str, float] = self.notes.setdefault(_REFUSED_MODELS, {})
+        refused.pop(model, None)  # The oldest refusal stays first.
+        refused[model] = now + _REFUSAL_SECONDS
+        if len(refused) > _MAX_REFUSED_MODELS:
+            del refused[next(iter(refused))]
 
     def is_able(self, ability: Ability, now: float) -> bool:
         return ability not in self.unable or now >= self.unable[ability][0]

@@ -8,7 +8,6 @@ from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.fleet.catalog import Catalog
 from epd_proxy.fleet.failures import WorkerError
 from epd_proxy.fleet.fleets import Fleet, Fleets
-from epd_proxy.fleet.pool import LISTS_ALL
 from epd_proxy.fleet.rollouts import side_of
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.pipeline.exchange import Exchange, request_id_from
@@ -120,7 +119,7 @@ class Router:
         request = exchange.request
         if exchange.trace.ttft is not None or not request.model:
             return False
-        # It was tried in case it loads adapters on demand, and now we know that it does not.
+        # It was tried in case it loads this adapter on demand, and now we know that it does not.
         is_news = _note_refusal(exchange, worker)
         if exchange.has_met_404:
             return is_news
@@ -187,10 +186,13 @@ class Router:
 
 
 def _note_refusal(exchange: Exchange, worker: WorkerState) -> bool:
-    holders = exchange.fleet.pools[worker.stage].holders.get(exchange.request.model or "")
-    if not holders or worker in holders or LISTS_ALL in worker.notes or exchange.request.stored_id:
+    model, now = exchange.request.model or "", monotonic()
+    holders = exchange.fleet.pools[worker.stage].holders.get(model)
+    if not holders or worker in holders or exchange.request.stored_id:
         return False
-    worker.notes[LISTS_ALL] = True
+    if worker.lacks_model(model, now):
+        return False
+    worker.refused_model(model, now)
     return True
 
 
