@@ -186,6 +186,13 @@ async def test_a_field_that_the_proxy_does_not_know_is_refused_by_its_number(par
         assert (words.startswith(f"{where}: field 1000 "), calls(workers.decoders)) == (True, [])
 
 
+@pytest.mark.parametrize("size", [12_000, 60_000])
+async def test_a_large_token_is_served(size):
+    async with rig({"auth": {"api_keys": "c" * size}}) as (caller, workers):
+        metadata = [("authorization", "Bearer " + "c" * size)]
+        await assert_right(caller, workers, request(), metadata=metadata)
+
+
 async def test_known_fields_pass_intact_with_their_explicit_zeros():
     decoding = {"presence_penalty": 0, "frequency_penalty": 0, "logit_bias": {7: 1}}
     fields = {"temperature": 0, "sampling": {"seed": -3}, "decoding": decoding, "request_id": "r"}

@@ -42,6 +42,11 @@ async def client(workers):
         yield client
 
 
+async def test_a_large_token_is_served(client):
+    headers = {"Authorization": "Bearer " + "c" * 12_000}
+    assert (await client.get(client.decoder + "/v1/models", headers=headers)).status == 200
+
+
 async def test_the_encoder_publishes_in_the_layout_of_vllm(client, store):
     first, second = part(noise(1), uuid="a"), part(noise(2, (56, 56)), uuid="b")
     entries = (await client.encode(chat(first, second, first))).json["ec_transfer_params"]

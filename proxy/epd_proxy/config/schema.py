@@ -26,6 +26,7 @@ from epd_proxy.config.keys import BLANK_KEY, HASH_PREFIX, is_hash, stored_hash
 Stage = Literal["encode", "prefill", "decode"]
 STAGES: tuple[Stage, ...] = ("encode", "prefill", "decode")
 DNS_PREFIX = "dns+"
+MAX_HEADER_BYTES = 64 * 1024  # For cookies and tokens as large as vLLM's server takes.
 # Each name is that of a module in fleet/policies/.
 PolicyName = Literal["least_work", "affinity", "least_loaded", "round_robin"]
 # Each name is that of a module in connectors/.

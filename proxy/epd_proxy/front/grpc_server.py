@@ -11,6 +11,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from multidict import CIMultiDict
 
 from epd_proxy.config import Config
+from epd_proxy.config.schema import MAX_HEADER_BYTES
 from epd_proxy.errors import ConfigError, ProxyError
 from epd_proxy.fleet.transport.grpc import GrpcClient
 from epd_proxy.front.replies import as_proxy_error
@@ -50,6 +51,9 @@ class GrpcServer:
             handlers=[grpc.method_handlers_generic_handler(SERVICE, methods)],
             options=[
                 ("grpc.max_receive_message_length", config.limits.max_grpc_message_bytes),
+                # Between these two limits, gRPC would refuse calls at random.
+                ("grpc.max_metadata_size", MAX_HEADER_BYTES),
+                ("grpc.absolute_max_metadata_size", MAX_HEADER_BYTES),
                 ("grpc.so_reuseport", config.processes > 1),
             ],
         )

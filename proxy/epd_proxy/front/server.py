@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from aiohttp import web
 
-from epd_proxy.config.schema import Config, Listen, Tls
+from epd_proxy.config.schema import MAX_HEADER_BYTES, Config, Listen, Tls
 from epd_proxy.config.tls import listener_context
 from epd_proxy.errors import ConfigError, ProxyError
 from epd_proxy.fleet.broadcast import ADAPTER_SECONDS
@@ -34,7 +34,6 @@ _BACKLOG = 4096
 _LAST_WRITES_SECONDS = 1
 # aiohttp stops reading a body once it holds twice this much, until the request is admitted.
 _READ_BUFFER_BYTES = 64 * 1024
-_MAX_HEADER_BYTES = 64 * 1024  # For cookies and tokens as large as vLLM's server takes.
 _HANDSHAKE_SECONDS = 10
 _FORGET_SECONDS = 0.5
 
@@ -93,8 +92,8 @@ class Server:
             loop=asyncio.get_running_loop(),
             access_log=_silent,
             auto_decompress=False,  # It would answer an encoding that it lacks in plain text.
-            max_field_size=_MAX_HEADER_BYTES,
-            max_line_size=_MAX_HEADER_BYTES,
+            max_field_size=MAX_HEADER_BYTES,
+            max_line_size=MAX_HEADER_BYTES,
             read_bufsize=_READ_BUFFER_BYTES,
             logger=_silent,
             keepalive_timeout=self.runtime.config.listen.keep_alive,

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import orjson
 from aiohttp import web
 
+from epd_proxy.config.schema import MAX_HEADER_BYTES
 from epd_proxy.errors import ConfigError, ProxyError, bad_request
 from epd_proxy.wire.body import Json
 from epd_proxy.workers import chat, tokens
@@ -62,7 +63,12 @@ class Worker:
             app.router.add_post(path, partial(self._limited, partial(self._convert, convert)))
         app.router.add_route("*", "/{path:.*}", self._unknown)
         runner = web.AppRunner(
-            app, handler_cancellation=True, access_log=None, shutdown_timeout=_SHUTDOWN_SECONDS
+            app,
+            handler_cancellation=True,
+            access_log=None,
+            shutdown_timeout=_SHUTDOWN_SECONDS,
+            max_field_size=MAX_HEADER_BYTES,
+            max_line_size=MAX_HEADER_BYTES,
         )
         await runner.setup()
         try:
