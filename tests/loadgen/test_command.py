@@ -38,6 +38,16 @@ def test_with_no_url_it_measures_a_simulated_fleet_and_says_so(bench):
     assert "\r" not in err  # no progress bar off a terminal
 
 
+@pytest.mark.parametrize("flags", ["--rate 1 2", "--speed 2", "--find-capacity 1"])
+@pytest.mark.parametrize("second_start", [0, 100])
+def test_a_pace_is_refused_for_a_trace_whose_delays_set_it(bench, flags, second_start):
+    sessions = [[{"timestamp": at}, {"delay": 20_000}] for at in (0, second_start)]
+    rows = [{"turns": [{"text": "Hi", **turn} for turn in turns]} for turns in sessions]
+    Path("trace").write_text("\n".join(map(json.dumps, rows)))
+    status, _, err = bench(f"--trace trace {flags}")
+    assert (status, "their delays set the rate" in err) == (2, True)
+
+
 def test_a_sweep_is_compared_and_plotted_even_if_a_server_always_fails(bench, epd_fleet):
     broken = epd_fleet.decoders[0]
     broken.inject(Fault(status=500), times=None)

@@ -252,6 +252,22 @@ def test_aiperf_ids_may_cover_only_a_prefix(tmp_path):
     assert [one == other for one, other in zip(first, second, strict=True)] == [True] * 3 + [False]
 
 
+@pytest.mark.parametrize(
+    ("rows", "weights"),
+    [
+        ([(1600, 3), (2500, 3)], [[512, 512, 512, 64], [512, 512, 512, 964]]),
+        ([(2500, 3), (1600, 3)], [[512, 512, 512, 964], [512, 512, 512, 64]]),
+        ([(2500, 3), (1024, 1), (2000, 0)], [[1024, 1024, 452], [1024], [2000]]),
+        ([(16, 1), (40, 3)], [[16], [16, 16, 8]]),
+    ],
+)
+def test_a_file_has_one_block_size(tmp_path, rows, weights):
+    rows = [{"input_length": tokens, "hash_ids": [*range(ids)]} for tokens, ids in rows]
+    shapes = [each.shape for each in replay_of(tmp_path, *rows)]
+    assert [[piece.weight for piece in shape] for shape in shapes] == weights
+    assert shapes[0][0] == shapes[1][0]
+
+
 def test_aiperfs_name_of_its_format_is_no_part_of_the_request(tmp_path):
     (request,) = replay_of(tmp_path, {"type": "mooncake_trace", "messages": [{}], "seed": 1})
     assert list(request.fields) == ["seed"]

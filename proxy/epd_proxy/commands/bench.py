@@ -123,6 +123,12 @@ def _replay(args: argparse.Namespace, notes: list[str]) -> Replay:
 
 def _experiment(args: argparse.Namespace, traffic: Traffic, urls: list[str]) -> Experiment:
     rates = args.rate or []
+    sets_pace = rates or args.find_capacity or set(args.speed or ()) - {1}
+    if sets_pace and isinstance(traffic, Replay) and traffic.is_paced_by_delays:
+        raise ConfigError(
+            f"the sessions of {args.trace} begin almost together, so their delays set the rate, "
+            "and --rate, --speed and --find-capacity cannot: give --concurrency, or none of them"
+        )
     if isinstance(traffic, Replay) and not (rates or args.concurrency or args.find_capacity):
         if recorded := traffic.recorded_rate:
             rates = [speed * recorded for speed in args.speed or [1]]

@@ -25,19 +25,18 @@ class Replay(Traffic):
     @property
     def recorded_rate(self) -> float | None:
         """Requests a second, or None if the trace has no times."""
-        starts = self._starts()
         if self.trace[0].at is None:
             return None
-        ends: dict[tuple[int, str | None], float] = {}  # Of each session, if replies took no time.
-        left = iter(starts)
-        for lap, request, begins in self._laps():
-            session = (lap, request.session)
-            ends[session] = next(left) if begins else ends[session] + request.pause
-        # Sessions' arrivals set the rate, unless they all come before one of them could end.
-        if (span := max(ends.values())) > 2 * starts[-1]:
-            return max(self.requests - 1, 1) / span
+        if self.is_paced_by_delays:
+            return max(self.requests - 1, 1) / self._span()
+        starts = self._starts()
         gaps = max(len(starts) - 1, 1)
         return self.requests / len(starts) * gaps / max(starts[-1], _SHORTEST_SPAN)
+
+    @property
+    def is_paced_by_delays(self) -> bool:
+        """Whether its sessions all begin early on, so that moving their starts changes little."""
+        return self.trace[0].at is not None and self._span() > 2 * self._starts()[-1]
 
     def arrivals(self, rate: float, round_number: int) -> list[float]:
         starts = self._starts()
@@ -80,6 +79,15 @@ class Replay(Traffic):
             lap = number // len(self.trace)
             yield lap, request, request.at is not None or (lap, request.session) not in sessions
             sessions.add((lap, request.session))
+
+    def _span(self) -> float:
+        """When the last session would end, if replies took no time."""
+        ends: dict[tuple[int, str | None], float] = {}
+        starts = iter(self._starts())
+        for lap, request, begins in self._laps():
+            session = (lap, request.session)
+            ends[session] = next(starts) if begins else ends[session] + request.pause
+        return max(ends.values())
 
     def _starts(self) -> list[float]:
         times = [request.at for request in self.trace if request.at is not None] or [0]

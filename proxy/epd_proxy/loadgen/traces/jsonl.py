@@ -1,7 +1,7 @@
 """aiperf's JSONL, Mooncake's, and request bodies. aiperf reads all three as well, in one file."""
 
+import contextlib
 import json
-import math
 import mimetypes
 import re
 from collections.abc import Iterator
@@ -70,7 +70,7 @@ class _Row(BaseModel):
 
 def read(path: Path) -> Iterator[Recorded]:
     files: dict[str, DataUrl] = {}
-    is_timed, sessions = None, set()
+    is_timed, sessions, block = None, set(), _block_size(path)
     for number, text in enumerate(lines(path), 1):
         if not text.strip():
             continue
@@ -79,7 +79,7 @@ def read(path: Path) -> Iterator[Recorded]:
             if "chat_id" in (row.model_extra or ()):
                 raise ValueError("chat_id: Bailian's traces, which count in seconds, are not read")
             for index, turn in enumerate(row.turns or [row]):
-                request = _request(turn, f"line {number} turn {index}", files)
+                request = _request(turn, f"line {number} turn {index}", files, block)
                 request.session = row.session_id or f"line {number}"
                 request.has_history |= row.turns is not None
                 if request.session not in sessions:
@@ -92,7 +92,23 @@ def read(path: Path) -> Iterator[Recorded]:
             raise bad_row(path, number, error) from None
 
 
-def _request(row: _Row, name: str, files: dict[str, DataUrl]) -> Recorded:
+def _block_size(path: Path) -> int:
+    """The file does not say how long a block is: 512, unless only another size fits every row."""
+    sizes = _BLOCK_TOKENS
+    for text in lines(path):
+        if '"hash_ids"' not in text:
+            continue
+        with contextlib.suppress(ValueError):  # `read` reports a bad row, with its line.
+            row = _Row.model_validate_json(text.strip())
+            for turn in row.turns or [row]:
+                if (tokens := turn.input_length) and (count := len(turn.hash_ids or ())):
+                    sizes = [size for size in sizes if size * (count - 1) < tokens <= size * count]
+        if sizes in ([], [_USUAL_BLOCK]):
+            return _USUAL_BLOCK
+    return _USUAL_BLOCK if _USUAL_BLOCK in sizes else sizes[0]
+
+
+def _request(row: _Row, name: str, files: dict[str, DataUrl], block: int) -> Recorded:
     request = Recorded(
         None if row.timestamp is None else row.timestamp / 1000,
         pause=(row.delay or 0) / 1000,
@@ -107,7 +123,7 @@ def _request(row: _Row, name: str, files: dict[str, DataUrl]) -> Recorded:
         if row.session_id and row.payload is None:
             fields["session_id"] = row.session_id
     elif row.input_length is not None:
-        request.shape = _blocks(row.input_length, row.hash_ids or [name], name)
+        request.shape = _blocks(row.input_length, row.hash_ids or [], block, name)
         request.prompt_tokens, request.has_history = row.input_length, True
     elif parts := _parts(row, files):
         request.messages = [{"role": row.role or "user", "content": parts}]
@@ -123,15 +139,17 @@ def _request(row: _Row, name: str, files: dict[str, DataUrl]) -> Recorded:
     return request
 
 
-def _blocks(tokens: int, ids: list[str], name: str) -> list[Piece]:
-    """The file does not say how long a block is, but only one power of two can fit a row."""
-    block = next((size for size in _BLOCK_TOKENS if math.ceil(tokens / size) <= len(ids)), tokens)
-    is_misfit = (last := tokens - block * (len(ids) - 1)) <= 0
-    if is_misfit and (rest := tokens - _USUAL_BLOCK * len(ids)) > 0:  # The ids are of a prefix.
-        return [*(Piece(key, _USUAL_BLOCK) for key in ids), Piece(name, rest)]
-    if is_misfit:
-        raise ValueError(f"hash_ids: {len(ids)} equal blocks cannot hold {tokens} tokens")
-    end = Piece(ids[-1] if last == block and len(ids) > 1 else f"{ids[-1]} of {last}", last)
+def _blocks(tokens: int, ids: list[str], block: int, name: str) -> list[Piece]:
+    if not tokens:
+        raise ValueError("input_length: a prompt needs at least one token")
+    if (rest := tokens - block * len(ids)) > 0:  # The ids are of a prefix.
+        return [*(Piece(key, block) for key in ids), Piece(name, rest)]
+    if (last := block + rest) <= 0:
+        raise ValueError(
+            f"hash_ids: no block size fits every row, and {len(ids)} blocks of {block} "
+            f"are too many for {tokens} tokens"
+        )
+    end = Piece(ids[-1] if last == block else f"{ids[-1]} of {last}", last)
     return [*(Piece(key, block) for key in ids[:-1]), end]
 
 
