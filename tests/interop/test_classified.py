@@ -19,8 +19,14 @@ from tests.interop.rig import setting
 from tests.support import rig
 
 TABLE = tomllib.loads(Path(__file__).with_name("classified.toml").read_text())
-KNOWN = {name: set(text.split()) for name, text in TABLE.items()}
-FIELDS = KNOWN["guarded_fields"] | KNOWN["passed_fields"] | INTERNAL_KEYS
+
+
+def classified(engine):
+    """The proxy drops its internal keys whatever the engine, but only from a request itself."""
+    lists = TABLE[engine]
+    own = " ".join(lists[kind] for kind in ("guarded", "passed")).split()
+    nested = " ".join(lists[kind] for kind in ("guarded_nested", "passed_nested")).split()
+    return {*INTERNAL_KEYS, *own, *(f"nested.{name}" for name in nested)}
 
 
 @pytest.fixture
@@ -47,16 +53,26 @@ async def unclassified(paths, refused):
 
 def test_vllms_request_fields(vllm):
     fields = surface.vllm_fields(vllm / "vllm")
-    assert ("cache_salt" in fields, fields - FIELDS) == (True, set())
+    assert {"cache_salt", "nested.kwargs_data"} <= fields
+    assert fields - classified("vllm") == set()
+
+
+def test_the_request_fields_of_vllms_rust_frontend(vllm):
+    fields = surface.vllm_rust_fields(vllm)
+    assert {"cache_salt", "nested.image_url"} <= fields
+    assert fields - classified("vllm") - set(TABLE["vllm"]["of_refused_routes"].split()) == set()
 
 
 def test_sglangs_request_fields(sglang):
     fields = surface.sglang_fields(sglang)
-    assert ("bootstrap_room" in fields, fields - FIELDS) == (True, set())
+    assert {"bootstrap_room", "nested.content_hash"} <= fields
+    assert fields - classified("sglang") == set()
 
 
 async def test_vllms_routes(vllm):
     paths = surface.routes_in(vllm.glob("vllm/entrypoints/**/*.py"))
+    rust = (vllm / "rust/src/server/src/routes.rs").read_text()
+    paths |= set(re.findall(r'\.route\(\s*"([^"]+)"', rust))
     manual = (Path(__file__).parents[2] / "docs/apis.md").read_text()
     refused = set(re.findall(r"`(/[^`]*)`", manual.partition("## Routes that are refused")[2]))
     assert ("/v1/realtime" in paths, await unclassified(paths, refused)) == (True, set())
@@ -64,7 +80,7 @@ async def test_vllms_routes(vllm):
 
 async def test_sglangs_routes(sglang):
     paths = surface.routes_in([sglang / "entrypoints/http_server.py"])
-    found = await unclassified(paths, KNOWN["refused_sglang_routes"])
+    found = await unclassified(paths, TABLE["sglang"]["refused_routes"].split())
     assert ("/generate" in paths, found) == (True, set())
 
 
