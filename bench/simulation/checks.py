@@ -177,12 +177,9 @@ class Checker:
         is_light = (scenario.load or 1) <= 0.5 and not scenario.faults
         for flight in refused if is_light else ():
             yield f"2: a prompt of {flight.request.prompt.tokens} tokens is refused below capacity"
-        if (
-            (scenario.load or 0) > 1
-            and scenario.objective
-            and scenario.seconds > 10
-            and not scenario.faults
-        ):
+        # Only a worker's metrics can show that its slots are full.
+        is_sound = scenario.seconds > 10 and not (scenario.faults or scenario.metrics)
+        if (scenario.load or 0) > 1 and scenario.objective and is_sound:
             calm = _calm_share(scenario)
             if (share := in_time(scenario, flights)) * scenario.load < calm / 3:
                 yield f"2: {share:.2f} is in time under overload, and {calm:.2f} at half load"
@@ -205,7 +202,12 @@ class Checker:
         counts = Counter(flight.request.tenant.name for flight in self._contested)
         if len(counts) < 2 or min(counts.values()) <= _SHARE_REQUESTS or scenario.adapter_holders:
             return
-        if abs(done["a"] / done.total() * 2 - 1) > _SHARE_ERROR:
+        # An answer's length is known only at its end, which must come early enough in the run.
+        answers = (each.served.end - each.served.first for each in self._contested)
+        if (
+            max(answers) < scenario.seconds / 2
+            and abs(done["a"] / done.total() * 2 - 1) > _SHARE_ERROR
+        ):
             yield f"3: the tenants' work over their weights is {done['a'] / done['b']:.2f} to 1"
 
     def _bad_workers(self) -> Iterator[str]:

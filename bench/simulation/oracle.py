@@ -45,8 +45,8 @@ class Oracle(Proxy):
     def _plan(self, job: Job, now: float, ttft: float | None, reserved: Collection[Engine]) -> Plan:
         works = [self._weigh(each, job, now, each in reserved) for each in self._calls]
         best = min(works, key=lambda work: work.score)
-        saw_room = not all(work.wait for work in works)
-        return Plan(best, best.seconds, best.wait, best.engine, saw_room)
+        is_full = all(work.wait for work in works)
+        return Plan(best, best.seconds, best.wait, [*self._calls] if is_full else [best.engine])
 
     def _backlog(self, engine: Engine, now: float) -> float:
         unread = sum(call.seconds for call in self._calls[engine] if not call.flight.served.first)

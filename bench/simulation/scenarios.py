@@ -207,7 +207,8 @@ def _with_faults(scenario: Scenario, rng: random.Random) -> Scenario:
     elif rng.random() < 0.15:
         rate = rng.choice((0.1, 0.5)) * (clients[-1].rate or 5)
         clients.append(Client(Mix(system=500), rate, 0, clients[-1].tenant, is_bad=True))
-    if rng.random() < 0.3:
+    # A false gauge cannot be told from a true one while requests do wait, for their adapter.
+    if rng.random() < 0.3 and not scenario.adapter_seconds:
         struck = range(decoders) if rng.random() < 0.5 else [rng.randrange(decoders)]
         scenario = replace(scenario, metrics=dict.fromkeys(struck, rng.choice(METRICS_FAULTS)))
     elif rng.random() < 0.15:

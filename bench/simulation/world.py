@@ -150,7 +150,12 @@ class _Engine(ModelledEngine):
     delay = 0.0  # For the next request, in which it waits for its adapter and holds nobody up.
 
     def _preprocess(self, raw: list[Item], then: Callable[[], object], delay: float) -> None:
-        super()._preprocess(raw, then, delay + self.delay)
+        def loaded() -> None:
+            self._counts.deferred -= 1
+            then()
+
+        self._counts.deferred += bool(self.delay)
+        super()._preprocess(raw, loaded if self.delay else then, delay + self.delay)
 
 
 def true_work(flight: Flight) -> float:

@@ -112,6 +112,8 @@ async def through_proxy(pools, metadata_format="auto", urls="forward", general=N
     """A client of a new proxy, whose uuids no store or cache has seen."""
     fleet = {role: {"workers": workers} for role, workers in pools.items()}
     fleet |= {"metadata_format": metadata_format, "cache_epoch": secrets.token_hex(8)}
+    if KIND == "mooncake" and "prefill" in pools:
+        fleet["kv_connector"] = "mooncake"
     fleet = merged(fleet, settings)
     config = {
         "listen": {"host": "127.0.0.1", "port": 0},

@@ -69,7 +69,6 @@ def pools(request):
 @asynccontextmanager
 async def strict_proxy(pools, retries=0, **settings):
     """It has no fallback to raw media, which would hide a hand-off that failed."""
-    settings |= {"kv_connector": "mooncake"} if KIND == "mooncake" else {}
     general = {"retries": {"per_request": retries}, "probes": {"timeout": 10}}
     async with through_proxy(pools, "json", general=general, **settings) as proxy:
         yield proxy

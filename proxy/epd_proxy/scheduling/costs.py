@@ -22,6 +22,7 @@ _FRONT_END_MEMORY = 16  # In readings.
 _PACE_READINGS = 4  # One alone says little, since a prompt may be sent in it and read in the next.
 _SAMPLE_SECONDS = 0.05  # More samples than twenty a second would only cost time.
 _SETTLED_SAMPLES = 16
+_ANSWER_MEMORY = 50  # In answers.
 
 
 def amounts_of(prompt: Prefix, cached: int, raw: Collection[Media]) -> Amounts:
@@ -41,6 +42,7 @@ class Costs:
         self._rendered = (0.0, 0.0)  # Recent requests' seconds there, and the tokens that they met.
         self._paces: list[tuple[float, ...]] = []
         self.answer_seconds = 1.0  # How long an answer usually takes after its first token.
+        self._answers = 3  # The first guess counts as this many.
         self.knows_pace = False  # Whether workers' metrics have shown how long their steps take.
         self._engine = Fit((_CALL, *_READING, *_DECODING), floor=0.005)
         self._usual: Sequence[float] = (1, 0, 0, 0)  # The mean amounts of recent calls.
@@ -74,6 +76,10 @@ class Costs:
         error = self._engine.learn((1, *reading, *steps), took)
         self._take_rates()
         return error if self._engine.samples > _SETTLED_SAMPLES else 0
+
+    def learn_answer(self, took: float) -> None:
+        self._answers = min(self._answers + 1, _ANSWER_MEMORY)
+        self.answer_seconds *= (took / self.answer_seconds) ** (1 / self._answers)
 
     def learn_pace(self, took: float, others: float, steps: Sequence[float]) -> None:
         """Some streams' time went into these steps, and into `others` seconds of calls' work."""

@@ -1,6 +1,7 @@
 """The load of each engine, which is a worker or one of its data-parallel ranks."""
 
 import math
+from collections.abc import Sequence
 from hashlib import blake2b
 from operator import add
 from typing import Any
@@ -18,6 +19,8 @@ _USUAL_SHARE, _LEAST_SHARE = 0.5, 0.05  # Of an engine's time, for prompts.
 _ON_TIME_SECONDS = 0.1  # A call that is no later than this has not waited for a slot.
 _FULL_SECONDS = 10  # For this long after an engine was full, its limit rises by one at a time.
 _LOST_SECONDS = 2  # A first token that is later than this is stuck, and not behind other work.
+_STALL_CAP = 1
+_REST_SECONDS = 2
 _NOISE = 0.3  # An engine counts as slower or faster than its pool only beyond this logarithm.
 
 
@@ -53,6 +56,7 @@ class Work:
     cached = 0  # The prompt's pieces that the engine is known to have,
     part = 1.0  # and the part of the rest that it is expected to compute.
     is_watched = True  # Whether we will see its first token.
+    awaited: Sequence["Engine"] = ()  # If it is to `wait`, the engines that it would take.
     takes_turn = True
     # The rest is set when it starts.
     sent_at: float
@@ -84,6 +88,7 @@ class Engine:
         self.stalled_until = 0.0
         self.given = 0.0  # All the seconds of work that it has ever been given.
         self.answered_at = self.on_time_at = self.full_at = self.read_at = -math.inf
+        self.held_at = -math.inf  # When calls last waited there, for a slot or for an adapter.
         self.latest: Work | None = None
         self.totals = Totals()
         self.restart()
@@ -150,11 +155,11 @@ class Engine:
             self.stalled_until = max(self.stalled_until, now) + work.stall
         if (prompt := work.prompt) is not None:
             self.tokens += work.tokens
-            self.intake += (prompt.tokens - prompt.ends[work.cached]) / (self.cache_tokens or 1e9)
             pool.reuse += (prompt.ends[work.cached] / (prompt.tokens or 1) - pool.reuse) / 64
             # It is indexed at once, so that prompts like it follow it while it is being read.
             if prompt.tokens <= self.cache_tokens:  # A longer one would only wipe the index.
                 self.index.add(prompt)
+                self.intake += (prompt.tokens - prompt.ends[work.cached]) / (self.cache_tokens or 1)
 
     def answer(self, work: Work, now: float, tokens: tuple[int, int]) -> None:
         """The first token has come, or the whole reply with its prompt's and answer's tokens."""
@@ -191,8 +196,7 @@ class Engine:
         elif (
             is_whole and (took := now - (work.answered_at if work.is_watched else work.due)) > 0.01
         ):
-            costs = self.pool.costs
-            costs.answer_seconds *= (took / costs.answer_seconds) ** 0.02
+            self.pool.costs.learn_answer(took)
         if not self.open:
             self.work = self.tokens = self.unread_seconds = 0
             self.busy_until = self.front_end_until = self.stalled_until = 0
@@ -205,7 +209,8 @@ class Engine:
     def has_run(self, calls: int, now: float) -> None:
         """So many calls have run at once, or waited too briefly to matter. A few more may try."""
         if calls >= (self.limit or self.pool.limit) * 3 // 4:
-            limit = calls + (1 if now - self.full_at < _FULL_SECONDS else max(calls // 3, 1))
+            since = now - self.full_at
+            limit = calls + (since > _REST_SECONDS if since < _FULL_SECONDS else max(calls // 3, 1))
             if self.limit is None:
                 self.pool.limit = max(self.pool.limit, limit)
             else:
@@ -232,10 +237,16 @@ class Engine:
             self.busy_until = min(self.busy_until, self._done_at(now))
             # It cannot have stalled the streams for longer than it took, whatever we expected.
             self.stalled_until -= work.stall * max(1 - (now - work.sent_at) / seconds, 0)
+            # Nor does a stall outlast the streams that suffered it.
+            last_end = max(self.busy_until, now) + self.pool.costs.answer_seconds * _STALL_CAP
+            self.stalled_until = min(self.stalled_until, last_end)
 
     def _learn(self, work: Work, now: float, output: int) -> None:
-        if self.full_at > work.sent_at or not (work.is_watched or output):
+        if self.held_at > work.sent_at or not (work.is_watched or output):
             return  # It may have waited for a slot, or nothing says how long its answer was.
+        is_blind = not (self.is_metered and self.pool.reads_metrics)
+        if is_blind and work.open > FIRST_LIMIT and now > work.due + output * self.step():
+            return  # So may this one, since no metrics say otherwise.
         # A whole reply has also had its steps, and been stalled by the prompts that came after it.
         steps = 0 if work.is_watched else output - 1
         later = self.given - work.given - work.seconds if steps else 0

@@ -73,9 +73,13 @@ class Plan:
     # The call that comes next. While the encoders do, it is None unless they push to its engine.
     work: Work | None
     seconds: float = 0  # The request's own work, until its first token.
-    # If the request is better kept in the queue: for how long, and for which engine.
+    # If the request is better kept in the queue: for how long, and for which engines.
     wait: float = 0
-    awaited: Engine | None = None
-    saw_room: bool = False  # Whether another engine has room, which the next request may take.
+    awaited: Sequence[Engine] = ()
     encodes: bool = False
     bypassed: Mapping[Stage, str] | None = None  # Each with the reason.
+
+    @property
+    def may_encode(self) -> bool:
+        """Whether the encoders are next, or would be but for a bypass."""
+        return self.encodes or "encode" in (self.bypassed or ())

@@ -34,7 +34,7 @@ class Waiter:
     @property
     def stage(self) -> Stage:
         """The pool that it waits for."""
-        return self.plan.awaited.pool.stage if self.plan.awaited else "encode"
+        return self.plan.awaited[0].pool.stage if self.plan.awaited else "encode"
 
 
 @dataclass(slots=True, eq=False)
@@ -54,16 +54,20 @@ class Queue:
         self._lanes: dict[tuple[Tenant, bool, Hashable], Lane] = {}
 
     def add(self, job: Job, plan: Plan, ttft: float, now: float) -> None:
-        key = (job.tenant, plan.encodes, job.kind)
+        key = (job.tenant, plan.may_encode, job.kind)
         lane = self._lanes.get(key) or self._lanes.setdefault(key, Lane(key))
         # One that is too large ever to be in time must not be late from the start.
         late_at = job.due - min(plan.seconds, ttft / 2)
-        engines = len(plan.awaited.pool.engines) if plan.awaited else 1
-        waiter = self.waiters[job] = Waiter(
-            job, plan, lane, now, late_at, plan.seconds / (engines or 1)
-        )
+        seconds = plan.seconds
+        for engine in plan.awaited[:1]:
+            if engine.is_full():  # Then it is the slots that are short, and an answer holds one.
+                seconds += engine.pool.costs.answer_seconds / engine.open
+            seconds /= len(engine.pool.engines) or 1
+        # A wrong estimate must not make the lane look overloaded, or stop the jumps for long.
+        seconds = min(seconds, self.shares[False].patience * _AGED_PART)
+        waiter = self.waiters[job] = Waiter(job, plan, lane, now, late_at, seconds)
         self._place(waiter)
-        self.shares[plan.encodes].join(job.tenant, now)
+        self.shares[plan.may_encode].join(job.tenant, now)
 
     def remove(self, job: Job) -> None:
         if (waiter := self.waiters.pop(job, None)) is not None:
@@ -75,12 +79,13 @@ class Queue:
 
     def charge(self, waiter: Waiter, plan: Plan, now: float) -> None:
         job, work = waiter.job, plan.work
-        if waiter.lane.key[1]:
+        if plan.may_encode:
             tokens = sum([size for _, _, size in job.prompt.media]) if job.prompt else 0
-        else:
+            self.shares[True].charge(job.tenant, tokens, now)
+        if not plan.encodes:
             tokens = work_of(work.amounts[0] + work.amounts[2] if work else 0, job.output)
             waiter.charged = tokens
-        self.shares[waiter.lane.key[1]].charge(job.tenant, tokens, now)
+            self.shares[False].charge(job.tenant, tokens, now)
 
     def age(self, now: float) -> None:
         patience = self.shares[False].patience
@@ -110,7 +115,8 @@ class Queue:
                 )
                 yield (waiter := lane.waiters[misses[lane]])
                 if waiter.job in self.waiters:
-                    misses[lane] += 1 if waiter.plan.saw_room else _MISSES_PER_LANE
+                    # One that would take any of several engines has left none for those behind it.
+                    misses[lane] += _MISSES_PER_LANE if len(waiter.plan.awaited) > 1 else 1
                     left -= 1
                 if misses[lane] >= min(len(lane.waiters), _MISSES_PER_LANE):
                     del misses[lane]

@@ -52,7 +52,11 @@ def take_reading(reading: Measured) -> None:
         engine.is_metered = True
     if not engine.is_metered:
         return
-    if engine.on_time_at > since:  # A call of ours has just got through, so no others' wait there.
+    if gauges.deferred:
+        engine.held_at = now
+    if not gauges.running:
+        gauges = replace(gauges, waiting=0)  # No request can lack a slot.
+    elif engine.on_time_at > since:  # A call of ours has just got through, so no others wait there.
         gauges = replace(gauges, waiting=min(gauges.waiting, len(engine.unread)))
     assert gauges.running is not None
     engine.foreign = max(gauges.running + gauges.waiting - max(reading.open, engine.open), 0)
@@ -85,7 +89,7 @@ def _find_slots(
     # Others' requests may be among those that wait, so ours get the benefit of the doubt.
     begun = len(sent) - int(min(waiting, max(engine.open - running, 0), len(sent)))
     if begun < len(sent) and sent[begun].due < asked_at:
-        engine.limit, engine.full_at = int(running) + 1, now
+        engine.limit, engine.full_at, engine.held_at = max(int(running), 1), now, now
     # A prompt may be read for long, but an estimate must not close an engine that is at work.
     done = [w for w in sent[:begun] if w.due < now or (w.sent_at < since and not w.is_watched)]
     if done:

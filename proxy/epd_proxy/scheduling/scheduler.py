@@ -43,7 +43,7 @@ class Scheduler:
         if not (plan.wait or (self.queue.waiters and (plan.work or plan.seconds))):
             return plan
         # A tenant with a queue leaves room for another that has sent lately, and may do so again.
-        has_queue = job.tenant in self.queue.shares[plan.encodes].waiting
+        has_queue = job.tenant in self.queue.shares[plan.may_encode].waiting
         job.yields = has_queue and now - other_at < _COMPANY_SECONDS
         self.queue.add(job, plan, self.ttft, now)
         return None
@@ -103,9 +103,9 @@ class Scheduler:
         for waiter in queue.in_turn(now) if queue.waiters else ():
             plan = self._try(waiter.job, now, self.ttft, reserved)
             if isinstance(plan, Plan):
-                if plan.wait and plan.awaited and self.ttft:
+                if plan.wait and self.ttft:
                     # Those behind it may use other engines, but small ones must not starve it.
-                    reserved.add(plan.awaited)
+                    reserved.update(plan.awaited)
                     waiter.plan = plan
                     continue
                 queue.charge(waiter, plan, now)
@@ -114,9 +114,7 @@ class Scheduler:
 
     def _plan(self, job: Job, now: float, ttft: float | None, reserved: Collection[Engine]) -> Plan:
         scorer = Scorer(job, now, ttft, reserved)
-        plan = stages.plan(scorer, job.options(now), self._objective.ttft or _USUAL_TTFT)
-        plan.saw_room = scorer.saw_room
-        return plan
+        return stages.plan(scorer, job.options(now), self._objective.ttft or _USUAL_TTFT)
 
     def _try(
         self, job: Job, now: float, ttft: float | None, reserved: Collection[Engine]

@@ -19,7 +19,7 @@ _STALL_WEIGHT = 0.5  # Of the time that an engine's streams need to make up for 
 _OPEN_TOKENS = 64  # An open call weighs as much as this many tokens that wait for prefill.
 # A cached prefix draws no more requests to an engine with this many more than twice the emptiest
 # one's, and fewer to one that takes in more than its part, since its cache will lose others.
-_CROWD, _INTAKE_WEIGHT = 8, 0.25
+_CROWD, _INTAKE_WEIGHT = 8, 0.5
 _CACHED_BY_OTHERS = 0.75  # Of a prompt, what unheard senders may have cached at its home.
 
 # The rest applies to requests that may wait in the queue.
@@ -49,12 +49,11 @@ class Task(NamedTuple):
 class Scorer:
     """For one request at one moment."""
 
-    __slots__ = ("job", "most_backlog", "now", "reserved", "saw_room", "ttft")
+    __slots__ = ("job", "most_backlog", "now", "reserved", "ttft")
 
     def __init__(self, job: Job, now: float, ttft: float | None, reserved: Collection[Engine]):
         """`reserved` are the engines that requests ahead of this one are waiting for."""
         self.job, self.now, self.ttft, self.reserved = job, now, ttft, reserved
-        self.saw_room = False  # Whether it would rather wait than take an engine that has room.
         # Behind more work than this, the request is better kept in the queue.
         self.most_backlog = (ttft or math.inf) * _BACKLOG_PART
         if (job.yields or job.is_late) and not job.is_aged:
@@ -75,7 +74,7 @@ class Scorer:
         return self._least_work(engines, job.prompt, task) if work.wait and self.ttft else work
 
     def _least_work(self, engines: Sequence[Engine], prompt: Prefix, task: Task) -> Work:
-        job, pool = self.job, engines[0].pool
+        job, pool, usable = self.job, engines[0].pool, engines
         if len(engines) > _SHORTLIST:
             engines = _shortlist(engines, prompt, job.session)
         cached = [engine.index.cached(prompt.hashes) for engine in engines]
@@ -86,27 +85,30 @@ class Scorer:
         crowded, per_call = 2 * min(calls) + _CROWD, pool.costs.seconds((_OPEN_TOKENS, 0, 0, 0))
         offers = []
         for engine, pieces, open_ in zip(engines, cached, calls, strict=True):
-            cost, left = seconds[pieces], 1.0
+            cost, left, lost = seconds[pieces], 1.0, 0.0
             if pieces and (open_ > crowded or engine.intake > pool.fair_intake):
                 excess = (engine.intake - pool.fair_intake) * engine.cache_tokens * _INTAKE_WEIGHT
                 lost = 1 if open_ > crowded else min(excess / (prompt.ends[pieces] or 1), 1)
                 cost += (seconds[0] - cost) * lost
-            if engine is home and pool.others:
+            if engine is home and pool.others and lost < 1:
                 guess = _CACHED_BY_OTHERS * min(2 * pool.others, 1) * min(4 * pool.reuse, 1)
                 # Where our own calls point to one engine, they outweigh the guess.
                 known = prompt.ends[pieces] / (amounts[pieces][0] or 1)
                 cost *= 1 - guess * (1 if cached.count(deepest) > 1 else min(known, 1))
                 left = 1 - guess
             work = self._offer(engine, task, seconds[pieces] * left, amounts[pieces][2] * left)
-            load = (open_ + (open_ > crowded)) * per_call / engine.weight
+            load = (open_ + (lost == 1)) * per_call / engine.weight
             work.score += (load + _WORK_WEIGHT * cost + pool.costs.call) * engine.slowness
             if engine is home and (pieces == deepest or job.session is not None):
                 work.score -= per_call / 2  # It breaks ties.
             work.cached, work.part = pieces, left * task.prefills
             offers.append(work)
         work = min(offers, key=_SCORE)
-        if work.wait:
-            work = self._rather_than_wait(work, offers)
+        if work.wait and (roomy := [each for each in offers if not each.wait]):
+            work = self._rather_than_wait(work, roomy)
+            work.awaited = [work.engine]
+        else:
+            work.awaited = usable
         (a, b, c, d), part = amounts[work.cached], work.part
         work.amounts, work.prompt = (a * part, b * part, c * part, d * part), prompt
         is_home = work.engine is home
@@ -154,17 +156,14 @@ class Scorer:
             wait = max(wait, costs.call + costs.answer_seconds * task.decodes / engine.open)
         return max(wait, 0)
 
-    def _rather_than_wait(self, best: Work, offers: list[Work]) -> Work:
-        """It waits for its cached prefix only for as long as that saves, if others have room."""
-        if not (roomy := [work for work in offers if not work.wait]):
-            return best
-        self.saw_room = True
+    def _rather_than_wait(self, best: Work, roomy: list[Work]) -> Work:
+        """While another engine has room, it waits for its prefix only as long as that saves."""
         other = min([work for work in roomy if not work.engine.open] or roomy, key=_SCORE)
         waited = self.now - self.job.arrived_at + max(best.wait, best.backlog)
-        saved = other.seconds + other.backlog - best.seconds if best.cached > other.cached else 0
-        if other.engine.open:  # It has other uses for its time, so a timely request goes by score.
-            return other if self.job.is_late and waited > saved * _WORK_WEIGHT else best
-        return other if waited > saved else best
+        there, here = (work.seconds / (work.part or 1) for work in (other, best))  # With no guess.
+        saved = there + other.backlog - here if best.cached > other.cached else 0
+        # An engine that is at work has other uses for its time, so there the saving is work.
+        return other if waited > saved * (_WORK_WEIGHT if other.engine.open else 1) else best
 
 
 def _home(

@@ -38,7 +38,7 @@ def _encode(scorer: Scorer, options: Options, backed_up: float) -> Plan:
     made.seconds += seconds
     wait = max(backlog - scorer.most_backlog, costs.call * (encoder in scorer.reserved))
     if wait > made.wait:
-        made.wait, made.awaited = wait, encoder
+        made.wait, made.awaited = wait, options.encoders
     if not options.self_encoders:
         return made
     bypass = _read(scorer, options, options.self_encoders, raw, backed_up, stands_in=True)
@@ -71,7 +71,7 @@ def _read(
         return made
     if scorer.ttft is not None and not made.wait:  # A prefill is wasted while no decoder has room.
         decoder = scorer.best(options.decoders, _DECODE)
-        made.wait, made.awaited = decoder.wait, decoder.engine
+        made.wait, made.awaited = decoder.wait, decoder.awaited
     if not (able := options.raw_prefillers if raw else options.self_prefillers):
         return made
     decoder = scorer.best(able, Task(raw, stands_in=True))
@@ -85,4 +85,4 @@ def _read(
 
 def _usual(scorer: Scorer, engines: Sequence[Engine], task: Task) -> Plan:
     work = scorer.best(engines, task)
-    return Plan(work, work.seconds + work.front_end, work.wait, work.engine)
+    return Plan(work, work.seconds + work.front_end, work.wait, work.awaited)

@@ -57,7 +57,12 @@ class GrpcPort:
         }
         self._server = grpc.aio.server(
             handlers=[grpc.method_handlers_generic_handler("vllm.Inference", methods)],
-            options=[("grpc.max_receive_message_length", 32 << 20), ("grpc.so_reuseport", 0)],
+            options=[
+                ("grpc.max_receive_message_length", 32 << 20),
+                ("grpc.so_reuseport", 0),
+                ("grpc.max_metadata_size", 1 << 16),
+                ("grpc.absolute_max_metadata_size", 1 << 16),
+            ],
         )
 
     async def start(self, host: str, port: int) -> int:

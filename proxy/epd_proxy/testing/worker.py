@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from .grpc_port import GrpcPort
 
 HOST = "127.0.0.1"
-MAX_BODY_BYTES = 1 << 30
+MAX_BODY_BYTES, MAX_HEADER_BYTES = 1 << 30, 1 << 16
 _API_KEY_PREFIXES = ("/v1", "/v2", "/inference")
 _NO_FAULT = Fault()
 _MISSING_ROUTE = {"vllm": "/generate", "sglang": "/inference/v1/generate"}
@@ -145,7 +145,12 @@ class SimulatedWorker:
         app = web.Application(client_max_size=MAX_BODY_BYTES)
         app.router.add_route("*", "/{path:.*}", handle)
         runner = web.AppRunner(
-            app, handler_cancellation=True, access_log=None, keepalive_timeout=5, shutdown_timeout=1
+            app,
+            handler_cancellation=True,
+            access_log=None,
+            keepalive_timeout=5,
+            shutdown_timeout=1,
+            max_field_size=MAX_HEADER_BYTES,
         )
         await runner.setup()
         assert runner.server is not None

@@ -46,6 +46,7 @@ class Gauges:
 
     running: float | None = None  # None if it does not say, or says it too late to be of use.
     waiting: float = 0  # For a slot or for memory.
+    deferred: float = 0  # These wait for an adapter or a transfer, and block nobody.
     # These only go up, until it restarts.
     prompt_tokens: float = 0
     output_tokens: float = 0
@@ -62,12 +63,11 @@ def read_gauges(text: bytes, *, by_rank: bool) -> dict[int, Gauges]:
         rank = _number(labels.get(b"engine", b"0")) if by_rank else 0
         value = _cache_tokens(labels) if name == b"cache_config_info" else _number(number)
         if value is not None and rank is not None and rank < _MAX_RANKS:
-            if field == "deferred":  # These wait for an adapter or a transfer, and block nobody.
-                field, value = "waiting", -value * (labels.get(b"reason") != b"capacity")
+            value *= field != "deferred" or labels.get(b"reason") != b"capacity"
             gauges = ranks[int(rank)]
             setattr(gauges, field, (getattr(gauges, field) or 0) + value)
     for gauges in ranks.values():
-        gauges.waiting = max(gauges.waiting, 0)
+        gauges.waiting = max(gauges.waiting - gauges.deferred, 0)
     if sizes := _by_data_parallel_rank(text).get("cache_tokens"):
         ranks[0].cache_tokens = sum(sizes)
     return dict(ranks)
