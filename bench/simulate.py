@@ -18,6 +18,7 @@ def main() -> int:
     parser.add_argument("--first", type=int, default=0, help="default: 0")
     parser.add_argument("--replay", type=int, metavar="SEED", help="run one, and show its scenario")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="default: one per core")
+    parser.add_argument("--stop", action="store_true", help="stop at the first that fails")
     args = parser.parse_args()
     seeds = range(args.first, args.first + args.seeds)
     if args.replay is not None:
@@ -29,6 +30,9 @@ def main() -> int:
             if failure:
                 failures += 1
                 print(f"--replay {seed}: invariant {failure}", flush=True)
+                if args.stop:
+                    pool.shutdown(cancel_futures=True)
+                    return 1
     print(f"{len(seeds) - failures} of {len(seeds)} seeds pass", file=sys.stderr)
     return int(failures > 0)
 

@@ -433,3 +433,30 @@ async def test_with_a_bypass_consumers_encode_when_no_encoder_serves(is_drained,
             else:
                 await assert_right(client, fleet, chat(image(seed)))
         assert (calls(fleet.encoders), fleet.decoders[0].stats.encodes) == ([], 0 if encode else 6)
+
+
+async def test_conversations_with_one_system_prompt_use_the_cache_of_the_whole_pool():
+    # One worker's cache holds 16 of the conversations.
+    timing = Timing(prefix_cache_tokens=20_000)
+    async with rig(encoders=0, decoders=4, timing=timing) as (client, fleet):
+        await client.post(chat(text="This starts the polls, which give the caches' sizes."))
+        await read_again(*fleet.decoders, times=2)
+        system = {"role": "system", "content": words("rules", 2000)}
+        talks = [[system] for _ in range(40)]
+
+        async def take_turns(tokens):
+            """Returns the part of these prompts that was cached."""
+            for worker in fleet.decoders:
+                worker.stats.prefix_hit_tokens = worker.stats.prompt_tokens = 0
+            for number, talk in enumerate(talks):
+                talk.append({"role": "user", "content": words((number, len(talk)), tokens)})
+                reply = await client.post({"model": "m", "messages": talk})
+                talk.append({"role": "assistant", "content": reply.text})
+            stats = [worker.stats for worker in fleet.decoders]
+            return sum(s.prefix_hit_tokens for s in stats) / sum(s.prompt_tokens for s in stats)
+
+        await take_turns(1000)
+        await take_turns(20)
+        # The system prompt alone makes 0.64, and the most that can be cached is 0.98.
+        assert await take_turns(20) > 0.9
+        assert min(len(worker.requests) for worker in fleet.decoders) > 3

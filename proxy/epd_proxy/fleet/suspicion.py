@@ -44,6 +44,9 @@ class Suspicion:
         known = self._clients.get(client)
         return known.avoided if known and now < known.until and known.avoided in self.runs else None
 
+    def avoid_none(self, client: int) -> None:
+        self._client(client).avoided = None
+
     def served(self, worker: WorkerState, client: int) -> None:
         self.runs.pop(worker, None)
         self._client(client).answers.append((worker, False))

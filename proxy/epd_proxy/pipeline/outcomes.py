@@ -59,11 +59,14 @@ async def recover(
     )
     action = decide(exchange.history, failure)
     exchange.history = action.history
-    if error.cause is Cause.REJECTED and (action.error or error.status in (401, 403, 404)):
-        # A refusal that another worker makes good only steers its client away, and ejects nobody.
-        judge = pool.spoiled if error.status not in (401, 403, 404) else pool.suspicion.spoiled
-        if pool.stage != "encode" and exchange.request.stored_id is None:
-            judge(error.worker, client, error.began_at, now)
+    if error.cause is Cause.REJECTED and pool.stage != "encode" and not exchange.request.stored_id:
+        if error.status not in (401, 403, 404):
+            if action.error:
+                pool.spoiled(error.worker, client, error.began_at, now)
+        elif action.error:  # Others have refused it too, so no worker is worse than the rest.
+            pool.suspicion.avoid_none(client)
+        else:  # A refusal that another worker makes good only steers its client away.
+            pool.suspicion.spoiled(error.worker, client, error.began_at, now)
     fleet.budget.charge(client, action.charge, now)
     if exchange.prefiller is not None:
         connector.attempt_failed(exchange.prefiller.worker)

@@ -22,6 +22,7 @@ _FRONT_END_MEMORY = 16  # In readings.
 _PACE_READINGS = 4  # One alone says little, since a prompt may be sent in it and read in the next.
 _SAMPLE_SECONDS = 0.05  # More samples than twenty a second would only cost time.
 _SETTLED_SAMPLES = 16
+_OPEN_TOKENS = 64  # An open call weighs as much as this many tokens that wait for prefill.
 _ANSWER_MEMORY = 50  # In answers.
 
 
@@ -107,3 +108,4 @@ class Costs:
     def _take_rates(self) -> None:
         rates = self._engine.rates
         self.call, self._reading, self._decoding = rates[0], rates[1:5], rates[5:]
+        self.per_call = _OPEN_TOKENS * rates[1]

@@ -17,10 +17,9 @@ FIRST_LIMIT = 2
 _PACE_MARGIN = 0.8  # Streams differ, so their mean pace must be better than the objective.
 _USUAL_SHARE, _LEAST_SHARE = 0.5, 0.05  # Of an engine's time, for prompts.
 _ON_TIME_SECONDS = 0.1  # A call that is no later than this has not waited for a slot.
-_FULL_SECONDS = 10  # For this long after an engine was full, its limit rises by one at a time.
+# After an engine was full its limit rests, and then for a while rises by one call at a time.
+_REST_SECONDS, _FULL_SECONDS = 2, 10
 _LOST_SECONDS = 2  # A first token that is later than this is stuck, and not behind other work.
-_STALL_CAP = 1
-_REST_SECONDS = 2
 _NOISE = 0.3  # An engine counts as slower or faster than its pool only beyond this logarithm.
 
 
@@ -238,7 +237,7 @@ class Engine:
             # It cannot have stalled the streams for longer than it took, whatever we expected.
             self.stalled_until -= work.stall * max(1 - (now - work.sent_at) / seconds, 0)
             # Nor does a stall outlast the streams that suffered it.
-            last_end = max(self.busy_until, now) + self.pool.costs.answer_seconds * _STALL_CAP
+            last_end = max(self.busy_until, now) + self.pool.costs.answer_seconds
             self.stalled_until = min(self.stalled_until, last_end)
 
     def _learn(self, work: Work, now: float, output: int) -> None:

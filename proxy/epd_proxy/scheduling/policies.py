@@ -25,6 +25,8 @@ def pick(engines: Sequence[Engine], key: Callable[[], int | None] | None) -> Eng
     policy = engines[0].pool.policy
     if policy == "round_robin":
         return _in_turn(engines)
+    if policy == "least_work":  # There is no prompt to weigh, so only what is ahead of it counts.
+        return _least_loaded(engines, _ahead)
     return affinity(engines, key() if key and policy == "affinity" else None)
 
 
@@ -71,9 +73,13 @@ def rendezvous(engines: Sequence[Engine], key: int) -> Engine:
     return engines[draws.index(max(draws))]
 
 
+def _ahead(engine: Engine) -> float:
+    return engine.unread_seconds + engine.all_calls() * engine.pool.costs.per_call * engine.slowness
+
+
 def _least_loaded(engines: Sequence[Engine], load: Load) -> Engine:
     start = engines[0].pool.turn % len(engines)  # Engines that tie take turns.
-    if not engines[start].open:
+    if not load(engines[start]):
         return engines[start]
     in_turn = [*engines[start:], *engines[:start]]
     return min(in_turn, key=lambda engine: load(engine) / engine.weight)

@@ -27,7 +27,6 @@ class Waiter:
     lane: "Lane"
     since: float
     late_at: float
-    seconds: float  # Its work, as a part of the whole pool's time.
     order: tuple[bool, int, bool, float] = (False, 0, False, 0)
     charged: float = 0  # The work that its turn on a consumer has cost its tenant.
 
@@ -35,6 +34,15 @@ class Waiter:
     def stage(self) -> Stage:
         """The pool that it waits for."""
         return self.plan.awaited[0].pool.stage if self.plan.awaited else "encode"
+
+    def seconds(self, most: float) -> float:
+        """Its work, as a part of the whole pool's time. `most` bounds a wrong estimate's harm."""
+        seconds = self.plan.seconds
+        for engine in self.plan.awaited[:1]:
+            if engine.limit and engine.is_full():  # Its slots are short, and an answer holds one.
+                seconds += engine.pool.costs.answer_seconds / engine.open
+            seconds /= len(engine.pool.engines) or 1
+        return min(seconds, most)
 
 
 @dataclass(slots=True, eq=False)
@@ -58,14 +66,7 @@ class Queue:
         lane = self._lanes.get(key) or self._lanes.setdefault(key, Lane(key))
         # One that is too large ever to be in time must not be late from the start.
         late_at = job.due - min(plan.seconds, ttft / 2)
-        seconds = plan.seconds
-        for engine in plan.awaited[:1]:
-            if engine.is_full():  # Then it is the slots that are short, and an answer holds one.
-                seconds += engine.pool.costs.answer_seconds / engine.open
-            seconds /= len(engine.pool.engines) or 1
-        # A wrong estimate must not make the lane look overloaded, or stop the jumps for long.
-        seconds = min(seconds, self.shares[False].patience * _AGED_PART)
-        waiter = self.waiters[job] = Waiter(job, plan, lane, now, late_at, seconds)
+        waiter = self.waiters[job] = Waiter(job, plan, lane, now, late_at)
         self._place(waiter)
         self.shares[plan.may_encode].join(job.tenant, now)
 
@@ -88,21 +89,20 @@ class Queue:
             self.shares[False].charge(job.tenant, tokens, now)
 
     def age(self, now: float) -> None:
-        patience = self.shares[False].patience
+        most = (patience := self.shares[False].patience) * _AGED_PART
         for lane in self._lanes.values():
             for waiter in [w for w in lane.waiters if now > w.late_at and not w.job.is_late]:
                 waiter.job.is_late = True
                 self._move(waiter)
-            # Under lasting overload the late cannot all be served, and would only make more late.
-            if (
-                now < lane.next_jump_at
-                or sum([w.seconds for w in lane.waiters]) > _CLEARED * patience
-            ):
-                continue
             oldest = min(lane.waiters, key=lambda waiter: waiter.since)
-            if now - oldest.since > patience and not oldest.job.is_aged:
-                oldest.job.is_aged, lane.next_jump_at = True, now + oldest.seconds / _AGED_PART
-                self._move(oldest)
+            if now < lane.next_jump_at or now - oldest.since < patience or oldest.job.is_aged:
+                continue
+            # Under lasting overload the late cannot all be served, and would only make more late.
+            if sum([each.seconds(most) for each in lane.waiters]) > _CLEARED * patience:
+                lane.next_jump_at = now + most
+                continue
+            oldest.job.is_aged, lane.next_jump_at = True, now + oldest.seconds(most) / _AGED_PART
+            self._move(oldest)
 
     def in_turn(self, now: float) -> Iterator[Waiter]:
         """The order follows the turns that are taken meanwhile. One that stays has had its look."""

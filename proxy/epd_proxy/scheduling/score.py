@@ -16,7 +16,6 @@ from epd_proxy.wire.prefix import Prefix
 # Work delays the request itself, the requests that follow it and the streams that it stalls.
 _WORK_WEIGHT = 10
 _STALL_WEIGHT = 0.5  # Of the time that an engine's streams need to make up for recent prompts.
-_OPEN_TOKENS = 64  # An open call weighs as much as this many tokens that wait for prefill.
 # A cached prefix draws no more requests to an engine with this many more than twice the emptiest
 # one's, and fewer to one that takes in more than its part, since its cache will lose others.
 _CROWD, _INTAKE_WEIGHT = 8, 0.5
@@ -82,7 +81,7 @@ class Scorer:
         amounts = {each: amounts_of(prompt, each, task.raw) for each in {0, *cached}}
         seconds = {each: pool.costs.seconds(own) for each, own in amounts.items()}
         calls = [engine.all_calls() for engine in engines]
-        crowded, per_call = 2 * min(calls) + _CROWD, pool.costs.seconds((_OPEN_TOKENS, 0, 0, 0))
+        crowded, per_call = 2 * min(calls) + _CROWD, pool.costs.per_call
         offers = []
         for engine, pieces, open_ in zip(engines, cached, calls, strict=True):
             cost, left, lost = seconds[pieces], 1.0, 0.0

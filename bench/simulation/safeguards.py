@@ -1,0 +1,33 @@
+"""Faults that the simulation must be able to find, each with the edits that bring it back."""
+
+_SUSPICION, _READINGS = "fleet/suspicion.py", "scheduling/readings.py"
+_QUEUE, _SCORE = "scheduling/queue.py", "scheduling/score.py"
+_NOT_AVOIDED = (_SUSPICION, "now < known.until", "False")
+
+SAFEGUARDS = {
+    "Whole replies fill a worker's own queue": [(_SCORE, "is_slow or engine.is_full()", "is_slow")],
+    "A tenant waits behind another's adapter": [(_QUEUE, "left -= 1", "left = 0")],
+    "A worker that spoils answers attracts requests": [
+        _NOT_AVOIDED,
+        (_SUSPICION, "math.prod(chances) < _CHANCE", "False"),
+    ],
+    "A worker that refuses keeps being tried": [_NOT_AVOIDED],
+    "A large prompt starves below capacity": [(_QUEUE, "now < lane.next_jump_at", "True")],
+    "Requests wait beside idle workers": [
+        (_SCORE, "work = self._rather_than_wait(work, roomy)", "pass")
+    ],
+    "One system prompt fills one worker's cache": [
+        (_SCORE, "engine.intake > pool.fair_intake", "False")
+    ],
+    "Waiting for an adapter counts as full": [
+        (_READINGS, "if not gauges.running:", "if False:"),
+        (_READINGS, "if gauges.deferred:", "gauges.waiting += gauges.deferred\n    if False:"),
+    ],
+    "A wrong estimate closes a worker": [(_READINGS, "    if done:", "    if False:")],
+    "Frozen metrics close a worker": [
+        (_READINGS, "engine.answered_at < since and gauges.running > 0", "True"),
+        (_READINGS, "if not gauges.running:", "if False:"),
+        (_READINGS, "engine.on_time_at > since", "False"),
+    ],
+    "A bad client ejects sound workers": [(_SUSPICION, "math.prod(chances) < _CHANCE", "True")],
+}
