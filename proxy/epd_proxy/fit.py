@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from operator import mul
 
 _RANGE = 1000  # A rate stays within this factor of its first guess.
-# These are variances of logarithms: of all first guesses together, of each on its own, of a total,
-# and of a rate's drift per sample.
-_COMMON_DOUBT, _OWN_DOUBT, _NOISE, _DRIFT = 1.0, 0.25, 0.25, 1e-4
+# These are variances of logarithms: of a first guess, of a total, and of a rate's drift per sample.
+_OWN_DOUBT, _NOISE, _DRIFT = 0.25, 0.25, 1e-4
 _MAX_ERROR = math.log(8)  # No single sample counts for more, so one odd request teaches little.
 
 
@@ -19,14 +18,14 @@ class Fit:
 
     __slots__ = ("_doubts", "_floor", "_guess", "rates", "samples")
 
-    def __init__(self, guess: Sequence[float], floor: float) -> None:
+    def __init__(self, guess: Sequence[float], floor: float, common_doubt: float = 1) -> None:
         """Totals below `floor` are taken for noise."""
         self.rates = list(guess)
         self.samples = 0
         self._guess, self._floor = guess, floor
         # The guesses are partly wrong together, as when a card is faster at everything.
         places = range(len(guess))
-        self._doubts = [[_COMMON_DOUBT + _OWN_DOUBT * (i == j) for i in places] for j in places]
+        self._doubts = [[common_doubt + _OWN_DOUBT * (i == j) for i in places] for j in places]
 
     def learn(self, amounts: Sequence[float], total: float) -> float:
         """Returns the logarithm of the total over what was expected."""

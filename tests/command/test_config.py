@@ -137,4 +137,4 @@ def test_the_reference_lists_every_key_and_no_other():
             and default
         ):
             value = getattr(getattr(defaults, section), key)
-            assert default == ("[]" if value == () else "null" if value is None else str(value))
+            assert default == {(): "[]", None: "null", "": '""'}.get(value, str(value))

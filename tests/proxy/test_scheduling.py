@@ -8,6 +8,7 @@ import random
 import pytest
 
 from bench.harness.pictures import stand_in
+from epd_proxy.scheduling.engines import Engine
 from epd_proxy.testing import Fault, Timing
 from tests.support import (
     assert_right,
@@ -136,7 +137,7 @@ async def until_held(client, count):
     await until(is_so)
 
 
-async def test_held_requests_go_cheapest_first_and_may_hang_up():
+async def test_held_requests_go_cheapest_first_and_may_hang_up(monkeypatch):
     async with rig(fleet={"objective": {"ttft": 20}}) as (client, workers):
         blocker = await block(client, workers.decoders[0], huge_text())
         sizes = [3000, 1000, 500, 2000]
@@ -145,11 +146,13 @@ async def test_held_requests_go_cheapest_first_and_may_hang_up():
         assert len(calls(workers.decoders)) == 1
         tasks.pop(2).cancel()
         await until_held(client, 3)
+        # Calls that begin together may pass each other on the wire, so this notes their starts.
+        sent, start = [], Engine.start
+        monkeypatch.setattr(Engine, "start", lambda *a: (sent.append(a[1].tokens), start(*a)))
         blocker.cancel()
         for reply in await asyncio.gather(*tasks):
             assert (reply.status, "hold;dur" in reply.headers["Server-Timing"]) == (200, True)
-        order = [record.body["user"] for record in calls(workers.decoders)[1:]]
-        assert (order[0], await held(client)) == ("1000", 0)
+        assert (sent == sorted(sent), len(sent), await held(client)) == (True, 3, 0)
 
 
 async def test_a_request_that_finds_no_room_gets_a_429():

@@ -105,7 +105,7 @@ def consumers_encodes(fleet):
 @pytest.fixture(autouse=True)
 def _quick_polls(monkeypatch):
     monkeypatch.setattr("epd_proxy.fleet.polls._IDLE_POLL_SECONDS", 0.1)
-    monkeypatch.setattr("epd_proxy.fleet.polls._POLL_SECONDS", 0.2)
+    monkeypatch.setattr("epd_proxy.scheduling.readings._USUAL_INTERVAL", 0.2)
 
 
 @LAYOUTS

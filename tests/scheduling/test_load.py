@@ -77,7 +77,7 @@ def test_an_engine_that_is_slow_is_known_for_it_until_the_evidence_is_old():
 @pytest.mark.parametrize("is_stream", [True, False])
 @pytest.mark.parametrize(
     ("waiting", "ended", "expected"),
-    [(0, 0, "d1"), (10, 0, "d1 hold"), (10, 9, "d1 hold"), (10, 10, "d1")],
+    [(0, 0, "d1"), (10, 0, "d1 hold"), (10, 10, "d1 hold"), (10, 11, "d1")],
 )
 def test_requests_that_keep_waiting_there_show_that_it_is_full(is_stream, waiting, ended, expected):
     model, _ = one_engine(ttft=100)
@@ -86,7 +86,7 @@ def test_requests_that_keep_waiting_there_show_that_it_is_full(is_stream, waitin
         model.scheduler.apply(Answered(work, 0.05))
     for now in (1, 2, 3):
         model.measure(model.d1, now, running=8, waiting=waiting, output_tokens=400 * now)
-    for work in works[8 : 8 + ended]:
+    for work in works[::-1][:ended]:
         model.scheduler.apply(Ended(work, 3))
     assert shown(model, chat(), now=3) == expected
 

@@ -73,7 +73,7 @@ def add_serve_flags(parser: argparse.ArgumentParser) -> None:
         help="has no effect, since slicing is always on",
     )
     for modality in ("image", "audio", "video"):
-        text = "has no effect, since the proxy learns the marker from an encoder"
+        text = "has no effect, since the proxy learns the marker from an encoder (none)"
         add(f"--{modality}-fanout-token-id", type=int, metavar="ID", help=text)
     for flag, key, kind, text in _KEY_FLAGS:
         add(flag, dest=key, type=kind, metavar=_METAVARS.get(key, _METAVARS.get(kind)), help=text)

@@ -12,7 +12,8 @@ _LAG_MEMORY_SECONDS = 30
 # The first sign of another sender is believed at once, so that prompts start out where it would
 # put them. After that, its share is an average.
 _FIRST_SIGN_SECONDS, _OTHERS_SECONDS = 0.3, 3
-_FAIR_INTAKE = 1.25  # Times the pool's mean.
+_FAIR_INTAKE = 1.25  # Times the pool's mean,
+_FREE_INTAKE = 0.25  # or this part of a cache, which is far from evicting anything.
 
 
 def reading_interval(engine: Engine, has_queue: bool, now: float) -> float:
@@ -116,7 +117,7 @@ def let_time_pass(pool: EnginePool, now: float, seconds: float) -> None:
         intake += engine.intake / len(engines)
     for engine in engines if intake > 1 else ():  # Older intake has left the caches.
         engine.intake /= intake
-    pool.fair_intake = min(intake, 1) * _FAIR_INTAKE
+    pool.fair_intake = max(min(intake, 1) * _FAIR_INTAKE, _FREE_INTAKE)
     # Yielding more than half would feed on itself: the less we send, the more others seem to.
     seen = min(foreign / (ours + 1), 1)
     memory = _FIRST_SIGN_SECONDS if pool.others < min(seen, 0.5) else _OTHERS_SECONDS

@@ -77,6 +77,7 @@ def _read(
     decoder = scorer.best(able, Task(raw, stands_in=True))
     is_cached = decoder.amounts[0] <= min(prompt.tokens / 2, usual.amounts[0] + 1)
     is_sooner = usual.wait or decoder.score < usual.score + decoder.engine.pool.costs.call
+    is_sooner = is_sooner or (is_cached and not decoder.engine.open)
     if decoder.wait or not (is_sooner and (is_cached or usual.wait or usual.backlog > backed_up)):
         return made
     why: dict[Stage, str] = {"prefill": "cached" if is_cached else "backlog"}

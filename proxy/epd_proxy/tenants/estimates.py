@@ -17,7 +17,7 @@ class Estimates:
     """Of one tenant on one fleet, since languages, media and tokenizers differ."""
 
     def __init__(self) -> None:
-        self.prompt = Fit(USUAL_TOKENS, floor=16)
+        self.prompt = Fit(USUAL_TOKENS, floor=16, common_doubt=0)  # A bill must not leap.
         self.tokens_per_word = 1.0
         self.tokens_per_second: float = _SLOW_TOKENS_PER_SECOND
         # The tokens of recent stored responses, which a later turn's prompt begins with.

@@ -31,6 +31,7 @@ _TIMING_HELP = {
     "batch_tokens": "tokens in one step of a batch; 0 turns batching off",
     "decode_sequence": "with batching, further seconds a step for each running request",
     "context_token": "with batching, further seconds a step for each prompt token being answered",
+    "attention_pair": "with batching, prefill for each unit of a prompt's squared length",
 }
 
 
