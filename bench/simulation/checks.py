@@ -139,6 +139,8 @@ class Checker:
         """Invariants 1 and 5. A bad client may be kept from the worker that it last failed on."""
         if flight.request.sender.is_bad or (waited := now - self._waits[flight]) < _IDLE_SECONDS:
             return
+        if flight.request.model and self._scenario.adapter_seconds:
+            return  # On the worker it would only wait for its adapter.
         for name, seconds in (("1", _IDLE_SECONDS), ("5", _ROOMY_SECONDS)):
             free = [
                 self._free(stage, flight, now - seconds, name == "1")

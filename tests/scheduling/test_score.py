@@ -129,13 +129,12 @@ def a_request_with_one_second_left_gives_up_its_prefix_to_be_in_time():
     return shown(model, AGAIN, now=59)
 
 
-@row("score._WAIT_WEIGHT", 0, "d2", "d1 hold")
-def of_two_engines_with_the_prefix_the_one_with_a_free_slot_is_better():
+def test_of_two_engines_with_the_prefix_the_one_with_a_free_slot_is_better():
     model, body = Model("d1 d2 d3", objective={"ttft": 100}), chat(text=PAGE * 3)
     for worker in (model.d1, model.d2):
         model.serve(worker, body)
     tiny_calls(model, model.d1, FIRST_LIMIT)
-    return shown(load(model, "d2:200"), body)
+    assert shown(load(model, "d2:200"), body) == "d2"
 
 
 @row("score._BACKLOG_PART", 1, "d1 hold", "d1")

@@ -23,7 +23,6 @@ _CACHED_BY_OTHERS = 0.75  # Of a prompt, what unheard senders may have cached at
 
 # The rest applies to requests that may wait in the queue.
 _LATE_PENALTY = 0.2  # Of the objective, for an engine that would miss it.
-_WAIT_WEIGHT = 0.3  # Waiting in the queue delays nobody else.
 _BACKLOG_PART = 0.2  # Of the objective, the work that may wait in an engine's own queue.
 _BURST_PART = 0.7  # Of an answer's time, how far behind their pace prompts may put the streams.
 _LEAST_BURST = 0.2  # Within this part of that, even the largest prompt may go.
@@ -131,7 +130,6 @@ class Scorer:
         if self.ttft is not None:
             if not work.wait and engine in self.reserved:
                 work.wait = costs.call
-            work.score += work.wait * _WAIT_WEIGHT
             until_token = max(work.wait, work.backlog) + work.front_end + work.seconds + costs.call
             if now + until_token > self.job.due and not self.job.is_late:
                 work.score += _LATE_PENALTY * self.ttft
@@ -157,12 +155,14 @@ class Scorer:
 
     def _rather_than_wait(self, best: Work, roomy: list[Work]) -> Work:
         """While another engine has room, it waits for its prefix only as long as that saves."""
-        other = min([work for work in roomy if not work.engine.open] or roomy, key=_SCORE)
         waited = self.now - self.job.arrived_at + max(best.wait, best.backlog)
-        there, here = (work.seconds / (work.part or 1) for work in (other, best))  # With no guess.
-        saved = there + other.backlog - here if best.cached > other.cached else 0
-        # An engine that is at work has other uses for its time, so there the saving is work.
-        return other if waited > saved * (_WORK_WEIGHT if other.engine.open else 1) else best
+        for other in sorted(roomy, key=_SCORE):
+            there, here = (work.seconds / (work.part or 1) for work in (other, best))  # No guesses.
+            saved = there + other.backlog - here if best.cached > other.cached else 0
+            # An engine that is at work has other uses for its time, so there the saving is work.
+            if waited > saved * (_WORK_WEIGHT if other.engine.open else 1):
+                return other
+        return best
 
 
 def _home(
