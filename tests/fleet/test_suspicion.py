@@ -24,8 +24,8 @@ def play(answers):
 @pytest.mark.parametrize(
     ("answers", "expected"),
     [
-        pytest.param("1:d1! 1:d2 " * 5, "d1", id="served elsewhere"),
-        pytest.param("1:d1! 1:d2 " * 2, "", id="too little evidence"),
+        pytest.param("1:d1! 1:d2 " * 8, "d1", id="served elsewhere"),
+        pytest.param("1:d1! 1:d2 " * 5, "", id="too little evidence"),
         pytest.param("1:d1! 1:d2! 1:d3! " * 30, "", id="fails everywhere"),
         pytest.param("1:d1! " * 100, "", id="never tried elsewhere"),
         pytest.param("1:d1! 2:d2 " * 30, "", id="only another client is served"),
@@ -40,12 +40,13 @@ def test_who_is_at_fault(answers, expected):
 @pytest.mark.parametrize(
     ("answers", "now", "expected"),
     [
-        ("1:d1!", 0.1, "d1"),
-        ("1:d1!", 1, None),
-        ("1:d1! " * 5, 1, "d1"),
+        ("1:d1! " * 2, 0.1, None),
+        ("1:d1! " * 3, 0.1, "d1"),
+        ("1:d1! " * 3, 1, None),
+        ("1:d1! " * 7, 1, "d1"),
         ("1:d1! " * 100, 31, None),
-        ("2:d1!", 0.1, None),
-        ("1:d1! 1:d2!", 0.1, "d2"),
+        ("2:d1! " * 3, 0.1, None),
+        ("1:d1! " * 3 + "1:d2! " * 3, 0.1, "d2"),
         ("1:d1! " * 5 + "2:d1", 0.1, None),
     ],
 )
@@ -62,3 +63,11 @@ def test_calls_that_overlap_count_as_one_failure():
         model.finish(work, 1)
         verdicts.add(suspicion.spoiled(model.d1, 1, 0, 1))
     assert verdicts == {0}
+
+
+@pytest.mark.parametrize("clients", [1, 50])
+def test_one_bad_prompt_is_no_evidence_however_often_it_is_sent(clients):
+    model, suspicion = Model("d1 d2"), Suspicion()
+    for now in range(50):
+        suspicion.served(model.d2, now % clients)
+        assert not suspicion.spoiled(model.d1, now % clients, now - 0.5, now, prompt=7)

@@ -61,13 +61,13 @@ CASES = [
 async def test_the_answer_is_the_plain_servers(proxy, plain, make, options):
     # With pruning, vLLM's engine dies of a video that stands too near the prompt's start.
     messages = user(text("Please look closely at this."), *make(), text("." * 130 * IS_PRUNED))
-    # And its answer from the prefix cache may then differ, as that from a hand-off does.
-    expected = [await ask(plain, messages, **options) for _ in range(1 + IS_PRUNED)]
-    assert await ask(proxy, messages, **options) in expected
+    assert await ask(proxy, messages, **options) == await ask(plain, messages, **options)
 
 
 @only("qwen3", "qwen2.5", "audio", "pruning")
-async def test_a_picture_goes_as_a_flat_array(proxy):
+async def test_a_picture_goes_as_a_flat_array(proxy, pools):
+    if IS_PRUNED and "prefill" in pools:
+        pytest.skip("the decoder does it all")
     with recording() as hops:
         await ask(proxy, user(image()))
     sent = hops[-1]["request"]["body"]["messages"][0]["content"][0]["image_embeds"]

@@ -42,11 +42,14 @@ async def generate(plain, chat_parts, question="What is it?", **options):
 
 async def assert_laid_out(proxy, plain, body, is_expected=True):
     """Returns the calls to encoders."""
-    has_layouts = "features" in await call(plain, PATH, body | {"return_prompt_features": True})
-    answers = [await call(plain, PATH, body) for _ in range(1 + IS_PRUNED)]
+    # With pruning, vLLM answers differently from its prefix cache, so this must not fill that.
+    asked = body | {"return_prompt_features": True, "cache_salt": "apart"}
+    has_layouts = "features" in await call(plain, PATH, asked)
+    has_layouts &= not (IS_PRUNED and "prefill" in proxy.settings["fleets"]["real"])
+    expected = await call(plain, PATH, body)
     with recording() as hops:
         ours = await call(proxy, PATH, body)
-    assert_alike(ours, answers[-1] if ours == answers[-1] else answers[0])
+    assert_alike(ours, expected)
     sent = [hop["request"]["body"] for hop in hops if hop["request"]["path"] == PATH]
     later = [each for each in sent if not each.get("return_prompt_features")]
     assert all(("features" in each) == (has_layouts and is_expected) for each in later)

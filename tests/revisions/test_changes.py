@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from epd_proxy.revisions import survey
+from epd_proxy.revisions.probe import Probe
 from epd_proxy.testing import Fault, SimulatedFleet, picture
 from epd_proxy.wire.media import Media
 from tests.support import (
@@ -419,3 +420,17 @@ async def test_a_resume_waits_for_the_probe_of_a_worker_that_has_just_restarted(
         await restart([other])
         await first.stop()
         assert (await stream).text.startswith(expected)
+
+
+async def test_media_skips_the_prefill_pool_where_videos_are_pruned(monkeypatch):
+    async def with_manifest(probe, worker, path):
+        manifest = b'{"manifest": {"flags": {"video_pruning_rate": 0.5}}}'
+        return manifest if path.endswith("fingerprint") else await get(probe, worker, path)
+
+    get = Probe._get
+    monkeypatch.setattr(Probe, "_get", with_manifest)
+    async with rig(prefills=1) as (client, fleet):
+        await assert_right(client, fleet, chat(image()))
+        assert calls(fleet.prefills) == []
+        await assert_right(client, fleet, chat())
+        assert len(calls(fleet.prefills)) == 1

@@ -2,7 +2,7 @@
 
 import pytest
 
-from epd_proxy.scheduling.events import Answered, Ended, Measured
+from epd_proxy.scheduling.events import Answered, Ended, Measured, Restarted
 from epd_proxy.wire.gauges import Gauges
 from tests.pipeline.fleets import Model, prompt_of, shown
 from tests.support import chat
@@ -115,3 +115,27 @@ def test_a_hang_up_leaves_the_prefix_that_a_later_request_shares():
     model.send(model.d1, shared)
     model.scheduler.apply(Ended(first, 0))
     assert engine.index.cached(shared.hashes) == len(shared.hashes)
+
+
+def test_calls_that_never_wait_here_keep_no_request_out():
+    model, _ = one_engine(ttft=100)
+    for _ in range(12):
+        model.send(model.d1, None)
+    assert shown(model, chat()) == "d1"
+
+
+def test_a_worker_without_metrics_gets_no_limit_from_a_restart():
+    model, engine = one_engine(ttft=100)
+    model.measure(model.d1, 0)
+    model.scheduler.apply(Restarted(engine))
+    for _ in range(12):
+        model.send(model.d1, prompt_of("a", 1), is_stream=False)
+    assert shown(model, chat()) == "d1"
+
+
+def test_one_slow_call_does_not_close_an_encoder():
+    model = Model("e1 d1", objective={"ttft": 1})
+    model.send(model.e1, prompt_of("a", 100))
+    model.measure(model.e1, 5, running=1)
+    model.tick(5)
+    assert model.e1.engines[0].backlog(5) == 0

@@ -183,12 +183,28 @@ def a_short_backlog_is_no_reason_to_skip_a_stage():
     return shown(load(Model("p1 d1", prefill=BYPASS, objective={"ttft": 10}), "p1:2000"), AGAIN)
 
 
+def after_calls_that_took(took):
+    """The pool has learned that a call takes 0.02 s, and with 1,000 tokens this long."""
+    model = Model("d1 d2")
+    for tokens, seconds in [(1000, took), (1, 0.02)] * 200:
+        model.fleet.decode.scheduled.costs.learn_call((tokens, 0, 0, 0), 0, (0, 0, 0), seconds, 0)
+    return model
+
+
 @row("costs._OPEN_TOKENS", 0, "d2", "d1")
 def many_streams_weigh_more_than_one_short_prompt():
-    model = Model("d1 d2")
+    model = after_calls_that_took(0.3)
     streams(model, model.d1, 30)
-    model.send(model.d2, prompt_of("z", 100), 1)
-    return shown(model, AGAIN, now=1)
+    model.send(model.d2, prompt_of("z", 500), 1)
+    return shown(model, chat(), now=1)
+
+
+@row("costs._OPEN_PART", 0, "d2", "d1")
+def many_streams_weigh_more_than_a_little_slowness_where_prefill_is_free():
+    model = after_calls_that_took(0.02)
+    streams(model, model.d1, 20)
+    model.d2.engines[0].set_lag(0.9)
+    return shown(model, chat(), now=1)
 
 
 @row("engines._PACE_MARGIN", 1, "d1 hold", "d1")

@@ -48,6 +48,8 @@ class Pool:
         self.workers: dict[str, WorkerState] = {}
         self.up: list[WorkerState] = []
         self.policy = "least_work"
+        # A worker that prunes video takes positions from the embeddings, which a hand-off lacks.
+        self.prunes = False
         self.needs_estimates = False  # Whether any choice depends on its workers' work and caches.
         self.engines: list[Engine] = []  # Every rank of the workers that are up.
         self.suspicion = Suspicion()
@@ -160,10 +162,17 @@ class Pool:
         if any(peer.served_at > health.failing_since for peer in self._healths()):
             self._eject_after(health.failed_requests, worker, Reason.BROKEN_STREAMS, now)
 
-    def spoiled(self, worker: WorkerState, client: int, sent_at: float, now: float) -> None:
+    def spoiled(
+        self,
+        worker: WorkerState,
+        client: int,
+        sent_at: float,
+        now: float,
+        prompt: int | None = None,
+    ) -> None:
         """It has given a client an error or an empty answer, which may be the request's fault."""
         if self.workers.get(worker.url) is worker and worker.health.is_up:
-            rounds = self.suspicion.spoiled(worker, client, sent_at, now)
+            rounds = self.suspicion.spoiled(worker, client, sent_at, now, prompt)
             self._eject_after(rounds, worker, Reason.ERRORS, now)
 
     def refused(

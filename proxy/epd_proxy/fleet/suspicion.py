@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from epd_proxy.fleet.worker import WorkerState
 
 _CHANCE = 1e-4  # A worker is at fault once its run of failures is less likely than this.
+_LEAST_CHANCE = 0.25  # Of each failure, since a good client's mistakes may come together.
+_FORGIVEN = 2  # Avoiding a worker costs a client its caches there, so a few mistakes must not.
 _FIRST_SECONDS, _LONGEST_SECONDS = 0.125, 30
 _KEPT_CLIENTS, _KEPT_ANSWERS = 1024, 64
 
@@ -30,7 +32,11 @@ class _Client:
 class _Run:
     """A worker's failures since its last good answer. Calls that overlap count as one round."""
 
-    rounds: Counter[int] = field(default_factory=Counter)  # By client.
+    length: int = 0
+    # The client and the prompt of each round that is evidence.
+    rounds: deque[tuple[int, int | None]] = field(
+        default_factory=lambda: deque(maxlen=_KEPT_ANSWERS)
+    )
     began_at: float = -math.inf  # Of the latest round,
     open: int = 0  # and its calls that may yet end well.
 
@@ -51,20 +57,31 @@ class Suspicion:
         self.runs.pop(worker, None)
         self._client(client).answers.append((worker, False))
 
-    def spoiled(self, worker: WorkerState, client: int, sent_at: float, now: float) -> int:
-        """The call has ended. Returns the rounds that it has failed, or 0 unless it is at fault."""
+    def spoiled(
+        self,
+        worker: WorkerState,
+        client: int,
+        sent_at: float,
+        now: float,
+        prompt: int | None = None,
+    ) -> int:
+        """The call has ended. Returns the rounds that it has failed, or 0 unless it is at fault.
+
+        A `prompt` that has failed there before says nothing new about the worker.
+        """
         run, known = self.runs.setdefault(worker, _Run()), self._client(client)
         known.answers.append((worker, True))
         run.open = min(run.open - (sent_at <= run.began_at), worker.load)
         if run.open <= 0 and sent_at > run.began_at:
-            run.began_at, run.open = now, worker.load
-            run.rounds[client] += 1
-            if len(run.rounds) > _KEPT_ANSWERS:
-                del run.rounds[next(iter(run.rounds))]
-        seconds = min(_FIRST_SECONDS * 2 ** min(run.rounds.total(), 16), _LONGEST_SECONDS)
-        known.avoided, known.until = worker, now + seconds
-        chances = (self._chance(worker, *each) for each in run.rounds.items())
-        return run.rounds.total() if math.prod(chances) < _CHANCE else 0
+            run.began_at, run.open, run.length = now, worker.load, run.length + 1
+            if prompt is None or all(prompt != each for _, each in run.rounds):
+                run.rounds.append((client, prompt))
+        if run.length > _FORGIVEN:
+            seconds = _FIRST_SECONDS * 2 ** min(run.length - _FORGIVEN, 16)
+            known.avoided, known.until = worker, now + min(seconds, _LONGEST_SECONDS)
+        rounds = Counter(each for each, _ in run.rounds)
+        chances = (self._chance(worker, *each) for each in rounds.items())
+        return run.length if math.prod(chances) < _CHANCE else 0
 
     def _chance(self, worker: WorkerState, client: int, rounds: int) -> float:
         """That this client would fail so often in a row on a sound worker."""
@@ -72,7 +89,7 @@ class Suspicion:
         elsewhere = [is_spoiled for each, is_spoiled in answers if each is not worker]
         if not elsewhere:
             return 0.5
-        return ((sum(elsewhere) + 0.5) / (len(elsewhere) + 0.5)) ** rounds
+        return max((sum(elsewhere) + 0.5) / (len(elsewhere) + 0.5), _LEAST_CHANCE) ** rounds
 
     def _client(self, client: int) -> _Client:
         known = self._clients[client] = (

@@ -62,7 +62,8 @@ async def recover(
     if error.cause is Cause.REJECTED and pool.stage != "encode" and not exchange.request.stored_id:
         if error.status not in (401, 403, 404):
             if action.error:
-                pool.spoiled(error.worker, client, error.began_at, now)
+                prompt = exchange.request.conversation_key()
+                pool.spoiled(error.worker, client, error.began_at, now, prompt)
         elif action.error:  # Others have refused it too, so no worker is worse than the rest.
             pool.suspicion.avoid_none(client)
         else:  # A refusal that another worker makes good only steers its client away.

@@ -93,6 +93,7 @@ class RequestJob(Job):
     def _may_hand_off(self, pool: Pool, now: float) -> bool:
         request = self.request
         is_able = request.can_hand_off() and not (pool.holders and pool.lacks(request.model))
+        is_able = is_able and not (request.media and self.fleet.decode.prunes)
         self.lacks_prefiller = is_able and is_left_out(pool, request, self.history, now)
         return is_able and not self.lacks_prefiller
 

@@ -62,6 +62,9 @@ class Reading:
     is_partial: bool = False  # Whether it failed at a subject, perhaps by chance.
 
 
+_PRUNES = "prunes"
+
+
 class Probe:
     def __init__(
         self, calls: Calls, catalog: Catalog, connectors: Sequence[EmbeddingConnector], fleet: Fleet
@@ -95,6 +98,8 @@ class Probe:
         if engine.can_be_compared:
             reply = loads_object(await self._get(worker, "/inference/v1/render_fingerprint"))
             found[signals.RENDER_FINGERPRINT] = signals.media_fingerprint(reply)
+            worker.notes[_PRUNES], decoders = signals.prunes_video(reply), self.fleet.decode
+            decoders.prunes = any(each.notes.get(_PRUNES) for each in decoders.workers.values())
         exact = {name: value for name, value in found.items() if isinstance(value, str)}
         reading = Reading(exact, adapter or base, {})
         if engine.can_be_compared:

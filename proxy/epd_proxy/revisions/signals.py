@@ -47,6 +47,13 @@ def media_fingerprint(reply: Json) -> str | None:
     return None
 
 
+def prunes_video(reply: Json) -> bool:
+    match reply:
+        case {"manifest": {"flags": {"video_pruning_rate": rate}}}:
+            return bool(rate)
+    return False
+
+
 def _is_same(name: str, one: str | int, other: str | int) -> bool:
     if isinstance(one, int) and isinstance(other, int):
         low, high = sorted((one, other))

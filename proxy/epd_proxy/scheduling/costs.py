@@ -22,7 +22,9 @@ _FRONT_END_MEMORY = 16  # In readings.
 _PACE_READINGS = 4  # One alone says little, since a prompt may be sent in it and read in the next.
 _SAMPLE_SECONDS = 0.05  # More samples than twenty a second would only cost time.
 _SETTLED_SAMPLES = 16
-_OPEN_TOKENS = 64  # An open call weighs as much as this many tokens that wait for prefill.
+# An open call weighs as much as this many tokens that wait for prefill. Where those cost next to
+# nothing it is this part of a call's least time, or noise in an engine's speed would outweigh it.
+_OPEN_TOKENS, _OPEN_PART = 64, 1 / 8
 _ANSWER_MEMORY = 50  # In answers.
 
 
@@ -108,4 +110,4 @@ class Costs:
     def _take_rates(self) -> None:
         rates = self._engine.rates
         self.call, self._reading, self._decoding = rates[0], rates[1:5], rates[5:]
-        self.per_call = _OPEN_TOKENS * rates[1]
+        self.per_call = max(_OPEN_TOKENS * rates[1], self.call * _OPEN_PART)

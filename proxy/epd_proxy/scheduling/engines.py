@@ -77,7 +77,8 @@ class Engine:
         name = url if rank is None else f"{url} {rank}"
         self.seed = int.from_bytes(blake2b(name.encode(), digest_size=8).digest()) | 1
         self.weight = 1.0
-        self.open = 0  # Its calls,
+        self.unheld = 0  # Calls with no prompt never wait here, so they must not keep others out.
+        self.open = 0  # All its calls,
         self.work = self.tokens = 0.0  # and their seconds of work and prompt tokens.
         # The calls that are not known to be past their prompts, oldest first, and their work.
         self.unread: dict[Work, None] = {}
@@ -88,6 +89,7 @@ class Engine:
         self.given = 0.0  # All the seconds of work that it has ever been given.
         self.answered_at = self.on_time_at = self.full_at = self.read_at = -math.inf
         self.held_at = -math.inf  # When calls last waited there, for a slot or for an adapter.
+        self.is_metered = True  # Until its metrics prove to be missing or wrong.
         self.latest: Work | None = None
         self.totals = Totals()
         self.restart()
@@ -98,7 +100,6 @@ class Engine:
         self.limit: int | None = None  # More open calls than this would wait there for a slot.
         self.lag, self.slowness = 0.0, 1.0  # Its times over its pool's: the logarithm, and as used.
         self.gauges: Gauges | None = None
-        self.is_metered = True  # Until its metrics prove to be missing or wrong.
         self.foreign = 0.0  # The requests that unheard senders have open there.
         self.open_at_reading = 0
 
@@ -116,9 +117,10 @@ class Engine:
         return self.open + self.foreign
 
     def is_full(self) -> bool:
-        """Whether it has as many calls as it is known to run at once, and a few more."""
+        """Whether it has as many calls as it may be able to run at once."""
         pool = self.pool
-        return self.open >= (self.limit or pool.limit) and self.is_metered and pool.reads_metrics
+        is_at_limit = self.open - self.unheld >= (self.limit or pool.limit)
+        return is_at_limit and self.is_metered and pool.reads_metrics
 
     def step(self) -> float:
         """The time for a token with one more stream, if no prompt stalled it."""
@@ -136,6 +138,7 @@ class Engine:
         pool, seconds = self.pool, work.seconds
         pool.turn, pool.used_at = pool.turn + work.takes_turn, now
         work.open = self.open = self.open + 1
+        self.unheld += not work.tokens
         work.sent_at, work.given, work.ahead = now, self.given, max(self.busy_until - now, 0)
         delay = work.ahead
         if work.front_end:
@@ -183,7 +186,7 @@ class Engine:
                 pool.costs.tokens.learn(prompt.sizes, tokens[0])
 
     def end(self, work: Work, now: float, is_whole: bool) -> None:
-        self.open -= 1
+        self.open, self.unheld = self.open - 1, self.unheld - (not work.tokens)
         self.work, self.tokens = self.work - work.seconds, self.tokens - work.tokens
         if not work.answered_at:
             # It failed or was given up, so it must leave no trace that would turn others away.
@@ -217,7 +220,8 @@ class Engine:
 
     def give_up_on_lost(self, now: float) -> None:
         while self.unread and now > (oldest := next(iter(self.unread))).due + _LOST_SECONDS:
-            if self.is_metered and now - self.read_at < _LOST_SECONDS:
+            is_read = self.is_metered and now - self.read_at < _LOST_SECONDS
+            if is_read and self.pool.stage != "encode":
                 return  # Its metrics say whether the call waits for a slot.
             self._drop(oldest, now)
 
