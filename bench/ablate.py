@@ -57,6 +57,7 @@ NEUTRAL = {
     "score._BYPASS_PART": 1,
     "costs._OPEN_TOKENS": 0,
     "engines._PACE_MARGIN": 1,
+    "readings._LESS": 1,
     "stages._BACKED_UP_PART": 0,
 }
 OVERLOAD = 1.1  # Terms are compared a little beyond capacity, where they have most to decide.

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
+from epd_proxy.fleet.polls import POLLS_PER_SECOND
 from epd_proxy.planning.proxy import Flight
 from epd_proxy.scheduling.shares import PATIENCE_PART
 
@@ -141,7 +142,8 @@ class Checker:
             return
         if flight.request.model and self._scenario.adapter_seconds:
             return  # On the worker it would only wait for its adapter.
-        for name, seconds in (("1", _IDLE_SECONDS), ("5", _ROOMY_SECONDS)):
+        slowly = max(len(self._world.machines) / POLLS_PER_SECOND, 1)  # A large fleet is read so.
+        for name, seconds in (("1", _IDLE_SECONDS), ("5", _ROOMY_SECONDS * slowly)):
             free = [
                 self._free(stage, flight, now - seconds, name == "1")
                 for stage in self._needs(flight)
@@ -227,6 +229,7 @@ class Checker:
         if (
             scenario.policy != "least_work"
             or scenario.faults
+            or scenario.metrics  # Only they give the size of a cache.
             or scenario.layout.prefill
             or scenario.tenants
         ):

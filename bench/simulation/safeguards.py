@@ -27,6 +27,7 @@ SAFEGUARDS = {
     "Frozen metrics close a worker": [
         (_READINGS, "engine.answered_at < since and gauges.running > 0", "True"),
         (_READINGS, "if not gauges.running:", "if False:"),
+        (_READINGS, "now - engine.moved_at < _LONGEST_STEP", "True"),
         (_READINGS, "engine.on_time_at > since", "False"),
     ],
     "A bad client ejects sound workers": [(_SUSPICION, "math.prod(chances) < _CHANCE", "True")],

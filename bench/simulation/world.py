@@ -72,7 +72,6 @@ class Proxy(VirtualProxy):
 
     def serve(self, flight: Flight) -> Iterator[None]:
         request, job = flight.request, flight.job
-        job.kind = request.model
         yield from super().serve(flight)
         while request.outcome == "retry":
             request.outcome, job.may_wait = "served", False

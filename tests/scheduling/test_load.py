@@ -139,3 +139,14 @@ def test_one_slow_call_does_not_close_an_encoder():
     model.measure(model.e1, 5, running=1)
     model.tick(5)
     assert model.e1.engines[0].backlog(5) == 0
+
+
+def test_prompts_get_less_time_while_streams_are_seen_to_be_too_slow():
+    model, engine = one_engine(tpot=0.1)
+    model.scheduler.apply(Answered(model.send(model.d1, prompt_of("a", 1)), 0.05))
+    for now in range(1, 20):
+        model.measure(model.d1, now, running=1, output_tokens=now * 5)
+    assert engine.pool.trust < 0.7
+    for now in range(20, 100):
+        model.measure(model.d1, now, running=1, output_tokens=now * 50)
+    assert engine.pool.trust == 1

@@ -57,8 +57,8 @@ class Poller:
             for worker in pool.workers.values():
                 if worker.health.is_up and worker not in self._running:
                     age = now - self._polled_at.get(worker, 0)
-                    if (lateness := age / self._interval(pool, worker, now)) > 0.9:
-                        due.append((lateness, pool, worker))
+                    if age > 0.9 * self._interval(pool, worker, now):
+                        due.append((age, pool, worker))
         for _, pool, worker in sorted(due, key=lambda each: -each[0])[:most]:
             self._polled_at[worker] = now
             self._running[worker] = asyncio.create_task(self._poll(pool, worker))

@@ -4,7 +4,7 @@ The scheduler picks among them. Each worker is chosen as late as it can be, so i
 every stage. Nothing here does I/O or reads a clock.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -46,6 +46,11 @@ class RequestJob(Job):
 
     def conversation(self) -> int | None:
         return self.request.conversation_key()
+
+    def kind(self, now: float) -> Hashable:
+        model, pool = self.request.model, self.fleet.decode
+        is_steered = bool(pool.suspicion.runs and pool.suspicion.avoided(self.client(), now))
+        return model if model in pool.holders else None, is_steered
 
     def options(self, now: float) -> Options:
         """Raises NoWorkerError if a stage that the request needs has no worker left."""

@@ -29,7 +29,6 @@ def new_job(exchange: Exchange) -> RequestJob:
     if fleet.scheduler.ttft is not None:
         job.may_wait, job.tenant = request.api.is_disaggregated, exchange.tenant
         job.arrived_at = monotonic() - exchange.trace.stages["queue"]
-        job.kind = request.model if request.model in fleet.decode.holders else None
     return job
 
 

@@ -180,12 +180,12 @@ class VirtualProxy:
         if most := int(min(now - self._polled_at, _UPKEEP_SECONDS) * POLLS_PER_SECOND):
             self._polled_at, has_queue = now, bool(self.waiting)
             engines = [engine for pool in self.fleet.pools.values() for engine in pool.engines]
-            lateness = {
-                engine: min(now - engine.read_at, 1e9) / reading_interval(engine, has_queue, now)
+            due = [
+                engine
                 for engine in engines
-            }
-            due = [engine for engine in engines if lateness[engine] > 0.9]
-            for engine in sorted(due, key=lateness.__getitem__)[-most:]:
+                if min(now - engine.read_at, 1e9) > 0.9 * reading_interval(engine, has_queue, now)
+            ]
+            for engine in sorted(due, key=lambda each: each.read_at)[:most]:
                 self.poll(engine)
         self.decisions += min(len(self.waiting), 8)
         for job, verdict in self.scheduler.tick(now):

@@ -39,6 +39,7 @@ class EnginePool:
         self.most_pieces = 0  # In each engine's index.
         self.fair_intake = math.inf  # An engine with a higher `intake` has more than its part.
         self.used_at = -math.inf
+        self.trust = 1.0  # Of the time that prompts could take, the part that they are given.
         # These two guess at senders that we do not hear, such as replicas with no `state.url`.
         self.others = 0.0  # The requests that they have open for each of ours, up to 1.
         self.reuse = 0.5  # The part of recent prompts that was cached.
@@ -87,7 +88,7 @@ class Engine:
         # Prompts stall the running streams, which will have made up for them at this time.
         self.stalled_until = 0.0
         self.given = 0.0  # All the seconds of work that it has ever been given.
-        self.answered_at = self.on_time_at = self.full_at = self.read_at = -math.inf
+        self.answered_at = self.on_time_at = self.full_at = self.read_at = self.moved_at = -math.inf
         self.held_at = -math.inf  # When calls last waited there, for a slot or for an adapter.
         self.is_metered = True  # Until its metrics prove to be missing or wrong.
         self.latest: Work | None = None
@@ -132,7 +133,11 @@ class Engine:
         pool = self.pool
         if pool.tpot is None or not pool.costs.knows_pace:
             return _USUAL_SHARE
-        return max(1 - self.step() / (pool.tpot * _PACE_MARGIN), _LEAST_SHARE) / (1 + pool.others)
+        return (
+            max(1 - self.step() / (pool.tpot * _PACE_MARGIN), _LEAST_SHARE)
+            * pool.trust
+            / (1 + pool.others)
+        )
 
     def start(self, work: Work, now: float) -> None:
         pool, seconds = self.pool, work.seconds

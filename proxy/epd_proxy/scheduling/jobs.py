@@ -41,7 +41,6 @@ class Job:
     tenant: Tenant
     priority = 0  # The client's own. The lowest goes first.
     output = 0.0  # The tokens that it is expected to generate.
-    kind: Hashable = None  # Requests of one kind may use the same engines.
     arrived_at = 0.0
     refused_at = math.inf
     must_start = False  # If so, it is sent at `refused_at` rather than refused.
@@ -52,6 +51,10 @@ class Job:
     def options(self, now: float) -> Options:
         """It is asked again whenever a request that waits has its turn. It may raise."""
         raise NotImplementedError
+
+    def kind(self, now: float) -> Hashable:
+        """Requests of one kind may use the same engines."""
+        return None
 
     def conversation(self) -> int | None:
         """The key for `affinity`. It costs a hash of the prompt, so it is made only when needed."""

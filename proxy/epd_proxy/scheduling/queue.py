@@ -62,7 +62,7 @@ class Queue:
         self._lanes: dict[tuple[Tenant, bool, Hashable], Lane] = {}
 
     def add(self, job: Job, plan: Plan, ttft: float, now: float) -> None:
-        key = (job.tenant, plan.may_encode, job.kind)
+        key = (job.tenant, plan.may_encode, job.kind(now))
         lane = self._lanes.get(key) or self._lanes.setdefault(key, Lane(key))
         # One that is too large ever to be in time must not be late from the start.
         late_at = job.due - min(plan.seconds, ttft / 2)
@@ -115,8 +115,10 @@ class Queue:
                 )
                 yield (waiter := lane.waiters[misses[lane]])
                 if waiter.job in self.waiters:
-                    # One that would take any of several engines has left none for those behind it.
-                    misses[lane] += _MISSES_PER_LANE if len(waiter.plan.awaited) > 1 else 1
+                    # One that would take any engine has left none for those behind it.
+                    awaited = waiter.plan.awaited
+                    takes_any = awaited and len(awaited) == len(awaited[0].pool.engines)
+                    misses[lane] += _MISSES_PER_LANE if takes_any else 1
                     left -= 1
                 if misses[lane] >= min(len(lane.waiters), _MISSES_PER_LANE):
                     del misses[lane]

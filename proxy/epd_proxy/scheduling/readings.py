@@ -7,11 +7,13 @@ from epd_proxy.scheduling.engines import Engine, EnginePool, Totals
 from epd_proxy.scheduling.events import Measured
 
 _USUAL_INTERVAL, _HURRIED_INTERVAL, _IDLE_SECONDS = 1, 0.03, 10
-_FRESH_SECONDS = 5
+_FRESH_SECONDS, _LONGEST_STEP = 5, 2.5
 _LAG_MEMORY_SECONDS = 30
 # The first sign of another sender is believed at once, so that prompts start out where it would
 # put them. After that, its share is an average.
 _FIRST_SIGN_SECONDS, _OTHERS_SECONDS = 0.3, 3
+# Estimates of work can be too low, so prompts get less time while streams are seen to be too slow.
+_LESS, _MORE, _LEAST_TRUST = 0.97, 1.01, 0.5
 _FAIR_INTAKE = 1.25  # Times the pool's mean,
 _FREE_INTAKE = 0.25  # or this part of a cache, which is far from evicting anything.
 
@@ -49,8 +51,9 @@ def take_reading(reading: Measured) -> None:
     if gauges.waiting and not has_moved and before is not None:
         # The counters stand still in a long step too, but then requests run and none is answered.
         engine.is_metered &= engine.answered_at < since and gauges.running > 0
+        engine.is_metered &= now - engine.moved_at < _LONGEST_STEP
     else:
-        engine.is_metered = True
+        engine.is_metered, engine.moved_at = True, now
     if not engine.is_metered:
         return
     if gauges.deferred:
@@ -73,6 +76,10 @@ def take_reading(reading: Measured) -> None:
         work = (engine.given - totals.given) * (1 + engine.pool.others)
         steps = (output, output * running, output * running * engine.tokens / engine.open)
         costs.learn_pace(running * (now - since), running * work, steps)
+        if tpot := engine.pool.tpot:
+            is_slow = running * (now - since) / output > tpot
+            trust = engine.pool.trust * (_LESS if is_slow else _MORE)
+            engine.pool.trust = min(max(trust, _LEAST_TRUST), 1)
     if engine.pool.others < 0.1 and not engine.foreign:
         # Streams report no token counts, and no reply says how long the front end took.
         if any(totals.sizes) and (tokens := gauges.prompt_tokens - before.prompt_tokens) > 0:
