@@ -47,10 +47,8 @@ class RequestJob(Job):
     def conversation(self) -> int | None:
         return self.request.conversation_key()
 
-    def kind(self, now: float) -> Hashable:
-        model, pool = self.request.model, self.fleet.decode
-        is_steered = bool(pool.suspicion.runs and pool.suspicion.avoided(self.client(), now))
-        return model if model in pool.holders else None, is_steered
+    def kind(self) -> Hashable:
+        return self.request.model if self.request.model in self.fleet.decode.holders else None
 
     def options(self, now: float) -> Options:
         """Raises NoWorkerError if a stage that the request needs has no worker left."""

@@ -52,7 +52,7 @@ class Job:
         """It is asked again whenever a request that waits has its turn. It may raise."""
         raise NotImplementedError
 
-    def kind(self, now: float) -> Hashable:
+    def kind(self) -> Hashable:
         """Requests of one kind may use the same engines."""
         return None
 

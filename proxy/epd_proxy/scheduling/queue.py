@@ -62,7 +62,7 @@ class Queue:
         self._lanes: dict[tuple[Tenant, bool, Hashable], Lane] = {}
 
     def add(self, job: Job, plan: Plan, ttft: float, now: float) -> None:
-        key = (job.tenant, plan.may_encode, job.kind(now))
+        key = (job.tenant, plan.may_encode, job.kind())
         lane = self._lanes.get(key) or self._lanes.setdefault(key, Lane(key))
         # One that is too large ever to be in time must not be late from the start.
         late_at = job.due - min(plan.seconds, ttft / 2)
