@@ -47,11 +47,11 @@ def mp4():
     return video(f"data:video/mp4;base64,{b64((MEDIA / 'clip.mp4').read_bytes())}")
 
 
-def wav(seconds=0.5):
+def wav(seconds=0.5, samples=os.urandom):
     file = io.BytesIO()
     with wave.open(file, "wb") as sound:
         sound.setparams((1, 2, 16000, 0, "NONE", ""))
-        sound.writeframes(os.urandom(2 * int(seconds * 16000)))
+        sound.writeframes(samples(2 * int(seconds * 16000)))
     return b64(file.getvalue())
 
 

@@ -1,6 +1,7 @@
 """Transcriptions, from two servers of Whisper. The last test kills one."""
 
 import base64
+import os
 
 import pytest
 
@@ -16,8 +17,8 @@ def pools():
     return {"decode": [setting("EPD_SPARE_PLAIN_URL")]}
 
 
-def new_sound():
-    return "sound.wav", base64.b64decode(wav())
+def new_sound(samples=os.urandom):
+    return "sound.wav", base64.b64decode(wav(samples=samples))
 
 
 async def text(api, route, file, stream=False):
@@ -43,7 +44,8 @@ async def test_the_text_equals_the_plain_servers(proxy, plain, route, stream):
 
 
 async def test_a_killed_worker_costs_no_request(plain):
-    doomed, files = setting("EPD_SPARE_PLAIN_URL"), [new_sound() for _ in range(4)]
+    # Noise is a near tie for Whisper, which a batch's rounding can tip. Silence is not.
+    doomed, files = setting("EPD_SPARE_PLAIN_URL"), [new_sound(bytes)] * 4
     pools = {"decode": [doomed, setting("EPD_PLAIN_URL")]}
     async with through_proxy(pools, decode={"policy": "round_robin"}) as proxy:
         texts = await kill_while_called(doomed, [text(proxy, "transcriptions", f) for f in files])
