@@ -1,6 +1,7 @@
 """Breaks the streams of a real worker, which lives on."""
 
 import itertools
+import os
 from contextlib import asynccontextmanager
 
 import aiohttp
@@ -18,7 +19,8 @@ async def cutting(url, *cuts):
     cuts = list(cuts)
     # Where a chat's token ids are ignored, the proxy drops that stream itself.
     async with aiohttp.request("GET", url + "/version") as about:
-        ignores_ids = KIND == "rust" or '"0.35' not in await about.text()
+        lacks_connector = url == os.environ.get("EPD_PREFILL_DECODE_URL")
+        ignores_ids = KIND == "rust" or (lacks_connector and '"0.35' not in await about.text())
 
     async def relay(request):
         kept = ("Content-Type", "X-Request-Id", "X-data-parallel-rank")

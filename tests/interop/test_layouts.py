@@ -6,6 +6,7 @@ from tests.interop import parts
 from tests.interop.rig import KIND, MODEL, only
 from tests.interop.test_exact_media import CASES, IS_PRUNED, TRACK
 from tests.interop.test_fields import assert_alike, call
+from tests.interop.test_handoffs import worker
 from tests.recording import recording
 
 pytestmark = only(
@@ -20,6 +21,12 @@ MARKERS = {
     },
     "smolvlm": {"image": "<image>"},
 }.get(KIND, {kind: f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video")})
+
+
+@pytest.fixture
+def pools(pools):
+    """Some kinds of worker need more settings than a URL."""
+    return {stage: [worker(stage)] for stage in pools} if "prefill" in pools else pools
 
 
 async def generate(plain, chat_parts, question="What is it?", **options):
