@@ -7,19 +7,13 @@ from epd_proxy.fleet.leases import Lease
 from epd_proxy.pipeline.exchange import Exchange
 from epd_proxy.pipeline.plan import RequestJob
 from epd_proxy.scheduling.jobs import Plan
-from epd_proxy.wire.prefix import PIECE_BYTES
-
-# No cache can save a shorter request as much time as a worker's next step takes.
-_SHORT_BYTES = 2 * PIECE_BYTES
 
 
 def new_job(exchange: Exchange) -> RequestJob:
     request, fleet = exchange.request, exchange.fleet
     job = RequestJob(request, fleet)
     job.client = exchange.client
-    is_short = request.size < _SHORT_BYTES and not request.media
-    is_weighed = not is_short or fleet.scheduler.ttft is not None or fleet.may_skip_prefill
-    if fleet.needs_estimates and is_weighed and exchange.history.holder is None:
+    if fleet.needs_estimates and exchange.history.holder is None:
         job.prompt, job.session = request.prefix(fleet.token_rates()), request.session_key()
         if (limit := request.prompt_limit()) and limit < job.prompt.tokens:
             job.prompt = request.prefix(
