@@ -15,6 +15,7 @@ async def test_usage_is_counted_and_hidden(pools):
 
 async def test_an_isolated_tenant_has_a_prefix_cache_of_its_own(pools):
     async with sglang_proxy(pools, tenants.GENERAL) as api, client_of(api.proxy.url) as client:
+        client.proxy = api.proxy
         text, cached = api.settings["fleets"]["real"]["cache_epoch"] * 20, []
         for name, stream in zip("abab", (False, False, True, True), strict=True):
             body = {"text": text, "stream": stream, **GREEDY}
