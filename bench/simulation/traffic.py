@@ -49,10 +49,6 @@ class Mix:
         return [(rng.getrandbits(60), rng.choice(self.picture_tokens)) for _ in range(count)]
 
 
-def one_prompt(rng: random.Random, tokens: int, output: int) -> Prompt:
-    return _text(Prompt(0, output, []), rng.getrandbits(60), tokens)
-
-
 def _skewed(rng: random.Random, span: Span) -> int:
     return round(math.exp(rng.uniform(math.log(span[0]), math.log(span[1]))))
 

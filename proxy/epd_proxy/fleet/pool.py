@@ -51,7 +51,6 @@ class Pool:
         # A worker that prunes video takes positions from the embeddings, which a hand-off lacks.
         self.prunes = False
         self.needs_estimates = False  # Whether any choice depends on its workers' work and caches.
-        self.engines: list[Engine] = []  # Every rank of the workers that are up.
         self.suspicion = Suspicion()
         # The workers that list each adapter, and each model that not all of the fleet serves.
         self.holders: dict[str, set[WorkerState]] = {}
@@ -102,6 +101,14 @@ class Pool:
         engines = len(engines_of(self.workers.values()))
         self.needs_estimates = needs_estimates or (self.policy == "least_work" and engines > 1)
         self._refresh()
+
+    @property
+    def engines(self) -> list[Engine]:
+        """Every rank of the workers that are up."""
+        return self.scheduled.engines
+
+    def engines_among(self, workers: list[WorkerState]) -> list[Engine]:
+        return self.engines if workers is self.up else engines_of(workers)
 
     def serving(self, workers: list[WorkerState], model: str | None) -> list[WorkerState]:
         """Those that may serve the model. If none lists it, all: their 404 is the right answer."""
@@ -250,7 +257,7 @@ class Pool:
         workers = self.workers.values()
         self.up = [worker for worker in workers if worker.health.is_up and not worker.is_draining]
         # Ranks of one worker stand apart, so that turns go round the workers first.
-        self.engines = sorted(engines_of(self.up), key=lambda engine: engine.rank or 0)
-        weights = {engine: self._weight(engine.worker) for engine in self.engines}
+        engines = sorted(engines_of(self.up), key=lambda engine: engine.rank or 0)
+        weights = {engine: self._weight(engine.worker) for engine in engines}
         self.dispatcher.apply(PoolChanged(self.scheduled, self.policy, weights))
         self.has_backoffs = any(worker.health.backoffs for worker in workers)

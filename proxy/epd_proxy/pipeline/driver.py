@@ -119,14 +119,13 @@ class Driver:
             if exchange.request.media or exchange.request.has_own_embeds:
                 await _name_media(exchange)
             if exchange.account is not None:
-                prefix = _job_of(exchange).prompt or exchange.request.prefix(
-                    exchange.fleet.token_rates()
-                )
+                job = _job_of(exchange)
+                prefix = job.prompt or exchange.request.prefix(exchange.fleet.token_rates())
                 await exchange.account.reserve(exchange.request, prefix, exchange.fleet.name)
-                _job_of(exchange).output = exchange.account.output
+                job.output = exchange.account.output
                 if exchange.account.priority and exchange.fleet.scheduler.ttft is not None:
                     sign = await self._router.catalog.priority_sign(exchange.fleet)
-                    _job_of(exchange).priority = sign * exchange.account.priority
+                    job.priority = sign * exchange.account.priority
             exchange.start_heartbeat()
             while True:
                 try:
@@ -348,14 +347,10 @@ class Driver:
         """Behind a prefill worker. It may need a plainer format than that one took."""
         plan = exchange.fleet.scheduler.choose(_job_of(exchange, "prefill"), now := monotonic())
         assert plan is not None
-        scene = (
-            exchange.request,
-            exchange.fleet,
-            exchange.history,
-            turns.take(exchange, plan).worker,
-        )
+        worker = turns.take(exchange, plan).worker
         if exchange.rewrite is not None and exchange.rewrite.formats:
-            exchange.rewrite = exchange.rewrite.at_most(best_formats(*scene, now))
+            best = best_formats(exchange.request, exchange.fleet, exchange.history, worker, now)
+            exchange.rewrite = exchange.rewrite.at_most(best)
 
     async def _prefill(self, exchange: Exchange, lease: Lease) -> _Prefill | None:
         """Prefill now, or return the call if its connector needs it to run beside decode."""

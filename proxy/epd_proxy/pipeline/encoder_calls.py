@@ -8,7 +8,7 @@ from epd_proxy.connectors.base import EmbeddingConnector
 from epd_proxy.fleet.calls import Call, Calls
 from epd_proxy.fleet.failures import Cause, NoWorkerError, WorkerError
 from epd_proxy.fleet.leases import Lease
-from epd_proxy.fleet.pool import Pool, engines_of, pinned_encoder
+from epd_proxy.fleet.pool import Pool, pinned_encoder
 from epd_proxy.fleet.transport.http import Response
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.pipeline.links.base import Link
@@ -46,7 +46,7 @@ def encoder_work(
     """The encoder for items that go together. A pinned one has the same whatever the load."""
     if not workers:
         raise NoWorkerError(pool.stage)
-    first, engines = items[0], pool.engines if workers is pool.up else engines_of(workers)
+    first, engines = items[0], pool.engines_among(workers)
     if is_pinned:
         engines = [pinned_encoder(workers, first.uuid)]
     has_choice = len(pool.engines) > 1 or pool.needs_estimates
@@ -82,17 +82,8 @@ class EncoderCall:
     """
 
     __slots__ = (
-        *(
-            "_call",
-            "_modality",
-            "_response",
-            "_shared",
-            "keys",
-            "lease",
-            "leases",
-            "uuids",
-            "waiters",
-        ),
+        *("_call", "_modality", "_response", "_shared"),
+        *("keys", "lease", "leases", "uuids", "waiters"),
     )
     _response: Response
 

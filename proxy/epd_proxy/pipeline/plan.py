@@ -11,7 +11,7 @@ from typing import Literal
 from epd_proxy.fleet.failures import NoWorkerError
 from epd_proxy.fleet.fleets import Fleet
 from epd_proxy.fleet.health import EVERYTHING
-from epd_proxy.fleet.pool import Pool, engines_of
+from epd_proxy.fleet.pool import Pool
 from epd_proxy.fleet.worker import Ability, WorkerState
 from epd_proxy.pipeline.history import FIRST_ATTEMPT, History, Repair
 from epd_proxy.scheduling.engines import Engine
@@ -110,7 +110,7 @@ class RequestJob(Job):
         # Changing only the worker that failed shows whose fault it was.
         if history.attempts and (kept := history.kept.get(pool.stage)) and kept[0] in workers:
             return [kept[0].engines[(kept[1] or 0) % len(kept[0].engines)]]
-        return pool.engines if workers is pool.up else engines_of(workers)
+        return pool.engines_among(workers)
 
 
 def best_formats(

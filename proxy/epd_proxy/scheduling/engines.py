@@ -119,9 +119,7 @@ class Engine:
 
     def is_full(self) -> bool:
         """Whether it has as many calls as it may be able to run at once."""
-        pool = self.pool
-        is_at_limit = self.open - self.unheld >= (self.limit or pool.limit)
-        return is_at_limit and self.is_metered and pool.reads_metrics
+        return self.open - self.unheld >= (self.limit or self.pool.limit) and self._shows_slots()
 
     def step(self) -> float:
         """The time for a token with one more stream, if no prompt stalled it."""
@@ -233,6 +231,9 @@ class Engine:
     def set_lag(self, lag: float) -> None:
         self.lag, self.slowness = lag, math.exp(math.copysign(max(abs(lag) - _NOISE, 0), lag))
 
+    def _shows_slots(self) -> bool:
+        return self.is_metered and self.pool.reads_metrics
+
     def _done_at(self, now: float) -> float:
         """When it will have read its prompts, if it begins now."""
         last = next(reversed(self.unread)).seconds if self.unread else -math.inf
@@ -252,7 +253,7 @@ class Engine:
     def _learn(self, work: Work, now: float, output: int) -> None:
         if self.held_at > work.sent_at or not (work.is_watched or output):
             return  # It may have waited for a slot, or nothing says how long its answer was.
-        is_blind = not (self.is_metered and self.pool.reads_metrics)
+        is_blind = not self._shows_slots()
         if is_blind and work.open > FIRST_LIMIT and now > work.due + output * self.step():
             return  # So may this one, since no metrics say otherwise.
         # A whole reply has also had its steps, and been stalled by the prompts that came after it.

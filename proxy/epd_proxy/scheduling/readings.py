@@ -1,7 +1,6 @@
 """What an engine's metrics add to what our own calls show. They may be missing, frozen or wrong."""
 
 import math
-from dataclasses import replace
 
 from epd_proxy.scheduling.engines import Engine, EnginePool, Totals
 from epd_proxy.scheduling.events import Measured
@@ -58,16 +57,14 @@ def take_reading(reading: Measured) -> None:
         return
     if gauges.deferred:
         engine.held_at = now
+    waiting = gauges.waiting
     if not gauges.running:
-        gauges = replace(gauges, waiting=0)  # No request can lack a slot.
+        waiting = 0  # No request can lack a slot.
     elif engine.on_time_at > since:  # A call of ours has just got through, so no others wait there.
-        gauges = replace(gauges, waiting=min(gauges.waiting, len(engine.unread)))
-    assert gauges.running is not None
-    engine.foreign = max(gauges.running + gauges.waiting - max(reading.open, engine.open), 0)
+        waiting = min(waiting, len(engine.unread))
+    engine.foreign = max(gauges.running + waiting - max(reading.open, engine.open), 0)
     if engine.pool.stage != "encode":
-        _find_slots(
-            engine, gauges.running, gauges.waiting, reading.asked_at, since * has_moved, now
-        )
+        _find_slots(engine, gauges.running, waiting, reading.asked_at, since * has_moved, now)
     if before is None or now - since > _FRESH_SECONDS or not reading.is_only_traffic:
         return
     costs, running = engine.pool.costs, ((before.running or 0) + gauges.running) / 2
