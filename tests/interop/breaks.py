@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from contextlib import asynccontextmanager
 
 import aiohttp
@@ -12,11 +13,14 @@ from tests.interop.rig import KIND, serving, through_proxy
 from tests.streams import told
 from tests.support import client_of
 
+LAST_TOKEN = re.compile(rb'"(finish|stop)_reason": ?["{]|"response\.(completed|incomplete)"')
+
 
 @asynccontextmanager
 async def cutting(url, *cuts):
-    """The worker, but its next streams break after that many events."""
-    cuts = list(cuts)
+    """The worker, but its next streams break after that many events. Also yields a list of the
+    events by which an answer was whole before its cut."""
+    cuts, early = list(cuts), []
     # Where a chat's token ids are ignored, the proxy drops that stream itself.
     async with aiohttp.request("GET", url + "/version") as about:
         lacks_connector = url == os.environ.get("EPD_PREFILL_DECODE_URL")
@@ -35,23 +39,31 @@ async def cutting(url, *cuts):
             for _ in range(cuts.pop(0)) if is_cut else itertools.count():
                 if not (event := await reply.content.readuntil(b"\n\n")):
                     return response
+                if is_cut and LAST_TOKEN.search(event):
+                    early.append(event)
                 await response.write(event)
             request.transport.close()
             return response
 
     async with serving(relay) as address:
-        yield address
+        yield address, early
 
 
 async def broken_and_right(pools, plain_url, path, body, *cuts, **settings):
     """The reply whose stream was resumed at each cut, and the plain server's."""
     (entry,) = [{"url": each} if isinstance(each, str) else each for each in pools["decode"]]
-    async with cutting(entry["url"], *cuts) as address, client_of(plain_url) as plain:
-        pools, general = pools | {"decode": [entry | {"url": address}]}, {"probes": {"timeout": 10}}
-        async with through_proxy(pools, general=general, resume_streams=True, **settings) as proxy:
-            ours = await plain.post(body, proxy.proxy.url + path)
-            assert [each[2][:3] for each in resumes(proxy)] == ["by_"] * len(cuts), ours.raw[-500:]
-        return ours, await plain.post(body, path)
+    settings |= {"general": {"probes": {"timeout": 10}}, "resume_streams": True}
+    # A busy worker puts several tokens in an event, so its answer may be whole before a cut.
+    for _ in range(5):
+        async with cutting(entry["url"], *cuts) as (address, early), client_of(plain_url) as plain:
+            cut_pools = pools | {"decode": [entry | {"url": address}]}
+            async with through_proxy(cut_pools, **settings) as proxy:
+                ours = await plain.post(body, proxy.proxy.url + path)
+                ways = [each[2][:3] for each in resumes(proxy)]
+            if len(ways) == len(cuts) or not early:
+                assert ways == ["by_"] * len(cuts), ours.raw[-500:]
+                return ours, await plain.post(body, path)
+    raise AssertionError(f"the answer always ends before a cut: {ours.raw[-500:]}")
 
 
 async def assert_resumed(*arguments, **settings):
