@@ -56,6 +56,7 @@ NEUTRAL = {
     "score._LATE_BACKLOG": 1,
     "score._BYPASS_PART": 1,
     "costs._OPEN_TOKENS": 0,
+    "costs._OPEN_PART": 0,
     "engines._PACE_MARGIN": 1,
     "readings._LESS": 1,
     "stages._BACKED_UP_PART": 0,

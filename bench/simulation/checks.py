@@ -19,6 +19,7 @@ from .world import Machine, World, in_time, true_work
 _LOOK_SECONDS = 0.02
 _IDLE_SECONDS = 0.1  # A pass over the queue, and a message between replicas, take less than this.
 _ROOMY_SECONDS = 3.5  # Two readings of the metrics take less.
+_LONG_RUN = 8
 _SHARE_ERROR, _SHARE_REQUESTS = 0.15, 150
 
 
@@ -184,8 +185,11 @@ class Checker:
         # Only a worker's metrics can show that its slots are full.
         is_sound = scenario.seconds > 10 and not (scenario.faults or scenario.metrics)
         if (scenario.load or 0) > 1 and scenario.objective and is_sound:
-            calm = _calm_share(scenario)
-            if (share := in_time(scenario, flights)) * scenario.load < calm / 3:
+            calm, share = _share_at(scenario, 0.5), in_time(scenario, flights)
+            if share * scenario.load < calm / 3:  # A few requests may just have had bad luck.
+                longer = replace(scenario, seconds=_LONG_RUN * scenario.seconds)
+                calm, share = _share_at(longer, 0.5), _share_at(longer, scenario.load)
+            if share * scenario.load < calm / 3:
                 yield f"2: {share:.2f} is in time under overload, and {calm:.2f} at half load"
 
     def _turns(self) -> Iterator[str]:
@@ -263,11 +267,11 @@ class Checker:
                         yield f"load on {engine.url}"
 
 
-def _calm_share(scenario: Scenario) -> float:
-    """What is in time at half of the fleet's capacity, since some prompts never can be."""
-    clients = [c._replace(rate=c.rate * 0.5 / (scenario.load or 1)) for c in scenario.clients]
-    calm = replace(scenario, clients=tuple(clients))
-    return in_time(calm, World(calm).run())
+def _share_at(scenario: Scenario, load: float) -> float:
+    """What is in time at that part of the fleet's capacity. Some prompts never can be."""
+    clients = [c._replace(rate=c.rate * load / (scenario.load or 1)) for c in scenario.clients]
+    other = replace(scenario, clients=tuple(clients))
+    return in_time(other, World(other).run())
 
 
 def check(scenario: Scenario) -> World:

@@ -2,7 +2,7 @@
 
 _SUSPICION, _READINGS = "fleet/suspicion.py", "scheduling/readings.py"
 _QUEUE, _SCORE = "scheduling/queue.py", "scheduling/score.py"
-_NOT_AVOIDED = (_SUSPICION, "now < known.until", "False")
+_NOT_AVOIDED = (_SUSPICION, "now < known.until or worker.load", "False")
 
 SAFEGUARDS = {
     "Whole replies fill a worker's own queue": [(_SCORE, "is_slow or engine.is_full()", "is_slow")],

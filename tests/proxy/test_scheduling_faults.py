@@ -435,10 +435,11 @@ async def test_with_a_bypass_consumers_encode_when_no_encoder_serves(is_drained,
         assert (calls(fleet.encoders), fleet.decoders[0].stats.encodes) == ([], 0 if encode else 6)
 
 
-async def test_conversations_with_one_system_prompt_use_the_cache_of_the_whole_pool():
+@pytest.mark.parametrize("prefill_token", [2e-6, 2e-5])
+async def test_conversations_with_one_system_prompt_use_the_cache_of_the_whole_pool(prefill_token):
     # One worker's cache holds 16 of the conversations.
     # Were prefill free, a cached prefix would be worth nothing and conversations would wander.
-    timing = Timing(prefix_cache_tokens=20_000, prefill_token=2e-6)
+    timing = Timing(prefix_cache_tokens=20_000, prefill_token=prefill_token)
     async with rig(encoders=0, decoders=4, timing=timing) as (client, fleet):
         await client.post(chat(text="This starts the polls, which give the caches' sizes."))
         await read_again(*fleet.decoders, times=2)

@@ -112,6 +112,17 @@ def it_still_draws_while_that_cache_is_nearly_empty():
     return after_taking_in_much(cache_tokens=2_000_000)
 
 
+@row("readings._SPARE_INTAKE", math.inf, "unused", "used")
+def a_prefix_that_several_engines_share_is_copied_to_a_cache_that_goes_to_waste():
+    model = Model("d1 d2 d3 d4 d5 d6")
+    for worker in (model.d1, model.d2, model.d3, model.d4, model.d5):
+        model.measure(worker, 0, cache_tokens=100_000)
+        model.serve(worker, chat(text="Other " * 50_000))
+        model.serve(worker, chat(text=PAGE))
+    model.tick(0)
+    return "unused" if shown(model, AGAIN) == "d6" else "used"
+
+
 @row("score._CACHED_BY_OTHERS", 0, "home", "elsewhere")
 def a_prompt_waits_a_little_where_other_replicas_would_have_sent_it():
     model = Model("d1 d2")
@@ -135,6 +146,12 @@ def test_of_two_engines_with_the_prefix_the_one_with_a_free_slot_is_better():
         model.serve(worker, body)
     tiny_calls(model, model.d1, FIRST_LIMIT)
     assert shown(load(model, "d2:200"), body) == "d2"
+
+
+def test_text_that_overtakes_a_long_prompt_does_not_clear_the_backlog():
+    model = load(Model("d1", objective={"ttft": 2}), "d1:20000")
+    model.finish(model.send(model.d1, prompt_of("a", 1)), 0.05)
+    assert shown(model, chat(), now=0.1) == "d1 hold"
 
 
 @row("score._BACKLOG_PART", 1, "d1 hold", "d1")

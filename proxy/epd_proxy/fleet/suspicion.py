@@ -47,8 +47,13 @@ class Suspicion:
         self._clients: dict[int, _Client] = {}
 
     def avoided(self, client: int, now: float) -> WorkerState | None:
-        known = self._clients.get(client)
-        return known.avoided if known and now < known.until and known.avoided in self.runs else None
+        """When the time is up it gets one call at a time, since it looks idle beside the rest."""
+        if (known := self._clients.get(client)) and (worker := known.avoided) in self.runs:
+            return worker if worker and (now < known.until or worker.load) else None
+        return None
+
+    def has_avoided(self, client: int) -> bool:
+        return client in self._clients and self._clients[client].avoided is not None
 
     def avoid_none(self, client: int) -> None:
         self._client(client).avoided = None

@@ -48,7 +48,9 @@ class RequestJob(Job):
         return self.request.conversation_key()
 
     def kind(self) -> Hashable:
-        return self.request.model if self.request.model in self.fleet.decode.holders else None
+        pool, model = self.fleet.decode, self.request.model
+        is_apart = pool.suspicion.has_avoided(client := self.client())
+        return model if model in pool.holders else None, client if is_apart else None
 
     def options(self, now: float) -> Options:
         """Raises NoWorkerError if a stage that the request needs has no worker left."""

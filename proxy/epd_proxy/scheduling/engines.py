@@ -38,6 +38,7 @@ class EnginePool:
         self.limit = FIRST_LIMIT  # For the engines that have never been full.
         self.most_pieces = 0  # In each engine's index.
         self.fair_intake = math.inf  # An engine with a higher `intake` has more than its part.
+        self.spare: Engine | None = None  # One whose `intake` is far below its part.
         self.used_at = -math.inf
         self.trust = 1.0  # Of the time that prompts could take, the part that they are given.
         # These two guess at senders that we do not hear, such as replicas with no `state.url`.
@@ -170,7 +171,14 @@ class Engine:
         """The first token has come, or the whole reply with its prompt's and answer's tokens."""
         pool, prompt = self.pool, work.prompt
         work.answered_at = self.answered_at = now
+        if prompt is not None:
+            self.index.trim(self.cache_tokens / (1 + pool.others), pool.most_pieces)
+            self.totals.sizes = list(map(add, self.totals.sizes, prompt.sizes))
+            work.prompt = None  # It holds the media.
         if work in self.unread:
+            if now - work.sent_at < work.due - now and work is not next(iter(self.unread)):
+                self._drop(work, now)  # It is so early that it may have overtaken the others.
+                return
             self.pass_prompts(work, now)
             if work.is_watched:
                 self.busy_until = self._done_at(now)
@@ -179,10 +187,6 @@ class Engine:
             self.has_run(work.open, now)
         else:
             self.has_run(self.open - len(self.unread), now)
-        if prompt is not None:
-            self.index.trim(self.cache_tokens / (1 + pool.others), pool.most_pieces)
-            self.totals.sizes = list(map(add, self.totals.sizes, prompt.sizes))
-            work.prompt = None  # It holds the media.
         if work.seconds and pool.costs.wants_sample(now):
             self._learn(work, now, tokens[1])
             if prompt is not None and tokens[0] and any(prompt.sizes):

@@ -15,6 +15,7 @@ _FIRST_SIGN_SECONDS, _OTHERS_SECONDS = 0.3, 3
 _LESS, _MORE, _LEAST_TRUST = 0.97, 1.01, 0.5
 _FAIR_INTAKE = 1.25  # Times the pool's mean,
 _FREE_INTAKE = 0.25  # or this part of a cache, which is far from evicting anything.
+_SPARE_INTAKE = 0.5  # A cache that has taken in this much less than the mean goes to waste.
 
 
 def reading_interval(engine: Engine, has_queue: bool, now: float) -> float:
@@ -122,6 +123,7 @@ def let_time_pass(pool: EnginePool, now: float, seconds: float) -> None:
     for engine in engines if intake > 1 else ():  # Older intake has left the caches.
         engine.intake /= intake
     pool.fair_intake = max(min(intake, 1) * _FAIR_INTAKE, _FREE_INTAKE)
+    pool.spare = next((e for e in engines if e.intake < min(intake, 1) - _SPARE_INTAKE), None)
     # Yielding more than half would feed on itself: the less we send, the more others seem to.
     seen = min(foreign / (ours + 1), 1)
     memory = _FIRST_SIGN_SECONDS if pool.others < min(seen, 0.5) else _OTHERS_SECONDS

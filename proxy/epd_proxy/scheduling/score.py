@@ -81,23 +81,28 @@ class Scorer:
         seconds = {each: pool.costs.seconds(own) for each, own in amounts.items()}
         calls = [engine.all_calls() for engine in engines]
         crowded, per_call = 2 * min(calls) + _CROWD, pool.costs.per_call
-        offers = []
+        offers, is_common = [], cached.count(deepest) > 1
+        # A cache that goes to waste gets a copy of a prefix that others share, and the ties.
+        if spare := is_common and pool.spare in engines and pool.spare:
+            home = spare
         for engine, pieces, open_ in zip(engines, cached, calls, strict=True):
             cost, left, lost = seconds[pieces], 1.0, 0.0
             if pieces and (open_ > crowded or engine.intake > pool.fair_intake):
                 excess = (engine.intake - pool.fair_intake) * engine.cache_tokens * _INTAKE_WEIGHT
                 lost = 1 if open_ > crowded else min(excess / (prompt.ends[pieces] or 1), 1)
                 cost += (seconds[0] - cost) * lost
+            elif engine is spare:
+                cost = seconds[deepest]
             if engine is home and pool.others and lost < 1:
                 guess = _CACHED_BY_OTHERS * min(2 * pool.others, 1) * min(4 * pool.reuse, 1)
                 # Where our own calls point to one engine, they outweigh the guess.
                 known = prompt.ends[pieces] / (amounts[pieces][0] or 1)
-                cost *= 1 - guess * (1 if cached.count(deepest) > 1 else min(known, 1))
+                cost *= 1 - guess * (1 if is_common else min(known, 1))
                 left = 1 - guess
             work = self._offer(engine, task, seconds[pieces] * left, amounts[pieces][2] * left)
             load = (open_ + (lost == 1)) * per_call / engine.weight
             work.score += (load + _WORK_WEIGHT * cost + pool.costs.call) * engine.slowness
-            if engine is home and (pieces == deepest or job.session is not None):
+            if engine is home and (pieces == deepest or spare or job.session is not None):
                 work.score -= per_call / 2  # It breaks ties.
             work.cached, work.part = pieces, left * task.prefills
             offers.append(work)
