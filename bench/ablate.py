@@ -48,7 +48,6 @@ NEUTRAL = {
     "score._STALL_WEIGHT": 0,
     "score._CROWD": math.inf,
     "score._INTAKE_WEIGHT": 0,
-    "score._LATE_PENALTY": 0,
     "score._BACKLOG_PART": 1,
     "score._BURST_PART": 1e3,
     "score._LEAST_BURST": 0,

@@ -54,7 +54,7 @@ class Checker:
         # The oldest of each kind stands for the others, which would be next.
         oldest: dict[object, Flight] = {}
         for flight in waiting:
-            oldest.setdefault((flight.request.sender, flight.job.done), flight)
+            oldest.setdefault((id(flight.request.sender), flight.job.done), flight)
         for flight in oldest.values():
             self._check_wait(flight, now)
         self._check_ejections()

@@ -78,7 +78,8 @@ class Oracle(Proxy):
                 work.wait = max(work.wait, 2 * step)
         work.score = delay + _WORK_WEIGHT * work.seconds + 0.3 * work.wait + 10 * step
         if (
-            now + max(delay, work.wait) + front_end + work.seconds + 2 * step > job.due
+            now + max(delay, work.wait) + front_end + work.seconds + 2 * step
+            > job.arrived_at + objective["ttft"]
             and not job.is_late
         ):
             work.score += objective["ttft"] * 0.2

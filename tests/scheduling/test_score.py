@@ -133,13 +133,6 @@ def a_prompt_waits_a_little_where_other_replicas_would_have_sent_it():
     return "home" if shown(load(model, f"{home}:3000"), AGAIN) == home else "elsewhere"
 
 
-@row("score._LATE_PENALTY", 0, "p2 d1", "p1 d1")
-def a_request_with_one_second_left_gives_up_its_prefix_to_be_in_time():
-    model = load(Model("p1 p2 d1", objective={"ttft": 60}), "p1:page")
-    model.send(model.p1, prompt_of("z", 12_000), 59)
-    return shown(model, AGAIN, now=59)
-
-
 def test_of_two_engines_with_the_prefix_the_one_with_a_free_slot_is_better():
     model, body = Model("d1 d2 d3", objective={"ttft": 100}), chat(text=PAGE * 3)
     for worker in (model.d1, model.d2):

@@ -45,7 +45,6 @@ class Job:
     refused_at = math.inf
     must_start = False  # If so, it is sent at `refused_at` rather than refused.
     # The scheduler sets these.
-    due = math.inf  # When it should have its first token.
     is_late = is_aged = yields = False
 
     def options(self, now: float) -> Options:

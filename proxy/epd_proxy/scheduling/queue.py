@@ -65,7 +65,7 @@ class Queue:
         key = (job.tenant, plan.may_encode, job.kind())
         lane = self._lanes.get(key) or self._lanes.setdefault(key, Lane(key))
         # One that is too large ever to be in time must not be late from the start.
-        late_at = job.due - min(plan.seconds, ttft / 2)
+        late_at = job.arrived_at + ttft - min(plan.seconds, ttft / 2)
         waiter = self.waiters[job] = Waiter(job, plan, lane, now, late_at)
         self._place(waiter)
         self.shares[plan.may_encode].join(job.tenant, now)

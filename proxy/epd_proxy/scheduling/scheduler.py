@@ -36,7 +36,6 @@ class Scheduler:
         """A request's next step. If it is None the request has joined the queue, until `tick`."""
         if self.ttft is None or not job.may_wait:
             return self._plan(job, now, None, ())
-        job.due = job.arrived_at + self.ttft
         tenant, at, other_at = self._latest
         self._latest = (job.tenant, now, other_at := other_at if job.tenant is tenant else at)
         plan = self._plan(job, now, self.ttft, ())

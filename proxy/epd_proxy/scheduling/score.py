@@ -22,7 +22,6 @@ _CROWD, _INTAKE_WEIGHT = 8, 0.5
 _CACHED_BY_OTHERS = 0.75  # Of a prompt, what unheard senders may have cached at its home.
 
 # The rest applies to requests that may wait in the queue.
-_LATE_PENALTY = 0.2  # Of the objective, for an engine that would miss it.
 _BACKLOG_PART = 0.2  # Of the objective, the work that may wait in an engine's own queue.
 _BURST_PART = 0.7  # Of an answer's time, how far behind their pace prompts may put the streams.
 _LEAST_BURST = 0.2  # Within this part of that, even the largest prompt may go.
@@ -132,12 +131,8 @@ class Scorer:
             work.backlog, work.score = backlog, (backlog + stall * _STALL_WEIGHT) / engine.weight
             if self.ttft or task.stands_in:
                 work.wait = self._wait(work, task, stall)
-        if self.ttft is not None:
-            if not work.wait and engine in self.reserved:
-                work.wait = costs.call
-            until_token = max(work.wait, work.backlog) + work.front_end + work.seconds + costs.call
-            if now + until_token > self.job.due and not self.job.is_late:
-                work.score += _LATE_PENALTY * self.ttft
+        if not work.wait and self.ttft and engine in self.reserved:
+            work.wait = costs.call
         return work
 
     def _wait(self, work: Work, task: Task, stall: float) -> float:
