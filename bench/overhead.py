@@ -52,6 +52,7 @@ TARGETS = {
     },
     LARGE: {VLLM_EXAMPLE: 3, VLLM_ROUTER: 1},
     Workload("stream", requests=32, tokens=128): {VLLM_EXAMPLE: 2, NGINX: 1 / 1.3},
+    Workload("256 streams", requests=256, concurrency=256, tokens=128): {VLLM_ROUTER: 1},
 }
 
 

@@ -25,8 +25,8 @@ LAYERS = [
     "fleet",
     "connectors",
     "revisions",
-    "state",
     "pipeline",
+    "cluster",
     "front",
 ]
 MAY_IMPORT = {name: set(LAYERS[: index + 1]) for index, name in enumerate(LAYERS)} | {

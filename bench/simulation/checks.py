@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from epd_proxy.fleet.polls import POLLS_PER_SECOND
 from epd_proxy.planning.proxy import Flight
+from epd_proxy.scheduling.peers import SILENT_SECONDS
 from epd_proxy.scheduling.shares import PATIENCE_PART
 
 from .scenarios import Scenario, draw
@@ -71,6 +72,9 @@ class Checker:
     def _on_call(self, flight: Flight, machine: Machine) -> None:
         self._calls.append((flight, machine))
         now, tenant = self._world.clock.now, flight.request.tenant
+        if "tpot" in self._scenario.objective:  # Its streams must make up for a long prompt.
+            seconds = self._reading_seconds(flight.request.prompt.tokens, flight)
+            machine.owes_until = max(machine.owes_until, now + 2 * seconds)
         if machine.fault in ("spoils", "errors", "refuses"):
             self._spoiled_at.append(now)
         if (
@@ -86,6 +90,8 @@ class Checker:
             and now - self._waits.get(other, now) > _IDLE_SECONDS
             and self._needs(other)[0] == machine.stage
             and self._may_serve(machine, other)
+            # Room on a worker that spoils its answers is of no use to it.
+            and not other.job.fleet.decode.suspicion.avoided(other.request.client(), now)
         ]
         own = tenant.config.priority
         if any(
@@ -125,17 +131,18 @@ class Checker:
 
     def _saving(self, flight: Flight, machine: Machine) -> float:
         """The most seconds of work that another worker's cache, now or soon, would save it."""
-        prompt, card = flight.request.prompt, self._scenario.card
-        keys = dict(prompt.pieces)
+        keys = dict(flight.request.prompt.pieces)
         sent = (
             other for other, at in self._calls if at is not machine and at.stage == machine.stage
         )
         shared = max((keys.get(k, 0) for f in sent for k, _ in f.request.prompt.pieces), default=0)
-        per_token = card.costs.prefill_token + card.attention_pair * shared
-        return shared * (
-            per_token
-            + (card.costs.picture_megapixel / 1e3 + card.picture_pair * 6e3) * bool(prompt.items)
-        )
+        return self._reading_seconds(shared, flight)
+
+    def _reading_seconds(self, tokens: int, flight: Flight) -> float:
+        card = self._scenario.card
+        per_token = card.costs.prefill_token + card.attention_pair * tokens
+        for_media = card.costs.picture_megapixel / 1e3 + card.picture_pair * 6e3
+        return tokens * (per_token + for_media * bool(flight.request.prompt.items))
 
     def _check_wait(self, flight: Flight, now: float) -> None:
         """Invariants 1 and 5. A bad client may be kept from the worker that it last failed on."""
@@ -144,7 +151,8 @@ class Checker:
         if flight.request.model and self._scenario.adapter_seconds:
             return  # On the worker it would only wait for its adapter.
         slowly = max(len(self._world.machines) / POLLS_PER_SECOND, 1)  # A large fleet is read so.
-        for name, seconds in (("1", _IDLE_SECONDS), ("5", _ROOMY_SECONDS * slowly)):
+        stale = 0 if self._scenario.link.is_sound else SILENT_SECONDS  # It may miss a call's end.
+        for name, seconds in (("1", _IDLE_SECONDS + stale), ("5", _ROOMY_SECONDS * slowly + stale)):
             free = [
                 self._free(stage, flight, now - seconds, name == "1")
                 for stage in self._needs(flight)
@@ -162,7 +170,8 @@ class Checker:
     def _free(self, stage: str, flight: Flight, since: float, is_idle: bool) -> Machine | None:
         for machine in self._pools[stage]:
             if not machine.fault and self._may_serve(machine, flight):
-                has_room = max(machine.crowded_at, machine.given_at) < since
+                owes_until = 0 if is_idle else machine.owes_until
+                has_room = max(machine.crowded_at, machine.given_at, owes_until) < since
                 if has_room and not (is_idle and (machine.calls or machine.idle_since > since)):
                     return machine
         return None
@@ -193,7 +202,8 @@ class Checker:
                 yield f"2: {share:.2f} is in time under overload, and {calm:.2f} at half load"
 
     def _turns(self) -> Iterator[str]:
-        scenario = self._scenario
+        if not (scenario := self._scenario).link.is_sound:
+            return  # Replicas that cannot hear each other in time cannot take turns.
         if (
             self._passed
             and len(self._passed) > (self._passed[-1] - self._passed[0]) / self._patience + 2
@@ -221,10 +231,11 @@ class Checker:
     def _bad_workers(self) -> Iterator[str]:
         scenario, total = self._scenario, len(self._world.ended)
         share = total / scenario.layout.decode
-        if len(self._spoiled_at) > share + 10 * scenario.ranks:
+        judges = len(self._world.proxies)  # Each replica finds a bad worker out by itself.
+        if len(self._spoiled_at) > share + 10 * scenario.ranks * judges:
             yield f"4: a bad worker got {len(self._spoiled_at)} of {total} requests"
         late = sum(at > scenario.seconds / 2 for at in self._spoiled_at)
-        if scenario.seconds > 10 and late > max(share / 8, 12):
+        if scenario.seconds > 10 and late > max(share / 8, 12 * judges):
             yield f"4: a bad worker still got {late} of the last {total // 2} requests"
 
     def _caches(self) -> Iterator[str]:
@@ -253,6 +264,7 @@ class Checker:
             if (
                 proxy.waiting
                 or queue.waiters
+                or queue.claims
                 or any(each.waiting for each in queue.shares.values())
             ):
                 yield "a request in the queue"
@@ -260,6 +272,7 @@ class Checker:
                 for engine in (e for worker in pool.workers.values() for e in worker.engines):
                     if (
                         engine.open
+                        or engine.heard
                         or engine.unread
                         or engine.work
                         or engine.backlog(self._looked_at)

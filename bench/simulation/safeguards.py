@@ -6,7 +6,9 @@ _NOT_AVOIDED = (_SUSPICION, "now < known.until or worker.load", "False")
 
 SAFEGUARDS = {
     "Whole replies fill a worker's own queue": [(_SCORE, "is_slow or engine.is_full()", "is_slow")],
-    "A tenant waits behind another's adapter": [(_QUEUE, "left -= 1", "left = 0")],
+    "A tenant waits behind another's adapter": [
+        (_QUEUE, "left -= not waiter.job.is_claim", "left = 0")
+    ],
     "A worker that spoils answers attracts requests": [
         _NOT_AVOIDED,
         (_SUSPICION, "math.prod(chances) < _CHANCE", "False"),

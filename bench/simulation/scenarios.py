@@ -11,6 +11,7 @@ from epd_proxy.config.schema import STAGES
 from epd_proxy.planning.card import Card, Costs
 from epd_proxy.planning.layouts import Layout
 
+from .network import Link
 from .traffic import MIXES, PIXELS_PER_TOKEN, Mix
 
 # The cards are made up. One has linear costs, and two have attention and a front end.
@@ -73,6 +74,10 @@ class Scenario:
     adapter_seconds: float = 0  # and its requests wait this long there for it to be loaded.
     faults: dict[int, str] = field(default_factory=dict)  # By a decoder's number.
     metrics: dict[int, str] = field(default_factory=dict)
+    replicas: int = 1
+    link: Link = field(default_factory=Link)
+    is_pinned: bool = False  # If so, each client's requests all reach one replica.
+    restarts_at: float | None = None  # Then a new replica takes the first one's place.
 
     def config(self) -> Config:
         fleet: dict[str, Any] = {"objective": self.objective}
@@ -145,7 +150,22 @@ def draw(seed: int) -> Scenario:
     scenario = rng.choices((_steady, _closed_loop, _rivals, _conversations), (10, 3, 6, 1))[0](
         scenario, rng
     )
-    return _with_faults(_within_budget(scenario), rng)
+    return _with_replicas(_with_faults(_within_budget(scenario), rng), rng)
+
+
+def _with_replicas(scenario: Scenario, rng: random.Random) -> Scenario:
+    replicas = rng.choices((1, 2, 3, 8), (14, 2, 3, 0.5))[0]
+    if replicas == 1 or scenario.layout.decode * scenario.ranks > 100:
+        return scenario
+    at = rng.uniform(0.2, 0.6) * scenario.seconds
+    links = (Link(), Link(delay=0.1), Link(loss=0.1), Link(partition=(at, at + 3)))
+    return replace(
+        scenario,
+        replicas=replicas,
+        link=rng.choices(links, (5, 1, 1, 1))[0],
+        is_pinned=bool(scenario.tenants) and rng.random() < 0.5,
+        restarts_at=at if rng.random() < 0.2 else None,
+    )
 
 
 def _streams(rng: random.Random) -> float:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from msgspec import msgpack
+
 from epd_proxy.config.schema import STAGES
 from epd_proxy.fleet.health import Reason
 from epd_proxy.pipeline.history import History
@@ -16,9 +18,13 @@ from epd_proxy.planning.recording import Item, Prompt
 from epd_proxy.planning.traffic import Replayed
 from epd_proxy.planning.workers import Clock, Encoder, ModelledEngine
 from epd_proxy.scheduling.engines import Engine, Work
-from epd_proxy.scheduling.events import Answered, Charged, Ended, Measured, Started
+from epd_proxy.scheduling.events import Answered, Charged, Ended, Event, Measured, Recalled, Started
+from epd_proxy.scheduling.memory import Memory, memory_of
+from epd_proxy.scheduling.news import Journal
+from epd_proxy.scheduling.peers import SILENT_SECONDS
 from epd_proxy.tenants.directory import Directory, work_of
 
+from .network import Network
 from .scenarios import ADAPTER, Client, Scenario, url
 from .traffic import PIXELS_PER_TOKEN, Session
 
@@ -55,6 +61,7 @@ class Machine:
     idle_since: float = 0
     crowded_at: float = 0  # When it was last seen with no room.
     given_at: float = 0
+    owes_until: float = 0
 
 
 class Proxy(VirtualProxy):
@@ -69,6 +76,23 @@ class Proxy(VirtualProxy):
             has_adapter = world.machines[worker.url, worker.engines[0].rank].has_adapter
             worker.models = {"base": {}} | ({ADAPTER: {"parent": "base"}} if has_adapter else {})
         self.fleet.index_models()
+        self.name = str(len(world.proxies))
+        world.proxies.append(self)
+        if world.scenario.replicas > 1:
+            self.scheduler.journal = Journal()
+            world.network.join(self)
+
+    def apply(self, event: Event) -> None:
+        super().apply(event)
+        self._tell_news()
+
+    def _tick(self) -> None:
+        super()._tick()
+        self._tell_news()
+
+    def _tell_news(self) -> None:
+        if (journal := self.scheduler.journal) and journal.has_news:
+            self.world.network.hurry(self)
 
     def serve(self, flight: Flight) -> Iterator[None]:
         request, job = flight.request, flight.job
@@ -135,6 +159,8 @@ class Proxy(VirtualProxy):
             else:
                 self.fleet.decode.probe_passed(worker, now)
         self.fleet.decode.tick(now)
+        if self.scheduler.journal:  # It has others' load to look after, even with none of its own.
+            self._tick_at(now)
 
     def _fail(self, flight: Flight, work: Work, *, is_answered: bool) -> Iterator[None]:
         self.apply(Started(work, self.clock.now))
@@ -178,7 +204,11 @@ class World:
                 range(scenario.ranks) if stage == "decode" and scenario.ranks > 1 else [None]
             )
         }
-        self.proxies = [proxy(self)]
+        self.network = Network(scenario.link, self.clock, random.Random(scenario.seed))
+        self.proxies: list[Proxy] = []
+        self._serving = [proxy(self) for _ in range(scenario.replicas)]
+        if scenario.restarts_at is not None:
+            self.clock.call_at(scenario.restarts_at, self._restart)
         self._rng = random.Random(scenario.seed)
         self._sessions = 0  # Those that have not ended.
 
@@ -190,7 +220,16 @@ class World:
         while self._sessions:
             clock.advance()
             after_step()
+        quiet_at = clock.now + (SILENT_SECONDS + 2) * (self.scenario.replicas > 1)
+        while clock.now < quiet_at:
+            clock.advance()
         return self.ended
+
+    def _restart(self) -> None:
+        """The old one finishes its requests, as on SIGTERM."""
+        memory = msgpack.encode(memory_of(self._serving[-1].scheduler.pools))
+        self._serving[0] = Proxy(self)
+        self._serving[0].apply(Recalled(msgpack.decode(memory, type=Memory)))
 
     def _machine(self, stage: str, number: int) -> Machine:
         scenario, card = self.scenario, self.scenario.card
@@ -231,7 +270,9 @@ class World:
             else:
                 self._sessions -= 1
 
-        proxy, is_stream = self._rng.choice(self.proxies), self._rng.random() < client.stream_share
+        proxy, is_stream = self._rng.choice(self._serving), self._rng.random() < client.stream_share
+        if self.scenario.is_pinned:
+            proxy = self._serving[client.tenant == "b"]
         request = Request(session[0][1]._replace(is_stream=is_stream), client)
         request.tenant = proxy.tenants[client.tenant]
         proxy.submit(request, ended)

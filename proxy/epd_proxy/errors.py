@@ -5,10 +5,6 @@ class ConfigError(ValueError):
     """A configuration that cannot be used. The message names the line or key and the cause."""
 
 
-class StateError(Exception):
-    """What other processes or replicas know cannot be had just now."""
-
-
 class ProxyError(Exception):
     """A request that ends in an error reply. The message is safe to show to the client."""
 

@@ -57,8 +57,10 @@ def load_with_overlay(
 
 
 def _check_state_url(url: str) -> None:
-    if find_spec("redis") is None:
-        raise ConfigError("state.url needs redis-py: install epd-proxy with its state extra")
+    if not (find_spec("redis") and find_spec("cryptography")):
+        raise ConfigError(
+            "state.url needs redis-py and cryptography: install epd-proxy with its state extra"
+        )
     from redis.asyncio import ConnectionPool, RedisError
 
     try:

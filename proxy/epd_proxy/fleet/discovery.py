@@ -17,7 +17,7 @@ _LOOKUP_SECONDS = 5
 
 class Discovery:
     def __init__(self) -> None:
-        self._addresses: dict[str, list[str]] = {}
+        self.addresses: dict[str, list[str]] = {}
         self._failing: set[str] = set()
         # A look-up cannot be cancelled, so a slow one is waited for again rather than repeated.
         self._running: dict[str, asyncio.Task[list[str]]] = {}
@@ -28,7 +28,7 @@ class Discovery:
                 yield entry
                 continue
             url = _plain(entry)
-            for address in self._addresses.get(url.host or "", ()):
+            for address in self.addresses.get(url.host or "", ()):
                 # Other addresses of the entry that use the same name follow it to this machine.
                 literal = f"[{address}]" if ":" in address else address
                 named = re.compile(rf"(^|//){re.escape(url.host or '')}(?=:)")
@@ -51,7 +51,7 @@ class Discovery:
             if entry.url.startswith(DNS_PREFIX)
         }
         found = dict(zip(hosts, await asyncio.gather(*map(self._look_up, hosts)), strict=True))
-        before, self._addresses = self._addresses, found
+        before, self.addresses = self.addresses, found
         self._failing &= hosts
         for host in self._running.keys() - hosts:
             self._running.pop(host).cancel()
@@ -73,7 +73,7 @@ class Discovery:
             if host not in self._failing:
                 log.warning("cannot resolve %s, so its last addresses stay: %r", host, error)
             self._failing.add(host)
-            return self._addresses.get(host, [])
+            return self.addresses.get(host, [])
         self._failing.discard(host)
         return addresses
 

@@ -14,6 +14,7 @@ _REST = 4  # After a pass over the queue, the loop has this many times as long f
 class Dispatcher:
     def __init__(self) -> None:
         self.scheduler = Scheduler()
+        self.on_news: Callable[[], object] = tuple  # It is called while the journal has news.
         self._waiting: dict[Job, tuple[Callable[[Plan], None], asyncio.Future[None]]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._rings_at = self._rested_at = 0.0
@@ -22,6 +23,8 @@ class Dispatcher:
         self.scheduler.apply(event)
         if self._waiting:
             self._tick_at(self._rested_at)
+        if (journal := self.scheduler.journal) and journal.has_news:
+            self.on_news()
 
     async def wait(self, job: Job, begin: Callable[[Plan], None]) -> None:
         """For a job that has joined the queue. `begin` starts its calls when its turn comes."""
@@ -58,6 +61,8 @@ class Dispatcher:
         self._timer, self._rested_at = None, now + (monotonic() - now) * (1 + _REST)
         if self._waiting:
             self._tick_at(max(now + TICK_SECONDS, self._rested_at))
+        if (journal := self.scheduler.journal) and journal.has_news:
+            self.on_news()
 
     def _tick_at(self, when: float) -> None:
         if self._timer is None or when < self._rings_at:

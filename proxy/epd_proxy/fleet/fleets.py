@@ -118,12 +118,12 @@ def _needs_estimates(config: FleetConfig) -> bool:
 class Fleets:
     def __init__(self) -> None:
         self.discovery = Discovery()
-        self._fleets: dict[str, Fleet] = {}
+        self.by_name: dict[str, Fleet] = {}
         self._departures = Departures()  # Of whole pools, which running requests still use.
         self._by_model: dict[str | None, list[Fleet]] = {}  # There are several in a rollout.
 
     def configure(self, config: Config, drained: Collection[str] = ()) -> None:
-        before, self._fleets = self._fleets, {}
+        before, self.by_name = self.by_name, {}
         for name, settings in config.fleets.items():
             kept = before[name].pools if name in before else {}
             dispatcher, pools = kept["decode"].dispatcher if kept else Dispatcher(), {}
@@ -147,7 +147,7 @@ class Fleets:
             budget = before[name].budget if name in before else None
             if budget is None or budget.size != config.retries.budget:
                 budget = RetryBudget(config.retries.budget)
-            self._fleets[name] = Fleet(name, settings, pools, budget)
+            self.by_name[name] = Fleet(name, settings, pools, budget)
         for fleet in before.values():
             fleet.is_replaced = True
             for pool in set(fleet.pools.values()).difference(self.pools()):
@@ -170,7 +170,7 @@ class Fleets:
         }
 
     def __iter__(self) -> Iterator[Fleet]:
-        return iter(self._fleets.values())
+        return iter(self.by_name.values())
 
     @property
     def is_dynamic(self) -> bool:
@@ -181,6 +181,11 @@ class Fleets:
 
     def workers(self) -> list[WorkerState]:
         return [worker for pool in self.pools() for worker in pool.workers.values()]
+
+    def worker(self, labels: tuple[str, str, str]) -> WorkerState | None:
+        name, stage, url = labels
+        pools = self.by_name[name].pools.values() if name in self.by_name else ()
+        return next((pool.workers.get(url) for pool in pools if pool.stage == stage), None)
 
     def with_departed(self, now: float) -> list[WorkerState]:
         """Of two at one address in one pool, the one that is listed stands for both."""

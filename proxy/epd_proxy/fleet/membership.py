@@ -50,15 +50,7 @@ class Drain:
     is_on: bool = True
 
 
-@dataclass(frozen=True)
-class AdapterLoad:
-    """Workers are loading or unloading an adapter, or have just finished."""
-
-    is_over: bool
-
-
-WorkerChange = Registration | Removal | Drain
-Change = WorkerChange | AdapterLoad
+Change = Registration | Removal | Drain
 
 
 def role_of(stage: Stage, fleet: FleetConfig) -> Role:
@@ -70,7 +62,6 @@ class Membership:
     config: Config
     registrations: tuple[Registration, ...] = ()
     reloads: int = 0  # It tells a reload, which reads files again, from a registration.
-    adapter_loads: tuple[int, int] = (0, 0)  # How many have begun, and how many have ended.
     drained: frozenset[str] = frozenset()  # The URLs that were drained by the admin route.
     shape_key: bytes = field(default=bytes(32), repr=False)  # For the request log's hashes.
 
@@ -79,10 +70,6 @@ class Membership:
 
     def changed(self, change: Change) -> "tuple[Membership, bool]":
         """The new membership, and whether a worker came or went. Raises ProxyError."""
-        if isinstance(change, AdapterLoad):
-            begun, ended = self.adapter_loads
-            loads = (begun, ended + 1) if change.is_over else (begun + 1, ended)
-            return replace(self, adapter_loads=loads), False
         if isinstance(change, Drain):
             drained = self.drained | {change.url} if change.is_on else self.drained - {change.url}
             return replace(self, drained=drained), drained != self.drained

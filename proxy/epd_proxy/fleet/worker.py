@@ -110,7 +110,7 @@ class WorkerState:
     @property
     def load(self) -> int:
         """Our open calls there, or on an encoder their items."""
-        return sum([engine.open for engine in (*self.engines, *self.former_engines)])
+        return sum([each.open - each.heard for each in (*self.engines, *self.former_engines)])
 
     def assume_restarted(self) -> None:
         self.incarnation += 1

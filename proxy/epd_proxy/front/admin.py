@@ -1,15 +1,17 @@
 """The routes that operators use, and who may."""
 
 import asyncio
+import os
 
 from aiohttp import web
 
-from epd_proxy.errors import ProxyError, bad_request
+from epd_proxy.cluster.bus import Answer, Body, Bus, Reach, Topic
+from epd_proxy.cluster.reports import Reports
+from epd_proxy.errors import ProxyError, bad_request, well_formed
 from epd_proxy.fleet import broadcast
 from epd_proxy.fleet.failures import NoWorkerError
-from epd_proxy.fleet.membership import AdapterLoad, Drain, Membership, Removal
-from epd_proxy.front import auth, drains, instances
-from epd_proxy.front.control import Owner
+from epd_proxy.fleet.membership import Change, Drain, Membership, Registration, Removal
+from epd_proxy.front import auth, control, drains, instances
 from epd_proxy.front.replies import OPENAI, error_reply, json_reply
 from epd_proxy.front.upload import announced_size, read_body
 from epd_proxy.pipeline.runtime import Runtime
@@ -19,17 +21,36 @@ from epd_proxy.telemetry.status.board import FORMAT_VERSION
 from epd_proxy.telemetry.status.requests import KINDS, Query
 
 _MAX_BODY_BYTES = 64 * 1024
+_CONTROL_SECONDS, _PEERS_SECONDS = 60, 1
+
+# A name for one load or unload of an adapter, and how long it may yet take.
+_ADAPTERS = Topic[tuple[str, float], None]("adapters", Reach.CLUSTER, tuple[str, float])
 
 
 class Admin:
-    def __init__(self, runtime: Runtime, membership: Membership, owner: Owner) -> None:
+    def __init__(
+        self, runtime: Runtime, membership: Membership, bus: Bus, peers: Reports | None
+    ) -> None:
         self.membership = membership
         self._runtime = runtime
-        self._owner = owner
+        self._bus, self._peers = bus, peers
+        bus.on(_ADAPTERS, lambda _, load: runtime.surveyor.adapters_change(*load))
+
+    async def change(self, change: Change) -> bool:
+        """Returns whether it is news, once every process of this replica has it."""
+        asked = control.Asked(
+            change if isinstance(change, Registration) else None,
+            change if isinstance(change, Removal) else None,
+            change if isinstance(change, Drain) else None,
+        )
+        is_news, refusal = await self._ask(control.CHANGE, asked)
+        if refusal is not None:
+            raise ProxyError(*refusal)
+        return is_news
 
     async def metrics(self, request: web.BaseRequest) -> web.Response:
         auth.check_may_read(self._runtime.config, request.headers)
-        text = await asyncio.to_thread(exposition, await self._owner.metrics())
+        text = await asyncio.to_thread(exposition, await self._ask(control.METRICS, None))
         return web.Response(body=text, headers={"Content-Type": EXPOSITION_TYPE})
 
     async def status(self, request: web.BaseRequest) -> web.Response:
@@ -47,10 +68,10 @@ class Admin:
         if "requests" in query or "id" in query:
             if (kind := query.get("requests") or KINDS[0]) not in KINDS:
                 raise bad_request("requests", f"expected one of {', '.join(KINDS)}")
-            found = await self._owner.requests(Query(kind, query.get("id", "")))
+            found = await self._ask(control.REQUESTS, Query(kind, well_formed(query.get("id", ""))))
             return json_reply({"format_version": FORMAT_VERSION, "requests": found})
         if "data" in query:
-            return json_reply(await self._owner.status())
+            return json_reply(await self._ask(control.STATUS, None))
         return web.Response(body=page.document(), headers=page.HEADERS)
 
     async def list(self, request: web.BaseRequest) -> web.Response:
@@ -61,12 +82,12 @@ class Admin:
     async def register(self, request: web.BaseRequest) -> web.Response:
         self._check_may_change(request)
         registration = instances.read_registration(await self._small_body(request), self.membership)
-        return json_reply({"registered": await self._owner.change(registration)})
+        return json_reply({"registered": await self.change(registration)})
 
     async def remove(self, request: web.BaseRequest) -> web.Response:
         self._check_may_change(request)
         url = instances.read_url(request.query.get("url"))
-        if await self._owner.change(Removal(url)):
+        if await self.change(Removal(url)):
             return json_reply({"removed": True})
         return json_reply(
             {"removed": False, "reason": instances.why_kept(self._runtime.fleets, url)}
@@ -77,8 +98,8 @@ class Admin:
         url = instances.read_url(request.query.get("url"))
         seconds = drains.read_wait(request.query.get("wait", "0"))
         drains.check_known(self._runtime.fleets, url)
-        await self._owner.change(Drain(url))
-        report = await drains.until_empty(self._runtime, url, seconds)
+        await self.change(Drain(url))
+        report = await drains.until_empty(self._runtime, self._peers, url, seconds)
         if seconds and not report["empty"]:
             late = ProxyError(504, "wait: the worker is draining, but not yet known to be empty")
             return json_reply(OPENAI.error_body(late) | report, late.status)
@@ -89,7 +110,7 @@ class Admin:
         url, fleets = instances.read_url(request.query.get("url")), self._runtime.fleets
         if url not in self.membership.drained:
             drains.check_known(fleets, url)
-        await self._owner.change(Drain(url, is_on=False))
+        await self.change(Drain(url, is_on=False))
         if any(worker.url == url and worker.config.drain for worker in fleets.workers()):
             raise ProxyError(409, "url: the worker's entry says `drain: true`; change that", "url")
         return json_reply({"url": url, "draining": False})
@@ -110,13 +131,14 @@ class Admin:
         # An encoder refuses an adapter for the language model, since it has none.
         skipped = None if query.get("encoders") == "true" else "encode"
         pools = [pool for stage, pool in fleets[0].pools.items() if stage != skipped]
+        load = os.urandom(8).hex()
         try:
-            await self._owner.change(AdapterLoad(is_over=False))
+            await self._tell_of_adapters(load, broadcast.ADAPTER_SECONDS)
             results = await broadcast.change_adapter(
                 runtime.calls, pools, request.path.rstrip("/"), body
             )
         finally:
-            await self._owner.change(AdapterLoad(is_over=True))
+            await self._tell_of_adapters(load, 0)
         await runtime.catalog.refresh(broadcast.key_from_environment())
         workers = [
             {"stage": worker.stage, "url": worker.url, "error": error and error.message}
@@ -133,6 +155,18 @@ class Admin:
         config = self._runtime.config
         is_open = self._runtime.fleets.is_dynamic and not config.has_keys
         return is_open or auth.may_read(config, request.headers)
+
+    async def _ask(self, topic: Topic[Body, Answer], body: Body) -> Answer:
+        owner = self._bus.replica
+        if not (answers := await self._bus.ask(topic, body, [owner], _CONTROL_SECONDS)):
+            raise ProxyError(503, "Another process of the proxy did not answer")
+        return answers[owner]
+
+    async def _tell_of_adapters(self, load: str, seconds: float) -> None:
+        """No process may go on trusting what it knew of an adapter with that name."""
+        self._runtime.surveyor.adapters_change(load, seconds)
+        peers = self._peers.living() if self._peers else []
+        await self._bus.ask(_ADAPTERS, (load, seconds), peers, _PEERS_SECONDS)
 
     def _check_may_change(self, request: web.BaseRequest) -> None:
         if not self._runtime.fleets.is_dynamic:

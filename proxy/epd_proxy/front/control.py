@@ -1,13 +1,21 @@
-"""One for each proxy. It gives every change to all its servers, and gathers what they report."""
+"""One for each proxy. It gives every change to all its servers, and answers for them together."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Collection
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from msgspec import Struct
+from yarl import URL
+
+from epd_proxy.cluster.bus import Reach, Topic
+from epd_proxy.cluster.hub import Hub
+from epd_proxy.cluster.overview import Overview
+from epd_proxy.cluster.sharing import Sharing
 from epd_proxy.config import Config
-from epd_proxy.fleet.membership import AdapterLoad, Change, Membership
+from epd_proxy.errors import ProxyError
+from epd_proxy.fleet.membership import Drain, Membership, Registration, Removal
 from epd_proxy.front.auth import check_keys_remain
 from epd_proxy.telemetry.metrics import Series
 from epd_proxy.telemetry.shape import shape_key
@@ -16,94 +24,84 @@ from epd_proxy.telemetry.status.board import SAMPLE_SECONDS, Board
 from epd_proxy.telemetry.status.requests import Query, Summary
 
 if TYPE_CHECKING:
-    from epd_proxy.state.sharing import Sharing
+    from epd_proxy.cluster.server import StateServer
 
 log = logging.getLogger(__name__)
 
-
-class Owner(Protocol):
-    """What a server asks of the process that runs it, which may be running other servers too."""
-
-    async def change(self, change: Change) -> bool: ...
-
-    async def metrics(self) -> Series:
-        """Of all the servers together, as are the next two."""
-
-    async def status(self) -> dict[str, Any]: ...
-
-    async def requests(self, query: Query) -> list[Summary]: ...
-
-    async def swap(self, name: str, report: bytes, forget: Collection[str]) -> dict[str, bytes]:
-        """Post this server's report of its use, and get all of them."""
+_SETTLE_SECONDS = (
+    0.5  # Replicas tell their figures at the same moments, and sample this much later.
+)
 
 
-class Servers(NamedTuple):
-    """How all of a proxy's servers are reached at once."""
+class Asked(Struct):
+    """One of these."""
 
-    publish: Callable[[Membership], Awaitable[None]]
-    snapshot: Callable[[bool], Awaitable[Snapshot]]  # It is told whether somebody is watching.
-    requests: Callable[[Query], Awaitable[list[Summary]]]
+    registration: Registration | None = None
+    removal: Removal | None = None
+    drain: Drain | None = None
+
+
+class Outcome(NamedTuple):
+    is_news: bool
+    refusal: tuple[int, str, str | None] | None = None  # The arguments of a ProxyError.
+
+
+# What a server asks of its `Control`.
+CHANGE = Topic[Asked, Outcome]("change", Reach.REPLICA, Asked, Outcome)
+METRICS = Topic[None, Series]("metrics", Reach.REPLICA, None, Series)
+STATUS = Topic[None, dict[str, Any]]("status", Reach.REPLICA, None, dict[str, Any])
+REQUESTS = Topic[Query, list[Summary]]("requests", Reach.REPLICA, Query, list[Summary])
 
 
 class Control:
-    def __init__(self, config: Config, servers: Servers) -> None:
+    def __init__(self, config: Config, publish: Callable[[Membership], Awaitable[None]]) -> None:
+        """`publish` reaches all the servers. It is not the bus, since a membership holds keys."""
         self.membership = Membership(config, shape_key=shape_key(config.auth.admin_key))
-        self._started_with = config
-        self._publish, self._snapshot, self._requests = servers
-        self._board = Board(time.monotonic())
+        self.hub = Hub()
+        self._bus = bus = self.hub.attach(self.hub.replica)
+        self._started_with, self._publish = config, publish
+        self._board, self._overview = Board(time.monotonic()), Overview(bus)
+        self._sharing = Sharing(bus, self._note_news)
+        self._server: StateServer | None = None
         self._turn = asyncio.Lock()
-        self._reports: dict[str, bytes] = {}
-        self._sharing: Sharing | None = None
+        self._news: set[str] = set()  # Entries of the ledger that have yet to be applied.
+        self._has_news = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
+        bus.on(CHANGE, self._change)
+        bus.on(METRICS, self._metrics)
+        bus.on(STATUS, self._status)
+        bus.on(REQUESTS, lambda _, query: self._overview.requests(query, of_all=self._hears_others))
 
-    async def open(self) -> None:
+    async def open(self, url: str) -> None:
         """Before any server starts, so that each begins with what other replicas know."""
+        self._overview.name += f":{URL(url).port}"
         if (state := self._started_with.state) is not None:
-            from epd_proxy.state.sharing import Sharing
+            from epd_proxy.cluster.server import StateServer
 
-            self._sharing = Sharing(state.url)
-            self.membership = self._sharing.ledger.applied(
-                self.membership, await self._sharing.sync()
-            )
+            self._server = StateServer(state.url, self.hub, self._sharing.visit)
+            await self._server.open()
+            self._apply_news(set())
+
+    def process_began(self, name: str) -> None:
+        self._overview.processes[name] = Snapshot()
+
+    def process_ended(self, name: str) -> None:
+        self._overview.process_ended(name)
+        self._sharing.process_ended(name)
 
     def follow(self) -> None:
         """Once the servers have started, watch them and keep them in step with other replicas."""
-        self._tasks = [asyncio.create_task(self._keep_sampling())]
-        if self._sharing is not None:
-            self._tasks.append(asyncio.create_task(self._keep_in_step(self._sharing)))
+        self._tasks = [*map(asyncio.create_task, (self._keep_sampling(), self._keep_in_step()))]
 
     async def close(self) -> None:
+        """After the servers, whose last reports it stores."""
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        if self._sharing is not None:
-            await self._sharing.close()
-
-    async def change(self, change: Change) -> bool:
-        async with self._turn:
-            before = self.membership
-            self.membership, is_news = before.changed(change)
-            if self._sharing is not None and not isinstance(change, AdapterLoad):
-                self._sharing.ledger.record(before, self.membership, change, time.time())
-                self._sharing.has_news.set()
-            # A caller that hangs up must not stop the change halfway to the servers.
-            await asyncio.shield(self._publish(self.membership))
-        return is_news
-
-    async def metrics(self) -> Series:
-        return self._board.metrics(self.membership.effective(), await self._snapshot(True))
-
-    async def status(self) -> dict[str, Any]:
-        snapshot = await self._snapshot(True)
-        return self._board.report(self.membership.effective(), snapshot, time.monotonic())
-
-    async def requests(self, query: Query) -> list[Summary]:
-        return await self._requests(query)
-
-    async def swap(self, name: str, report: bytes, forget: Collection[str]) -> dict[str, bytes]:
-        self._reports = {k: v for k, v in self._reports.items() if k not in forget}
-        self._reports[name] = report
-        return dict(self._reports)
+        if self._server is not None:
+            self._overview.say_goodbye()
+            await self._server.close()
+        await self._bus.close()
 
     async def reload(self, config: Config) -> None:
         """Raises ConfigError, and then changes nothing."""
@@ -114,33 +112,101 @@ class Control:
         kept = {"state": self._started_with.state, "processes": self._started_with.processes}
         async with self._turn:
             self.membership = self.membership.reloaded(config.model_copy(update=kept))
-            if self._sharing is not None:  # It may now take what it had to pass over.
-                ledger = self._sharing.ledger
-                self.membership = ledger.applied(self.membership, ledger.entries)
+            ledger = self._sharing.ledger  # It may now take what it had to pass over.
+            self.membership = ledger.applied(self.membership, ledger.entries)
             await self._publish(self.membership)
-        self._board.reload_failure = None
+        self._overview.reload_failure = None
 
     def reload_failed(self, cause: str) -> None:
-        self._board.reload_failure = (time.time(), cause)
+        self._overview.reload_failure = (time.time(), cause)
+
+    @property
+    def _hears_others(self) -> bool:
+        return self._server is not None and self._server.is_listening
+
+    async def _change(self, _: str, asked: Asked) -> Outcome:
+        change = asked.registration or asked.removal or asked.drain
+        assert change is not None
+        async with self._turn:
+            before = self.membership
+            try:
+                self.membership, is_news = before.changed(change)
+            except ProxyError as error:
+                return Outcome(False, (error.status, error.message, error.param))
+            if self._server is not None:
+                self._sharing.ledger.record(before, self.membership, change, time.time())
+                self._sharing.spread()
+                self._server.hurry()
+            await self._publish(self.membership)
+        return Outcome(is_news)
+
+    async def _own(self, *, is_watched: bool) -> Snapshot:
+        overview, dropped = self._overview, self.hub.dropped + self._bus.dropped
+        own: Series = {("epd_bus_dropped_total", (cause,)): n for cause, n in dropped.items()}
+        own["epd_config_ok", ()] = overview.reload_failure is None
+        if self._server is not None:
+            own["epd_state_up", ()] = self._server.is_up
+            own["epd_replicas", ()] = 1 + len(overview.others())
+        overview.own_series = own
+        return await overview.own(is_watched=is_watched)
+
+    async def _metrics(self, _: str, __: None) -> Series:
+        return self._board.metrics(self.membership.effective(), await self._own(is_watched=True))
+
+    async def _status(self, _: str, __: None) -> dict[str, Any]:
+        overview = self._overview
+        if self._hears_others:
+            await overview.refresh_others()
+        own = await self._own(is_watched=True)
+        report = self._board.report(
+            self.membership.effective(), overview.with_others(own), time.monotonic()
+        )
+        return report | {"notices": self._notices(), "replicas": overview.rows(own)}
+
+    def _notices(self) -> list[dict[str, Any]]:
+        notices: list[dict[str, Any]] = []
+        if self._overview.reload_failure is not None:
+            at, cause = self._overview.reload_failure
+            text = f"The configuration was not reloaded, so the one before is in use: {cause}"
+            notices.append({"time": at, "text": text})
+        if self._server is not None and not self._server.is_up:
+            text = "state.url fails, so this replica may not hear the others, nor show them here."
+            notices.append({"time": None, "text": text})
+        return notices
 
     async def _keep_sampling(self) -> None:
+        if self._server is not None:
+            await self._overview.tell()
         while True:
-            await asyncio.sleep(SAMPLE_SECONDS)
-            snapshot = await self._snapshot(False)
-            self._board.sample(self.membership.effective(), snapshot, time.monotonic())
+            if self._server is None:
+                await asyncio.sleep(SAMPLE_SECONDS)
+            else:
+                await asyncio.sleep(SAMPLE_SECONDS - time.time() % SAMPLE_SECONDS)
+                await self._overview.tell()
+                await asyncio.sleep(_SETTLE_SECONDS)
+            whole = self._overview.with_others(await self._own(is_watched=False))
+            self._board.sample(self.membership.effective(), whole, time.monotonic())
 
-    async def _keep_in_step(self, sharing: "Sharing") -> None:
-        ledger = sharing.ledger
-        while True:
-            await sharing.pause()
-            if news := await sharing.sync():
-                has_expiries = any(ledger.entries[key].has_expired for key in news)
-                up = (await self._snapshot(False)).workers_up() if has_expiries else set()
-                async with self._turn:
-                    if ledger.vouch(news, self.membership, up, time.time()):
-                        sharing.has_news.set()
-                    self.membership = ledger.applied(self.membership, news)
-                    await self._publish(self.membership)
+    def _note_news(self, keys: list[str]) -> None:
+        self._news.update(keys)
+        self._has_news.set()
+
+    async def _keep_in_step(self) -> None:
+        entries = self._sharing.ledger.entries
+        while await self._has_news.wait():
+            has_expiries = any(key in entries and entries[key].has_expired for key in self._news)
+            up = (await self._own(is_watched=False)).workers_up() if has_expiries else set()
+            async with self._turn:
+                self._apply_news(up)
+                await self._publish(self.membership)
+
+    def _apply_news(self, up: set[str]) -> None:
+        ledger = self._sharing.ledger
+        news, self._news = sorted(self._news & ledger.entries.keys(), reverse=True), set()
+        self._has_news.clear()
+        if ledger.vouch(news, self.membership, up, time.time()):
+            self._sharing.spread()
+        self.membership = ledger.applied(self.membership, news)
 
 
 def _fixed_at_start(config: Config) -> dict[str, object]:

@@ -3,6 +3,7 @@
 import asyncio
 from time import monotonic
 
+from epd_proxy.cluster.reports import Reports
 from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.fleet.fleets import Fleets
 from epd_proxy.fleet.health import GONE
@@ -32,10 +33,15 @@ def check_known(fleets: Fleets, url: str) -> None:
         raise ProxyError(404, "url: no worker has this address; see /status", "url")
 
 
-async def until_empty(runtime: Runtime, url: str, seconds: float) -> Json:
+async def until_empty(runtime: Runtime, peers: Reports | None, url: str, seconds: float) -> Json:
     """`requests` is null until every process and replica has been heard."""
+
+    def load_of_all() -> int | None:
+        own, others = runtime.draining().get(url), peers.load_on(url) if peers else 0
+        return None if own is None or others is None else own + others
+
     give_up_at = monotonic() + seconds
-    while (load := runtime.load_on(url)) != 0 and monotonic() < give_up_at:
+    while (load := load_of_all()) != 0 and monotonic() < give_up_at:
         await asyncio.sleep(_LOOK_SECONDS)
     return {"url": url, "draining": True, "requests": load, "empty": load == 0}
 

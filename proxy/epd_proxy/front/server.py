@@ -10,18 +10,20 @@ from typing import TYPE_CHECKING
 
 from aiohttp import web
 
+from epd_proxy.cluster.bus import Bus
+from epd_proxy.cluster.member import Member
+from epd_proxy.cluster.overview import OWN_REQUESTS, SNAPSHOT
 from epd_proxy.config.schema import MAX_HEADER_BYTES, Config, Listen, Tls
 from epd_proxy.config.tls import listener_context
 from epd_proxy.errors import ConfigError, ProxyError
-from epd_proxy.fleet.broadcast import ADAPTER_SECONDS
 from epd_proxy.fleet.membership import Change, Membership
 from epd_proxy.front import drains, instances
 from epd_proxy.front.admin import Admin
 from epd_proxy.front.connections import Connections
-from epd_proxy.front.control import Owner
 from epd_proxy.front.reply_writer import Connection
 from epd_proxy.front.routes import Routes
 from epd_proxy.pipeline.runtime import Runtime
+from epd_proxy.telemetry.snapshots import Snapshot
 
 if TYPE_CHECKING:
     from epd_proxy.front.grpc_server import GrpcServer
@@ -62,15 +64,19 @@ def url_of(listener: socket.socket, config: Config) -> str:
 
 
 class Server:
-    def __init__(self, membership: Membership, owner: Owner, *, has_siblings: bool = False) -> None:
+    def __init__(self, membership: Membership, bus: Bus, processes: int) -> None:
         self.runtime = Runtime(membership.effective())
         self.runtime.calls.telemetry.shape_key = membership.shape_key
-        self._has_siblings = has_siblings
-        self._admin = Admin(self.runtime, membership, owner)
+        has_peers = processes > 1 or membership.config.state is not None
+        self._bus, self._member = bus, Member(bus, self.runtime, processes) if has_peers else None
+        self._admin = Admin(
+            self.runtime, membership, bus, self._member.reports if self._member else None
+        )
+        bus.on(SNAPSHOT, self._snapshot)
+        bus.on(OWN_REQUESTS, lambda _, query: self.runtime.observer.requests(query))
         self._connections = Connections()
         self._listener: asyncio.Server | None = None
         self._routes = Routes(self.runtime, self._admin, self._connections)
-        self._owner = owner
         self._tls = listener_context(membership.config.tls)
         self._runner = web.ServerRunner(
             # A hang-up cancels whichever stage is running.
@@ -82,8 +88,11 @@ class Server:
         self.grpc: GrpcServer | None = None
 
     async def start(self, listener: socket.socket) -> None:
+        if self._member is not None:
+            await self._member.find_workers()
         await self.runtime.start(self._admin.membership.drained)
-        await self.runtime.join_peers(self._owner.swap if self._has_siblings else None)
+        if self._member is not None:
+            await self._member.join()
         await self._runner.setup()
         assert self._runner.server is not None
         connection = functools.partial(
@@ -115,11 +124,10 @@ class Server:
     async def apply(self, membership: Membership) -> None:
         if membership.reloads != self._admin.membership.reloads:
             self._renew_certificates(membership.config.tls)
-        if membership.adapter_loads != self._admin.membership.adapter_loads:
-            begun, ended = membership.adapter_loads
-            self.runtime.surveyor.adapters_change(ADAPTER_SECONDS if begun > ended else 0)
         await self.runtime.configure(membership.effective(), membership.drained)
         self._admin.membership = membership
+        if self._member is not None:
+            self._member.follow()
 
     async def drain(self) -> None:
         """Take no new connections, and give running requests `timeouts.drain` to finish."""
@@ -152,6 +160,15 @@ class Server:
         if self._runner.server is not None:
             await self._runner.cleanup()
         await self.runtime.close()
+        if self._member is not None:
+            await self._member.close()
+        await self._bus.close()
+
+    def _snapshot(self, _: str, is_watched: bool) -> Snapshot:
+        snapshot = self.runtime.snapshot(is_watched)
+        for cause, count in self._bus.dropped.items():
+            snapshot.series["epd_bus_dropped_total", (cause,)] = count
+        return snapshot
 
     def _renew_certificates(self, tls: Tls) -> None:
         """The files were sound a moment ago, but they may be replaced at any time."""
@@ -180,4 +197,4 @@ class Server:
             changes: list[Change] = [*instances.long_dead(membership, fleets)]
             for change in changes + endings.due(membership.drained, fleets, time.monotonic()):
                 with contextlib.suppress(ProxyError):
-                    await self._owner.change(change)
+                    await self._admin.change(change)

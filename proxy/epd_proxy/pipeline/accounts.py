@@ -5,12 +5,11 @@ import math
 import operator
 from collections.abc import Mapping
 from time import monotonic
-from typing import Any
+from typing import Any, Protocol
 
 from epd_proxy.config import Config
 from epd_proxy.errors import ProxyError, well_formed
 from epd_proxy.pipeline.links.base import Reply, Sink, Stream
-from epd_proxy.state.peers import Peers
 from epd_proxy.telemetry.recorder import Telemetry, Tokens, Trace
 from epd_proxy.telemetry.shape import Input, shape_of
 from epd_proxy.tenants.directory import Directory, Tenant, work_of
@@ -28,13 +27,23 @@ _LOOKS, _LOOK_SECONDS = 25, 0.01
 _MAX_MODEL = 128  # The characters of a model's name that are logged.
 
 
+class Peers(Protocol):
+    """The other processes, which count against the same quotas."""
+
+    @property
+    def is_slow(self) -> bool: ...
+
+    def hurry(self) -> None:
+        """Tell them of our use soon."""
+
+
 class Accounts:
     """What the accounts of one process share."""
 
     def __init__(self, config: Config, telemetry: Telemetry) -> None:
         self.tenants = Directory(config)
         self.telemetry = telemetry
-        self.peers: Peers | None = None  # The other processes, if there are any.
+        self.peers: Peers | None = None
 
     def new(self, tenant: Tenant, config: Config, trace: Trace) -> "Account":
         return Account(self, tenant, config, trace)

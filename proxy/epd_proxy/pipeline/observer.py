@@ -85,7 +85,7 @@ class Observer:
         for call in self._calls.due:
             if not call.is_probe:
                 calls[call.worker].append(call)
-        workers: dict[Labels, WorkerFacts] = {}
+        workers: dict[tuple[str, str, str], WorkerFacts] = {}
         draining, listed = self.draining(), set(self._fleets.workers())
         for worker in self._fleets.with_departed(now):
             left = draining.get(worker.url, 0)

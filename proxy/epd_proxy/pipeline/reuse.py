@@ -2,7 +2,7 @@
 
 import os
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic
 
 from epd_proxy.config.schema import Cache
@@ -26,6 +26,7 @@ class ReplyCache:
 
     def __init__(self, settings: Cache, connectors: Sequence[EmbeddingConnector]) -> None:
         self.entries: OrderedDict[ItemKey, _Entry] = OrderedDict()
+        self.on_put: Callable[[ItemKey, Encoding, WorkerState], object] | None = None
         self._connectors = connectors
         self.configure(settings)
 
@@ -47,6 +48,10 @@ class ReplyCache:
         return unpack(packed), holder
 
     def put(self, key: ItemKey, encoding: Encoding, encoder: WorkerState) -> None:
+        if self.keep(key, encoding, encoder) and self.on_put is not None:
+            self.on_put(key, encoding, encoder)
+
+    def keep(self, key: ItemKey, encoding: Encoding, encoder: WorkerState) -> bool:
         """The connector that the reply came from says how long it can be kept."""
         seconds, is_held = 0.0, False
         for feature in encoding.features:
@@ -61,9 +66,10 @@ class ReplyCache:
             try:
                 entries[key] = (pack(encoding), monotonic() + seconds, holder, encoder.incarnation)
             except TypeError:  # The reply holds half a surrogate pair.
-                return
+                return False
             if len(entries) > self._size:
                 entries.popitem(last=False)
+        return bool(seconds)
 
     def drop(self, key: ItemKey) -> None:
         self.entries.pop(key, None)

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Collection
-from typing import TYPE_CHECKING
 
 from epd_proxy.config.schema import Config, Tls
 from epd_proxy.config.tls import worker_context
@@ -26,14 +25,10 @@ from epd_proxy.pipeline.observer import Observer
 from epd_proxy.pipeline.reuse import ReplyCache
 from epd_proxy.pipeline.routing import Router
 from epd_proxy.revisions.surveyor import Surveyor
-from epd_proxy.state.peers import Peers, Swap
 from epd_proxy.store.keeper import Keeper
 from epd_proxy.telemetry.metrics import Series
 from epd_proxy.telemetry.recorder import Telemetry
 from epd_proxy.telemetry.snapshots import Snapshot
-
-if TYPE_CHECKING:
-    from epd_proxy.state.server import StateServer
 
 _SWEEP_SECONDS = 0.125
 _DNS_SECONDS = 5
@@ -46,7 +41,6 @@ class Runtime:
     def __init__(self, config: Config) -> None:
         self.config = config
         self._drained: Collection[str] = ()
-        self._state: StateServer | None = None
         self.is_draining = False
         self._is_serving = False  # `check` starts its own surveys.
         self.fleets = Fleets()
@@ -64,12 +58,12 @@ class Runtime:
         self.catalog, self._keeper = Catalog(self.fleets, self.calls), Keeper()
         self.surveyor = Surveyor(self.fleets, self.calls, self.catalog, embedding, self._keeper)
         cache = ReplyCache(config.cache, embedding)
-        self._encoders = EncodeStage(self.calls, embedding, cache, self._keeper)
+        self.encoders = EncodeStage(self.calls, embedding, cache, self._keeper)
         self.driver = Driver(
             self.accounts,
             self.admission,
             self._downloader,
-            self._encoders,
+            self.encoders,
             kv,
             self.calls,
             self._prober,
@@ -99,6 +93,7 @@ class Runtime:
                 (
                     self._probe(),
                     self._poller.run(),
+                    self.calls.transport.pacer.run(),
                     self._follow_dns(),
                     self._sweep(),
                     self._clean(),
@@ -119,21 +114,7 @@ class Runtime:
                 self._telemetry.expect([each.name for each in self.accounts.tenants], config.fleets)
             self._telemetry.logs_requests = config.log_requests
             self.admission.configure(config)
-            self._encoders.cache.configure(config.cache)
-        if self.accounts.peers is not None:
-            self.accounts.peers.hurry()
-
-    async def join_peers(self, siblings: Swap | None) -> None:
-        """`siblings` reaches the other processes of this proxy, if it has any."""
-        swap, processes = siblings, self.config.processes if siblings else 1
-        if self.config.state is not None:
-            from epd_proxy.state.server import StateServer
-
-            self._state = StateServer(self.config.state.url, "other replicas' quotas")
-            swap = self._state.swap
-        if swap is not None:
-            self.accounts.peers = Peers(swap, self.accounts.tenants, self.draining, processes)
-            await self.accounts.peers.start()
+            self.encoders.cache.configure(config.cache)
 
     def trust(self, tls: Tls) -> None:
         """Read the workers' authority from its file. Raises ConfigError."""
@@ -146,7 +127,7 @@ class Runtime:
             "in_flight": self.admission.in_flight,
             "queued": len(self.admission.waiting),
             "held_bytes": self.admission.held_bytes,
-            "encoder_calls": self._encoders.running,
+            "encoder_calls": self.encoders.running,
             "worker_load": sum(worker.load for worker in self.fleets.workers()),
             "push_cancellations": sum(each.pending_work() for each in self._connectors),
         }
@@ -154,12 +135,6 @@ class Runtime:
     def draining(self) -> dict[str, int]:
         """It names every drained address, so that others can tell that we know of the drain."""
         return dict.fromkeys(self._drained, 0) | self.observer.draining()
-
-    def load_on(self, url: str) -> int | None:
-        """The same over all processes and replicas; None until each has been heard."""
-        others = 0 if self.accounts.peers is None else self.accounts.peers.load_on(url)
-        own = self.draining().get(url)
-        return None if others is None or own is None else own + others
 
     def snapshot(self, is_watched: bool = True) -> Snapshot:
         """While somebody watches, workers are asked for their own figures too."""
@@ -169,8 +144,6 @@ class Runtime:
         for name, report in self._keeper.reports.items():
             gauges["epd_store_bytes", (name,)] = report.size
             gauges["epd_store_entries", (name,)] = report.entries
-        if self._state is not None and self.accounts.peers is not None:
-            gauges["epd_state_up", ()] = self.accounts.peers.is_in_touch
         return self.observer.snapshot(gauges)
 
     async def close(self) -> None:
@@ -178,10 +151,6 @@ class Runtime:
             task.cancel()
         await asyncio.gather(*self._upkeep, return_exceptions=True)
         await self.driver.background.close()
-        if self.accounts.peers is not None:
-            await self.accounts.peers.close()
-        if self._state is not None:
-            await self._state.close()
         await self._prober.finish(cancel=True)
         await self.surveyor.close()
         await self._poller.close()

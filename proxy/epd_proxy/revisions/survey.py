@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import Literal
@@ -48,12 +48,19 @@ class _Schedule:
     ended_at: float = -math.inf
     takes: set[Subject] = field(default_factory=set)
     alone: Revision | None = None
+    is_hearsay: bool = False  # Whether another process has told everybody that it has changed.
 
 
 class Survey:
     """`adapter` is given for one that changes the vision model, and so has revisions of its own."""
 
-    def __init__(self, probe: Probe, keeper: Keeper, adapter: str | None) -> None:
+    def __init__(
+        self,
+        probe: Probe,
+        keeper: Keeper,
+        adapter: str | None,
+        on_change: Callable[[WorkerState], object],
+    ) -> None:
         self.whole: Revision | None = None  # The usual case: one revision has every worker.
         self.is_used = False  # Requests set it, and each tick clears it.
         self.used_at = self._began_at = monotonic()
@@ -62,7 +69,7 @@ class Survey:
         self.changes = 0  # How often a worker has been found to run something else.
         self.groups = Groups()
         self._probe = probe
-        self._adapter = adapter
+        self._adapter, self._on_change = adapter, on_change
         self._matcher = Matcher(probe, self.groups, keeper)
         self._schedules: dict[WorkerState, _Schedule] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -80,13 +87,14 @@ class Survey:
                 task.cancel()
         self._sort()
 
-    def doubt(self, worker: WorkerState) -> None:
+    def doubt(self, worker: WorkerState, *, is_hearsay: bool = False) -> None:
         """It may be another process now, or have other weights."""
         if (schedule := self._schedules.get(worker)) is not None:
             if not worker.health.is_unreached:
                 schedule.doubted_at, schedule.failures, schedule.alone = monotonic(), 0, None
             self.groups.drop(worker)
             self.whole, schedule.doubts = None, schedule.doubts + 1
+            schedule.is_hearsay |= is_hearsay
 
     def tick(self, now: float) -> None:
         if self.is_used:
@@ -222,8 +230,12 @@ class Survey:
         why, schedule.due = schedule.due, None
         if (finding := groups.findings.get(worker)) is None:
             return
-        self.changes += bool(schedule.was_in) and schedule.was_in.isdisjoint(finding.groups())
-        schedule.was_in = finding.groups() or schedule.was_in
+        if schedule.was_in and schedule.was_in.isdisjoint(finding.groups()):
+            self.changes += 1
+            # Others meet a restart by themselves. A change with no sign, they would not.
+            if why is not None and not schedule.is_hearsay:
+                self._on_change(worker)
+        schedule.was_in, schedule.is_hearsay = finding.groups() or schedule.was_in, False
         if why == "age" and any(map(finding.differences.get, was_in)):
             # What has changed one worker without a sign may have changed the others too.
             for other in groups.findings.keys() - {worker}:

@@ -2,7 +2,7 @@
 adapters that change the vision model."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic
 from weakref import WeakKeyDictionary
 
@@ -13,6 +13,7 @@ from epd_proxy.fleet.fleets import Fleet, Fleets
 from epd_proxy.fleet.transport.http import Origin
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.revisions.probe import Probe
+from epd_proxy.revisions.revision import Revision
 from epd_proxy.revisions.survey import Survey
 from epd_proxy.store.keeper import Keeper
 
@@ -32,6 +33,8 @@ class Surveyor:
         keeper: Keeper,
     ) -> None:
         self.surveys: dict[str, dict[str | None, Survey]] = {}  # By fleet, and then by adapter.
+        # It is called when a worker is found to run something else, with the adapter if any.
+        self.on_change: Callable[[WorkerState, str | None], object] = lambda *_: None
         self._fleets = fleets
         self._parts = (calls, catalog, connectors)
         self._keeper = keeper
@@ -40,6 +43,7 @@ class Surveyor:
         self._closings: WeakKeyDictionary[WorkerState, tuple[object, float, float]]
         self._closings = WeakKeyDictionary()
         self._adapters_change_until = 0.0
+        self._loading: dict[str, float] = {}  # Until when each load of an adapter may last.
         catalog.on_change = self._doubt_adapters
         calls.transport.on_idle_closed = self._connection_closed
 
@@ -72,9 +76,26 @@ class Surveyor:
             surveys[name].follow(fleet)
         return surveys[name]
 
-    def adapters_change(self, seconds: float) -> None:
+    def revisions_named(self, encoder: WorkerState, name: str | None) -> list[Revision | None]:
+        """Those that the encoder is known to run."""
+        if name is None or encoder.fleet not in self.surveys:
+            return [None] if name is None and encoder.fleet not in self.surveys else []
+        groups = (g for survey in self.surveys[encoder.fleet].values() for g in survey.groups.all)
+        return [
+            g.revision for g in groups if g.revision.name == name and encoder in g.revision.workers
+        ]
+
+    def heard_of_change(self, worker: WorkerState, adapter: str | None) -> None:
+        if (survey := self.surveys.get(worker.fleet, {}).get(adapter)) is not None:
+            survey.doubt(worker, is_hearsay=True)
+            survey.start_probes()
+
+    def adapters_change(self, load: str, seconds: float) -> None:
         """For at most that long, workers are loading one, perhaps under an old name and path."""
-        self._adapters_change_until = monotonic() + seconds
+        now = monotonic()
+        self._loading = {name: until for name, until in self._loading.items() if until > now}
+        self._loading[load] = now + seconds
+        self._adapters_change_until = max(self._loading.values())
         for worker in self._fleets.workers():
             self._doubt_adapters(worker)
 
@@ -95,7 +116,8 @@ class Surveyor:
         await asyncio.gather(*self._stopping, return_exceptions=True)
 
     def new(self, fleet: Fleet, adapter: str | None) -> Survey:
-        return Survey(Probe(*self._parts, fleet), self._keeper, adapter)
+        probe = Probe(*self._parts, fleet)
+        return Survey(probe, self._keeper, adapter, lambda worker: self.on_change(worker, adapter))
 
     def _stop(self, survey: Survey) -> None:
         for task in survey.stop():

@@ -3,6 +3,9 @@
 import math
 from collections.abc import Collection, Sequence
 from operator import mul
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 from epd_proxy.fit import Fit
 from epd_proxy.wire.media import Media
@@ -35,6 +38,17 @@ def amounts_of(prompt: Prefix, cached: int, raw: Collection[Media]) -> Amounts:
         if piece >= cached and item in raw:
             media, pairs = media + size, pairs + size * size * (item.modality == "image")
     return tokens - before, tokens * tokens - before * before, media, pairs
+
+
+_Rate = Annotated[float, Meta(gt=0, le=1e9)]
+
+
+class Learned(Struct):
+    engine: Annotated[list[_Rate], Meta(min_length=8, max_length=8)]
+    tokens: Annotated[list[_Rate], Meta(min_length=4, max_length=4)]
+    front_end: _Rate
+    answer_seconds: _Rate
+    knows_pace: bool
 
 
 class Costs:
@@ -102,6 +116,16 @@ class Costs:
             self.front_end = max(
                 self.front_end / 2, min(seconds / tokens, self.front_end * 2), 1e-7
             )
+
+    def learned(self) -> Learned:
+        rates = (self._engine.rates, self.tokens.rates)
+        return Learned(*rates, self.front_end, self.answer_seconds, self.knows_pace)
+
+    def adopt(self, learned: Learned) -> None:
+        self._engine.rates, self.tokens.rates = learned.engine, learned.tokens
+        self.front_end, self.answer_seconds = learned.front_end, learned.answer_seconds
+        self.knows_pace = learned.knows_pace
+        self._take_rates()
 
     def _like_usual(self, seconds: float) -> list[float]:
         usual = sum(map(mul, self._reading, self._usual))

@@ -6,9 +6,9 @@ from hashlib import blake2b
 from operator import add
 from typing import Any
 
-from epd_proxy.config.schema import Stage
+from epd_proxy.config.schema import STAGES, Stage
 from epd_proxy.scheduling.costs import NOTHING, Amounts, Costs
-from epd_proxy.scheduling.prefixes import PrefixIndex
+from epd_proxy.scheduling.prefixes import Pieces, PrefixIndex
 from epd_proxy.wire.gauges import Gauges
 from epd_proxy.wire.prefix import Prefix
 
@@ -53,7 +53,7 @@ class Work:
     reason = ""
     score = backlog = wait = seconds = front_end = tokens = answered_at = 0.0
     amounts: Amounts = NOTHING
-    prompt: Prefix | None = None
+    prompt: Prefix | Pieces | None = None
     cached = 0  # The prompt's pieces that the engine is known to have,
     part = 1.0  # and the part of the rest that it is expected to compute.
     is_watched = True  # Whether we will see its first token.
@@ -78,7 +78,9 @@ class Engine:
         self.worker = worker  # The caller's own record, which the scheduler never reads.
         name = url if rank is None else f"{url} {rank}"
         self.seed = int.from_bytes(blake2b(name.encode(), digest_size=8).digest()) | 1
+        self.name = self.seed >> 2 << 2 | STAGES.index(pool.stage)  # The same in every process.
         self.weight = 1.0
+        self.heard = 0  # Of its open calls, those that other processes have told us of.
         self.unheld = 0  # Calls with no prompt never wait here, so they must not keep others out.
         self.open = 0  # All its calls,
         self.work = self.tokens = 0.0  # and their seconds of work and prompt tokens.
@@ -90,6 +92,7 @@ class Engine:
         self.stalled_until = 0.0
         self.given = 0.0  # All the seconds of work that it has ever been given.
         self.answered_at = self.on_time_at = self.full_at = self.read_at = self.moved_at = -math.inf
+        self.idle_at = -math.inf
         self.held_at = -math.inf  # When calls last waited there, for a slot or for an adapter.
         self.is_metered = True  # Until its metrics prove to be missing or wrong.
         self.latest: Work | None = None
@@ -192,6 +195,12 @@ class Engine:
             if prompt is not None and tokens[0] and any(prompt.sizes):
                 pool.costs.tokens.learn(prompt.sizes, tokens[0])
 
+    def assume_answered(self, work: Work, now: float) -> None:
+        """We missed when, so it teaches nothing."""
+        work.answered_at, work.prompt, work.is_watched, work.due = now, None, False, math.inf
+        if work in self.unread:
+            self._drop(work, now)
+
     def end(self, work: Work, now: float, is_whole: bool) -> None:
         self.open, self.unheld = self.open - 1, self.unheld - (not work.tokens)
         self.work, self.tokens = self.work - work.seconds, self.tokens - work.tokens
@@ -208,6 +217,7 @@ class Engine:
             self.pool.costs.learn_answer(took)
         if not self.open:
             self.work = self.tokens = self.unread_seconds = 0
+            self.idle_at = now
             self.busy_until = self.front_end_until = self.stalled_until = 0
 
     def pass_prompts(self, last: Work, now: float) -> None:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from epd_proxy.config.schema import Objective
 from epd_proxy.scheduling.engines import Engine, EnginePool, Work
 from epd_proxy.scheduling.jobs import Job
+from epd_proxy.scheduling.memory import Memory
+from epd_proxy.scheduling.news import News
 from epd_proxy.tenants.directory import Tenant
 from epd_proxy.wire.gauges import Gauges
 
@@ -79,6 +81,21 @@ class Left:
     job: Job
 
 
+@dataclass(slots=True)
+class Heard:
+    sender: str
+    news: News
+    at: float
+    tenants: Mapping[str, Tenant]  # Ours, by name.
+
+
+@dataclass(slots=True)
+class Recalled:
+    """We are starting, and another process has told us what it knows."""
+
+    memory: Memory
+
+
 Event = (
     Started | Answered | Ended | Measured | Restarted | PoolChanged | Configured | Charged | Left
-)
+) | (Heard | Recalled)

@@ -39,13 +39,15 @@ class Job:
     # The rest matters only if it may wait in the queue.
     may_wait = False
     tenant: Tenant
-    priority = 0  # The client's own. The lowest goes first.
+    priority: float = 0  # The client's own. The lowest goes first.
     output = 0.0  # The tokens that it is expected to generate.
     arrived_at = 0.0
     refused_at = math.inf
     must_start = False  # If so, it is sent at `refused_at` rather than refused.
     # The scheduler sets these.
     is_late = is_aged = yields = False
+    is_claim = False  # Whether it waits in another process.
+    gives_way = False  # Whether it waits only for engines that such requests are ahead for.
 
     def options(self, now: float) -> Options:
         """It is asked again whenever a request that waits has its turn. It may raise."""

@@ -1,8 +1,22 @@
 """The prompts that one engine probably has in its prefix cache."""
 
 from collections import OrderedDict
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 from epd_proxy.wire.prefix import Prefix
+
+Amount = Annotated[float, Meta(ge=0, le=1e30)]
+
+
+class Pieces(Struct, array_like=True, gc=False):
+    """Another process's `Prefix`."""
+
+    hashes: list[int]
+    ends: list[Amount]
+    tokens: Amount
+    sizes: tuple[Amount, Amount, Amount, Amount]
 
 
 class PrefixIndex:
@@ -30,7 +44,7 @@ class PrefixIndex:
                 high = middle
         return low
 
-    def add(self, prompt: Prefix) -> None:
+    def add(self, prompt: Prefix | Pieces) -> None:
         pieces, ends, hashes = self.pieces, prompt.ends, prompt.hashes
         for place in range(len(hashes) - 1, -1, -1):
             if (piece := hashes[place]) in pieces:

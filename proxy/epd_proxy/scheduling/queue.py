@@ -5,6 +5,7 @@ objective go first, the cheapest of them first, since that serves the most in ti
 take the room that is left, oldest first, and now and then the oldest jumps the queue.
 """
 
+import math
 from bisect import insort
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from dataclasses import dataclass, field
 from epd_proxy.config.schema import Stage
 from epd_proxy.scheduling.jobs import Job, Plan
 from epd_proxy.scheduling.shares import Shares
-from epd_proxy.tenants.directory import Tenant, work_of
+from epd_proxy.tenants.directory import Tenant
 
 # Looking further down a lane seldom finds a request that fits, and this bounds a pass's cost.
 _MISSES_PER_LANE, _MISSES = 8, 64
@@ -27,7 +28,7 @@ class Waiter:
     lane: "Lane"
     since: float
     late_at: float
-    order: tuple[bool, int, bool, float] = (False, 0, False, 0)
+    order: tuple[bool, float, bool, float] = (False, 0, False, 0)
     charged: float = 0  # The work that its turn on a consumer has cost its tenant.
 
     @property
@@ -52,57 +53,68 @@ class Lane:
     key: tuple[Tenant, bool, Hashable]  # The tenant, whether encoders come next, and the kind.
     waiters: list[Waiter] = field(default_factory=list)
     next_jump_at: float = 0
+    since: float = math.inf  # That of its oldest request.
 
 
 class Queue:
     def __init__(self) -> None:
         self.waiters: dict[Job, Waiter] = {}  # The oldest first.
+        self.claims: dict[Job, Waiter] = {}  # The heads of other processes' queues.
         # Encoders and consumers are shared apart, or text would wait for a tenant's pictures.
         self.shares = {encodes: Shares() for encodes in (False, True)}
         self._lanes: dict[tuple[Tenant, bool, Hashable], Lane] = {}
 
-    def add(self, job: Job, plan: Plan, ttft: float, now: float) -> None:
+    def add(self, job: Job, plan: Plan, ttft: float, now: float) -> Waiter:
         key = (job.tenant, plan.may_encode, job.kind())
         lane = self._lanes.get(key) or self._lanes.setdefault(key, Lane(key))
         # One that is too large ever to be in time must not be late from the start.
         late_at = job.arrived_at + ttft - min(plan.seconds, ttft / 2)
-        waiter = self.waiters[job] = Waiter(job, plan, lane, now, late_at)
+        waiter = Waiter(job, plan, lane, now, late_at)
+        (self.claims if job.is_claim else self.waiters)[job] = waiter
         self._place(waiter)
         self.shares[plan.may_encode].join(job.tenant, now)
+        return waiter
 
     def remove(self, job: Job) -> None:
-        if (waiter := self.waiters.pop(job, None)) is not None:
+        if (waiter := (self.claims if job.is_claim else self.waiters).pop(job, None)) is not None:
             lane = waiter.lane
             lane.waiters.remove(waiter)
             if not lane.waiters:
                 del self._lanes[lane.key]
             self.shares[lane.key[1]].leave(job.tenant)
 
-    def charge(self, waiter: Waiter, plan: Plan, now: float) -> None:
-        job, work = waiter.job, plan.work
-        if plan.may_encode:
-            tokens = sum([size for _, _, size in job.prompt.media]) if job.prompt else 0
-            self.shares[True].charge(job.tenant, tokens, now)
-        if not plan.encodes:
-            tokens = work_of(work.amounts[0] + work.amounts[2] if work else 0, job.output)
-            waiter.charged = tokens
-            self.shares[False].charge(job.tenant, tokens, now)
-
-    def age(self, now: float) -> None:
+    def age(self, now: float) -> Iterator[tuple[Lane, float]]:
+        """Gives each lane in which a request has jumped, and the pause until the next may."""
         most = (patience := self.shares[False].patience) * _AGED_PART
         for lane in self._lanes.values():
             for waiter in [w for w in lane.waiters if now > w.late_at and not w.job.is_late]:
                 waiter.job.is_late = True
                 self._move(waiter)
             oldest = min(lane.waiters, key=lambda waiter: waiter.since)
+            if oldest.job.is_claim:
+                continue
+            lane.since = oldest.since
             if now < lane.next_jump_at or now - oldest.since < patience or oldest.job.is_aged:
                 continue
+            # Other processes' lanes are parts of this one, and only the oldest of all may jump.
+            parts = {c.lane for c in self.claims.values() if c.lane.key[:2] == lane.key[:2]}
+            if any(part.since < lane.since for part in parts):
+                continue
             # Under lasting overload the late cannot all be served, and would only make more late.
-            if sum([each.seconds(most) for each in lane.waiters]) > _CLEARED * patience:
+            work = sum([each.seconds(most) for each in lane.waiters]) * (1 + len(parts))
+            if work > _CLEARED * patience:
                 lane.next_jump_at = now + most
                 continue
-            oldest.job.is_aged, lane.next_jump_at = True, now + oldest.seconds(most) / _AGED_PART
+            pause = oldest.seconds(most) / _AGED_PART
+            oldest.job.is_aged = True
+            lane.next_jump_at = now + pause
             self._move(oldest)
+            yield lane, pause
+
+    def put_off_jumps(self, tenant: Tenant, encodes: bool, until: float) -> None:
+        for lane in self._lanes.values():
+            if lane.key[:2] == (tenant, encodes):
+                lane.next_jump_at = max(lane.next_jump_at, until)
 
     def in_turn(self, now: float) -> Iterator[Waiter]:
         """The order follows the turns that are taken meanwhile. One that stays has had its look."""
@@ -114,12 +126,12 @@ class Queue:
                     misses, key=lambda e: (shares.rank(e.key[0], now), e.waiters[misses[e]].order)
                 )
                 yield (waiter := lane.waiters[misses[lane]])
-                if waiter.job in self.waiters:
+                if waiter.job in self.waiters or waiter.job.is_claim:
                     # One that would take any engine has left none for those behind it.
                     awaited = waiter.plan.awaited
                     takes_any = awaited and len(awaited) == len(awaited[0].pool.engines)
                     misses[lane] += _MISSES_PER_LANE if takes_any else 1
-                    left -= 1
+                    left -= not waiter.job.is_claim
                 if misses[lane] >= min(len(lane.waiters), _MISSES_PER_LANE):
                     del misses[lane]
 

@@ -8,17 +8,22 @@ from epd_proxy.errors import at_capacity
 from epd_proxy.scheduling import events, stages
 from epd_proxy.scheduling.engines import Engine, EnginePool, Work
 from epd_proxy.scheduling.jobs import Job, Plan
+from epd_proxy.scheduling.memory import recall
+from epd_proxy.scheduling.news import Charge, Journal, Jump
+from epd_proxy.scheduling.peers import Peers
 from epd_proxy.scheduling.policies import pick_encoder
-from epd_proxy.scheduling.queue import Queue
+from epd_proxy.scheduling.queue import Queue, Waiter
 from epd_proxy.scheduling.readings import let_time_pass, take_reading
 from epd_proxy.scheduling.score import Scorer
 from epd_proxy.scheduling.shares import PATIENCE_PART
-from epd_proxy.tenants.directory import Tenant
+from epd_proxy.tenants.directory import Tenant, work_of
 
 TICK_SECONDS = 0.02  # While requests wait, `tick` is due this often, and after any call's event.
 _USUAL_TTFT = 1  # It stands in for an objective where tenants take turns, and for a bypass.
 _UPKEEP_SECONDS = 0.1
 _COMPANY_SECONDS = 30
+_HANDOVER_SECONDS = 0.03  # By then the process that is next has heard that it is.
+_UNCLAIMED_SECONDS = 0.05  # An engine that has been idle this long is kept for no other process.
 # These bound the prefix index of one engine, and those of a whole pool, at about 150 bytes a piece.
 _MOST_PIECES, _MOST_PIECES_IN_ALL = 50_000, 400_000
 
@@ -27,7 +32,10 @@ class Scheduler:
     def __init__(self) -> None:
         self.pools = {stage: EnginePool(stage) for stage in STAGES}
         self.queue = Queue()
+        self.journal: Journal | None = None  # Whoever takes its news sets it.
+        self._peers = Peers(self.pools, self.queue, self._note_sender)
         self._tended_at = self._aged_at = -math.inf
+        self._led_at = -math.inf  # When we, or a claim that gives way to nobody, were last ahead.
         # The tenant of the latest request, when that came, and when any other tenant's did.
         self._latest: tuple[Tenant | None, float, float] = (None, -math.inf, -math.inf)
         self._configure(events.Configured(Objective(), math.inf, False, True))
@@ -36,10 +44,14 @@ class Scheduler:
         """A request's next step. If it is None the request has joined the queue, until `tick`."""
         if self.ttft is None or not job.may_wait:
             return self._plan(job, now, None, ())
-        tenant, at, other_at = self._latest
-        self._latest = (job.tenant, now, other_at := other_at if job.tenant is tenant else at)
-        plan = self._plan(job, now, self.ttft, ())
-        if not (plan.wait or (self.queue.waiters and (plan.work or plan.seconds))):
+        other_at = self._note_sender(job.tenant, now)
+        if self.journal is not None:
+            self.journal.tenants.add(job.tenant)
+        plan, is_behind = (
+            self._plan(job, now, self.ttft, ()),
+            self.queue.waiters or self.queue.claims,
+        )
+        if not (plan.wait or (is_behind and (plan.work or plan.seconds))):
             return plan
         # A tenant with a queue leaves room for another that has sent lately, and may do so again.
         has_queue = job.tenant in self.queue.shares[plan.may_encode].waiting
@@ -61,23 +73,36 @@ class Scheduler:
         return work
 
     def apply(self, event: events.Event) -> None:
+        journal = self.journal
         match event:
             case events.Started():
-                event.work.engine.start(event.work, event.at)
+                engine = event.work.engine
+                if journal and (self.ttft or len(engine.pool.engines) > 1):
+                    journal.began(event.work, event.at)
+                engine.start(event.work, event.at)
             case events.Answered():
                 event.work.engine.answer(event.work, event.at, event.tokens)
+                if journal:
+                    journal.answered(event.work, event.at, event.tokens)
             case events.Ended():
                 event.work.engine.end(event.work, event.at, event.is_whole)
+                if journal:
+                    journal.ended(event.work, event.at, event.is_whole)
+            case events.Heard():
+                self._peers.hear(event)
+            case events.Recalled():
+                recall(self.pools, event.memory)
             case events.Measured():
                 take_reading(event)
             case events.Charged():
-                self.queue.shares[False].charge(event.tenant, event.tokens)
+                self._charge(event.tenant, False, event.tokens, None)
             case events.Left():
                 self.queue.remove(event.job)
             case events.Restarted():
                 event.engine.restart()
             case events.PoolChanged():
                 _change_pool(event)
+                self._peers.engines = {e.name: e for p in self.pools.values() for e in p.engines}
             case events.Configured():
                 self._configure(event)
 
@@ -85,12 +110,15 @@ class Scheduler:
         """The requests that leave the queue. Each plan must be begun before the next is drawn."""
         if (seconds := now - self._tended_at) >= _UPKEEP_SECONDS:
             self._tended_at = now
+            self._peers.forget_silent(now)
             for pool in self.pools.values():
                 let_time_pass(pool, now, seconds)
-        queue, reserved = self.queue, set[Engine]()
+        queue = self.queue
         if queue.waiters and now - self._aged_at >= TICK_SECONDS:
             self._aged_at = now
-            queue.age(now)
+            for lane, pause in queue.age(now):
+                if self.journal is not None:
+                    self.journal.add(Jump(lane.key[0].name, lane.key[1], pause))
             for job in [job for job in queue.waiters if now > job.refused_at]:
                 queue.remove(job)
                 yield (
@@ -99,17 +127,61 @@ class Scheduler:
                     if job.must_start
                     else at_capacity("timeouts.queue"),
                 )
-        for waiter in queue.in_turn(now) if queue.waiters else ():
-            plan = self._try(waiter.job, now, self.ttft, reserved)
+        staying: list[Waiter] = []
+        if queue.waiters:
+            yield from self._take_turns(now, staying)
+        if self.journal is not None:
+            self.journal.claim(staying)
+
+    def _take_turns(
+        self, now: float, staying: list[Waiter]
+    ) -> Iterator[tuple[Job, Plan | Exception]]:
+        reserved, claimed, claims = set[Engine](), set[Engine](), list[Waiter]()
+        for waiter in self.queue.in_turn(now):
+            if (job := waiter.job).is_claim:
+                claims.append(waiter)
+                continue
+            if any(not each.job.gives_way for each in claims) or not (claims or staying):
+                self._led_at = now
+            # Two processes may each put the other first. Then only a higher priority holds us up.
+            is_stuck, priority = now - self._led_at > _HANDOVER_SECONDS, job.tenant.config.priority
+            for claim in claims[:]:
+                if not is_stuck or claim.job.tenant.config.priority < priority:
+                    claims.remove(claim)
+                    since = now - _UNCLAIMED_SECONDS
+                    claimed.update([e for e in claim.plan.awaited if e.open or e.idle_at > since])
+                    reserved |= claimed
+            plan = self._try(job, now, self.ttft, reserved)
             if isinstance(plan, Plan):
                 if plan.wait and self.ttft:
                     # Those behind it may use other engines, but small ones must not starve it.
                     reserved.update(plan.awaited)
-                    waiter.plan = plan
+                    waiter.plan, job.gives_way = plan, claimed.issuperset(plan.awaited)
+                    staying.append(waiter)
                     continue
-                queue.charge(waiter, plan, now)
-            queue.remove(waiter.job)
-            yield waiter.job, plan
+                self._charge_turn(waiter, plan, now)
+            self.queue.remove(job)
+            yield job, plan
+
+    def _charge_turn(self, waiter: Waiter, plan: Plan, now: float) -> None:
+        job, work = waiter.job, plan.work
+        if plan.may_encode:
+            tokens = sum([size for _, _, size in job.prompt.media]) if job.prompt else 0
+            self._charge(job.tenant, True, tokens, now)
+        if not plan.encodes:
+            waiter.charged = work_of(work.amounts[0] + work.amounts[2] if work else 0, job.output)
+            self._charge(job.tenant, False, waiter.charged, now)
+
+    def _charge(self, tenant: Tenant, encodes: bool, tokens: float, now: float | None) -> None:
+        self.queue.shares[encodes].charge(tenant, tokens, now)
+        if self.journal is not None:
+            self.journal.add(Charge(tenant.name, encodes, tokens, now is not None))
+
+    def _note_sender(self, tenant: Tenant, now: float) -> float:
+        """Returns when any other tenant last sent a request."""
+        latest, at, other_at = self._latest
+        self._latest = (tenant, now, other_at if tenant is latest else at)
+        return self._latest[2]
 
     def _plan(self, job: Job, now: float, ttft: float | None, reserved: Collection[Engine]) -> Plan:
         scorer = Scorer(job, now, ttft, reserved)

@@ -100,7 +100,9 @@ METRICS = {
     "epd_quota_used_ratio": Definition(
         "gauge", ("tenant", "quota"), "The part that is used, over all replicas"
     ),
-    "epd_state_up": Definition("gauge", (), "1 if every process reaches state.url"),
+    "epd_state_up": Definition("gauge", (), "1 if state.url takes messages and writes"),
+    "epd_replicas": Definition("gauge", (), "The replicas that this one hears, with itself"),
+    "epd_bus_dropped_total": Definition("counter", ("cause",), "Messages between processes"),
     "epd_store_bytes": Definition("gauge", ("fleet",), "The size of the embeddings in store.path"),
     "epd_store_entries": Definition("gauge", ("fleet",), "Their number"),
     "epd_media_items_total": Definition("counter", ("fleet", "outcome"), "Media items, by reuse"),
@@ -119,6 +121,21 @@ def with_samples(name: str, histogram: list[float] | None, samples: list[float])
         counts[bucket] += count
     counts[-1] += sum(samples)
     return counts
+
+
+def known_only(series: Series) -> Series:
+    """Another replica may be of another version, with other metrics or buckets."""
+
+    def fits(definition: Definition, labels: Labels, value: Any) -> bool:
+        is_histogram = definition.kind == "histogram"
+        numbers = value if is_histogram and isinstance(value, list) else [value]
+        return (
+            len(labels) == len(definition.labels)
+            and len(numbers) == (len(definition.buckets) + 2 if is_histogram else 1)
+            and all(isinstance(each, int | float) and abs(each) < 1e30 for each in numbers)
+        )
+
+    return {k: v for k, v in series.items() if k[0] in METRICS and fits(METRICS[k[0]], k[1], v)}
 
 
 def of_workers(series: Series, workers: Collection[Labels]) -> Series:

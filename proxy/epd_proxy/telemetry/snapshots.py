@@ -13,7 +13,7 @@ KEPT_FAILURES = 3
 _MERGED_BY: dict[str, Any] = {
     **dict.fromkeys(("epd_worker_up", "epd_state_up"), min),
     **dict.fromkeys(("epd_worker_state_seconds", "epd_store_bytes", "epd_store_entries"), max),
-    "epd_quota_used_ratio": max,
+    **dict.fromkeys(("epd_quota_used_ratio", "epd_worker_backlog_seconds", "epd_replicas"), max),
 }
 
 
@@ -44,6 +44,10 @@ class WorkerFacts:
     revision: str | None = None  # One of REVISION_STATES, in a fleet whose workers share requests.
     difference: str | None = None  # How it differs from most of its fleet.
 
+    def __post_init__(self) -> None:
+        if self.state not in STATES or self.revision not in REVISION_STATES:
+            raise ValueError("no such state")  # It has come from another replica.
+
     def merged(self, other: Self) -> Self:
         """Processes may disagree about a worker, and then the worst state is shown."""
         worst = max(self, other, key=lambda each: (STATES.index(each.state), each.state_seconds))
@@ -73,7 +77,7 @@ class Held(NamedTuple):
 @dataclass(frozen=True)
 class Snapshot:
     series: Series = field(default_factory=dict)
-    workers: Mapping[Labels, WorkerFacts] = field(default_factory=dict)
+    workers: Mapping[tuple[str, str, str], WorkerFacts] = field(default_factory=dict)
     held: Mapping[Labels, Held] = field(default_factory=dict)  # By fleet and stage.
 
     def workers_up(self) -> set[str]:
@@ -82,7 +86,7 @@ class Snapshot:
 
 def merge(snapshots: Sequence[Snapshot]) -> Snapshot:
     total: Series = {}
-    workers: dict[Labels, WorkerFacts] = {}
+    workers: dict[tuple[str, str, str], WorkerFacts] = {}
     held: dict[Labels, Held] = {}
     for snapshot in snapshots:
         for key, value in snapshot.series.items():
@@ -94,10 +98,21 @@ def merge(snapshots: Sequence[Snapshot]) -> Snapshot:
                 total[key] = _MERGED_BY.get(key[0], operator.add)(total[key], value)
         for labels, facts in snapshot.workers.items():
             workers[labels] = workers[labels].merged(facts) if labels in workers else facts
-        for labels, (requests, oldest) in snapshot.held.items():
-            before = held.get(labels, Held())
-            held[labels] = Held(before.requests + requests, max(before.oldest, oldest))
+        for pool, (requests, oldest) in snapshot.held.items():
+            before = held.get(pool, Held())
+            held[pool] = Held(before.requests + requests, max(before.oldest, oldest))
     return Snapshot(total, workers, held)
+
+
+def risen(series: Series, earlier: Series) -> Series:
+    """What has been counted since then. Gauges are left out."""
+    rise: Series = {}
+    for key, value in series.items():
+        if isinstance(value, list):
+            rise[key] = list(map(operator.sub, value, earlier.get(key, [0] * len(value))))
+        elif METRICS[key[0]].kind == "counter":
+            rise[key] = max(value - earlier.get(key, 0), 0)
+    return rise
 
 
 def within(series: Series, current: Series) -> Series:

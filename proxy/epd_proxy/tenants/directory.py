@@ -68,6 +68,10 @@ class Directory:
             known = tenant.estimates
             tenant.estimates = {name: known.get(name) or Estimates() for name in config.fleets}
 
+    @property
+    def by_name(self) -> Mapping[str, Tenant]:
+        return self._by_name
+
     def __iter__(self) -> Iterator[Tenant]:
         return iter(self._by_name.values())
 

@@ -23,6 +23,7 @@ from epd_proxy.config.schema import Timeouts
 from epd_proxy.config.tls import worker_context
 from epd_proxy.fleet.resolver import WorkerNames, is_unknown_name
 from epd_proxy.fleet.transport.errors import LocalError, ResolverError, SilenceError, TransportError
+from epd_proxy.fleet.transport.pacing import REST_SECONDS, Pacer
 from epd_proxy.wire.body import Buffer
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ _WRITE_BYTES = 2 * 2**20
 # Copying a message of this size costs less than writing its pieces separately.
 _JOINED_BYTES = 64 * 1024
 _PAUSE_ABOVE_BYTES = 256 * 1024
+_PACED_BYTES = 32 * 1024  # A stream that sends this much at once must not be slowed.
 _MAX_HEAD_BYTES = 2**20
 _MAX_REPLY_BYTES = 2**30
 _CODINGS, _GZIP_OR_ZLIB = (b"gzip", b"x-gzip", b"deflate"), 32 + zlib.MAX_WBITS
@@ -218,6 +220,7 @@ class Transport:
         self._idle: dict[Origin, deque[_Connection]] = {}
         self._sweep: asyncio.TimerHandle | None = None
         self._names = WorkerNames()
+        self.pacer = Pacer()
         self._warned_at = -math.inf
         # It is called when a worker closes a connection sooner than it should have.
         self.on_idle_closed: Callable[[Origin], None] | None = None
@@ -391,7 +394,7 @@ class _Connection(asyncio.Protocol):
         self.idle_since = 0.0
         # A request on a reused connection, kept until the first byte of its reply.
         self.unanswered: list[Buffer] | None = None
-        self._transport = transport
+        self._transport, self._pacer = transport, transport.pacer
         self._is_single_use = is_single_use
         # The parser fills these two itself, without a call into Python.
         self._pieces: list[bytes] = []
@@ -486,8 +489,13 @@ class _Connection(asyncio.Protocol):
             if not response.has_ended:
                 response._end(None)
         elif self._pieces:
+            pieces, before = len(self._pieces), response.received_at
             if self._unpacker is None or self._unpack(response):
                 response._receive(self._pieces)
+            if self._pacer.is_on and response._deliver and len(data) < _PACED_BYTES:
+                # A rest costs as much as a read, so it pays only where it spares one.
+                if (now := response.received_at) - before < pieces * REST_SECONDS * 0.6:
+                    self._pacer.rest(self.set_reading, now)
         elif response.status:
             self._headers.clear()  # These are trailers.
         else:

@@ -26,7 +26,6 @@ class Board:
     """There is one for each proxy, beside its `Control`."""
 
     def __init__(self, now: float) -> None:
-        self.reload_failure: tuple[float, str] | None = None  # Until a reload works.
         self._samples: deque[tuple[float, Series]] = deque([(now, {})], _LATELY_SAMPLES + 1)
         self._points: deque[tuple[float, dict[str, Json]]] = deque(maxlen=_POINTS)
         self._scalers: dict[Labels, Scaler] = {}
@@ -48,7 +47,7 @@ class Board:
         self._points.append((round(time.time(), 1), points))
 
     def metrics(self, config: Config, snapshot: Snapshot) -> Series:
-        series = {**snapshot.series, ("epd_config_ok", ()): self.reload_failure is None}
+        series = dict(snapshot.series)
         workers = workers_of(snapshot, Figures({}))
         for worker in workers:
             if ("epd_worker_up", worker.labels) in series:
@@ -79,7 +78,6 @@ class Board:
             "time": round(time.time(), 1),
             "level": max(levels, key=LEVELS.index),
             "summary": _summary(fleets, crowded),
-            "notices": self._notices(snapshot.series),
             "in_flight": int(figures.total("epd_in_flight")),
             "queued": int(queued),
             "fleets": fleets,
@@ -149,19 +147,6 @@ class Board:
                 **{key: [point.get(key) for _, point in points] for key in keys},
             },
         }
-
-    def _notices(self, series: Series) -> list[Json]:
-        notices = []
-        if self.reload_failure is not None:
-            at, cause = self.reload_failure
-            text = f"The configuration was not reloaded, so the one before is in use: {cause}"
-            notices.append({"time": at, "text": text})
-        if not series.get(("epd_state_up", ()), True):
-            text = (
-                "state.url cannot be reached, so quotas, registrations and drains are not shared."
-            )
-            notices.append({"time": None, "text": text})
-        return notices
 
 
 def _summary(fleets: list[Json], crowded: str | None) -> str:

@@ -1,12 +1,12 @@
 """Sums, rates and percentiles of the metrics, as Prometheus would give them."""
 
-import operator
 from bisect import bisect_left
 from collections import defaultdict
 from itertools import accumulate
 from typing import Any, Self
 
 from epd_proxy.telemetry.metrics import METRICS, Labels, Series
+from epd_proxy.telemetry.snapshots import risen
 
 
 class Figures:
@@ -22,14 +22,7 @@ class Figures:
                 self._index[name, start].append((labels, value))
 
     def since(self, earlier: Series, seconds: float) -> Self:
-        """What has been counted since then. Gauges are left out."""
-        risen: Series = {}
-        for key, value in self.series.items():
-            if isinstance(value, list):
-                risen[key] = list(map(operator.sub, value, earlier.get(key, [0] * len(value))))
-            elif METRICS[key[0]].kind == "counter":
-                risen[key] = max(value - earlier.get(key, 0), 0)
-        return type(self)(risen, seconds)
+        return type(self)(risen(self.series, earlier), seconds)
 
     def total(self, name: str, *labels: str | None) -> float:
         """For a histogram, its number of samples."""

@@ -1,4 +1,4 @@
-// The verdict, the pools, the workers and the tenants; and the loop that keeps it all fresh.
+// The verdict, the pools, the workers, the tenants and the replicas; and the loop that keeps it all fresh.
 const REFRESH_MS = 1000, STALE_MS = 5000, FEW_WORKERS = 20;
 const MARKS = {well: "", degraded: "⚠ ", limited: "⚠ ", failing: "✕ ", down: "✕ "};
 const REVISIONS = {unknown: "not probed yet, so it works alone", unverified: "unverified: its weights cannot be compared"};
@@ -69,6 +69,16 @@ function tenantRow(tenant) {
   ];
 }
 
+function replicaRow(replica) {
+  const state = replica.silent_seconds ? [make("span", "bad", `✕ silent for ${duration(replica.silent_seconds)}`)]
+    : replica.reload_failure ? [make("span", "warn", "⚠ not reloaded"), make("span", "dim", replica.reload_failure)]
+    : [make("span", "good", "● up")];
+  return [
+    [replica.name, replica.is_this ? make("span", "dim", "serves this page") : null], state, replica.version,
+    number(replica.processes), replica.silent_seconds ? NONE : number(replica.in_flight),
+  ];
+}
+
 function drawFleetChoice() {
   const choice = byId("chart-fleet"), names = data.fleets.map(fleet => fleet.name);
   if (JSON.stringify([...choice.options].map(option => option.value)) != JSON.stringify(names)) {
@@ -96,6 +106,8 @@ function draw() {
   drawWorkers();
   byId("tenant-section").hidden = !data.tenants.length;
   fill(byId("tenants"), data.tenants.map(tenantRow), "");
+  byId("replica-section").hidden = data.replicas.length == 1;
+  fill(byId("replicas"), data.replicas.map(replicaRow), "");
 }
 
 function showAge() {

@@ -55,6 +55,7 @@ function showDetail(request) {
     "Status": outcome(request), "Error": request.error && make("span", "bad", request.error),
     "Arrived": new Date(1000 * request.time).toLocaleString([], {hourCycle: "h23"}),
     "Route": request.route, "Fleet": request.fleet, "Model": request.model, "Tenant": request.tenant,
+    "Replica": data?.replicas.length > 1 && request.replica,
     "Time": `${millis(request.ms)} in all` + (request.first_token_ms ? `, ${millis(request.first_token_ms)} to the first token` : ""),
     "Stages": bar(request, whole).title,
     "Tokens": tokens && `${tokens.estimated ? "about " : ""}${number(tokens.prompt)} prompt (${number(tokens.cached)} cached), ${number(tokens.output)} output`,
@@ -93,7 +94,7 @@ async function refreshRequests() {
   const {requests} = await ask({requests: kind, id: search});
   if (turn != asked) return;  // A later answer is on its way.
   const longest = Math.max(1, ...requests.map(request => request.ms));
-  const none = search ? "No request with this id is kept here. It may be older, or on another replica." : "None.";
+  const none = search ? "No request with this id is kept. It may be older, or on a replica that is not listed here." : "None.";
   fill(byId("requests"), requests.map(request => requestRow(request, longest)), none);
   if (byId("detail").open && opened.status == null) {
     const found = (await ask({requests: kind, id: opened.request_id})).requests;

@@ -1,24 +1,20 @@
-"""Tells the other serving processes what this one is using, and hears the same from them."""
+"""Tells the other serving processes of this one's quotas and drains, and hears of theirs."""
 
 import asyncio
 import contextlib
-import os
 from collections import deque
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Callable
 from time import monotonic, time
 from typing import NamedTuple
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict
 
-from epd_proxy.errors import StateError
+from epd_proxy.cluster.bus import Bus, Reach, Topic
 from epd_proxy.tenants.directory import Directory
 from epd_proxy.tenants.quotas import MINUTE, Use
 
-# It posts a report under a name, drops the names that follow, and returns all that are left.
-Swap = Callable[[str, bytes, Collection[str]], Awaitable[dict[str, bytes]]]
-
-_IDLE_SECONDS, _BUSY_SECONDS, _LEAST_SECONDS = 1, 0.1, 0.003
-_QUICK_SECONDS, _SLOW_SECONDS = 0.02, 0.1
+_IDLE_SECONDS, _BUSY_SECONDS, _LEAST_SECONDS = 0.5, 0.1, 0.003
+_QUICK_SECONDS, _SLOW_SECONDS, _LOST_SECONDS = 0.02, 0.1, 1
 _SILENT_SECONDS = 3  # A process whose report is older than this has ended, or is cut off.
 
 
@@ -32,8 +28,15 @@ class Report(BaseModel):
     draining: dict[str, int] = {}  # What still depends on each worker that is draining.
 
 
+REPORT = Topic[Report, None]("report", Reach.ECHOED, Report)
+# A replica's `Control` passes on those that their own processes cannot, with their names.
+KEPT_REPORT = Topic[tuple[str, Report], None]("kept report", Reach.REPLICA, tuple[str, Report])
+KEPT_REPORTS = Topic[None, dict[str, Report]](
+    "kept reports", Reach.REPLICA, None, dict[str, Report]
+)
+
+
 class _Peer(NamedTuple):
-    raw: bytes
     report: Report
     heard_at: float
 
@@ -50,31 +53,43 @@ class _Peer(NamedTuple):
         return Use(amount, max(use.frees_in - age, 0), max(use.clears_in - age, 0))
 
 
-class Peers:
+class Reports:
     def __init__(
-        self, swap: Swap, tenants: Directory, draining: Callable[[], dict[str, int]], least: int
+        self, bus: Bus, tenants: Directory, draining: Callable[[], dict[str, int]], least: int
     ) -> None:
         """`least` is the number of processes that exist, whether or not they have been heard."""
         self.is_in_touch = False
-        self._swap = swap
-        self._tenants = tenants
-        self._draining = draining
-        self._least = least
-        self._name, self._number = os.urandom(8).hex(), 0
+        self.on_newcomer: Callable[[], object] = tuple
+        self._bus, self._tenants, self._draining, self._least = bus, tenants, draining, least
+        self._number = 0
         self._peers: dict[str, _Peer] = {}
-        self._unwanted: list[str] = []
         self._in_touch_since = 0.0
         self._round_trips: deque[float] = deque([0], maxlen=8)
-        self._has_news = asyncio.Event()
+        self._has_news, self._is_echoed = asyncio.Event(), asyncio.Event()
         self._task: asyncio.Task[None] | None = None
+        bus.on(REPORT, self._hear)
+        bus.on(KEPT_REPORT, lambda _, kept: self._hear(*kept))
+
+    async def learn(self) -> None:
+        """Before the first request."""
+        bus = self._bus
+        for kept in (await bus.ask(KEPT_REPORTS, None, [bus.replica], _LOST_SECONDS)).values():
+            for name, report in kept.items():
+                self._hear(name, report)
 
     async def start(self) -> None:
         self._tell_quotas(monotonic())
-        await self._exchange()
+        await self._exchange(_SLOW_SECONDS)
         self._task = asyncio.create_task(self._keep_in_touch())
 
     def hurry(self) -> None:
         self._has_news.set()
+
+    def living(self) -> list[str]:
+        """The other processes. Those that have been running longest come first, roughly."""
+        now, peers = monotonic(), self._peers
+        names = (name for name, peer in peers.items() if peer.is_living(now))
+        return sorted(names, key=lambda name: -peers[name].report.number)
 
     @property
     def is_slow(self) -> bool:
@@ -94,24 +109,27 @@ class Peers:
         if self._task is not None:
             self._task.cancel()
             await asyncio.wait([self._task])
-            await self._exchange(is_last=True)
+            self._bus.publish(REPORT, self._report(monotonic(), is_last=True))
 
     async def _keep_in_touch(self) -> None:
         while True:
             is_busy = self._draining() or any(tenant.quotas.limited for tenant in self._tenants)
-            await asyncio.sleep(_LEAST_SECONDS if self.is_in_touch else _BUSY_SECONDS)
+            await asyncio.sleep(_LEAST_SECONDS)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_BUSY_SECONDS if is_busy else _IDLE_SECONDS):
                     await self._has_news.wait()
             self._has_news.clear()
-            await self._exchange()
+            await self._exchange(_LOST_SECONDS if self.is_in_touch else _IDLE_SECONDS)
 
-    async def _exchange(self, *, is_last: bool = False) -> None:
-        report = self._report(began_at := monotonic(), is_last)
+    async def _exchange(self, seconds: float) -> None:
+        """When our report comes back, we have heard all that were sent before it."""
+        self._is_echoed.clear()
+        self._bus.publish(REPORT, self._report(began_at := monotonic(), is_last=False))
         slow = asyncio.get_running_loop().call_later(_SLOW_SECONDS, self._cut_off)
         try:
-            reports = await self._swap(self._name, report, self._unwanted)
-        except StateError:
+            async with asyncio.timeout(seconds):
+                await self._is_echoed.wait()
+        except TimeoutError:
             self.is_in_touch = False
             self._cut_off()
             return
@@ -121,44 +139,37 @@ class Peers:
         if not self.is_in_touch and self._peers:
             self._in_touch_since = now
         self.is_in_touch = True
-        self._note(reports, now)
+        for name, peer in list(self._peers.items()):
+            if now - max(peer.heard_at, self._in_touch_since) > MINUTE:
+                del self._peers[name]
         self._tell_quotas(now)
 
-    def _report(self, now: float, is_last: bool) -> bytes:
+    def _report(self, now: float, *, is_last: bool) -> Report:
         self._number += 1
         quotas = {
             tenant.name: uses
             for tenant in self._tenants
             if (uses := {q.name: use for q in tenant.quotas.limited if (use := q.report(now))[0]})
         }
-        report = Report(
+        return Report(
             number=self._number,
             at=time(),
             is_last=is_last,
             quotas=quotas,
             draining=self._draining(),
         )
-        return report.model_dump_json().encode()
 
-    def _note(self, reports: dict[str, bytes], now: float) -> None:
-        """A peer that is missing is kept too, since the server may just have lost its data."""
-        reports.pop(self._name, None)
-        self._unwanted = []
-        for name, raw in reports.items():
-            if name not in self._peers or self._peers[name].raw != raw:
-                try:
-                    report = Report.model_validate_json(raw)
-                except ValidationError:
-                    self._unwanted.append(name)
-                    continue
-                age = 0 if name in self._peers else max(time() - report.at, 0)
-                self._peers[name] = _Peer(raw, report, now - min(age, MINUTE - _SILENT_SECONDS))
-        for name, peer in list(self._peers.items()):
-            if now - max(peer.heard_at, self._in_touch_since) > MINUTE:
-                if name in reports:
-                    self._unwanted.append(name)
-                else:
-                    del self._peers[name]
+    def _hear(self, name: str, report: Report) -> None:
+        if name == self._bus.name:
+            if report.number == self._number:
+                self._is_echoed.set()
+        elif (known := self._peers.get(name)) is None:
+            age = min(max(time() - report.at, 0), MINUTE - _SILENT_SECONDS)
+            self._peers[name] = _Peer(report, monotonic() - age)
+            self.hurry()
+            self.on_newcomer()
+        elif report.number > known.report.number:
+            self._peers[name] = _Peer(report, monotonic())
 
     def _tell_quotas(self, now: float) -> None:
         peers = self._peers.values()

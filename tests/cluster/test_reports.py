@@ -4,9 +4,10 @@ import time
 
 import pytest
 
-from epd_proxy.state.peers import Peers, Report
+from epd_proxy.cluster.hub import Hub
+from epd_proxy.cluster.reports import KEPT_REPORTS, Report, Reports
 from epd_proxy.tenants.directory import Directory
-from tests.support import configured, fleet_of
+from tests.support import configured, fleet_of, until
 from tests.tenants.teams import teams
 
 URL = "http://d:1"
@@ -14,13 +15,12 @@ URL = "http://d:1"
 
 async def having_heard(age, **fields):
     config = configured(fleet_of(decode=URL) | teams(a={"requests_per_minute": 300}))
-    report = Report(number=1, at=time.time() - age, **fields).model_dump_json().encode()
-
-    async def swap(name, own, forget):
-        return {"other": report, "damaged": b"{", name: own}
-
-    peers = Peers(swap, tenants := Directory(config), dict, 1)
+    report, hub = Report(number=1, at=time.time() - age, **fields), Hub()
+    hub.attach(hub.replica).on(KEPT_REPORTS, lambda *_: {"other": report})
+    peers = Reports(hub.attach(hub.new_name()), tenants := Directory(config), dict, 1)
+    await peers.learn()
     await peers.start()
+    await until(lambda: peers.is_in_touch)
     await peers.close()
     return peers, next(iter(tenants)).quotas.requests
 

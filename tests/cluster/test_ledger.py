@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from epd_proxy.cluster.ledger import Ledger
 from epd_proxy.config.schema import WorkerConfig
 from epd_proxy.fleet.membership import Drain, Membership, Registration, Removal
-from epd_proxy.state.ledger import Ledger
 from tests.support import configured
 
 CONFIG = configured({"auth": {"admin_key": "a"}, "fleets": {"f": {"dynamic_registration": True}}})
@@ -24,7 +24,9 @@ class Replica:
         self.ledger.record(before, self.membership, change, now + self.skew)
 
     def meet(self, server, now, up=()):
-        news, lacking, old = self.ledger.merge(server, now)
+        news = self.ledger.merge(server)
+        lacking, old = self.ledger.lacking(server, now)
+        news = [key for key in news if key not in old]
         self.ledger.vouch(news, self.membership, set(up), now)
         self.membership = self.ledger.applied(self.membership, news)
         server.update(lacking)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from epd_proxy.errors import ProxyError
-from epd_proxy.fleet.membership import Drain, Membership, Registration, Removal, WorkerChange
+from epd_proxy.fleet.membership import Change, Drain, Membership, Registration, Removal
 
 _REGISTERED, _DRAINED = "registered ", "drained "
 # A removal is remembered this long, so that a replica that was cut off does not undo it.
@@ -29,10 +29,9 @@ class Entry(BaseModel):
 class Ledger:
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
+        self._changed: set[str] = set()
 
-    def record(
-        self, before: Membership, after: Membership, change: WorkerChange, now: float
-    ) -> None:
+    def record(self, before: Membership, after: Membership, change: Change, now: float) -> None:
         url = change.url
         if (registrations := after.registrations_of(url)) != before.registrations_of(url):
             has_expired = isinstance(change, Removal) and change.has_expired
@@ -40,19 +39,25 @@ class Ledger:
         if isinstance(change, Drain) or (url in after.drained) != (url in before.drained):
             self._put(_DRAINED + url, now, is_drained=url in after.drained)
 
-    def merge(
+    def take_changes(self) -> dict[str, bytes]:
+        """Our own, since the last call."""
+        keys, self._changed = self._changed & self.entries.keys(), set()
+        return {key: self.entries[key].model_dump_json().encode() for key in keys}
+
+    def merge(self, theirs: Mapping[str, bytes]) -> list[str]:
+        """Returns the keys that are news to us."""
+        news = []
+        for key, raw in theirs.items():
+            entry = _read(key, raw)
+            if entry and (key not in self.entries or _order(entry) > _order(self.entries[key])):
+                self.entries[key] = entry
+                news.append(key)
+        return news
+
+    def lacking(
         self, stored: Mapping[str, bytes], now: float
-    ) -> tuple[list[str], dict[str, bytes], list[str]]:
-        """Returns the keys that are news to us, what the server lacks, and what it can drop."""
-        theirs, news = {}, []
-        for key, raw in stored.items():
-            if not key.startswith((_REGISTERED, _DRAINED)):  # A later release may have written it.
-                continue
-            with contextlib.suppress(ValidationError):
-                entry = theirs[key] = Entry.model_validate_json(raw)
-                if key not in self.entries or _order(entry) > _order(self.entries[key]):
-                    self.entries[key] = entry
-                    news.append(key)
+    ) -> tuple[dict[str, bytes], list[str]]:
+        """What the server lacks, and what it can drop."""
         old = [
             key
             for key, entry in self.entries.items()
@@ -64,9 +69,9 @@ class Ledger:
         lacking = {
             key: entry.model_dump_json().encode()
             for key, entry in self.entries.items()
-            if entry != theirs.get(key) and (key in theirs or key not in stored)
+            if key not in stored or _read(key, stored[key]) not in (entry, None)
         }
-        return [key for key in news if key in self.entries], lacking, old
+        return lacking, old
 
     def vouch(self, keys: Iterable[str], own: Membership, up: set[str], now: float) -> bool:
         """Take back the expiry of workers that are up for us, since the other was only cut off."""
@@ -82,7 +87,7 @@ class Ledger:
         """An entry that this replica's configuration rules out is passed over."""
         for key in keys:
             url, entry = key.partition(" ")[2], self.entries[key]
-            changes: list[WorkerChange] = [Removal(url), *entry.registrations]
+            changes: list[Change] = [Removal(url), *entry.registrations]
             if key.startswith(_DRAINED) or _DRAINED + url in self.entries:
                 drain = Drain(url, self.entries[_DRAINED + url].is_drained)
                 changes = [drain] if key.startswith(_DRAINED) else [*changes, drain]
@@ -95,6 +100,14 @@ class Ledger:
         # Our clock may be behind that of the replica that wrote last.
         at = max(now, self.entries[key].at + 0.001) if key in self.entries else now
         self.entries[key] = Entry.model_validate({"at": at, **fields})
+        self._changed.add(key)
+
+
+def _read(key: str, raw: bytes) -> Entry | None:
+    """None for what a later release may have written."""
+    with contextlib.suppress(ValidationError):
+        return Entry.model_validate_json(raw) if key.startswith((_REGISTERED, _DRAINED)) else None
+    return None
 
 
 def _order(entry: Entry) -> tuple[float, str]:

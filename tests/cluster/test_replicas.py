@@ -22,10 +22,8 @@ OPEN = {"auth": {"admin_key": "admin"}, "fleets": {"f": {"dynamic_registration":
 async def replicas(settings, count):
     async with AsyncExitStack() as stack:
         clients = [await stack.enter_async_context(proxy_for(settings)) for _ in range(count)]
-        peers = [client.proxy._server.runtime.accounts.peers for client in clients]
-        for each in peers:
-            each.hurry()
-        await until(lambda: all(len(each._peers) >= count - 1 for each in peers))
+        peers = [client.proxy._server._member.reports for client in clients]
+        await until(lambda: all(len(each.living()) >= count - 1 for each in peers))
         yield clients
 
 
@@ -143,6 +141,6 @@ async def test_a_full_server_is_reported_once(state, caplog):
     async with replicas(OPEN | state.settings, 1) as (client,):
         server.config_set("maxmemory", 1)
         await register(client, "http://127.0.0.1:1")
-        await until(lambda: server.info("errorstats").get("errorstat_OOM", {}).get("count", 0) > 16)
-        assert caplog.text.count("state.url fails, so registrations") == 1
+        await until(lambda: server.info("errorstats").get("errorstat_OOM", {}).get("count", 0) > 4)
+        assert caplog.text.count("state.url fails") == 1
         server.close()

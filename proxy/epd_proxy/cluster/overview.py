@@ -1,0 +1,161 @@
+"""Gathers telemetry: this replica's processes for the metrics, and all replicas for the status."""
+
+import importlib.metadata
+import socket
+from time import monotonic
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from epd_proxy.cluster.bus import Bus, Reach, Topic
+from epd_proxy.telemetry.metrics import Series, known_only
+from epd_proxy.telemetry.snapshots import Snapshot, counted_only, merge, risen, within
+from epd_proxy.telemetry.status.board import SAMPLE_SECONDS
+from epd_proxy.telemetry.status.requests import Query, Summary
+
+_PROCESS_SECONDS, _REPLICA_SECONDS = 2, 0.5
+_FRESH_SECONDS = 0.25  # Several pages that are open at once share one answer.
+_SILENT_SECONDS, _FORGOTTEN_SECONDS = 1.5 * SAMPLE_SECONDS, 60
+_MOST_REPLICAS = 1000
+
+
+class Replica(Struct):
+    name: str
+    version: str
+    processes: int
+    snapshot: Snapshot
+    reload_failure: tuple[float, str] | None
+    has_stopped: bool = False
+
+    def __post_init__(self) -> None:
+        self.snapshot = Snapshot(
+            known_only(self.snapshot.series), self.snapshot.workers, self.snapshot.held
+        )
+
+
+class _Other(NamedTuple):
+    replica: Replica
+    heard_at: float
+
+
+# A question's body says whether somebody is watching.
+SNAPSHOT = Topic[bool, Snapshot]("snapshot", Reach.REPLICA, bool, Snapshot)
+OWN_REQUESTS = Topic[Query, list[Summary]]("own requests", Reach.REPLICA, Query, list[Summary])
+_REQUESTS = Topic[Query, list[Summary]]("replica's requests", Reach.CLUSTER, Query, list[Summary])
+_REPLICA = Topic[Replica, None]("replica", Reach.CLUSTER, Replica)
+_REFRESH = Topic[None, None]("refresh", Reach.CLUSTER, None)
+
+
+class Overview:
+    """There is one for each replica."""
+
+    def __init__(self, bus: Bus) -> None:
+        self.name = socket.gethostname()
+        self.reload_failure: tuple[float, str] | None = None  # Until a reload works.
+        self.own_series: Series = {}  # What is counted for the replica, and in no process.
+        self.processes: dict[str, Snapshot] = {}  # The latest from each.
+        self._version = importlib.metadata.version("epd-proxy")
+        self._bus = bus
+        # What ended processes had counted is kept, so that no counter falls.
+        self._departed: Series = {}
+        self._others: dict[str, _Other] = {}
+        self._risen: Series = {}  # What other replicas have counted since we first heard them.
+        self._told_at = 0.0
+        bus.on(_REPLICA, self._hear)
+        bus.on(_REFRESH, self._refresh)
+        bus.on(_REQUESTS, lambda _, query: self._own_requests(query))
+
+    def process_ended(self, name: str) -> None:
+        last = self.processes.pop(name)
+        self._departed = counted_only(merge([Snapshot(self._departed), last]).series)
+
+    async def own(self, *, is_watched: bool) -> Snapshot:
+        """For a process that is too busy to answer, its last snapshot stands."""
+        answers = await self._bus.ask(SNAPSHOT, is_watched, [*self.processes], _PROCESS_SECONDS)
+        self.processes |= {name: each for name, each in answers.items() if name in self.processes}
+        return self._own()
+
+    async def tell(self, *, is_watched: bool = False) -> None:
+        self._told_at = monotonic()
+        self._bus.publish(_REPLICA, self._replica(await self.own(is_watched=is_watched)))
+
+    def say_goodbye(self) -> None:
+        last = self._replica(self._own())
+        last.has_stopped = True
+        self._bus.publish(_REPLICA, last)
+
+    async def refresh_others(self) -> None:
+        await self._bus.ask(_REFRESH, None, self.others(), _REPLICA_SECONDS)
+
+    def others(self) -> list[str]:
+        """The replicas that have been heard lately."""
+        now = monotonic()
+        return [
+            name for name, each in self._others.items() if now - each.heard_at < _SILENT_SECONDS
+        ]
+
+    def with_others(self, own: Snapshot) -> Snapshot:
+        """Counters rise only by what is new, so a replica that comes or goes makes no leap."""
+        if not self._others and not self._risen:
+            return own
+        snapshots = (self._others[name].replica.snapshot for name in self.others())
+        gauges = [Snapshot(_gauges(each.series), each.workers, each.held) for each in snapshots]
+        whole = merge([own, *gauges])
+        self._risen = within(self._risen, whole.series)
+        return merge([whole, Snapshot(self._risen)])
+
+    def rows(self, own: Snapshot) -> list[dict[str, Any]]:
+        now = monotonic()
+        self._others = {
+            n: e for n, e in self._others.items() if now - e.heard_at < _FORGOTTEN_SECONDS
+        }
+        others = sorted(self._others.values(), key=lambda each: each.replica.name)
+        return [
+            {
+                "name": replica.name,
+                "version": replica.version,
+                "is_this": number == 0,
+                "processes": replica.processes,
+                "in_flight": int(replica.snapshot.series.get(("epd_in_flight", ()), 0)),
+                "silent_seconds": round(now - at) if now - at >= _SILENT_SECONDS else None,
+                "reload_failure": replica.reload_failure and replica.reload_failure[1],
+            }
+            for number, (replica, at) in enumerate([(self._replica(own), now), *others])
+        ]
+
+    async def requests(self, query: Query, *, of_all: bool) -> list[Summary]:
+        found = await self._own_requests(query)
+        others = await self._bus.ask(_REQUESTS, query, self.others() * of_all, _REPLICA_SECONDS)
+        return query.best([*found, *(each for theirs in others.values() for each in theirs)])
+
+    async def _own_requests(self, query: Query) -> list[Summary]:
+        answers = await self._bus.ask(OWN_REQUESTS, query, [*self.processes], _PROCESS_SECONDS)
+        found = query.best(each for summaries in answers.values() for each in summaries)
+        return [each | {"replica": self.name} for each in found]
+
+    def _own(self) -> Snapshot:
+        living = merge([*self.processes.values()])
+        if living.series:
+            self._departed = within(self._departed, living.series)
+        return merge([Snapshot(self._departed), Snapshot(self.own_series), living])
+
+    def _replica(self, own: Snapshot) -> Replica:
+        return Replica(self.name, self._version, len(self.processes), own, self.reload_failure)
+
+    async def _refresh(self, _: str, __: None) -> None:
+        if monotonic() - self._told_at > _FRESH_SECONDS:
+            await self.tell(is_watched=True)
+
+    def _hear(self, sender: str, replica: Replica) -> None:
+        if (before := self._others.pop(sender, None)) is not None:
+            rise = risen(replica.snapshot.series, before.replica.snapshot.series)
+            self._risen = merge([Snapshot(self._risen), Snapshot(rise)]).series
+        if not replica.has_stopped and len(self._others) < _MOST_REPLICAS:
+            self._others[sender] = _Other(replica, monotonic())
+            if before is None:  # It may have just started, and not know of us.
+                self._bus.publish(_REPLICA, self._replica(self._own()))
+
+
+def _gauges(series: Series) -> Series:
+    counted = counted_only(series)
+    return {key: value for key, value in series.items() if key not in counted}

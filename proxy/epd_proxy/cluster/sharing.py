@@ -1,0 +1,121 @@
+"""What must outlive the processes: the ledger of registrations and drains, and the latest reports.
+
+Changes spread over the bus. The server's copy repairs what that loses, and is there for a replica
+that starts when no other runs. It is also how replicas that have no bus keep in step with us.
+"""
+
+import os
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from epd_proxy.cluster.bus import Bus, Reach, Topic, replica_of
+from epd_proxy.cluster.ledger import Ledger
+from epd_proxy.cluster.reports import KEPT_REPORT, KEPT_REPORTS, REPORT, Report
+from epd_proxy.tenants.quotas import MINUTE
+
+# The number is the version of what is stored under these keys.
+_REPORTS, _ENTRIES, _MARK = (f"epd-proxy:1:{name}" for name in ("reports", "workers", "mark"))
+_MOST_REPORTS = 10_000
+
+ENTRIES = Topic[dict[str, bytes], None]("entries", Reach.CLUSTER, dict[str, bytes])
+
+
+class Sharing:
+    """There is one for each replica."""
+
+    def __init__(self, bus: Bus, on_news: Callable[[list[str]], object]) -> None:
+        """`on_news` is given the keys of the entries that others have changed."""
+        self.ledger = Ledger()
+        self._bus, self._on_news = bus, on_news
+        self._reports: dict[str, tuple[Report, float]] = {}  # Each with when it came.
+        self._mark: object = None  # The server's, as of our last merge.
+        self._is_merged = False
+        bus.on(ENTRIES, lambda _, entries: self._merge(entries))
+        bus.on(REPORT, self._note)
+        bus.on(KEPT_REPORTS, lambda *_: {name: each for name, (each, _) in self._reports.items()})
+
+    def spread(self) -> None:
+        """Call it after a change to the ledger."""
+        self._bus.publish(ENTRIES, self.ledger.take_changes())
+        self._is_merged = False
+
+    def process_ended(self, name: str) -> None:
+        """It has no requests any more, so a drain need not wait to hear that."""
+        report = self._reports[name][0] if name in self._reports else Report(number=0)
+        last = report.model_copy(update={"number": 2**62, "is_last": True, "draining": {}})
+        self._note(name, last)
+        self._bus.publish(KEPT_REPORT, (name, last))
+
+    async def visit(self, stored: Any) -> None:
+        mark = await stored.get(_MARK)  # It changes with every write, and if the server loses all.
+        if mark != self._mark or not self._is_merged:
+            self._is_merged = True
+            try:
+                await self._store_entries(stored)
+            except BaseException:
+                self._is_merged = False
+                raise
+            self._mark = mark
+        await self._store_reports(stored)
+
+    async def _store_entries(self, stored: Any) -> None:
+        entries = _by_name(await stored.hgetall(_ENTRIES))
+        self._merge(entries)
+        lacking, old = self.ledger.lacking(entries, time.time())
+        if lacking:
+            await stored.hset(_ENTRIES, mapping=lacking)
+        if old:
+            await stored.hdel(_ENTRIES, *old)
+        if lacking or old:
+            await stored.set(_MARK, os.urandom(8).hex())
+
+    async def _store_reports(self, stored: Any) -> None:
+        unwanted = []
+        for name, raw in _by_name(await stored.hgetall(_REPORTS)).items():
+            try:
+                report = Report.model_validate_json(raw)
+            except ValidationError:
+                unwanted.append(name)
+                continue
+            if self._note_if_new(name, report):
+                self._bus.publish(KEPT_REPORT, (name, report))
+            elif time.monotonic() - self._reports.get(name, (0, 0))[1] > MINUTE:
+                unwanted.append(name)
+        own = {
+            name: report.model_dump_json()
+            for name, (report, at) in self._reports.items()
+            if replica_of(name) == self._bus.replica and time.monotonic() - at < MINUTE
+        }
+        if unwanted:
+            await stored.hdel(_REPORTS, *unwanted)
+        if own:
+            await stored.hset(_REPORTS, mapping=own)
+        await stored.expire(_REPORTS, MINUTE)
+
+    def _merge(self, entries: Mapping[str, bytes]) -> None:
+        if news := self.ledger.merge(entries):
+            self._on_news(news)
+
+    def _note(self, name: str, report: Report) -> None:
+        self._note_if_new(name, report)
+
+    def _note_if_new(self, name: str, report: Report) -> bool:
+        reports, now = self._reports, time.monotonic()
+        if name not in reports:
+            for each in [n for n, (_, at) in reports.items() if now - at > 2 * MINUTE]:
+                del reports[each]
+        if (
+            report.number <= reports[name][0].number
+            if name in reports
+            else len(reports) >= _MOST_REPORTS
+        ):
+            return False
+        reports[name] = (report, now)
+        return True
+
+
+def _by_name(fields: Mapping[bytes, bytes]) -> dict[str, bytes]:
+    return {name.decode("utf-8", "replace"): value for name, value in fields.items()}

@@ -1,0 +1,57 @@
+"""What a scheduler has learned of its workers, for one that is starting."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from epd_proxy.config.schema import Stage
+from epd_proxy.scheduling.costs import Learned
+from epd_proxy.scheduling.engines import EnginePool
+from epd_proxy.scheduling.prefixes import Amount
+
+_Limit = Annotated[int, Meta(ge=1)]
+
+
+class _OfEngine(Struct):
+    pieces: dict[int, Amount]  # The one that was used longest ago is first.
+    cache_tokens: Amount
+    intake: Amount
+    limit: _Limit | None
+
+
+class _OfPool(Struct):
+    costs: Learned
+    limit: _Limit
+    engines: dict[int, _OfEngine]
+
+
+Memory = dict[Stage, _OfPool]
+
+
+def memory_of(pools: Mapping[Stage, EnginePool]) -> Memory:
+    return {
+        stage: _OfPool(
+            pool.costs.learned(),
+            pool.limit,
+            {
+                e.name: _OfEngine(e.index.pieces, e.cache_tokens, e.intake, e.limit)
+                for e in pool.engines
+            },
+        )
+        for stage, pool in pools.items()
+    }
+
+
+def recall(pools: Mapping[Stage, EnginePool], memory: Memory) -> None:
+    for stage, known in memory.items():
+        pool = pools[stage]
+        pool.costs.adopt(known.costs)
+        pool.limit = known.limit
+        for engine in pool.engines:
+            if (own := known.engines.get(engine.name)) is not None:
+                engine.index.pieces = OrderedDict(own.pieces)
+                engine.index.tokens = sum(own.pieces.values())
+                engine.cache_tokens, engine.intake = own.cache_tokens, own.intake
+                engine.limit = own.limit

@@ -1,1 +1,0 @@
-"""What processes and replicas share: quotas, registrations and drains. Requests read copies."""
