@@ -4,7 +4,8 @@
 Requests arrive at a fixed rate and faults follow the clock, so we and vLLM's example proxy meet the
 same seeded schedule. Every answer is compared with a plain server's. Exits 1 if epd-proxy loses or
 spoils a request of the other clients, is slow to take a worker back, misses a reload, leaves a
-counter above zero or keeps growing.
+counter above zero or keeps growing. With --replicas, all but the first of them are killed in turn,
+and their Valkey or Redis is killed and frozen.
 """
 
 import argparse
@@ -18,8 +19,8 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -33,8 +34,9 @@ from harness.chat import answer, get
 from harness.costly import MODEL
 from harness.peers import OURS, VLLM_EXAMPLE, Peer
 from harness.pictures import stand_in
-from harness.processes import Child, Server, serve
+from harness.processes import Child, Server, free_ports, serve
 from harness.simulated import Fleet, simulate
+from harness.state import state_server
 from harness.tables import table
 
 from epd_proxy.loadgen.client import Reply, ask, client
@@ -60,7 +62,8 @@ MIN_REQUESTS_FOR_MEMORY = 5000
 
 RIGHT, HUNG_UP, BROKEN = "right", "hung up on purpose", "broken after first token, error event"
 SILENT, LOST, WRONG = "broken after first token, no error event", "lost before first token", "wrong"
-OUTCOMES = (RIGHT, HUNG_UP, BROKEN, SILENT, LOST, WRONG)
+CUT_OFF = "open on a replica when it was killed"
+OUTCOMES = (RIGHT, HUNG_UP, BROKEN, CUT_OFF, SILENT, LOST, WRONG)
 
 Action = Callable[[], Awaitable[None]]
 
@@ -80,6 +83,15 @@ class Request:
     question: Question
     stream: bool
     hang_up_after: float | None
+
+
+@dataclass
+class Replicas:
+    """Those beside the first proxy, behind a load balancer that knows at once which are up."""
+
+    state: Child | None = None
+    all: list[Child] = field(default_factory=list)
+    up_since: dict[str, float] = field(default_factory=dict)  # By URL.
 
 
 def make_requests(rng: random.Random, count: int, resumes: bool) -> list[Request]:
@@ -149,7 +161,9 @@ def settings(slack: float) -> Json:
     }
 
 
-def write_config(fleet: Fleet, sink: str, args: argparse.Namespace, version: int) -> Path:
+def write_config(
+    fleet: Fleet, sink: str, args: argparse.Namespace, version: int, state: Child | None
+) -> Path:
     """Each version changes weights and policies, and the admin key, which shows that it loaded."""
     pools = {
         role: {
@@ -169,6 +183,7 @@ def write_config(fleet: Fleet, sink: str, args: argparse.Namespace, version: int
     }
     fleets = {"sim": {"models": ["m"], "resume_streams": args.resume, **pools}, "costly": costly}
     config = {"fleets": fleets, "auth": {"admin_key": f"key-{version}"}, **settings(args.slack)}
+    config |= {"state": {"url": state.url}} if state else {}
     draft = fleet.store / "draft.yaml"
     draft.write_text(json.dumps(config))
     return draft.replace(fleet.store / "proxy.yaml")
@@ -183,9 +198,11 @@ class Run:
         fleet: Fleet,
         sink: str,
         proxy: Server,
+        replicas: Replicas,
         session: aiohttp.ClientSession,
     ) -> None:
         self.sink, self.bad_client = sink, BadClient(proxy.url, session)
+        self.replicas, self.rng = replicas, random.Random(args.seed)
         self.returns: dict[str, float] = {}  # The longest, for each kind of fault.
         self.args, self.fleet, self.proxy, self.session = args, fleet, proxy, session
         self.is_ours = proxy.name == OURS.name
@@ -200,15 +217,40 @@ class Run:
     async def until(self, moment: float) -> None:
         await asyncio.sleep(self.start + moment - time.monotonic())
 
+    def urls(self) -> list[str]:
+        return [self.proxy.url, *self.replicas.up_since]
+
+    async def kill_replica(self, replica: Child) -> None:
+        self.faults["replica: kill"] += 1
+        del self.replicas.up_since[replica.url]
+        replica.signal(signal.SIGKILL)
+        await asyncio.sleep(self.args.outage / 2)
+        replica.start()
+        await asyncio.to_thread(replica.wait)
+        self.replicas.up_since[replica.url] = time.monotonic()
+
+    async def stop_state(self, state: Child, is_frozen: bool) -> None:
+        self.faults["state: freeze" if is_frozen else "state: kill"] += 1
+        state.signal(signal.SIGSTOP if is_frozen else signal.SIGKILL)
+        await asyncio.sleep(self.args.outage)
+        if is_frozen:
+            state.signal(signal.SIGCONT)
+        else:
+            state.start()
+
     async def send(self, request: Request) -> None:
         reply, sent = Reply(), time.monotonic() - self.start
         body = {**request.question.body, "stream": request.stream}
+        up_since = self.replicas.up_since
+        began_at = up_since.get(url := self.rng.choice(self.urls()))
         try:
             async with asyncio.timeout(request.hang_up_after):
-                await ask(self.session, self.proxy.url, body, reply)
+                await ask(self.session, url, body, reply)
         except TimeoutError:
             reply.end = "hung up"
         outcome = judge(reply, request.question.answer)
+        if outcome in (SILENT, LOST) and up_since.get(url) != began_at:
+            outcome = CUT_OFF
         self.outcomes[outcome] += 1
         self.without_media += outcome != HUNG_UP and not request.question.has_media
         if outcome == BROKEN and request.question.has_media and sent < self.wiped_at:
@@ -267,7 +309,7 @@ class Run:
             return
         self.faults["reload: SIGHUP" if by_signal else "reload: file change"] += 1
         self.version += 1
-        write_config(self.fleet, self.sink, self.args, self.version)
+        write_config(self.fleet, self.sink, self.args, self.version, self.replicas.state)
         if by_signal:
             self.proxy.process.send_signal(signal.SIGHUP)
         headers = {"X-API-Key": f"key-{self.version}"}
@@ -301,6 +343,11 @@ class Run:
                 for n in numbers
             ]
             lanes.append(lane(outages, 2))
+        if state := self.replicas.state:
+            victims = (rng.choice(self.replicas.all) for _ in range(rounds))
+            lanes.append(lane([partial(self.kill_replica, each) for each in victims], length / 2))
+            stops = [partial(self.stop_state, state, n % 2 == 1) for n in range(-(-rounds // 2))]
+            lanes.append(lane([*stops], length))
         if self.is_ours:
             bad = self.bad_client
             lanes += [
@@ -329,7 +376,8 @@ class Run:
 
     async def load_at_rest(self) -> Json:
         for _ in range(50):
-            load: Json = (await get(self.session, f"{self.proxy.url}/health"))["load"]
+            loads = [(await get(self.session, f"{url}/health"))["load"] for url in self.urls()]
+            load: Json = {name: sum(each[name] for each in loads) for name in loads[0]}
             if not any(load.values()):
                 break
             await asyncio.sleep(0.1)
@@ -370,17 +418,24 @@ class Run:
 def run(peer: Peer, args: argparse.Namespace, requests: list[Request]) -> Json:
     async def play(proxy: Server) -> Json:
         async with client(CLIENT_TIMEOUT_S * args.slack) as session:
-            return await Run(args, fleet, sink.url, proxy, session).play(requests)
+            return await Run(args, fleet, sink.url, proxy, replicas, session).play(requests)
 
     print(f"Running {peer.name}", file=sys.stderr)
-    server: AbstractContextManager[Server]
+    replicas = Replicas()
     with (
         simulate(POOLS, **TIMING) as fleet,
         serve("sink", partial(workers.command, "sink")) as sink,
+        ExitStack() as stack,
     ):
         if peer is OURS:
-            config = write_config(fleet, sink.url, args, 0)
+            replicas.state = stack.enter_context(state_server()) if args.replicas > 1 else None
+            config = write_config(fleet, sink.url, args, 0, replicas.state)
             command = [*peer.install(), "--config", str(config), "--host", "127.0.0.1"]
+            for port in free_ports(args.replicas - 1):
+                replica = Child("replica", port, [*command, "--port", str(port)])
+                replicas.all.append(stack.enter_context(closing(replica)))
+                replica.start()
+                replicas.up_since[replica.wait().url] = 0
             server = serve(peer.name, lambda port: [*command, "--port", str(port)])
         else:
             prefills = "--prefill-servers-urls", ",".join(fleet.urls("prefill"))
@@ -415,7 +470,9 @@ def measure(args: argparse.Namespace) -> Json:
         name = f"memory levels off (last quarter at most {MAX_GROWTH:.0%} above the second)"
         checks[name] = last <= second * (1 + MAX_GROWTH)
     return {
-        **{name: getattr(args, name) for name in ("seed", "requests", "rate", "outage")},
+        **{
+            name: getattr(args, name) for name in ("seed", "requests", "rate", "outage", "replicas")
+        },
         "pools": POOLS,
         "settings": settings(args.slack),
         "client_timeout": CLIENT_TIMEOUT_S * args.slack,
@@ -467,12 +524,13 @@ def main() -> int:
     add("--outage", type=float, default=6, help="seconds that a worker stays down; default: 6")
     add("--slack", type=float, default=1, help="multiplies the time-outs, for a busy machine")
     add("--resume", action="store_true", help="only longer streams, with resume_streams on")
+    add("--replicas", type=int, default=1, help="of our proxy; default: 1")
     add("--seed", type=int, default=1)
     add("--ours-only", action="store_true", help="leave out the example proxy")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     args = parser.parse_args()
-    if args.requests < 4 or min(args.rate, args.outage, args.slack) <= 0:
-        parser.error("--requests must be at least 4; --rate, --outage and --slack positive")
+    if args.requests < 4 or min(args.rate, args.outage, args.slack, args.replicas) <= 0:
+        parser.error("--requests must be at least 4; the other numbers positive")
     report = measure(args)
     print(render(report))
     script.save(report, args.json)

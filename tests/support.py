@@ -193,7 +193,7 @@ def back_up(proxy, *stages):
                 100 * (pool.turn - first >= gate.allowed)
             )
             engine.open, engine.limit = 1, 10**6
-            worker.former_engines.append(SimpleNamespace(open=-1))
+            worker.former_engines.append(SimpleNamespace(open=-1, heard=0))
     return gate
 
 

@@ -20,7 +20,7 @@ from .world import Machine, World, in_time, true_work
 _LOOK_SECONDS = 0.02
 _IDLE_SECONDS = 0.1  # A pass over the queue, and a message between replicas, take less than this.
 _ROOMY_SECONDS = 3.5  # Two readings of the metrics take less.
-_LONG_RUN = 8
+_LONG_RUN, _BRIEF_SECONDS = 8, 4
 _SHARE_ERROR, _SHARE_REQUESTS = 0.15, 150
 
 
@@ -233,6 +233,9 @@ class Checker:
         share = total / scenario.layout.decode
         judges = len(self._world.proxies)  # Each replica finds a bad worker out by itself.
         if len(self._spoiled_at) > share + 10 * scenario.ranks * judges:
+            if scenario.seconds < _BRIEF_SECONDS:  # A share of so few requests says little.
+                check(replace(scenario, seconds=2 * _BRIEF_SECONDS))
+                return
             yield f"4: a bad worker got {len(self._spoiled_at)} of {total} requests"
         late = sum(at > scenario.seconds / 2 for at in self._spoiled_at)
         if scenario.seconds > 10 and late > max(share / 8, 12 * judges):

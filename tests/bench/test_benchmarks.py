@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.cluster.servers import PROGRAM
+
 BENCH = Path(__file__).parents[2] / "bench"
 
 
@@ -65,3 +67,12 @@ def test_stalls(tmp_path):
     flags = ["--kinds", "gzip", "--largest", "130000", "--json", report := tmp_path / "report.json"]
     subprocess.run([sys.executable, BENCH / "stalls.py", *flags], timeout=100, check=False)
     assert json.loads(report.read_text())["kinds"]["gzip"]["crowd"] == {"200": 300}
+
+
+@pytest.mark.skipif(not PROGRAM, reason="needs valkey-server or redis-server")
+def test_bus():
+    flags = ["--replicas", "2", "--rates", "20", "--seconds", "1", "--rounds", "1"]
+    done = subprocess.run(
+        [sys.executable, BENCH / "bus.py", *flags], timeout=100, capture_output=True
+    )
+    assert b"Hearing" in done.stdout, done.stderr

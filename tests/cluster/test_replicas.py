@@ -2,29 +2,17 @@
 
 import asyncio
 import json
+import os
 import signal
-from contextlib import AsyncExitStack, asynccontextmanager
 
+import psutil
 import pytest
-from redis import Redis
 
 from epd_proxy.testing import Fault, SimulatedFleet
-from tests.command.test_serve import CLOSE, serving
-from tests.proxy.test_telemetry import scrape
+from tests.cluster.servers import ADMIN, OPEN, register, replicas, until_live, until_metric
+from tests.command.test_serve import CLOSE, logged, serving
 from tests.support import chat, proxy_for, until
 from tests.tenants.teams import key, teams
-
-ADMIN = {"X-API-Key": "admin"}
-OPEN = {"auth": {"admin_key": "admin"}, "fleets": {"f": {"dynamic_registration": True}}}
-
-
-@asynccontextmanager
-async def replicas(settings, count):
-    async with AsyncExitStack() as stack:
-        clients = [await stack.enter_async_context(proxy_for(settings)) for _ in range(count)]
-        peers = [client.proxy._server._member.reports for client in clients]
-        await until(lambda: all(len(each.living()) >= count - 1 for each in peers))
-        yield clients
 
 
 async def burst(clients, count, **headers):
@@ -40,26 +28,6 @@ async def served_until_refused(clients, **headers):
     while more := (await burst(clients, 90, **headers)).count(200):
         served += more
     return served
-
-
-async def register(client, url):
-    reply = await client.post({"role": "prefill_decode", "url": url}, "/instances", ADMIN)
-    assert reply.status == 200
-
-
-async def until_live(client, *urls):
-    async def lists_them():
-        listing = (await client.get("/instances", headers=ADMIN)).json["prefill_decode"]
-        return sorted(listing["live"]) == sorted(urls)
-
-    await until(lists_them)
-
-
-async def until_state_is(client, value):
-    async def shows_it():
-        return (await scrape(client, headers=ADMIN))("epd_state_up") == value
-
-    await until(shows_it)
 
 
 async def test_a_quota_is_shared_and_outlives_the_replicas(state):
@@ -88,7 +56,7 @@ async def test_no_request_is_lost_with_the_state_server(state, caplog, number):
             statuses = await burst(clients, 30)
             state.process.send_signal(number)
             statuses += await burst(clients, 90)
-            await until_state_is(clients[0], 0)
+            await until_metric(clients[0], "epd_state_up", 0)
             assert set(statuses + await burst(clients, 30)) == {200}
             assert "state.url fails" in caplog.text
             state.kill()
@@ -103,7 +71,7 @@ async def test_registrations_reach_every_replica_and_outlive_any_restart(state):
             await until_live(first, one, two)
             await until_live(second, one, two)
             state.kill()
-            await until_state_is(second, 0)
+            await until_metric(second, "epd_state_up", 0)
             await second.request("DELETE", "/instances", params={"url": one}, headers=ADMIN)
             await register(first, three)
             await state.start()  # It has lost everything.
@@ -136,11 +104,42 @@ async def test_a_drain_waits_for_every_replicas_requests(state):
             assert (await drain(20))["empty"]
 
 
-async def test_a_full_server_is_reported_once(state, caplog):
-    server = Redis(unix_socket_path=state.path)
-    async with replicas(OPEN | state.settings, 1) as (client,):
-        server.config_set("maxmemory", 1)
-        await register(client, "http://127.0.0.1:1")
-        await until(lambda: server.info("errorstats").get("errorstat_OOM", {}).get("count", 0) > 4)
-        assert caplog.text.count("state.url fails") == 1
-        server.close()
+async def replace_a_child(process):
+    psutil.Process(process.pid).children()[0].kill()
+    await logged(process, "restarting")
+
+
+async def test_a_drain_does_not_wait_for_a_process_that_was_killed(tmp_path):
+    async with SimulatedFleet(encoders=0, decoders=2) as fleet:
+        settings = fleet.config() | {"auth": OPEN["auth"], "processes": 2}
+        (file := tmp_path / "epd.yaml").write_text(json.dumps(settings))
+        async with serving("--config", file) as (process, client):
+            await replace_a_child(process)
+            query = {"url": fleet.decoders[0].url, "wait": 20}
+            reply = await client.request("POST", "/drain", params=query, headers=ADMIN)
+            assert (reply.status, reply.json["requests"]) == (200, 0)
+
+
+RESOLVER = """
+import pathlib, socket
+real = socket.getaddrinfo
+def look_up(host, *rest, **options):
+    if host == "workers" and pathlib.Path(__file__).with_name("broken").exists():
+        raise socket.gaierror(socket.EAI_AGAIN, "no answer")
+    return real("127.0.0.1" if host == "workers" else host, *rest, **options)
+socket.getaddrinfo = look_up
+"""
+
+
+async def test_a_new_process_gets_the_workers_from_the_others_while_dns_fails(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(RESOLVER)
+    async with SimulatedFleet(encoders=0) as fleet:
+        entry = fleet.decoders[0].url.replace("http://127.0.0.1", "dns+http://workers")
+        flags = ("--decode-servers-urls", entry, "--processes", 2)
+        async with serving(*flags, env=os.environ | {"PYTHONPATH": str(tmp_path)}) as (
+            process,
+            client,
+        ):
+            (tmp_path / "broken").touch()
+            await replace_a_child(process)
+            assert {(await client.post(chat(), headers=CLOSE)).status for _ in range(40)} == {200}

@@ -9,6 +9,7 @@ import pytest_asyncio
 from yarl import URL
 
 from epd_proxy.testing import Fault, SimulatedFleet, Timing
+from tests.cluster.servers import PROGRAM, StateServer, replicas
 from tests.command.test_serve import CLOSE, logged, serving
 from tests.proxy.test_telemetry import scrape
 from tests.status.browser import CHROMIUM, open_page
@@ -152,3 +153,23 @@ async def test_two_hundred_workers_and_an_empty_fleet_on_a_phone(page):
         assert await page.value("document.documentElement.scrollWidth") <= 360
         assert len(await page.texts("#charts canvas")) == 6
     await page.call("Emulation.clearDeviceMetricsOverride")
+
+
+async def test_the_replicas_are_listed_and_a_request_names_its_own(page, tmp_path_factory):
+    if PROGRAM is None:
+        pytest.skip("needs valkey-server or redis-server")
+    await (state := StateServer(tmp_path_factory.mktemp("s"), (), None)).start()
+    try:
+        async with (
+            SimulatedFleet() as fleet,
+            replicas(fleet.config() | state.settings, 3) as clients,
+        ):
+            await clients[2].post(chat(), headers={"X-Request-Id": "elsewhere"})
+            await visit(page, clients[0].url)
+            for client in clients:
+                await page.shows("#replicas", f":{URL(client.url).port}")
+            await page.shows("#requests", "elsewhere")
+            await page.value("document.querySelector('#requests button').click()")
+            await page.shows("#detail-body", f":{URL(clients[2].url).port}")
+    finally:
+        state.kill()

@@ -73,7 +73,7 @@ class Bus:
         self._handlers: dict[str, tuple[Topic[Any, Any], Callable[[str, Any], Any]]] = {}
         self._questions: dict[int, _Question] = {}
         self._numbers = itertools.count(1)
-        self._answering: set[asyncio.Task[None]] = set()
+        self._answering: set[asyncio.Task[Any]] = set()
 
     def on(
         self, topic: Topic[Body, Answer], handle: Callable[[str, Body], Answer | Awaitable[Answer]]
@@ -131,11 +131,10 @@ class Bus:
         await asyncio.gather(*self._answering, return_exceptions=True)
 
     def _answer(self, topic: Topic[Any, Any], asked: _Envelope, answer: Any) -> None:
-        async def later() -> None:
-            try:
-                self._answer(topic, asked, await answer)
-            except Exception:
-                log.exception("a question about %s failed", topic.name)
+        def answer_when_done(task: asyncio.Task[Any]) -> None:
+            self._answering.discard(task)
+            if not task.cancelled():
+                self._answer(topic, asked, task.result())  # The event loop logs a fault.
 
         if not inspect.iscoroutine(answer):
             to = [asked.sender]
@@ -144,8 +143,8 @@ class Bus:
             self.dropped["overflow"] += 1
             answer.close()
         else:
-            self._answering.add(task := asyncio.create_task(later()))
-            task.add_done_callback(self._answering.discard)
+            self._answering.add(task := asyncio.create_task(answer))
+            task.add_done_callback(answer_when_done)
 
     def _take_answer(self, envelope: _Envelope) -> None:
         question, sender = self._questions.get(envelope.question), envelope.sender

@@ -51,7 +51,7 @@ class Member:
         self.reports = Reports(bus, runtime.accounts.tenants, runtime.draining, processes)
         self._bus, self._runtime = bus, runtime
         self._peers = 0
-        self._teachers: list[str] = []
+        self._unanswering: set[str] = set()
         self._encoded: list[_Encoded] = []
         self._timer: asyncio.TimerHandle | None = None
         self._is_hurried, self._sent_at = False, 0.0
@@ -60,7 +60,6 @@ class Member:
     async def find_workers(self) -> None:
         """Before the runtime starts, in case its own look-ups fail."""
         await self.reports.learn()
-        self._teachers = self.reports.living()[:_TEACHERS]
         self._runtime.fleets.discovery.addresses = await self._learn(ADDRESSES, None) or {}
 
     async def join(self) -> None:
@@ -97,11 +96,12 @@ class Member:
         await self.reports.close()
 
     async def _learn(self, topic: Topic[Body, Answer], body: Body) -> Answer | None:
-        while self._teachers:
-            answers = await self._bus.ask(topic, body, self._teachers[:1], _LESSON_SECONDS)
-            if answers:
-                return answers[self._teachers[0]]
-            del self._teachers[0]
+        """It asks the process that has run longest. That may have just died, or have no bus."""
+        for name in self.reports.living():
+            if name not in self._unanswering and len(self._unanswering) < _TEACHERS:
+                if answers := await self._bus.ask(topic, body, [name], _LESSON_SECONDS):
+                    return answers[name]
+                self._unanswering.add(name)
         return None
 
     def _teach(self, _: str, name: str) -> Memory:

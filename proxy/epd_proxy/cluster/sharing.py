@@ -29,6 +29,7 @@ class Sharing:
     def __init__(self, bus: Bus, on_news: Callable[[list[str]], object]) -> None:
         """`on_news` is given the keys of the entries that others have changed."""
         self.ledger = Ledger()
+        self.on_unstored: Callable[[], object] = tuple  # It is called when a visit should not wait.
         self._bus, self._on_news = bus, on_news
         self._reports: dict[str, tuple[Report, float]] = {}  # Each with when it came.
         self._mark: object = None  # The server's, as of our last merge.
@@ -41,6 +42,7 @@ class Sharing:
         """Call it after a change to the ledger."""
         self._bus.publish(ENTRIES, self.ledger.take_changes())
         self._is_merged = False
+        self.on_unstored()
 
     def process_ended(self, name: str) -> None:
         """It has no requests any more, so a drain need not wait to hear that."""
@@ -100,6 +102,8 @@ class Sharing:
             self._on_news(news)
 
     def _note(self, name: str, report: Report) -> None:
+        if name not in self._reports and replica_of(name) == self._bus.replica:
+            self.on_unstored()  # The next replica to start must know of this process.
         self._note_if_new(name, report)
 
     def _note_if_new(self, name: str, report: Report) -> bool:

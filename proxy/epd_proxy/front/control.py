@@ -79,6 +79,7 @@ class Control:
             from epd_proxy.cluster.server import StateServer
 
             self._server = StateServer(state.url, self.hub, self._sharing.visit)
+            self._sharing.on_unstored = self._server.hurry
             await self._server.open()
             self._apply_news(set())
 
@@ -136,7 +137,6 @@ class Control:
             if self._server is not None:
                 self._sharing.ledger.record(before, self.membership, change, time.time())
                 self._sharing.spread()
-                self._server.hurry()
             await self._publish(self.membership)
         return Outcome(is_news)
 

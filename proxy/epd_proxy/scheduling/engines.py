@@ -36,6 +36,7 @@ class EnginePool:
         self.reads_metrics = True
         self.turn = 0  # It goes up with each call, so that engines that tie take turns.
         self.limit = FIRST_LIMIT  # For the engines that have never been full.
+        self.cache_tokens = float(USUAL_CACHE_TOKENS)  # For the engines that have yet to be read.
         self.most_pieces = 0  # In each engine's index.
         self.fair_intake = math.inf  # An engine with a higher `intake` has more than its part.
         self.spare: Engine | None = None  # One whose `intake` is far below its part.
@@ -100,7 +101,7 @@ class Engine:
         self.restart()
 
     def restart(self) -> None:
-        self.index, self.cache_tokens = PrefixIndex(), float(USUAL_CACHE_TOKENS)
+        self.index, self.cache_tokens = PrefixIndex(), self.pool.cache_tokens
         self.intake = 0.0  # The new tokens that it has lately been given, in cache sizes.
         self.limit: int | None = None  # More open calls than this would wait there for a slot.
         self.lag, self.slowness = 0.0, 1.0  # Its times over its pool's: the logarithm, and as used.

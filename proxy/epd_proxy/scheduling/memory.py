@@ -24,6 +24,7 @@ class _OfEngine(Struct):
 class _OfPool(Struct):
     costs: Learned
     limit: _Limit
+    cache_tokens: Amount
     engines: dict[int, _OfEngine]
 
 
@@ -35,6 +36,7 @@ def memory_of(pools: Mapping[Stage, EnginePool]) -> Memory:
         stage: _OfPool(
             pool.costs.learned(),
             pool.limit,
+            pool.cache_tokens,
             {
                 e.name: _OfEngine(e.index.pieces, e.cache_tokens, e.intake, e.limit)
                 for e in pool.engines
@@ -48,7 +50,7 @@ def recall(pools: Mapping[Stage, EnginePool], memory: Memory) -> None:
     for stage, known in memory.items():
         pool = pools[stage]
         pool.costs.adopt(known.costs)
-        pool.limit = known.limit
+        pool.limit, pool.cache_tokens = known.limit, known.cache_tokens
         for engine in pool.engines:
             if (own := known.engines.get(engine.name)) is not None:
                 engine.index.pieces = OrderedDict(own.pieces)

@@ -116,11 +116,13 @@ class Queue:
             if lane.key[:2] == (tenant, encodes):
                 lane.next_jump_at = max(lane.next_jump_at, until)
 
-    def in_turn(self, now: float) -> Iterator[Waiter]:
+    def in_turn(self, now: float, engines: int) -> Iterator[Waiter]:
         """The order follows the turns that are taken meanwhile. One that stays has had its look."""
+        scale = 1 + engines // _MISSES  # More requests can each wait for an engine of their own.
+        window = _MISSES_PER_LANE * scale
         for encodes, shares in self.shares.items():
             misses = {lane: 0 for lane in self._lanes.values() if lane.key[1] == encodes}
-            left = _MISSES
+            left = _MISSES * scale
             while misses and left:
                 lane = min(
                     misses, key=lambda e: (shares.rank(e.key[0], now), e.waiters[misses[e]].order)
@@ -130,9 +132,9 @@ class Queue:
                     # One that would take any engine has left none for those behind it.
                     awaited = waiter.plan.awaited
                     takes_any = awaited and len(awaited) == len(awaited[0].pool.engines)
-                    misses[lane] += _MISSES_PER_LANE if takes_any else 1
+                    misses[lane] += window if takes_any else 1
                     left -= not waiter.job.is_claim
-                if misses[lane] >= min(len(lane.waiters), _MISSES_PER_LANE):
+                if misses[lane] >= min(len(lane.waiters), window):
                     del misses[lane]
 
     def _move(self, waiter: Waiter) -> None:

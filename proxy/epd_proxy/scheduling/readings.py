@@ -41,7 +41,7 @@ def take_reading(reading: Measured) -> None:
     engine.gauges, engine.totals, engine.read_at = gauges, Totals(engine.given), now
     engine.foreign, engine.open_at_reading = 0, engine.open
     if gauges is not None and gauges.cache_tokens is not None:
-        engine.cache_tokens = gauges.cache_tokens
+        engine.cache_tokens = engine.pool.cache_tokens = gauges.cache_tokens
     if gauges is None or gauges.running is None:
         engine.is_metered = False
         return
@@ -116,6 +116,8 @@ def let_time_pass(pool: EnginePool, now: float, seconds: float) -> None:
             engine.give_up_on_lost(now)
         if engine.lag:
             engine.set_lag(engine.lag * kept)
+        if engine.read_at == -math.inf:
+            engine.cache_tokens = pool.cache_tokens
         if engine.read_at < stale_at:
             engine.foreign = engine.open_at_reading = 0
         ours, foreign = ours + engine.open_at_reading, foreign + engine.foreign

@@ -137,7 +137,7 @@ class Scheduler:
         self, now: float, staying: list[Waiter]
     ) -> Iterator[tuple[Job, Plan | Exception]]:
         reserved, claimed, claims = set[Engine](), set[Engine](), list[Waiter]()
-        for waiter in self.queue.in_turn(now):
+        for waiter in self.queue.in_turn(now, len(self._peers.engines)):
             if (job := waiter.job).is_claim:
                 claims.append(waiter)
                 continue

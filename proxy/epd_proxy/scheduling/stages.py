@@ -31,7 +31,7 @@ def _encode(scorer: Scorer, options: Options, backed_up: float) -> Plan:
     if not (prompt and raw and options.encoders):
         return made
     now, costs = scorer.now, options.encoders[0].pool.costs
-    encoder = min(options.encoders, key=lambda each: each.backlog(now))
+    encoder = min(options.encoders, key=lambda each: (each in scorer.reserved, each.backlog(now)))
     backlog = encoder.backlog(now)
     _, _, media, pairs = amounts_of(prompt, 0, raw)
     seconds = costs.call + costs.seconds((0, 0, media, pairs)) + media * costs.front_end

@@ -23,7 +23,7 @@ from epd_proxy.config.schema import Timeouts
 from epd_proxy.config.tls import worker_context
 from epd_proxy.fleet.resolver import WorkerNames, is_unknown_name
 from epd_proxy.fleet.transport.errors import LocalError, ResolverError, SilenceError, TransportError
-from epd_proxy.fleet.transport.pacing import REST_SECONDS, Pacer
+from epd_proxy.fleet.transport.pacing import Pacer
 from epd_proxy.wire.body import Buffer
 
 log = logging.getLogger(__name__)
@@ -493,9 +493,7 @@ class _Connection(asyncio.Protocol):
             if self._unpacker is None or self._unpack(response):
                 response._receive(self._pieces)
             if self._pacer.is_on and response._deliver and len(data) < _PACED_BYTES:
-                # A rest costs as much as a read, so it pays only where it spares one.
-                if (now := response.received_at) - before < pieces * REST_SECONDS * 0.6:
-                    self._pacer.rest(self.set_reading, now)
+                self._pacer.rest(self.set_reading, (response.received_at - before) / pieces)
         elif response.status:
             self._headers.clear()  # These are trailers.
         else:

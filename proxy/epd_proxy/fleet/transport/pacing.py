@@ -10,7 +10,8 @@ from collections import deque
 from collections.abc import Callable
 from time import monotonic, thread_time
 
-REST_SECONDS = 0.05
+_REST_SECONDS = 0.05
+_QUICK_SECONDS = 0.035  # A rest has its own cost, so it must spare some reads.
 _LOOK_SECONDS, _WAKE_SECONDS = 0.125, 0.005
 # Either shows a shortage: this part of a core in use, or timers this late for want of a core.
 _BUSY_PART, _LATE_SECONDS = 0.7, 0.005
@@ -37,11 +38,14 @@ class Pacer:
                 short = max(short - 1, 0)
             self.is_on = now - short_at < _KEPT_SECONDS
 
-    def rest(self, set_reading: Callable[[bool], None], now: float) -> None:
+    def rest(self, set_reading: Callable[[bool], None], gap: float) -> None:
+        """`gap` is the time between the stream's tokens."""
+        if gap > _QUICK_SECONDS:
+            return
         set_reading(False)
         if not self._resting:
-            self._loop.call_later(REST_SECONDS, self._wake)
-        self._resting.append((now + REST_SECONDS, set_reading))
+            self._loop.call_later(_REST_SECONDS, self._wake)
+        self._resting.append((monotonic() + _REST_SECONDS, set_reading))
 
     def _wake(self) -> None:
         """A few at a time, since all at once would hold up a first token."""
