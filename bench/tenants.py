@@ -5,10 +5,8 @@ import argparse
 import asyncio
 import json
 import random
-import shutil
 import signal
 import statistics
-import subprocess
 import tempfile
 import time
 from collections import Counter
@@ -23,7 +21,8 @@ from goodput import CARD, TPOT, TTFT
 from harness import script
 from harness.peers import OURS
 from harness.pictures import stand_in
-from harness.processes import HOST, BenchError, free_ports, serve
+from harness.processes import HOST, BenchError, serve
+from harness.state import state_server
 from harness.tables import table
 
 from epd_proxy.loadgen.client import Reply, ask, client
@@ -149,36 +148,29 @@ def work(body: Body, requests: int) -> float:
 
 async def replicas(args: argparse.Namespace) -> dict[str, Any]:
     """Two tenants ask for thrice their quotas. A third has room, and must not notice the kill."""
-    (port,), seconds, text = free_ports(1), args.seconds, chat(0, 0, 100, 8)
-    program = shutil.which("valkey-server") or shutil.which("redis-server")
-    if program is None:
-        raise BenchError("The replicas need valkey-server or redis-server; or give --no-replicas")
+    seconds, text = args.seconds, chat(0, 0, 100, 8)
     tenants = {name: {"keys": [name], name: limit} for name, limit in QUOTAS.items()}
     tenants["roomy"] = {"keys": ["roomy"], "requests_per_minute": 12_000, "max_in_flight": 256}
-    command = [program, "--bind", HOST, "--port", str(port), "--save", ""]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as state:
-        try:
-            async with SimulatedFleet(encoders=0, decoders=2) as fleet:
-                settings = {"tenants": tenants, "state": {"url": f"redis://{HOST}:{port}"}}
-                async with proxies(fleet.config() | settings, 3) as urls:
-                    window = min(seconds, 55)  # Within one minute, nothing expires.
-                    by_requests, by_tokens = await asyncio.gather(
-                        *(offer(urls, name, text, 1800 / window, window, 0) for name in QUOTAS)
-                    )
-                    async with (
-                        client() as http,
-                        http.post(
-                            f"{fleet.plain.url}/v1/chat/completions",
-                            json=text(random.Random()) | {"stream": False},
-                        ) as reply,
-                    ):
-                        each = (await reply.json())["usage"]["total_tokens"]
-                    loop = asyncio.get_running_loop()
-                    loop.call_later(window / 6, state.send_signal, signal.SIGSTOP)
-                    loop.call_later(window / 3, state.kill)
-                    roomy = await offer(urls, "roomy", text, 100, window / 2, 0)
-        finally:
-            state.kill()
+    with state_server() as state:
+        async with SimulatedFleet(encoders=0, decoders=2) as fleet:
+            settings = {"tenants": tenants, "state": {"url": state.url}}
+            async with proxies(fleet.config() | settings, 3) as urls:
+                window = min(seconds, 55)  # Within one minute, nothing expires.
+                by_requests, by_tokens = await asyncio.gather(
+                    *(offer(urls, name, text, 1800 / window, window, 0) for name in QUOTAS)
+                )
+                async with (
+                    client() as http,
+                    http.post(
+                        f"{fleet.plain.url}/v1/chat/completions",
+                        json=text(random.Random()) | {"stream": False},
+                    ) as reply,
+                ):
+                    each = (await reply.json())["usage"]["total_tokens"]
+                loop = asyncio.get_running_loop()
+                loop.call_later(window / 6, state.signal, signal.SIGSTOP)
+                loop.call_later(window / 3, state.close)
+                roomy = await offer(urls, "roomy", text, 100, window / 2, 0)
     done = [sum(reply.end == "done" for _, reply in run) for run in (by_requests, by_tokens)]
     return {
         "requests_per_minute": done[0] / QUOTAS["requests_per_minute"],

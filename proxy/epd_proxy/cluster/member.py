@@ -16,8 +16,9 @@ from epd_proxy.scheduling.memory import Memory, memory_of
 from epd_proxy.scheduling.news import CLAIM_SECONDS, Journal, News
 from epd_proxy.wire.encoder import Encoding
 
-# Every process reads every batch, so the more there are, the longer each collects one.
-_BATCH_SECONDS_PER_PEER, _LONGEST_BATCH_SECONDS = 0.001, 0.02
+# Every process reads every batch, which costs far more than the news in it. So all of them together
+# send about this many a second at most, and each may send a few in a row at once.
+_BATCHES_PER_SECOND, _BURST, _LONGEST_PAUSE_SECONDS = 250, 8, 0.05
 _TEACHERS, _LESSON_SECONDS = 3, 1
 
 
@@ -54,7 +55,7 @@ class Member:
         self._unanswering: set[str] = set()
         self._encoded: list[_Encoded] = []
         self._timer: asyncio.TimerHandle | None = None
-        self._is_hurried, self._sent_at = False, 0.0
+        self._is_hurried, self._may_send_at = False, 0.0
         runtime.accounts.peers = self.reports
 
     async def find_workers(self) -> None:
@@ -119,8 +120,7 @@ class Member:
 
     def _hurry(self) -> None:
         if not self._is_hurried and self._timer is not None:
-            pause = min(self._peers * _BATCH_SECONDS_PER_PEER, _LONGEST_BATCH_SECONDS)
-            self._send_in(self._sent_at + pause - monotonic())
+            self._send_in(self._may_send_at - monotonic())
             self._is_hurried = True
 
     def _send_in(self, seconds: float) -> None:
@@ -132,7 +132,11 @@ class Member:
         now, news = monotonic(), {}
         if not self._is_hurried or not self._peers:
             self._peers = len(self.reports.living())
-        self._is_hurried, self._sent_at = False, now
+        pause = min(self._peers / _BATCHES_PER_SECOND, _LONGEST_PAUSE_SECONDS)
+        self._is_hurried, self._may_send_at = (
+            False,
+            max(self._may_send_at, now - _BURST * pause) + pause,
+        )
         self._send_in(CLAIM_SECONDS)
         for fleet in self._runtime.fleets:
             if (journal := fleet.scheduler.journal) and (own := journal.take(now)):

@@ -130,9 +130,11 @@ class Journal:
         if call := self._calls.get(work):
             self.add(CallAnswered(call, now, tokens))
 
-    def ended(self, work: Work, now: float, is_whole: bool) -> None:
+    def ended(self, work: Work, now: float, is_whole: bool, is_awaited: bool) -> None:
+        """Unless a request waits somewhere, an answered call's end can go with the next batch."""
         if call := self._calls.pop(work, 0):
-            self.add(CallEnded(call, now, is_whole))
+            self._records.append(CallEnded(call, now, is_whole))
+            self.has_news |= is_awaited or not work.answered_at
 
     def add(self, record: Record) -> None:
         self._records.append(record)

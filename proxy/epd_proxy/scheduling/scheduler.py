@@ -87,7 +87,8 @@ class Scheduler:
             case events.Ended():
                 event.work.engine.end(event.work, event.at, event.is_whole)
                 if journal:
-                    journal.ended(event.work, event.at, event.is_whole)
+                    is_awaited = bool(self.queue.claims or self.queue.waiters)
+                    journal.ended(event.work, event.at, event.is_whole, is_awaited)
             case events.Heard():
                 self._peers.hear(event)
             case events.Recalled():
