@@ -1,11 +1,11 @@
 """What must hold in every run. It reads the workers and clients, not the scheduler's books.
 
-Only the last check looks inside the scheduler, to see that nothing is left there.
+Only the checks of invariant 6 look inside the scheduler, to see that nothing is left there.
 """
 
 import logging
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -17,7 +17,7 @@ from epd_proxy.scheduling.shares import PATIENCE_PART
 from .scenarios import Scenario, draw
 from .world import Machine, World, in_time, true_work
 
-_LOOK_SECONDS = 0.02
+_LOOK_SECONDS, _COUNT_SECONDS = 0.02, 2
 _IDLE_SECONDS = 0.1  # A pass over the queue, and a message between replicas, take less than this.
 _ROOMY_SECONDS = 3.5  # Two readings of the metrics take less.
 _LONG_RUN, _BRIEF_SECONDS = 8, 4
@@ -39,6 +39,8 @@ class Checker:
         self._waits: dict[Flight, float] = {}  # Since when each request has been in the queue.
         self._passed: list[float] = []  # When a request was sent past one of a higher priority.
         self._contested: list[Flight] = []  # Those sent while both tenants had a queue.
+        self._counted_at = 0.0
+        self._calls_at: dict[Machine, list[Flight]] = defaultdict(list)
         self._spoiled_at: list[float] = []
         self._intake: Counter[Machine] = Counter()
         self._calls: list[tuple[Flight, Machine]] = []
@@ -59,6 +61,9 @@ class Checker:
         for flight in oldest.values():
             self._check_wait(flight, now)
         self._check_ejections()
+        if self._scenario.replicas > 1 and now - self._counted_at > _COUNT_SECONDS:
+            self._counted_at = now
+            self._check_counts(now)
 
     def at_the_end(self) -> None:
         for broken in (*self._refusals(), *self._turns(), *self._bad_workers(), *self._caches()):
@@ -71,6 +76,7 @@ class Checker:
 
     def _on_call(self, flight: Flight, machine: Machine) -> None:
         self._calls.append((flight, machine))
+        self._calls_at[machine].append(flight)
         now, tenant = self._world.clock.now, flight.request.tenant
         if "tpot" in self._scenario.objective:  # Its streams must make up for a long prompt.
             seconds = self._reading_seconds(flight.request.prompt.tokens, flight)
@@ -90,8 +96,7 @@ class Checker:
             and now - self._waits.get(other, now) > _IDLE_SECONDS
             and self._needs(other)[0] == machine.stage
             and self._may_serve(machine, other)
-            # Room on a worker that spoils its answers is of no use to it.
-            and not other.job.fleet.decode.suspicion.avoided(other.request.client(), now)
+            and not self._avoids(other, machine)
         ]
         own = tenant.config.priority
         if any(
@@ -100,6 +105,11 @@ class Checker:
             self._passed.append(now)
         if len(rivals) > 2 and flight in self._waits:
             self._contested.append(flight)
+
+    def _avoids(self, flight: Flight, machine: Machine) -> bool:
+        """Room on a decoder that spoils its answers is of no use to it, nor a prefill for that."""
+        worker = flight.job.fleet.decode.suspicion.suspect(flight.request.client())
+        return worker is not None and (machine.stage == "prefill" or machine.url == worker.url)
 
     def _needs(self, flight: Flight) -> list[str]:
         """The pools in which it needs room, to take its next step."""
@@ -175,6 +185,14 @@ class Checker:
                 if has_room and not (is_idle and (machine.calls or machine.idle_since > since)):
                     return machine
         return None
+
+    def _check_counts(self, now: float) -> None:
+        """No replica may go on counting a call that has ended, whatever news was lost."""
+        for engine in (e for proxy in self._world.proxies for e in proxy.fleet.decode.engines):
+            calls = self._calls_at[self._world.machines[engine.url, engine.rank]]
+            lately = sum(now - (each.served.end or now) < 3 * SILENT_SECONDS for each in calls)
+            if engine.open > lately or engine.tokens < -1:
+                raise BrokenError(f"6: a replica counts calls that have long ended on {engine.url}")
 
     def _check_ejections(self) -> None:
         for proxy in self._world.proxies:

@@ -2,7 +2,7 @@
 
 _SUSPICION, _READINGS = "fleet/suspicion.py", "scheduling/readings.py"
 _QUEUE, _SCORE = "scheduling/queue.py", "scheduling/score.py"
-_NOT_AVOIDED = (_SUSPICION, "now < known.until or worker.load", "False")
+_NOT_AVOIDED = (_SUSPICION, "now < self._clients[client].until or worker.load", "False")
 
 SAFEGUARDS = {
     "Whole replies fill a worker's own queue": [(_SCORE, "is_slow or engine.is_full()", "is_slow")],
@@ -33,4 +33,10 @@ SAFEGUARDS = {
         (_READINGS, "engine.on_time_at > since", "False"),
     ],
     "A bad client ejects sound workers": [(_SUSPICION, "math.prod(chances) < _CHANCE", "True")],
+    "A replica passes over another's higher priority": [
+        ("scheduling/scheduler.py", "reserved |= claimed", "pass")
+    ],
+    "A call whose end was lost stays as load": [
+        ("scheduling/peers.py", "self._repair(calls, record, now)", "pass")
+    ],
 }

@@ -3,11 +3,12 @@
 import pytest
 from msgspec import msgpack
 
-from epd_proxy.scheduling.events import Answered, Ended, Heard
+from epd_proxy.scheduling.events import Answered, Ended, Heard, Recalled
+from epd_proxy.scheduling.memory import Memory, memory_of
 from epd_proxy.scheduling.news import SUMMARY_SECONDS, Journal, News
 from epd_proxy.scheduling.peers import SILENT_SECONDS
 from epd_proxy.tenants.directory import Tenant
-from tests.pipeline.fleets import AGAIN, Model, load, prompt_of, shown
+from tests.pipeline.fleets import AGAIN, SCAN, Model, load, prompt_of, shown
 from tests.scheduling.test_score import queued, tiny_calls
 from tests.support import chat
 
@@ -107,3 +108,50 @@ def test_no_claim_keeps_an_engine_idle():
         ours.scheduler.apply(Ended(work, 0.01))
     assert job not in ours.tick(0.02)
     assert job in ours.tick(0.08)
+
+
+def test_a_call_that_is_known_only_from_a_summary_leaves_no_debt():
+    ours, theirs = pair()
+    work = theirs.send(theirs.d1, prompt_of("a"))
+    news_of(theirs, 0)
+    hear(ours, news_of(theirs, 1), 1)
+    ours.send(ours.d1, prompt_of("b", 10), 1)
+    theirs.scheduler.apply(Ended(work, 1.1))
+    hear(ours, news_of(theirs, 1.1), 1.1)
+    assert ours.d1.engines[0].tokens == pytest.approx(10, abs=1)
+
+
+def test_a_claim_keeps_no_engine_that_its_process_lacks():
+    (theirs, _), (ours, _) = pair("d1", objective={"ttft": 100}), pair(objective={"ttft": 100})
+    tiny_calls(theirs, theirs.d1, 2)
+    queued(theirs, chat())
+    theirs.tick(0)
+    tiny_calls(ours, ours.d2, 1)
+    hear(ours, news_of(theirs, 0), 0)
+    job = queued(ours, chat(text="A longer question. " * 9))
+    assert ours.tick(0.01)[job].work.engine.worker is ours.d2
+
+
+def test_requests_that_await_the_same_engines_make_one_claim():
+    ours, theirs = pair(objective={"ttft": 100})
+    tiny_calls(load(theirs, "d1:page"), theirs.d1, 2)
+    for _ in range(8):
+        queued(theirs, AGAIN)
+    theirs.tick(0)
+    hear(ours, news_of(theirs, 0), 0)
+    assert (len(theirs.scheduler.queue.waiters), len(ours.scheduler.queue.claims)) == (8, 1)
+
+
+def test_load_is_shared_where_only_a_bypass_depends_on_it():
+    ours, theirs = pair("e1 d1", encode={"bypass": "auto"})
+    hear(ours, news_of(load(theirs, "e1:90000"), 0), 0)
+    assert shown(ours, SCAN) == shown(theirs, SCAN) == "d1 encode:backlog"
+
+
+def test_a_newcomer_gets_the_prefixes_in_the_order_of_their_use():
+    ours, theirs = pair()
+    for letter in "aba":
+        theirs.send(theirs.d1, prompt_of(letter))
+    memory = msgpack.encode(memory_of(theirs.scheduler.pools))
+    ours.scheduler.apply(Recalled(msgpack.decode(memory, type=Memory)))
+    assert [*ours.d1.engines[0].index.pieces] == [*theirs.d1.engines[0].index.pieces] != []

@@ -123,6 +123,30 @@ def a_prefix_that_several_engines_share_is_copied_to_a_cache_that_goes_to_waste(
     return "unused" if shown(model, AGAIN) == "d6" else "used"
 
 
+@pytest.mark.parametrize("cache_tokens", [0, 100, 1e12])
+def test_a_cache_that_never_fills_does_not_draw_every_request(cache_tokens):
+    model = Model("d1 d2 d3 d4 d5 d6")
+    model.measure(model.d6, 0, cache_tokens=cache_tokens)
+    for worker in (model.d1, model.d2, model.d3, model.d4, model.d5):
+        model.measure(worker, 0, cache_tokens=100_000)
+        model.serve(worker, chat(text="Other " * 50_000))
+        model.serve(worker, chat(text=PAGE))
+    chosen = []
+    for number in range(30):
+        model.tick(number)
+        chosen.append(shown(model, body := chat(text=f"{PAGE}{number}")))
+        model.serve(getattr(model, chosen[-1]), body)
+    assert chosen.count("d6") < 15
+
+
+def test_calls_that_are_given_up_cannot_make_the_index_grow_for_ever():
+    model = Model("d1 d2")
+    model.measure(model.d1, 0, cache_tokens=10_000)
+    for work in [model.send(model.d1, prompt_of(f"{n:03}")) for n in range(100)]:
+        model.scheduler.apply(Ended(work, 1))
+    assert model.d1.engines[0].index.tokens <= 10_000
+
+
 @row("score._CACHED_BY_OTHERS", 0, "home", "elsewhere")
 def a_prompt_waits_a_little_where_other_replicas_would_have_sent_it():
     model = Model("d1 d2")

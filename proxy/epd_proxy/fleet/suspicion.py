@@ -26,6 +26,7 @@ class _Client:
     # Only one worker is avoided at a time, so that a bad client cannot narrow the pool.
     avoided: WorkerState | None = None
     until: float = 0
+    run: "_Run | None" = None  # The one that it is avoided for.
 
 
 @dataclass(slots=True)
@@ -46,14 +47,16 @@ class Suspicion:
         self.runs: dict[WorkerState, _Run] = {}  # While it is empty, nothing else need be called.
         self._clients: dict[int, _Client] = {}
 
+    def suspect(self, client: int) -> WorkerState | None:
+        """The worker that this client avoids on and off, until it next answers anybody well."""
+        known = self._clients.get(client)
+        is_running = known and known.avoided and self.runs.get(known.avoided) is known.run
+        return known.avoided if known and is_running else None
+
     def avoided(self, client: int, now: float) -> WorkerState | None:
         """When the time is up it gets one call at a time, since it looks idle beside the rest."""
-        if (known := self._clients.get(client)) and (worker := known.avoided) in self.runs:
-            return worker if worker and (now < known.until or worker.load) else None
-        return None
-
-    def has_avoided(self, client: int) -> bool:
-        return client in self._clients and self._clients[client].avoided is not None
+        worker = self.suspect(client)
+        return worker if worker and (now < self._clients[client].until or worker.load) else None
 
     def avoid_none(self, client: int) -> None:
         self._client(client).avoided = None
@@ -83,7 +86,8 @@ class Suspicion:
                 run.rounds.append((client, prompt))
         if run.length > _FORGIVEN:
             seconds = _FIRST_SECONDS * 2 ** min(run.length - _FORGIVEN, 16)
-            known.avoided, known.until = worker, now + min(seconds, _LONGEST_SECONDS)
+            known.avoided, known.run = worker, run
+            known.until = now + min(seconds, _LONGEST_SECONDS)
         rounds = Counter(each for each, _ in run.rounds)
         chances = (self._chance(worker, *each) for each in rounds.items())
         return run.length if math.prod(chances) < _CHANCE else 0

@@ -49,8 +49,7 @@ class RequestJob(Job):
 
     def kind(self) -> Hashable:
         pool, model = self.fleet.decode, self.request.model
-        is_apart = pool.suspicion.has_avoided(client := self.client())
-        return model if model in pool.holders else None, client if is_apart else None
+        return model if model in pool.holders else None, pool.suspicion.suspect(self.client())
 
     def options(self, now: float) -> Options:
         """Raises NoWorkerError if a stage that the request needs has no worker left."""

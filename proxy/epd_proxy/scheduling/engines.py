@@ -163,8 +163,8 @@ class Engine:
             self.busy_until = now + delay + seconds
             work.stall = seconds / self.prefill_share()
             self.stalled_until = max(self.stalled_until, now) + work.stall
+        self.tokens += work.tokens
         if (prompt := work.prompt) is not None:
-            self.tokens += work.tokens
             pool.reuse += (prompt.ends[work.cached] / (prompt.tokens or 1) - pool.reuse) / 64
             # It is indexed at once, so that prompts like it follow it while it is being read.
             if prompt.tokens <= self.cache_tokens:  # A longer one would only wipe the index.
@@ -211,6 +211,7 @@ class Engine:
                 self._drop(work, now)
             if (prompt := work.prompt) is not None and work is self.latest:
                 self.index.remove(prompt.hashes[work.cached :])  # No later call shares these.
+            self.index.trim(self.cache_tokens, self.pool.most_pieces)
             work.prompt = None
         elif (
             is_whole and (took := now - (work.answered_at if work.is_watched else work.due)) > 0.01

@@ -47,7 +47,7 @@ class Job:
     # The scheduler sets these.
     is_late = is_aged = yields = False
     is_claim = False  # Whether it waits in another process.
-    gives_way = False  # Whether it waits only for engines that such requests are ahead for.
+    gives_way = False  # Whether such a request is ahead of it for an engine.
 
     def options(self, now: float) -> Options:
         """It is asked again whenever a request that waits has its turn. It may raise."""

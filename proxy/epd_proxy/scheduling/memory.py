@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from epd_proxy.config.schema import Stage
 from epd_proxy.scheduling.costs import Learned
 from epd_proxy.scheduling.engines import EnginePool
-from epd_proxy.scheduling.prefixes import Amount
+from epd_proxy.scheduling.prefixes import Amount, PrefixIndex
 
 _Limit = Annotated[int, Meta(ge=1)]
 
@@ -38,12 +38,17 @@ def memory_of(pools: Mapping[Stage, EnginePool]) -> Memory:
             pool.limit,
             pool.cache_tokens,
             {
-                e.name: _OfEngine(e.index.pieces, e.cache_tokens, e.intake, e.limit)
+                e.name: _OfEngine(_in_order(e.index), e.cache_tokens, e.intake, e.limit)
                 for e in pool.engines
             },
         )
         for stage, pool in pools.items()
     }
+
+
+def _in_order(index: PrefixIndex) -> dict[int, float]:
+    """msgspec would ignore an OrderedDict's own order. Whole numbers take half the bytes."""
+    return {piece: round(tokens) for piece, tokens in index.pieces.items()}
 
 
 def recall(pools: Mapping[Stage, EnginePool], memory: Memory) -> None:

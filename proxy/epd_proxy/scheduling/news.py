@@ -8,14 +8,13 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from epd_proxy.config.schema import Stage
 from epd_proxy.scheduling.engines import Work
 from epd_proxy.scheduling.prefixes import Amount, Pieces
 from epd_proxy.scheduling.queue import Waiter
 from epd_proxy.tenants.directory import Tenant
 
 SUMMARY_SECONDS, CLAIM_SECONDS = 0.5, 0.1
-_MOST_CLAIMS = 8
+_MOST_CLAIMS = 16
 
 Number = Annotated[float, Meta(ge=-1e15, le=1e15)]
 
@@ -76,7 +75,7 @@ class Claim(_Record):
     is_late: bool
     arrived_at: Number
     seconds: Amount
-    awaited: list[int] | Stage  # Some engines, or all of a pool's.
+    awaited: list[int]
     gives_way: bool
     since: Number  # When the oldest request of its lane began to wait.
 
@@ -142,7 +141,10 @@ class Journal:
 
     def claim(self, waiters: list[Waiter]) -> None:
         """These have had their turn, in this order, and still wait."""
-        claims = [_claim(each) for each in waiters[:_MOST_CLAIMS] if each.plan.awaited]
+        firsts: dict[object, Waiter] = {}  # A second claim on the same engines would add nothing.
+        for each in waiters:
+            firsts.setdefault((each.lane, *each.plan.awaited), each)
+        claims = [_claim(each) for each in [*firsts.values()][:_MOST_CLAIMS]]
         if claims != self._claims:
             self._claims, self._claimed_at, self.has_news = claims, -math.inf, True
 
@@ -169,17 +171,16 @@ class Journal:
 
 
 def _claim(waiter: Waiter) -> Claim:
-    job, awaited = waiter.job, waiter.plan.awaited
-    pool = awaited[0].pool
+    job = waiter.job
     return Claim(
         job.tenant.name,
-        waiter.lane.key[1],
+        waiter.lane.key.encodes,
         job.is_aged,
         max(-1e15, min(job.priority, 1e15)),
         job.is_late,
         job.arrived_at,
         0 if job.is_late else waiter.order[3],
-        pool.stage if len(awaited) == len(pool.engines) else [each.name for each in awaited],
+        [engine.name for engine in waiter.plan.awaited],
         job.gives_way,
         min(waiter.lane.since, waiter.since),
     )

@@ -5,16 +5,14 @@ awaits, which makes one order of all the queues.
 """
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from epd_proxy.config.schema import Stage
 from epd_proxy.scheduling import news
-from epd_proxy.scheduling.engines import Engine, EnginePool, Work
+from epd_proxy.scheduling.engines import Engine, Work
 from epd_proxy.scheduling.events import Heard
 from epd_proxy.scheduling.jobs import Job, Plan
 from epd_proxy.scheduling.queue import Queue
-from epd_proxy.tenants.directory import Tenant
 
 SILENT_SECONDS = 2.5 * news.SUMMARY_SECONDS
 _CLAIM_LIFE_SECONDS = 3 * news.CLAIM_SECONDS
@@ -41,14 +39,9 @@ class _Peer:
 
 
 class Peers:
-    def __init__(
-        self,
-        pools: Mapping[Stage, EnginePool],
-        queue: Queue,
-        note_sender: Callable[[Tenant, float], object],
-    ) -> None:
+    def __init__(self, queue: Queue) -> None:
         self.engines: dict[int, Engine] = {}  # Those that are in service, by name.
-        self._pools, self._queue, self._note_sender = pools, queue, note_sender
+        self._queue = queue
         self._peers: dict[str, _Peer] = {}
 
     def hear(self, heard: Heard) -> None:
@@ -84,7 +77,7 @@ class Peers:
             elif type(record) is news.Summary:
                 self._repair(calls, record, now)
                 for tenant in filter(None, map(heard.tenants.get, record.tenants)):
-                    self._note_sender(tenant, now)
+                    self._queue.note_sender(tenant, now)
 
     def forget_silent(self, now: float) -> None:
         """If such a peer still sends, its load shows in the workers' metrics."""
@@ -92,7 +85,7 @@ class Peers:
             if peer.claims and now - peer.claimed_at > _CLAIM_LIFE_SECONDS:
                 self._replace_claims(peer, [])
             if now - peer.heard_at > SILENT_SECONDS:
-                self._replace_claims(self._peers.pop(name), [])
+                del self._peers[name]
                 for work in peer.calls.values():
                     _end(work, now, False)
 
@@ -129,10 +122,7 @@ class Peers:
             job.sender, job.tenant, job.priority = heard.sender, tenant, claim.priority
             job.is_aged, job.is_late, job.gives_way = claim.is_aged, claim.is_late, claim.gives_way
             job.arrived_at = claim.arrived_at + peer.offset
-            if isinstance(claim.awaited, str):
-                awaited = self._pools[claim.awaited].engines
-            else:
-                awaited = [*filter(None, map(self.engines.get, claim.awaited))]
+            awaited = [*filter(None, map(self.engines.get, claim.awaited))]
             plan = Plan(None, claim.seconds, 0, awaited, claim.encodes)
             self._queue.add(job, plan, math.inf, heard.at).lane.since = claim.since + peer.offset
             jobs.append(job)
@@ -147,4 +137,4 @@ class Peers:
 
 def _end(work: Work, now: float, is_whole: bool) -> None:
     work.engine.heard -= 1
-    work.engine.end(work, now, is_whole and work.reason is not _UNHEARD)
+    work.engine.end(work, now, is_whole)

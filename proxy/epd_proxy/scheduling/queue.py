@@ -9,6 +9,7 @@ import math
 from bisect import insort
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from epd_proxy.config.schema import Stage
 from epd_proxy.scheduling.jobs import Job, Plan
@@ -46,14 +47,23 @@ class Waiter:
         return min(seconds, most)
 
 
+class LaneKey(NamedTuple):
+    tenant: Tenant
+    encodes: bool  # Whether the encoders come next.
+    kind: Hashable
+
+
 @dataclass(slots=True, eq=False)
 class Lane:
     """Requests of one tenant that need the same engines, in their order."""
 
-    key: tuple[Tenant, bool, Hashable]  # The tenant, whether encoders come next, and the kind.
+    key: LaneKey
     waiters: list[Waiter] = field(default_factory=list)
     next_jump_at: float = 0
     since: float = math.inf  # That of its oldest request.
+
+    def is_of(self, tenant: Tenant, encodes: bool) -> bool:
+        return self.key.tenant is tenant and self.key.encodes == encodes
 
 
 class Queue:
@@ -62,10 +72,18 @@ class Queue:
         self.claims: dict[Job, Waiter] = {}  # The heads of other processes' queues.
         # Encoders and consumers are shared apart, or text would wait for a tenant's pictures.
         self.shares = {encodes: Shares() for encodes in (False, True)}
-        self._lanes: dict[tuple[Tenant, bool, Hashable], Lane] = {}
+        self._lanes: dict[LaneKey, Lane] = {}
+        # The tenant of the latest request, when that came, and when any other tenant's did.
+        self._latest: tuple[Tenant | None, float, float] = (None, -math.inf, -math.inf)
+
+    def note_sender(self, tenant: Tenant, now: float) -> float:
+        """Returns when any other tenant last sent a request."""
+        latest, at, other_at = self._latest
+        self._latest = (tenant, now, other_at if tenant is latest else at)
+        return self._latest[2]
 
     def add(self, job: Job, plan: Plan, ttft: float, now: float) -> Waiter:
-        key = (job.tenant, plan.may_encode, job.kind())
+        key = LaneKey(job.tenant, plan.may_encode, job.kind())
         lane = self._lanes.get(key) or self._lanes.setdefault(key, Lane(key))
         # One that is too large ever to be in time must not be late from the start.
         late_at = job.arrived_at + ttft - min(plan.seconds, ttft / 2)
@@ -81,24 +99,28 @@ class Queue:
             lane.waiters.remove(waiter)
             if not lane.waiters:
                 del self._lanes[lane.key]
-            self.shares[lane.key[1]].leave(job.tenant)
+            self.shares[lane.key.encodes].leave(job.tenant)
 
     def age(self, now: float) -> Iterator[tuple[Lane, float]]:
         """Gives each lane in which a request has jumped, and the pause until the next may."""
         most = (patience := self.shares[False].patience) * _AGED_PART
         for lane in self._lanes.values():
+            if lane.waiters[0].job.is_claim:
+                continue
             for waiter in [w for w in lane.waiters if now > w.late_at and not w.job.is_late]:
                 waiter.job.is_late = True
                 self._move(waiter)
             oldest = min(lane.waiters, key=lambda waiter: waiter.since)
-            if oldest.job.is_claim:
-                continue
             lane.since = oldest.since
             if now < lane.next_jump_at or now - oldest.since < patience or oldest.job.is_aged:
                 continue
             # Other processes' lanes are parts of this one, and only the oldest of all may jump.
-            parts = {c.lane for c in self.claims.values() if c.lane.key[:2] == lane.key[:2]}
-            if any(part.since < lane.since for part in parts):
+            parts = {
+                c.lane
+                for c in self.claims.values()
+                if c.lane.is_of(lane.key.tenant, lane.key.encodes)
+            }
+            if any(p.since < lane.since and not p.waiters[0].job.is_aged for p in parts):
                 continue
             # Under lasting overload the late cannot all be served, and would only make more late.
             work = sum([each.seconds(most) for each in lane.waiters]) * (1 + len(parts))
@@ -113,7 +135,7 @@ class Queue:
 
     def put_off_jumps(self, tenant: Tenant, encodes: bool, until: float) -> None:
         for lane in self._lanes.values():
-            if lane.key[:2] == (tenant, encodes):
+            if lane.is_of(tenant, encodes):
                 lane.next_jump_at = max(lane.next_jump_at, until)
 
     def in_turn(self, now: float, engines: int) -> Iterator[Waiter]:
@@ -121,11 +143,12 @@ class Queue:
         scale = 1 + engines // _MISSES  # More requests can each wait for an engine of their own.
         window = _MISSES_PER_LANE * scale
         for encodes, shares in self.shares.items():
-            misses = {lane: 0 for lane in self._lanes.values() if lane.key[1] == encodes}
+            misses = {lane: 0 for lane in self._lanes.values() if lane.key.encodes == encodes}
             left = _MISSES * scale
             while misses and left:
                 lane = min(
-                    misses, key=lambda e: (shares.rank(e.key[0], now), e.waiters[misses[e]].order)
+                    misses,
+                    key=lambda e: (shares.rank(e.key.tenant, now), e.waiters[misses[e]].order),
                 )
                 yield (waiter := lane.waiters[misses[lane]])
                 if waiter.job in self.waiters or waiter.job.is_claim:

@@ -41,7 +41,8 @@ def take_reading(reading: Measured) -> None:
     engine.gauges, engine.totals, engine.read_at = gauges, Totals(engine.given), now
     engine.foreign, engine.open_at_reading = 0, engine.open
     if gauges is not None and gauges.cache_tokens is not None:
-        engine.cache_tokens = engine.pool.cache_tokens = gauges.cache_tokens
+        engine.cache_tokens = gauges.cache_tokens
+        engine.pool.cache_tokens = gauges.cache_tokens or engine.pool.cache_tokens
     if gauges is None or gauges.running is None:
         engine.is_metered = False
         return
@@ -125,7 +126,8 @@ def let_time_pass(pool: EnginePool, now: float, seconds: float) -> None:
     for engine in engines if intake > 1 else ():  # Older intake has left the caches.
         engine.intake /= intake
     pool.fair_intake = max(min(intake, 1) * _FAIR_INTAKE, _FREE_INTAKE)
-    pool.spare = next((e for e in engines if e.intake < min(intake, 1) - _SPARE_INTAKE), None)
+    least = min(intake, 1) - _SPARE_INTAKE
+    pool.spare = next((e for e in engines if e.cache_tokens and e.intake < least), None)
     # Yielding more than half would feed on itself: the less we send, the more others seem to.
     seen = min(foreign / (ours + 1), 1)
     memory = _FIRST_SIGN_SECONDS if pool.others < min(seen, 0.5) else _OTHERS_SECONDS

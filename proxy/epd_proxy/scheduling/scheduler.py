@@ -33,24 +33,20 @@ class Scheduler:
         self.pools = {stage: EnginePool(stage) for stage in STAGES}
         self.queue = Queue()
         self.journal: Journal | None = None  # Whoever takes its news sets it.
-        self._peers = Peers(self.pools, self.queue, self._note_sender)
+        self._peers = Peers(self.queue)
         self._tended_at = self._aged_at = -math.inf
         self._led_at = -math.inf  # When we, or a claim that gives way to nobody, were last ahead.
-        # The tenant of the latest request, when that came, and when any other tenant's did.
-        self._latest: tuple[Tenant | None, float, float] = (None, -math.inf, -math.inf)
         self._configure(events.Configured(Objective(), math.inf, False, True))
 
     def choose(self, job: Job, now: float) -> Plan | None:
         """A request's next step. If it is None the request has joined the queue, until `tick`."""
         if self.ttft is None or not job.may_wait:
             return self._plan(job, now, None, ())
-        other_at = self._note_sender(job.tenant, now)
+        other_at = self.queue.note_sender(job.tenant, now)
         if self.journal is not None:
             self.journal.tenants.add(job.tenant)
-        plan, is_behind = (
-            self._plan(job, now, self.ttft, ()),
-            self.queue.waiters or self.queue.claims,
-        )
+        plan = self._plan(job, now, self.ttft, ())
+        is_behind = self.queue.waiters or self.queue.claims
         if not (plan.wait or (is_behind and (plan.work or plan.seconds))):
             return plan
         # A tenant with a queue leaves room for another that has sent lately, and may do so again.
@@ -76,10 +72,10 @@ class Scheduler:
         journal = self.journal
         match event:
             case events.Started():
-                engine = event.work.engine
-                if journal and (self.ttft or len(engine.pool.engines) > 1):
-                    journal.began(event.work, event.at)
-                engine.start(event.work, event.at)
+                work = event.work
+                if journal and (work.tokens or work.seconds or len(work.engine.pool.engines) > 1):
+                    journal.began(work, event.at)  # Otherwise no choice depends on it.
+                work.engine.start(work, event.at)
             case events.Answered():
                 event.work.engine.answer(event.work, event.at, event.tokens)
                 if journal:
@@ -119,7 +115,7 @@ class Scheduler:
             self._aged_at = now
             for lane, pause in queue.age(now):
                 if self.journal is not None:
-                    self.journal.add(Jump(lane.key[0].name, lane.key[1], pause))
+                    self.journal.add(Jump(lane.key.tenant.name, lane.key.encodes, pause))
             for job in [job for job in queue.waiters if now > job.refused_at]:
                 queue.remove(job)
                 yield (
@@ -138,6 +134,7 @@ class Scheduler:
         self, now: float, staying: list[Waiter]
     ) -> Iterator[tuple[Job, Plan | Exception]]:
         reserved, claimed, claims = set[Engine](), set[Engine](), list[Waiter]()
+        since = now - _UNCLAIMED_SECONDS
         for waiter in self.queue.in_turn(now, len(self._peers.engines)):
             if (job := waiter.job).is_claim:
                 claims.append(waiter)
@@ -149,7 +146,6 @@ class Scheduler:
             for claim in claims[:]:
                 if not is_stuck or claim.job.tenant.config.priority < priority:
                     claims.remove(claim)
-                    since = now - _UNCLAIMED_SECONDS
                     claimed.update([e for e in claim.plan.awaited if e.open or e.idle_at > since])
                     reserved |= claimed
             plan = self._try(job, now, self.ttft, reserved)
@@ -157,7 +153,7 @@ class Scheduler:
                 if plan.wait and self.ttft:
                     # Those behind it may use other engines, but small ones must not starve it.
                     reserved.update(plan.awaited)
-                    waiter.plan, job.gives_way = plan, claimed.issuperset(plan.awaited)
+                    waiter.plan, job.gives_way = plan, not claimed.isdisjoint(plan.awaited)
                     staying.append(waiter)
                     continue
                 self._charge_turn(waiter, plan, now)
@@ -177,12 +173,6 @@ class Scheduler:
         self.queue.shares[encodes].charge(tenant, tokens, now)
         if self.journal is not None:
             self.journal.add(Charge(tenant.name, encodes, tokens, now is not None))
-
-    def _note_sender(self, tenant: Tenant, now: float) -> float:
-        """Returns when any other tenant last sent a request."""
-        latest, at, other_at = self._latest
-        self._latest = (tenant, now, other_at if tenant is latest else at)
-        return self._latest[2]
 
     def _plan(self, job: Job, now: float, ttft: float | None, reserved: Collection[Engine]) -> Plan:
         scorer = Scorer(job, now, ttft, reserved)

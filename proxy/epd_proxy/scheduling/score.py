@@ -46,14 +46,15 @@ class Task(NamedTuple):
 class Scorer:
     """For one request at one moment."""
 
-    __slots__ = ("job", "most_backlog", "now", "reserved", "ttft")
+    __slots__ = ("is_second", "job", "most_backlog", "now", "reserved", "ttft")
 
     def __init__(self, job: Job, now: float, ttft: float | None, reserved: Collection[Engine]):
         """`reserved` are the engines that requests ahead of this one are waiting for."""
         self.job, self.now, self.ttft, self.reserved = job, now, ttft, reserved
         # Behind more work than this, the request is better kept in the queue.
         self.most_backlog = (ttft or math.inf) * _BACKLOG_PART
-        if (job.yields or job.is_late) and not job.is_aged:
+        self.is_second = (job.yields or job.is_late) and not job.is_aged
+        if self.is_second:
             self.most_backlog *= _SECOND_PART if job.yields else _LATE_BACKLOG
 
     def best(self, engines: Sequence[Engine], task: Task) -> Work:
@@ -81,9 +82,11 @@ class Scorer:
         calls = [engine.all_calls() for engine in engines]
         crowded, per_call = 2 * min(calls) + _CROWD, pool.costs.per_call
         offers, is_common = [], cached.count(deepest) > 1
-        # A cache that goes to waste gets a copy of a prefix that others share, and the ties.
-        if spare := is_common and pool.spare in engines and pool.spare:
-            home = spare
+        # A cache that goes to waste gets a copy of a prefix that others share.
+        spare = (
+            pool.spare if is_common and _could_copy(pool.spare, engines, prompt, deepest) else None
+        )
+        home = spare or home
         for engine, pieces, open_ in zip(engines, cached, calls, strict=True):
             cost, left, lost = seconds[pieces], 1.0, 0.0
             if pieces and (open_ > crowded or engine.intake > pool.fair_intake):
@@ -115,6 +118,7 @@ class Scorer:
         work.amounts, work.prompt = (a * part, b * part, c * part, d * part), prompt
         is_home = work.engine is home
         work.reason = "cached" if work.cached > min(cached) else "hash" if is_home else "load"
+        work.reason = "copy" if work.engine is spare else work.reason
         work.tokens, work.is_watched = prompt.tokens, job.is_stream or not task.decodes
         return work
 
@@ -137,12 +141,11 @@ class Scorer:
 
     def _wait(self, work: Work, task: Task, stall: float) -> float:
         """How long until the engine has room for it."""
-        job, engine = self.job, work.engine
+        engine = work.engine
         costs, tpot = engine.pool.costs, engine.pool.tpot
         wait = work.backlog - self.most_backlog
         if stall and (tpot or task.stands_in):
-            is_second = (job.is_late or job.yields) and not job.is_aged
-            part = _SECOND_PART if is_second else _BYPASS_PART if task.stands_in else 1
+            part = _SECOND_PART if self.is_second else _BYPASS_PART if task.stands_in else 1
             burst = costs.answer_seconds * _BURST_PART * part
             wait = max(
                 wait,
@@ -178,6 +181,14 @@ def _home(
         hashes = prompt.hashes
         session = hashes[min(sorted(cached)[-2], len(hashes) - 1)] * _MIX
     return rendezvous(engines, session)
+
+
+def _could_copy(
+    engine: Engine | None, engines: Sequence[Engine], prompt: Prefix, pieces: int
+) -> bool:
+    if engine is None or engine not in engines or prompt.tokens > engine.cache_tokens:
+        return False
+    return engine.index.cached(prompt.hashes) < pieces
 
 
 def _shortlist(engines: Sequence[Engine], prompt: Prefix, session: int | None) -> list[Engine]:

@@ -5,7 +5,7 @@ const DOING = {
   prefill: "at prefill", decode: "at decode", stream: "streaming",
 };
 const KINDS = {recent: "Recent", running: "Running", failed: "Failed or retried", slow: "Slowest"};
-const REASONS = {cached: "it had the prompt cached", load: "it had least to do", hash: "it is this prompt's home", retry: "it was tried again"};
+const REASONS = {cached: "it had the prompt cached", load: "it had least to do", hash: "it is this prompt's home", copy: "its cache was hardly used", retry: "it was tried again"};
 let kind = "recent", asked = 0, opened = null;
 
 function outcome(request) {
