@@ -6,6 +6,7 @@ import pytest
 
 from epd_proxy.cluster.hub import Hub
 from epd_proxy.cluster.reports import KEPT_REPORTS, Report, Reports
+from epd_proxy.cluster.sharing import Sharing
 from epd_proxy.tenants.directory import Directory
 from tests.support import configured, fleet_of, until
 from tests.tenants.teams import teams
@@ -47,3 +48,17 @@ async def test_the_use_of_a_process_that_has_ended_expires_evenly(age, is_last, 
 async def test_a_worker_is_empty_only_when_every_process_says_so(age, fields, load):
     peers, _ = await having_heard(age, **fields)
     assert peers.load_on(URL) == load
+
+
+async def test_a_process_that_is_starting_counts_and_one_long_gone_does_not(monkeypatch):
+    hub, tenants = Hub(), Directory(configured(fleet_of(decode=URL)))
+    sharing = Sharing(hub.attach(hub.replica), print)
+    sharing.process_began("slow.1")
+    for minute, load in ((60, None), (0, 0)):
+        monkeypatch.setattr("epd_proxy.cluster.sharing.MINUTE", minute)
+        peers = Reports(hub.attach(hub.new_name()), tenants, dict, 1)
+        await peers.learn()
+        await peers.start()
+        await until(lambda peers=peers: peers.is_in_touch)
+        assert peers.load_on(URL) == load
+        await peers.close()

@@ -148,3 +148,26 @@ async def test_what_a_release_stored_is_read_and_kept_in_its_format(state):
         await until(lambda: state("HLEN", STORED + "reports") == 2)
         for stored in state("HVALS", STORED + "reports"):
             assert json.loads(stored).keys() == report.keys()
+
+
+@pytest.mark.parametrize("fault", ["no channels", "no publishing", "full, with no key"])
+async def test_where_no_message_passes_what_is_stored_still_holds(state, caplog, fault):
+    async with SimulatedFleet(encoders=0) as fleet:
+        url = fleet.decoders[0].url
+        async with proxy_for(OPEN | state.settings) as earlier:
+            await register(earlier, url)
+        state("DEL", STORED + "key")
+        if fault == "full, with no key":
+            state("CONFIG SET", "maxmemory", 1)
+        else:
+            state(
+                "ACL SETUSER", "default", "resetchannels" if fault == "no channels" else "-publish"
+            )
+        async with proxy_for(OPEN | state.settings) as client:
+            assert (await client.post(chat())).status == 200
+            await until_metric(client, "epd_state_up", 0)
+            query = {"url": url, "wait": 1}
+            assert (
+                await client.request("POST", "/drain", params=query, headers=ADMIN)
+            ).status == 504
+            assert (caplog.text.count("state.url fails"), "is back" in caplog.text) == (1, False)

@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import enum
-import inspect
 import itertools
 import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection
+from functools import partial
+from types import CoroutineType
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from msgspec import DecodeError, Raw, Struct, msgpack
@@ -65,6 +66,11 @@ def replica_of(member: str) -> str:
     return member.partition(".")[0]
 
 
+def is_member(process: str) -> bool:
+    """Releases with no bus name their processes otherwise."""
+    return replica_of(process) != process
+
+
 class Bus:
     def __init__(self, name: str, send: Callable[[bytes], object]) -> None:
         self.name, self.replica = name, replica_of(name)
@@ -118,9 +124,7 @@ class Bus:
             self.dropped["malformed"] += 1
             return None
         try:
-            answer = handle(envelope.sender, body)
-            if envelope.question:
-                self._answer(topic, envelope, answer)
+            self._answer(topic, envelope, handle(envelope.sender, body))
         except Exception:  # It must not end the task that reads all the others.
             log.exception("a message about %s failed", topic.name)
 
@@ -131,20 +135,23 @@ class Bus:
         await asyncio.gather(*self._answering, return_exceptions=True)
 
     def _answer(self, topic: Topic[Any, Any], asked: _Envelope, answer: Any) -> None:
-        def answer_when_done(task: asyncio.Task[Any]) -> None:
-            self._answering.discard(task)
-            if not task.cancelled():
-                self._answer(topic, asked, task.result())  # The event loop logs a fault.
-
-        if not inspect.iscoroutine(answer):
-            to = [asked.sender]
-            self._post(self._reach(topic, to), None, to, asked.question, answer)
+        if not isinstance(answer, CoroutineType):
+            if asked.question:
+                to = [asked.sender]
+                self._post(self._reach(topic, to), None, to, asked.question, answer)
         elif len(self._answering) >= _MOST_ANSWERING:
             self.dropped["overflow"] += 1
             answer.close()
         else:
             self._answering.add(task := asyncio.create_task(answer))
-            task.add_done_callback(answer_when_done)
+            task.add_done_callback(partial(self._answer_when_done, topic, asked))
+
+    def _answer_when_done(
+        self, topic: Topic[Any, Any], asked: _Envelope, task: asyncio.Task[Any]
+    ) -> None:
+        self._answering.discard(task)
+        if not task.cancelled():
+            self._answer(topic, asked, task.result())  # The event loop logs a fault.
 
     def _take_answer(self, envelope: _Envelope) -> None:
         question, sender = self._questions.get(envelope.question), envelope.sender

@@ -93,11 +93,11 @@ class Member:
         if self._timer is not None:
             self._send()
             self._timer.cancel()
-            self._is_hurried = True
+            self._timer = None
         await self.reports.close()
 
     async def _learn(self, topic: Topic[Body, Answer], body: Body) -> Answer | None:
-        """It asks the process that has run longest. That may have just died, or have no bus."""
+        """It asks the process that has run longest. That may have just died."""
         for name in self.reports.living():
             if name not in self._unanswering and len(self._unanswering) < _TEACHERS:
                 if answers := await self._bus.ask(topic, body, [name], _LESSON_SECONDS):

@@ -1,5 +1,6 @@
 """Gathers telemetry: this replica's processes for the metrics, and all replicas for the status."""
 
+import asyncio
 import importlib.metadata
 import socket
 from time import monotonic
@@ -61,6 +62,7 @@ class Overview:
         self._others: dict[str, _Other] = {}
         self._risen: Series = {}  # What other replicas have counted since we first heard them.
         self._told_at = 0.0
+        self._greeting: asyncio.Future[None] | None = None
         bus.on(_REPLICA, self._hear)
         bus.on(_REFRESH, self._refresh)
         bus.on(_REQUESTS, lambda _, query: self._own_requests(query))
@@ -80,6 +82,9 @@ class Overview:
         self._bus.publish(_REPLICA, self._replica(await self.own(is_watched=is_watched)))
 
     def say_goodbye(self) -> None:
+        if self._greeting is not None:
+            self._greeting.cancel()
+        self._greeting = asyncio.Future()  # It is never done, so nobody is greeted any more.
         last = self._replica(self._own())
         last.has_stopped = True
         self._bus.publish(_REPLICA, last)
@@ -105,10 +110,7 @@ class Overview:
         return merge([whole, Snapshot(self._risen)])
 
     def rows(self, own: Snapshot) -> list[dict[str, Any]]:
-        now = monotonic()
-        self._others = {
-            n: e for n, e in self._others.items() if now - e.heard_at < _FORGOTTEN_SECONDS
-        }
+        self._forget(now := monotonic())
         others = sorted(self._others.values(), key=lambda each: each.replica.name)
         return [
             {
@@ -125,7 +127,8 @@ class Overview:
 
     async def requests(self, query: Query, *, of_all: bool) -> list[Summary]:
         found = await self._own_requests(query)
-        others = await self._bus.ask(_REQUESTS, query, self.others() * of_all, _REPLICA_SECONDS)
+        asked = self.others() if of_all else []
+        others = await self._bus.ask(_REQUESTS, query, asked, _REPLICA_SECONDS)
         return query.best([*found, *(each for theirs in others.values() for each in theirs)])
 
     async def _own_requests(self, query: Query) -> list[Summary]:
@@ -147,13 +150,21 @@ class Overview:
             await self.tell(is_watched=True)
 
     def _hear(self, sender: str, replica: Replica) -> None:
-        if (before := self._others.pop(sender, None)) is not None:
+        is_known, now = sender in self.others(), monotonic()
+        before = self._others.pop(sender, None)
+        if before is not None and is_known:  # What it counted while it was silent is left out.
             rise = risen(replica.snapshot.series, before.replica.snapshot.series)
             self._risen = merge([Snapshot(self._risen), Snapshot(rise)]).series
+        self._forget(now)
         if not replica.has_stopped and len(self._others) < _MOST_REPLICAS:
-            self._others[sender] = _Other(replica, monotonic())
-            if before is None:  # It may have just started, and not know of us.
-                self._bus.publish(_REPLICA, self._replica(self._own()))
+            self._others[sender] = _Other(replica, now)
+            if not is_known and (self._greeting is None or self._greeting.done()):
+                self._greeting = asyncio.create_task(self.tell())  # It may not know of us.
+
+    def _forget(self, now: float) -> None:
+        self._others = {
+            n: e for n, e in self._others.items() if now - e.heard_at < _FORGOTTEN_SECONDS
+        }
 
 
 def _gauges(series: Series) -> Series:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections import deque
 from collections.abc import Callable
 from time import monotonic, time
@@ -9,12 +10,13 @@ from typing import NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
-from epd_proxy.cluster.bus import Bus, Reach, Topic
+from epd_proxy.cluster.bus import Bus, Reach, Topic, is_member
 from epd_proxy.tenants.directory import Directory
 from epd_proxy.tenants.quotas import MINUTE, Use
 
 _IDLE_SECONDS, _BUSY_SECONDS, _LEAST_SECONDS = 0.5, 0.1, 0.003
 _QUICK_SECONDS, _SLOW_SECONDS, _LOST_SECONDS = 0.02, 0.1, 1
+_RETURN_SECONDS = 4
 _SILENT_SECONDS = 3  # A process whose report is older than this has ended, or is cut off.
 
 
@@ -29,7 +31,9 @@ class Report(BaseModel):
 
 
 REPORT = Topic[Report, None]("report", Reach.ECHOED, Report)
-# A replica's `Control` passes on those that their own processes cannot, with their names.
+# A replica's `Control` speaks for a process that has yet to start or has ended,
+ANNOUNCED = Topic[tuple[str, Report], None]("announced", Reach.CLUSTER, tuple[str, Report])
+# and passes on what it finds stored.
 KEPT_REPORT = Topic[tuple[str, Report], None]("kept report", Reach.REPLICA, tuple[str, Report])
 KEPT_REPORTS = Topic[None, dict[str, Report]](
     "kept reports", Reach.REPLICA, None, dict[str, Report]
@@ -59,16 +63,17 @@ class Reports:
     ) -> None:
         """`least` is the number of processes that exist, whether or not they have been heard."""
         self.is_in_touch = False
-        self.on_newcomer: Callable[[], object] = tuple
+        self.on_newcomer: Callable[[], object] = lambda: None
         self._bus, self._tenants, self._draining, self._least = bus, tenants, draining, least
         self._number = 0
         self._peers: dict[str, _Peer] = {}
-        self._in_touch_since = 0.0
+        self._in_touch_since = self._lost_at = -math.inf
         self._round_trips: deque[float] = deque([0], maxlen=8)
         self._has_news, self._is_echoed = asyncio.Event(), asyncio.Event()
         self._task: asyncio.Task[None] | None = None
         bus.on(REPORT, self._hear)
-        bus.on(KEPT_REPORT, lambda _, kept: self._hear(*kept))
+        for topic in (ANNOUNCED, KEPT_REPORT):
+            bus.on(topic, lambda _, named: self._hear(*named))
 
     async def learn(self) -> None:
         """Before the first request."""
@@ -86,9 +91,13 @@ class Reports:
         self._has_news.set()
 
     def living(self) -> list[str]:
-        """The other processes. Those that have been running longest come first, roughly."""
+        """The other members of the bus that have started, roughly the oldest first."""
         now, peers = monotonic(), self._peers
-        names = (name for name, peer in peers.items() if peer.is_living(now))
+        names = (
+            name
+            for name, peer in peers.items()
+            if peer.is_living(now) and peer.report.number and is_member(name)
+        )
         return sorted(names, key=lambda name: -peers[name].report.number)
 
     @property
@@ -103,7 +112,9 @@ class Reports:
         """
         now, peers = monotonic(), [p for p in self._peers.values() if not p.report.is_last]
         loads = [peer.report.draining.get(url) if peer.is_living(now) else None for peer in peers]
-        return sum(filter(None, loads)) if self.is_in_touch and None not in loads else None
+        # After an outage, a process that we have never heard may be slower to come back than we.
+        knows_all = self.is_in_touch and now - self._lost_at > _RETURN_SECONDS
+        return sum(filter(None, loads)) if knows_all and None not in loads else None
 
     async def close(self) -> None:
         if self._task is not None:
@@ -120,6 +131,8 @@ class Reports:
                     await self._has_news.wait()
             self._has_news.clear()
             await self._exchange(_LOST_SECONDS if self.is_in_touch else _IDLE_SECONDS)
+            if not self.is_in_touch:
+                self._lost_at = monotonic()
 
     async def _exchange(self, seconds: float) -> None:
         """When our report comes back, we have heard all that were sent before it."""
@@ -163,13 +176,15 @@ class Reports:
         if name == self._bus.name:
             if report.number == self._number:
                 self._is_echoed.set()
-        elif (known := self._peers.get(name)) is None:
+            return
+        if (known := self._peers.get(name)) is None:
             age = min(max(time() - report.at, 0), MINUTE - _SILENT_SECONDS)
             self._peers[name] = _Peer(report, monotonic() - age)
-            self.hurry()
-            self.on_newcomer()
         elif report.number > known.report.number:
             self._peers[name] = _Peer(report, monotonic())
+        if report.number and not (known and known.report.number):
+            self.hurry()
+            self.on_newcomer()
 
     def _tell_quotas(self, now: float) -> None:
         peers = self._peers.values()

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from epd_proxy.cluster.bus import Bus, Reach, Topic, replica_of
 from epd_proxy.cluster.ledger import Ledger
-from epd_proxy.cluster.reports import KEPT_REPORT, KEPT_REPORTS, REPORT, Report
+from epd_proxy.cluster.reports import ANNOUNCED, KEPT_REPORT, KEPT_REPORTS, REPORT, Report
 from epd_proxy.tenants.quotas import MINUTE
 
 # The number is the version of what is stored under these keys.
@@ -29,14 +29,15 @@ class Sharing:
     def __init__(self, bus: Bus, on_news: Callable[[list[str]], object]) -> None:
         """`on_news` is given the keys of the entries that others have changed."""
         self.ledger = Ledger()
-        self.on_unstored: Callable[[], object] = tuple  # It is called when a visit should not wait.
+        self.on_unstored: Callable[[], object] = lambda: None  # It asks for a visit at once.
         self._bus, self._on_news = bus, on_news
         self._reports: dict[str, tuple[Report, float]] = {}  # Each with when it came.
         self._mark: object = None  # The server's, as of our last merge.
         self._is_merged = False
         bus.on(ENTRIES, lambda _, entries: self._merge(entries))
-        bus.on(REPORT, self._note)
-        bus.on(KEPT_REPORTS, lambda *_: {name: each for name, (each, _) in self._reports.items()})
+        bus.on(REPORT, self._hear)
+        bus.on(ANNOUNCED, lambda _, named: self._hear(*named))
+        bus.on(KEPT_REPORTS, lambda *_: self._recent())
 
     def spread(self) -> None:
         """Call it after a change to the ledger."""
@@ -44,12 +45,15 @@ class Sharing:
         self._is_merged = False
         self.on_unstored()
 
+    def process_began(self, name: str) -> None:
+        """It may be slow to start, and a drain must wait until it has heard of that."""
+        self._announce(name, Report(number=0, at=time.time()))
+
     def process_ended(self, name: str) -> None:
         """It has no requests any more, so a drain need not wait to hear that."""
         report = self._reports[name][0] if name in self._reports else Report(number=0)
         last = report.model_copy(update={"number": 2**62, "is_last": True, "draining": {}})
-        self._note(name, last)
-        self._bus.publish(KEPT_REPORT, (name, last))
+        self._announce(name, last)
 
     async def visit(self, stored: Any) -> None:
         mark = await stored.get(_MARK)  # It changes with every write, and if the server loses all.
@@ -75,21 +79,22 @@ class Sharing:
             await stored.set(_MARK, os.urandom(8).hex())
 
     async def _store_reports(self, stored: Any) -> None:
-        unwanted = []
-        for name, raw in _by_name(await stored.hgetall(_REPORTS)).items():
+        theirs = _by_name(await stored.hgetall(_REPORTS))
+        unwanted, recent = [], self._recent()
+        for name, raw in theirs.items():
             try:
                 report = Report.model_validate_json(raw)
             except ValidationError:
                 unwanted.append(name)
                 continue
-            if self._note_if_new(name, report):
+            if self._note(name, report):
                 self._bus.publish(KEPT_REPORT, (name, report))
-            elif time.monotonic() - self._reports.get(name, (0, 0))[1] > MINUTE:
+            elif name not in recent:
                 unwanted.append(name)
         own = {
             name: report.model_dump_json()
-            for name, (report, at) in self._reports.items()
-            if replica_of(name) == self._bus.replica and time.monotonic() - at < MINUTE
+            for name, report in self._recent().items()
+            if replica_of(name) == self._bus.replica
         }
         if unwanted:
             await stored.hdel(_REPORTS, *unwanted)
@@ -101,24 +106,31 @@ class Sharing:
         if news := self.ledger.merge(entries):
             self._on_news(news)
 
-    def _note(self, name: str, report: Report) -> None:
-        if name not in self._reports and replica_of(name) == self._bus.replica:
-            self.on_unstored()  # The next replica to start must know of this process.
-        self._note_if_new(name, report)
+    def _recent(self) -> dict[str, Report]:
+        now = time.monotonic()
+        return {name: report for name, (report, at) in self._reports.items() if now - at < MINUTE}
 
-    def _note_if_new(self, name: str, report: Report) -> bool:
+    def _note(self, name: str, report: Report) -> bool:
+        """Returns whether it is news."""
         reports, now = self._reports, time.monotonic()
+        if name in reports and report.number <= reports[name][0].number:
+            return False
         if name not in reports:
             for each in [n for n, (_, at) in reports.items() if now - at > 2 * MINUTE]:
                 del reports[each]
-        if (
-            report.number <= reports[name][0].number
-            if name in reports
-            else len(reports) >= _MOST_REPORTS
-        ):
-            return False
+            if len(reports) >= _MOST_REPORTS:
+                return False
+        if replica_of(name) == self._bus.replica and report.number <= 1:
+            self.on_unstored()  # The next replica to start must know of this process.
         reports[name] = (report, now)
         return True
+
+    def _hear(self, name: str, report: Report) -> None:
+        self._note(name, report)
+
+    def _announce(self, name: str, report: Report) -> None:
+        self._note(name, report)
+        self._bus.publish(ANNOUNCED, (name, report))
 
 
 def _by_name(fields: Mapping[bytes, bytes]) -> dict[str, bytes]:

@@ -14,7 +14,7 @@ _REST = 4  # After a pass over the queue, the loop has this many times as long f
 class Dispatcher:
     def __init__(self) -> None:
         self.scheduler = Scheduler()
-        self.on_news: Callable[[], object] = tuple  # It is called while the journal has news.
+        self.on_news: Callable[[], object] = lambda: None  # Called while the journal has news.
         self._waiting: dict[Job, tuple[Callable[[Plan], None], asyncio.Future[None]]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._rings_at = self._rested_at = 0.0

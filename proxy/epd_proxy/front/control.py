@@ -85,6 +85,7 @@ class Control:
 
     def process_began(self, name: str) -> None:
         self._overview.processes[name] = Snapshot()
+        self._sharing.process_began(name)
 
     def process_ended(self, name: str) -> None:
         self._overview.process_ended(name)
@@ -100,6 +101,8 @@ class Control:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         if self._server is not None:
+            for name in self._overview.processes:
+                self._sharing.process_ended(name)
             self._overview.say_goodbye()
             await self._server.close()
         await self._bus.close()

@@ -20,17 +20,18 @@ async def _main(name: str, listener: socket.socket, *ends: socket.socket) -> Non
     bus, turn = Bus(name, pair.send), asyncio.Lock()
     pair.dropped = bus.dropped
     server: Server | None = None
+    hearing: list[asyncio.Task[None]] = []
 
     async def apply(membership: Membership) -> None:
         nonlocal server
         async with turn:
             if server is None:
                 server = Server(membership, bus, membership.config.processes)
+                hearing.append(asyncio.create_task(pair.pass_on(bus.receive)))
                 await server.start(listener)
             else:
                 await server.apply(membership)
 
-    hearing = asyncio.create_task(pair.pass_on(bus.receive))
     try:
         await lifeline.follow(line, apply)
         if server is not None:
@@ -38,7 +39,8 @@ async def _main(name: str, listener: socket.socket, *ends: socket.socket) -> Non
     finally:
         if server is not None:
             await server.close()
-        hearing.cancel()
+        for task in hearing:
+            task.cancel()
 
 
 if __name__ == "__main__":
