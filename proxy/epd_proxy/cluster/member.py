@@ -18,7 +18,7 @@ from epd_proxy.wire.encoder import Encoding
 
 # Every process reads every batch, which costs far more than the news in it. So all of them together
 # send about this many a second at most, and each may send a few in a row at once.
-_BATCHES_PER_SECOND, _BURST, _LONGEST_PAUSE_SECONDS = 250, 8, 0.05
+_BATCHES_PER_SECOND, _BURST, _LONGEST_PAUSE_SECONDS = 500, 8, 0.03
 _TEACHERS, _LESSON_SECONDS = 3, 1
 
 

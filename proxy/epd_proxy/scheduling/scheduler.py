@@ -22,7 +22,7 @@ TICK_SECONDS = 0.02  # While requests wait, `tick` is due this often, and after 
 _USUAL_TTFT = 1  # It stands in for an objective where tenants take turns, and for a bypass.
 _UPKEEP_SECONDS = 0.1
 _COMPANY_SECONDS = 30
-_HANDOVER_SECONDS = 0.03  # By then the process that is next has heard that it is.
+_HANDOVER_SECONDS = 0.1  # By then the process that is next has heard that it is.
 _UNCLAIMED_SECONDS = 0.05  # An engine that has been idle this long is kept for no other process.
 # These bound the prefix index of one engine, and those of a whole pool, at about 150 bytes a piece.
 _MOST_PIECES, _MOST_PIECES_IN_ALL = 50_000, 400_000
@@ -151,6 +151,10 @@ class Scheduler:
             plan = self._try(job, now, self.ttft, reserved)
             if isinstance(plan, Plan):
                 if plan.wait and self.ttft:
+                    # One engine will do for a jump, unless other tenants would get the rest.
+                    is_jump = job.is_aged and len(self.queue.shares[False].waiting) == 1
+                    if is_jump and plan.work and plan.work.engine in plan.awaited:
+                        plan.awaited = [plan.work.engine]
                     # Those behind it may use other engines, but small ones must not starve it.
                     reserved.update(plan.awaited)
                     waiter.plan, job.gives_way = plan, not claimed.isdisjoint(plan.awaited)

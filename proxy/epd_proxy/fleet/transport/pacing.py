@@ -8,13 +8,13 @@ import asyncio
 import math
 from collections import deque
 from collections.abc import Callable
+from pathlib import Path
 from time import monotonic, thread_time
 
 _REST_SECONDS = 0.05
 _QUICK_SECONDS = 0.035  # A rest has its own cost, so it must spare some reads.
 _LOOK_SECONDS, _WAKE_SECONDS = 0.125, 0.005
-# Either shows a shortage: this part of a core in use, or timers this late for want of a core.
-_BUSY_PART, _LATE_SECONDS = 0.7, 0.005
+_BUSY_PART = 0.5  # It is short of CPU if it runs, or waits for a core, more than this of the time.
 _LASTING_LOOKS = 3  # One costly request is no shortage.
 _KEPT_SECONDS = 3  # Pacing ends the shortage, so it is lifted now and then to see.
 
@@ -28,10 +28,9 @@ class Pacer:
     async def run(self) -> None:
         short, short_at = 0, -math.inf
         while True:
-            began_at, used = monotonic(), thread_time()
+            began_at, busy = monotonic(), _busy_seconds()
             await asyncio.sleep(_LOOK_SECONDS)
-            took = (now := monotonic()) - began_at
-            if thread_time() - used > _BUSY_PART * took or took - _LOOK_SECONDS > _LATE_SECONDS:
+            if _busy_seconds() - busy > _BUSY_PART * ((now := monotonic()) - began_at):
                 short = min(short + 1, _LASTING_LOOKS)
                 short_at = now if short == _LASTING_LOOKS else short_at
             elif not self.is_on:
@@ -54,3 +53,11 @@ class Pacer:
             resting.popleft()[1](True)
         if resting:
             self._loop.call_later(resting[0][0] - now, self._wake)
+
+
+def _busy_seconds() -> float:
+    """Only Linux says how long a thread has waited for a core."""
+    try:
+        return thread_time() + int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    except OSError:
+        return thread_time()
