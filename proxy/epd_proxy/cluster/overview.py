@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib.metadata
+import math
 import socket
 from time import monotonic
 from typing import Any, NamedTuple
@@ -37,6 +38,7 @@ class Replica(Struct):
 class _Other(NamedTuple):
     replica: Replica
     heard_at: float
+    silent_at: float
 
 
 # A question's body says whether somebody is watching.
@@ -90,14 +92,15 @@ class Overview:
         self._bus.publish(_REPLICA, last)
 
     async def refresh_others(self) -> None:
-        await self._bus.ask(_REFRESH, None, self.others(), _REPLICA_SECONDS)
+        answers = await self._bus.ask(_REFRESH, None, asked := self.others(), _REPLICA_SECONDS)
+        for name in (self._others.keys() & asked) - answers.keys():
+            other = self._others[name]
+            self._others[name] = other._replace(silent_at=other.heard_at + _PROCESS_SECONDS)
 
     def others(self) -> list[str]:
         """The replicas that have been heard lately."""
         now = monotonic()
-        return [
-            name for name, each in self._others.items() if now - each.heard_at < _SILENT_SECONDS
-        ]
+        return [name for name, each in self._others.items() if now < each.silent_at]
 
     def with_others(self, own: Snapshot) -> Snapshot:
         """Counters rise only by what is new, so a replica that comes or goes makes no leap."""
@@ -111,6 +114,7 @@ class Overview:
 
     def rows(self, own: Snapshot) -> list[dict[str, Any]]:
         self._forget(now := monotonic())
+        this = _Other(self._replica(own), now, math.inf)
         others = sorted(self._others.values(), key=lambda each: each.replica.name)
         return [
             {
@@ -119,10 +123,10 @@ class Overview:
                 "is_this": number == 0,
                 "processes": replica.processes,
                 "in_flight": int(replica.snapshot.series.get(("epd_in_flight", ()), 0)),
-                "silent_seconds": round(now - at) if now - at >= _SILENT_SECONDS else None,
+                "silent_seconds": round(now - at) if now >= silent_at else None,
                 "reload_failure": replica.reload_failure and replica.reload_failure[1],
             }
-            for number, (replica, at) in enumerate([(self._replica(own), now), *others])
+            for number, (replica, at, silent_at) in enumerate([this, *others])
         ]
 
     async def requests(self, query: Query, *, of_all: bool) -> list[Summary]:
@@ -150,14 +154,14 @@ class Overview:
             await self.tell(is_watched=True)
 
     def _hear(self, sender: str, replica: Replica) -> None:
-        is_known, now = sender in self.others(), monotonic()
-        before = self._others.pop(sender, None)
+        before, now = self._others.pop(sender, None), monotonic()
+        is_known = before is not None and now - before.heard_at < _SILENT_SECONDS
         if before is not None and is_known:  # What it counted while it was silent is left out.
             rise = risen(replica.snapshot.series, before.replica.snapshot.series)
             self._risen = merge([Snapshot(self._risen), Snapshot(rise)]).series
         self._forget(now)
         if not replica.has_stopped and len(self._others) < _MOST_REPLICAS:
-            self._others[sender] = _Other(replica, now)
+            self._others[sender] = _Other(replica, now, now + _SILENT_SECONDS)
             if not is_known and (self._greeting is None or self._greeting.done()):
                 self._greeting = asyncio.create_task(self.tell())  # It may not know of us.
 
