@@ -150,8 +150,8 @@ class Checker:
 
     def _reading_seconds(self, tokens: int, flight: Flight) -> float:
         card = self._scenario.card
-        per_token = card.costs.prefill_token + card.attention_pair * tokens
-        for_media = card.costs.picture_megapixel / 1e3 + card.picture_pair * 6e3
+        per_token = card.costs.prefill_token + card.costs.attention_pair * tokens
+        for_media = card.costs.picture_megapixel / 1e3 + card.costs.picture_pair * 6e3
         return tokens * (per_token + for_media * bool(flight.request.prompt.items))
 
     def _check_wait(self, flight: Flight, now: float) -> None:

@@ -61,10 +61,7 @@ class Oracle(Proxy):
         card, objective = model.card, self.world.scenario.objective
         work, (cached, front_end) = Work(engine), self._cached(engine, prompt)
         fresh = [item for item in prompt.items if prompt.pieces[item.piece][1] > cached]
-        work.seconds = card.costs.prefill_token * (prompt.tokens - cached) + sum(
-            map(model.encoding, fresh)
-        )
-        work.seconds += card.attention_pair * (prompt.tokens**2 - cached**2)
+        work.seconds = card.costs.prefill(prompt.tokens, cached) + card.costs.encoding(fresh)
         work.is_watched, backlog = prompt.is_stream, self._backlog(engine, now)
         tokens = sum(call.flight.request.prompt.tokens for call in calls) + prompt.tokens
         step = card.costs.step + card.costs.decode_sequence * (len(calls) + 1)
@@ -96,7 +93,7 @@ class Oracle(Proxy):
                 [cached, *(end for _, end in own.intersection(call.flight.request.prompt.pieces))]
             )
         pixels = sum(item.pixels for item in prompt.items if prompt.pieces[item.piece][1] > cached)
-        return cached, model.card.front_end_token * pixels / PIXELS_PER_TOKEN
+        return cached, model.card.costs.front_end_token * pixels / PIXELS_PER_TOKEN
 
     def _harm(
         self, engine: Engine, now: float, backlog: float, seconds: float, step: float

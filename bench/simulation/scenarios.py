@@ -20,20 +20,16 @@ CARDS = {
         Costs(0.002, 0.022, 250e-6, 8e-8, 90e-6, 0.008, 0.07, 0, 0.002, 3e-6), 140_000, 96
     ),
     "slow": Card(
-        Costs(0.002, 0.025, 60e-6, 2e-7, 65e-6, 0.002, 0.03, 0, 0.002, 3e-6),
+        Costs(0.002, 0.025, 60e-6, 2e-7, 65e-6, 0.002, 0.03, 0, 0.002, 3e-6)._replace(
+            attention_pair=2e-9, picture_pair=10e-9, front_end_token=30e-6, load_token=6e-6
+        ),
         *(150_000, 64, 4096),
-        attention_pair=2e-9,
-        picture_pair=10e-9,
-        front_end_token=30e-6,
-        load_token=6e-6,
     ),
     "fast": Card(
-        Costs(0.002, 0.008, 15e-6, 5e-8, 20e-6, 0.001, 0.008, 0, 0.002, 2e-6),
+        Costs(0.002, 0.008, 15e-6, 5e-8, 20e-6, 0.001, 0.008, 0, 0.002, 2e-6)._replace(
+            attention_pair=0.5e-9, picture_pair=4e-9, front_end_token=30e-6, load_token=6e-6
+        ),
         *(350_000, 256, 8192),
-        attention_pair=0.5e-9,
-        picture_pair=4e-9,
-        front_end_token=30e-6,
-        load_token=6e-6,
     ),
 }
 WORKER_FAULTS = ("spoils", "errors", "refuses", "slow", "restarts")
@@ -98,11 +94,8 @@ class Scenario:
         sizes = [[item.pixels / PIXELS_PER_TOKEN for item in each.items] for each in prompts]
         media, tokens = fmean(map(sum, sizes)), fmean(each.tokens for each in prompts)
         encode = fmean(costs.encoding(each.items) for each in prompts)
-        encode += card.picture_pair * fmean(sum(n * n for n in each) for each in sizes)
-        prefill = costs.prefill_token * tokens + card.attention_pair * fmean(
-            p.tokens**2 for p in prompts
-        )
-        prefill += card.load_token * media if encoders else encode
+        prefill = fmean(costs.prefill(each.tokens) for each in prompts)
+        prefill += costs.load_token * media if encoders else encode
         output, decoders = fmean(each.output for each in prompts), decoders * self.ranks
         decode = output * (costs.decode_sequence + costs.context_token * tokens)
         decode += 0 if prefillers else prefill
@@ -112,7 +105,7 @@ class Scenario:
             decoders * by_pace / decode,
             decoders / (decode + costs.step * (output + 1) / slots),
         ]
-        rates.append((encoders or prefillers or decoders) / (card.front_end_token * media or 1e-9))
+        rates.append((encoders or prefillers or decoders) / (costs.front_end_token * media or 1e-9))
         rates += [prefillers / (prefill + costs.step)] * bool(prefillers)
         return min(rates + [encoders / (encode + costs.encoder_call)] * bool(encoders))
 

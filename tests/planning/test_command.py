@@ -112,3 +112,29 @@ async def test_the_proxys_own_log_is_understood(caplog, log):
     assert first.prompt.items[0].name == second.prompt.items[0].name
     calls = [(call.stage, call.items) for call in second.calls]
     assert calls == [("encode", second.prompt.items[1:]), ("prefill", ()), ("decode", ())]
+
+
+def test_a_model_that_does_not_reproduce_its_log_gives_no_advice(capsys, log):
+    """Every third request waits a second for something that the log does not show."""
+    slow = {"stage": "decode", "worker": "http://d", "outcome": "ok", "start_ms": 0, "ms": 1050}
+    late = {"ms": 1250, "first_token_ms": 1050, "calls": [slow]}
+    file = log([line(2 * n, **(late if n % 3 == 0 else {})) for n in range(60)])
+    assert main(["plan", str(file), "--workers=1", "--json"]) == 0
+    out, text = capsys.readouterr()
+    assert not json.loads(out)["has_advice"]
+    assert "No advice, since the model does not reproduce the log" in text
+    assert "requests a second" not in text.partition("No advice")[0]
+
+
+def test_a_plan_for_one_tenant(capsys, log):
+    long = {"tokens": {"prompt": 300, "cached": 0, "output": 101, "estimated": False}, "ms": 2050}
+    file = log([line(3 * n, tenant="ab"[n % 2], **(long if n % 2 else {})) for n in range(40)])
+
+    def capacity(tenant):
+        flags = ["--workers=1", "--max-num-seqs=4", "--json", f"--tenant={tenant}"]
+        assert main(["plan", str(file), *flags]) == 0
+        return json.loads(capsys.readouterr().out)["layouts"][0]["capacity_per_s"]
+
+    assert capacity("a") > 3 * capacity("b")
+    assert main(["plan", str(file), "--tenant=c"]) == 2
+    assert "no request of c; it has a, b" in capsys.readouterr().err

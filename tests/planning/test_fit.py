@@ -43,6 +43,18 @@ def test_the_costs_are_found_from_any_layout(layout, changes, is_stream, within)
     assert fitted.error < within
 
 
+@pytest.mark.parametrize("layout", [Layout(0, 0, 4), Layout(3, 0, 3)])
+def test_the_front_end_and_the_squares_are_told_from_the_rest(layout):
+    more = {"front_end_token": 6e-5, "picture_pair": 4e-8, "attention_pair": 1e-8}
+    card = replace(CARD, costs=CARD.costs._replace(picture_megapixel=0.03, **more))
+    found = fit(example(layout, card), replace(card, costs=Costs())).card.costs
+
+    def figures(costs):
+        return costs.front_end_token, costs.prefill(4000), costs.encoding([Item(0, 2 * 10**6, 0)])
+
+    assert figures(found) == pytest.approx(figures(card.costs), rel=0.15)
+
+
 @pytest.mark.parametrize(("sequences", "expected"), [(7, 7), (40, None)])
 def test_a_batchs_limit_is_found_only_if_it_was_met(sequences, expected):
     card = replace(CARD, sequences=sequences)

@@ -5,12 +5,13 @@ from dataclasses import replace
 import pytest
 
 from epd_proxy.errors import ConfigError
+from epd_proxy.planning.basis import Basis
 from epd_proxy.planning.capacity import Capacity, Model
 from epd_proxy.planning.card import Card, Costs
 from epd_proxy.planning.layouts import Layout, layouts_of
 from epd_proxy.planning.ranking import fewest, in_order, rank
 from epd_proxy.planning.recording import Item, Prompt, Recording, Served
-from epd_proxy.planning.report import advice
+from epd_proxy.planning.report import advice, report
 from epd_proxy.planning.traffic import Replayed
 from epd_proxy.planning.trial import Settings, Trial
 
@@ -128,12 +129,16 @@ def test_a_rate_beyond_any_fleet_is_refused(monkeypatch):
     ("rates", "wanted", "expected"),
     [
         ((20, 30, 10), None, "Split as 1E3D: it serves 30 requests a second, and plain"),
-        ((28, 30, 10), None, "within the model's error"),
+        (
+            (28, 30, 10),
+            None,
+            "A tie: plain replicas serve about 28 requests a second, and the best",
+        ),
         ((20, 30, 30.5), None, "Split as 1E3D"),
-        ((20, 30, 32), None, "Split as 1E1P2D"),
+        ((20, 30, 32), None, "It ties with 1E3D, so measure"),
         ((30, 20, 10), None, "Do not split: plain replicas serve 30 requests a second, and the"),
-        ((30, 30.5, 10), None, "Do not split"),
-        ((30, 28, 10), None, "serves 28. That is within the model's error"),
+        ((30, 30.5, 10), None, "A tie"),
+        ((30, 28, 10), None, "split, 1E3D, about 28. Measure both"),
         ((30, 20, 10), 25, "serves 20. That is enough"),
         ((30, 20, 10), 40, "That is short of 40"),
         ((30, 20, 10), 25, "That is enough for 25, with --workers 4."),
@@ -143,7 +148,7 @@ def test_a_rate_beyond_any_fleet_is_refused(monkeypatch):
 def test_advice(rates, wanted, expected):
     pairs = zip((Layout(0, 0, 4), Layout(1, 0, 3), Layout(1, 1, 2)), rates, strict=True)
     ranking = in_order({layout: Capacity(rate, 1, 1) for layout, rate in pairs})
-    assert expected in advice(ranking, wanted)
+    assert expected in advice(ranking, Basis({}, [], 0.1), wanted)
 
 
 def test_neither_an_estimate_nor_a_large_batch_wins_a_tie():
@@ -151,3 +156,15 @@ def test_neither_an_estimate_nor_a_large_batch_wins_a_tie():
     found = {estimated: Capacity(40), large: Capacity(30.5, 90, 1), small: Capacity(30, 40, 1)}
     ranked = [(layout, each.rate) for layout, each in in_order(found).items()]
     assert ranked == [(small, 30), (estimated, 30), (large, 30)]
+
+
+@pytest.mark.parametrize(("front_end", "is_named"), [(1e-5, False), (3e-4, True)])
+def test_a_plan_says_when_preprocessing_is_the_limit(front_end, is_named):
+    planned = model(replace(CARD, costs=CARD.costs._replace(front_end_token=front_end)), ttft=2)
+    ranking = {(layout := Layout(0, 0, 2)): planned.capacity(layout, 6)}
+    plan = report(Basis({}, [], 0.1), planned, ranking, 1, None)
+    (entry,) = plan["layouts"]
+    assert entry["limited_by_preprocessing"] == ("--api-server-count" in plan["advice"]) == is_named
+    assert (entry["capacity_per_s"] < 2 / 0.27) == is_named
+    low, high = entry["capacity_range_per_s"]
+    assert low < entry["capacity_per_s"] < high

@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -19,39 +19,30 @@ from pathlib import Path
 import uvloop
 
 from epd_proxy.commands.bench_flags import LAYOUT, TRACE_REQUESTS, add_bench_flags, layout
+from epd_proxy.commands.traffic_flags import (
+    TRAFFIC_FLAGS,
+    WORKLOAD_FLAGS,
+    check_flags,
+    traffic_of,
+)
 from epd_proxy.errors import ConfigError
 from epd_proxy.front.lifecycle.process import prepare_process
 from epd_proxy.loadgen.capacity import bounds
 from epd_proxy.loadgen.experiment import Experiment
-from epd_proxy.loadgen.media import read_folder
 from epd_proxy.loadgen.replay import Replay
 from epd_proxy.loadgen.simulated import LATENCY_MODEL, simulated_url
 from epd_proxy.loadgen.summary import Objective, distribution
 from epd_proxy.loadgen.text import render
-from epd_proxy.loadgen.traces import read_trace
 from epd_proxy.loadgen.workload import Traffic, Workload
 from epd_proxy.wire.body import Json
 
 FORMAT_VERSION = 1
-_TRAFFIC_FLAGS = ("seed", "requests", "max_tokens", "extra_body")
-_WORKLOAD_FLAGS = (
-    *("images", "image_size", "videos", "video_frames", "repeat_share", "turns"),
-    *("prompt_tokens", "prefix_tokens", "prefixes"),
-)
-#: Each flag, and those of which it needs one.
 _NEEDS = {
     "plot": ("rate", "speed", "find_capacity"),
     "speed": ("trace",),
     "cards": ("find_capacity",),
-    "video_frames": ("videos",),
-    "prefixes": ("prefix_tokens",),
 }
-#: Each flag, and those that it would leave without effect.
-_EXCLUDES = {
-    "url": ("layout",),
-    "find_capacity": ("rounds",),
-    "trace": ("image_dir", *(name for name in _WORKLOAD_FLAGS if name != "image_size")),
-}
+_EXCLUDES = {"url": ("layout",), "find_capacity": ("rounds",)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,7 +58,10 @@ def run(args: argparse.Namespace) -> int:
         args.layout = args.layout or layout(LAYOUT)
         args.cards = args.cards or [sum(args.layout.values())]
     notes: list[str] = []
-    experiment = _experiment(args, _replay(args, notes) if args.trace else _workload(args), urls)
+    most = args.requests or (
+        TRACE_REQUESTS if args.trace or args.find_capacity else Workload.requests
+    )
+    experiment = _experiment(args, traffic_of(args, most, notes), urls)
     prepare_process()
     started = datetime.now(UTC)
     results = uvloop.run(_measure(args, experiment, urls))
@@ -83,42 +77,13 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check(args: argparse.Namespace, urls: list[str]) -> None:
-    def flag(name: str) -> str:
-        return "--" + name.replace("_", "-")
-
-    given = {name for name, value in vars(args).items() if value is not None}
-    for name, needed in _NEEDS.items():
-        if name in given and given.isdisjoint(needed):
-            raise ConfigError(f"{flag(name)} needs {' or '.join(map(flag, needed))}")
-    for name, excluded in _EXCLUDES.items():
-        for other in excluded:
-            if {name, other} <= given:
-                raise ConfigError(f"{flag(other)} is not allowed with {flag(name)}")
+    check_flags(args, _NEEDS, _EXCLUDES)
     if args.find_capacity and args.requests and not args.trace:
         raise ConfigError("--requests has no effect: --find-capacity SECONDS sets a trial's length")
     if args.cards and len(args.cards) not in (1, len(urls)):
         raise ConfigError("--cards takes one number, or one for each URL")
     if args.plot and not find_spec("matplotlib"):
         raise ConfigError("--plot needs matplotlib: install the bench extra, epd-proxy[bench]")
-
-
-def _given(args: argparse.Namespace, *names: str) -> Json:
-    return {name: value for name in names if (value := getattr(args, name)) is not None}
-
-
-def _workload(args: argparse.Namespace) -> Workload:
-    workload = Workload(**_given(args, *_TRAFFIC_FLAGS, *_WORKLOAD_FLAGS))
-    if not args.image_dir:
-        return workload
-    requests = TRACE_REQUESTS if args.find_capacity else workload.requests
-    return replace(workload, own_pictures=read_folder(args.image_dir, requests * workload.images))
-
-
-def _replay(args: argparse.Namespace, notes: list[str]) -> Replay:
-    width, height = args.image_size or Workload.image_size
-    trace = read_trace(args.trace, args.requests or TRACE_REQUESTS, width * height, notes)
-    args.requests = len(trace)
-    return Replay(**_given(args, *_TRAFFIC_FLAGS), trace=trace)
 
 
 def _experiment(args: argparse.Namespace, traffic: Traffic, urls: list[str]) -> Experiment:
@@ -172,7 +137,7 @@ def _report(
     notes: list[str],
 ) -> Json:
     traffic = experiment.workload
-    workload = {name: getattr(traffic, name, None) for name in (*_TRAFFIC_FLAGS, *_WORKLOAD_FLAGS)}
+    workload = {name: getattr(traffic, name, None) for name in (*TRAFFIC_FLAGS, *WORKLOAD_FLAGS)}
     workload |= {"warmup": args.warmup, "image_dir": None}
     if args.image_dir:
         workload |= {"image_dir": str(args.image_dir), "image_size": None}

@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
+from epd_proxy.commands.traffic_flags import add_workload_flags
 from epd_proxy.commands.values import json_object, number, plot_file
 from epd_proxy.config.schema import STAGES
-from epd_proxy.loadgen.traces.recorded import MAX_TOKENS
 from epd_proxy.wire.body import Json
 
 LAYOUT = "2E1P2D"
 TRACE_REQUESTS = 10_000
-_MAX_SIDE = 16_384
 
 
 def add_bench_flags(parser: argparse.ArgumentParser) -> None:
@@ -52,20 +51,7 @@ def add_bench_flags(parser: argparse.ArgumentParser) -> None:
     add("--extra-body", type=_fields, default={}, metavar="JSON", help="more request fields (none)")
     add("--seed", type=int, metavar="N", help="repeats a workload (a new one each time)")
 
-    group = parser.add_argument_group("generated requests")
-    add = group.add_mutually_exclusive_group().add_argument
-    add("--image-size", type=_size, metavar="WxH", help="pixels of a picture or frame (512x512)")
-    add("--image-dir", type=Path, metavar="DIR", help="send the pictures in this folder (none)")
-    add = group.add_argument
-    add("--images", type=many, metavar="N", help="pictures added in each turn (1)")
-    add("--videos", type=many, metavar="N", help="videos added in each turn (0)")
-    add("--video-frames", type=count, metavar="N", help="frames in a video (8)")
-    share, tokens = number(float, 0, 1), number(int, 0, MAX_TOKENS)
-    add("--repeat-share", type=share, metavar="P", help="share of media that repeats, 0 to 1 (0)")
-    add("--turns", type=count, metavar="N", help="requests in a conversation (1)")
-    add("--prompt-tokens", type=_span, metavar="N[-M]", help="text added in each turn (0)")
-    add("--prefix-tokens", type=tokens, metavar="N", help="length of a shared system prompt (0)")
-    add("--prefixes", type=count, metavar="N", help="different system prompts (1)")
+    add_workload_flags(parser)
 
     add = parser.add_argument_group("results").add_argument
     add("--slo-ttft", type=positive, default=1000, metavar="MS", help="time to first token (1000)")
@@ -80,14 +66,6 @@ def layout(text: str) -> dict[str, int]:
     if match := re.fullmatch(r"(?:(\d\d?)E)?(?:(\d\d?)P)?([1-9]\d?)D?", text, re.IGNORECASE):
         return dict(zip(STAGES, map(int, match.groups("0")), strict=True))
     raise argparse.ArgumentTypeError(f"{text!r} is not a layout such as 2E1P2D, 1E3D or 4D")
-
-
-def _span(text: str) -> tuple[int, int]:
-    if match := re.fullmatch(r"(\d{1,7})(?:-(\d{1,7}))?", text):
-        least, most = int(match[1]), int(match[2] or match[1])
-        if least <= most:
-            return least, most
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number or a range, such as 100-2000")
 
 
 def _fields(text: str) -> Json:
@@ -109,11 +87,3 @@ def _url(text: str) -> str:
     if not is_valid or parts.username is not None or parts.query or parts.fragment:
         raise argparse.ArgumentTypeError("expected http(s)://HOST[:PORT][/PATH]")
     return text.rstrip("/").removesuffix("/v1/chat/completions").removesuffix("/v1")
-
-
-def _size(text: str) -> tuple[int, int]:
-    if match := re.fullmatch(r"([1-9]\d{0,5})(?:x([1-9]\d{0,5}))?", text):
-        size = int(match[1]), int(match[2] or match[1])
-        if max(size) <= _MAX_SIDE:
-            return size
-    raise argparse.ArgumentTypeError(f"{text!r} is not WIDTHxHEIGHT, each 1 to {_MAX_SIDE}")

@@ -3,23 +3,45 @@
 import argparse
 import json
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
 from tqdm import tqdm
 
+from epd_proxy.commands.traffic_flags import (
+    WORKLOAD_FLAGS,
+    add_workload_flags,
+    check_flags,
+    traffic_of,
+)
 from epd_proxy.commands.values import number, plot_file
 from epd_proxy.errors import ConfigError
+from epd_proxy.planning.architecture import read_architecture
+from epd_proxy.planning.basis import Basis
 from epd_proxy.planning.capacity import Model
 from epd_proxy.planning.card import Card, Costs
+from epd_proxy.planning.evidence import basis_of
 from epd_proxy.planning.example import example
 from epd_proxy.planning.fit import batch_limit, fit
-from epd_proxy.planning.ranking import MOST_CARDS, fewest, rank, searcher
-from epd_proxy.planning.recording import Recording, read_recording
+from epd_proxy.planning.ranking import MOST_CARDS, Ranking, fewest, rank, searcher
+from epd_proxy.planning.recording import STRETCH_REQUESTS, Recording, read_recording
 from epd_proxy.planning.report import report
+from epd_proxy.planning.roofline import GPUS, Roofline
 from epd_proxy.planning.text import render
 from epd_proxy.planning.trial import Settings
+from epd_proxy.planning.unsent import unsent
 from epd_proxy.wire.body import Json
+
+_USUAL_WORKERS, _GENERATED_REQUESTS = 8, 600
+_ESTIMATE_ERROR = 0.35
+_NEEDS = {
+    **dict.fromkeys(
+        ("card", "tp", "trace", "max_tokens", "image_dir", *WORKLOAD_FLAGS), ("model",)
+    ),
+    **dict.fromkeys(("fleet", "tenant"), ("log",)),
+}
+_EXCLUDES = {"log": ("model",)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,10 +49,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("log", type=Path, nargs="?", metavar="LOG", help="the request log (a made-up example)")
     add("--fleet", metavar="NAME", help="whose requests to plan for (the first in the log)")
+    add("--tenant", metavar="NAME", help="plan for only this tenant's requests (all)")
+
+    add = parser.add_argument_group("an estimate, with no log").add_argument
+    add("--model", metavar="M", help="a model's id, its folder or its config.json (none)")
+    add(
+        "--card",
+        type=str.lower,
+        metavar="C",
+        help=f"one of {', '.join(GPUS)} (required with --model)",
+    )
+    add("--tp", type=number(int, 1, 64), metavar="N", help="cards for each worker (1)")
+    add(
+        "--trace",
+        type=Path,
+        metavar="FILE",
+        help="requests, in any format that bench replays (none)",
+    )
+    add("--max-tokens", type=number(int, 1, 10**5), metavar="N", help="tokens in each answer (32)")
+    add_workload_flags(parser)
 
     add = parser.add_argument_group("the question").add_argument
     cards, rate = number(int, 1, MOST_CARDS), number(float, 0.001, 10**6)
-    add("--workers", type=cards, metavar="N", help="rank the layouts of N cards (as in the log)")
+    add(
+        "--workers",
+        type=cards,
+        metavar="N",
+        help="rank the layouts of N workers (as in the log, or 8)",
+    )
     add(
         "--rate",
         type=rate,
@@ -58,45 +104,92 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    check_flags(args, _NEEDS, _EXCLUDES)
+    basis, model, ranking = _estimated(args) if args.model is not None else _from_a_log(args)
+    result = report(basis, model, ranking, args.encoder_price, args.rate)
+    print(render(result), file=sys.stderr if args.json else sys.stdout)
+    if args.json:
+        print(json.dumps(result, indent=2))
+    if args.plot and result["has_advice"]:
+        _plot(result, args.plot)
+    return 0
+
+
+def _from_a_log(args: argparse.Namespace) -> tuple[Basis, Model, Ranking]:
     recording = _recording(args.log, args.fleet)
     recording.cache_tokens = args.kv_cache_tokens or recording.cache_tokens
+    # The costs are fitted to all that the workers did, whoever the plan is for.
+    planned = recording if args.tenant is None else recording.of_tenant(args.tenant)
     cache_tokens = Card.cache_tokens if recording.cache_tokens is None else recording.cache_tokens
     sequences = args.max_num_seqs or batch_limit(recording) or Card.sequences
-    known = Card(Costs(), cache_tokens, sequences, encoder_speed=args.encoder_speed)
-    fitted = fit(recording, known)
+    fitted = fit(
+        recording, Card(Costs(), cache_tokens, sequences, encoder_speed=args.encoder_speed)
+    )
     bypass = recording.has_bypassed if args.bypass is None else args.bypass
     hold = recording.has_held if args.hold is None else args.hold
-    model = Model(recording, fitted.card, Settings(args.ttft, args.tpot, bypass, hold))
-    price = args.encoder_price
+    whole = Model(recording, fitted.card, Settings(args.ttft, args.tpot, bypass, hold))
+    model = whole if planned is recording else Model(planned, fitted.card, whole.settings)
+    ranking = _ranked(args, model, round(recording.layout().cost(args.encoder_price)))
+    basis = basis_of(recording, fitted, whole, ranking)
+    if planned is not recording:
+        count = len(planned.requests)
+        basis.warnings.insert(0, f"The plan is for the {count:,} requests of tenant {args.tenant}.")
+    return basis, model, ranking
+
+
+def _estimated(args: argparse.Namespace) -> tuple[Basis, Model, Ranking]:
+    if args.card not in GPUS:
+        raise ConfigError(f"--card: give one of {', '.join(GPUS)}. For another card, give a log.")
+    architecture, tp = read_architecture(args.model), args.tp or 1
+    roofline, vision = Roofline(architecture, GPUS[args.card], tp), architecture.vision_config
+    if vision is None and args.images is None and not args.trace:
+        args.images = 0
+    args.requests = _GENERATED_REQUESTS
+    traffic = traffic_of(args, STRETCH_REQUESTS if args.trace else _GENERATED_REQUESTS, [])
+    recording = unsent(traffic, vision.pixels_per_token if vision else 1)
+    if vision is None and any(each.prompt.items for each in recording.requests):
+        raise ConfigError("--model has no vision_config, but the requests have media")
+    card = roofline.card()
+    card = replace(
+        card,
+        cache_tokens=args.kv_cache_tokens or card.cache_tokens,
+        sequences=args.max_num_seqs or card.sequences,
+        encoder_speed=args.encoder_speed,
+    )
+    model = Model(
+        recording, card, Settings(args.ttft, args.tpot, bool(args.bypass), bool(args.hold))
+    )
+    note = (
+        "This is an estimate from the model's sizes and the card's data sheet. The costs of "
+        "preprocessing, of the store and of a hand-off are assumed. Once one worker runs, "
+        "plan again from its log."
+    )
+    estimate = {
+        "model": args.model,
+        "card": args.card,
+        "tp": tp,
+        "requests": len(recording.requests),
+    }
+    details = {"estimate": estimate, "costs": roofline.kernel_times()}
+    return Basis(details, [note], _ESTIMATE_ERROR), model, _ranked(args, model, _USUAL_WORKERS)
+
+
+def _ranked(args: argparse.Namespace, model: Model, usual_workers: int) -> Ranking:
     with (
         tqdm(desc="Searching", unit=" layouts", leave=False, disable=None) as bar,
         searcher(model, bar.update) as search,
     ):
         if args.rate and not args.workers:
-            ranking = fewest(model, args.rate, price, search)
-        else:
-            cards = args.workers or max(1, min(round(recording.layout().cost(price)), MOST_CARDS))
-            ranking = rank(model, cards, price, search)
-    result = report(recording, fitted, model, ranking, price, args.rate)
-    print(render(result), file=sys.stderr if args.json else sys.stdout)
-    if args.json:
-        print(json.dumps(result, indent=2))
-    if args.plot:
-        _plot(result, args.plot)
-    return 0
+            return fewest(model, args.rate, args.encoder_price, search)
+        workers = args.workers or max(1, min(usual_workers, MOST_CARDS))
+        return rank(model, workers, args.encoder_price, search)
 
 
 def _recording(log: Path | None, fleet: str | None) -> Recording:
-    if log is None:
-        if fleet is not None:
-            raise ConfigError("--fleet needs a log to choose from")
-        return example()
     try:
-        return read_recording(log, fleet)
+        return example() if log is None else read_recording(log, fleet)
     except ConfigError as error:
-        hint = (
-            "plan reads only the proxy's request log. To get one from a trace, use bench --trace."
-        )
+        hint = "LOG is the proxy's request log. Give any other trace as --trace, with --model."
         raise ConfigError(f"{error}\n{hint}") from None
 
 

@@ -53,7 +53,11 @@ class Model:
         new_items = [item for name, item in items.items() if name not in self._stored]
         # A request's mean work, if every cache were large enough and all workers shared it.
         self.encode_seconds = costs.encoding(new_items) / len(prompts)
-        self.prefill_seconds = costs.prefill_token * self._traffic.new_tokens / len(prompts)
+        per_token = fmean(costs.prefill(prompt.tokens) for prompt in prompts) / self._tokens
+        self.prefill_seconds = per_token * self._traffic.new_tokens / len(prompts)
+        media_tokens = sum(item.tokens for item in new_items) / len(prompts)
+        self._front_end_seconds = costs.front_end_token * media_tokens
+        self._load_seconds = costs.load_token * media_tokens
         self._sequence_seconds = costs.decode_sequence + costs.context_token * self._tokens
         self.decode_seconds = self._output * self._sequence_seconds
         answer = self._output * min(settings.tpot, 3 * costs.step)
@@ -61,8 +65,23 @@ class Model:
 
     def bounds(self, layout: Layout) -> dict[Stage, float]:
         """The rate at which each pool would never be idle. It only guides the trials."""
+        bounds = self._cards_bounds(layout)
+        first = next(iter(bounds))
+        return bounds | {first: min(bounds[first], self._front_end_bound(layout))}
+
+    def is_limited_by_front_end(self, layout: Layout) -> bool:
+        """Whether preprocessing would fill its threads before any pool's cards were full."""
+        if self.settings.bypass:  # Every worker's thread and card then help out.
+            layout = Layout(0, 0, sum(layout))
+        return self._front_end_bound(layout) < min(self._cards_bounds(layout).values())
+
+    def _front_end_bound(self, layout: Layout) -> float:
+        """Raw media goes to the first stage."""
+        return next(filter(None, layout)) / (self._front_end_seconds or 1e-9)
+
+    def _cards_bounds(self, layout: Layout) -> dict[Stage, float]:
         card, bounds = self.card, dict[Stage, float]()
-        work = self.prefill_seconds + (0 if layout.encode else self.encode_seconds)
+        work = self.prefill_seconds + (self._load_seconds if layout.encode else self.encode_seconds)
         if layout.encode:
             bounds["encode"] = layout.encode * card.encoder_speed / (self.encode_seconds or 1e-9)
         if layout.prefill:

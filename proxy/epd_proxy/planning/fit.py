@@ -3,26 +3,31 @@
 The log shows all that a worker was doing at any moment. So each stream, and each period in which
 a worker had prompts or media waiting, gives an equation: its length is the sum of the steps, the
 prefill and the encoding within it. That holds at any load, and tells encoding from prefill even
-where one worker does both.
+where one worker does both. What is left of a wait for a first token was spent in the front end.
 """
 
 import math
 from bisect import bisect
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from operator import itemgetter
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
-from epd_proxy.planning.card import Card, Costs
+from epd_proxy.planning.card import PREPROCESSED_ITEMS, Card, Costs
 from epd_proxy.planning.recording import Call, Item, Recording, Served
 from epd_proxy.planning.regression import Row, Solution, solve
 from epd_proxy.testing.batching import PrefixCache
 from epd_proxy.testing.store import Lru
 
 # Scaled to the log, these proportions stand in for whatever it does not show.
-_USUAL = Costs(0.005, 0.03, 3e-4, 5e-8, 1e-4, 0.005, 0.1, 0.1, 0.003, 2e-6)
+_USUAL = Costs(0.005, 0.03, 3e-4, 5e-8, 1e-4, 0.005, 0.1, 0.1, 0.003, 2e-6, 2e-9, 1e-8, 1e-5, 5e-6)
+# The front end's cost decides who waited for whom, so the fit starts from each of these in turn.
+_FRONT_END_GUESSES, _REFITS = (3e-6, 3e-5), 3
+# With no encoders in the log, an embedding is taken to have 32 KiB a token, read at 4 GB a second.
+ASSUMED_LOAD = 8e-6
 # Other values of a setting are tried, and one is kept if it cuts the error to that part.
 # Few equations depend on the embeddings that a worker keeps, so that needs stronger evidence.
 _SETTINGS: dict[str, tuple[float, tuple[Any, ...]]] = {
@@ -52,7 +57,9 @@ class _Visit:
     call: Call
     tokens: int  # Those that were not cached.
     encoded: list[Item]
+    loaded: float  # The tokens of the embeddings that it read from the store.
     has_handoff: bool
+    start: float  # When it had passed the front end.
     first: float  # When its prompt had been read.
     end: float
 
@@ -62,8 +69,9 @@ class _Visit:
         return self.call.stage == "prefill" or self.request.prompt.is_stream
 
     def work(self, costs: Costs) -> float:
-        prefill = 0 if self.has_handoff else self.tokens * costs.prefill_token
-        return prefill + costs.encoding(self.encoded)
+        whole = self.request.prompt.tokens
+        prefill = 0 if self.has_handoff else costs.prefill(whole, whole - self.tokens)
+        return prefill + costs.encoding(self.encoded) + costs.load_token * self.loaded
 
 
 def fit(recording: Recording, card: Card) -> Fit:
@@ -75,7 +83,6 @@ def fit(recording: Recording, card: Card) -> Fit:
     for calls in workers.values():
         calls.sort(key=lambda each: each[0].start)
     hits = {request.cached for request in recording.requests} - {0}
-    card = replace(card, costs=_USUAL)
     if len(hits) > 2:  # Fewer could have a large divisor by chance.
         card = replace(card, block_tokens=math.gcd(_LARGEST_BLOCK, *hits))
 
@@ -89,8 +96,14 @@ def fit(recording: Recording, card: Card) -> Fit:
         solution = solve(rows, _USUAL)
         return replace(card, costs=Costs(*solution.rates)), solution, rows
 
-    # The equations depend a little on the costs, so the first fit only prepares the next.
-    best = refit(refit(card)[0])
+    def settled(front_end: float) -> tuple[Card, Solution, list[Row]]:
+        """The equations depend on the costs, so each fit prepares the next."""
+        found = refit(replace(card, costs=_USUAL._replace(front_end_token=front_end)))
+        for _ in range(_REFITS):
+            found = refit(found[0])
+        return found
+
+    best = min(map(settled, _FRONT_END_GUESSES), key=lambda each: each[1].error)
     for name, (part, values) in _SETTINGS.items():
         fits = [refit(replace(best[0], **{name: value})) for value in values]
         other = min(fits, key=lambda each: each[1].error)
@@ -132,8 +145,11 @@ def _judged(card: Card, solution: Solution, rows: list[Row], recording: Recordin
     scale = sum(min(real, _LONGEST_STALL * usual) for usual, real in pairs) / sum(
         u for u, _ in pairs
     )
+    costs = Costs(*(rate * scale for rate in card.costs))
+    if not recording.layout().encode:
+        costs = costs._replace(load_token=ASSUMED_LOAD)
     return Fit(
-        replace(card, costs=Costs(*(rate * scale for rate in card.costs))),
+        replace(card, costs=costs),
         median(abs(usual / real - 1) for usual, real in pairs),
         doubt(_encoding([item for prompt in prompts for item in prompt.items], 1)),
         doubt(Costs(decode_sequence=1, context_token=fmean(each.tokens for each in prompts))),
@@ -145,6 +161,7 @@ def _encoding(items: Sequence[Item], slowness: float) -> Costs:
         encode_item=len(items) * slowness,
         picture_megapixel=sum(i.pixels for i in items if i.is_picture) * slowness / 1e6,
         clip_megapixel=sum(i.pixels for i in items if not i.is_picture) * slowness / 1e6,
+        picture_pair=sum(item.pairs for item in items) * slowness,
     )
 
 
@@ -166,10 +183,37 @@ def _busy_periods(spans: list[tuple[float, float]]) -> Iterator[tuple[slice, flo
 
 
 def _encoder_rows(calls: list[Call], card: Card) -> Iterator[Row]:
-    for period, end in _busy_periods([(call.start, call.end) for call in calls]):
+    starts = _past_the_front_end(calls, card)
+    spans = [(start, call.end) for start, call in zip(starts, calls, strict=True)]
+    for period, end in _busy_periods(spans):
         own = calls[period]
         amounts = _encoding([item for call in own for item in call.items], 1 / card.encoder_speed)
-        yield _row(amounts._replace(call=1, encoder_call=len(own)), end - own[0].start, card)
+        waited = _waited(starts[period.start], own[0], card)
+        amounts = amounts._replace(call=1, encoder_call=len(own), front_end_token=waited)
+        yield _row(amounts, end - own[0].start, card)
+
+
+def _past_the_front_end(calls: Iterable[Call], card: Card) -> list[float]:
+    """When each of one worker's calls would have been preprocessed, at this card's cost."""
+    known: Lru[int, bool] = Lru(PREPROCESSED_ITEMS)
+    starts, free_at = [], -math.inf
+    for call in calls:
+        new = [item for item in call.items if not known.get(item.name)]
+        for item in new:
+            known.put(item.name, True)
+        if new:
+            free_at = max(free_at, call.start) + _front_end(card) * sum(i.tokens for i in new)
+        starts.append(free_at if new else call.start)
+    return starts
+
+
+def _waited(start: float, call: Call, card: Card) -> float:
+    """The tokens that the front end did meanwhile, the call's own included."""
+    return (start - call.start) / _front_end(card)
+
+
+def _front_end(card: Card) -> float:
+    return max(card.costs.front_end_token, 1e-8)
 
 
 def _visits(calls: list[tuple[Call, Served]], card: Card, *, trusts_log: bool) -> list[_Visit]:
@@ -177,21 +221,24 @@ def _visits(calls: list[tuple[Call, Served]], card: Card, *, trusts_log: bool) -
     cache = PrefixCache(card.cache_tokens, card.block_tokens)
     kept: Lru[int, bool] = Lru(card.kept_items)
     visits, costs, free_at = [], card.costs, -math.inf
-    for call, request in calls:
+    starts = _past_the_front_end((call for call, _ in calls), card)
+    for start, (call, request) in sorted(zip(starts, calls, strict=True), key=itemgetter(0)):
         prompt, is_split = request.prompt, any(c.stage == "prefill" for c in request.calls)
         cached = cache.hits(prompt.pieces, prompt.tokens)
         cached = request.cached if trusts_log and not is_split else cached
         cache.add(prompt.pieces)
-        encoded = []
-        for item in call.items:
+        has_handoff, needed = is_split and call.stage == "decode", []
+        for item in () if has_handoff else prompt.items:
             if prompt.pieces[item.piece][1] > cached and not kept.get(item.name):
                 kept.put(item.name, True)
-                encoded.append(item)
+                needed.append(item)
+        encoded = [item for item in needed if item in call.items]
+        loaded = sum(item.tokens for item in needed if item not in call.items)
         end = request.end if call.stage == "decode" and prompt.is_stream else call.end
-        has_handoff = is_split and call.stage == "decode"
-        visit = _Visit(request, call, prompt.tokens - cached, encoded, has_handoff, call.end, end)
+        work = (prompt.tokens - cached, encoded, loaded, has_handoff)
+        visit = _Visit(request, call, *work, start, call.end, end)
         if not visit.is_seen:
-            free_at = max(call.start + costs.call + costs.step, free_at) + visit.work(costs)
+            free_at = max(start + costs.call + costs.step, free_at) + visit.work(costs)
             visit.first = free_at = min(free_at, end)
         visits.append(visit)
     return visits
@@ -230,9 +277,9 @@ class _Timeline:
             elif visit.call.stage == "decode" and visit.request.prompt.output > 1:
                 yield self._stream(visit)
         seen = [visit for visit in self._visits if visit.is_seen]
-        for period, end in _busy_periods([(visit.call.start, visit.first) for visit in seen]):
+        for period, end in _busy_periods([(visit.start, visit.first) for visit in seen]):
             own = seen[period]
-            had_room = all(self._load(v.call.start)[0] < self._card.sequences for v in own)
+            had_room = all(self._load(v.start)[0] < self._card.sequences for v in own)
             if had_room and (len(own) == 1 or not own[0].has_handoff):
                 yield self._reading(own, end)
 
@@ -248,16 +295,17 @@ class _Timeline:
         return _row(amounts._replace(**steps), visit.end - visit.first, self._card)
 
     def _whole_reply(self, visit: _Visit) -> Row:
-        start, load = visit.call.start, self._mean_load(visit)
+        start, load = min(visit.start, visit.first - _SHORTEST), self._mean_load(visit)
         amounts = self._prompts(self._read_between(start, visit.end))
         steps = self._steps(visit.request.prompt.output + (self._load(start)[0] > 0) / 2, *load)
         moved = visit.has_handoff * visit.request.prompt.tokens
-        amounts = amounts._replace(call=1, handoff_token=moved, **steps)
-        return _row(amounts, visit.end - start, self._card)
+        waited = _waited(visit.start, visit.call, self._card)
+        amounts = amounts._replace(call=1, handoff_token=moved, front_end_token=waited, **steps)
+        return _row(amounts, visit.end - visit.call.start, self._card)
 
     def _reading(self, own: list[_Visit], end: float) -> Row:
         """From a prompt's arrival until no prompt is left. A running step is half done."""
-        start, card = own[0].call.start, self._card
+        start, card = own[0].start, self._card
         load, amounts = self._load(start), self._prompts(own)
         steps, tokens, last = (load[0] > 0) / 2, 0, -math.inf
         for visit in sorted(own, key=lambda visit: visit.first):
@@ -267,7 +315,8 @@ class _Timeline:
         steps += math.ceil(tokens / card.batch_tokens)
         moved = own[0].has_handoff * own[0].request.prompt.tokens
         amounts = amounts._replace(call=1, handoff_token=moved, **self._steps(steps, *load))
-        return _row(amounts, end - start, card)
+        amounts = amounts._replace(front_end_token=_waited(start, own[0].call, card))
+        return _row(amounts, end - own[0].call.start, card)
 
     def _read_between(self, start: float, end: float) -> list[_Visit]:
         return self._by_first[bisect(self._firsts, start) : bisect(self._firsts, end)]
@@ -287,4 +336,9 @@ class _Timeline:
     @staticmethod
     def _prompts(visits: list[_Visit]) -> Costs:
         amounts = _encoding([item for visit in visits for item in visit.encoded], 1)
-        return amounts._replace(prefill_token=sum(v.tokens for v in visits if not v.has_handoff))
+        read = [(v.tokens, v.request.prompt.tokens) for v in visits if not v.has_handoff]
+        return amounts._replace(
+            prefill_token=sum(new for new, _ in read),
+            attention_pair=sum(new * (2 * whole - new) for new, whole in read),
+            load_token=sum(visit.loaded for visit in visits),
+        )

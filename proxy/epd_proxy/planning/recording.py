@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, islice, takewhile
 from pathlib import Path
 from typing import NamedTuple
@@ -31,6 +31,16 @@ class Item(NamedTuple):
     piece: int
     is_picture: bool = True
 
+    @property
+    def tokens(self) -> float:
+        """Only a unit of size, since models differ. It is 32 x 32 pixels."""
+        return self.pixels * USUAL_TOKENS[2]
+
+    @property
+    def pairs(self) -> float:
+        """Those that attention compares. The frames of a clip attend only to themselves."""
+        return self.tokens**2 * self.is_picture
+
 
 class Prompt(NamedTuple):
     tokens: int
@@ -56,6 +66,7 @@ class Served:
     first: float = 0  # When it had its first token. A log shows that only for a stream.
     end: float = 0
     cached: int = 0  # The prompt's tokens that its worker says it had cached.
+    tenant: str | None = None
 
     @property
     def ttft(self) -> float:
@@ -83,6 +94,15 @@ class Recording:
     @property
     def rate(self) -> float:
         return max(len(self.requests) - 1, 1) / self.seconds
+
+    def of_tenant(self, name: str) -> "Recording":
+        if not (own := [each for each in self.requests if each.tenant == name]):
+            names = sorted({each.tenant for each in self.requests if each.tenant})[:10]
+            others = f"it has {', '.join(names)}" if names else "it names no tenants"
+            raise ConfigError(
+                f"--tenant: the log's busiest stretch has no request of {name}; {others}"
+            )
+        return replace(self, requests=own)
 
     def layout(self) -> Layout:
         """The most workers that were in use at one time, since workers may be replaced."""
@@ -180,6 +200,7 @@ def _served(line: Json, began: float, known: dict[int, int]) -> Served:
             start = at + call["start_ms"] / 1000
             served.calls.append(Call(stage, worker, start, start + call["ms"] / 1000, items))
     served.cached = min(line["tokens"]["cached"], prompt.tokens)
+    served.tenant = line.get("tenant")
     return served
 
 

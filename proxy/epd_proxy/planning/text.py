@@ -3,8 +3,11 @@
 import textwrap
 
 from epd_proxy.loadgen.text import table
+from epd_proxy.planning.card import Costs
 from epd_proxy.planning.layouts import Layout
+from epd_proxy.planning.recording import Item
 from epd_proxy.planning.report import LISTED
+from epd_proxy.planning.roofline import ALLOWANCE
 from epd_proxy.wire.body import Json
 
 _TIMES = {"ttft_ms": "first token", "tpot_ms": "per output token", "latency_ms": "whole request"}
@@ -13,7 +16,9 @@ _WIDTH = 100
 
 def render(report: Json) -> str:
     warnings = [_wrapped(f"- {warning}", "  ") for warning in report["warnings"]]
-    blocks = [_fit(report), _layouts(report), _wrapped(report["advice"]), "\n".join(warnings)]
+    basis = _fit(report) if "fit" in report else _estimate(report)
+    layouts = _layouts(report) if report["has_advice"] else ""
+    blocks = [basis, layouts, _wrapped(report["advice"]), "\n".join(warnings)]
     return "\n\n".join(filter(None, blocks))
 
 
@@ -31,16 +36,32 @@ def _wrapped(text: str, indent: str = "") -> str:
     return textwrap.fill(text, _WIDTH, subsequent_indent=indent, break_on_hyphens=False)
 
 
+def _estimate(report: Json) -> str:
+    about, costs = report["estimate"], report["costs"]
+    worker = f"{about['tp']} x {about['card']}" if about["tp"] > 1 else about["card"]
+    step, prompt = costs["decode_ms"]["1x1024"], costs["prefill_ms"]["2048"]
+    picture = costs["encode_ms"].get("400")
+    encoding = f" A picture of 400 tokens takes {picture:,.0f} ms." if picture else ""
+    return _wrapped(
+        f"An estimate for {about['model']} on {worker}. A worker holds {costs['kv_tokens']:,} "
+        f"tokens of KV cache. Its kernels take {step:.3g} ms for one answer's token, and "
+        f"{prompt:,.0f} ms for a prompt of 2,048.{encoding} The plan allows "
+        f"{ALLOWANCE - 1:.0%} more."
+    )
+
+
 def _fit(report: Json) -> str:
     log, fit = report["log"], report["fit"]
     ms = {name: 1000 * seconds for name, seconds in fit["costs_s"].items()}
+    costs, megapixel = Costs(**fit["costs_s"]), Item(0, 10**6, 0)
     part = f"the busiest {log['requests_used']:,} of " * (log["requests_used"] < log["requests"])
     heading = (
         f"Fitted to {part}{log['requests']:,} requests, at {log['rate_per_s']:.3g} a second on "
         f"{layout_of(log)}, with a median error of {fit['median_error']:.1%}. A step takes "
         f"{ms['step']:.3g} ms and {ms['decode_sequence']:.2g} ms for each answer, 1,000 prompt "
-        f"tokens take {1000 * ms['prefill_token']:,.0f} ms, and encoding a megapixel "
-        f"{ms['encode_item'] + ms['picture_megapixel']:,.0f} ms."
+        f"tokens take {1000 * costs.prefill(1000):,.0f} ms, and encoding a megapixel "
+        f"{1000 * costs.encoding([megapixel]):,.0f} ms, after "
+        f"{ms['front_end_token'] * megapixel.tokens:,.0f} ms of preprocessing."
     )
     rows = [["ms, p50 / p90", "in the log", "replayed on the model"]]
     for name in fit["logged"]:
@@ -56,13 +77,17 @@ def _layouts(report: Json) -> str:
         f"It assumes bypass: {'auto' if settings['bypass'] else 'never'}, and "
         f"{'that' if settings['hold'] else 'no'} objective in the proxy's configuration."
     )
-    rows = [["layout", "requests a second", "per card", "busiest pool"]]
+    rows = [["layout", "requests a second", "range", "per worker", "busiest"]]
     if rate := settings["rate_per_s"]:
         rows[0] += [f"in time at {rate:g}/s", "first token, ms", "per token, ms"]
     for each in entries:
         capacity, layout = each["capacity_per_s"], layout_of(each)
         row = [str(layout), f"{'' if each['simulated'] else '~'}{capacity:,.1f}"]
-        row += [f"{capacity / each['cost']:,.2f}", each["busiest"] or ""]
+        row += [
+            "{:,.1f} to {:,.1f}".format(*each["capacity_range_per_s"]),
+            f"{capacity / each['cost']:,.2f}",
+        ]
+        row.append("preprocessing" if each["limited_by_preprocessing"] else each["busiest"] or "")
         if times := each.get("at_rate"):
             row += [
                 f"{times['in_time']:.0%}",

@@ -6,13 +6,11 @@ from functools import partial
 from heapq import heappop, heappush
 from itertools import count
 
-from epd_proxy.planning.card import Card
+from epd_proxy.planning.card import PREPROCESSED_ITEMS, Card
 from epd_proxy.planning.recording import Item, Prompt
 from epd_proxy.testing.batching import Batch, Sequence
 from epd_proxy.testing.store import Lru
 from epd_proxy.wire.gauges import Gauges
-
-_PREPROCESSED_ITEMS = 256
 
 Wake = Callable[[], object]
 
@@ -39,14 +37,14 @@ class _FrontEnd:
         self.most_running = 0
         self.front_end_until = 0.0
         self._counts = Gauges(cache_tokens=card.cache_tokens)
-        self._preprocessed: Lru[int, bool] = Lru(_PREPROCESSED_ITEMS)
+        self._preprocessed: Lru[int, bool] = Lru(PREPROCESSED_ITEMS)
 
     def _preprocess(self, raw: list[Item], then: Wake, delay: float) -> None:
         now, seconds = self._clock.now, 0.0
-        for item in raw if self.card.front_end_token else ():
+        for item in raw if self.card.costs.front_end_token else ():
             if not self._preprocessed.get(item.name):
                 self._preprocessed.put(item.name, True)
-                seconds += self.card.front_end_token * item.pixels / 1024
+                seconds += self.card.costs.front_end_token * item.tokens
         if seconds:
             self.front_end_until = max(self.front_end_until, now) + seconds
             seconds = self.front_end_until - now
@@ -57,10 +55,6 @@ class _FrontEnd:
             then()
 
         self._clock.call_at(now + seconds + delay, done)
-
-    def encoding(self, item: Item) -> float:
-        card = self.card
-        return card.costs.encoding([item]) + card.picture_pair * (item.pixels / 1024) ** 2
 
 
 class Encoder(_FrontEnd):
@@ -76,7 +70,7 @@ class Encoder(_FrontEnd):
             wake()
 
         def begin() -> None:
-            seconds = sum(map(self.encoding, items)) / self.card.encoder_speed
+            seconds = self.card.costs.encoding(items) / self.card.encoder_speed
             self._free_at = (
                 max(self._free_at, self._clock.now) + self.card.costs.encoder_call + seconds
             )
@@ -107,7 +101,7 @@ class ModelledEngine(_FrontEnd):
         """`wake` is called at the first token, and again at the last if that is another."""
         encodes: list[tuple[int, Callable[[], float]]] = [
             (prompt.pieces[item.piece][1], partial(self._encode, item, item in raw))
-            for item in (() if has_handoff else prompt.items if self.card.load_token else raw)
+            for item in (() if has_handoff else prompt.items if self.card.costs.load_token else raw)
         ]
         sequence = Sequence(prompt.tokens, output, prompt.pieces, encodes, has_handoff)
         self.wakes[sequence], costs = wake, self.card.costs
@@ -130,7 +124,8 @@ class ModelledEngine(_FrontEnd):
         if self._kept.get(item.name):
             return 0
         self._kept.put(item.name, True)
-        return self.encoding(item) if is_raw else self.card.load_token * item.pixels / 1024
+        costs = self.card.costs
+        return costs.encoding([item]) if is_raw else costs.load_token * item.tokens
 
     def _steps_done(self) -> int:
         done = int((self._clock.now - self._began) / (self._step_seconds or 1))
