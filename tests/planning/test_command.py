@@ -121,14 +121,14 @@ def test_a_model_that_does_not_reproduce_its_log_gives_no_advice(capsys, log):
     file = log([line(2 * n, **(late if n % 3 == 0 else {})) for n in range(60)])
     assert main(["plan", str(file), "--workers=1", "--json"]) == 0
     out, text = capsys.readouterr()
-    assert not json.loads(out)["has_advice"]
+    assert (json.loads(out)["has_advice"], json.loads(out)["layouts"]) == (False, [])
     assert "No advice, since the model does not reproduce the log" in text
     assert "requests a second" not in text.partition("No advice")[0]
 
 
 def test_a_plan_for_one_tenant(capsys, log):
     long = {"tokens": {"prompt": 300, "cached": 0, "output": 101, "estimated": False}, "ms": 2050}
-    file = log([line(3 * n, tenant="ab"[n % 2], **(long if n % 2 else {})) for n in range(40)])
+    file = log([line(3 * n, tenant="ab"[n % 2], **(long if n % 2 else {})) for n in range(60)])
 
     def capacity(tenant):
         flags = ["--workers=1", "--max-num-seqs=4", "--json", f"--tenant={tenant}"]
@@ -137,4 +137,4 @@ def test_a_plan_for_one_tenant(capsys, log):
 
     assert capacity("a") > 3 * capacity("b")
     assert main(["plan", str(file), "--tenant=c"]) == 2
-    assert "no request of c; it has a, b" in capsys.readouterr().err
+    assert "busiest stretch has a (30), b (30)" in capsys.readouterr().err

@@ -11,12 +11,17 @@ from epd_proxy.cli import main
 from epd_proxy.errors import ConfigError
 from epd_proxy.loadgen.workload import Workload
 from epd_proxy.planning.architecture import Architecture, read_architecture
-from epd_proxy.planning.roofline import GPUS, Roofline
+from epd_proxy.planning.roofline import ALLOWANCE, GPUS, Roofline
 from epd_proxy.planning.unsent import unsent
 from tests.support import merged, scripted
 
 # A made-up model of 1.34 billion weights, with 64 KiB of KV cache for each token.
-TEXT = {"hidden_size": 2048, "num_hidden_layers": 16, "num_attention_heads": 16}
+TEXT = {
+    "model_type": "qwen3",
+    "hidden_size": 2048,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 16,
+}
 TEXT |= {"num_key_value_heads": 8, "intermediate_size": 8192, "vocab_size": 80_000}
 VISION = {"depth": 24, "hidden_size": 1024, "patch_size": 14, "spatial_merge_size": 2}
 MODEL = {"text_config": TEXT, "vision_config": VISION}
@@ -55,6 +60,10 @@ def test_what_makes_a_step_quicker():
     ):
         assert other.decode(1, 1024) < usual.decode(1, 1024)
     assert sparse.decode(64, 1024) > 0.95 * usual.decode(64, 1024), "a batch uses every expert"
+    card = sparse.card()
+    for batch in (1, 4, 64):
+        step = card.costs.step + card.experts_seconds(batch) + batch * card.costs.decode_sequence
+        assert step == pytest.approx(ALLOWANCE * sparse.decode(batch, 0))
 
 
 def test_generated_requests_keep_their_shape():
@@ -104,7 +113,9 @@ def test_a_plan_with_no_log(config, capsys, tmp_path, is_trace):
         ({}, "--card=h100 --tp=3", "--tp must divide the model's 16 attention heads"),
         ({}, "--card=h100 requests.log", "--model is not allowed with a log"),
         ({"text_config": {"num_hidden_layers": 400}}, "--card=l4", "Give a larger --tp or --card"),
-        ({"text_config": {"kv_lora_rank": 512}}, "--card=h100", "give a request log"),
+        ({"text_config": {"model_type": "jamba"}}, "--card=h100", "give a request log"),
+        ({"text_config": {"sliding_window": 4096}}, "--card=h100", "sliding attention"),
+        ({}, "--card=h100 --kv-cache-tokens=100", "does not fit a worker's KV cache"),
         ({"vision_config": {"depth": None}}, "--card=h100", "(vision_config.depth: "),
         ({"vision_config": None}, "--card=h100 --images=1", "the requests have media"),
         ({"quantization_config": {"quant_method": "x"}}, "--card=h100", "how many bits"),

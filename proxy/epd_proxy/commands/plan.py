@@ -21,7 +21,7 @@ from epd_proxy.planning.architecture import read_architecture
 from epd_proxy.planning.basis import Basis
 from epd_proxy.planning.capacity import Model
 from epd_proxy.planning.card import Card, Costs
-from epd_proxy.planning.evidence import basis_of
+from epd_proxy.planning.evidence import about_the_load, basis_of
 from epd_proxy.planning.example import example
 from epd_proxy.planning.fit import batch_limit, fit
 from epd_proxy.planning.ranking import MOST_CARDS, Ranking, fewest, rank, searcher
@@ -95,8 +95,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the workers").add_argument
     add("--encoder-price", type=ratio, default=1, metavar="X", help="against the other cards (1)")
     add("--encoder-speed", type=ratio, default=1, metavar="X", help="against the other cards (1)")
-    add("--max-num-seqs", type=count, metavar="N", help="as in vLLM (as in the log, or 256)")
-    add("--kv-cache-tokens", type=count, metavar="N", help="of each worker (as in the log)")
+    add(
+        "--max-num-seqs", type=count, metavar="N", help="as in vLLM (as in the log, or its default)"
+    )
+    add("--kv-cache-tokens", type=count, metavar="N", help="of each worker (from the log or card)")
 
     add = parser.add_argument_group("results").add_argument
     add("--json", action="store_true", help="print JSON, and the tables on standard error")
@@ -110,7 +112,9 @@ def run(args: argparse.Namespace) -> int:
     print(render(result), file=sys.stderr if args.json else sys.stdout)
     if args.json:
         print(json.dumps(result, indent=2))
-    if args.plot and result["has_advice"]:
+    if args.plot and not result["has_advice"]:
+        print("No plot was drawn, since there is no advice", file=sys.stderr)
+    elif args.plot:
         _plot(result, args.plot)
     return 0
 
@@ -129,11 +133,15 @@ def _from_a_log(args: argparse.Namespace) -> tuple[Basis, Model, Ranking]:
     hold = recording.has_held if args.hold is None else args.hold
     whole = Model(recording, fitted.card, Settings(args.ttft, args.tpot, bypass, hold))
     model = whole if planned is recording else Model(planned, fitted.card, whole.settings)
+    if (basis := basis_of(recording, fitted, whole)).refusal:
+        return basis, model, {}
     ranking = _ranked(args, model, round(recording.layout().cost(args.encoder_price)))
-    basis = basis_of(recording, fitted, whole, ranking)
-    if planned is not recording:
+    if planned is recording:
+        basis.warnings += about_the_load(recording, model, ranking)
+    else:
         count = len(planned.requests)
-        basis.warnings.insert(0, f"The plan is for the {count:,} requests of tenant {args.tenant}.")
+        basis.warnings.insert(0, f"The plan rests on {count:,} requests of tenant {args.tenant}.")
+        basis.error += count**-0.5  # Its traffic is known only so well.
     return basis, model, ranking
 
 
@@ -142,10 +150,14 @@ def _estimated(args: argparse.Namespace) -> tuple[Basis, Model, Ranking]:
         raise ConfigError(f"--card: give one of {', '.join(GPUS)}. For another card, give a log.")
     architecture, tp = read_architecture(args.model), args.tp or 1
     roofline, vision = Roofline(architecture, GPUS[args.card], tp), architecture.vision_config
-    if vision is None and args.images is None and not args.trace:
+    if (
+        vision is None
+        and args.images is None
+        and not (args.trace or args.image_dir or args.image_size)
+    ):
         args.images = 0
-    args.requests = _GENERATED_REQUESTS
-    traffic = traffic_of(args, STRETCH_REQUESTS if args.trace else _GENERATED_REQUESTS, [])
+    args.requests, notes = _GENERATED_REQUESTS, list[str]()
+    traffic = traffic_of(args, STRETCH_REQUESTS if args.trace else _GENERATED_REQUESTS, notes)
     recording = unsent(traffic, vision.pixels_per_token if vision else 1)
     if vision is None and any(each.prompt.items for each in recording.requests):
         raise ConfigError("--model has no vision_config, but the requests have media")
@@ -159,6 +171,15 @@ def _estimated(args: argparse.Namespace) -> tuple[Basis, Model, Ranking]:
     model = Model(
         recording, card, Settings(args.ttft, args.tpot, bool(args.bypass), bool(args.hold))
     )
+    if (
+        longest := max(each.prompt.tokens + each.prompt.output for each in recording.requests)
+    ) > card.cache_tokens:
+        raise ConfigError(
+            f"a request of {longest:,} tokens does not fit a worker's KV cache of "
+            f"{card.cache_tokens:,}. Give a larger --tp or --card."
+        )
+    if args.image_dir:
+        notes.append("As in bench, the folder's pictures come again, and are then found in caches.")
     note = (
         "This is an estimate from the model's sizes and the card's data sheet. The costs of "
         "preprocessing, of the store and of a hand-off are assumed. Once one worker runs, "
@@ -170,8 +191,15 @@ def _estimated(args: argparse.Namespace) -> tuple[Basis, Model, Ranking]:
         "tp": tp,
         "requests": len(recording.requests),
     }
-    details = {"estimate": estimate, "costs": roofline.kernel_times()}
-    return Basis(details, [note], _ESTIMATE_ERROR), model, _ranked(args, model, _USUAL_WORKERS)
+    details = {
+        "estimate": estimate,
+        "costs": roofline.kernel_times() | {"kv_tokens": card.cache_tokens},
+    }
+    return (
+        Basis(details, [note, *notes], _ESTIMATE_ERROR),
+        model,
+        _ranked(args, model, _USUAL_WORKERS),
+    )
 
 
 def _ranked(args: argparse.Namespace, model: Model, usual_workers: int) -> Ranking:

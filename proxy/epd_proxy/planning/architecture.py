@@ -7,25 +7,31 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 import aiohttp
-from pydantic import AliasChoices, BaseModel, Field, ValidationError, model_validator
+from pydantic import AliasChoices, AliasPath, BaseModel, Field, ValidationError, model_validator
 
 from epd_proxy.config.loading import describe, dotted
 from epd_proxy.errors import ConfigError
 
 _MODEL_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FETCH_SECONDS, _MOST_BYTES = 20, 2**22
+# Other architectures use the same field names for layers that cost otherwise.
+_KNOWN = (
+    *("qwen2", "qwen2_vl", "qwen2_5_vl", "qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe"),
+    *("glm4", "glm4_moe", "glm4v", "glm4v_moe", "llama", "mistral", "mixtral"),
+)
 _INSTEAD = "For this model, give a request log in place of --model."
 
 Size = Annotated[int, Field(gt=0, le=10**7)]
 
 
-def _named(*names: str, **options: Any) -> Any:
+def _named(*names: str | AliasPath, **options: Any) -> Any:
     return Field(validation_alias=AliasChoices(*names), **options)
 
 
 class Language(BaseModel):
     """A transformer with ordinary or grouped attention, and perhaps experts."""
 
+    model_type: str
     hidden_size: Size
     num_hidden_layers: Size
     num_attention_heads: Size
@@ -40,13 +46,15 @@ class Language(BaseModel):
     moe_intermediate_size: Size | None = None
     n_shared_experts: Annotated[int, Field(ge=0, le=100)] | None = None
     tie_word_embeddings: bool = False
-    kv_lora_rank: int | None = None
-    layer_types: list[str] | None = None
+    sliding_window: int | None = None
+    use_sliding_window: bool = True
 
     @model_validator(mode="after")
     def _has_ordinary_attention(self) -> Self:
-        if self.kv_lora_rank or set(self.layer_types or ()) - {"full_attention"}:
-            raise ValueError("has latent, sliding or linear attention, whose cost is not known")
+        if self.model_type.removesuffix("_text") not in _KNOWN:
+            raise ValueError(f"model_type is not one of {', '.join(_KNOWN)}")
+        if self.sliding_window and self.use_sliding_window:
+            raise ValueError("has sliding attention, whose cost is not known")
         if self.hidden_size < self.num_attention_heads:
             raise ValueError("hidden_size is less than num_attention_heads")
         return self
@@ -58,6 +66,7 @@ class Vision(BaseModel):
     depth: Size
     width: Size = _named("embed_dim", "hidden_size")
     intermediate_size: Size | None = None
+    out_hidden_size: Size | None = None
     hidden_act: str = "gelu"
     patch_size: Size
     spatial_merge_size: Size
@@ -71,7 +80,9 @@ class Vision(BaseModel):
 
 class Quantization(BaseModel):
     quant_method: str = ""
-    bits: Annotated[int, Field(ge=1, le=16)] | None = None
+    bits: Annotated[int, Field(ge=1, le=16)] | None = _named(
+        "bits", AliasPath("config_groups", "group_0", "weights", "num_bits"), default=None
+    )
 
 
 class Architecture(BaseModel):
@@ -102,7 +113,7 @@ class Architecture(BaseModel):
 
 def read_architecture(model: str) -> Architecture:
     """`model` is a `config.json`, its folder, or an id on the Hugging Face hub."""
-    path = Path(model).expanduser()
+    path = Path(os.path.expanduser(model))
     try:
         if path.exists() or not _MODEL_ID.fullmatch(model) or model.endswith(".json"):
             path = path / "config.json" if path.is_dir() else path

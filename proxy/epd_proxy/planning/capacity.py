@@ -1,6 +1,7 @@
 """The highest rate that one layout serves in time, found by trials."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from statistics import fmean, median
 
@@ -16,6 +17,7 @@ WARM_UP_PART = 0.25
 _FEWEST_REQUESTS, _ENOUGH_REQUESTS, _MOST_REQUESTS = 200, 3000, 20_000
 _TTFTS = 40  # A trial this many times as long as the objective lets its queues settle.
 _MOST_GROWTH = 0.05  # A queue that grows by this many seconds a second would never stop.
+_USUAL_TTFTS, _ANY_TPOT = (0.5, 1, 2, 5), 5
 _FIRST_STEP, _PRECISION, _RANGE = 1.1, 1.05, 100
 
 
@@ -108,12 +110,17 @@ class Model:
         merged = ((1, 1, decode), (1, 0, prefill + decode), (0, 0, encode + prefill + decode))
         return max(rate, min(self.bounds(Layout(*each))["decode"] for each in merged))
 
-    def replay(self, recording: Recording) -> list[Served]:
-        """The requests at their recorded times, on the recorded layout and with its settings."""
-        pairs = zip(recording.requests, self._traffic.prompts, strict=True)
-        settings = replace(self.settings, bypass=recording.has_bypassed, hold=recording.has_held)
-        trial = Trial(recording.layout(), self.card, settings, self._stored)
-        return list(trial.run([(each.at, [(0, Replayed(prompt))]) for each, prompt in pairs]))
+    def replays(self, recording: Recording) -> Iterator[list[Served]]:
+        """The requests at their recorded times, on the recorded layout and with its bypass.
+
+        A log does not say for which objective requests were held, so several are tried.
+        """
+        pairs = list(zip(recording.requests, self._traffic.prompts, strict=True))
+        asked = replace(self.settings, bypass=recording.has_bypassed, hold=recording.has_held)
+        others = [replace(asked, ttft=ttft, tpot=_ANY_TPOT) for ttft in _USUAL_TTFTS if asked.hold]
+        for settings in (asked, *others):
+            trial = Trial(recording.layout(), self.card, settings, self._stored)
+            yield list(trial.run([(each.at, [(0, Replayed(prompt))]) for each, prompt in pairs]))
 
     def trial(
         self, layout: Layout, rate: float, skipped: float = 0, *, may_stop: bool = False

@@ -54,6 +54,13 @@ class Card:
     block_tokens: int = BLOCK_TOKENS
     kept_items: int = 16  # How many embeddings a worker keeps of those that it made for itself.
     encoder_speed: float = 1  # Of an encoder's card, against the others.
+    # The time to read the experts that one token leaves out, and the part of all that it uses.
+    other_experts: tuple[float, float] = (0, 1)
+
+    def experts_seconds(self, tokens: float) -> float:
+        """What a step takes beyond `costs.step`, since more tokens use more experts."""
+        seconds, part = self.other_experts
+        return seconds and seconds * (1 - math.pow(1 - part, max(tokens - 1, 0)))
 
     def cost_table(self) -> Json:
         costs = self.costs

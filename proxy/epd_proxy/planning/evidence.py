@@ -23,10 +23,12 @@ _NOISE_MS = 5
 _NAMES = {"ttft_ms": "first token", "tpot_ms": "time per token", "latency_ms": "whole request"}
 
 
-def basis_of(recording: Recording, fitted: Fit, model: Model, ranking: Ranking) -> Basis:
+def basis_of(recording: Recording, fitted: Fit, model: Model) -> Basis:
     """`model` has all of the recording's traffic."""
-    replayed = model.replay(recording)
-    logged, modelled = (times(each, only_seen=True) for each in (recording.requests, replayed))
+    logged = times(recording.requests, only_seen=True)
+    replays = model.replays(recording)
+    replayed = min(replays, key=lambda each: _mismatch(logged, times(each, only_seen=True))[0])
+    modelled = times(replayed, only_seen=True)
     card = asdict(fitted.card)
     details = {
         "costs": fitted.card.cost_table(),
@@ -48,10 +50,11 @@ def basis_of(recording: Recording, fitted: Fit, model: Model, ranking: Ranking) 
         *recording.notes,
         *_about_the_fit(recording, fitted),
         *_about_the_caches(recording, replayed, model),
-        *_about_the_load(recording, model, ranking),
     ]
     usual = fmean(_factor(logged, modelled, name, "p50") for name in logged) - 1
-    refusal = _refusal(logged, modelled)
+    refusal = (
+        None if recording.is_guessed else _refusal(logged, modelled)
+    )  # It says "rough" already.
     return Basis(details, warnings, _LEAST_ERROR + usual, recording.layout(), refusal)
 
 
@@ -76,19 +79,26 @@ def _factor(logged: Json, modelled: Json, name: str, rank: str) -> float:
     return float(max(both) / min(both))
 
 
+def _mismatch(logged: Json, modelled: Json) -> tuple[float, str, str]:
+    """The worst figure: how far it is off, over what is allowed, and its name and rank."""
+    return max(
+        (_factor(logged, modelled, name, rank) / most, name, rank)
+        for name in logged
+        for rank, most in _MOST_MISMATCH.items()
+    )
+
+
 def _refusal(logged: Json, modelled: Json) -> str | None:
-    for name in logged:
-        for rank, most in _MOST_MISMATCH.items():
-            if _factor(logged, modelled, name, rank) > most:
-                ours = modelled.get(name, {}).get(rank, 0)
-                return (
-                    f"No advice, since the model does not reproduce the log: the {rank} of the "
-                    f"{_NAMES[name]} is {logged[name][rank]:,.0f} ms there, and {ours:,.0f} ms in "
-                    f"the model. Record {_ENOUGH_REQUESTS} streamed requests or more, at about "
-                    "half of the capacity, from workers that have one rank each and no other "
-                    "traffic. If they limit their batches, give --max-num-seqs."
-                )
-    return None
+    excess, name, rank = _mismatch(logged, modelled)
+    if excess <= 1:
+        return None
+    return (
+        f"No advice, since the model does not reproduce the log: the {rank} of the {_NAMES[name]} "
+        f"is {logged[name][rank]:,.0f} ms there, and {modelled.get(name, {}).get(rank, 0):,.0f} ms "
+        f"in the model. Record {_ENOUGH_REQUESTS} streamed requests or more, at about half of the "
+        "capacity, from workers that have one rank each and no other traffic. If they limit their "
+        "batches, give --max-num-seqs."
+    )
 
 
 def _about_the_fit(recording: Recording, fitted: Fit) -> Iterator[str]:
@@ -112,7 +122,7 @@ def _about_the_fit(recording: Recording, fitted: Fit) -> Iterator[str]:
 
 def _about_the_caches(recording: Recording, replayed: list[Served], model: Model) -> Iterator[str]:
     logged, modelled = (
-        sum(each.cached for each in requests) / sum(each.prompt.tokens for each in requests)
+        sum(each.cached for each in requests) / (sum(each.prompt.tokens for each in requests) or 1)
         for requests in (recording.requests, replayed)
     )
     if logged > modelled + _MOST_UNSEEN_HITS:
@@ -130,7 +140,7 @@ def _about_the_caches(recording: Recording, replayed: list[Served], model: Model
         yield f"The log lacks the KV cache's size, so {size:,} is assumed. See --kv-cache-tokens."
 
 
-def _about_the_load(recording: Recording, model: Model, ranking: Ranking) -> Iterator[str]:
+def about_the_load(recording: Recording, model: Model, ranking: Ranking) -> Iterator[str]:
     best, found = next(iter(ranking.items()))
     spans: dict[str, list[tuple[float, float]]] = defaultdict(list)
     for request in recording.requests:

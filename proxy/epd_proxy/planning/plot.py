@@ -8,7 +8,7 @@ from epd_proxy.planning.text import layout_of, shortlist
 from epd_proxy.wire.body import Json
 
 _BARS = 12
-_COLOURS = {None: "0.6", "encode": "C0", "prefill": "C1", "decode": "C2"}
+_COLOURS = {None: "0.6", "encode": "C0", "prefill": "C1", "decode": "C2", "preprocessing": "C3"}
 
 
 def draw(report: Json, file: Path) -> None:
@@ -16,7 +16,7 @@ def draw(report: Json, file: Path) -> None:
     figure = Figure(figsize=(8, 1.4 + 0.26 * len(entries)), layout="constrained")
     axes = figure.subplots()
     for place, each in enumerate(entries):
-        kind = each["busiest"]
+        kind = "preprocessing" if each["limited_by_preprocessing"] else each["busiest"]
         label = f"{kind} is busiest" if kind else "plain replicas"
         bars = axes.barh(place, each["capacity_per_s"], color=_COLOURS[kind], label=label)
         axes.bar_label(bars, fmt="{:,.1f}" if each["simulated"] else "~{:,.1f}", padding=3)

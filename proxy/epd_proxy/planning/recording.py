@@ -17,6 +17,7 @@ from epd_proxy.wire.body import Json
 from epd_proxy.wire.prefix import USUAL_TOKENS
 
 STRETCH_REQUESTS = 4000  # Only one stretch is kept, which bounds the memory for any log.
+_LEAST_OF_A_TENANT = 30
 # These stand in for what a line of version 1 lacks.
 _TEXT_TOKENS, _PIXELS_PER_BYTE, _TOKEN_MS = 256, 3, 30
 _GUESSES = (
@@ -88,6 +89,10 @@ class Recording:
     notes: list[str] = field(default_factory=list)
 
     @property
+    def is_guessed(self) -> bool:
+        return _GUESSES in self.notes
+
+    @property
     def seconds(self) -> float:
         return max(self.requests[-1].at - self.requests[0].at, 0.001)
 
@@ -96,11 +101,13 @@ class Recording:
         return max(len(self.requests) - 1, 1) / self.seconds
 
     def of_tenant(self, name: str) -> "Recording":
-        if not (own := [each for each in self.requests if each.tenant == name]):
-            names = sorted({each.tenant for each in self.requests if each.tenant})[:10]
-            others = f"it has {', '.join(names)}" if names else "it names no tenants"
+        own = [each for each in self.requests if each.tenant == name]
+        if len(own) < _LEAST_OF_A_TENANT:
+            counts = Counter(each.tenant for each in self.requests if each.tenant).most_common(10)
+            others = ", ".join(f"{tenant} ({count:,})" for tenant, count in counts) or "no tenant"
             raise ConfigError(
-                f"--tenant: the log's busiest stretch has no request of {name}; {others}"
+                f"--tenant: a plan needs {_LEAST_OF_A_TENANT} requests of {name}, and the log's "
+                f"busiest stretch has {others}. Give a part of the log in which it is busier."
             )
         return replace(self, requests=own)
 

@@ -18,7 +18,7 @@ _NAMED_TIES = 3
 def report(
     basis: Basis, model: Model, ranking: Ranking, encoder_price: float, rate: float | None
 ) -> Json:
-    layouts, tied = [], ties(ranking, basis)
+    layouts, tied = [], ties(ranking, basis) if ranking else []
     for place, (layout, found) in enumerate(ranking.items()):
         factor = 1 + basis.error_of(layout, is_simulated=bool(found.decisions))
         entry = layout._asdict() | {
@@ -91,10 +91,9 @@ def _cures(model: Model, ranking: Ranking) -> str:
     best = next(iter(ranking))
     if not (ranking[best].rate and model.is_limited_by_front_end(best)):
         return ""
-    cure = "More encoders" if best.encode else "Encoders"
     return (
-        f" The limit of {best} is not a card, but the one thread on which each API server "
-        f"preprocesses media. {cure} relieve that, and so does vLLM's --api-server-count."
+        " Preprocessing is the limit, since each API server has one thread for media. vLLM's "
+        "--api-server-count adds threads, and so do encoders on cheaper cards (--encoder-price)."
     )
 
 

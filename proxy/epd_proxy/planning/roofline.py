@@ -33,7 +33,7 @@ _MATRICES, _ATTENTION, _VISION, _MEMORY = 0.67, 0.6, 0.45, 0.85
 _LAYER_SECONDS, _VISION_LAYER_SECONDS = 35e-6, 50e-6
 _USED_MEMORY, _WORKSPACE_BYTES = 0.9, 3.3e9  # The first is vLLM's --gpu-memory-utilization.
 _LEAST_CACHE_TOKENS = 4096
-_USUAL_BATCH = 32  # It decides how many experts a step reads.
+FRAMES_PER_TOKEN = 2  # Of a video.
 # A server is slower than the sum of its kernels, by 12% to 56% in published runs.
 ALLOWANCE = 1.3
 # These are not the card's: a call, the front end, and the bytes a second of a store and a hand-off.
@@ -100,14 +100,14 @@ class Roofline:
         unit = megapixel / Item(0, 10**6, 0).tokens
         embedding_bytes = 2 * width * (1 + len(vision.deepstack_visual_indexes)) if vision else 0
         kernels = Costs(
-            step=self._layers + self._reading(_USUAL_BATCH),
+            step=self._layers + self._reading(1),
             decode_sequence=self._token,
             context_token=self._context,
             prefill_token=self._token,
             attention_pair=self._pair,
             encode_item=self._item,
             picture_megapixel=self._media_token * megapixel,
-            clip_megapixel=self._media_token * megapixel,
+            clip_megapixel=self._media_token * megapixel / FRAMES_PER_TOKEN,
             picture_pair=self._media_pair * unit**2,
         )
         costs = Costs(*(ALLOWANCE * each for each in kernels))._replace(
@@ -117,7 +117,8 @@ class Roofline:
             handoff_token=self._kv_bytes / _HANDOFF_RATE,
         )
         batches = (1024, 8192) if self._gpu.is_large else (Card.sequences, Card.batch_tokens)
-        return Card(costs, self.kv_tokens, *batches)
+        unread = ALLOWANCE * self._all_experts * (1 - self._used_part)
+        return Card(costs, self.kv_tokens, *batches, other_experts=(unread, self._used_part))
 
     def _reading(self, tokens: int) -> float:
         """The time to read the weights that so many tokens use."""
@@ -128,10 +129,10 @@ class Roofline:
         if (vision := self._model.vision_config) is None:
             return 0, 0, 0, 0
         width, patches = vision.width, vision.spatial_merge_size**2
+        is_glm = self._model.text_config.model_type.startswith("glm")
+        inner = (vision.out_hidden_size if is_glm else vision.intermediate_size) or 4 * width
         matrices = 3 if vision.hidden_act == "silu" else 2
-        blocks = (
-            vision.depth * width * (4 * width + matrices * (vision.intermediate_size or 4 * width))
-        )
+        blocks = vision.depth * width * (4 * width + matrices * inner)
         merger = patches * width * (patches * width + self._model.text_config.hidden_size)
         mergers = merger * (1 + len(vision.deepstack_visual_indexes))
         attending = len(vision.fullatt_block_indexes or range(vision.depth))

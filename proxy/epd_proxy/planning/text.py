@@ -38,7 +38,7 @@ def _wrapped(text: str, indent: str = "") -> str:
 
 def _estimate(report: Json) -> str:
     about, costs = report["estimate"], report["costs"]
-    worker = f"{about['tp']} x {about['card']}" if about["tp"] > 1 else about["card"]
+    worker = f"workers of {about['tp']} x {about['card']}" if about["tp"] > 1 else about["card"]
     step, prompt = costs["decode_ms"]["1x1024"], costs["prefill_ms"]["2048"]
     picture = costs["encode_ms"].get("400")
     encoding = f" A picture of 400 tokens takes {picture:,.0f} ms." if picture else ""
@@ -65,7 +65,7 @@ def _fit(report: Json) -> str:
     )
     rows = [["ms, p50 / p90", "in the log", "replayed on the model"]]
     for name in fit["logged"]:
-        rows.append([_TIMES[name], _pair(fit["logged"][name]), _pair(fit["replayed"][name])])
+        rows.append([_TIMES[name], _pair(fit["logged"][name]), _pair(fit["replayed"].get(name))])
     return f"{_wrapped(heading)}\n\n{table(rows)}"
 
 
@@ -82,9 +82,9 @@ def _layouts(report: Json) -> str:
         rows[0] += [f"in time at {rate:g}/s", "first token, ms", "per token, ms"]
     for each in entries:
         capacity, layout = each["capacity_per_s"], layout_of(each)
-        row = [str(layout), f"{'' if each['simulated'] else '~'}{capacity:,.1f}"]
+        row = [str(layout), f"{'' if each['simulated'] else '~'}{_rate(capacity)}"]
         row += [
-            "{:,.1f} to {:,.1f}".format(*each["capacity_range_per_s"]),
+            " to ".join(map(_rate, each["capacity_range_per_s"])),
             f"{capacity / each['cost']:,.2f}",
         ]
         row.append("preprocessing" if each["limited_by_preprocessing"] else each["busiest"] or "")
@@ -102,6 +102,10 @@ def _layouts(report: Json) -> str:
     if more := len(report["layouts"]) - len(entries):
         lines.append(f"--json has the other {more}.")
     return "\n".join(lines)
+
+
+def _rate(rate: float) -> str:
+    return f"{rate:,.1f}" if rate >= 1 else f"{rate:.2g}"
 
 
 def _pair(times: Json | None) -> str:

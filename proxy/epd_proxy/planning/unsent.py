@@ -11,6 +11,7 @@ from epd_proxy.loadgen.client import serialise
 from epd_proxy.loadgen.tokens import TokenCounts
 from epd_proxy.loadgen.workload import Traffic
 from epd_proxy.planning.recording import Item, Prompt, Recording, Served
+from epd_proxy.planning.roofline import FRAMES_PER_TOKEN
 from epd_proxy.wire.apis import APIS
 from epd_proxy.wire.body import Body, Json
 from epd_proxy.wire.cost import encoding_cost
@@ -20,14 +21,13 @@ from epd_proxy.wire.request import JsonRequest
 # Trials set their own rates. These only keep the requests in order, and conversations together.
 _SECONDS, _REQUEST_SECONDS = 120, 1
 _MARKS = 2  # The tokens around a picture.
-_FRAMES_PER_TOKEN = 2
 _LARGEST_PIXELS = 2**28
 
 
 def unsent(traffic: Traffic, pixels_per_token: int) -> Recording:
     """Each request is read as the proxy would read it."""
     per_pixel = 1 / pixels_per_token
-    rates = (USUAL_TOKENS[0], _MARKS, per_pixel, per_pixel / _FRAMES_PER_TOKEN)
+    rates = (USUAL_TOKENS[0], _MARKS, per_pixel, per_pixel / FRAMES_PER_TOKEN)
     sizes = [(0, _MARKS), (_LARGEST_PIXELS, _MARKS + _LARGEST_PIXELS * per_pixel)]
     traffic = replace(traffic, counts=TokenCounts(samples={"image": sizes}))
     config = load_config({"fleets": {"plan": {"decode": {"workers": ["http://decode"]}}}})

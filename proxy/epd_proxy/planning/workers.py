@@ -139,7 +139,12 @@ class ModelledEngine(_FrontEnd):
             self._end_after(steps)
 
     def _begin(self) -> None:
-        self._began, self._step_seconds = self._clock.now, self.batch.begin_step()
+        batch = self.batch
+        has_prompt = batch.waiting or batch.answering < len(batch.running)
+        experts = self.card.experts_seconds(
+            self.card.batch_tokens if has_prompt else batch.answering
+        )
+        self._began, self._step_seconds = self._clock.now, batch.begin_step() + experts
         self.most_running = max(self.most_running, len(self.batch.running))
         self._end_after(self.batch.like_steps())
 

@@ -17,7 +17,9 @@ def read_trace(path: Path, limit: int, picture_pixels: int, notes: list[str]) ->
         raise ConfigError(f"{path} holds no request that can be replayed")
     if requests[limit:]:
         del requests[limit:]
-        notes.append(f"Only the first {limit:,} requests are used; --requests sets how many.")
+        notes.append(
+            f"Only the first {limit:,} requests are used; in bench, --requests sets how many."
+        )
     if len(models := {request.model for request in requests} - {None}) > 1:
         notes.append(f"The trace names {len(models)} models, and all its requests go to one.")
     # A turn with no time of its own stays behind the one before it.
