@@ -78,6 +78,7 @@ class Claim(_Record):
     awaited: list[int]
     gives_way: bool
     since: Number  # When the oldest request of its lane began to wait.
+    work: Amount  # All of that lane's.
 
 
 class Claims(_Record, tag=4):
@@ -183,4 +184,5 @@ def _claim(waiter: Waiter) -> Claim:
         [engine.name for engine in waiter.plan.awaited],
         job.gives_way,
         min(waiter.lane.since, waiter.since),
+        waiter.lane.work,
     )

@@ -124,7 +124,8 @@ class Peers:
             job.arrived_at = claim.arrived_at + peer.offset
             awaited = [*filter(None, map(self.engines.get, claim.awaited))]
             plan = Plan(None, claim.seconds, 0, awaited, claim.encodes)
-            self._queue.add(job, plan, math.inf, heard.at).lane.since = claim.since + peer.offset
+            lane = self._queue.add(job, plan, math.inf, heard.at).lane
+            lane.since, lane.work = claim.since + peer.offset, claim.work
             jobs.append(job)
         self._replace_claims(peer, jobs)
 

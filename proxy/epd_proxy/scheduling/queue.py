@@ -19,6 +19,7 @@ from epd_proxy.tenants.directory import Tenant
 # Looking further down a lane seldom finds a request that fits, and this bounds a pass's cost.
 _MISSES_PER_LANE, _MISSES = 8, 64
 _CLEARED = 1.5  # With more work than this many times the patience, a lane is overloaded.
+_SUM_SECONDS = 0.25
 _AGED_PART = 0.25  # Of a pool's time, the most that requests may take by jumping the queue.
 
 
@@ -60,7 +61,14 @@ class Lane:
     key: LaneKey
     waiters: list[Waiter] = field(default_factory=list)
     next_jump_at: float = 0
+    # Other processes are told these two.
     since: float = math.inf  # That of its oldest request.
+    work: float = 0
+    summed_at: float = -math.inf
+
+    def sum_up(self, most: float, now: float) -> float:
+        self.work, self.summed_at = sum([each.seconds(most) for each in self.waiters]), now
+        return self.work
 
     def is_of(self, tenant: Tenant, encodes: bool) -> bool:
         return self.key.tenant is tenant and self.key.encodes == encodes
@@ -112,6 +120,8 @@ class Queue:
                 self._move(waiter)
             oldest = min(lane.waiters, key=lambda waiter: waiter.since)
             lane.since = oldest.since
+            if self.claims and now - lane.summed_at > _SUM_SECONDS:
+                lane.sum_up(most, now)
             if now < lane.next_jump_at or now - oldest.since < patience or oldest.job.is_aged:
                 continue
             # Other processes' lanes are parts of this one, and only the oldest of all may jump.
@@ -123,8 +133,7 @@ class Queue:
             if any(p.since < lane.since and not p.waiters[0].job.is_aged for p in parts):
                 continue
             # Under lasting overload the late cannot all be served, and would only make more late.
-            work = sum([each.seconds(most) for each in lane.waiters]) * (1 + len(parts))
-            if work > _CLEARED * patience:
+            if lane.sum_up(most, now) + sum([part.work for part in parts]) > _CLEARED * patience:
                 lane.next_jump_at = now + most
                 continue
             pause = oldest.seconds(most) / _AGED_PART
