@@ -130,7 +130,11 @@ class Queue:
                 for c in self.claims.values()
                 if c.lane.is_of(lane.key.tenant, lane.key.encodes)
             }
-            if any(p.since < lane.since and not p.waiters[0].job.is_aged for p in parts):
+            # One that has jumped and still waits may need other engines, so it holds us briefly.
+            is_brief = now < lane.next_jump_at + most
+            if any(
+                p.since < lane.since and (is_brief or not p.waiters[0].job.is_aged) for p in parts
+            ):
                 continue
             # Under lasting overload the late cannot all be served, and would only make more late.
             if lane.sum_up(most, now) + sum([part.work for part in parts]) > _CLEARED * patience:
