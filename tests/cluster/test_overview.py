@@ -39,6 +39,6 @@ async def test_a_replica_that_does_not_answer_is_soon_left_out_but_stays_listed(
     for _ in range(9):  # They greet each other.
         await asyncio.sleep(0)
     del hub.members["b"]
-    await ours.refresh_others()
+    await ours.refresh_others(can_reach=True)
     assert not ours.others()
     assert [row["silent_seconds"] is None for row in ours.rows(Snapshot())] == [True, False]

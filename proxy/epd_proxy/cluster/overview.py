@@ -91,8 +91,9 @@ class Overview:
         last.has_stopped = True
         self._bus.publish(_REPLICA, last)
 
-    async def refresh_others(self) -> None:
-        answers = await self._bus.ask(_REFRESH, None, asked := self.others(), _REPLICA_SECONDS)
+    async def refresh_others(self, *, can_reach: bool) -> None:
+        asked = self.others()
+        answers = await self._bus.ask(_REFRESH, None, asked, _REPLICA_SECONDS) if can_reach else {}
         for name in (self._others.keys() & asked) - answers.keys():
             other = self._others[name]
             self._others[name] = other._replace(silent_at=other.heard_at + _PROCESS_SECONDS)

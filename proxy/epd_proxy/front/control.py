@@ -158,8 +158,7 @@ class Control:
 
     async def _status(self, _: str, __: None) -> dict[str, Any]:
         overview = self._overview
-        if self._hears_others:
-            await overview.refresh_others()
+        await overview.refresh_others(can_reach=self._hears_others)
         own = await self._own(is_watched=True)
         report = self._board.report(
             self.membership.effective(), overview.with_others(own), time.monotonic()

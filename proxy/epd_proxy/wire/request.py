@@ -307,8 +307,12 @@ class JsonRequest(Request):
         return self.api.output_limit(self.tree)
 
     def prompt_limit(self) -> int | None:
-        limit = whole_number(self.tree.get("truncate_prompt_tokens"))
-        if limit is None or not (self.api.truncates and self.engine.name == "vllm"):
+        given = self.tree.get("truncate_prompt_tokens")
+        if (
+            given is None
+            or (limit := whole_number(given)) is None
+            or not (self.api.truncates and self.engine.name == "vllm")
+        ):
             return None
         batches = map(self.tree.get, ("prompt", "input", "documents"))
         return limit * max(batch_size(each) for each in batches)
