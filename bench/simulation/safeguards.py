@@ -14,7 +14,7 @@ SAFEGUARDS = {
         (_SUSPICION, "math.prod(chances) < _CHANCE", "False"),
     ],
     "A worker that refuses keeps being tried": [_NOT_AVOIDED],
-    "A large prompt starves below capacity": [(_QUEUE, "now < lane.next_jump_at", "True")],
+    "A large prompt starves below capacity": [(_QUEUE, "if now < lane.next_jump_at", "if True")],
     "Requests wait beside idle workers": [
         (_SCORE, "work = self._rather_than_wait(work, roomy)", "pass")
     ],

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from epd_proxy.cluster.bus import Bus, Reach, Topic
-from epd_proxy.telemetry.metrics import Series, known_only
+from epd_proxy.telemetry.metrics import Series
 from epd_proxy.telemetry.snapshots import Snapshot, counted_only, merge, risen, within
 from epd_proxy.telemetry.status.board import SAMPLE_SECONDS
 from epd_proxy.telemetry.status.requests import Query, Summary
@@ -30,9 +30,7 @@ class Replica(Struct):
     has_stopped: bool = False
 
     def __post_init__(self) -> None:
-        self.snapshot = Snapshot(
-            known_only(self.snapshot.series), self.snapshot.workers, self.snapshot.held
-        )
+        self.snapshot = self.snapshot.plausible()
 
 
 class _Other(NamedTuple):

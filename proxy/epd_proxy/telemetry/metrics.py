@@ -11,6 +11,7 @@ Labels = tuple[str, ...]
 # A histogram's value is a list: a count for each bucket, one for the overflow, and then the sum.
 Series = dict[tuple[str, Labels], Any]
 
+LARGEST = 1e15  # No gauge or count of requests that another replica reports is as large.
 EXPOSITION_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
@@ -127,12 +128,13 @@ def known_only(series: Series) -> Series:
     """Another replica may be of another version, with other metrics or buckets."""
 
     def fits(definition: Definition, labels: Labels, value: Any) -> bool:
+        most = LARGEST if definition.kind == "gauge" else 1e30
         is_histogram = definition.kind == "histogram"
         numbers = value if is_histogram and isinstance(value, list) else [value]
         return (
             len(labels) == len(definition.labels)
             and len(numbers) == (len(definition.buckets) + 2 if is_histogram else 1)
-            and all(isinstance(each, int | float) and abs(each) < 1e30 for each in numbers)
+            and all(isinstance(each, int | float) and 0 <= each < most for each in numbers)
         )
 
     return {k: v for k, v in series.items() if k[0] in METRICS and fits(METRICS[k[0]], k[1], v)}

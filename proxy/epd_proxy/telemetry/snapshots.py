@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
-from epd_proxy.telemetry.metrics import METRICS, Labels, Series, of_workers
+from epd_proxy.telemetry.metrics import LARGEST, METRICS, Labels, Series, known_only, of_workers
 
 STATES = ("up", "reduced", "backed_off", "draining", "ejected")  # The worst comes last.
 REVISION_STATES = (None, "verified", "unverified", "unknown", "differs")
@@ -44,9 +44,11 @@ class WorkerFacts:
     revision: str | None = None  # One of REVISION_STATES, in a fleet whose workers share requests.
     difference: str | None = None  # How it differs from most of its fleet.
 
-    def __post_init__(self) -> None:
-        if self.state not in STATES or self.revision not in REVISION_STATES:
-            raise ValueError("no such state")  # It has come from another replica.
+    def is_plausible(self) -> bool:
+        counts = (self.state_seconds, self.engines, self.requests, self.items, self.unanswered)
+        numbers = (*counts, self.oldest, *(self.reading or ()), *(at for at, _ in self.failures))
+        is_named = self.state in STATES and self.revision in REVISION_STATES
+        return is_named and 0 <= self.use <= 1 and all(0 <= (n or 0) < LARGEST for n in numbers)
 
     def merged(self, other: Self) -> Self:
         """Processes may disagree about a worker, and then the worst state is shown."""
@@ -79,6 +81,14 @@ class Snapshot:
     series: Series = field(default_factory=dict)
     workers: Mapping[tuple[str, str, str], WorkerFacts] = field(default_factory=dict)
     held: Mapping[Labels, Held] = field(default_factory=dict)  # By fleet and stage.
+
+    def plausible(self) -> Self:
+        """Another replica's, without what would spoil our own figures."""
+        return type(self)(
+            known_only(self.series),
+            {labels: facts for labels, facts in self.workers.items() if facts.is_plausible()},
+            {pool: held for pool, held in self.held.items() if all(0 <= n < LARGEST for n in held)},
+        )
 
     def workers_up(self) -> set[str]:
         return {url for (_, _, url), facts in self.workers.items() if facts.state != "ejected"}
