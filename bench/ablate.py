@@ -23,13 +23,14 @@ from unittest.mock import patch
 
 from harness import script
 from harness.tables import table
+from simulation.mixes import MIXES
 from simulation.oracle import Oracle
 from simulation.safeguards import SAFEGUARDS
 from simulation.scenarios import CARDS, Client, Scenario
-from simulation.traffic import MIXES
 from simulation.world import Proxy, World, in_time
 
 import epd_proxy
+from epd_proxy.loadgen.capacity import IN_TIME_SHARE, bounds, next_rate
 from epd_proxy.planning.layouts import Layout
 
 # The traffic, card and layout of each.
@@ -72,14 +73,13 @@ def share(case: str, rate: float, seeds: int, proxy: type[Proxy] = Proxy) -> flo
 
 
 def capacity(seeds: int, proxy: type[Proxy], case: str) -> float:
-    """The rate at which 90% are in time, to within 3%."""
+    """The rate at which 90% are in time, to within 5%."""
     mix, card, layout = CASES[case]
     usual = Scenario(layout, CARDS[card], ()).uncached_capacity(MIXES[mix])
-    low, high = usual / 3, usual * 5
-    while high > low * 1.06:
-        rate = math.sqrt(low * high)
-        low, high = (rate, high) if share(case, rate, seeds, proxy) >= 0.9 else (low, rate)
-    return math.sqrt(low * high)
+    trials: dict[float, bool] = {}
+    while rate := next_rate(usual, trials):
+        trials[rate] = share(case, rate, seeds, proxy) >= IN_TIME_SHARE
+    return bounds(trials)[0]
 
 
 def shares_without(rates: dict[str, float], seeds: int, term: str | None) -> list[float]:

@@ -6,7 +6,6 @@ has a prompt of about 3,000 tokens, of which most are those of one of 200 docume
 """
 
 import argparse
-import asyncio
 import json
 import random
 import tempfile
@@ -16,9 +15,9 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-import aiohttp
 import uvloop
 from harness import script
+from harness.chat import offer
 from harness.overhead import canned_workers, pool, shown, spread
 from harness.peers import OURS
 from harness.processes import HOST, BenchError, Server, serve
@@ -28,12 +27,14 @@ from msgspec import msgpack
 
 from epd_proxy import load_config
 from epd_proxy.fleet.fleets import Fleets
+from epd_proxy.loadgen.mix import Mix
 from epd_proxy.scheduling.events import Answered, Ended, Heard, Started
 from epd_proxy.scheduling.jobs import SideCall
 from epd_proxy.scheduling.news import Journal, News
 from epd_proxy.wire.prefix import USUAL_TOKENS, Prefix
 
 WORKERS = 8
+DOCUMENTS = Mix((40, 40), (3, 3), system=3000, systems=200)
 
 
 def prompt(rng: random.Random, tokens: int = 3000) -> str:
@@ -62,22 +63,10 @@ def applying_us(tokens: int) -> float:
     return (time.process_time() - began_at) / len(batches) * 1e6
 
 
-async def offer(proxies: list[Server], rate: float, seconds: float) -> None:
-    rng, began_at = random.Random(0), time.monotonic()
-
-    async def send(session: aiohttp.ClientSession) -> None:
-        messages = [{"role": "user", "content": prompt(rng)}]
-        body = {"model": "m", "messages": messages, "stream": True, "max_tokens": 3}
-        async with session.post(
-            rng.choice(proxies).url + "/v1/chat/completions", json=body
-        ) as reply:
-            if not (await reply.read()).endswith(b"[DONE]\n\n"):
-                raise BenchError(f"a request failed with {reply.status}")
-
-    async with aiohttp.ClientSession() as session, asyncio.TaskGroup() as tasks:
-        for number in range(round(rate * seconds)):
-            await asyncio.sleep(began_at + number / rate - time.monotonic())
-            tasks.create_task(send(session))
+def load(proxies: list[Server], rate: float, seconds: float) -> None:
+    replies = uvloop.run(offer([each.url for each in proxies], DOCUMENTS, rate, seconds))
+    if failed := [reply.end for reply in replies if reply.end != "done"]:
+        raise BenchError(f"a request failed: {failed[0]}")
 
 
 def cores(replicas: int, rates: list[float], seconds: float, has_bus: bool) -> list[list[float]]:
@@ -94,11 +83,11 @@ def cores(replicas: int, rates: list[float], seconds: float, has_bus: bool) -> l
             stack.enter_context(serve(OURS.name, lambda port: [*command, str(port)]))
             for _ in range(replicas)
         ]
-        uvloop.run(offer(proxies[:-1], 100, 1))
+        load(proxies[:-1], 100, 1)
         used = []
         for rate in rates:
             before, began_at = [each.cpu_seconds() for each in proxies], time.monotonic()
-            uvloop.run(offer(proxies[:-1], rate, seconds))
+            load(proxies[:-1], rate, seconds)
             took = time.monotonic() - began_at
             used.append(
                 [(p.cpu_seconds() - b) / took for p, b in zip(proxies, before, strict=True)]

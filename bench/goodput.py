@@ -4,29 +4,29 @@
 import argparse
 import asyncio
 import json
-import random
 import statistics
 import sys
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import aiohttp
 import uvloop
 from harness import script
+from harness.chat import offer
 from harness.peers import OURS, SMG, VLLM_ROUTER, router_flags
 from harness.processes import HOST, BenchError, serve
 from harness.tables import table
-from harness.traffic import WORKLOADS, Session
+from simulation.mixes import MIXES
 
+from epd_proxy.loadgen.capacity import IN_TIME_SHARE, bounds, next_rate
 from epd_proxy.loadgen.client import ask, client
+from epd_proxy.loadgen.summary import Objective
 from epd_proxy.testing import SimulatedFleet, Timing
 
-TTFT, TPOT, IN_TIME = 2.0, 0.1, 0.9
+TTFT, TPOT = 2.0, 0.1
 CARD = Timing(
     encode_item=0.008,
     encode_megapixel=0.09,
@@ -44,9 +44,8 @@ POLICIES = {
     SMG.name: ["cache_aware", "least_load", "prefix_hash"],
 }
 PEERS = {peer.name: peer for peer in (OURS, VLLM_ROUTER, SMG)}
-LOWEST, HIGHEST = 1.0, 9.0  # The search's bounds, in requests a second for each worker.
+FIRST_RATE = 3  # In requests a second for each worker.
 WARM_UP_PART = 0.25
-THINKING_SECONDS = 0.4
 MOST_LOST_SECONDS = 0.5
 
 
@@ -59,30 +58,12 @@ def command(router: str, policy: str, urls: list[str], folder: str, port: int) -
     return [*OURS.install(), "--config", str(file)]
 
 
-async def offer(url: str, workload: str, rate: float, seconds: float, seed: int) -> float:
-    """Users arrive at random, whatever the answers do. Returns the share of requests in time."""
-    rng, verdicts = random.Random(seed), []
-    began_at = due = time.monotonic()
-
-    async def play(http: aiohttp.ClientSession, session: Session) -> None:
-        for body in session:
-            if (at := time.monotonic() - began_at) > seconds:
-                return
-            reply = await ask(http, url, body)
-            if at > seconds * WARM_UP_PART:
-                first, whole = reply.ttft or 0, reply.end == "done"
-                pace = (reply.latency - first) / (body["max_tokens"] - 1)
-                verdicts.append(whole and first <= TTFT and pace <= TPOT)
-            await asyncio.sleep(THINKING_SECONDS)
-
+async def share_in_time(url: str, workload: str, rate: float, seconds: float, seed: int) -> float:
+    mix, objective = MIXES[workload], Objective(1000 * TTFT, 1000 * TPOT)
     # An answer that takes longer than this is late in any case.
-    async with client(total=TTFT + 100 * TPOT) as http, asyncio.TaskGroup() as users:
-        for session in WORKLOADS[workload](rng):
-            if (due := due + rng.expovariate(rate / len(session))) > began_at + seconds:
-                break
-            await asyncio.sleep(due - time.monotonic())
-            users.create_task(play(http, session))
-    return statistics.mean(verdicts or [False])
+    replies = await offer([url], mix, rate, seconds, seed, total=TTFT + mix.output[1] * TPOT)
+    counted = [each for each in replies if WARM_UP_PART * seconds < each.began_at < seconds]
+    return statistics.mean([*map(objective.is_met, counted)] or [False])
 
 
 async def trial(args: argparse.Namespace, case: dict[str, Any], rate: float) -> float:
@@ -95,7 +76,9 @@ async def trial(args: argparse.Namespace, case: dict[str, Any], rate: float) -> 
                 starting = serve(router, partial(command, router, case["policy"], urls, folder))
                 server = await asyncio.to_thread(stack.enter_context, starting)
                 await until_serving(server.url)
-                share = await offer(server.url, case["workload"], rate, args.seconds, case["seed"])
+                share = await share_in_time(
+                    server.url, case["workload"], rate, args.seconds, case["seed"]
+                )
             if max(worker.lost_seconds for worker in fleet.decoders) < MOST_LOST_SECONDS:
                 return share
     raise BenchError("This machine is too busy to keep the model's time; lower --jobs")
@@ -112,12 +95,11 @@ async def until_serving(url: str) -> None:
 
 def search(args: argparse.Namespace, case: dict[str, Any]) -> dict[str, Any]:
     """The capacity is the highest rate tried that held; 0 if none did."""
-    low, high, tried = LOWEST * args.workers, HIGHEST * args.workers, {}
-    for _ in range(args.steps):
-        rate = round((low * high) ** 0.5, 1)
+    trials, tried = {}, {}
+    while len(trials) < args.steps and (rate := next_rate(FIRST_RATE * args.workers, trials, 1.5)):
         tried[rate] = round(uvloop.run(trial(args, case, rate)), 3)
-        low, high = (rate, high) if tried[rate] >= IN_TIME else (low, rate)
-    capacity = max((rate for rate, share in tried.items() if share >= IN_TIME), default=0)
+        trials[rate] = tried[rate] >= IN_TIME_SHARE
+    capacity, _ = bounds(trials)
     print(*case.values(), capacity, file=sys.stderr)
     return {**case, "capacity": capacity, "in_time": tried}
 
@@ -178,21 +160,19 @@ def plot(report: dict[str, Any], file: Path) -> None:
             panel.barh(f"{router}\n{each['policy']}", middle, xerr=whiskers, color=colour)
         panel.set(title=workload)
         panel.spines[["top", "right"]].set_visible(False)
-    label = (
-        f"Requests a second, with {IN_TIME:.0%} in time, on {report['workers']} modelled workers"
-    )
+    label = f"Requests a second, {IN_TIME_SHARE:.0%} in time, {report['workers']} modelled workers"
     figure.supxlabel(label, fontsize="medium")
     figure.savefig(file, dpi=100)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=MIXES, default=list(MIXES)[:3])
     parser.add_argument("--workers", type=int, default=4, help="default: 4")
     parser.add_argument("--seconds", type=float, default=32, help="of each trial; default: 32")
-    parser.add_argument("--steps", type=int, default=5, help="trials in a search; default: 5")
+    parser.add_argument("--steps", type=int, default=6, help="the most in a search; default: 6")
     parser.add_argument("--rounds", type=int, default=3, help="seeds; default: 3")
-    parser.add_argument("--jobs", type=int, default=4, help="searches at once; default: 4")
+    parser.add_argument("--jobs", type=int, default=2, help="searches at once; default: 2")
     parser.add_argument("--ours-only", action="store_true", help="install and run no peer")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw a chart (needs matplotlib)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")

@@ -9,122 +9,86 @@ Exits 1 if a request fails, an answer differs or, with --check, a target is miss
 import argparse
 import asyncio
 import math
-import random
 import secrets
 import sys
-from collections.abc import Callable
+from base64 import b64decode
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import mean, median
+from typing import Any
 
 import psutil
 import uvloop
 from harness import script
 from harness.chat import answer, get
 from harness.peers import OURS, VLLM_EXAMPLE, Peer
-from harness.pictures import stand_in
+from harness.processes import BenchError
 from harness.relay import Call, relay
 from harness.simulated import Fleet, simulate
 from harness.tables import table
 
-from epd_proxy.loadgen.client import client
+from epd_proxy.loadgen.client import client, serialise
+from epd_proxy.loadgen.driver import Driver
+from epd_proxy.loadgen.mix import Mix, Sides, Span
 from epd_proxy.loadgen.simulated import LATENCY_MODEL
 from epd_proxy.loadgen.summary import percentile
-from epd_proxy.loadgen.workload import prompts
-from epd_proxy.testing import picture
+from epd_proxy.loadgen.workload import Conversation, Workload
 from epd_proxy.wire.body import Json
 
 POOLS = {"encode": 4, "prefill_decode": 4}
-BYTES_PER_PIXEL = 0.25  # As in a good JPEG.
-OUTPUT_TOKENS = 16
 TURNS = 8
-SYSTEM = {"role": "system", "content": "You describe pictures briefly and exactly."}
 MAX_BYTES_RATIO = 1.05
 #: The least speed-up in median time to first token. "No worse" allows 5% for noise.
 SPEED_UP = {"chat": 2.0, "unique": 0.95}
 
 
-@dataclass
-class Workload:
-    """Conversations, as the pause before each request and its messages."""
-
-    rng: random.Random
-    conversations: list[list[tuple[float, list[Json]]]] = field(default_factory=list)
-    unique_items: int = 0
-    unique_bytes: int = 0
-    clock: float = 0
-
-    def picture(self, width: int, height: int) -> str:
-        size = round(width * height * BYTES_PER_PIXEL)
-        self.unique_items += 1
-        self.unique_bytes += size
-        return stand_in(self.rng, width, height, size)
-
-    def add(self, rate: float, pictures_by_turn: list[list[str]]) -> None:
-        """Conversations begin as a Poisson process; a user thinks for about a second a turn."""
-        self.clock += self.rng.expovariate(rate)
-        pauses = [self.clock, *(self.rng.uniform(0.5, 1.5) for _ in pictures_by_turn[1:])]
-        question = f"Case {len(self.conversations)}, turn {{}}: what is this?"
-        turns = prompts(question, pictures_by_turn, SYSTEM)
-        self.conversations.append(list(zip(pauses, turns, strict=True)))
+def pictures(*sizes: Sides, count: Span = (1, 1), **more: Any) -> Mix:
+    return Mix((1, 1), (16, 16), 10, pictures=count, sizes=sizes, pause=1, **more)
 
 
-def chat(load: Workload, count: int) -> None:
-    """Conversations of 8 turns, each turn with a new 1024x1024 picture; 1.5 begin a second"""
-    for _ in range(count):
-        load.add(1.5, [[load.picture(1024, 1024)] for _ in range(TURNS)])
-
-
-def catalogue(load: Workload, count: int) -> None:
-    """One of 500 768x768 pictures, by Zipf's law with exponent 1; 20 requests a second"""
-    ranks = load.rng.choices(range(500), [1 / rank for rank in range(1, 501)], k=count)
-    pictures = {rank: load.picture(768, 768) for rank in sorted(set(ranks))}
-    for rank in ranks:
-        load.add(20, [[pictures[rank]]])
-
-
-def mixed(load: Workload, count: int) -> None:
-    """1 to 3 new pictures, a tenth 3840x2160 and the rest 224x224; 10 requests a second"""
-    for _ in range(count):
-        sizes = load.rng.choices([(3840, 2160), (224, 224)], (1, 9), k=load.rng.randint(1, 3))
-        load.add(10, [[load.picture(*size) for size in sizes]])
-
-
-def unique(load: Workload, count: int) -> None:
-    """One new 1024x1024 picture; 12 requests a second"""
-    for _ in range(count):
-        load.add(12, [[load.picture(1024, 1024)]])
-
-
-WORKLOADS: dict[str, tuple[Callable[[Workload, int], None], int]] = {
-    "chat": (chat, 24),
-    "catalogue": (catalogue, 300),
-    "mixed": (mixed, 150),
-    "unique": (unique, 200),
+# Each with its description, its requests a second and how many there are.
+WORKLOADS = {
+    "chat": (
+        "Conversations of 8 turns, each turn with a new 1024x1024 picture",
+        *(pictures((1024, 1024), turns=(TURNS, TURNS)), 12, 192),
+    ),
+    "catalogue": (
+        "One of 500 768x768 pictures, some far more popular",
+        *(pictures((768, 768), documents=500), 20, 300),
+    ),
+    "mixed": (
+        "1 to 3 new pictures, a tenth 3840x2160 and the rest 224x224",
+        *(pictures((3840, 2160), *[(224, 224)] * 9, count=(1, 3)), 10, 150),
+    ),
+    "unique": ("One new 1024x1024 picture", pictures((1024, 1024)), 12, 200),
 }
 
 
-def body(messages: list[Json], model: str = "m") -> Json:
-    options = {"max_tokens": OUTPUT_TOKENS, "temperature": 0, "stream": True}
-    return {"model": model, "messages": messages, **options}
+def unique_sizes(conversations: list[Conversation]) -> list[int]:
+    """The bytes of each picture that they hold, once."""
+    urls = {
+        part["image_url"]["url"]
+        for turns in conversations
+        for message in turns[-1].body["messages"]
+        if message["role"] == "user"
+        for part in message["content"]
+        if "image_url" in part
+    }
+    return [len(b64decode(serialise(url).partition(b",")[2])) for url in urls]
 
 
 def imbalance(amounts: list[int]) -> float:
     return max(amounts) / mean(amounts)
 
 
-async def drive(url: str, fleet: Fleet, load: Workload) -> Json:
-    ttfts: list[float] = []
-
-    async def converse(conversation: list[tuple[float, list[Json]]]) -> None:
-        for pause, messages in conversation:
-            await asyncio.sleep(pause)
-            ttfts.append(1000 * ((await answer(session, url, body(messages))).ttft or math.inf))
-
+async def drive(url: str, fleet: Fleet, workload: Workload, rate: float) -> Json:
     async with client() as session:
         psutil.cpu_percent()
-        await asyncio.gather(*map(converse, load.conversations))
+        conversations, arrivals = workload.conversations("m", ""), workload.arrivals(rate, 0)
+        run = await Driver(session, [url]).on_schedule(conversations, arrivals)
+        if failed := [reply.end for reply in run.replies if reply.end != "done"]:
+            raise BenchError(f"{len(failed)} requests to {url} failed: {failed[0]}")
+        ttfts = [1000 * reply.token_times[0] for reply in run.replies]
         cpu = psutil.cpu_percent()
         encoders, consumers = [
             [await get(session, f"{worker}/sim/stats") for worker in fleet.urls(role)]
@@ -146,9 +110,9 @@ async def drive(url: str, fleet: Fleet, load: Workload) -> Json:
 
 
 def measure_workload(name: str, peers: list[Peer], args: argparse.Namespace) -> Json:
-    build, count = WORKLOADS[name]
-    load = Workload(random.Random(f"{args.seed} {name}"))
-    build(load, max(1, round(count * args.scale)))
+    description, mix, rate, count = WORKLOADS[name]
+    workload = Workload(mix=mix, seed=args.seed, requests=max(1, round(count * args.scale)))
+    sizes = unique_sizes(workload.conversations("m", ""))
     runs = {}
     for peer in peers:
         print(f"Running {name} through {peer.name}", file=sys.stderr)
@@ -156,8 +120,8 @@ def measure_workload(name: str, peers: list[Peer], args: argparse.Namespace) -> 
             simulate(POOLS, **LATENCY_MODEL) as fleet,
             peer.serve(fleet.urls("encode"), fleet.urls("prefill_decode")) as proxy,
         ):
-            runs[peer.name] = uvloop.run(drive(proxy.url, fleet, load))
-    ratio = runs[OURS.name]["bytes"] / load.unique_bytes
+            runs[peer.name] = uvloop.run(drive(proxy.url, fleet, workload, rate))
+    ratio = runs[OURS.name]["bytes"] / sum(sizes)
     what = f"bytes to encoders over unique bytes, at most {MAX_BYTES_RATIO}"
     targets = [{"what": what, "value": ratio, "met": ratio <= MAX_BYTES_RATIO}]
     if VLLM_EXAMPLE in peers and name in SPEED_UP:
@@ -166,10 +130,10 @@ def measure_workload(name: str, peers: list[Peer], args: argparse.Namespace) -> 
         targets.append({"what": what, "value": ratio, "met": ratio >= SPEED_UP[name]})
     return {
         "workload": name,
-        "description": build.__doc__,
-        "requests": sum(map(len, load.conversations)),
-        "unique_items": load.unique_items,
-        "unique_bytes": load.unique_bytes,
+        "description": f"{description}; {rate} requests a second",
+        "requests": workload.requests,
+        "unique_items": len(sizes),
+        "unique_bytes": sum(sizes),
         "runs": runs,
         "targets": targets,
     }
@@ -213,8 +177,7 @@ def render_simulated(report: Json) -> str:
     return "\n\n".join(
         [
             f"Simulated workers {report['pools']}, seed {report['seed']}\n"
-            f"Latency model (assumed; seconds, per worker): {model}\n"
-            f"Pictures hold {BYTES_PER_PIXEL} bytes a pixel; answers have {OUTPUT_TOKENS} tokens",
+            f"Latency model (assumed; seconds, per worker): {model}",
             "\n".join(notes),
             table(header, rows),
             "Items and MB are what encoders received. Prefix hits are a share of prompt tokens.\n"
@@ -232,9 +195,10 @@ async def measure_real(peers: list[Peer], args: argparse.Namespace) -> Json:
 
     async def converse(url: str, length: int) -> list[Json]:
         # Never seeded: the workers' caches outlive a run, and no proxy may warm another's.
-        pictures = [[picture(secrets.randbits(64), 1024, 1024)] for _ in range(length)]
-        # A terse question, so that eight turns fit the context of a tiny test model.
-        bodies = [body(messages, args.model) for messages in prompts("And {}?", pictures, SYSTEM)]
+        workload = Workload(
+            mix=WORKLOADS["chat"][1], requests=length, extra_body={"temperature": 0}
+        )
+        bodies = [turn.body for turn in workload.conversations(args.model, secrets.token_hex())[0]]
         results = []
         for turn, request in enumerate(bodies, 1):
             calls.clear()

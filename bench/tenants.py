@@ -4,49 +4,39 @@
 import argparse
 import asyncio
 import json
-import random
 import signal
 import statistics
 import tempfile
-import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
-from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import uvloop
 from goodput import CARD, TPOT, TTFT
 from harness import script
+from harness.chat import offer
 from harness.peers import OURS
-from harness.pictures import stand_in
 from harness.processes import HOST, BenchError, serve
 from harness.state import state_server
 from harness.tables import table
 
-from epd_proxy.loadgen.client import Reply, ask, client
+from epd_proxy.loadgen.client import Reply
+from epd_proxy.loadgen.mix import Mix
 from epd_proxy.testing import SimulatedFleet
 
-Body = Callable[[random.Random], dict[str, Any]]
 LAYOUTS = {"4": (0, 4), "2E4D": (2, 4)}
 LIGHT_RATE, BUSY, FLOOD = 6, 0.8, 5
 WARM_UP_SECONDS = 8
 QUOTAS = {"requests_per_minute": 600, "tokens_per_minute": 60_000}
 
 
-def chat(pictures: int, side: int, words: int, output: int) -> Body:
-    def body(rng: random.Random) -> dict[str, Any]:
-        urls = [stand_in(rng, side, side, side * side // 32) for _ in range(pictures)]
-        content = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
-        content.append({"type": "text", "text": rng.randbytes(2 * words).hex(" ", 2)})
-        messages = [{"role": "user", "content": content}]
-        return {"model": "m", "messages": messages, "max_tokens": output, "stream": True}
-
-    return body
+def chat(pictures: int, side: int, text: int, output: int) -> Mix:
+    return Mix((text, text), (output, output), pictures=(pictures, pictures), sizes=((side, side),))
 
 
-LIGHT, MEDIUM, HEAVY = chat(1, 448, 60, 24), chat(1, 1024, 200, 32), chat(3, 1280, 40, 32)
+LIGHT, MEDIUM, HEAVY = chat(1, 448, 75, 24), chat(1, 1024, 250, 32), chat(3, 1280, 50, 32)
 
 
 @asynccontextmanager
@@ -73,35 +63,9 @@ async def modelled(
             yield urls
 
 
-async def offer(
-    urls: Sequence[str], key: str, body: Body, rate: float, seconds: float, seed: int
-) -> list[tuple[float, Reply]]:
-    """Random arrivals. Returns each reply that ended in time, with the moment that it did."""
-    rng, ended, turns = random.Random(f"{key} {seed}"), [], cycle(urls)
-    began_at = due = time.monotonic()
-
-    async def one(request: dict[str, Any]) -> None:
-        reply = await ask(http, next(turns), request)
-        ended.append((time.monotonic() - began_at, reply))
-
-    async with client(api_key=key) as http:
-        running = set()
-        while (due := due + rng.expovariate(rate)) < began_at + seconds:
-            await asyncio.sleep(due - time.monotonic())
-            running.add(task := asyncio.create_task(one(body(rng))))
-            task.add_done_callback(running.discard)
-        # The slowest replies are the last to end, and a percentile must not miss them.
-        await asyncio.sleep(0 if not running else 2 * TTFT)
-        for task in running:
-            task.cancel()
-        await asyncio.gather(*running, return_exceptions=True)
-    return ended
-
-
-def served(replies: list[tuple[float, Reply]], seconds: float) -> list[Reply]:
-    return [
-        reply for at, reply in replies if WARM_UP_SECONDS < at < seconds and reply.end == "done"
-    ]
+def served(replies: list[Reply], seconds: float) -> list[Reply]:
+    done = (reply for reply in replies if reply.end == "done")
+    return [reply for reply in done if WARM_UP_SECONDS < reply.began_at + reply.latency < seconds]
 
 
 async def beside_light(
@@ -110,12 +74,12 @@ async def beside_light(
     """The light tenant's p99 first token, and the heavy one's requests a second."""
     async with modelled(*case, {"light": 1, "heavy": 1}) as urls:
         light, heavy = await asyncio.gather(
-            offer(urls, "light", LIGHT, LIGHT_RATE, seconds, seed),
-            offer(urls, "heavy", HEAVY, rate, seconds + 2 * TTFT, seed),
+            offer(urls, LIGHT, LIGHT_RATE, seconds, seed, api_key="light"),
+            offer(urls, HEAVY, rate, seconds + 2 * TTFT, seed + 100, api_key="heavy"),
         )
-    if failed := [reply.end for _, reply in light if reply.end != "done"]:
+    if failed := [reply.end for reply in light if reply.end != "done"]:
         raise BenchError(f"{len(failed)} of the light tenant's requests failed: {failed[0]}")
-    times = [reply.ttft or 0 for at, reply in light if at > WARM_UP_SECONDS]
+    times = [reply.ttft or 0 for reply in light if reply.began_at > WARM_UP_SECONDS]
     p99 = statistics.quantiles(times, n=100, method="inclusive")[-1]
     return p99, len(served(heavy, seconds)) / (seconds - WARM_UP_SECONDS)
 
@@ -130,19 +94,19 @@ async def fairness(case: tuple[str, bool], args: argparse.Namespace) -> dict[str
         )
         async with modelled(*case, {"three": 3, "one": 1}) as urls:
             three, one = await asyncio.gather(
-                offer(urls, "three", HEAVY, 2 * capacity, seconds, seed),
-                offer(urls, "one", MEDIUM, 4 * capacity, seconds, seed),
+                offer(urls, HEAVY, 2 * capacity, seconds, seed, api_key="three"),
+                offer(urls, MEDIUM, 4 * capacity, seconds, seed + 100, api_key="one"),
             )
         ratio = work(HEAVY, len(served(three, seconds))) / work(MEDIUM, len(served(one, seconds)))
         rounds.append({"busy": busy, "flooded": flooded, "heavy_per_s": got, "shares": ratio})
     return {"layout": case[0], "objective": case[1], "capacity": capacity, "rounds": rounds}
 
 
-def work(body: Body, requests: int) -> float:
+def work(mix: Mix, requests: int) -> float:
     """In the seconds that the modelled card takes, which the proxy does not know."""
-    pictures, side, words, output = {HEAVY: (3, 1280, 40, 32), MEDIUM: (1, 1024, 200, 32)}[body]
+    pictures, side, text, output = mix.pictures[0], mix.sizes[0][0], mix.text[0], mix.output[0]
     encoding = pictures * (CARD.encode_item + CARD.encode_megapixel * side * side / 1e6)
-    prompt = (pictures * (side // 28) ** 2 + words * 5 / 4) * CARD.prefill_token
+    prompt = (pictures * (side // 28) ** 2 + text) * CARD.prefill_token
     return requests * (encoding + prompt + output * CARD.decode_sequence) or 1e-9
 
 
@@ -157,26 +121,19 @@ async def replicas(args: argparse.Namespace) -> dict[str, Any]:
             async with proxies(fleet.config() | settings, 3) as urls:
                 window = min(seconds, 55)  # Within one minute, nothing expires.
                 by_requests, by_tokens = await asyncio.gather(
-                    *(offer(urls, name, text, 1800 / window, window, 0) for name in QUOTAS)
+                    *(offer(urls, text, 1800 / window, window, api_key=name) for name in QUOTAS)
                 )
-                async with (
-                    client() as http,
-                    http.post(
-                        f"{fleet.plain.url}/v1/chat/completions",
-                        json=text(random.Random()) | {"stream": False},
-                    ) as reply,
-                ):
-                    each = (await reply.json())["usage"]["total_tokens"]
                 loop = asyncio.get_running_loop()
                 loop.call_later(window / 6, state.signal, signal.SIGSTOP)
                 loop.call_later(window / 3, state.close)
-                roomy = await offer(urls, "roomy", text, 100, window / 2, 0)
-    done = [sum(reply.end == "done" for _, reply in run) for run in (by_requests, by_tokens)]
+                roomy = await offer(urls, text, 100, window / 2, api_key="roomy")
+    requests = sum(reply.end == "done" for reply in by_requests)
+    tokens = sum((reply.prompt_tokens or 0) + reply.tokens for reply in by_tokens)
     return {
-        "requests_per_minute": done[0] / QUOTAS["requests_per_minute"],
-        "tokens_per_minute": done[1] * each / QUOTAS["tokens_per_minute"],
-        "outage": dict(Counter(reply.end for _, reply in roomy)),
-        "outage_slowest": max(reply.latency for _, reply in roomy),
+        "requests_per_minute": requests / QUOTAS["requests_per_minute"],
+        "tokens_per_minute": tokens / QUOTAS["tokens_per_minute"],
+        "outage": dict(Counter(reply.end for reply in roomy)),
+        "outage_slowest": max(reply.latency for reply in roomy),
     }
 
 

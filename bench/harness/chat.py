@@ -1,8 +1,16 @@
-"""Requests that a benchmark cannot go on without."""
+"""The benchmarks' requests, sent as `epd-proxy bench` sends them."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import aiohttp
 
-from epd_proxy.loadgen.client import Reply, ask
+from epd_proxy.loadgen.client import Reply, ask, client
+from epd_proxy.loadgen.driver import Driver
+from epd_proxy.loadgen.mix import Mix
+from epd_proxy.loadgen.workload import Workload
 from epd_proxy.wire.body import Json
 
 from .processes import BenchError
@@ -18,3 +26,18 @@ async def answer(session: aiohttp.ClientSession, url: str, body: Json) -> Reply:
 async def get(session: aiohttp.ClientSession, url: str) -> Json:
     async with session.get(url) as response:
         return dict(await response.json())
+
+
+async def offer(
+    urls: Sequence[str], mix: Mix, rate: float, seconds: float, seed: int = 0, **options: Any
+) -> list[Reply]:
+    """Users arrive at random, whatever the answers do. `began_at` counts from the first of them.
+
+    `options` are the client's. Its key also sets the content, so that two tenants share none.
+    """
+    workload = Workload(mix=mix, seed=seed, requests=round(rate * seconds))
+    conversations = workload.conversations("m", f"{options.get('api_key')} {rate}")
+    async with client(**options) as session:
+        driver, began_at = Driver(session, urls), time.monotonic()
+        run = await driver.on_schedule(conversations, workload.arrivals(rate, 0))
+    return [replace(reply, began_at=reply.began_at - began_at) for reply in run.replies]

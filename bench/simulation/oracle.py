@@ -7,16 +7,16 @@ running answer would miss its pace for it. It knows nothing of requests that hav
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from epd_proxy.planning.made_up import PIXELS_PER_TOKEN
 from epd_proxy.planning.proxy import Flight
 from epd_proxy.planning.recording import Item, Prompt
 from epd_proxy.scheduling.engines import Engine, Work
 from epd_proxy.scheduling.jobs import Job, Plan
 
-from .traffic import PIXELS_PER_TOKEN
 from .world import Proxy, World
 
 _WORK_WEIGHT = 10
-_BACKLOG_PART = 0.2
+_BACKLOG_PART = 0.1
 _STEP_MARGIN = 1.1  # Steps get longer as more answers join them.
 
 

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 from epd_proxy.config import Config, load_config
 from epd_proxy.config.schema import STAGES
+from epd_proxy.loadgen.mix import Mix
 from epd_proxy.planning.card import Card, Costs
 from epd_proxy.planning.layouts import Layout
+from epd_proxy.planning.made_up import PIXELS_PER_TOKEN, sessions_of
 
+from .mixes import MIXES
 from .network import Link
-from .traffic import MIXES, PIXELS_PER_TOKEN, Mix
 
 # The cards are made up. One has linear costs, and two have attention and a front end.
 CARDS = {
@@ -90,7 +92,9 @@ class Scenario:
     def uncached_capacity(self, mix: Mix) -> float:
         """The rate at which its busiest pool would never be idle, if nothing were ever cached."""
         card, costs, (encoders, prefillers, decoders) = self.card, self.card.costs, self.layout
-        prompts = [p for session in islice(mix.sessions(random.Random(0)), 40) for _, p in session]
+        prompts = [
+            p for session in islice(sessions_of(mix, random.Random(0)), 40) for _, p in session
+        ]
         sizes = [[item.pixels / PIXELS_PER_TOKEN for item in each.items] for each in prompts]
         media, tokens = fmean(map(sum, sizes)), fmean(each.tokens for each in prompts)
         encode = fmean(costs.encoding(each.items) for each in prompts)

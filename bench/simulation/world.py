@@ -13,6 +13,7 @@ from epd_proxy.config.schema import STAGES
 from epd_proxy.fleet.health import Reason
 from epd_proxy.pipeline.history import History
 from epd_proxy.planning.card import Costs
+from epd_proxy.planning.made_up import PIXELS_PER_TOKEN, Prompts, sessions_of
 from epd_proxy.planning.proxy import Flight, VirtualProxy
 from epd_proxy.planning.recording import Item, Prompt
 from epd_proxy.planning.traffic import Replayed
@@ -26,7 +27,6 @@ from epd_proxy.tenants.directory import Directory, work_of
 
 from .network import Network
 from .scenarios import ADAPTER, Client, Scenario, url
-from .traffic import PIXELS_PER_TOKEN, Session
 
 _SLOWDOWN = 4
 _AT_ONCE = 0.003
@@ -251,7 +251,7 @@ class World:
         self.clock.call_at(self.clock.now + 1, self._probe)
 
     def _begin(self, client: Client, rng: random.Random) -> None:
-        sessions, at = client.mix.sessions(rng), client.begins_at
+        sessions, at = sessions_of(client.mix, rng), client.begins_at
         for _ in range(client.users):
             self._sessions += 1
             later = None if client.is_burst else sessions
@@ -261,7 +261,7 @@ class World:
             self.clock.call_at(at, partial(self._send, client, session := next(sessions), None))
             at += rng.expovariate(client.rate / len(session))
 
-    def _send(self, client: Client, session: Session, later: Iterator[Session] | None) -> None:
+    def _send(self, client: Client, session: Prompts, later: Iterator[Prompts] | None) -> None:
         def ended(flight: Flight) -> None:
             self.ended.append(flight)
             rest = session[1:] or (next(later) if later else [(math.inf, flight.request.prompt)])

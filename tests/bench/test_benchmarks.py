@@ -49,7 +49,7 @@ def test_goodput(bench):
 
 
 def test_reuse(bench):
-    (result,) = bench("reuse.py", "--workloads catalogue --scale 0.1")["workloads"]
+    (result,) = bench("reuse.py", "--workloads catalogue --scale 0.25")["workloads"]
     run = result["runs"]["epd-proxy"]
     assert run["items"] == run["encodes"] == result["unique_items"] < result["requests"]
     assert run["bytes"] == result["unique_bytes"]

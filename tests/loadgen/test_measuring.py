@@ -1,19 +1,18 @@
 import json
-from dataclasses import replace
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from epd_proxy import Proxy, load_config
+from epd_proxy.commands.traffic_flags import workload_of
 from epd_proxy.loadgen.client import Reply, ask, client
 from epd_proxy.loadgen.driver import Driver, Run
 from epd_proxy.loadgen.experiment import Experiment
 from epd_proxy.loadgen.summary import Objective, summarise
-from epd_proxy.loadgen.workload import Workload
 from epd_proxy.testing import Fault, SimulatedFleet
 
-SMALL = Workload(requests=4, image_size=(32, 32), max_tokens=4)
+SMALL = workload_of(requests=4, image_size=(32, 32), max_tokens=4)
 DONE = "data: [DONE]\n\n"
 
 
@@ -87,15 +86,15 @@ async def test_a_stream_that_hangs_times_out():
 
 async def test_a_late_request_is_timed_from_its_scheduled_start():
     async with SimulatedFleet() as fleet, client() as session:
-        driver = Driver(session, fleet.plain.url, lambda reply: None)
+        driver = Driver(session, [fleet.plain.url], lambda reply: None)
         run = await driver.on_schedule(SMALL.conversations("m", ""), [-3600] * 4)
     assert min(run.max_lag, *(reply.ttft for reply in run.replies)) >= 3600
 
 
 async def test_a_stopped_run_sends_no_more_turns():
     async with SimulatedFleet() as fleet, client() as session:
-        driver = Driver(session, fleet.plain.url, lambda reply: driver.stop())
-        run = await driver.with_users(replace(SMALL, turns=2).conversations("m", ""), 1)
+        driver = Driver(session, [fleet.plain.url], lambda reply: driver.stop())
+        run = await driver.with_users(workload_of(requests=4, turns=2).conversations("m", ""), 1)
         assert len((await driver.on_schedule(SMALL.conversations("m", ""), [0] * 4)).replies) == 1
     assert [reply.end for reply in run.replies] == ["done"]
 

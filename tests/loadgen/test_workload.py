@@ -6,10 +6,10 @@ import wave
 import pytest
 from PIL import Image
 
+from epd_proxy.commands.traffic_flags import workload_of
 from epd_proxy.loadgen.client import serialise
 from epd_proxy.loadgen.media import StandIn
 from epd_proxy.loadgen.tokens import TokenCounts, measure_counts
-from epd_proxy.loadgen.workload import Workload
 
 
 def bodies(workload, run="a"):
@@ -31,7 +31,7 @@ def urls(workload, run="a"):
 @pytest.mark.parametrize("size", [(1, 1), (33, 7), (640, 480)])
 def test_pictures_decode_and_differ_in_their_pixels(size):
     pixels = set()
-    for (url,) in urls(Workload(requests=3, image_size=size)):
+    for (url,) in urls(workload_of(requests=3, image_size=size)):
         data = base64.b64decode(url.removeprefix("data:image/png;base64,"), validate=True)
         Image.open(io.BytesIO(data)).verify()
         image = Image.open(io.BytesIO(data)).convert("RGB")
@@ -41,7 +41,7 @@ def test_pictures_decode_and_differ_in_their_pixels(size):
 
 
 def test_a_seed_fixes_the_workload_and_runs_share_only_its_shape():
-    workload = Workload(seed=1, requests=400, image_size=(4, 4), repeat_share=0.75)
+    workload = workload_of(seed=1, requests=400, image_size=(4, 4), repeat_share=0.75)
     first, again, other = ([url for (url,) in urls(workload, run)] for run in "aab")
     assert first == again
     assert not set(first) & set(other)
@@ -50,25 +50,25 @@ def test_a_seed_fixes_the_workload_and_runs_share_only_its_shape():
 
 
 def test_each_turn_resends_the_earlier_pictures():
-    sent = urls(Workload(requests=4, turns=3, images=2, image_size=(4, 4)))
+    sent = urls(workload_of(requests=4, turns=3, images=2, image_size=(4, 4)))
     assert list(map(len, sent)) == [2, 4, 6, 2]
     assert sent[2][:4] == sent[1]
 
 
 def test_extra_fields_keep_every_digit():
-    [body] = bodies(Workload(requests=1, extra_body={"seed": 2**70 + 1}))
+    [body] = bodies(workload_of(requests=1, extra_body={"seed": 2**70 + 1}))
     assert body["seed"] == 2**70 + 1
 
 
 def test_the_rate_counts_requests_not_conversations():
-    arrivals = Workload(requests=4001, turns=4).arrivals(100, 0)
+    arrivals = workload_of(requests=4001, turns=4).arrivals(100, 0)
     assert len(arrivals) == 1001
     assert arrivals[-1] == pytest.approx(40, rel=0.1)
 
 
 def test_prompt_lengths_and_shared_prefixes():
     shape = {"prompt_tokens": (20, 60), "prefix_tokens": 100, "prefixes": 3}
-    workload = Workload(requests=60, images=0, counts=TokenCounts(per_word=2), **shape)
+    workload = workload_of(requests=60, images=0, counts=TokenCounts(per_word=2), **shape)
     systems, questions = zip(*(body["messages"] for body in bodies(workload)), strict=True)
     prefixes = {message["content"] for message in systems}
     assert [len(text.split()) for text in prefixes] == [50] * 3
@@ -81,7 +81,7 @@ def test_prompt_lengths_and_shared_prefixes():
 def test_videos_decode_and_repeat():
     shape = {"videos": 1, "video_frames": 3, "image_size": (70, 44), "repeat_share": 0.5}
     parts = [
-        b["messages"][0]["content"][0] for b in bodies(Workload(requests=20, images=0, **shape))
+        b["messages"][0]["content"][0] for b in bodies(workload_of(requests=20, images=0, **shape))
     ]
     videos = {part["video_url"]["url"] for part in parts}
     frames = [Image.open(io.BytesIO(data)) for url in videos for data in files(url)]

@@ -8,8 +8,8 @@ import pytest
 from aiohttp import web
 
 from epd_proxy.cli import main
+from epd_proxy.commands.traffic_flags import workload_of
 from epd_proxy.errors import ConfigError
-from epd_proxy.loadgen.workload import Workload
 from epd_proxy.planning.architecture import Architecture, read_architecture
 from epd_proxy.planning.roofline import ALLOWANCE, GPUS, Roofline
 from epd_proxy.planning.unsent import unsent
@@ -67,7 +67,7 @@ def test_what_makes_a_step_quicker():
 
 
 def test_generated_requests_keep_their_shape():
-    workload = Workload(
+    workload = workload_of(
         requests=8, turns=2, image_size=(560, 560), prefix_tokens=1000, max_tokens=9
     )
     prompts = [each.prompt for each in unsent(workload, 28 * 28).requests]

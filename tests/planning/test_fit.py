@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 
 from epd_proxy.planning.card import Card, Costs
-from epd_proxy.planning.example import CARD, example
 from epd_proxy.planning.fit import batch_limit, fit
 from epd_proxy.planning.layouts import Layout
+from epd_proxy.planning.made_up import CARD, example
 from epd_proxy.planning.recording import Item
 from epd_proxy.planning.regression import solve
 

@@ -272,14 +272,36 @@ def a_slightly_slower_engine_that_is_idle_beats_a_busy_one():
     return shown(model, AGAIN, now=40)
 
 
-@row("queue._CLEARED", math.inf, "small", "page")
+@row("queue._LIGHT_WORK", 100, "small", "page")
+def the_oldest_does_not_jump_early_while_much_else_waits():
+    return first_to_leave(8, 6)
+
+
+@row("queue._LAST_CALL", math.inf, "page", "small")
+def the_oldest_jumps_before_it_would_be_refused():
+    return first_to_leave(8, 8)
+
+
+@row("queue._OVERLOAD_WORK", math.inf, "small", "page")
 def the_oldest_does_not_jump_a_queue_that_cannot_be_cleared():
-    return first_to_leave(30, 6)
+    return first_to_leave(30, 8)
 
 
 @row("queue._AGED_PART", 1e9, "page small", "page page")
 def one_jump_of_the_queue_is_not_followed_at_once_by_another():
-    return first_to_leave(2, 6, 6.3)
+    return first_to_leave(2, 8, 8.3)
+
+
+def test_a_late_request_goes_on_waiting_for_its_prefix():
+    model = Model("d1 d2", objective={"ttft": 1})
+    load(model, "d1:page")
+    streams(model, model.d2, 1)
+    tiny_calls(model, model.d1, 4)
+    job = queued(model, AGAIN)
+    job.arrived_at, job.is_late = -100, True
+    assert job not in model.tick(0.05)
+    job.aged_at = -50
+    assert job in model.tick(0.06)
 
 
 @pytest.mark.parametrize(("situation", "constant", "neutral", "right", "wrong"), ROWS)

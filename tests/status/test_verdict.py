@@ -60,6 +60,13 @@ def spent(**stages):
             "limited",
             "by prefill: 8 requests",
         ),
+        (
+            snapshot(prefill=QUEUED | {"use": 0.9, "front_end_use": 0.9}),
+            "limited",
+            "the preprocessing of media at prefill: 8 requests wait for 1 worker, the oldest "
+            "for 3.0 s. Add encoders, or start these workers with a higher --api-server-count.",
+        ),
+        (snapshot(prefill=QUEUED | {"use": 1, "front_end_use": 0.7}), "limited", "by prefill: 8"),
         (snapshot(held={("f", "decode"): Held(5, 4)}), "limited", "by decode: 5 requests wait"),
         (
             snapshot(decode={"requests": 9, "oldest": 3, "reading": Reading(4, 5, 0.99, None)}),

@@ -138,6 +138,8 @@ def _report(
 ) -> Json:
     traffic = experiment.workload
     workload = {name: getattr(traffic, name, None) for name in (*TRAFFIC_FLAGS, *WORKLOAD_FLAGS)}
+    if not args.trace:
+        workload |= WORKLOAD_FLAGS | given(args, *WORKLOAD_FLAGS)
     workload |= {"warmup": args.warmup, "image_dir": None}
     if args.image_dir:
         workload |= {"image_dir": str(args.image_dir), "image_size": None}

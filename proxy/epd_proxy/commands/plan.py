@@ -22,8 +22,8 @@ from epd_proxy.planning.basis import Basis
 from epd_proxy.planning.capacity import Model
 from epd_proxy.planning.card import Card, Costs
 from epd_proxy.planning.evidence import about_the_load, basis_of
-from epd_proxy.planning.example import example
 from epd_proxy.planning.fit import batch_limit, fit
+from epd_proxy.planning.made_up import example
 from epd_proxy.planning.ranking import MOST_CARDS, Ranking, fewest, rank, searcher
 from epd_proxy.planning.recording import STRETCH_REQUESTS, Recording, read_recording
 from epd_proxy.planning.report import report

@@ -5,10 +5,12 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from epd_proxy.commands.values import number
 from epd_proxy.errors import ConfigError
 from epd_proxy.loadgen.media import read_folder
+from epd_proxy.loadgen.mix import Mix
 from epd_proxy.loadgen.replay import Replay
 from epd_proxy.loadgen.traces import read_trace
 from epd_proxy.loadgen.traces.recorded import MAX_TOKENS
@@ -17,10 +19,17 @@ from epd_proxy.wire.body import Json
 
 _MAX_SIDE = 16_384
 TRAFFIC_FLAGS = ("seed", "requests", "max_tokens", "extra_body")
-WORKLOAD_FLAGS = (
-    *("images", "image_size", "videos", "video_frames", "repeat_share", "turns"),
-    *("prompt_tokens", "prefix_tokens", "prefixes"),
-)
+WORKLOAD_FLAGS: Json = {  # Each with its default.
+    "images": 1,
+    "image_size": (512, 512),
+    "videos": 0,
+    "video_frames": 8,
+    "repeat_share": 0,
+    "turns": 1,
+    "prompt_tokens": (0, 0),
+    "prefix_tokens": 0,
+    "prefixes": 1,
+}
 
 Rules = Mapping[str, Sequence[str]]
 _NEEDS: Rules = {"video_frames": ("videos",), "prefixes": ("prefix_tokens",)}
@@ -68,15 +77,35 @@ def given(args: argparse.Namespace, *names: str) -> Json:
 def traffic_of(args: argparse.Namespace, most_requests: int, notes: list[str]) -> Traffic:
     """`most_requests` bounds what is read of a trace or a folder."""
     if args.trace:
-        width, height = args.image_size or Workload.image_size
+        width, height = args.image_size or WORKLOAD_FLAGS["image_size"]
         trace = read_trace(args.trace, most_requests, width * height, notes)
         args.requests = len(trace)
         return Replay(**given(args, *TRAFFIC_FLAGS), trace=trace)
-    workload = Workload(**given(args, *TRAFFIC_FLAGS, *WORKLOAD_FLAGS))
+    workload = workload_of(**given(args, *TRAFFIC_FLAGS, *WORKLOAD_FLAGS))
     if not args.image_dir:
         return workload
-    pictures = read_folder(args.image_dir, most_requests * workload.images)
+    pictures = read_folder(args.image_dir, most_requests * workload.mix.pictures[1])
     return replace(workload, own_pictures=pictures)
+
+
+def workload_of(**given: Any) -> Workload:
+    """It takes the values of TRAFFIC_FLAGS and WORKLOAD_FLAGS."""
+    flags = argparse.Namespace(**WORKLOAD_FLAGS | given)
+    mix = Mix(
+        text=flags.prompt_tokens,
+        output=(0, 0),
+        system=flags.prefix_tokens,
+        systems=flags.prefixes,
+        pictures=(flags.images, flags.images),
+        sizes=(flags.image_size,),
+        videos=flags.videos,
+        repeat_share=flags.repeat_share,
+        turns=(flags.turns, flags.turns),
+        pause=0,
+        is_skewed=False,
+    )
+    others = {name: value for name, value in given.items() if name not in WORKLOAD_FLAGS}
+    return Workload(mix=mix, video_frames=flags.video_frames, **others)
 
 
 def _span(text: str) -> tuple[int, int]:

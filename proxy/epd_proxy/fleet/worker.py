@@ -75,7 +75,7 @@ class WorkerState:
         # The rest is only shown to operators.
         self.reading: tuple[float, Load, Reading] | None = None  # Its latest, and when that came.
         self.failures: deque[tuple[float, str]] = deque(maxlen=KEPT_FAILURES)
-        self.use = 0.0
+        self.use = 0.0  # The part of the last seconds in which it had media or a prompt to read.
 
     def __repr__(self) -> str:
         return f"{self.fleet} {self.stage} worker {self.url}"

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 IN_TIME_SHARE = 0.9
 _PRECISION = 1.05
 _MOST_TRIALS = 20
-_MOST_HALVINGS = 3  # Each doubles a trial's time, and the first rate is already a gentle one.
+_LEAST_PART = 1 / 8  # Of the first rate, which is a gentle one. A slower trial takes longer.
 
 
 def holds(requests: int, late: int, failed: int) -> bool:
@@ -20,15 +20,21 @@ def bounds(trials: Mapping[float, bool]) -> tuple[float, float | None]:
     return held, min((rate for rate, has_held in trials.items() if not has_held), default=None)
 
 
-def next_rate(first: float, trials: Mapping[float, bool]) -> float | None:
-    """Doubles or halves until the capacity lies between two rates, and then bisects."""
+def next_rate(
+    first: float, trials: Mapping[float, bool], step: float = 2, least_part: float = _LEAST_PART
+) -> float | None:
+    """Steps away from `first` until the capacity lies between two rates, and then bisects.
+
+    A good guess deserves a small `step`. Each further one is longer, up to a doubling.
+    """
     low, high = bounds(trials)
     if len(trials) >= _MOST_TRIALS:
         return None
+    step = min(step**2 ** min(len(trials) - 1, 8), 2)
     if high is None:
-        rate = 2 * low or first
+        rate = step * low or first
     elif not low:
-        rate = high / 2 if len(trials) <= _MOST_HALVINGS else 0
+        rate = high / step if high / step > 0.99 * least_part * first else 0
     else:
         rate = math.sqrt(low * high) if high / low > _PRECISION else 0
     return float(f"{rate:.3g}") or None

@@ -28,6 +28,7 @@ class Reply:
     detail: str = ""
     token_times: list[float] = field(default_factory=list)
     latency: float = 0
+    began_at: float = 0  # On the monotonic clock.
     reported_tokens: int | None = None
     prompt_tokens: int | None = None
     stages_ms: dict[str, float] = field(default_factory=dict)
@@ -136,6 +137,7 @@ async def send(
 ) -> Reply:
     """Sends a serialised body, and times it from `start` on the monotonic clock."""
     reply = reply or Reply()
+    reply.began_at = start
     payload = aiohttp.BytesPayload(data, content_type="application/json")
     try:
         async with session.post(

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import cycle
 
 import aiohttp
 
@@ -21,9 +22,13 @@ class Run:
 
 class Driver:
     def __init__(
-        self, session: aiohttp.ClientSession, url: str, on_reply: Callable[[Reply], object]
+        self,
+        session: aiohttp.ClientSession,
+        urls: Sequence[str],
+        on_reply: Callable[[Reply], object] = lambda _: None,
     ) -> None:
-        self._session, self._url, self._on_reply = session, url, on_reply
+        """Several URLs are replicas of one server, and take turns."""
+        self._session, self._urls, self._on_reply = session, cycle(urls), on_reply
         self._run = Run()
         self._start = time.monotonic()
         self._is_stopped = False
@@ -74,7 +79,7 @@ class Driver:
             await self._send(data, time.monotonic())
 
     async def _send(self, data: bytes, start: float) -> None:
-        reply = await send(self._session, self._url, data, start)
+        reply = await send(self._session, next(self._urls), data, start)
         self._run.replies.append(reply)
         self._run.duration = time.monotonic() - self._start
         self._on_reply(reply)

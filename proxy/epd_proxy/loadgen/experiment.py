@@ -165,7 +165,7 @@ class _Runner:
         traffic = replace(self.traffic, requests=requests)
         conversations = traffic.conversations(self.models[url], name)
         arrivals = load if isinstance(load, int) else traffic.arrivals(*load)
-        driver = Driver(self.session, url, on_reply)
+        driver = Driver(self.session, [url], on_reply)
         if isinstance(arrivals, int):
             return await driver.with_users(conversations, arrivals)
         return await driver.on_schedule(conversations, arrivals)

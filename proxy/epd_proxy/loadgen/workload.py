@@ -1,12 +1,14 @@
 """What a run sends and when. `Workload` generates that from a seed, and `Replay` from a trace."""
 
 import json
+import math
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import accumulate, count
+from functools import cache, partial
+from itertools import accumulate
+from statistics import fmean
 from typing import NamedTuple
 
 import orjson
@@ -19,6 +21,7 @@ from epd_proxy.loadgen.media import (
     jpeg_frames,
     shuffled_cycle,
 )
+from epd_proxy.loadgen.mix import Mix, Part, Step
 from epd_proxy.loadgen.tokens import TokenCounts, words
 from epd_proxy.wire.body import Json
 
@@ -67,66 +70,58 @@ class Traffic(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class Workload(Traffic):
-    images: int = 1
-    image_size: tuple[int, int] = (512, 512)
+    """An answer whose length the mix leaves at zero is limited by `max_tokens`."""
+
+    mix: Mix
     own_pictures: Sequence[DataUrl] = ()
-    videos: int = 0
     video_frames: int = 8
-    repeat_share: float = 0
-    turns: int = 1
-    prompt_tokens: tuple[int, int] = (0, 0)  # The least and the most that a turn adds.
-    prefix_tokens: int = 0
-    prefixes: int = 1
 
     def conversations(self, model: str, run: str) -> list[Conversation]:
         salt = f"{self.seed} {run}"
-        content, shape = random.Random(salt), random.Random(f"{self.seed} texts")
-        own = self.own_pictures
-        new = shuffled_cycle(content, own) if own else generated(content, *self.image_size)
-        pictures = self._with_repeats(new, "repeats")
-        videos = self._with_repeats(self._videos(salt), "video repeats")
-        result = []
-        for first in range(0, self.requests, self.turns):
+        content = random.Random(salt)
+        own = shuffled_cycle(content, self.own_pictures)
+
+        @cache
+        def attachment(part: Part) -> Attachment:
+            if not part.is_video:
+                return next(own, None) or next(generated(content, *part.sides))
+            size, seed = math.prod(part.sides) // PIXELS_PER_BYTE, f"{salt} {part.name}"
+            frames = partial(jpeg_frames, seed, "video", self.video_frames, part.sides, size)
+            return media_part("video", frames)
+
+        def text(part: Part) -> partial[str]:
+            return partial(words, [(f"{salt} {part.name}", self.counts.words_for(part.tokens))])
+
+        result: list[Conversation] = []
+        for system, steps in self._sessions():
             question = f"Case {content.getrandbits(32):08x}, turn {{}}: describe this in detail."
-            opening = []
-            if self.prefix_tokens:
-                seed = f"{salt} prefix {shape.randrange(self.prefixes)}"
-                opening = [{"role": "system", "content": self._text(seed, self.prefix_tokens)}]
-            by_turn = []
-            for number in range(first, min(first + self.turns, self.requests)):
-                parts: list[Attachment] = [next(pictures) for _ in range(self.images)]
-                parts += (media_part("video", next(videos)) for _ in range(self.videos))
-                if tokens := shape.randint(*self.prompt_tokens):
-                    parts.append(text_part(self._text(f"{salt} text {number}", tokens)))
-                by_turn.append(parts)
-            result.append([Turn(self.body(model, m)) for m in prompts(question, by_turn, *opening)])
+            history: list[Json] = [{"role": "system", "content": text(system)}] * bool(
+                system.tokens
+            )
+            result.append([])
+            for number, (pause, media, asked, answer) in enumerate(steps, 1):
+                parts = [*map(attachment, media), *[text_part(text(asked))] * bool(asked.tokens)]
+                history = [*history, user(question.format(number), *parts)]
+                length = answer.tokens or self.max_tokens
+                result[-1].append(Turn(self.body(model, history, max_tokens=length), pause))
+                # Earlier answers are fixed, so that all servers get the same.
+                said = text(answer) if answer.tokens else "A picture."
+                history = [*history, {"role": "assistant", "content": said}]
         return result
 
     def arrivals(self, rate: float, round_number: int) -> list[float]:
-        starts = len(range(0, self.requests, self.turns))
-        return self._poisson(rate / self.turns, starts, round_number)
+        starts = sum(1 for _ in self._sessions())
+        return self._poisson(rate / fmean(self.mix.turns), starts, round_number)
 
     def to_measure(self) -> Sequence[StandIn] | None:
-        return () if self.prefix_tokens or any(self.prompt_tokens) else None
+        return () if self.mix.system or any(self.mix.text) else None
 
-    def _text(self, seed: str, tokens: int) -> partial[str]:
-        return partial(words, [(seed, self.counts.words_for(tokens))])
-
-    def _videos(self, salt: str) -> Iterator[DataUrl]:
-        sides = width, height = self.image_size
-        size = width * height // PIXELS_PER_BYTE
-        for number in count():
-            yield partial(jpeg_frames, f"{salt} {number}", "video", self.video_frames, sides, size)
-
-    def _with_repeats(self, new: Iterator[DataUrl], name: str) -> Iterator[DataUrl]:
-        shape = random.Random(f"{self.seed} {name}")
-        seen: list[DataUrl] = []
-        while True:
-            if seen and shape.random() < self.repeat_share:
-                yield shape.choice(seen)
-            else:
-                seen.append(next(new))
-                yield seen[-1]
+    def _sessions(self) -> Iterator[tuple[Part, list[Step]]]:
+        sessions, left = self.mix.sessions(random.Random(f"{self.seed} shapes")), self.requests
+        while left > 0:
+            system, steps = next(sessions)
+            yield system, steps[:left]
+            left -= len(steps)
 
 
 def verbatim(fields: Json) -> Json:
@@ -151,14 +146,3 @@ def _part(attachment: Attachment) -> Json:
         return attachment
     is_video = isinstance(attachment, str) and attachment.startswith("data:video")
     return media_part("video" if is_video else "image", attachment)
-
-
-def prompts(
-    question: str, attachments_by_turn: Sequence[Sequence[Attachment]], *opening: Json
-) -> list[list[Json]]:
-    """Returns each turn's messages. Earlier answers are fixed, so all servers get the same."""
-    history, result = list(opening), []
-    for turn, attachments in enumerate(attachments_by_turn, 1):
-        result.append([*history, user(question.format(turn), *attachments)])
-        history = [*result[-1], {"role": "assistant", "content": "A picture."}]
-    return result

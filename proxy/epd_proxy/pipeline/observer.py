@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from dataclasses import replace
 from heapq import nsmallest
+from statistics import fmean
 from time import monotonic
 from typing import Any
 
@@ -16,6 +17,8 @@ from epd_proxy.pipeline.admission import Admission
 from epd_proxy.pipeline.driver import Driver
 from epd_proxy.pipeline.exchange import Exchange
 from epd_proxy.revisions.surveyor import Surveyor
+from epd_proxy.scheduling.engines import Engine
+from epd_proxy.scheduling.use import Use
 from epd_proxy.telemetry.log_writer import dropped_lines
 from epd_proxy.telemetry.metrics import Labels, Series
 from epd_proxy.telemetry.snapshots import Held, Snapshot, WorkerFacts
@@ -42,10 +45,16 @@ class Observer:
         self._accounts = accounts
         self._admission = admission
         self._ticked_at = monotonic()
+        self._uses: dict[Engine, Use] = {}  # Of the engines whose work is estimated.
 
     def tick(self, now: float) -> None:
-        """Note which workers have media or a prompt to read."""
-        kept, self._ticked_at = math.exp((self._ticked_at - now) / _USE_SECONDS), now
+        """Note how much work each worker has."""
+        seconds, self._ticked_at = max(now - self._ticked_at, 1e-3), now
+        kept = math.exp(-seconds / _USE_SECONDS)
+        pools = (p for p in self._fleets.pools() if p.needs_estimates or p.stage == "encode")
+        self._uses = {e: self._uses.get(e) or Use(e) for pool in pools for e in pool.engines}
+        for engine, use in self._uses.items():
+            use.follow(engine, seconds)
         busy = {call.worker for call in self._calls.due if call.is_reading}
         for worker in self._fleets.workers():
             reading = worker.stage != "decode" and worker.fresh_reading(now)
@@ -90,6 +99,11 @@ class Observer:
         for worker in self._fleets.with_departed(now):
             left = draining.get(worker.url, 0)
             facts = _facts(worker, calls[worker], left, now, is_removed=worker not in listed)
+            if uses := [self._uses[each] for each in worker.engines if each in self._uses]:
+                # Data-parallel ranks share one front end.
+                front_end = min(sum(each.front_end for each in uses), 1)
+                card = min(fmean(each.card for each in uses), 1)
+                facts = replace(facts, use=max(card, front_end), front_end_use=front_end)
             if not facts.is_removed and (surveys := self._surveyor.surveys.get(worker.fleet)):
                 # An adapter's survey matters only where it has found a difference.
                 survey = next(

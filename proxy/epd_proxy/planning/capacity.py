@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean, median
 
 from epd_proxy.config.schema import Stage
-from epd_proxy.loadgen.capacity import IN_TIME_SHARE
+from epd_proxy.loadgen.capacity import IN_TIME_SHARE, next_rate
 from epd_proxy.planning.card import Card
 from epd_proxy.planning.layouts import Layout
 from epd_proxy.planning.recording import Recording, Served
@@ -18,7 +18,7 @@ _FEWEST_REQUESTS, _ENOUGH_REQUESTS, _MOST_REQUESTS = 200, 3000, 20_000
 _TTFTS = 40  # A trial this many times as long as the objective lets its queues settle.
 _MOST_GROWTH = 0.05  # A queue that grows by this many seconds a second would never stop.
 _USUAL_TTFTS, _ANY_TPOT = (0.5, 1, 2, 5), 5
-_FIRST_STEP, _PRECISION, _RANGE = 1.1, 1.05, 100
+_FIRST_STEP, _LEAST_PART = 1.1, 0.01
 
 
 @dataclass
@@ -148,22 +148,18 @@ class Model:
         return Outcome(counted, in_time, holds, most_running, trial.proxy.decisions)
 
     def capacity(self, layout: Layout, guess: float, skipped: float = 0) -> Capacity:
-        """It steps away from the guess, ever further, and then bisects."""
-        found, high, rate, step = Capacity(0), math.inf, guess, _FIRST_STEP
-        while high > found.rate * _PRECISION and guess / _RANGE < rate < guess * _RANGE:
+        found, trials = Capacity(0), dict[float, bool]()
+        while rate := next_rate(guess, trials, _FIRST_STEP, _LEAST_PART):
             outcome = self.trial(layout, rate, skipped, may_stop=True)
+            trials[rate] = outcome.holds
             found.decisions += outcome.decisions
             if outcome.holds:
                 found.rate, found.most_running = rate, outcome.most_running
             else:
-                high, objective = rate, self.settings
+                objective = self.settings
                 slow = sum(each.tpot > objective.tpot for each in outcome.requests)
                 late = sum(each.ttft > objective.ttft for each in outcome.requests)
                 found.has_slow_answers = slow > late
-            if found.rate and high < math.inf:
-                rate = math.sqrt(found.rate * high)
-            else:
-                rate, step = rate * step if found.rate else rate / step, step**2
         return found
 
 

@@ -8,7 +8,7 @@ from statistics import fmean
 from epd_proxy.loadgen.summary import percentile
 from epd_proxy.planning.basis import Basis
 from epd_proxy.planning.capacity import Model
-from epd_proxy.planning.fit import Fit
+from epd_proxy.planning.fit import BLIND_DOUBT, Fit
 from epd_proxy.planning.ranking import Ranking
 from epd_proxy.planning.recording import Recording, Served, most_at_once
 from epd_proxy.wire.body import Json
@@ -107,6 +107,11 @@ def _about_the_fit(recording: Recording, fitted: Fit) -> Iterator[str]:
         yield f"The log has only {len(requests)} requests. Record {_ENOUGH_REQUESTS} or more."
     if not any(request.prompt.items for request in requests):
         yield "The log has no media, so encoders would be idle."
+    elif fitted.encoding_doubt > BLIND_DOUBT and not layout.encode:
+        yield (
+            "The log does not tell encoding from prefill, so their usual ratio is assumed. "
+            "Record one with an encoder, or with both long texts and pictures."
+        )
     elif fitted.encoding_doubt > _MOST_DOUBT:
         yield (
             "The log does not tell encoding from prefill. Record one with an encoder, "

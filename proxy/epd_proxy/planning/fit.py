@@ -17,7 +17,7 @@ from statistics import fmean, median
 from typing import Any, NamedTuple
 
 from epd_proxy.planning.card import PREPROCESSED_ITEMS, Card, Costs
-from epd_proxy.planning.recording import Call, Item, Recording, Served
+from epd_proxy.planning.recording import Call, Item, Prompt, Recording, Served
 from epd_proxy.planning.regression import Row, Solution, solve
 from epd_proxy.testing.batching import PrefixCache
 from epd_proxy.testing.store import Lru
@@ -28,6 +28,9 @@ _USUAL = Costs(0.005, 0.03, 3e-4, 5e-8, 1e-4, 0.005, 0.1, 0.1, 0.003, 2e-6, 2e-9
 _FRONT_END_GUESSES, _REFITS = (3e-6, 3e-5), 3
 # With no encoders in the log, an embedding is taken to have 32 KiB a token, read at 4 GB a second.
 ASSUMED_LOAD = 8e-6
+BLIND_DOUBT = 0.5  # Beyond this, the log has said nothing of the time for encoding.
+_USUAL_ENCODING = 0.7  # Of the time to prefill the same tokens.
+_ENCODING = ("encode_item", "picture_megapixel", "clip_megapixel", "picture_pair")
 # Other values of a setting are tried, and one is kept if it cuts the error to that part.
 # Few equations depend on the embeddings that a worker keeps, so that needs stronger evidence.
 _SETTINGS: dict[str, tuple[float, tuple[Any, ...]]] = {
@@ -146,13 +149,39 @@ def _judged(card: Card, solution: Solution, rows: list[Row], recording: Recordin
         u for u, _ in pairs
     )
     costs = Costs(*(rate * scale for rate in card.costs))
+    encoding_doubt = doubt(_encoding([item for prompt in prompts for item in prompt.items], 1))
     if not recording.layout().encode:
         costs = costs._replace(load_token=ASSUMED_LOAD)
+        if encoding_doubt > BLIND_DOUBT and any(prompt.items for prompt in prompts):
+            costs = _with_usual_encoding(costs, prompts)
     return Fit(
         replace(card, costs=costs),
         median(abs(usual / real - 1) for usual, real in pairs),
-        doubt(_encoding([item for prompt in prompts for item in prompt.items], 1)),
+        encoding_doubt,
         doubt(Costs(decode_sequence=1, context_token=fmean(each.tokens for each in prompts))),
+    )
+
+
+def _with_usual_encoding(costs: Costs, prompts: list[Prompt]) -> Costs:
+    """Where pictures all have one size, the log shows only the sum of encoding and prefill.
+
+    Least squares may then give all of it to either, which would make encoders look useless.
+    """
+    items = [item for prompt in prompts for item in prompt.items]
+    prefill, tokens = sum(costs.prefill(p.tokens) for p in prompts), sum(p.tokens for p in prompts)
+    media = sum(
+        p.pieces[piece][1] - (p.pieces[piece - 1][1] if piece else 0)
+        for p in prompts
+        for piece in {item.piece for item in p.items}
+    )
+    ratio = _USUAL_ENCODING * media / tokens
+    wanted = (prefill + costs.encoding(items)) / (1 + ratio)
+    reading = costs if prefill else _USUAL
+    down = wanted / sum(reading.prefill(prompt.tokens) for prompt in prompts)
+    up = wanted * ratio / _USUAL.encoding(items)
+    return costs._replace(
+        **{name: getattr(reading, name) * down for name in ("prefill_token", "attention_pair")},
+        **{name: getattr(_USUAL, name) * up for name in _ENCODING},
     )
 
 

@@ -91,7 +91,8 @@ class Engine:
         self.busy_until = self.front_end_until = 0.0
         # Prompts stall the running streams, which will have made up for them at this time.
         self.stalled_until = 0.0
-        self.given = 0.0  # All the seconds of work that it has ever been given.
+        self.given = 0.0  # All the seconds of work that it has ever been given,
+        self.given_front_end = 0.0  # and that its front end has.
         self.answered_at = self.on_time_at = self.full_at = self.read_at = self.moved_at = -math.inf
         self.idle_at = -math.inf
         self.held_at = -math.inf  # When calls last waited there, for a slot or for an adapter.
@@ -151,6 +152,7 @@ class Engine:
         delay = work.ahead
         if work.front_end:
             self.front_end_until = max(self.front_end_until, now) + work.front_end
+            self.given_front_end += work.front_end
             self.totals.front_end += self.front_end_until - now
             delay = max(delay, self.front_end_until - now)
         work.due = now + delay + seconds + pool.costs.call * self.slowness

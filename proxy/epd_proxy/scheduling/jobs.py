@@ -46,6 +46,7 @@ class Job:
     must_start = False  # If so, it is sent at `refused_at` rather than refused.
     # The scheduler sets these.
     is_late = is_aged = yields = False
+    aged_at = math.inf  # When it jumped the queue.
     is_claim = False  # Whether it waits in another process.
     gives_way = False  # Whether such a request is ahead of it for an engine.
 

@@ -18,9 +18,11 @@ from epd_proxy.tenants.directory import Tenant
 
 # Looking further down a lane seldom finds a request that fits, and this bounds a pass's cost.
 _MISSES_PER_LANE, _MISSES = 8, 64
-_CLEARED = 1.5  # With more work than this many times the patience, a lane is overloaded.
 _SUM_SECONDS = 0.25
-_AGED_PART = 0.25  # Of a pool's time, the most that requests may take by jumping the queue.
+# These three count in patiences. A jump makes other requests late, so from a lane that holds much
+# work only a request that would soon be refused may jump, and from an overloaded lane none.
+_LIGHT_WORK, _LAST_CALL, _OVERLOAD_WORK = 0.25, 3.6, 4
+_AGED_PART = 0.5  # Of a pool's time, the most that requests may take by jumping the queue.
 
 
 @dataclass(slots=True, eq=False)
@@ -93,9 +95,7 @@ class Queue:
     def add(self, job: Job, plan: Plan, ttft: float, now: float) -> Waiter:
         key = LaneKey(job.tenant, plan.may_encode, job.kind())
         lane = self._lanes.get(key) or self._lanes.setdefault(key, Lane(key))
-        # One that is too large ever to be in time must not be late from the start.
-        late_at = job.arrived_at + ttft - min(plan.seconds, ttft / 2)
-        waiter = Waiter(job, plan, lane, now, late_at)
+        waiter = Waiter(job, plan, lane, now, job.arrived_at + ttft - plan.seconds)
         (self.claims if job.is_claim else self.waiters)[job] = waiter
         self._place(waiter)
         self.shares[plan.may_encode].join(job.tenant, now)
@@ -111,7 +111,7 @@ class Queue:
 
     def age(self, now: float) -> Iterator[tuple[Lane, float]]:
         """Gives each lane in which a request has jumped, and the pause until the next may."""
-        most = (patience := self.shares[False].patience) * _AGED_PART
+        most = (patience := self.shares[False].patience) * _LIGHT_WORK
         for lane in self._lanes.values():
             if lane.waiters[0].job.is_claim:
                 continue
@@ -136,12 +136,13 @@ class Queue:
                 p.since < lane.since and (is_brief or not p.waiters[0].job.is_aged) for p in parts
             ):
                 continue
-            # Under lasting overload the late cannot all be served, and would only make more late.
-            if lane.sum_up(most, now) + sum([part.work for part in parts]) > _CLEARED * patience:
+            work = lane.sum_up(most, now) + sum([part.work for part in parts])
+            is_last_call = now - oldest.since > _LAST_CALL * patience
+            if work > (_OVERLOAD_WORK * patience if is_last_call else most):
                 lane.next_jump_at = now + most
                 continue
             pause = oldest.seconds(most) / _AGED_PART
-            oldest.job.is_aged = True
+            oldest.job.is_aged, oldest.job.aged_at = True, now
             lane.next_jump_at = now + pause
             self._move(oldest)
             yield lane, pause

@@ -22,8 +22,8 @@ _CROWD, _INTAKE_WEIGHT = 8, 0.5
 _CACHED_BY_OTHERS = 0.75  # Of a prompt, what unheard senders may have cached at its home.
 
 # The rest applies to requests that may wait in the queue.
-_BACKLOG_PART = 0.2  # Of the objective, the work that may wait in an engine's own queue.
-_BURST_PART = 0.7  # Of an answer's time, how far behind their pace prompts may put the streams.
+_BACKLOG_PART = 0.1  # Of the objective, the work that may wait in an engine's own queue.
+_BURST_PART = 0.5  # Of an answer's time, how far behind their pace prompts may put the streams.
 _LEAST_BURST = 0.2  # Within this part of that, even the largest prompt may go.
 # A late request leaves some of this room to timely ones, a tenant with a queue to other tenants,
 # and a bypass to the requests that have no other way.
@@ -158,12 +158,15 @@ class Scorer:
 
     def _rather_than_wait(self, best: Work, roomy: list[Work]) -> Work:
         """While another engine has room, it waits for its prefix only as long as that saves."""
-        waited = self.now - self.job.arrived_at + max(best.wait, best.backlog)
+        job, left = self.job, max(best.wait, best.backlog)
+        waited = self.now - job.arrived_at + left
+        # A late request has nothing to gain by haste, so its wait counts only once it has jumped.
+        patient = max(self.now - job.aged_at, 0) + left if job.is_late else waited
         for other in sorted(roomy, key=_SCORE):
             there, here = (work.seconds / (work.part or 1) for work in (other, best))  # No guesses.
             saved = there + other.backlog - here if best.cached > other.cached else 0
             # An engine that is at work has other uses for its time, so there the saving is work.
-            if waited > saved * (_WORK_WEIGHT if other.engine.open else 1):
+            if patient > saved * _WORK_WEIGHT if other.engine.open else waited > saved:
                 return other
         return best
 

@@ -36,7 +36,9 @@ def _encode(scorer: Scorer, options: Options, backed_up: float) -> Plan:
     _, _, media, pairs = amounts_of(prompt, 0, raw)
     seconds = costs.call + costs.seconds((0, 0, media, pairs)) + media * costs.front_end
     made.seconds += seconds
-    wait = max(backlog - scorer.most_backlog, costs.call * (encoder in scorer.reserved))
+    # Its media is preprocessed while the card encodes other requests'.
+    ahead = max(backlog - media * costs.front_end, encoder.front_end_until - now)
+    wait = max(ahead - scorer.most_backlog, costs.call * (encoder in scorer.reserved))
     if wait > made.wait:
         made.wait, made.awaited = wait, options.encoders
     if not options.self_encoders:

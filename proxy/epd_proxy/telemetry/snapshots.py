@@ -38,17 +38,19 @@ class WorkerFacts:
     items: int = 0  # The media in those, on an encoder.
     unanswered: int = 0  # Those that wait for their embeddings, prefill or first token,
     oldest: float = 0  # and the seconds that the oldest has waited.
-    use: float = 0  # The part of the last seconds in which it had any of those.
+    use: float = 0  # The part of the last seconds that its card or its front end had work for.
     reading: Reading | None = None
     failures: tuple[tuple[float, str], ...] = ()  # The latest, each with its time.
     revision: str | None = None  # One of REVISION_STATES, in a fleet whose workers share requests.
     difference: str | None = None  # How it differs from most of its fleet.
+    front_end_use: float | None = None  # Of its thread for media, if the scheduler estimates work.
 
     def is_plausible(self) -> bool:
         counts = (self.state_seconds, self.engines, self.requests, self.items, self.unanswered)
         numbers = (*counts, self.oldest, *(self.reading or ()), *(at for at, _ in self.failures))
         is_named = self.state in STATES and self.revision in REVISION_STATES
-        return is_named and 0 <= self.use <= 1 and all(0 <= (n or 0) < LARGEST for n in numbers)
+        are_parts = 0 <= self.use <= 1 and 0 <= (self.front_end_use or 0) <= 1
+        return is_named and are_parts and all(0 <= (n or 0) < LARGEST for n in numbers)
 
     def merged(self, other: Self) -> Self:
         """Processes may disagree about a worker, and then the worst state is shown."""
@@ -59,9 +61,11 @@ class WorkerFacts:
             items=self.items + other.items,
             unanswered=self.unanswered + other.unanswered,
             oldest=max(self.oldest, other.oldest),
-            use=1 - (1 - self.use) * (1 - other.use)
-            if not self.reading
-            else max(self.use, other.use),
+            # Readings and the scheduler's estimates cover every process's calls already.
+            use=max(self.use, other.use)
+            if self.reading or self.front_end_use is not None
+            else 1 - (1 - self.use) * (1 - other.use),
+            front_end_use=max(self.front_end_use, other.front_end_use, key=lambda n: n or 0),
             reading=self.reading or other.reading,
             revision=max(self.revision, other.revision, key=REVISION_STATES.index),
             difference=self.difference or other.difference,

@@ -136,6 +136,7 @@ class Board:
                     "serving": len(pool.serving),
                     "wanted": self._scaler(pool).wanted,
                     "use": round(self._scaler(pool).use, 3),
+                    "preprocessing_use": round(pool.front_end_use, 3),
                     "working": sum(worker.working for worker in pool.workers),
                     "waiting": sum(worker.waiting for worker in pool.workers),
                     "held": pool.held.requests,

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from statistics import fmean
 
 from epd_proxy.config.schema import Config, Stage
 from epd_proxy.telemetry.metrics import Labels
@@ -10,6 +11,7 @@ from epd_proxy.telemetry.status.figures import Figures
 
 _FAULTS = ("unreached", "broken", "timeout", "failed")
 _FAILING_CALLS = 3
+_BUSY_FRONT_END = 0.6  # Requests come at random, so queues form well before it is always busy.
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,16 @@ class PoolView:
         """In workers."""
         readings = ((w.facts.use, w.facts.reading) for w in self.serving)
         return sum(max(use, (reading and reading.kv_use) or 0) for use, reading in readings)
+
+    @property
+    def front_end_use(self) -> float:
+        return fmean([worker.facts.front_end_use or 0 for worker in self.serving] or [0])
+
+    @property
+    def is_preprocessing_bound(self) -> bool:
+        """Whether its workers' threads for media have more to do than their cards."""
+        use = fmean([worker.facts.use for worker in self.serving] or [0])
+        return self.front_end_use >= max(_BUSY_FRONT_END, 0.95 * use)
 
     @property
     def token_seconds(self) -> float | None:

@@ -31,7 +31,7 @@ def verdict(config: Config, pools: Sequence[PoolView], lately: Figures) -> Verdi
         yield from _failures(pools, lately, has_own_key=bool(fleet.api_key or config.has_keys))
         limited = [pool for pool in pools if is_backed_up(pool, fleet.objective)]
         for pool in sorted(limited, key=lambda pool: -pool.oldest):
-            yield Verdict("limited", pool.stage, f"is limited by {pool.stage}: {_backlog(pool)}")
+            yield _limited(pool, _backlog(pool))
         yield from _missed_objectives(fleet.objective, pools, lately)
         yield from _differences(pools)
         yield from _unwell_workers(pools, fleet.objective)
@@ -139,11 +139,19 @@ def _missed_objectives(
         why = (
             f"requests take {_time(before)} to reach decode, against an objective of {_time(ttft)}"
         )
-    stage = max((pool.stage for pool in pools), key=lambda stage: times.get(stage, 0))
+    pool = max(pools, key=lambda pool: times.get(pool.stage, 0))
     for name, what in (("queue", "the proxy's own limits"), ("fetch", "media downloads")):
-        if times.get(name, 0) > times.get(stage, 0):
+        if times.get(name, 0) > times.get(pool.stage, 0):
             yield Verdict("limited", None, f"is limited by {what}: {why}")
-    yield Verdict("limited", stage, f"is limited by {stage}: {why}")
+    yield _limited(pool, why)
+
+
+def _limited(pool: PoolView, why: str) -> Verdict:
+    if not pool.is_preprocessing_bound:
+        return Verdict("limited", pool.stage, f"is limited by {pool.stage}: {why}")
+    cure = "Add encoders, or start these workers with a higher --api-server-count"
+    text = f"is limited by the preprocessing of media at {pool.stage}: {why}. {cure}"
+    return Verdict("limited", pool.stage, text)
 
 
 def _differences(pools: Sequence[PoolView]) -> Iterator[Verdict]:
