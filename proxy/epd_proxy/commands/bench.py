@@ -23,6 +23,7 @@ from epd_proxy.commands.traffic_flags import (
     TRAFFIC_FLAGS,
     WORKLOAD_FLAGS,
     check_flags,
+    given,
     traffic_of,
 )
 from epd_proxy.errors import ConfigError
