@@ -1,5 +1,5 @@
 FROM python:3.14-slim AS build
-ARG EXTRAS=grpc,mooncake,otel,state
+ARG EXTRAS=grpc,kubernetes,mooncake,otel,state
 WORKDIR /src
 COPY pyproject.toml requirements.lock README.md ./
 COPY proxy proxy

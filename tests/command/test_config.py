@@ -138,3 +138,27 @@ def test_the_reference_lists_every_key_and_no_other():
         ):
             value = getattr(getattr(defaults, section), key)
             assert default == {(): "[]", None: "null", "": '""'}.get(value, str(value))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_value_comes_from_a_file_as_people_save_it(tmp_path, encoding):
+    (file := tmp_path / "my key").write_text("a: ${b}\r\n", encoding)
+    auth = {"admin_key": f"${{file:{file}}}", "read_key": f"$${{file:{file}}}"}
+    auth = load_config({"auth": auth, "fleets": {"f": {"decode": {"workers": "http://d"}}}}).auth
+    assert (auth.admin_key, auth.read_key) == ("a: ${b}", f"${{file:{file}}}")
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("none", "No such file"),
+        ("", "is not a file"),
+        ("blank", "is empty"),
+        ("large", "more than"),
+    ],
+)
+def test_a_file_that_cannot_give_a_value_is_named(tmp_path, name, words):
+    (tmp_path / "blank").write_text("\n")
+    (tmp_path / "large").write_text("k" * 100_000)
+    with pytest.raises(ConfigError, match=f"auth.admin_key: .*{words}"):
+        load_config({"auth": {"admin_key": f"${{file:{tmp_path / name}}}"}})

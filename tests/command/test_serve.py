@@ -92,6 +92,20 @@ async def test_reloads_by_configmap_swap_and_by_signal(tmp_path, processes):
             assert [len(worker.requests) for worker in fleet.decoders] == [0, 10]
 
 
+async def test_a_key_in_a_file_of_its_own_changes_with_no_restart(tmp_path):
+    (key := tmp_path / "key").write_text("old\n")
+    async with SimulatedFleet() as fleet:
+        settings = fleet.config() | {"auth": {"api_keys": [f"${{file:{key}}}"]}}
+        (tmp_path / "p.yaml").write_text(json.dumps(settings))
+        async with serving("-c", tmp_path / "p.yaml") as (process, client):
+            key.unlink()
+            assert "No such file" in await logged(process, "not reloaded")
+            key.write_text("new\n")
+            await logged(process, "INFO reloaded")
+            for name, status in (("old", 401), ("new", 200)):
+                assert (await client.post(chat(), headers={"X-API-Key": name})).status == status
+
+
 @pytest.mark.parametrize("processes", [1, 2])
 async def test_sigterm_finishes_requests_and_uploads(processes):
     raw, go_on = json.dumps(chat()).encode(), asyncio.Event()

@@ -44,7 +44,7 @@ class Diagnosis:
             workers, usable[stage] = list(pool.workers.values()), []
             if not workers:
                 is_dynamic = self._fleet.config.dynamic_registration
-                result = "no workers are listed or found by DNS"
+                result = "no workers are listed or found"
                 yield stage, Verdict("unsure" if is_dynamic else "FAIL", result)
             answers = await asyncio.gather(*map(self._models, workers))
             for worker, answer in zip(workers, answers, strict=True):

@@ -9,6 +9,7 @@ import uvloop
 from epd_proxy.checking.diagnosis import Diagnosis, Finding
 from epd_proxy.config import Config
 from epd_proxy.config.flags import add_serve_flags, load_from_flags
+from epd_proxy.fleet.discovery.watches import Watches
 from epd_proxy.fleet.membership import Membership
 from epd_proxy.pipeline.runtime import Runtime
 
@@ -24,18 +25,30 @@ def run(args: argparse.Namespace) -> int:
     config = load_from_flags(args)
     print("The configuration is valid.")
     for name, fleet in config.fleets.items():
-        sizes = [f"{len(pool.workers)} {stage}" for stage, pool in fleet.pools().items()]
+        sizes = [
+            f"{'pods for' if any(w.pods for w in pool.workers) else len(pool.workers)} {stage}"
+            for stage, pool in fleet.pools().items()
+        ]
         print(f"Fleet {name}: {', '.join(sizes)}", flush=True)
     if not args.live:
         return 0
     logging.getLogger("epd_proxy").setLevel(logging.ERROR)  # the table says it all
     # Without probes no worker is ejected, so each shows its own error.
     probes = config.probes.model_copy(update={"interval": 0})
-    return uvloop.run(_check(Membership(config.model_copy(update={"probes": probes})).effective()))
+    return uvloop.run(_check(config.model_copy(update={"probes": probes})))
 
 
 async def _check(config: Config) -> int:
-    has_failed = False
+    watches = Watches()
+    try:
+        failures = await watches.begin(config)
+        config = Membership(config, pods=watches.listings(config)).effective()
+        problems = dict.fromkeys([*failures, *watches.problems()])
+    finally:
+        await watches.end()
+    for problem in problems:
+        print(f"FAIL   {problem}")
+    has_failed = bool(problems)
     for name in config.fleets:
         runtime = Runtime(config)
         try:

@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from epd_proxy.config.references import substituted
 from epd_proxy.config.schema import Config
 from epd_proxy.config.tls import listener_context, worker_context
 from epd_proxy.config.yaml_file import YamlFile
@@ -20,7 +21,6 @@ KeyPath = tuple[str | int, ...]
 Locate = Callable[[Sequence[str | int]], str]
 Overlay = Callable[[dict[str, Any]], None]
 
-_VARIABLE = re.compile(r"\$(\$?)\{(?:(\w+)\})?")
 _MAX_PROBLEMS_SHOWN = 5
 
 
@@ -42,9 +42,10 @@ def load_with_overlay(
     except ValidationError as error:
         problems = error.errors()[:_MAX_PROBLEMS_SHOWN]
         raise ConfigError("\n".join(_explain(problem, locate) for problem in problems)) from None
-    for fleet in config.fleets.values():
-        if any(worker.ec_zmq_addrs for pool in fleet.pools().values() for worker in pool.workers):
-            require_mooncake_extra()
+    if any(entry.ec_zmq_addrs for entry in config.worker_entries()):
+        require_mooncake_extra()
+    if any(entry.pods for entry in config.worker_entries()) and not find_spec("kubernetes_asyncio"):
+        raise ConfigError("a pods entry needs epd-proxy's kubernetes extra")
     if config.listen.grpc_port is not None and not find_spec("grpc_health"):
         raise ConfigError("listen.grpc_port needs epd-proxy's grpc extra")
     if config.state is not None:
@@ -87,25 +88,14 @@ def _read(source: str | os.PathLike[str] | Mapping[str, Any]) -> tuple[Any, Loca
 
 
 def _expand(value: Any, path: KeyPath, locate: Locate) -> Any:
-    """A copy of `value` with each ${NAME} read from the environment."""
-
-    def read(match: re.Match[str]) -> str:
-        escaped, name = match.groups()
-        if escaped:
-            return match[0][1:]
-        if name is None:  # Otherwise the text `${KEY:-}` would itself become the key.
-            raise ConfigError(
-                f"{locate(path)}: {dotted(path)}: expected ${{NAME}}, with no default"
-            )
-        if name not in os.environ:
-            raise ConfigError(f"{locate(path)}: {dotted(path)}: set {name} in the environment")
-        return os.environ[name]
-
     if isinstance(value, Mapping):
         return {key: _expand(item, (*path, key), locate) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_expand(item, (*path, index), locate) for index, item in enumerate(value)]
-    return _VARIABLE.sub(read, value) if isinstance(value, str) else value
+    try:
+        return substituted(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise ConfigError(f"{locate(path)}: {dotted(path)}: {error}") from None
 
 
 def dotted(path: Sequence[str | int]) -> str:

@@ -27,7 +27,6 @@ Stage = Literal["encode", "prefill", "decode"]
 STAGES: tuple[Stage, ...] = ("encode", "prefill", "decode")
 DNS_PREFIX = "dns+"
 MAX_HEADER_BYTES = 64 * 1024  # For cookies and tokens as large as vLLM's server takes.
-# Each name is that of a module in fleet/policies/.
 PolicyName = Literal["least_work", "affinity", "least_loaded", "round_robin"]
 # Each name is that of a module in connectors/.
 KvConnectorName = Literal["nixl", "mooncake"]
@@ -304,8 +303,16 @@ class Cache(Section):
     peer_ttl: SecondsOrOff = 10
 
 
+class Pods(Section):
+    selector: Annotated[str, Field(pattern=r"^[ -~]*[!-~][ -~]*$")]
+    port: Annotated[int, Field(ge=1, le=65535)]
+    namespace: Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9-]{0,62}$")] | None = None
+
+
 class WorkerConfig(Section):
-    url: WorkerUrl
+    url: WorkerUrl = ""
+    # It is never stored or sent, since only a file may have it.
+    pods: Pods | None = Field(default=None, exclude=True)
     weight: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1
     dp_size: Annotated[int, Field(ge=1, le=4096)] = 1
     ec_zmq_addrs: ZmqAddresses = ()
@@ -314,7 +321,11 @@ class WorkerConfig(Section):
     drain: bool = False
 
     @model_validator(mode="after")
-    def _one_address_per_replica(self) -> Self:
+    def _has_its_addresses(self) -> Self:
+        if bool(self.url) == bool(self.pods):
+            raise ValueError("needs either url or pods")
+        if self.pods and (self.ec_zmq_addrs or self.grpc_url):
+            raise ValueError("pods give their own addresses, in annotations")
         if self.ec_zmq_addrs and len(self.ec_zmq_addrs) != self.dp_size:
             raise ValueError("ec_zmq_addrs needs one address per replica (dp_size)")
         return self
@@ -332,7 +343,7 @@ class PoolConfig(Section):
 
     @model_validator(mode="after")
     def _distinct_workers(self) -> Self:
-        if len({worker.url for worker in self.workers}) < len(self.workers):
+        if len({worker.url or worker.pods for worker in self.workers}) < len(self.workers):
             raise ValueError("a worker is listed twice; give it a weight instead")
         return self
 
@@ -447,6 +458,10 @@ class Config(Section):
         """Whether several tenants compete for the workers."""
         return len(self.tenants) + bool(self.auth.api_keys) > 1
 
+    def worker_entries(self) -> list[WorkerConfig]:
+        pools = (pool for fleet in self.fleets.values() for pool in fleet.pools().values())
+        return [entry for pool in pools for entry in pool.workers]
+
     @model_validator(mode="after")
     def _each_key_has_one_owner(self) -> Self:
         owners = dict.fromkeys(map(stored_hash, self.auth.api_keys), "auth.api_keys")
@@ -466,9 +481,9 @@ class Config(Section):
             return self
         if self.listen.grpc_port == 0 and self.processes > 1:
             raise ValueError("several processes need a fixed listen.grpc_port")
-        fleets = self.fleets.values()
         if not any(
-            f.dynamic_registration or any(w.grpc_url for w in f.decode.workers) for f in fleets
+            fleet.dynamic_registration or any(w.grpc_url or w.pods for w in fleet.decode.workers)
+            for fleet in self.fleets.values()
         ):
             raise ValueError("listen.grpc_port needs a grpc_url on the prefill and decode workers")
         return self

@@ -26,7 +26,7 @@ class _Loader(yaml.SafeLoader):
 class YamlFile:
     def __init__(self, name: str, content: bytes) -> None:
         self.name = name
-        text = _decode(content)
+        text = decode(content)
         try:
             self._root = yaml.compose(text, _Loader)
             self._check_keys(self._root)
@@ -75,7 +75,7 @@ class YamlFile:
                 self._check_keys(value)
 
 
-def _decode(content: bytes) -> str:
+def decode(content: bytes) -> str:
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return content.decode("utf-16", "replace")
     try:

@@ -9,7 +9,7 @@ from epd_proxy.config.schema import Config, FleetConfig, Stage
 from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.fleet.budget import RetryBudget
 from epd_proxy.fleet.departures import Departures
-from epd_proxy.fleet.discovery import Discovery
+from epd_proxy.fleet.discovery.dns import Discovery
 from epd_proxy.fleet.dispatch import Dispatcher
 from epd_proxy.fleet.failures import NoWorkerError
 from epd_proxy.fleet.pool import Pool

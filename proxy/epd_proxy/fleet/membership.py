@@ -1,4 +1,4 @@
-"""A configuration together with the workers that were registered or drained since. Pure values."""
+"""A configuration together with its pods, registrations and drains. These are pure values."""
 
 import contextlib
 from dataclasses import dataclass, field, replace
@@ -14,6 +14,7 @@ from epd_proxy.config.schema import (
     WorkerConfig,
 )
 from epd_proxy.errors import ProxyError, bad_request
+from epd_proxy.fleet.discovery.pods import Listings, with_pods
 
 Role = Literal["encode", "prefill", "decode", "prefill_decode"]
 ROLES: tuple[Role, ...] = ("encode", "prefill", "decode", "prefill_decode")
@@ -64,6 +65,7 @@ class Membership:
     reloads: int = 0  # It tells a reload, which reads files again, from a registration.
     drained: frozenset[str] = frozenset()  # The URLs that were drained by the admin route.
     shape_key: bytes = field(default=bytes(32), repr=False)  # For the request log's hashes.
+    pods: Listings = field(default_factory=dict)
 
     def registrations_of(self, url: str) -> tuple[Registration, ...]:
         return tuple(each for each in self.registrations if each.url == url)
@@ -108,6 +110,7 @@ class Membership:
             name: self._with_registered(name, fleet) if fleet.dynamic_registration else fleet
             for name, fleet in self.config.fleets.items()
         }
+        fleets = {name: with_pods(fleet, self.pods) for name, fleet in fleets.items()}
         return self.config.model_copy(update={"fleets": fleets})
 
     def _listed(self, name: str) -> dict[str, Role]:
@@ -116,7 +119,7 @@ class Membership:
         if fleet is None or not fleet.dynamic_registration:
             raise bad_request("fleet", "expected the name of a fleet with dynamic_registration")
         return {
-            worker.url: role_of(stage, fleet)
+            worker.url or str(worker.pods): role_of(stage, fleet)
             for stage, pool in fleet.pools().items()
             for worker in pool.workers
         }

@@ -95,15 +95,12 @@ class Admin:
 
     async def drain(self, request: web.BaseRequest) -> web.Response:
         auth.check_is_admin(self._runtime.config, request.headers)
-        url = instances.read_url(request.query.get("url"))
-        seconds = drains.read_wait(request.query.get("wait", "0"))
-        drains.check_known(self._runtime.fleets, url)
-        await self.change(Drain(url))
-        report = await drains.until_empty(self._runtime, self._peers, url, seconds)
-        if seconds and not report["empty"]:
-            late = ProxyError(504, "wait: the worker is draining, but not yet known to be empty")
-            return json_reply(OPENAI.error_body(late) | report, late.status)
-        return json_reply(report)
+        return await self._until_drained(request, begins=True)
+
+    async def await_drain(self, request: web.BaseRequest) -> web.Response:
+        """A pod that is being deleted drains by itself, so its hook needs no admin key."""
+        auth.check_may_read(self._runtime.config, request.headers)
+        return await self._until_drained(request, begins=False)
 
     async def undrain(self, request: web.BaseRequest) -> web.Response:
         auth.check_is_admin(self._runtime.config, request.headers)
@@ -155,6 +152,21 @@ class Admin:
         config = self._runtime.config
         is_open = self._runtime.fleets.is_dynamic and not config.has_keys
         return is_open or auth.may_read(config, request.headers)
+
+    async def _until_drained(self, request: web.BaseRequest, *, begins: bool) -> web.Response:
+        url = instances.read_url(request.query.get("url"))
+        seconds = drains.read_wait(request.query.get("wait", "0"))
+        drains.check_known(self._runtime.fleets, url)
+        if begins:
+            await self.change(Drain(url))
+        report = await drains.until_empty(self._runtime, self._peers, url, seconds)
+        if seconds and not report["empty"]:
+            state = (
+                "draining, but not yet known to be empty" if report["draining"] else "in service"
+            )
+            late = ProxyError(504, f"wait: the worker is {state}")
+            return json_reply(OPENAI.error_body(late) | report, late.status)
+        return json_reply(report)
 
     async def _ask(self, topic: Topic[Body, Answer], body: Body) -> Answer:
         owner = self._bus.replica

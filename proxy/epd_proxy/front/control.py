@@ -4,6 +4,8 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from importlib.metadata import version
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec import Struct
@@ -14,7 +16,8 @@ from epd_proxy.cluster.hub import Hub
 from epd_proxy.cluster.overview import Overview
 from epd_proxy.cluster.sharing import Sharing
 from epd_proxy.config import Config
-from epd_proxy.errors import ProxyError
+from epd_proxy.errors import ConfigError, ProxyError
+from epd_proxy.fleet.discovery.watches import Watches, unready
 from epd_proxy.fleet.membership import Drain, Membership, Registration, Removal
 from epd_proxy.front.auth import check_keys_remain
 from epd_proxy.telemetry.metrics import Series
@@ -28,9 +31,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_SETTLE_SECONDS = (
-    0.5  # Replicas tell their figures at the same moments, and sample this much later.
-)
+# Replicas tell their figures at the same moments, and sample this much later.
+_SETTLE_SECONDS = 0.5
+_PODS_REST = 20  # Times as long as the last change of pods took.
 
 
 class Asked(Struct):
@@ -57,13 +60,14 @@ class Control:
     def __init__(self, config: Config, publish: Callable[[Membership], Awaitable[None]]) -> None:
         """`publish` reaches all the servers. It is not the bus, since a membership holds keys."""
         self.membership = Membership(config, shape_key=shape_key(config.auth.admin_key))
-        self.hub = Hub()
+        self.hub, self._version = Hub(), version("epd-proxy")
         self._bus = bus = self.hub.attach(self.hub.replica)
         self._started_with, self._publish = config, publish
         self._board, self._overview = Board(time.monotonic()), Overview(bus)
         self._sharing = Sharing(bus, self._note_news)
         self._server: StateServer | None = None
-        self._turn = asyncio.Lock()
+        self._watches = Watches()
+        self._turn, self._reloading = asyncio.Lock(), asyncio.Lock()
         self._news: set[str] = set()  # Entries of the ledger that have yet to be applied.
         self._has_news = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
@@ -75,6 +79,8 @@ class Control:
     async def open(self, url: str) -> None:
         """Before any server starts, so that each begins with what other replicas know."""
         self._overview.name += f":{URL(url).port}"
+        await self._watches.begin(self._started_with)
+        self.membership = replace(self.membership, pods=self._watches.listings(self._started_with))
         if (state := self._started_with.state) is not None:
             from epd_proxy.cluster.server import StateServer
 
@@ -93,13 +99,15 @@ class Control:
 
     def follow(self) -> None:
         """Once the servers have started, watch them and keep them in step with other replicas."""
-        self._tasks = [*map(asyncio.create_task, (self._keep_sampling(), self._keep_in_step()))]
+        loops = (self._keep_sampling(), self._keep_in_step(), self._follow_pods())
+        self._tasks = [*map(asyncio.create_task, loops)]
 
     async def close(self) -> None:
         """After the servers, whose last reports it stores."""
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._watches.end()
         if self._server is not None:
             for name in self._overview.processes:
                 self._sharing.process_ended(name)
@@ -114,8 +122,19 @@ class Control:
         if stuck := [key for key in before if before[key] != after[key]]:
             log.warning("a change to %s takes a restart", ", ".join(stuck))
         kept = {"state": self._started_with.state, "processes": self._started_with.processes}
+        async with self._reloading:
+            try:
+                # A selector whose pods are unknown would empty its pool.
+                if failures := await self._watches.begin(config):
+                    raise ConfigError(failures[0])
+                await self._switch_to(config.model_copy(update=kept))
+            finally:
+                await self._watches.end(but_for=self.membership.config)
+
+    async def _switch_to(self, config: Config) -> None:
         async with self._turn:
-            self.membership = self.membership.reloaded(config.model_copy(update=kept))
+            pods = self._watches.listings(config)
+            self.membership = replace(self.membership.reloaded(config), pods=pods)
             ledger = self._sharing.ledger  # It may now take what it had to pass over.
             self.membership = ledger.applied(self.membership, ledger.entries)
             await self._publish(self.membership)
@@ -147,6 +166,9 @@ class Control:
         overview, dropped = self._overview, self.hub.dropped + self._bus.dropped
         own: Series = {("epd_bus_dropped_total", (cause,)): n for cause, n in dropped.items()}
         own["epd_config_ok", ()] = overview.reload_failure is None
+        own["epd_build_info", (self._version,)] = 1
+        if self.membership.pods:
+            own["epd_pods_ok", ()] = not self._watches.problems()
         if self._server is not None:
             own["epd_state_up", ()] = self._server.is_up
             own["epd_replicas", ()] = 1 + len(overview.others())
@@ -174,7 +196,19 @@ class Control:
         if self._server is not None and not self._server.is_up:
             text = "state.url fails, so this replica may not hear the others, nor show them here."
             notices.append({"time": None, "text": text})
-        return notices
+        pods = [*self._watches.problems(), *unready(self.membership.pods)]
+        return notices + [{"time": None, "text": text} for text in pods]
+
+    async def _follow_pods(self) -> None:
+        while await self._watches.has_news.wait():
+            began_at = time.monotonic()
+            async with self._turn:
+                before, pods = self.membership, self._watches.listings(self.membership.config)
+                if pods != before.pods:
+                    self.membership = replace(before, pods=pods)
+                    await self._publish(self.membership)
+            # Each change lists every worker anew, so a large fleet takes them in larger batches.
+            await asyncio.sleep(min(0.05 + _PODS_REST * (time.monotonic() - began_at), 1))
 
     async def _keep_sampling(self) -> None:
         if self._server is not None:

@@ -43,7 +43,7 @@ async def until_empty(runtime: Runtime, peers: Reports | None, url: str, seconds
     give_up_at = monotonic() + seconds
     while (load := load_of_all()) != 0 and monotonic() < give_up_at:
         await asyncio.sleep(_LOOK_SECONDS)
-    return {"url": url, "draining": True, "requests": load, "empty": load == 0}
+    return {"url": url, "draining": url in runtime.draining(), "requests": load, "empty": load == 0}
 
 
 class Endings:

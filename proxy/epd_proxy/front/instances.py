@@ -67,6 +67,8 @@ def long_dead(membership: Membership, fleets: Fleets) -> list[Removal]:
 
 
 def _worker(fields: Json) -> WorkerConfig:
+    if fields.get("url") is None or "pods" in fields:
+        raise ProxyError(422, "url: is required; pods entries belong in the configuration", "url")
     try:
         worker = WorkerConfig.model_validate(fields)
     except ValidationError as error:

@@ -61,7 +61,7 @@ class Routes:
             "/metrics": {"GET": admin.metrics},
             "/status": {"GET": admin.status},
             "/instances": {"GET": admin.list, "POST": admin.register, "DELETE": admin.remove},
-            "/drain": {"POST": admin.drain, "DELETE": admin.undrain},
+            "/drain": {"GET": admin.await_drain, "POST": admin.drain, "DELETE": admin.undrain},
             "/start_profile": {"POST": admin.profile},
             "/stop_profile": {"POST": admin.profile},
         }

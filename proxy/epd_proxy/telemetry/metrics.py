@@ -77,6 +77,8 @@ METRICS = {
     "epd_pool_use_ratio": Definition("gauge", _POOL, "The part of its capacity that is in use"),
     "epd_pool_backlog": Definition("gauge", _POOL, "What waits for it, here and on its workers"),
     "epd_fleet_weight": Definition("gauge", ("fleet",), "Its weight, in a rollout"),
+    "epd_build_info": Definition("gauge", ("version",), "Always 1"),
+    "epd_pods_ok": Definition("gauge", (), "0 while a pod watch fails or an annotation is bad"),
     "epd_config_ok": Definition("gauge", (), "0 from a reload that failed until one that works"),
     "epd_worker_backlog_seconds": Definition(
         "gauge", _WORKER, "Estimated time of the prefill and encoding that it has been sent"

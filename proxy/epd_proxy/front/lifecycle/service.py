@@ -1,13 +1,16 @@
-"""`epd-proxy serve`: runs until a signal, and reloads on SIGHUP or when its file changes."""
+"""`epd-proxy serve`: runs until a signal, and reloads on SIGHUP or when its files change."""
 
 import asyncio
 import contextlib
 import logging
 import signal
 from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 
 from epd_proxy.config import Config
+from epd_proxy.config.references import files_in, read_value
+from epd_proxy.config.yaml_file import YamlFile
 from epd_proxy.errors import ConfigError
 from epd_proxy.front.control import Control
 from epd_proxy.front.lifecycle.embedded import Proxy
@@ -16,6 +19,8 @@ from epd_proxy.front.lifecycle.supervisor import Supervisor
 log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 0.5
+
+_Content = tuple[bytes, dict[str, str]]  # The file's, and that of each file which it refers to.
 
 
 async def run_service(load: Callable[[], Config], file: Path | None) -> None:
@@ -47,7 +52,7 @@ async def run_service(load: Callable[[], Config], file: Path | None) -> None:
 
 async def _watch(
     file: Path | None,
-    loaded: bytes | None,
+    loaded: _Content,
     hang_up: asyncio.Event,
     load: Callable[[], Config],
     control: Control,
@@ -75,9 +80,22 @@ async def _watch(
                 log.info("reloaded")
 
 
-def _content(file: Path | None) -> bytes | None:
+def _content(file: Path | None) -> _Content:
     try:
         # Reading a pipe, as with `--config <(...)`, would use it up.
-        return file.read_bytes() if file and file.is_file() else None
+        content = file.read_bytes() if file and file.is_file() else b""
     except OSError:
-        return None
+        content = b""
+    values = {}
+    for path in _referenced(content):
+        with contextlib.suppress(ValueError):
+            values[path] = read_value(path)
+    return content, values
+
+
+@lru_cache(1)
+def _referenced(content: bytes) -> list[str]:
+    try:
+        return list(files_in(YamlFile("", content).value))
+    except ConfigError:
+        return []

@@ -43,13 +43,8 @@ class Discovery:
 
     async def refresh(self, config: Config) -> bool:
         """Look up every name in `config`, and say whether any list changed."""
-        hosts = {
-            _plain(entry).host or ""
-            for fleet in config.fleets.values()
-            for pool in fleet.pools().values()
-            for entry in pool.workers
-            if entry.url.startswith(DNS_PREFIX)
-        }
+        entries = (each for each in config.worker_entries() if each.url.startswith(DNS_PREFIX))
+        hosts = {_plain(entry).host or "" for entry in entries}
         found = dict(zip(hosts, await asyncio.gather(*map(self._look_up, hosts)), strict=True))
         before, self.addresses = self.addresses, found
         self._failing &= hosts
