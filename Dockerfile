@@ -7,7 +7,8 @@ RUN python -m venv /opt/epd && /opt/epd/bin/pip install --no-cache-dir -c requir
 
 FROM python:3.14-slim
 COPY --from=build /opt/epd /opt/epd
-ENV PATH=/opt/epd/bin:$PATH
+# The Kubernetes client needs a home, and the user has no entry that would name one.
+ENV PATH=/opt/epd/bin:$PATH HOME=/
 # A number, so that Kubernetes can verify runAsNonRoot.
 USER 10001:10001
 EXPOSE 8000

@@ -61,7 +61,8 @@ def command(router: str, policy: str, urls: list[str], folder: str, port: int) -
 async def share_in_time(url: str, workload: str, rate: float, seconds: float, seed: int) -> float:
     mix, objective = MIXES[workload], Objective(1000 * TTFT, 1000 * TPOT)
     # An answer that takes longer than this is late in any case.
-    replies = await offer([url], mix, rate, seconds, seed, total=TTFT + mix.output[1] * TPOT)
+    longest = TTFT + mix.output[1] * TPOT
+    replies = await offer([url], mix, rate, seconds, seed, longest + 1, total=longest)
     counted = [each for each in replies if WARM_UP_PART * seconds < each.began_at < seconds]
     return statistics.mean([*map(objective.is_met, counted)] or [False])
 

@@ -13,6 +13,7 @@ import secrets
 import sys
 from base64 import b64decode
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
@@ -195,9 +196,9 @@ async def measure_real(peers: list[Peer], args: argparse.Namespace) -> Json:
 
     async def converse(url: str, length: int) -> list[Json]:
         # Never seeded: the workers' caches outlive a run, and no proxy may warm another's.
-        workload = Workload(
-            mix=WORKLOADS["chat"][1], requests=length, extra_body={"temperature": 0}
-        )
+        # It has no text of its own, so that eight turns fit the context of a tiny test model.
+        mix = replace(WORKLOADS["chat"][1], text=(0, 0), output=(0, 0), system=0)
+        workload = Workload(max_tokens=16, mix=mix, requests=length, extra_body={"temperature": 0})
         bodies = [turn.body for turn in workload.conversations(args.model, secrets.token_hex())[0]]
         results = []
         for turn, request in enumerate(bodies, 1):

@@ -77,7 +77,7 @@ def test_heavy_libraries_keep_to_one_folder(folder):
     assert {ONLY_IMPORTER.get(name.split(".")[0], folder) for name in imports(folder)} == {folder}
 
 
-@pytest.mark.parametrize("folder", ["fleet", "pipeline", "wire"])
+@pytest.mark.parametrize("folder", ["fleet", "pipeline", "telemetry", "wire"])
 def test_no_modules_import_each_other_in_a_circle(folder):
     files = {
         ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts): file

@@ -1,5 +1,7 @@
 """The benchmarks' requests, sent as `epd-proxy bench` sends them."""
 
+import asyncio
+import contextlib
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -29,15 +31,25 @@ async def get(session: aiohttp.ClientSession, url: str) -> Json:
 
 
 async def offer(
-    urls: Sequence[str], mix: Mix, rate: float, seconds: float, seed: int = 0, **options: Any
+    urls: Sequence[str],
+    mix: Mix,
+    rate: float,
+    seconds: float,
+    seed: int = 0,
+    grace: float = 5,
+    **options: Any,
 ) -> list[Reply]:
     """Users arrive at random, whatever the answers do. `began_at` counts from the first of them.
 
-    `options` are the client's. Its key also sets the content, so that two tenants share none.
+    Replies that take `grace` seconds longer than the offer are left out. `options` are the
+    client's, and its key also sets the content, so that two tenants share none.
     """
-    workload = Workload(mix=mix, seed=seed, requests=round(rate * seconds))
-    conversations = workload.conversations("m", f"{options.get('api_key')} {rate}")
+    workload, replies = Workload(mix=mix, seed=seed, requests=round(2 * rate * seconds) + 20), []
+    arrivals = [at for at in workload.arrivals(rate or 1e-9, 0) if at < seconds]
+    conversations = workload.conversations("m", f"{options.get('api_key')} {rate}")[: len(arrivals)]
     async with client(**options) as session:
-        driver, began_at = Driver(session, urls), time.monotonic()
-        run = await driver.on_schedule(conversations, workload.arrivals(rate, 0))
-    return [replace(reply, began_at=reply.began_at - began_at) for reply in run.replies]
+        driver, began_at = Driver(session, urls, replies.append), time.monotonic()
+        asyncio.get_running_loop().call_later(seconds, driver.stop)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(driver.on_schedule(conversations, arrivals), seconds + grace)
+    return [replace(reply, began_at=reply.began_at - began_at) for reply in replies]

@@ -5,6 +5,10 @@ class ConfigError(ValueError):
     """A configuration that cannot be used. The message names the line or key and the cause."""
 
 
+class NotYetError(ConfigError):
+    """A configuration that may work when it is tried again."""
+
+
 class ProxyError(Exception):
     """A request that ends in an error reply. The message is safe to show to the client."""
 

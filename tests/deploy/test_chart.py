@@ -9,6 +9,7 @@ import yaml
 
 from epd_proxy import load_config
 from tests.deploy.cluster import CHART, needs_cluster, rendered
+from tests.deploy.config_keys import SCHEMA, wanted
 
 pytestmark = needs_cluster
 
@@ -77,6 +78,10 @@ def test_each_stage_gets_its_connectors_and_gpus():
     [
         ({"replica": 2}, "replica"),
         ({"decode": {"replica": 2}}, "replica"),
+        ({"config": {"probes": {"intervall": 1}}}, "intervall"),
+        ({"config": {"tenants": {"a": {"key": "k"}}}}, "key"),
+        ({"fleet": {"objectve": {}}}, "objectve"),
+        ({"store": {"existingClaim": "c"}}, "store.sizeGi"),
         ({"model": "m", "encode": {"replicas": 1}}, "ReadWriteMany"),
         ({"encode": {"replicas": 1}}, "model: is required"),
         ({"keda": {"prometheus": "http://p"}}, "needs model"),
@@ -85,6 +90,11 @@ def test_each_stage_gets_its_connectors_and_gpus():
 def test_values_that_cannot_work_are_refused(values, words):
     with pytest.raises(AssertionError, match=words):
         rendered(values)
+
+
+def test_the_schema_knows_every_key_of_the_proxy():
+    """`python -m tests.deploy.config_keys` mends it."""
+    assert wanted().items() <= json.loads(SCHEMA.read_text())["properties"].items()
 
 
 def test_the_options_refer_to_what_exists():
@@ -101,7 +111,7 @@ def test_the_options_refer_to_what_exists():
     assert objects["HTTPRoute", "r"]["spec"]["rules"][0]["timeouts"]["request"] == "0s"
     for stage in ("encode", "decode"):
         scaled = objects["ScaledObject", f"r-{stage}"]["spec"]
-        assert "replicas" not in objects["Deployment", scaled["scaleTargetRef"]["name"]]["spec"]
+        assert ("Deployment", scaled["scaleTargetRef"]["name"]) in objects
         assert f'fleet="r", stage="{stage}"' in scaled["triggers"][0]["metadata"]["query"]
 
 
@@ -119,7 +129,10 @@ def test_an_upgrade_keeps_the_keys_and_pods_meet_the_restricted_standard(cluster
     cluster.install("upgrade", "r", THREE)
     keys = cluster.get("-n", "upgrade", "secret", "r-keys")["data"]
     cluster.install("upgrade", "r", SPLIT | {"replicas": 2})
-    assert cluster.get("-n", "upgrade", "secret", "r-keys")["data"] == keys
+    new = {"client-key": "bmV3"}
+    cluster.kubectl("patch", "-n", "upgrade", "secret", "r-keys", "-p", json.dumps({"data": new}))
+    cluster.helm("rollback", "-n", "upgrade", "r")
+    assert cluster.get("-n", "upgrade", "secret", "r-keys")["data"] == keys | new
     assert len(set(keys.values())) == 5
     cluster.kubectl(
         "label", "namespace", "upgrade", "pod-security.kubernetes.io/enforce=restricted"

@@ -148,6 +148,9 @@ async def test_a_fleet_serves_and_changes_without_failing_a_request(node):
             await install(node, values)
         await assert_whole_path(node, client, ("encode", "prefill", "decode"), range(6, 8))
 
+        async with under_load(node, client):
+            await install(node, merged(values, {"prefill": {"replicas": 0}}))
+
         old, key = await bearer(node, "client"), base64.b64encode(b"new").decode()
         await node.ask("secrets/r-keys", "PATCH", {"data": {"client-key": key}})
         while (await client.get("/v1/models", headers=old)).status != 401:

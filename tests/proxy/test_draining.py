@@ -3,7 +3,17 @@
 import pytest
 
 from epd_proxy.testing import Fault
-from tests.support import calls, chat, configured, image, merged, rig, until
+from tests.support import (
+    assert_right,
+    calls,
+    chat,
+    configured,
+    image,
+    merged,
+    plain_answer,
+    rig,
+    until,
+)
 
 ADMIN = {"X-API-Key": "admin"}
 SETTINGS = {"auth": {"admin_key": "admin"}, "probes": {"interval": 0.05, "timeout": 30}}
@@ -105,3 +115,28 @@ async def test_mistakes_are_explained():
         assert (await drain(client, fleet.decoders[0], wait="-1")).error["param"] == "wait"
         kept = (await client.request("DELETE", "/instances", params=query, headers=ADMIN)).json
         assert (kept["removed"], "POST /drain" in kept["reason"]) == (False, True)
+
+
+@pytest.mark.parametrize("how", ["dies", "is removed"])
+async def test_with_a_bypass_the_last_prefill_worker_may_go_while_a_request_is_encoded(how):
+    settings = {"prefill": {"bypass": "auto"}}
+    async with rig(None, settings, prefills=1, decoders_load_embeddings=True) as (client, fleet):
+        fleet.encoders[0].inject(Fault(delay=0.5))
+        running = client.start(chat(image()))
+        await until(lambda: fleet.encoders[0].requests)
+        if how == "is removed":
+            changes = {"fleets": {"sim": {"prefill": None}}}
+            await client.proxy.reload(configured(merged(client.settings, changes)))
+        await fleet.prefills[0].stop()
+        assert (await running).text == await plain_answer(client, fleet, chat(image()))
+        await assert_right(client, fleet, chat(image(1)))
+        assert (await client.get("/health")).status == 200
+
+
+async def test_an_address_that_is_in_service_again_is_not_called_empty():
+    async with rig(decoders=2) as (client, fleet):
+        without = {"fleets": {"sim": {"decode": {"workers": [fleet.decoders[1].url]}}}}
+        for changes in (without, {}):
+            await client.proxy.reload(configured(merged(client.settings, changes)))
+        report = (await client.get(f"/drain?url={fleet.decoders[0].url}")).json
+        assert (report["draining"], report["empty"]) == (False, False)

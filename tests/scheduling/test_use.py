@@ -19,3 +19,13 @@ def test_use_is_the_work_that_each_place_is_given_in_a_second(card, front_end):
         model.scheduler.apply(Ended(work, now + 0.9))
         use.follow(engine, 1)
     assert (use.card, use.front_end) == pytest.approx((card, front_end), abs=0.01)
+
+
+def test_a_call_that_is_refused_at_once_uses_next_to_nothing():
+    model = Model("d1 d2")
+    use, work = Use(engine := model.d1.engines[0]), Work(engine)
+    work.seconds = 100
+    for event in (Started(work, 0), Ended(work, 0.01)):
+        model.scheduler.apply(event)
+    use.follow(engine, 1)
+    assert use.card < 0.01

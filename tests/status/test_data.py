@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from epd_proxy.telemetry.recorder import Trace
 from epd_proxy.telemetry.status.requests import Query, RequestBook
+from epd_proxy.telemetry.trace import Trace
 from epd_proxy.testing import Fault, Timing
 from tests.proxy.test_telemetry import scrape
 from tests.support import CHAT, chat, image, rig, until
@@ -84,3 +84,14 @@ async def test_the_manual_names_every_field_and_a_wrong_query_is_refused():
         parts = (report, fleet, fleet["pools"][0], report["workers"][0], report["tenants"][0])
         assert {name for part in parts for name in part} <= set(re.findall(r"`(\w+)`", text))
         assert (await client.get("/status?requests=all", headers=READER)).status == 400
+
+
+def test_one_tenants_flood_leaves_anothers_slow_and_failed_requests():
+    book, own = RequestBook(), [ended("crashed", 502), ended("slow", took=2)]
+    flood = [ended(f"other{n}", (200, 502)[n % 2], took=9) for n in range(2000)]
+    for tenant, traces in (("a", own), ("b", flood)):
+        for trace in traces:
+            trace.tenant = tenant
+        book.add(traces, 0)
+    found = [next(book.find(Query(kind, tenant="a"))).request_id for kind in ("failed", "slow")]
+    assert found == ["crashed", "slow"]

@@ -14,7 +14,7 @@ from tests.command.test_serve import CLOSE, logged, serving
 from tests.proxy.test_telemetry import scrape
 from tests.status.browser import CHROMIUM, open_page
 from tests.support import chat, fleet_of, image, merged, proxy_for, rig, until
-from tests.tenants.teams import key, teams
+from tests.tenants.teams import READER, key, teams
 
 pytestmark = [
     pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH"),
@@ -69,6 +69,8 @@ async def test_a_slow_stage_is_named_as_the_bottleneck(page, stage):
         async with sending(client, [chat(image(n), stream=True) for n in range(12)]):
             await page.shows("#verdict", f"Fleet sim is limited by {stage}: 11 ")
             assert await page.texts(".pool.limits h3") == [stage.title()]
+            await page.shows(".pool.limits", "100% used")
+            await page.shows(".pool.limits", "11 waiting · more workers wanted if this lasts")
             await page.click("#kinds [value=running]")
             await page.shows("#requests", f"at {stage}")
 
@@ -152,6 +154,8 @@ async def test_two_hundred_workers_and_an_empty_fleet_on_a_phone(page):
         assert len(await page.texts("#workers tr")) == 200
         assert await page.value("document.documentElement.scrollWidth") <= 360
         assert len(await page.texts("#charts canvas")) == 6
+        heights = "[...document.querySelectorAll('#kinds button')].map(each => each.offsetHeight)"
+        assert max(await page.value(heights)) < 40  # Each is one line.
     await page.call("Emulation.clearDeviceMetricsOverride")
 
 
@@ -173,3 +177,69 @@ async def test_the_replicas_are_listed_and_a_request_names_its_own(page, tmp_pat
             await page.shows("#detail-body", f":{URL(clients[2].url).port}")
     finally:
         state.kill()
+
+
+async def choose(page, name, value):
+    script = f"Object.assign(document.getElementById({name!r}), {{value: {value!r}}})"
+    await page.value(f"{script}.dispatchEvent(new Event('input'))")
+
+
+async def test_a_stream_that_ended_in_an_error_is_found_by_its_own_id_and_among_refusals(page):
+    settings = teams(a={"requests_per_minute": 1})
+    async with rig(settings) as (client, fleet):
+        fleet.decoders[0].inject(Fault(stream_error=True, after_tokens=2))
+        broken = await client.post(chat(stream=True), headers=key("b"))
+        for _ in range(45):
+            await client.post(chat(), headers=key("a"))
+        await visit(page, client.url.replace("//", "//any:reader@"))
+        await page.shows("#workers", "1 of the last 2 calls")
+        await page.click("#kinds [value=failed]")
+        await page.shows("#requests tr:last-child", " 500 sim, b")
+        for name, value in (("request-status", "5xx"), ("request-tenant", "b")):
+            await choose(page, name, value)
+            await page.shows("#requests tr:only-child", " 500 ")
+            await choose(page, "request-status", "")
+        await choose(page, "request-search", broken.events[0]["id"])
+        await page.shows("#requests tr:only-child", " 500 ")
+
+        middle = "(e => (e.scrollIntoView(), e.getBoundingClientRect().toJSON()))"
+        box = await page.value(f"{middle}(document.querySelector('#requests button'))")
+        for kind in ("mousePressed", "mouseReleased"):
+            place = {"x": box["x"] + 5, "y": box["y"] + 5, "button": "left", "clickCount": 1}
+            await page.call("Input.dispatchMouseEvent", type=kind, **place)
+        await page.shows("#detail", "Error The decode worker ended its stream with an error event")
+        await page.shows("#detail table:first-of-type", f"{fleet.decoders[0].url} failed")
+        await page.press("Escape")
+        await choose(page, "request-search", "nothing")
+        await page.shows("#requests", "No request with this id")
+
+
+async def test_what_runs_now_counts_now(page):
+    timing = Timing(batch_tokens=2048, consumer_slots=2, decode_token=0.02)
+    async with rig(PROBES | teams(), timing=timing) as (client, _):
+        await visit(page, client.url.replace("//", "//any:reader@"))
+        async with sending(client, [chat(stream=True, max_tokens=9000)] * 20, headers=key("a")):
+
+            async def agrees():
+                report = (await client.get("/status?data", headers=READER)).json
+                tenant, held = report["tenants"][0], report["fleets"][0]["pools"][-1]["held"]
+                header = f"{20 - held} running, {held} waiting"
+                is_counted = tenant["requests_per_s"] > 0 < tenant["tokens_per_s"]
+                return is_counted and held > 0 and header in (await page.texts("#state"))[0]
+
+            await until(agrees, 60)
+
+
+async def test_every_dead_worker_is_named_but_not_one_that_was_drained_first(page):
+    settings = PROBES | {"auth": {"admin_key": "k"}}
+    async with rig(settings, encoders=2, prefills=2, decoders=3) as (client, fleet):
+        await visit(page, client.url.replace("//", "//any:k@"))
+        planned = fleet.decoders[2]
+        await client.post({}, f"/drain?url={planned.url}&wait=20", {"X-API-Key": "k"})
+        await planned.stop()
+        await page.shows("#workers", f"{planned.url} sim decode stopped for")
+        await page.shows("#verdict", "Fleet sim is well.")
+        for pool in (fleet.encoders, fleet.prefills, fleet.decoders):
+            await pool[0].stop()
+        for stage in ("encode", "prefill", "decode"):
+            await page.shows("#verdict", f"1 of 2 {stage} workers is down")

@@ -1,5 +1,7 @@
 """What is said of a fleet, from its workers' facts and its recent counts."""
 
+import time
+
 import pytest
 
 from epd_proxy.telemetry.metrics import with_samples
@@ -17,7 +19,7 @@ CONFIG = configured(
 )
 SHED, SERVED = ("epd_requests_total", ("/", "429")), ("epd_fleet_requests_total", ("f", "200"))
 QUEUED = {"requests": 9, "unanswered": 9, "oldest": 3}
-FAILED = {"failures": ((0, "The decode worker failed with status 500"),)}
+FAILED = {"failures": ((time.time() + 3600, "The decode worker failed with status 500"),)}
 LATE = {
     ("epd_first_token_seconds", ("f",)): with_samples("epd_first_token_seconds", None, [4.5] * 5)
 }
@@ -104,6 +106,17 @@ def spent(**stages):
             "degraded",
             "1 of 1 decode workers is failing",
         ),
+        (
+            snapshot(
+                {
+                    ("epd_fleet_requests_total", ("f", "502")): 4,
+                    ("epd_call_failures_total", ("f", "decode", URL, "failed")): 1,
+                },
+                decode={"failures": ((time.time() - 60, "The decode worker dropped it"),)},
+            ),
+            "failing",
+            "they got status 502",
+        ),
         (snapshot({("epd_fleet_requests_total", ("f", "400")): 99}), "well", "is well"),
         (
             snapshot(prefill={"state": "reduced", "reason": "it is frozen", "cause": "frozen"}),
@@ -160,3 +173,18 @@ def test_a_pace_that_no_number_of_workers_could_keep_asks_for_no_more():
     for step in range(1, 30):
         board.sample(CONFIG, given, 5 * step)
     assert board.metrics(CONFIG, given)["epd_pool_workers_wanted", ("f", "decode")] == 1
+
+
+@pytest.mark.parametrize(
+    ("pace", "usual", "words"),
+    [
+        (1, 0.02, "is limited by decode: a token takes 1.0 s, against a usual 20 ms"),
+        (1, 0.9, "is well"),
+        (0.05, 0.005, "is well"),
+    ],
+)
+def test_without_an_objective_a_worker_is_judged_by_its_usual_pace(pace, usual, words):
+    given = snapshot(decode={"requests": 92, "reading": Reading(92, 0, 0.5, pace, usual)})
+    report = Board(0).report(configured(fleet_of(**POOLS)), given, 10)
+    assert words in report["summary"]
+    assert report["fleets"][0]["pools"][-1]["is_full"] is ("limited" in words)

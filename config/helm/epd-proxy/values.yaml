@@ -12,8 +12,9 @@ tolerations: []
 config: {}
 fleet: {}
 
-# A Secret of your own, with client-key, admin-key, read-key, worker-key and state-key. Without it
-# the chart makes one, and keeps it on upgrades. All of it is mounted at /etc/epd-proxy/keys.
+# A Secret of your own, with client-key, admin-key, read-key, worker-key and state-key. The last
+# goes into a URL, so use letters and digits. Without it the chart makes one, which outlives the
+# release. All of it is mounted at /etc/epd-proxy/keys.
 existingSecret: ""
 
 # The model's id or path. With none, no workers are started, and the proxy takes the pods that you
@@ -30,6 +31,8 @@ vllm:
   volumes: []  # For example, the model's files. Otherwise each pod downloads them.
   volumeMounts: []
   kvTransfer: {}  # This is merged over --kv-transfer-config.
+  podSpec: {}  # Further keys of the pod's spec, such as affinity or runtimeClassName.
+  capabilities: []  # RDMA needs IPC_LOCK.
   sharedMemory: 8Gi
   startSeconds: 1800
   drainSeconds: 300
@@ -44,6 +47,7 @@ encode:
   gpus: 1
   port: 8001
   args: []
+  annotations: {}
   resources: {}
   nodeSelector: {}
   tolerations: []
@@ -53,6 +57,7 @@ prefill:
   gpus: 1
   port: 8002
   args: []
+  annotations: {}
   resources: {}
   nodeSelector: {}
   tolerations: []
@@ -62,6 +67,7 @@ decode:
   gpus: 1
   port: 8003
   args: []
+  annotations: {}
   resources: {}
   nodeSelector: {}
   tolerations: []
@@ -70,10 +76,10 @@ decode:
 store:
   storageClass: ""  # It must allow ReadWriteMany.
   existingClaim: ""
-  sizeGi: 500
+  sizeGi: 0  # 0 means 500. An existing claim needs its real size.
 
 # What the proxies share. An outside Valkey or Redis replaces the chart's own: name a Secret that
-# has its URL under `url`, or set config.state.url.
+# has its URL under `url`. If it has no password, config.state.url will do.
 state:
   image: valkey/valkey:8
   existingSecret: ""

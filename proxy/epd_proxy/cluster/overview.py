@@ -122,6 +122,7 @@ class Overview:
                 "is_this": number == 0,
                 "processes": replica.processes,
                 "in_flight": int(replica.snapshot.series.get(("epd_in_flight", ()), 0)),
+                "held": sum(each.requests for each in replica.snapshot.held.values()),
                 "silent_seconds": round(now - at) if now >= silent_at else None,
                 "reload_failure": replica.reload_failure and replica.reload_failure[1],
             }

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from itertools import takewhile
 from time import monotonic, time
-from typing import TYPE_CHECKING, Protocol, Self
+from typing import Protocol, Self
 
 from epd_proxy.errors import ProxyError, at_capacity
 from epd_proxy.fleet.failures import Cause, WorkerError
@@ -22,12 +22,10 @@ from epd_proxy.fleet.transport.errors import (
 )
 from epd_proxy.fleet.transport.http import Endpoint, Response, Transport
 from epd_proxy.fleet.worker import WorkerState
-from epd_proxy.telemetry.recorder import Telemetry, Trace
+from epd_proxy.telemetry.recorder import Telemetry
+from epd_proxy.telemetry.trace import Span, Trace
 from epd_proxy.wire.body import Buffer, Json
 from epd_proxy.wire.replies import Explain, loads_object, read_error
-
-if TYPE_CHECKING:
-    from epd_proxy.telemetry.spans import Span
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from epd_proxy.config.engines import ENGINES
-from epd_proxy.config.schema import Config, FleetConfig, Stage
+from epd_proxy.config.schema import Config, FleetConfig, PoolConfig, Stage
 from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.fleet.budget import RetryBudget
 from epd_proxy.fleet.departures import Departures
@@ -55,7 +55,9 @@ class Fleet:
 
     @property
     def can_serve(self) -> bool:
-        return bool(self.decode.up and (self.prefill is None or self.prefill.up))
+        return bool(
+            self.decode.up and (self.prefill is None or self.prefill.up or self.may_skip_prefill)
+        )
 
     @property
     def can_encode(self) -> bool:
@@ -105,6 +107,7 @@ class Fleet:
             }
 
     def check_can_serve(self, *, needs_prefill: bool) -> None:
+        needs_prefill = needs_prefill and not self.may_skip_prefill
         for pool in (self.decode, self.prefill if needs_prefill else None):
             if pool is not None and not pool.up:
                 raise NoWorkerError(pool.stage)
@@ -151,6 +154,9 @@ class Fleets:
         for fleet in before.values():
             fleet.is_replaced = True
             for pool in set(fleet.pools.values()).difference(self.pools()):
+                if pool.stage == "prefill" and fleet.may_skip_prefill:
+                    # Its workers may be stopped once empty, so running requests must go round them.
+                    pool.configure(PoolConfig(), (), config.probes, now=time.monotonic())
                 for worker in (*pool.workers.values(), *pool.departures):
                     self._departures.add(worker, time.monotonic())
         self.index_models()
@@ -194,7 +200,10 @@ class Fleets:
         return [*workers.values(), *(w for w in self._departed() if w.labels not in workers)]
 
     def draining(self) -> set[WorkerState]:
-        return {*self._departed(), *(w for w in self.workers() if w.is_draining)}
+        """An address that is in service again is not draining, whatever was there before."""
+        draining = {*self._departed(), *(w for w in self.workers() if w.is_draining)}
+        serving = {w.url for w in self.workers() if not w.is_draining} if draining else ()
+        return {w for w in draining if w.url not in serving or w.config.drain}
 
     def _departed(self) -> list[WorkerState]:
         return [*self._departures, *(w for pool in self.pools() for w in pool.departures)]

@@ -239,7 +239,11 @@ class Pool:
             worker.formats.forget_steps()
             self.suspicion.runs.pop(worker, None)
             self._refresh()
-            log.warning("%s is out: %s", worker, reason.value)
+            worker.died_draining = worker.is_draining
+            if worker.is_draining and not worker.load:
+                log.info("%s has stopped", worker)
+            else:
+                log.warning("%s is out: %s", worker, reason.value)
 
     def _slow_down(self, worker: WorkerState, now: float) -> None:
         worker.health.slow_down(now)

@@ -1,5 +1,6 @@
 """What is known of one worker, of any stage."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Literal
@@ -19,6 +20,8 @@ Ability = Literal["encode", "prefill", "embeddings", "layout", "grpc_layout"]
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 60, 3600
 _FRESH_SECONDS = 15
+_RENDER_MEMORY = 4  # In requests.
+_PACE_SECONDS, _USUAL_FALL_SECONDS, _USUAL_RISE_SECONDS = 3, 30, 3600
 _KEPT_START_TIMES = 32
 # A note of the models that it has refused though its peers serve them, each with when to ask again.
 _REFUSED_MODELS, _MAX_REFUSED_MODELS, _REFUSAL_SECONDS = "refused_models", 1024, 60
@@ -33,6 +36,25 @@ class _Endpoints(dict[str, Endpoint]):
     def __missing__(self, path: str) -> Endpoint:
         endpoint = self[path] = Endpoint(self._url + path)
         return endpoint
+
+
+class _Pace:
+    """A worker's time per token over the last seconds, and what is usual for that worker."""
+
+    def __init__(self) -> None:
+        self.usual: float | None = None
+        self._seconds = self._tokens = self._at = 0.0
+
+    def add(self, seconds: float, tokens: float, now: float) -> float:
+        gap, self._at = min(now - self._at, _USUAL_FALL_SECONDS), now
+        kept = math.exp(-gap / _PACE_SECONDS)
+        self._seconds, self._tokens = self._seconds * kept + seconds, self._tokens * kept + tokens
+        pace = self._seconds / self._tokens
+        # A slowdown must last for long before it counts as usual.
+        usual = self.usual or pace
+        memory = _USUAL_RISE_SECONDS if pace > usual else _USUAL_FALL_SECONDS
+        self.usual = usual * (pace / usual) ** (gap / memory)
+        return pace
 
 
 class WorkerState:
@@ -75,6 +97,8 @@ class WorkerState:
         # The rest is only shown to operators.
         self.reading: tuple[float, Load, Reading] | None = None  # Its latest, and when that came.
         self.failures: deque[tuple[float, str]] = deque(maxlen=KEPT_FAILURES)
+        self._pace = _Pace()
+        self.died_draining = False  # Whether it was draining when it was last ejected.
         self.use = 0.0  # The part of the last seconds in which it had media or a prompt to read.
 
     def __repr__(self) -> str:
@@ -88,20 +112,23 @@ class WorkerState:
         """The state's name, its reason, and since when it has held."""
         if self.left_at is not None and self.health.is_up:
             return "draining", None, self.left_at
+        if not self.health.is_up and (self.is_draining or self.died_draining):
+            return "stopped", None, self.health.since
         return self.health.state(now)
 
     def take_load(self, load: Load, now: float) -> None:
-        pace = None
-        if self.reading is not None and now - self.reading[0] < _FRESH_SECONDS:
-            at, before, _ = self.reading
-            # This assumes that requests ran all the while, so it needs some at both ends.
-            if (
-                (tokens := load.output_tokens - before.output_tokens)
-                > 0
-                < load.running * before.running
-            ):
-                pace = (before.running + load.running) / 2 * (now - at) / tokens
-        self.reading = (now, load, Reading(load.running, load.waiting, load.kv_use, pace))
+        at, before, last = self.reading or (-math.inf, load, None)
+        tokens, pace = load.output_tokens - before.output_tokens, None
+        # This assumes that requests ran all the while, so it needs some at both ends.
+        if now - at < _FRESH_SECONDS and tokens > 0 < load.running * before.running:
+            seconds = (before.running + load.running) / 2 * (now - at)
+            pace = self._pace.add(seconds, tokens, now)
+        render = last.render_seconds if last else 0
+        if (count := load.rendered - before.rendered) > 0:
+            latest = max(load.render_seconds - before.render_seconds, 0) / count
+            render += (latest - render) * count / (count + _RENDER_MEMORY)
+        reading = Reading(load.running, load.waiting, load.kv_use, pace, self._pace.usual, render)
+        self.reading = (now, load, reading)
 
     def fresh_reading(self, now: float) -> Reading | None:
         is_fresh = self.reading and now - self.reading[0] < _FRESH_SECONDS and self.health.is_up

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 
 from aiohttp import web
 
@@ -68,7 +69,11 @@ class Admin:
         if "requests" in query or "id" in query:
             if (kind := query.get("requests") or KINDS[0]) not in KINDS:
                 raise bad_request("requests", f"expected one of {', '.join(KINDS)}")
-            found = await self._ask(control.REQUESTS, Query(kind, well_formed(query.get("id", ""))))
+            if not re.fullmatch(r"(\d{3}|\dxx)?", status := query.get("status", "")):
+                raise bad_request("status", "expected one like 502 or 5xx")
+            search, tenant = well_formed(query.get("id", "")), query.get("tenant")
+            asked = Query(kind, search, tenant and well_formed(tenant), status.rstrip("x"))
+            found = await self._ask(control.REQUESTS, asked)
             return json_reply({"format_version": FORMAT_VERSION, "requests": found})
         if "data" in query:
             return json_reply(await self._ask(control.STATUS, None))

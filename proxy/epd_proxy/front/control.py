@@ -16,7 +16,7 @@ from epd_proxy.cluster.hub import Hub
 from epd_proxy.cluster.overview import Overview
 from epd_proxy.cluster.sharing import Sharing
 from epd_proxy.config import Config
-from epd_proxy.errors import ConfigError, ProxyError
+from epd_proxy.errors import NotYetError, ProxyError
 from epd_proxy.fleet.discovery.watches import Watches, unready
 from epd_proxy.fleet.membership import Drain, Membership, Registration, Removal
 from epd_proxy.front.auth import check_keys_remain
@@ -126,7 +126,7 @@ class Control:
             try:
                 # A selector whose pods are unknown would empty its pool.
                 if failures := await self._watches.begin(config):
-                    raise ConfigError(failures[0])
+                    raise NotYetError(failures[0])
                 await self._switch_to(config.model_copy(update=kept))
             finally:
                 await self._watches.end(but_for=self.membership.config)
@@ -168,7 +168,7 @@ class Control:
         own["epd_config_ok", ()] = overview.reload_failure is None
         own["epd_build_info", (self._version,)] = 1
         if self.membership.pods:
-            own["epd_pods_ok", ()] = not self._watches.problems()
+            own["epd_pods_ok", ()] = not (self._watches.problems() or unready(self.membership.pods))
         if self._server is not None:
             own["epd_state_up", ()] = self._server.is_up
             own["epd_replicas", ()] = 1 + len(overview.others())
@@ -208,7 +208,7 @@ class Control:
                     self.membership = replace(before, pods=pods)
                     await self._publish(self.membership)
             # Each change lists every worker anew, so a large fleet takes them in larger batches.
-            await asyncio.sleep(min(0.05 + _PODS_REST * (time.monotonic() - began_at), 1))
+            await asyncio.sleep(min(0.05 + _PODS_REST * (time.monotonic() - began_at), 0.5))
 
     async def _keep_sampling(self) -> None:
         if self._server is not None:

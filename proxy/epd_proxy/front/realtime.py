@@ -18,7 +18,7 @@ from epd_proxy.fleet.transport.errors import TransportError
 from epd_proxy.pipeline.accounts import Account
 from epd_proxy.pipeline.exchange import identify, passed_on, request_id_from
 from epd_proxy.pipeline.runtime import Runtime
-from epd_proxy.telemetry.recorder import Tokens, Trace
+from epd_proxy.telemetry.trace import Tokens, Trace
 from epd_proxy.wire.realtime import MAX_EVENT_BYTES, PATH, client_event
 from epd_proxy.wire.usage import SOUND_TOKENS_PER_SECOND, Meter
 

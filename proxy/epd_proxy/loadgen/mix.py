@@ -74,6 +74,6 @@ class Mix:
             yield system, steps
 
     def _length(self, rng: random.Random, span: Span) -> int:
-        if not self.is_skewed:
+        if not (self.is_skewed and span[0]):
             return rng.randint(*span)
         return round(math.exp(rng.uniform(math.log(span[0]), math.log(span[1]))))

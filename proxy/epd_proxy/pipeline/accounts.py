@@ -10,8 +10,9 @@ from typing import Any, Protocol
 from epd_proxy.config import Config
 from epd_proxy.errors import ProxyError, well_formed
 from epd_proxy.pipeline.links.base import Reply, Sink, Stream
-from epd_proxy.telemetry.recorder import Telemetry, Tokens, Trace
+from epd_proxy.telemetry.recorder import Telemetry
 from epd_proxy.telemetry.shape import Input, shape_of
+from epd_proxy.telemetry.trace import Tokens, Trace
 from epd_proxy.tenants.directory import Directory, Tenant, work_of
 from epd_proxy.tenants.estimates import Estimates
 from epd_proxy.tenants.quotas import MINUTE, Quota, Refusal
@@ -152,6 +153,15 @@ class Account:
         *before, was_estimated = self._trace.tokens or Tokens(0, 0, 0, False)
         prompt, cached, output = map(operator.add, before, tokens)
         self._trace.tokens = Tokens(prompt, cached, output, was_estimated or tokens.estimated)
+
+    def tokens_so_far(self) -> float:
+        """Of a request that is running."""
+        if self._estimates is None or self._trace.ttft is None or not self._counts:
+            return 0
+        prompt, _, output = self.meter.reported
+        return (
+            (prompt or self._prompt) + output + self.meter.words * self._estimates.tokens_per_word
+        )
 
     def has_tokens(self) -> bool:
         refusal = self.tenant.quotas.tokens.refusal(1, monotonic())

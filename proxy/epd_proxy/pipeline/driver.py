@@ -302,7 +302,7 @@ class Driver:
         if plan.bypassed or job.lacks_prefiller or exchange.trace.bypassed:
             exchange.bypass = job.ability(plan)
             exchange.trace.bypassed = (
-                {"prefill": "revision"} if job.lacks_prefiller else plan.bypassed or {}
+                {"prefill": job.lacks_prefiller} if job.lacks_prefiller else plan.bypassed or {}
             )
         if plan.encodes and not exchange.fleet.hands_off_encoding:
             self._encode_job(exchange).begin(consumer, exchange.history)
@@ -450,7 +450,8 @@ def _try_outside_revision(exchange: Exchange, error: NoWorkerError) -> None:
     """Its revision has lost a pool's last worker meanwhile. Raises unless that pool has others."""
     history, pool = exchange.history, exchange.fleet.pools[error.stage]
     may_leave = not history.resumes and history.attempts < _MOST_ATTEMPTS
-    if not (may_leave and is_left_out(pool, exchange.request, history, monotonic())):
+    can_skip = error.stage == "prefill" and exchange.fleet.may_skip_prefill and not pool.up
+    if not (may_leave and (can_skip or is_left_out(pool, exchange.request, history, monotonic()))):
         raise error
     exchange.history = replace(history, attempts=history.attempts + 1, has_handoff=False)
 

@@ -27,7 +27,7 @@ from epd_proxy.pipeline.plan import eligible, is_left_out
 from epd_proxy.pipeline.reuse import ItemKey
 from epd_proxy.revisions.revision import Revision
 from epd_proxy.scheduling.engines import Engine
-from epd_proxy.telemetry.recorder import Trace
+from epd_proxy.telemetry.trace import Trace
 from epd_proxy.wire.encoder import (
     UNENCODED,
     Encoding,

@@ -15,7 +15,7 @@ from epd_proxy.pipeline.links.base import Link
 from epd_proxy.pipeline.reuse import ItemKey, Renames, ReplyCache
 from epd_proxy.scheduling.engines import Work
 from epd_proxy.store.keeper import Keeper
-from epd_proxy.telemetry.recorder import Trace
+from epd_proxy.telemetry.trace import Trace
 from epd_proxy.wire.body import Buffer
 from epd_proxy.wire.cost import encoding_cost
 from epd_proxy.wire.encoder import (

@@ -18,7 +18,7 @@ from epd_proxy.pipeline.history import FIRST_ATTEMPT
 from epd_proxy.pipeline.links.base import Link, Reply
 from epd_proxy.pipeline.plan import RequestJob
 from epd_proxy.scheduling.events import Charged
-from epd_proxy.telemetry.recorder import Trace
+from epd_proxy.telemetry.trace import Trace
 from epd_proxy.tenants.directory import Directory, Tenant
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.request import Request

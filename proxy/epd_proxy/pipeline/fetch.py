@@ -11,7 +11,7 @@ import pybase64
 from epd_proxy.config import Config
 from epd_proxy.errors import bad_request
 from epd_proxy.fleet.downloads import Downloader
-from epd_proxy.telemetry.recorder import Trace
+from epd_proxy.telemetry.trace import Trace
 from epd_proxy.wire.addresses import RefusedUrlError, host_rules
 from epd_proxy.wire.media import FRAMES_TYPE, UNKNOWN_TYPE, Media
 from epd_proxy.wire.request import Request

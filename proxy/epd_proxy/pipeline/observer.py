@@ -85,7 +85,9 @@ class Observer:
         }
         gauges = gauges | own
         held: dict[Labels, Held] = defaultdict(Held)
+        open_requests = Counter(exchange.trace.fleet for exchange in self._driver.running)
         for fleet in self._fleets:
+            gauges["epd_fleet_in_flight", (fleet.name,)] = open_requests[fleet.name]
             gauges["epd_held_requests", (fleet.name,)] = len(fleet.scheduler.queue.waiters)
             for waiter in fleet.scheduler.queue.waiters.values():
                 before = held[pool := (fleet.name, waiter.stage)]
@@ -103,7 +105,9 @@ class Observer:
                 # Data-parallel ranks share one front end.
                 front_end = min(sum(each.front_end for each in uses), 1)
                 card = min(fmean(each.card for each in uses), 1)
-                facts = replace(facts, use=max(card, front_end), front_end_use=front_end)
+                # The earlier stages do nothing else, so the time that they were busy is a floor.
+                least = facts.use * (worker.stage != "decode")
+                facts = replace(facts, use=max(card, front_end, least), front_end_use=front_end)
             if not facts.is_removed and (surveys := self._surveyor.surveys.get(worker.fleet)):
                 # An adapter's survey matters only where it has found a difference.
                 survey = next(
@@ -120,9 +124,7 @@ class Observer:
     def requests(self, query: Query) -> list[dict[str, Any]]:
         found = [summary(trace) for trace in self._calls.telemetry.ended(query)]
         if query.search or query.kind == "running":
-            running = (
-                each for each in self._driver.running if query.search in each.trace.request_id
-            )
+            running = (e for e in self._driver.running if query.matches(e.trace, is_running=True))
             for exchange in nsmallest(SHOWN, running, lambda each: each.trace.began_at):
                 found.append(self._running(exchange))
         return query.best(found)
@@ -141,10 +143,14 @@ class Observer:
     def _tenant_gauges(self, now: float) -> Series:
         gauges: Series = {}
         held = Counter(job.tenant for f in self._fleets for job in f.scheduler.queue.waiters)
+        tokens: dict[str, float] = defaultdict(float)
+        for account in filter(None, (exchange.account for exchange in self._driver.running)):
+            tokens[account.tenant.name] += account.tokens_so_far()
         for tenant in self._accounts.tenants if self._accounts.tenants.has_keys else ():
             labels, queued = (tenant.name,), len(self._admission.queues.get(tenant, ()))
             gauges["epd_tenant_in_flight", labels] = tenant.quotas.in_flight.held
             gauges["epd_tenant_waiting", labels] = queued + held[tenant]
+            gauges["epd_tenant_open_tokens", labels] = round(tokens[tenant.name])
             for quota in tenant.quotas.limited:
                 used = quota.used(now) / (quota.limit or 1)
                 gauges["epd_quota_used_ratio", (tenant.name, quota.name)] = round(used, 3)

@@ -4,6 +4,7 @@ import logging
 from time import monotonic
 
 from epd_proxy.connectors.base import KvConnector
+from epd_proxy.fleet.calls import worker_failed
 from epd_proxy.fleet.failures import Cause, WorkerError
 from epd_proxy.fleet.health import EVERYTHING, Reason
 from epd_proxy.fleet.pool import Pool
@@ -40,7 +41,8 @@ async def recover(
     now = monotonic()
     labels = (*error.worker.labels, error.cause.value)
     if exchange.reply is not None:  # The call itself had ended well, at the first token.
-        telemetry.count("epd_call_failures_total", labels)
+        what = error.for_operators()
+        telemetry.stream_failed(exchange.trace, error.worker.labels, error.cause.value, what)
     failure = Failure(
         error,
         now,
@@ -103,7 +105,9 @@ def answer_ended(exchange: Exchange, reply: Reply, telemetry: Telemetry) -> None
     trace.status = error_status or reply.status
     lease.release(is_whole=not error_status)
     if error_status:
-        telemetry.count("epd_call_failures_total", (*decoder.labels, "failed"))
+        what = f"ended its stream with an error event of status {error_status}"
+        trace.error = worker_failed(decoder, Cause.FAILED, what).message
+        telemetry.stream_failed(trace, decoder.labels, Cause.FAILED.value, trace.error)
     if error_status or reply.is_empty:
         lease.pool.spoiled(decoder, exchange.client(), lease.work.sent_at, now)
         return

@@ -38,7 +38,8 @@ class RequestJob(Job):
     # It gives the items that no encoder has done or is doing, if that bears on the choice.
     unencoded: Callable[[], Collection[Media]] | None = None
     # These two say what the latest options were.
-    is_raw = lacks_prefiller = False
+    is_raw = False
+    lacks_prefiller: Literal[None, "revision", "down"] = None
     encodes = False  # Whether its latest step was to the encoders.
 
     def __init__(self, request: Request, fleet: Fleet) -> None:
@@ -56,7 +57,7 @@ class RequestJob(Job):
         request, fleet, history = self.request, self.fleet, self.history
         if fleet.is_replaced and not (self.done or history.attempts):
             raise MisroutedError
-        options, self.lacks_prefiller = Options(self._engines(fleet.decode, now)), False
+        options, self.lacks_prefiller = Options(self._engines(fleet.decode, now)), None
         if self.done == "prefill":
             options.prefills = False
             return options
@@ -98,7 +99,11 @@ class RequestJob(Job):
         request = self.request
         is_able = request.can_hand_off() and not (pool.holders and pool.lacks(request.model))
         is_able = is_able and not (request.media and self.fleet.decode.prunes)
-        self.lacks_prefiller = is_able and is_left_out(pool, request, self.history, now)
+        if is_able and is_left_out(pool, request, self.history, now):
+            self.lacks_prefiller = "revision"
+        elif is_able and self.fleet.may_skip_prefill:
+            is_down = all(worker in self.history.excluded for worker in pool.up)
+            self.lacks_prefiller = "down" if is_down else None
         return is_able and not self.lacks_prefiller
 
     def _engines(self, pool: Pool, now: float) -> Sequence[Engine]:

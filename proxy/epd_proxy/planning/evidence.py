@@ -109,7 +109,7 @@ def _about_the_fit(recording: Recording, fitted: Fit) -> Iterator[str]:
         yield "The log has no media, so encoders would be idle."
     elif fitted.encoding_doubt > BLIND_DOUBT and not layout.encode:
         yield (
-            "The log does not tell encoding from prefill, so their usual ratio is assumed. "
+            "The log does not tell encoding from prefill, so a usual ratio may be assumed. "
             "Record one with an encoder, or with both long texts and pictures."
         )
     elif fitted.encoding_doubt > _MOST_DOUBT:

@@ -17,7 +17,7 @@ from statistics import fmean, median
 from typing import Any, NamedTuple
 
 from epd_proxy.planning.card import PREPROCESSED_ITEMS, Card, Costs
-from epd_proxy.planning.recording import Call, Item, Prompt, Recording, Served
+from epd_proxy.planning.recording import Call, Item, Recording, Served
 from epd_proxy.planning.regression import Row, Solution, solve
 from epd_proxy.testing.batching import PrefixCache
 from epd_proxy.testing.store import Lru
@@ -29,7 +29,8 @@ _FRONT_END_GUESSES, _REFITS = (3e-6, 3e-5), 3
 # With no encoders in the log, an embedding is taken to have 32 KiB a token, read at 4 GB a second.
 ASSUMED_LOAD = 8e-6
 BLIND_DOUBT = 0.5  # Beyond this, the log has said nothing of the time for encoding.
-_USUAL_ENCODING = 0.7  # Of the time to prefill the same tokens.
+# Encoding usually takes this part of the time to prefill the same tokens, within this factor.
+_USUAL_ENCODING, _PLAUSIBLE = 0.7, 4
 _ENCODING = ("encode_item", "picture_megapixel", "clip_megapixel", "picture_pair")
 # Other values of a setting are tried, and one is kept if it cuts the error to that part.
 # Few equations depend on the embeddings that a worker keeps, so that needs stronger evidence.
@@ -152,8 +153,8 @@ def _judged(card: Card, solution: Solution, rows: list[Row], recording: Recordin
     encoding_doubt = doubt(_encoding([item for prompt in prompts for item in prompt.items], 1))
     if not recording.layout().encode:
         costs = costs._replace(load_token=ASSUMED_LOAD)
-        if encoding_doubt > BLIND_DOUBT and any(prompt.items for prompt in prompts):
-            costs = _with_usual_encoding(costs, prompts)
+        if encoding_doubt > BLIND_DOUBT:
+            costs = _with_usual_encoding(costs, recording.requests)
     return Fit(
         replace(card, costs=costs),
         median(abs(usual / real - 1) for usual, real in pairs),
@@ -162,23 +163,26 @@ def _judged(card: Card, solution: Solution, rows: list[Row], recording: Recordin
     )
 
 
-def _with_usual_encoding(costs: Costs, prompts: list[Prompt]) -> Costs:
+def _with_usual_encoding(costs: Costs, requests: list[Served]) -> Costs:
     """Where pictures all have one size, the log shows only the sum of encoding and prefill.
 
-    Least squares may then give all of it to either, which would make encoders look useless.
+    Least squares may then give nearly all of it to either, and the sum is then divided anew.
     """
-    items = [item for prompt in prompts for item in prompt.items]
-    prefill, tokens = sum(costs.prefill(p.tokens) for p in prompts), sum(p.tokens for p in prompts)
-    media = sum(
-        p.pieces[piece][1] - (p.pieces[piece - 1][1] if piece else 0)
-        for p in prompts
-        for piece in {item.piece for item in p.items}
-    )
-    ratio = _USUAL_ENCODING * media / tokens
-    wanted = (prefill + costs.encoding(items)) / (1 + ratio)
-    reading = costs if prefill else _USUAL
-    down = wanted / sum(reading.prefill(prompt.tokens) for prompt in prompts)
-    up = wanted * ratio / _USUAL.encoding(items)
+    items, media = list[Item](), 0
+    for prompt, cached in ((each.prompt, each.cached) for each in requests):
+        ends = [0, *(end for _, end in prompt.pieces)]
+        items += (new := [item for item in prompt.items if ends[item.piece + 1] > cached])
+        media += sum(ends[at + 1] - max(ends[at], cached) for at in {item.piece for item in new})
+
+    def prefill(rates: Costs) -> float:
+        return sum(rates.prefill(each.prompt.tokens, each.cached) for each in requests)
+
+    ratio = _USUAL_ENCODING * media / (sum(r.prompt.tokens - r.cached for r in requests) or 1)
+    encoding, reading = costs.encoding(items), costs if prefill(costs) else _USUAL
+    if not media or 1 / _PLAUSIBLE < encoding / (ratio * prefill(costs) or 1e-9) < _PLAUSIBLE:
+        return costs
+    wanted = (prefill(costs) + encoding) / (1 + ratio)
+    down, up = wanted / prefill(reading), wanted * ratio / _USUAL.encoding(items)
     return costs._replace(
         **{name: getattr(reading, name) * down for name in ("prefill_token", "attention_pair")},
         **{name: getattr(_USUAL, name) * up for name in _ENCODING},

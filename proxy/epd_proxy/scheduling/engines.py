@@ -91,8 +91,8 @@ class Engine:
         self.busy_until = self.front_end_until = 0.0
         # Prompts stall the running streams, which will have made up for them at this time.
         self.stalled_until = 0.0
-        self.given = 0.0  # All the seconds of work that it has ever been given,
-        self.given_front_end = 0.0  # and that its front end has.
+        self.given = 0.0  # All the seconds of work that it has ever been given.
+        self.spent = self.spent_front_end = 0.0  # Those that its card and its front end have done.
         self.answered_at = self.on_time_at = self.full_at = self.read_at = self.moved_at = -math.inf
         self.idle_at = -math.inf
         self.held_at = -math.inf  # When calls last waited there, for a slot or for an adapter.
@@ -152,7 +152,6 @@ class Engine:
         delay = work.ahead
         if work.front_end:
             self.front_end_until = max(self.front_end_until, now) + work.front_end
-            self.given_front_end += work.front_end
             self.totals.front_end += self.front_end_until - now
             delay = max(delay, self.front_end_until - now)
         work.due = now + delay + seconds + pool.costs.call * self.slowness
@@ -177,6 +176,7 @@ class Engine:
         """The first token has come, or the whole reply with its prompt's and answer's tokens."""
         pool, prompt = self.pool, work.prompt
         work.answered_at = self.answered_at = now
+        self._spend(work, now)
         if prompt is not None:
             self.index.trim(self.cache_tokens / (1 + pool.others), pool.most_pieces)
             self.totals.sizes = list(map(add, self.totals.sizes, prompt.sizes))
@@ -208,6 +208,7 @@ class Engine:
         self.open, self.unheld = self.open - 1, self.unheld - (not work.tokens)
         self.work, self.tokens = self.work - work.seconds, self.tokens - work.tokens
         if not work.answered_at:
+            self._spend(work, now)
             # It failed or was given up, so it must leave no trace that would turn others away.
             if work in self.unread:
                 self._drop(work, now)
@@ -248,6 +249,12 @@ class Engine:
 
     def set_lag(self, lag: float) -> None:
         self.lag, self.slowness = lag, math.exp(math.copysign(max(abs(lag) - _NOISE, 0), lag))
+
+    def _spend(self, work: Work, now: float) -> None:
+        """A call that was refused at once has cost next to nothing, whatever was expected."""
+        if work.seconds:
+            self.spent += min(work.seconds, took := now - work.sent_at)
+            self.spent_front_end += min(work.front_end, took)
 
     def _shows_slots(self) -> bool:
         return self.is_metered and self.pool.reads_metrics

@@ -136,7 +136,7 @@ class Queue:
                 p.since < lane.since and (is_brief or not p.waiters[0].job.is_aged) for p in parts
             ):
                 continue
-            work = lane.sum_up(most, now) + sum([part.work for part in parts])
+            work = lane.sum_up(most, now) + sum([p.work for p in parts]) - oldest.seconds(most)
             is_last_call = now - oldest.since > _LAST_CALL * patience
             if work > (_OVERLOAD_WORK * patience if is_last_call else most):
                 lane.next_jump_at = now + most

@@ -48,6 +48,7 @@ METRICS = {
     "epd_fleet_requests_total": Definition(
         "counter", ("fleet", "status"), "Inference requests that have ended"
     ),
+    "epd_fleet_in_flight": Definition("gauge", ("fleet",), "Requests that run or wait"),
     "epd_first_token_seconds": Definition("histogram", ("fleet",), "Of streams alone", _FINE),
     "epd_time_per_token_seconds": Definition(
         "histogram", ("fleet",), "Each stream's mean, after its first token", _FINE
@@ -57,6 +58,7 @@ METRICS = {
         "histogram", _WORKER, "Calls that succeeded, to the first token"
     ),
     "epd_call_failures_total": Definition("counter", (*_WORKER, "cause"), "Calls that did not"),
+    "epd_stream_failures_total": Definition("counter", _WORKER, "Those, after the first token"),
     "epd_retries_total": Definition(
         "counter", (*_WORKER, "cause"), "Failures that led to another try"
     ),
@@ -78,7 +80,7 @@ METRICS = {
     "epd_pool_backlog": Definition("gauge", _POOL, "What waits for it, here and on its workers"),
     "epd_fleet_weight": Definition("gauge", ("fleet",), "Its weight, in a rollout"),
     "epd_build_info": Definition("gauge", ("version",), "Always 1"),
-    "epd_pods_ok": Definition("gauge", (), "0 while a pod watch fails or an annotation is bad"),
+    "epd_pods_ok": Definition("gauge", (), "0 while /status has a notice about pods"),
     "epd_config_ok": Definition("gauge", (), "0 from a reload that failed until one that works"),
     "epd_worker_backlog_seconds": Definition(
         "gauge", _WORKER, "Estimated time of the prefill and encoding that it has been sent"
@@ -98,6 +100,7 @@ METRICS = {
         "histogram", ("tenant",), "To a stream's first token, or to a whole reply"
     ),
     "epd_tenant_in_flight": Definition("gauge", ("tenant",), "Requests that run or wait"),
+    "epd_tenant_open_tokens": Definition("gauge", ("tenant",), "Tokens of its running requests"),
     "epd_tenant_waiting": Definition("gauge", ("tenant",), "Requests that wait for their turn"),
     "epd_quota_refusals_total": Definition("counter", ("tenant", "quota"), "Requests refused"),
     "epd_quota_used_ratio": Definition(

@@ -4,10 +4,10 @@ import asyncio
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from itertools import product
 from time import monotonic
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
 import orjson
 
@@ -15,14 +15,14 @@ from epd_proxy.telemetry.metrics import Labels, Series, of_workers, with_samples
 from epd_proxy.telemetry.snapshots import within
 from epd_proxy.telemetry.status.requests import Query, RequestBook
 from epd_proxy.telemetry.summary import summary
+from epd_proxy.telemetry.trace import Trace
 
 if TYPE_CHECKING:
-    from epd_proxy.telemetry.spans import Span, Spans
+    from epd_proxy.telemetry.spans import Spans
 
 log = logging.getLogger(__name__)
 request_log = logging.getLogger("epd_proxy.requests")
 
-HUNG_UP = 499  # The status that nginx logs for a client that left.
 _BATCH_REQUESTS = 64
 _TOKEN_KINDS = ("prompt", "cached", "output")
 _LEAST_TIMED_TOKENS = 4
@@ -32,71 +32,6 @@ _ASK_FOR_SPANS = (
     "OTEL_EXPORTER_OTLP_ENDPOINT",
     "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT",
 )
-
-
-class Tokens(NamedTuple):
-    prompt: int
-    cached: int  # A part of `prompt`.
-    output: int
-    estimated: bool  # Whether some of this is our guess, since the workers did not say.
-
-
-class Trace:
-    """The account of one request: where each item went, and how long each stage took."""
-
-    took: float
-    # Most requests keep these defaults.
-    tenant: str | None = None  # None if its usage is not counted.
-    model: str | None = None
-    is_stream = False
-    is_encoded = False  # Whether the encoders have given all of its `items`.
-    held_for: str | None = None  # The pool for which it was last held.
-    events = 0  # In its stream, after the first token.
-    tokens: Tokens | None = None
-    modalities: Sequence[str] = ()  # Of each media item.
-    quota: str | None = None  # The one that refused it.
-    error: str | None = None  # Never in a worker's own words, which may quote the prompt.
-    kv_cache_tokens: float | None = None  # The size of its worker's cache, for the planner.
-    shape: Mapping[str, Any] = {"prefix": (), "inputs": ()}
-
-    def __init__(self, route: str, request_id: str) -> None:
-        self.route = route
-        self.request_id = request_id
-        self.began_at = monotonic()
-        self.status = HUNG_UP
-        self.fleet: str | None = None
-        self.ttft: float | None = None
-        self.stages: dict[str, float] = {}  # Seconds, with retries included.
-        self.workers: dict[str, str] = {}  # The last worker of each stage.
-        self.retries = 0
-        self.media_count = 0
-        # By the item's place in the body: how it was served, its encoder, and its size.
-        self.items: dict[str, tuple[str, str | None, int]] = {}
-        self.formats: dict[str, str] = {}
-        self.prompt_tokens: float | None = None  # The scheduler's estimate.
-        # By stage: why its worker was chosen, the tokens that it had cached, and its backlog.
-        self.choices: dict[str, tuple[str, float, float]] = {}
-        self.bypassed: Mapping[Any, str] = {}  # The stages that were skipped, and why.
-        # For each break of its stream: the worker, the cause, the outcome and the pause.
-        self.resumes: tuple[tuple[str, str, str, float], ...] = ()
-        # Each with its worker, its outcome, what went wrong, when it ended and how long it took.
-        self.calls: list[tuple[Labels, str, str | None, float, float]] = []
-        self.span: Span | None = None
-
-    @property
-    def has_hung_up(self) -> bool:
-        return self.status == HUNG_UP
-
-    def add_time(self, stage: str, since: float) -> None:
-        self.stages[stage] = self.stages.get(stage, 0) + monotonic() - since
-
-    def server_timing(self) -> str:
-        text = ""
-        for stage, took in self.stages.items():
-            text += f", {stage};dur={took * 1000:.1f}"
-        for stage in self.bypassed:
-            text += f", bypass-{stage};dur=0.0"
-        return text[2:]
 
 
 class Telemetry:
@@ -135,6 +70,15 @@ class Telemetry:
         if stage != "encode":  # Encoder calls overlap, so their stage is timed as a whole.
             trace.stages[stage] = trace.stages.get(stage, 0) + took
             trace.workers[stage] = url
+
+    def stream_failed(self, trace: Trace, worker: Labels, outcome: str, error: str) -> None:
+        """Its call was recorded as a success at the first token."""
+        self.count("epd_call_failures_total", (*worker, outcome))
+        self.count("epd_stream_failures_total", worker)
+        for place, (own, _, _, ended_at, took) in reversed(list(enumerate(trace.calls))):
+            if own == worker:
+                trace.calls[place] = (own, outcome, error, ended_at, took)
+                break
 
     def first_token(self, trace: Trace, worker: Labels) -> None:
         """It is not left for the request's end, which in a long stream is minutes away."""

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple, Self
 
 from epd_proxy.telemetry.metrics import LARGEST, METRICS, Labels, Series, known_only, of_workers
 
-STATES = ("up", "reduced", "backed_off", "draining", "ejected")  # The worst comes last.
+# Where processes disagree, the later state is shown.
+STATES = ("up", "reduced", "backed_off", "draining", "ejected", "stopped")
+OUT = ("ejected", "stopped")
 REVISION_STATES = (None, "verified", "unverified", "unknown", "differs")
 KEPT_FAILURES = 3
 _MERGED_BY: dict[str, Any] = {
@@ -23,7 +25,9 @@ class Reading(NamedTuple):
     running: float
     waiting: float
     kv_use: float | None
-    token_seconds: float | None  # The time per token of its running requests.
+    token_seconds: float | None  # The time per token of its running requests,
+    usual_token_seconds: float | None = None  # and what that has usually been.
+    render_seconds: float = 0  # The time that its latest requests spent in its front end.
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +99,7 @@ class Snapshot:
         )
 
     def workers_up(self) -> set[str]:
-        return {url for (_, _, url), facts in self.workers.items() if facts.state != "ejected"}
+        return {url for (_, _, url), facts in self.workers.items() if facts.state not in OUT}
 
 
 def merge(snapshots: Sequence[Snapshot]) -> Snapshot:

@@ -15,7 +15,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from yarl import URL
 
 from epd_proxy.telemetry.metrics import Labels
-from epd_proxy.telemetry.recorder import Trace
+from epd_proxy.telemetry.trace import Trace
 
 Attributes = Mapping[str, str | int | bool | None]
 

@@ -4,17 +4,15 @@ import copy
 import time
 from collections.abc import Iterable
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from epd_proxy.telemetry.metrics import Labels
-
-if TYPE_CHECKING:
-    from epd_proxy.telemetry.recorder import Trace
+from epd_proxy.telemetry.trace import Trace
 
 FORMAT_VERSION = 2
 
 
-def summary(trace: "Trace") -> dict[str, Any]:
+def summary(trace: Trace) -> dict[str, Any]:
     """Of a request that has ended."""
     stages = trace.stages
     if trace.is_stream and trace.ttft is not None:
@@ -23,6 +21,7 @@ def summary(trace: "Trace") -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "time": round(time.time() - (monotonic() - trace.began_at), 3),
         "request_id": trace.request_id,
+        "reply_id": trace.reply_id,
         "route": trace.route,
         "status": trace.status,
         "error": trace.error,
@@ -77,7 +76,7 @@ def summary(trace: "Trace") -> dict[str, Any]:
     }
 
 
-def so_far(trace: "Trace", place: str, calls: Iterable[tuple[Labels, float]]) -> dict[str, Any]:
+def so_far(trace: Trace, place: str, calls: Iterable[tuple[Labels, float]]) -> dict[str, Any]:
     """Of a request that is running. `calls` are its open ones, each with when it began."""
     now, running = monotonic(), copy.copy(trace)
     running.took = now - trace.began_at

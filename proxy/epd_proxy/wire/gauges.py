@@ -80,6 +80,8 @@ class Load(NamedTuple):
     waiting: float
     kv_use: float | None
     output_tokens: float
+    rendered: float = 0
+    render_seconds: float = 0
 
 
 def read_load(text: bytes, engines: Iterable[Gauges]) -> Load | None:
@@ -92,8 +94,9 @@ def read_load(text: bytes, engines: Iterable[Gauges]) -> Load | None:
     if not values:
         return None
     kv_use = min(fmean(values["kv_use"]), 1) if "kv_use" in values else None
-    output = sum(each.output_tokens for each in engines)
-    return Load(sum(values["running"]), sum(values["waiting"]), kv_use, output)
+    counts = ((each.output_tokens, each.rendered, each.render_seconds) for each in engines)
+    totals = map(sum, zip((0, 0, 0), *counts, strict=True))
+    return Load(sum(values["running"]), sum(values["waiting"]), kv_use, *totals)
 
 
 def _by_data_parallel_rank(text: bytes) -> dict[str, list[float]]:

@@ -13,7 +13,9 @@ groups:
         annotations:
           summary: No {{ $labels.stage }} worker of fleet {{ $labels.fleet }} is in service
       - alert: EpdWorkerDown
-        expr: min by (fleet, stage, worker) (epd_worker_up) == 0
+        expr: |
+          min by (fleet, stage, worker) (epd_worker_up) == 0
+          unless on (fleet, stage, worker) epd_worker_state_seconds{state="stopped"}
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -58,4 +60,4 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} cannot watch its pods, or use one of them; /status says why"
+          summary: "{{ $labels.instance }} cannot watch its pods, or use some of them; /status says why"

@@ -4,7 +4,7 @@ resume_streams: true
 {{- if include "epd.hasStore" . }}
 store:
   path: /mnt/embeddings
-  max_bytes: {{ div (mul .Values.store.sizeGi 1073741824 4) 5 | quote }}
+  max_bytes: {{ div (mul (include "epd.storeGi" .) 1073741824 4) 5 | quote }}
 {{- end }}
 {{- range $stage := include "epd.stages" . | splitList " " }}
 {{- $port := (index $.Values $stage).port }}

@@ -28,6 +28,13 @@ decode
 {{ if or .Values.store.existingClaim (and .Values.model .Values.encode.replicas) }}true{{ end }}
 {{- end }}
 
+{{- define "epd.storeGi" -}}
+{{- if and .Values.store.existingClaim (not .Values.store.sizeGi) }}
+{{- fail "store.sizeGi: give the size of store.existingClaim, so that the proxies keep within it" }}
+{{- end }}
+{{- .Values.store.sizeGi | default 500 | int64 }}
+{{- end }}
+
 {{- define "epd.hasValkey" -}}
 {{ if not (or .Values.state.existingSecret .Values.config.state) }}true{{ end }}
 {{- end }}
@@ -81,6 +88,8 @@ volumes:
 containers:
   - name: proxy
     image: {{ .Values.image | quote }}
+    env:
+      - {name: HOME, value: /}
     securityContext:
       readOnlyRootFilesystem: true
       {{- include "epd.containerSecurity" . | nindent 6 }}

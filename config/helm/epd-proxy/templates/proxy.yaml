@@ -19,6 +19,7 @@ metadata:
   {{- include "epd.metadata" (list . "" "proxy") | nindent 2 }}
 spec:
   replicas: {{ .Values.replicas }}
+  progressDeadlineSeconds: {{ add .Values.vllm.startSeconds 600 }}  # They wait for the workers.
   strategy:
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
   selector:

@@ -8,5 +8,5 @@ spec:
   {{- /* A cluster's default class seldom allows that, and the pods would then wait for ever. */}}
   storageClassName: {{ required "store.storageClass: encoders need a class that allows ReadWriteMany, or store.existingClaim" .Values.store.storageClass | quote }}
   resources:
-    requests: {storage: {{ int64 .Values.store.sizeGi }}Gi}
+    requests: {storage: {{ include "epd.storeGi" . }}Gi}
 {{- end }}

@@ -9,9 +9,9 @@ kind: Deployment
 metadata:
   {{- include "epd.metadata" (list $ (print "-" $stage) $stage) | nindent 2 }}
 spec:
-  {{- if not $.Values.keda.prometheus }}
-  replicas: {{ $own.replicas }}
-  {{- end }}
+  {{- /* Leaving it out under KEDA would cut a running fleet down to one pod. */}}
+  {{- $running := lookup "apps/v1" "Deployment" $.Release.Namespace (print $.Release.Name "-" $stage) }}
+  replicas: {{ if and $.Values.keda.prometheus $running }}{{ $running.spec.replicas }}{{ else }}{{ $own.replicas }}{{ end }}
   minReadySeconds: 10  # By then every proxy has probed the new worker, so an old one may go.
   progressDeadlineSeconds: {{ add $vllm.startSeconds 600 }}
   strategy:
@@ -27,12 +27,14 @@ spec:
         epd-release: {{ $.Release.Name | quote }}
       annotations:
         epd-proxy/port: {{ $own.port | quote }}  # So the port can change in a rolling update.
+        {{- with $own.annotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
       terminationGracePeriodSeconds: {{ add $vllm.drainSeconds 30 }}
       automountServiceAccountToken: false
       {{- include "epd.podSecurity" $ | nindent 6 }}
       nodeSelector: {{ toJson $own.nodeSelector }}
       tolerations: {{ toJson $own.tolerations }}
+      {{- with $vllm.podSpec }}{{ toYaml . | nindent 6 }}{{ end }}
       volumes:
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: {{ $vllm.sharedMemory | quote }}}
@@ -138,7 +140,8 @@ spec:
                     --data-urlencode "url=http://$host:{{ $own.port }}"
                     http://{{ $.Release.Name }}-admin:8000/drain
           securityContext:
-            {{- include "epd.containerSecurity" $ | nindent 12 }}
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL], add: {{ toJson $vllm.capabilities }}}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

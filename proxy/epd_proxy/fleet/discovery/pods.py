@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from epd_proxy.config.engines import ENGINES
 from epd_proxy.config.loading import describe, require_mooncake_extra
-from epd_proxy.config.schema import FleetConfig, PoolConfig, Stage, WorkerConfig
+from epd_proxy.config.schema import FleetConfig, PoolConfig, WorkerConfig
 from epd_proxy.errors import ConfigError
 
 MOST_PODS = 10_000  # For each entry.
@@ -64,17 +64,10 @@ def with_pods(fleet: FleetConfig, listings: Listings) -> FleetConfig:
             listed = [entry for entry in pool.workers if not entry.pods]
             by_url = {w.url: w for w in (*(w for each in found for w in each.workers), *listed)}
             pool = pool.model_copy(update={"workers": tuple(by_url.values())})
-            update[stage] = None if _is_left_out(stage, pool, found) else pool
+            # A stage that may be bypassed and has no pods is no stage, so one file fits any layout.
+            is_absent = not (pool.workers or any(each.pods for each in found))
+            update[stage] = None if is_absent and getattr(pool, "bypass", "") == "auto" else pool
     return fleet.model_copy(update=update) if update else fleet
-
-
-def _is_left_out(stage: Stage, pool: PoolConfig, found: list[Found]) -> bool:
-    """One file thus fits every layout, and a first prefill pod causes no outage as it starts."""
-    if getattr(pool, "bypass", None) != "auto":
-        return False
-    if stage == "prefill":
-        return all(worker.drain for worker in pool.workers)
-    return not (pool.workers or any(each.pods for each in found))
 
 
 @lru_cache(2 * MOST_PODS)

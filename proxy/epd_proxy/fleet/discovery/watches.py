@@ -71,7 +71,7 @@ class Watches:
 
 
 def unready(listings: Listings) -> list[str]:
-    """A pool may be left out for that, and so have no place on the status page."""
+    """Pods that are not ready are not workers, so nothing else would show them."""
 
     def is_unready(found: Found) -> bool:
         return bool(found.pods) and all(worker.drain for worker in found.workers)

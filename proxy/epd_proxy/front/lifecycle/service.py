@@ -11,14 +11,14 @@ from pathlib import Path
 from epd_proxy.config import Config
 from epd_proxy.config.references import files_in, read_value
 from epd_proxy.config.yaml_file import YamlFile
-from epd_proxy.errors import ConfigError
+from epd_proxy.errors import ConfigError, NotYetError
 from epd_proxy.front.control import Control
 from epd_proxy.front.lifecycle.embedded import Proxy
 from epd_proxy.front.lifecycle.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 
-_WATCH_SECONDS = 0.5
+_WATCH_SECONDS, _RETRY_SECONDS = 0.5, 5
 
 _Content = tuple[bytes, dict[str, str]]  # The file's, and that of each file which it refers to.
 
@@ -73,6 +73,9 @@ async def _watch(
             except ConfigError as error:
                 log.error("not reloaded, nothing has changed: %s", error)
                 control.reload_failed(str(error))
+                if isinstance(error, NotYetError):
+                    await asyncio.sleep(_RETRY_SECONDS)
+                    hang_up.set()
             except Exception:  # If this task died, later changes would be ignored in silence.
                 log.exception("not reloaded")
                 control.reload_failed("an internal error, which the log has")

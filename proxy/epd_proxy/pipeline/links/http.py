@@ -17,6 +17,13 @@ from epd_proxy.wire.replies import is_cut_short, loads_object, scrub_reply, toke
 
 _EVENT_STREAM = "text/event-stream"
 _NO_TEXT = re.compile(rb'"(?:content|text)": ?(?:""|null)').search
+_REPLY_ID = re.compile(rb'"(?:request_)?id": ?"([\w.:-]{1,256})"').search
+
+
+def _note_id(call: Call, reply: bytes) -> None:
+    """It may be the only id that the client keeps, so the status page must find it."""
+    if call.trace is not None and not call.trace.reply_id and (found := _REPLY_ID(reply, 0, 512)):
+        call.trace.reply_id = found[1].decode()
 
 
 async def ask_for_layout(call: Call, headers: Mapping[str, str], ask: LayoutAsk) -> Laid:
@@ -64,6 +71,7 @@ class HttpLink:
         content_type = response.header(b"content-type") or "application/json"
         if not content_type.startswith(_EVENT_STREAM):
             whole = response.body() if response.has_ended else await response.read()
+            _note_id(call, whole)
             if not self.api.is_disaggregated and (metadata := response.header(b"metadata")):
                 # Embeddings as bytes, which only this header explains.
                 return Reply(
@@ -81,6 +89,7 @@ class HttpLink:
             return Reply(response.status, content_type, scrub_reply(whole), None, "", is_empty)
         framer = sse.Framer()
         first, is_empty = await self._until_first_token(call, response, framer)
+        _note_id(call, first)
         call.stream_began(response)
         stream = _EventStream(first, response, framer, call, self.api)
         return Reply(response.status, content_type, b"", stream, "", is_empty)

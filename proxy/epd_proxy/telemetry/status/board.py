@@ -11,7 +11,7 @@ from epd_proxy.telemetry.snapshots import Snapshot
 from epd_proxy.telemetry.status.figures import Figures, outcomes
 from epd_proxy.telemetry.status.pools import PoolView, WorkerView, pools_of, workers_of
 from epd_proxy.telemetry.status.scaling import Load, Scaler
-from epd_proxy.telemetry.status.verdict import LEVELS, is_backed_up, of_the_proxy, verdict
+from epd_proxy.telemetry.status.verdict import LEVELS, Verdict, of_the_proxy, verdict
 
 FORMAT_VERSION = 2
 SAMPLE_SECONDS = 5
@@ -36,10 +36,10 @@ class Board:
         fleets = pools_of(config, snapshot, workers_of(snapshot, lately))
         step = figures.since(last, now - last_at)
         self._scalers = {(p.fleet, p.stage): self._scaler(p) for ps in fleets.values() for p in ps}
-        for name, pools in fleets.items():
-            objective = config.fleets[name].objective
+        for pools in fleets.values():
+            found = verdict(config, pools, lately, figures)
             for pool in pools:
-                is_full = is_backed_up(pool, objective)
+                is_full = found.is_full and found.stage == pool.stage
                 load = Load(len(pool.serving), pool.busy, pool.working, pool.backlog, is_full)
                 self._scaler(pool).observe(load)
         self._samples.append((now, snapshot.series))
@@ -67,19 +67,24 @@ class Board:
         figures = Figures(snapshot.series)
         lately = self._lately(figures, now)
         workers, queued = workers_of(snapshot, lately), figures.total("epd_queued")
-        fleets = [
-            self._fleet(config, p, lately) for p in pools_of(config, snapshot, workers).values()
-        ]
+        pools = pools_of(config, snapshot, workers).values()
+        fleets = [self._fleet(config, p, verdict(config, p, lately, figures)) for p in pools]
+        in_flight, held = (
+            figures.total("epd_in_flight"),
+            sum(p.held.requests for ps in pools for p in ps),
+        )
         crowded = of_the_proxy(queued, lately)
         levels = [fleet["level"] for fleet in fleets] + ["limited"] * bool(crowded)
-        rows = [_worker(worker, lately) for worker in workers]
+        rows = [_worker(worker) for worker in workers]
         return {
             "format_version": FORMAT_VERSION,
             "time": round(time.time(), 1),
             "level": max(levels, key=LEVELS.index),
             "summary": _summary(fleets, crowded),
-            "in_flight": int(figures.total("epd_in_flight")),
+            "in_flight": int(in_flight),
             "queued": int(queued),
+            "running": int(max(in_flight - held, 0)),
+            "waiting": int(queued + held),
             "fleets": fleets,
             "workers": [row for row in rows if row["state"] != "removed"],
             "removed": [row for row in rows if row["state"] == "removed"],
@@ -98,7 +103,8 @@ class Board:
         total, failed, refused = outcomes(step.by("epd_fleet_requests_total", 1, name))
         items = step.by("epd_media_items_total", 1, name)
         point: dict[str, float | None] = {
-            "requests": step.rate(total),
+            "requests": step.rate(total + step.total("epd_fleet_in_flight", name)),
+            "tpot_now": pools[-1].token_seconds,
             "failed": step.rate(failed),
             "refused": step.rate(refused),
             # A request that admission or a quota refuses has no fleet yet.
@@ -118,8 +124,25 @@ class Board:
                 point[f"{pool.stage}_bypassed"] = _part(skipped, total)
         return {key: value and round(value, 4) for key, value in point.items()}
 
-    def _fleet(self, config: Config, pools: list[PoolView], lately: Figures) -> Json:
-        name, found = pools[0].fleet, verdict(config, pools, lately)
+    def _pool(self, pool: PoolView, found: Verdict) -> Json:
+        """The verdict is newer than the last sample, and the figures must agree with it."""
+        scaler, is_full = self._scaler(pool), found.is_full and found.stage == pool.stage
+        return {
+            "stage": pool.stage,
+            "workers": sum(worker.is_expected for worker in pool.workers),
+            "serving": len(pool.serving),
+            "is_full": is_full,
+            "wanted": max(scaler.wanted, len(pool.serving) * is_full),
+            "use": 1 if is_full else round(scaler.use, 3),
+            "preprocessing_use": round(pool.front_end_use, 3),
+            "working": sum(worker.working for worker in pool.workers),
+            "waiting": sum(worker.waiting for worker in pool.workers),
+            "held": pool.held.requests,
+            "backlog": pool.backlog,
+        }
+
+    def _fleet(self, config: Config, pools: list[PoolView], found: Verdict) -> Json:
+        name = pools[0].fleet
         points = [(at, each[name]) for at, each in self._points if name in each]
         keys = dict.fromkeys(key for _, point in points for key in point)
         return {
@@ -129,20 +152,7 @@ class Board:
             "summary": f"Fleet {name} {found.text}.",
             "weight": config.fleets[name].weight,
             "objective": config.fleets[name].objective.model_dump(),
-            "pools": [
-                {
-                    "stage": pool.stage,
-                    "workers": sum(not worker.facts.is_removed for worker in pool.workers),
-                    "serving": len(pool.serving),
-                    "wanted": self._scaler(pool).wanted,
-                    "use": round(self._scaler(pool).use, 3),
-                    "preprocessing_use": round(pool.front_end_use, 3),
-                    "working": sum(worker.working for worker in pool.workers),
-                    "waiting": sum(worker.waiting for worker in pool.workers),
-                    "held": pool.held.requests,
-                }
-                for pool in pools
-            ],
+            "pools": [self._pool(pool, found) for pool in pools],
             "history": {
                 "time": [at for at, _ in points],
                 **{key: [point.get(key) for _, point in points] for key in keys},
@@ -179,7 +189,7 @@ def _worker_metrics(worker: WorkerView) -> Series:
     return series
 
 
-def _worker(worker: WorkerView, lately: Figures) -> Json:
+def _worker(worker: WorkerView) -> Json:
     labels, facts, reading = worker.labels, worker.facts, worker.facts.reading
     return {
         **dict(zip(("fleet", "stage", "url"), labels, strict=True)),
@@ -195,7 +205,7 @@ def _worker(worker: WorkerView, lately: Figures) -> Json:
         "waiting": worker.waiting,
         "kv_use": reading and reading.kv_use,
         "token_seconds": reading and reading.token_seconds,
-        "call_seconds": lately.mean("epd_call_seconds", *labels),
+        "call_seconds": worker.call_seconds,
         "recent_calls": worker.calls + worker.faults,
         "recent_failures": worker.faults,
         "failures": [{"time": round(at, 1), "error": error} for at, error in facts.failures[::-1]],
@@ -207,15 +217,16 @@ def _tenants(config: Config, figures: Figures, lately: Figures) -> list[Json]:
     for name in [*config.tenants, *[""] * bool(config.auth.api_keys)]:
         total, failed, refused = outcomes(lately.by("epd_tenant_requests_total", 1, name))
         tokens: Mapping[str, float] = lately.by("epd_tokens_total", 2, name)
+        ended = tokens.get("prompt", 0) + tokens.get("output", 0)
         rows.append(
             {
                 "name": name,
                 "in_flight": int(figures.total("epd_tenant_in_flight", name)),
                 "waiting": int(figures.total("epd_tenant_waiting", name)),
-                "requests_per_s": lately.rate(total),
+                "requests_per_s": lately.rate(total + lately.total("epd_tenant_in_flight", name)),
                 "failed_per_s": lately.rate(failed),
                 "refused_per_s": lately.rate(refused),
-                "tokens_per_s": lately.rate(tokens.get("prompt", 0) + tokens.get("output", 0)),
+                "tokens_per_s": lately.rate(ended + lately.total("epd_tenant_open_tokens", name)),
                 "ttft_p90": lately.quantile(0.9, "epd_tenant_first_token_seconds", name),
                 "quotas": figures.by("epd_quota_used_ratio", 1, name),
             }

@@ -8,6 +8,8 @@ from typing import Any, Self
 from epd_proxy.telemetry.metrics import METRICS, Labels, Series
 from epd_proxy.telemetry.snapshots import risen
 
+_OPEN = ("epd_fleet_in_flight", "epd_tenant_in_flight", "epd_tenant_open_tokens")
+
 
 class Figures:
     """A label that is given as None matches any value."""
@@ -22,7 +24,9 @@ class Figures:
                 self._index[name, start].append((labels, value))
 
     def since(self, earlier: Series, seconds: float) -> Self:
-        return type(self)(risen(self.series, earlier), seconds)
+        """Counters give their rise, and so do the gauges of what has begun but not ended."""
+        begun = {k: v - earlier.get(k, 0) for k, v in self.series.items() if k[0] in _OPEN}
+        return type(self)(risen(self.series, earlier) | begun, seconds)
 
     def total(self, name: str, *labels: str | None) -> float:
         """For a histogram, its number of samples."""
@@ -37,7 +41,7 @@ class Figures:
         return dict(totals)
 
     def rate(self, amount: float) -> float:
-        return amount / self.seconds if self.seconds else 0
+        return max(amount, 0) / self.seconds if self.seconds else 0
 
     def mean(self, name: str, *labels: str | None) -> float | None:
         count = self.total(name, *labels)

@@ -1,16 +1,19 @@
 """How each worker and each pool is doing, from what all the processes have seen."""
 
+import time
 from collections import defaultdict
 from dataclasses import dataclass
 from statistics import fmean
 
 from epd_proxy.config.schema import Config, Stage
 from epd_proxy.telemetry.metrics import Labels
-from epd_proxy.telemetry.snapshots import Held, Snapshot, WorkerFacts
+from epd_proxy.telemetry.snapshots import OUT, Held, Snapshot, WorkerFacts
 from epd_proxy.telemetry.status.figures import Figures
 
 _FAULTS = ("unreached", "broken", "timeout", "failed")
 _FAILING_CALLS = 3
+_RENDER_PART, _LEAST_RENDER = 0.6, 0.25  # Of the time to a first token, and in seconds.
+_RECENT_SECONDS = 35  # Recent counts cover up to this long.
 _BUSY_FRONT_END = 0.6  # Requests come at random, so queues form well before it is always busy.
 
 
@@ -20,15 +23,31 @@ class WorkerView:
     facts: WorkerFacts
     calls: float  # Those that succeeded lately,
     faults: float  # and those that failed through no fault of the request.
+    call_seconds: float | None
 
     @property
     def is_serving(self) -> bool:
-        return self.facts.state not in ("ejected", "draining")
+        return self.facts.state not in (*OUT, "draining")
 
     @property
     def is_failing(self) -> bool:
         """A worker without peers is never ejected for its errors, so its state does not show it."""
         return self.is_serving and self.faults >= max(_FAILING_CALLS, self.calls)
+
+    @property
+    def recent_error(self) -> str | None:
+        """An older one must not be given as the cause of today's failures."""
+        at, error = self.facts.failures[-1] if self.facts.failures else (0, None)
+        return error if self.faults and time.time() - at < _RECENT_SECONDS else None
+
+    @property
+    def is_expected(self) -> bool:
+        return not self.facts.is_removed and self.facts.state != "stopped"
+
+    @property
+    def token_seconds(self) -> float | None:
+        reading = self.facts.reading
+        return reading.token_seconds if reading and reading.running and self.is_serving else None
 
     @property
     def working(self) -> float:
@@ -90,6 +109,11 @@ class PoolView:
     def is_preprocessing_bound(self) -> bool:
         """Whether its workers' threads for media have more to do than their cards."""
         use = fmean([worker.facts.use for worker in self.serving] or [0])
+        # Costs take a while to learn, but the workers say at once how long preprocessing takes.
+        timed = [(w.facts.reading, w.call_seconds) for w in self.serving if w.call_seconds]
+        render = sum(reading.render_seconds for reading, _ in timed if reading)
+        if render > max(_RENDER_PART * sum(s or 0 for _, s in timed), _LEAST_RENDER * len(timed)):
+            return True
         return self.front_end_use >= max(_BUSY_FRONT_END, 0.95 * use)
 
     @property
@@ -103,7 +127,11 @@ def workers_of(snapshot: Snapshot, lately: Figures) -> list[WorkerView]:
     def view(labels: Labels, facts: WorkerFacts) -> WorkerView:
         causes = lately.by("epd_call_failures_total", 3, *labels)
         faults = sum(causes.get(cause, 0) for cause in _FAULTS)
-        return WorkerView(labels, facts, lately.total("epd_call_seconds", *labels), faults)
+        begun = lately.total("epd_call_seconds", *labels)
+        broken = lately.total("epd_stream_failures_total", *labels)
+        return WorkerView(
+            labels, facts, max(begun - broken, 0), faults, lately.mean("epd_call_seconds", *labels)
+        )
 
     return [view(labels, facts) for labels, facts in snapshot.workers.items()]
 

@@ -1,75 +1,117 @@
 """The requests that the page can show. The failed and the slow outlast the rest."""
 
-from __future__ import annotations
-
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from heapq import nlargest
-from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from operator import attrgetter, itemgetter
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:
-    from epd_proxy.telemetry.recorder import Trace
+from epd_proxy.telemetry.trace import Trace
 
 KINDS = ("recent", "running", "failed", "slow")
-_RECENT, _TROUBLED = 128, 200  # Keeping 1,000 recent ones made a small request 5% dearer.
-_SLOWEST, _PERIOD_SECONDS, _PERIODS = 10, 300, 12
 SHOWN = 30
+_RECENT = 128  # Keeping 1,000 made a small request 5% dearer.
+_TENANTS = 128
+# These are for each tenant.
+_OWN_RECENT, _TROUBLED = 16, 100
+_SLOWEST, _PERIOD_SECONDS, _PERIODS = 5, 300, 12
+_LONG_ID = 8  # A shorter id would be found within other ids by chance.
 
 Summary = dict[str, Any]
 
 
 class Query(NamedTuple):
     kind: str = "recent"
-    search: str = ""  # A part of a request's id. It searches every kind.
+    search: str = ""  # A part of an id. It searches every kind.
+    tenant: str | None = None
+    status: str = ""  # Such as 502, or 5 for all server errors.
+
+    def matches(self, trace: Trace, *, is_running: bool = False) -> bool:
+        if self.tenant is not None and trace.tenant != self.tenant:
+            return False
+        if self.status and (is_running or not str(trace.status).startswith(self.status)):
+            return False
+        # Workers put our id within their own, in replies and in their logs.
+        is_within = len(trace.request_id) >= _LONG_ID and trace.request_id in self.search
+        return is_within or self.search in trace.request_id or self.search in (trace.reply_id or "")
 
     def best(self, summaries: Iterable[Summary]) -> list[Summary]:
         """The newest, but the oldest of the running and the slowest of the slow."""
         if self.search:
             return nlargest(SHOWN, summaries, lambda s: (s["request_id"] == self.search, s["time"]))
         if self.kind in ("running", "slow"):
-            return nlargest(SHOWN, summaries, lambda summary: summary["ms"])
-        return nlargest(SHOWN, summaries, lambda summary: summary["time"])
+            return nlargest(SHOWN, summaries, itemgetter("ms"))
+        newest = sorted(summaries, key=itemgetter("time"), reverse=True)
+        if self.kind != "failed":
+            return newest[:SHOWN]
+        # Server errors keep half of the places, however many refusals have come since.
+        errors = [id(each) for each in newest if each["status"] >= 500][: SHOWN // 2]
+        shown = sorted(newest, key=lambda each: id(each) not in errors)[:SHOWN]
+        return sorted(shown, key=itemgetter("time"), reverse=True)
+
+
+class _OfTenant:
+    def __init__(self) -> None:
+        self.recent: deque[Trace] = deque(maxlen=_OWN_RECENT)
+        # These are apart, so that a flood of refusals cannot push out the one that crashed.
+        self.failed, self.refused, self.retried = (deque[Trace]([], _TROUBLED) for _ in range(3))
+        self.slow: dict[float, set[Trace]] = {}  # By the period in which they ended.
+
+    def add(self, ended: list[Trace], period: float) -> None:
+        self.recent.extend(ended)
+        for trace in ended:
+            if trace.status >= 500:
+                self.failed.append(trace)
+            elif trace.status >= 400 and not trace.has_hung_up:
+                self.refused.append(trace)
+            elif trace.retries or trace.resumes:
+                self.retried.append(trace)
+        rivals = [*self.slow.get(period, ()), *ended]
+        # The longest are mostly long answers, so those that waited longest are kept too.
+        self.slow[period] = {
+            *sorted(rivals, key=attrgetter("took"))[-_SLOWEST:],
+            *sorted(filter(attrgetter("ttft"), rivals), key=attrgetter("ttft"))[-_SLOWEST:],
+        }
 
 
 class RequestBook:
     def __init__(self) -> None:
         self._recent: deque[Trace] = deque(maxlen=_RECENT)
-        # These are apart, so that a flood of refusals cannot push out the one that crashed.
-        self._failed: deque[Trace] = deque(maxlen=_TROUBLED)
-        self._refused: deque[Trace] = deque(maxlen=_TROUBLED)
-        self._retried: deque[Trace] = deque(maxlen=_TROUBLED)
-        self._slow: dict[float, set[Trace]] = {}  # By the period in which they ended.
+        self._tenants: dict[str | None, _OfTenant] = {}  # The one that sent longest ago is first.
+        self._period = 0.0
 
     def add(self, ended: list[Trace], now: float) -> None:
         self._recent.extend(ended)
+        by_tenant, period = defaultdict(list), now // _PERIOD_SECONDS
         for trace in ended:
-            if trace.status >= 500:
-                self._failed.append(trace)
-            elif trace.status >= 400 and not trace.has_hung_up:
-                self._refused.append(trace)
-            elif trace.retries or trace.resumes:
-                self._retried.append(trace)
-        period = now // _PERIOD_SECONDS
-        rivals = [*self._slow.get(period, ()), *ended]
-        # The longest are mostly long answers, so those that waited longest are kept too.
-        self._slow[period] = {
-            *sorted(rivals, key=attrgetter("took"))[-_SLOWEST:],
-            *sorted(filter(attrgetter("ttft"), rivals), key=attrgetter("ttft"))[-_SLOWEST:],
-        }
-        self._slow = {at: kept for at, kept in self._slow.items() if at > period - _PERIODS}
+            by_tenant[trace.tenant].append(trace)
+        for tenant, traces in by_tenant.items():
+            own = self._tenants.pop(tenant) if tenant in self._tenants else _OfTenant()
+            self._tenants[tenant] = own
+            own.add(traces, period)
+            if len(self._tenants) > _TENANTS:
+                del self._tenants[next(iter(self._tenants))]
+        for own in self._tenants.values() if period != self._period else ():
+            own.slow = {at: kept for at, kept in own.slow.items() if at > period - _PERIODS}
+        self._period = period
 
     def find(self, query: Query) -> Iterator[Trace]:
-        slow = [trace for kept in self._slow.values() for trace in kept]
-        troubled = [*self._failed, *self._refused, *self._retried]
-        if query.search:
-            every = {*self._recent, *troubled, *slow}
-            found = [trace for trace in every if query.search in trace.request_id]
-            yield from nlargest(SHOWN, found, lambda t: (t.request_id == query.search, t.began_at))
-        elif query.kind == "slow":
-            yield from nlargest(SHOWN, slow, attrgetter("took"))
-        elif query.kind == "failed":
-            for kept in (self._failed, self._refused, self._retried):
-                yield from list(kept)[-SHOWN:]
-        elif query.kind == "recent":
-            yield from list(self._recent)[-SHOWN:]
+        tenants = self._tenants.values()
+        slow = {trace for own in tenants for kept in own.slow.values() for trace in kept}
+        errors = {trace for own in tenants for trace in own.failed}
+        others = {trace for own in tenants for trace in (*own.refused, *own.retried)}
+        every = {
+            *self._recent,
+            *(t for own in tenants for t in own.recent),
+            *slow,
+            *errors,
+            *others,
+        }
+        kinds = {"recent": [every], "failed": [errors, others], "slow": [slow], "running": []}
+
+        def rank(trace: Trace) -> tuple[bool, float]:
+            is_by_length = query.kind == "slow" and not query.search
+            return trace.request_id == query.search, trace.took if is_by_length else trace.began_at
+
+        for traces in [every] if query.search else kinds[query.kind]:
+            yield from nlargest(SHOWN, filter(query.matches, traces), rank)

@@ -38,6 +38,8 @@ class Scaler:
         busy = self._busy(load)
         self.use = min(busy / load.serving, 1)
         self._needs.append(busy / _TARGET_USE)
+        if load.is_full:
+            self.wanted = max(self.wanted, load.serving)
         if len(self._needs) < _SHORT_SAMPLES:
             self.wanted = max(self.wanted, load.serving)  # Workers may still be joining.
             return
@@ -45,7 +47,8 @@ class Scaler:
         if need > self.wanted * _TOLERANCE:
             self.wanted = math.ceil(need)
         elif len(self._means) == _LONG_SAMPLES:
-            self.wanted = max(min(math.ceil(max(self._means) * _TOLERANCE), self.wanted), 1)
+            least = load.serving if load.is_full else 1
+            self.wanted = max(min(math.ceil(max(self._means) * _TOLERANCE), self.wanted), least)
 
     def _busy(self, load: Load) -> float:
         each = load.working / load.serving

@@ -1,6 +1,8 @@
 """Whether a fleet is well, or which stage limits it and why. The first rule that fits wins."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from epd_proxy.config.schema import Config, FleetConfig, Objective, Stage
@@ -12,29 +14,60 @@ LEVELS: tuple[Level, ...] = ("well", "degraded", "limited", "failing", "down")
 
 _USUAL_TTFT = 1  # In seconds, where there is no objective.
 _FAILING_PART, _LATE_PART, _LEAST_REQUESTS = 0.05, 0.1, 3
-_FIRST_TOKEN = "epd_first_token_seconds"
+# Without an objective, a pace is too slow at this many times the usual, if a reader would notice.
+_SLOWDOWN, _READING_PACE = 5, 0.1
+_FIRST_TOKEN, _PER_TOKEN = "epd_first_token_seconds", "epd_time_per_token_seconds"
 
 
 class Verdict(NamedTuple):
     level: Level
     stage: Stage | None
     text: str  # It follows the fleet's name.
+    is_full: bool = False  # Whether more workers in that stage would help.
 
 
-def verdict(config: Config, pools: Sequence[PoolView], lately: Figures) -> Verdict:
-    fleet = config.fleets[pools[0].fleet]
+class Pace(NamedTuple):
+    """Judges times per token by the objective, or else by what is usual."""
+
+    objective: float | None
+    usual: float | None  # Of all the fleet's streams so far, which a new reading may not know.
+
+    def missed(self, seconds: float | None, usual: float | None = None) -> str | None:
+        """Says how, if that pace is too slow."""
+        usual = min(filter(None, (usual, self.usual)), default=None)
+        if seconds and self.objective:
+            mark = seconds > self.objective and f"an objective of {_time(self.objective)}"
+        else:
+            is_slow = seconds and usual and seconds > max(_SLOWDOWN * usual, _READING_PACE)
+            mark = bool(is_slow) and f"a usual {_time(usual or 0)}"
+        return f"a token takes {_time(seconds or 0)}, against {mark}" if mark else None
+
+    def missed_by(self, worker: WorkerView) -> str | None:
+        reading = worker.facts.reading
+        if worker.labels[1] != "decode" or reading is None:
+            return None
+        return self.missed(worker.token_seconds, reading.usual_token_seconds)
+
+
+def verdict(config: Config, pools: Sequence[PoolView], lately: Figures, ever: Figures) -> Verdict:
+    fleet = config.fleets[name := pools[0].fleet]
+    pace = Pace(fleet.objective.tpot, ever.quantile(0.25, _PER_TOKEN, name))
+    troubles = list(_unwell_workers(pools, fleet.objective, pace))
 
     def rules() -> Iterator[Verdict]:
-        for outage in _outages(fleet, pools):
+        if outages := list(_outages(fleet, pools)):
+            outage = outages[0]._replace(text=", and ".join(each.text for each in outages))
             is_spare = fleet.weight == 0  # It is being started or stopped, and gets no traffic.
             yield Verdict("well", None, f"has weight 0, and {outage.text}") if is_spare else outage
         yield from _failures(pools, lately, has_own_key=bool(fleet.api_key or config.has_keys))
-        limited = [pool for pool in pools if is_backed_up(pool, fleet.objective)]
+        limited = [pool for pool in pools if _is_backed_up(pool, fleet.objective)]
         for pool in sorted(limited, key=lambda pool: -pool.oldest):
-            yield _limited(pool, _backlog(pool))
-        yield from _missed_objectives(fleet.objective, pools, lately)
+            yield _limited(pool, _backlog(pool))._replace(is_full=True)
+        yield from _slow_tokens(pools[-1], pace, lately)
+        yield from _late_first_tokens(fleet.objective.ttft, pools, lately)
         yield from _differences(pools)
-        yield from _unwell_workers(pools, fleet.objective)
+        for stage, _ in troubles:
+            yield Verdict("degraded", stage, f"is serving, but {_listed(t for _, t in troubles)}")
 
     return next(rules(), Verdict("well", None, "is well"))
 
@@ -48,7 +81,7 @@ def of_the_proxy(queued: float, lately: Figures) -> str | None:
     return f"The proxy's own limits are reached: {_count(queued, 'request')}." if queued else None
 
 
-def is_backed_up(pool: PoolView, objective: Objective) -> bool:
+def _is_backed_up(pool: PoolView, objective: Objective) -> bool:
     """A few requests that wait for a moment are no bottleneck, and nor is one slow worker."""
     half, queues = len(pool.serving) / 2, sum(worker.backlog > 0 for worker in pool.serving)
     is_wide = pool.backlog >= max(2, half) and (pool.held.requests > 0 or queues > half)
@@ -69,7 +102,10 @@ def _outages(fleet: FleetConfig, pools: Sequence[PoolView]) -> Iterator[Verdict]
             continue
         why = f"it has no {pool.stage} workers"
         if workers := [worker.facts for worker in pool.workers if not worker.facts.is_removed]:
-            why = f"no {pool.stage} worker is in service ({workers[0].reason or 'it is draining'})"
+            reason = workers[0].reason or f"it is {workers[0].state}"
+            why = f"no {pool.stage} worker is in service ({reason})"
+        if pool.stage == "prefill" and fleet.prefill and fleet.prefill.bypass == "auto":
+            continue
         if pool.stage != "encode":
             yield Verdict("down", pool.stage, f"cannot serve: {why}")
         # A fleet that workers join has an encode pool even if it is never meant to use one.
@@ -91,11 +127,9 @@ def _failures(
         worst = max(
             (w for pool in pools for w in pool.workers), key=lambda w: w.faults, default=None
         )
-        if worst is not None and worst.faults and worst.facts.failures:
+        if worst is not None and (error := worst.recent_error):
             (stage,) = (pool.stage for pool in pools if worst in pool.workers)
-            yield Verdict(
-                "failing", stage, f"{text} at {stage}: {_lowered(worst.facts.failures[-1][1])}"
-            )
+            yield Verdict("failing", stage, f"{text} at {stage}: {_lowered(error)}")
         empty = next((pool.stage for pool in pools if not pool.serving), None)
         status = max((each for each in statuses if each.startswith("5")), key=statuses.__getitem__)
         why = (
@@ -110,15 +144,25 @@ def _failures(
             yield Verdict("failing", pool.stage, f"is stuck at {pool.stage}: {facts[0].reason}")
 
 
-def _missed_objectives(
-    objective: Objective, pools: Sequence[PoolView], lately: Figures
+def _slow_tokens(pool: PoolView, pace: Pace, lately: Figures) -> Iterator[Verdict]:
+    """An event may hold several tokens, so the workers' own figures are preferred."""
+    measured = [worker for worker in pool.serving if worker.token_seconds]
+    slow = [worker for worker in measured if pace.missed_by(worker)]
+    usual = min(
+        (w.facts.reading.usual_token_seconds or 0 for w in slow if w.facts.reading), default=0
+    )
+    if len(slow) > len(pool.serving) / 2 or not measured:
+        seconds = pool.token_seconds or lately.mean(_PER_TOKEN, pool.fleet)
+        if why := pace.missed(seconds, usual):
+            # No number of workers could keep a pace that is better than their usual one.
+            would_help = 0 < usual < (pace.objective or math.inf)
+            yield Verdict("limited", "decode", f"is limited by decode: {why}", would_help)
+
+
+def _late_first_tokens(
+    ttft: float | None, pools: Sequence[PoolView], lately: Figures
 ) -> Iterator[Verdict]:
-    fleet, ttft = pools[0].fleet, objective.ttft
-    # An event may hold several tokens, so the workers' own figure is preferred.
-    pace = pools[-1].token_seconds or lately.mean("epd_time_per_token_seconds", fleet)
-    if pace and objective.tpot and pace > objective.tpot:
-        why = f"a token takes {_time(pace)}, against an objective of {_time(objective.tpot)}"
-        yield Verdict("limited", "decode", f"is limited by decode: {why}")
+    fleet = pools[0].fleet
     if ttft is None:
         return
     times, streams = (
@@ -163,33 +207,40 @@ def _differences(pools: Sequence[PoolView]) -> Iterator[Verdict]:
         yield Verdict("degraded", stage, text)
 
 
-def _unwell_workers(pools: Sequence[PoolView], objective: Objective) -> Iterator[Verdict]:
+def _unwell_workers(
+    pools: Sequence[PoolView], objective: Objective, pace: Pace
+) -> Iterator[tuple[Stage, str]]:
     for pool in pools:
-        troubles = [_trouble(w, objective) for w in pool.workers if not w.facts.is_removed]
-        for what, reason in filter(None, troubles):
-            count = sum(each[0] == what for each in filter(None, troubles))
-            text = (
-                f"{count} of {len(troubles)} {pool.stage} workers {'is' if count == 1 else 'are'}"
-            )
-            yield Verdict("degraded", pool.stage, f"is serving, but {text} {what} ({reason})")
+        troubles = [_trouble(w, objective, pace) for w in pool.workers if w.is_expected]
+        reasons = dict(filter(None, reversed(troubles)))
+        for what, count in Counter(each[0] for each in troubles if each).items():
+            who = f"{count} of {len(troubles)} {pool.stage} workers"
+            yield pool.stage, f"{who} {'is' if count == 1 else 'are'} {what} ({reasons[what]})"
 
 
-def _trouble(worker: WorkerView, objective: Objective) -> tuple[str, str | None] | None:
+def _trouble(worker: WorkerView, objective: Objective, pace: Pace) -> tuple[str, str | None] | None:
     facts = worker.facts
-    if worker.is_failing and facts.failures:
-        return "failing", _lowered(facts.failures[-1][1])
+    if worker.is_failing and worker.recent_error:
+        return "failing", _lowered(worker.recent_error)
     if facts.state not in ("up", "draining") and facts.cause != "returned":
         return {"ejected": "down", "backed_off": "backed off"}.get(
             facts.state, "slow"
         ), facts.reason
     if worker.is_serving and worker.backlog >= 2 and facts.oldest > 2 * _patience(objective):
         return "behind", f"{worker.labels[2]} has kept a request waiting for {_time(facts.oldest)}"
+    if why := pace.missed_by(worker):
+        return "slow", f"on {worker.labels[2]}, {why}"
     return None
+
+
+def _listed(texts: Iterable[str]) -> str:
+    *others, last = texts
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _backlog(pool: PoolView) -> str:
     noun = "media item" if pool.stage == "encode" and not pool.held.requests else "request"
-    serving, total = len(pool.serving), sum(not w.facts.is_removed for w in pool.workers)
+    serving, total = len(pool.serving), sum(w.is_expected for w in pool.workers)
     workers = f"{serving} worker{'s' * (serving != 1)}" + f" of {total}" * (serving < total)
     text = f"{_count(pool.backlog, noun)} for {workers}, the oldest for {_time(pool.oldest)}"
     uses = [(w.facts.reading and w.facts.reading.kv_use) or 0 for w in pool.serving]

@@ -5,7 +5,7 @@ const CHARTS = [
   {title: "Requests a second", format: number,
    lines: [["requests", "all", "decode"], ["failed", "failed", "bad"], ["refused", "429", "encode"], ["unrouted", "429 at the door", "hold"]]},
   {title: "Time to a stream's first token", format: duration, lines: paced("ttft")},
-  {title: "Time per token", format: duration, lines: paced("tpot")},
+  {title: "Time per token", format: duration, lines: [...paced("tpot"), ["tpot_now", "on the workers", "prefill"]]},
   {title: "Backlog of each pool", format: number, lines: POOLS.map(stage => [`${stage}_backlog`, stage, stage])},
   {title: "Use of each pool", format: percent, top: 1, lines: POOLS.map(stage => [`${stage}_use`, stage, stage])},
   {title: "Reuse and bypass", format: percent, top: 1,
@@ -30,7 +30,8 @@ function newPlot(chart, lines) {
     ],
     series: [{}, ...lines.map(([, label, name]) => ({
       label, stroke: colour(name), width: 1.5, dash: label == "objective" ? [5, 4] : undefined,
-      points: {show: false}, spanGaps: chart.format == duration,
+      // A time between two idle stretches has no line, so it needs a dot.
+      points: {show: chart.format == duration && label != "objective", size: 3},
       value: (plot, value, place, at) => chart.format(at == null ? latest(plot, place) : value),
     }))],
   }, [[], ...lines.map(() => [])], chart.body);

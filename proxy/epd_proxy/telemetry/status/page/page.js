@@ -7,20 +7,22 @@ let data = null, freshAt = Date.now(), failure = "", showsAllWorkers = false, ha
 function poolCard(fleet, pool) {
   const isAtFault = fleet.stage == pool.stage;
   const tone = !pool.serving ? "bad" : pool.serving < pool.workers ? "warn" : "dim";
-  const waiting = pool.waiting + pool.held;
-  const facts = [`${percent(pool.use)} used`, `${number(pool.working)} working`, `${number(waiting)} waiting`];
+  const facts = [`${percent(pool.use)} used`, `${number(pool.working)} working`, `${number(pool.backlog)} waiting`];
   if (pool.held) facts[2] += ` (${number(pool.held)} in the proxy)`;
+  const isShort = pool.is_full && pool.wanted <= pool.serving;
+  facts.push(isShort ? "more workers wanted if this lasts" : `${plural(pool.wanted, "worker")} wanted`);
   return coloured(make("section", `card pool${isAtFault ? " limits" : ""}`,
-    make("div", "row", make("h3", "", pool.stage), isAtFault && fleet.level == "limited" && make("span", "warn", "bottleneck"),
+    make("div", "row", make("h3", "", pool.stage), isAtFault && fleet.level == "limited" && make("span", "warn", pool.is_full ? "bottleneck" : "too slow"),
       make("span", tone, pool.workers ? `${pool.serving} of ${pool.workers} in service` : "no workers")),
     make("div", "bar", coloured(make("i", ""), pool.stage, pool.use)),
-    make("div", "dim", [...facts, `${plural(pool.wanted, "worker")} wanted`].join(" · "))), pool.stage);
+    make("div", "dim", facts.join(" · "))), pool.stage);
 }
 
 // The tone, a word and the reason. Workers that need a look get the lowest rank.
 function condition(worker) {
   const since = `for ${duration(Math.round(worker.state_seconds) || 1)}`, last = worker.failures[0];
   if (worker.state == "ejected") return [0, "bad", `✕ down ${since}`, worker.reason];
+  if (worker.state == "stopped") return [2, "dim", `stopped ${since}`, "it was drained"];
   if (worker.failing) return [0, "bad", "✕ failing", last?.error];
   if (worker.state == "removed") return [2, "dim", "removed", "empty, so it can be stopped"];
   if (worker.state == "draining") {
@@ -62,7 +64,7 @@ function tenantRow(tenant) {
   const quotas = Object.entries(tenant.quotas).map(([name, used]) =>
     make("div", used >= 0.9 ? "warn" : "", `${percent(used)} of ${name.replaceAll("_", " ")}`));
   return [
-    tenant.name || "(auth.api_keys)", number(tenant.in_flight - tenant.waiting), number(tenant.waiting), number(tenant.requests_per_s),
+    tenantName(tenant.name), number(tenant.in_flight - tenant.waiting), number(tenant.waiting), number(tenant.requests_per_s),
     make("span", tenant.failed_per_s ? "bad" : "", number(tenant.failed_per_s)),
     make("span", tenant.refused_per_s ? "warn" : "", number(tenant.refused_per_s)), number(tenant.tokens_per_s),
     duration(tenant.ttft_p90), quotas.length ? quotas : NONE,
@@ -75,7 +77,7 @@ function replicaRow(replica) {
     : [make("span", "good", "● up")];
   return [
     [replica.name, replica.is_this ? make("span", "dim", "serves this page") : null], state, replica.version,
-    number(replica.processes), replica.silent_seconds ? NONE : number(replica.in_flight),
+    number(replica.processes), replica.silent_seconds ? NONE : number(replica.in_flight - replica.held),
   ];
 }
 
@@ -105,6 +107,7 @@ function draw() {
   drawFleetChoice();
   drawWorkers();
   byId("tenant-section").hidden = !data.tenants.length;
+  drawTenantChoice(data.tenants.map(tenant => tenant.name));
   fill(byId("tenants"), data.tenants.map(tenantRow), "");
   byId("replica-section").hidden = data.replicas.length == 1;
   fill(byId("replicas"), data.replicas.map(replicaRow), "");
@@ -118,7 +121,7 @@ function showAge() {
   document.body.classList.toggle("is-stale", isStale);
   document.title = `${isStale ? "✕ Out of date · " : MARKS[data?.level] ?? ""}epd-proxy`;
   const paused = document.querySelector(".is-paused") ? ", but paused where you are" : "";
-  if (data) byId("state").textContent = isStale ? "" : `${number(data.in_flight)} running, ${number(data.queued)} queued · Live${paused}`;
+  if (data) byId("state").textContent = isStale ? "" : `${number(data.running)} running, ${number(data.waiting)} waiting · Live${paused}`;
 }
 
 async function refresh() {

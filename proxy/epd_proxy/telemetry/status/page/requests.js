@@ -6,7 +6,8 @@ const DOING = {
 };
 const KINDS = {recent: "Recent", running: "Running", failed: "Failed or retried", slow: "Slowest"};
 const REASONS = {cached: "it had the prompt cached", load: "it had least to do", hash: "it is this prompt's home", copy: "its cache was hardly used", retry: "it was tried again"};
-let kind = "recent", asked = 0, opened = null;
+let kind = "recent", asked = 0, opened = null, wasOpenedByMouse = false;
+const tenantName = name => name || "(auth.api_keys)";
 
 function outcome(request) {
   if (request.status == null) return make("span", "", DOING[request.now]);
@@ -32,7 +33,7 @@ function bar(request, longest) {
 
 function requestRow(request, longest) {
   const id = Object.assign(make("button", "id", request.request_id), {title: request.request_id});
-  id.onclick = () => { showDetail(request); byId("detail").showModal(); };
+  id.onclick = event => { wasOpenedByMouse = event.detail > 0; showDetail(request); byId("detail").showModal(); };
   return [
     id, make("time", "", clock(request.time)), outcome(request),
     [request.fleet, request.tenant].filter(Boolean).join(", ") || NONE,
@@ -54,7 +55,7 @@ function showDetail(request) {
   const facts = {
     "Status": outcome(request), "Error": request.error && make("span", "bad", request.error),
     "Arrived": new Date(1000 * request.time).toLocaleString([], {hourCycle: "h23"}),
-    "Route": request.route, "Fleet": request.fleet, "Model": request.model, "Tenant": request.tenant,
+    "Reply's id": request.reply_id, "Route": request.route, "Fleet": request.fleet, "Model": request.model, "Tenant": request.tenant,
     "Replica": data?.replicas.length > 1 && request.replica,
     "Time": `${millis(request.ms)} in all` + (request.first_token_ms ? `, ${millis(request.first_token_ms)} to the first token` : ""),
     "Stages": bar(request, whole).title,
@@ -91,7 +92,8 @@ function showDetail(request) {
 
 async function refreshRequests() {
   const turn = ++asked, search = byId("request-search").value.trim();
-  const {requests} = await ask({requests: kind, id: search});
+  const tenant = byId("request-tenant"), status = byId("request-status").value;
+  const {requests} = await ask({requests: kind, id: search, status, ...tenant.selectedIndex > 0 && {tenant: tenant.value}});
   if (turn != asked) return;  // A later answer is on its way.
   const longest = Math.max(1, ...requests.map(request => request.ms));
   const none = search ? "No request with this id is kept. It may be older, or on a replica that is not listed here." : "None.";
@@ -100,6 +102,15 @@ async function refreshRequests() {
     const found = (await ask({requests: kind, id: opened.request_id})).requests;
     showDetail(found.find(each => Math.abs(each.time - opened.time) < 0.1) ?? opened);
   }
+}
+
+function drawTenantChoice(names) {
+  const choice = byId("request-tenant"), [all, ...listed] = choice.options;
+  if (JSON.stringify(listed.map(option => option.value)) != JSON.stringify(names)) {
+    const chosen = choice.selectedIndex > 0 ? choice.value : null;
+    choice.replaceChildren(all, ...names.map(name => new Option(tenantName(name), name, false, name === chosen)));
+  }
+  choice.hidden = names.length < 2;
 }
 
 function choose(chosen) {
@@ -113,6 +124,8 @@ for (const [value, label] of Object.entries(KINDS)) {
   const onclick = () => { byId("request-search").value = ""; choose(value); };
   byId("kinds").append(Object.assign(make("button", "", label), {value, onclick, ariaPressed: value == kind}));
 }
-byId("request-search").oninput = () => choose(kind);
+for (const name of ["search", "tenant", "status"]) byId(`request-${name}`).oninput = () => choose(kind);
+// Closing gives the focus back to the list, which would then pause as it does for the keyboard.
+byId("detail").onclose = () => wasOpenedByMouse && document.activeElement.blur();
 byId("close-detail").onclick = () => byId("detail").close();
 byId("legend").append(...STAGES.map(stage => coloured(make("span", "key", stage), stage)));
