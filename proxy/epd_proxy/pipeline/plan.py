@@ -102,8 +102,7 @@ class RequestJob(Job):
         if is_able and is_left_out(pool, request, self.history, now):
             self.lacks_prefiller = "revision"
         elif is_able and self.fleet.may_skip_prefill:
-            is_down = all(worker in self.history.excluded for worker in pool.up)
-            self.lacks_prefiller = "down" if is_down else None
+            self.lacks_prefiller = None if eligible(pool, request, self.history, now) else "down"
         return is_able and not self.lacks_prefiller
 
     def _engines(self, pool: Pool, now: float) -> Sequence[Engine]:
