@@ -76,7 +76,7 @@ async def test_a_worker_that_fails_every_call_says_so_and_its_media_is_not_encod
 
 
 async def test_the_manual_names_every_field_and_a_wrong_query_is_refused():
-    text = (Path(__file__).parents[2] / "docs/status-page.md").read_text()
+    text = (Path(__file__).parents[2] / "docs/monitoring.md").read_text()
     async with rig(teams()) as (client, _):
         await client.post(chat(), headers=key("a"))
         report = await data(client)
