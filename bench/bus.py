@@ -6,23 +6,20 @@ has a prompt of about 3,000 tokens, of which most are those of one of 200 docume
 """
 
 import argparse
-import json
 import random
-import tempfile
 import time
 from contextlib import ExitStack
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 import uvloop
 from harness import script
-from harness.chat import offer
-from harness.overhead import canned_workers, pool, shown, spread
-from harness.peers import OURS
-from harness.processes import HOST, BenchError, Server, serve
+from harness.chat import offer, require_done
+from harness.overhead import canned_workers, pool
+from harness.peers import serve_ours
+from harness.processes import Server
 from harness.state import state_server
-from harness.tables import table
+from harness.tables import shown, spread, table
 from msgspec import msgpack
 
 from epd_proxy import load_config
@@ -37,7 +34,7 @@ WORKERS = 8
 DOCUMENTS = Mix((40, 40), (3, 3), system=3000, systems=200)
 
 
-def prompt(rng: random.Random, tokens: int = 3000) -> str:
+def prompt(rng: random.Random, tokens: int) -> str:
     return random.Random(rng.randrange(200)).randbytes(2 * tokens).hex() + rng.randbytes(100).hex()
 
 
@@ -65,8 +62,7 @@ def applying_us(tokens: int) -> float:
 
 def load(proxies: list[Server], rate: float, seconds: float) -> None:
     replies = uvloop.run(offer([each.url for each in proxies], DOCUMENTS, rate, seconds))
-    if failed := [reply.end for reply in replies if reply.end != "done"]:
-        raise BenchError(f"a request failed: {failed[0]}")
+    require_done(replies, "to the replicas")
 
 
 def cores(replicas: int, rates: list[float], seconds: float, has_bus: bool) -> list[list[float]]:
@@ -76,13 +72,7 @@ def cores(replicas: int, rates: list[float], seconds: float, has_bus: bool) -> l
         config: dict[str, Any] = {"fleets": {"f": {"decode": {"workers": pool(decoder, WORKERS)}}}}
         if has_bus:
             config["state"] = {"url": stack.enter_context(state_server()).url}
-        file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "epd.yaml")
-        file.write_text(json.dumps(config))
-        command = [*OURS.install(), "--config", str(file), "--host", HOST, "--port"]
-        proxies = [
-            stack.enter_context(serve(OURS.name, lambda port: [*command, str(port)]))
-            for _ in range(replicas)
-        ]
+        proxies = [stack.enter_context(serve_ours(config)) for _ in range(replicas)]
         load(proxies[:-1], 100, 1)
         used = []
         for rate in rates:

@@ -7,34 +7,27 @@ of them and runs `epd-proxy bench`, which gets any further flags.
 
 import argparse
 import asyncio
-import json
 import subprocess
 import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 
 import aiohttp
 import uvloop
 from harness import script
-from harness.overhead import KIB, Workload, canned_workers, cpu_per_request, shown, spread
-from harness.peers import OURS
-from harness.processes import HOST, Server, serve
-from harness.tables import table
+from harness.overhead import KIB, Workload, canned_workers, cpu_per_request
+from harness.peers import serve_ours
+from harness.processes import Server
+from harness.tables import shown, spread, table
 
 FORMATS = ("json", "base64", "raw")
 WORKLOAD = Workload("4x256KiB", requests=200, images=4, image_bytes=256 * KIB)
 
 
-@contextmanager
-def proxy_with(form: str, encoders: list[str], consumers: list[str]) -> Iterator[Server]:
+def proxy_with(
+    form: str, encoders: list[str], consumers: list[str]
+) -> AbstractContextManager[Server]:
     pools = {"encode": {"workers": encoders}, "decode": {"workers": consumers}}
-    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
-        json.dump({"fleets": {"f": {"metadata_format": form, **pools}}}, file)
-        file.flush()
-        command = [*OURS.install(), "--config", file.name, "--host", HOST]
-        with serve(form, lambda port: [*command, "--port", str(port)]) as proxy:
-            yield proxy
+    return serve_ours({"fleets": {"f": {"metadata_format": form, **pools}}}, form)
 
 
 async def last_body_size(consumer: Server) -> int:

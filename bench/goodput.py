@@ -3,12 +3,11 @@
 
 import argparse
 import asyncio
-import json
 import statistics
 import sys
-import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,8 @@ from typing import Any
 import uvloop
 from harness import script
 from harness.chat import offer
-from harness.peers import OURS, SMG, VLLM_ROUTER, router_flags
-from harness.processes import HOST, BenchError, serve
+from harness.peers import OURS, SMG, VLLM_ROUTER, router_flags, serve_ours
+from harness.processes import BenchError, Server
 from harness.tables import table
 from simulation.mixes import MIXES
 
@@ -49,13 +48,11 @@ WARM_UP_PART = 0.25
 MOST_LOST_SECONDS = 0.5
 
 
-def command(router: str, policy: str, urls: list[str], folder: str, port: int) -> list[str]:
-    if router != OURS.name:
-        return [*PEERS[router].install(), *router_flags(port, [], urls, policy)]
-    fleet = {"objective": {"ttft": TTFT, "tpot": TPOT}, "decode": {"workers": urls}}
-    config = {"listen": {"host": HOST, "port": port}, "fleets": {"main": fleet}}
-    (file := Path(folder, "proxy.yaml")).write_text(json.dumps(config))
-    return [*OURS.install(), "--config", str(file)]
+def serve_router(router: str, policy: str, urls: list[str]) -> AbstractContextManager[Server]:
+    if router == OURS.name:
+        fleet = {"objective": {"ttft": TTFT, "tpot": TPOT}, "decode": {"workers": urls}}
+        return serve_ours({"fleets": {"main": fleet}})
+    return replace(PEERS[router], flags=partial(router_flags, policy=policy)).serve([], urls)
 
 
 async def share_in_time(url: str, workload: str, rate: float, seconds: float, seed: int) -> float:
@@ -72,9 +69,8 @@ async def trial(args: argparse.Namespace, case: dict[str, Any], rate: float) -> 
     for _ in range(3):
         async with SimulatedFleet(encoders=0, decoders=args.workers, timing=CARD) as fleet:
             with ExitStack() as stack:
-                folder = stack.enter_context(tempfile.TemporaryDirectory())
-                urls, router = [worker.url for worker in fleet.decoders], case["router"]
-                starting = serve(router, partial(command, router, case["policy"], urls, folder))
+                urls = [worker.url for worker in fleet.decoders]
+                starting = serve_router(case["router"], case["policy"], urls)
                 server = await asyncio.to_thread(stack.enter_context, starting)
                 await until_serving(server.url)
                 share = await share_in_time(

@@ -16,8 +16,7 @@ import orjson
 import uvloop
 from formats import proxy_with
 from harness import script
-from harness.overhead import shown, spread
-from harness.tables import table
+from harness.tables import shown, spread, table
 
 from epd_proxy.loadgen.media import DataUrl, generated
 

@@ -28,12 +28,10 @@ from harness.overhead import (
     drive,
     machine,
     pool,
-    shown,
-    spread,
 )
 from harness.peers import BARE, NGINX, OURS, VLLM_EXAMPLE, VLLM_ROUTER, Peer, earlier
 from harness.processes import Server
-from harness.tables import table
+from harness.tables import shown, spread, table
 
 PEERS = {peer.name: peer for peer in (VLLM_EXAMPLE, VLLM_ROUTER, BARE, NGINX)}
 #: Peak memory may exceed the idle size by this many times the bodies in flight.

@@ -3,33 +3,24 @@
 
 import argparse
 import asyncio
-import json
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import aiohttp
 import uvloop
 from harness import script
-from harness.overhead import KIB, Workload, canned_workers, cpu_per_request, shown, spread
-from harness.peers import OURS
-from harness.processes import HOST, Server, serve
-from harness.tables import table
+from harness.overhead import KIB, Workload, canned_workers, cpu_per_request
+from harness.peers import serve_ours
+from harness.processes import Server
+from harness.tables import shown, spread, table
 
 STREAM = Workload("stream", 128, concurrency=16, tokens=128)
 OPEN = Workload("open", 500, images=1, image_bytes=256 * KIB, tokens=2)
 
 
-@contextmanager
-def proxy_for(encoder: Server, decoder: Server, resumes: bool) -> Iterator[Server]:
+def proxy_for(encoder: Server, decoder: Server, resumes: bool) -> AbstractContextManager[Server]:
     pools = {"encode": {"workers": [encoder.url]}, "decode": {"workers": [decoder.url]}}
-    with tempfile.TemporaryDirectory() as folder:
-        config = Path(folder, "proxy.yaml")
-        config.write_text(json.dumps({"fleets": {"f": {"resume_streams": resumes, **pools}}}))
-        command = [*OURS.install(), "--config", str(config), "--host", HOST, "--port"]
-        with serve(OURS.name, lambda port: [*command, str(port)]) as proxy:
-            yield proxy
+    return serve_ours({"fleets": {"f": {"resume_streams": resumes, **pools}}})
 
 
 async def cpu_side_by_side(*proxies: Server) -> list[float]:

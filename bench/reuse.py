@@ -21,9 +21,8 @@ from typing import Any
 import psutil
 import uvloop
 from harness import script
-from harness.chat import answer, get
+from harness.chat import answer, get, require_done
 from harness.peers import OURS, VLLM_EXAMPLE, Peer
-from harness.processes import BenchError
 from harness.relay import Call, relay
 from harness.simulated import Fleet, simulate
 from harness.tables import table
@@ -87,8 +86,7 @@ async def drive(url: str, fleet: Fleet, workload: Workload, rate: float) -> Json
         psutil.cpu_percent()
         conversations, arrivals = workload.conversations("m", ""), workload.arrivals(rate, 0)
         run = await Driver(session, [url]).on_schedule(conversations, arrivals)
-        if failed := [reply.end for reply in run.replies if reply.end != "done"]:
-            raise BenchError(f"{len(failed)} requests to {url} failed: {failed[0]}")
+        require_done(run.replies, f"to {url}")
         ttfts = [1000 * reply.token_times[0] for reply in run.replies]
         cpu = psutil.cpu_percent()
         encoders, consumers = [

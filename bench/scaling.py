@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import median
 
 import aiohttp
 import uvloop
@@ -26,21 +26,15 @@ from harness.overhead import (
     drive,
     machine,
     pool,
-    shown,
-    spread,
 )
 from harness.peers import OURS, VLLM_EXAMPLE, Peer
 from harness.processes import BenchError, Server, healthy
-from harness.tables import table
+from harness.tables import p99, shown, spread, table
 
 TEXT = Workload("text", 300, concurrency=1)
 PICTURES = Workload("4x256KiB", 100, concurrency=1, images=4, image_bytes=256 * KIB)
 
 Figures = dict[str, float]
-
-
-def p99(seconds: list[float]) -> float:
-    return quantiles(seconds, n=100, method="inclusive")[98]
 
 
 class Trials:
@@ -86,9 +80,8 @@ class Trials:
             through = await drive(proxy, workload, count)
             direct = await drive(self._decoder, workload, count, rewritten=False)
             for name, of in (("p50", median), ("p99", p99)):
-                figures[f"added latency, {workload.name}, {name} ms"] = (
-                    of(through) - of(direct)
-                ) * 1000
+                added = of(through) - of(direct)
+                figures[f"added latency, {workload.name}, {name} ms"] = added * 1000
         return figures
 
     async def _beside_uploads(self, proxy: Server) -> Figures:

@@ -3,10 +3,7 @@
 
 import argparse
 import asyncio
-import json
 import signal
-import statistics
-import tempfile
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
@@ -16,11 +13,10 @@ from typing import Any
 import uvloop
 from goodput import CARD, TPOT, TTFT
 from harness import script
-from harness.chat import offer
-from harness.peers import OURS
-from harness.processes import HOST, BenchError, serve
+from harness.chat import offer, require_done
+from harness.peers import serve_ours
 from harness.state import state_server
-from harness.tables import table
+from harness.tables import p99, shown, spread, table
 
 from epd_proxy.loadgen.client import Reply
 from epd_proxy.loadgen.mix import Mix
@@ -42,10 +38,7 @@ LIGHT, MEDIUM, HEAVY = chat(1, 448, 75, 24), chat(1, 1024, 250, 32), chat(3, 128
 @asynccontextmanager
 async def proxies(settings: dict[str, Any], count: int = 1) -> AsyncIterator[list[str]]:
     with ExitStack() as stack:
-        file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "proxy.yaml")
-        file.write_text(json.dumps(settings))
-        command = [*OURS.install(), "--config", str(file), "--host", HOST, "--port"]
-        starting = [serve(OURS.name, lambda port: [*command, str(port)]) for _ in range(count)]
+        starting = [serve_ours(settings) for _ in range(count)]
         yield [(await asyncio.to_thread(stack.enter_context, each)).url for each in starting]
 
 
@@ -77,11 +70,9 @@ async def beside_light(
             offer(urls, LIGHT, LIGHT_RATE, seconds, seed, api_key="light"),
             offer(urls, HEAVY, rate, seconds + 2 * TTFT, seed + 100, api_key="heavy"),
         )
-    if failed := [reply.end for reply in light if reply.end != "done"]:
-        raise BenchError(f"{len(failed)} of the light tenant's requests failed: {failed[0]}")
+    require_done(light, "of the light tenant")
     times = [reply.ttft or 0 for reply in light if reply.began_at > WARM_UP_SECONDS]
-    p99 = statistics.quantiles(times, n=100, method="inclusive")[-1]
-    return p99, len(served(heavy, seconds)) / (seconds - WARM_UP_SECONDS)
+    return p99(times), len(served(heavy, seconds)) / (seconds - WARM_UP_SECONDS)
 
 
 async def fairness(case: tuple[str, bool], args: argparse.Namespace) -> dict[str, Any]:
@@ -138,16 +129,13 @@ async def replicas(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def render(report: dict[str, Any]) -> str:
-    def spread(values: list[float]) -> str:
-        return f"{statistics.median(values):.2f} ({min(values):.2f}-{max(values):.2f})"
-
     rows = [
         [
             case["layout"],
             "yes" if case["objective"] else "no",
-            *(spread([each[key] for each in case["rounds"]]) for key in ("busy", "flooded")),
-            spread([each["flooded"] / each["busy"] for each in case["rounds"]]),
-            spread([each["shares"] for each in case["rounds"]]),
+            *(shown(spread([each[key] for each in case["rounds"]])) for key in ("busy", "flooded")),
+            shown(spread([each["flooded"] / each["busy"] for each in case["rounds"]])),
+            shown(spread([each["shares"] for each in case["rounds"]])),
         ]
         for case in report["fairness"]
     ]

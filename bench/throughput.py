@@ -12,10 +12,10 @@ from pathlib import Path
 
 import uvloop
 from harness import script
-from harness.overhead import Workload, machine, shown, spread
+from harness.overhead import Workload, machine
 from harness.peers import OURS
 from harness.processes import HOST, BenchError, Server
-from harness.tables import table
+from harness.tables import shown, spread, table
 
 CONNECTIONS_PER_PROCESS = 32
 BODY = Workload("text", 0).body()

@@ -18,10 +18,15 @@ from epd_proxy.wire.body import Json
 from .processes import BenchError
 
 
+def require_done(replies: Sequence[Reply], where: str) -> None:
+    if failed := [reply for reply in replies if reply.end != "done"]:
+        cause = f"{failed[0].end} {failed[0].detail[:500]}"
+        raise BenchError(f"{len(failed)} of the requests {where} failed: {cause}")
+
+
 async def answer(session: aiohttp.ClientSession, url: str, body: Json) -> Reply:
     reply = await ask(session, url, body)
-    if reply.end != "done":
-        raise BenchError(f"A request to {url} failed: {reply.end} {reply.detail[:500]}")
+    require_done([reply], f"to {url}")
     return reply
 
 

@@ -9,9 +9,9 @@ import zipfile
 from collections.abc import Callable
 from typing import NamedTuple
 
+from epd_proxy.wire.tensors import Array, torch_save
+
 CHAT, COMPLETIONS, FORM = "/v1/chat/completions", "/v1/completions", "/v1/audio/transcriptions"
-
-
 MODEL = "costly"
 _START = b'{"model":"%b",' % MODEL.encode()
 
@@ -63,8 +63,6 @@ def _avif(size: int) -> bytes:
 
 def _tensors(size: int) -> Costly:
     """Tensors whose pickles are as long as is read, and valid."""
-    from epd_proxy.wire.tensors import Array, torch_save
-
     with zipfile.ZipFile(io.BytesIO(torch_save(Array([1.0, 2, 3, 4], (2, 2))))) as saved:
         files = {name: saved.read(name) for name in saved.namelist()}
     files["archive/data.pkl"] = b"\x80\x02" * 1900 + files["archive/data.pkl"]

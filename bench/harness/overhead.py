@@ -8,11 +8,10 @@ import json
 import os
 import platform
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
-from statistics import median
 from typing import Any
 
 import aiohttp
@@ -110,14 +109,6 @@ async def cpu_per_request(
         await drive(proxy, workload, requests, rewritten)
         sent, used = sent + requests, proxy.cpu_seconds() - start
     return used / sent * 1e6
-
-
-def spread(values: Sequence[float]) -> dict[str, float]:
-    return {"median": median(values), "min": min(values), "max": max(values)}
-
-
-def shown(values: dict[str, float], digits: int = 2) -> str:
-    return "{median:,.{0}f} ({min:,.{0}f}-{max:,.{0}f})".format(digits, **values)
 
 
 def machine() -> dict[str, Any]:

@@ -1,15 +1,17 @@
 """The proxies under test. Peers are installed on first use, each in its own environment."""
 
+import json
 import os
 import shutil
 import subprocess
 import sys
 import tarfile
 import tempfile
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from .processes import HOST, BenchError, Server, free_ports, serve
 
@@ -157,3 +159,13 @@ BARE = Peer(
     disaggregates=False,
 )
 NGINX = Peer("nginx", _find_nginx, _nginx_flags, disaggregates=False)
+
+
+@contextmanager
+def serve_ours(config: dict[str, Any], name: str = OURS.name) -> Iterator[Server]:
+    """Runs epd-proxy with a configuration file, for settings that have no flag."""
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "proxy.yaml")).write_text(json.dumps(config))
+        command = [*OURS.install(), "--config", str(file), "--host", HOST]
+        with serve(name, lambda port: [*command, "--port", str(port)]) as proxy:
+            yield proxy

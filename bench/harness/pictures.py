@@ -3,13 +3,12 @@
 import base64
 import os
 import random
-import struct
-import zlib
+
+from epd_proxy.wire.media_files import png_start
 
 
 def _header(width: int, height: int) -> bytes:
-    ihdr = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
-    return b"\x89PNG\r\n\x1a\n" + struct.pack(">I", 13) + ihdr + zlib.crc32(ihdr).to_bytes(4)
+    return png_start(width, height, bit_depth=8, colour_type=2)
 
 
 _HEADER = _header(448, 448)

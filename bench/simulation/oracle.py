@@ -7,7 +7,6 @@ running answer would miss its pace for it. It knows nothing of requests that hav
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from epd_proxy.planning.made_up import PIXELS_PER_TOKEN
 from epd_proxy.planning.proxy import Flight
 from epd_proxy.planning.recording import Item, Prompt
 from epd_proxy.scheduling.engines import Engine, Work
@@ -53,11 +52,8 @@ class Oracle(Proxy):
         return max(min(self._done_at[engine] - now, unread), unread / 4)
 
     def _weigh(self, engine: Engine, job: Job, now: float, is_reserved: bool) -> Work:
-        model, calls, prompt = (
-            self.models[engine.url, engine.rank],
-            self._calls[engine],
-            job.request.prompt,
-        )
+        model = self.models[engine.url, engine.rank]
+        calls, prompt = self._calls[engine], job.request.prompt
         card, objective = model.card, self.world.scenario.objective
         work, (cached, front_end) = Work(engine), self._cached(engine, prompt)
         fresh = [item for item in prompt.items if prompt.pieces[item.piece][1] > cached]
@@ -92,18 +88,15 @@ class Oracle(Proxy):
             cached = max(
                 [cached, *(end for _, end in own.intersection(call.flight.request.prompt.pieces))]
             )
-        pixels = sum(item.pixels for item in prompt.items if prompt.pieces[item.piece][1] > cached)
-        return cached, model.card.costs.front_end_token * pixels / PIXELS_PER_TOKEN
+        tokens = sum(item.tokens for item in prompt.items if prompt.pieces[item.piece][1] > cached)
+        return cached, model.card.costs.front_end_token * tokens
 
     def _harm(
         self, engine: Engine, now: float, backlog: float, seconds: float, step: float
     ) -> float:
         """How long until that much more work would make no answer miss its pace."""
-        model, tpot, wait = (
-            self.models[engine.url, engine.rank],
-            self.world.scenario.objective["tpot"],
-            0.0,
-        )
+        model = self.models[engine.url, engine.rank]
+        tpot, wait = self.world.scenario.objective["tpot"], 0.0
         made = {wake: model.generated(sequence) for sequence, wake in model.wakes.items()}
         for call in self._calls[engine]:
             served = call.flight.served

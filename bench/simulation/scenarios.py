@@ -11,7 +11,7 @@ from epd_proxy.config.schema import STAGES
 from epd_proxy.loadgen.mix import Mix
 from epd_proxy.planning.card import Card, Costs
 from epd_proxy.planning.layouts import Layout
-from epd_proxy.planning.made_up import PIXELS_PER_TOKEN, sessions_of
+from epd_proxy.planning.made_up import sessions_of
 
 from .mixes import MIXES
 from .network import Link
@@ -95,7 +95,7 @@ class Scenario:
         prompts = [
             p for session in islice(sessions_of(mix, random.Random(0)), 40) for _, p in session
         ]
-        sizes = [[item.pixels / PIXELS_PER_TOKEN for item in each.items] for each in prompts]
+        sizes = [[item.tokens for item in each.items] for each in prompts]
         media, tokens = fmean(map(sum, sizes)), fmean(each.tokens for each in prompts)
         encode = fmean(costs.encoding(each.items) for each in prompts)
         prefill = fmean(costs.prefill(each.tokens) for each in prompts)
@@ -127,27 +127,15 @@ def draw(seed: int) -> Scenario:
     card = rng.choice(list(CARDS.values()))
     card = replace(card, sequences=rng.choice((4, 8, card.sequences, card.sequences)))
     objective = rng.choice(({}, {"ttft": 1}, {"ttft": 2, "tpot": 0.1}, {"ttft": 3, "tpot": 0.07}))
-    policy = rng.choices(("least_work", "affinity", "least_loaded", "round_robin"), (17, 1, 1, 1))[
-        0
-    ]
+    policies = ("least_work", "affinity", "least_loaded", "round_robin")
+    (policy,) = rng.choices(policies, (17, 1, 1, 1))
+    seconds, bypass = rng.uniform(15, 25), rng.random() < 0.5
     scenario = Scenario(
-        *(
-            layout,
-            card,
-            (),
-            rng.uniform(15, 25),
-            seed,
-            objective,
-            rng.random() < 0.5,
-            policy,
-            ranks,
-        ),
-        queue_seconds=12,
+        layout, card, (), seconds, seed, objective, bypass, policy, ranks, queue_seconds=12
     )
-    scenario = rng.choices((_steady, _closed_loop, _rivals, _conversations), (10, 3, 6, 1))[0](
-        scenario, rng
-    )
-    return _with_replicas(_with_faults(_within_budget(scenario), rng), rng)
+    (add_clients,) = rng.choices((_steady, _closed_loop, _rivals, _conversations), (10, 3, 6, 1))
+    scenario = _within_budget(add_clients(scenario, rng))
+    return _with_replicas(_with_faults(scenario, rng), rng)
 
 
 def _with_replicas(scenario: Scenario, rng: random.Random) -> Scenario:

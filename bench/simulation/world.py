@@ -13,7 +13,7 @@ from epd_proxy.config.schema import STAGES
 from epd_proxy.fleet.health import Reason
 from epd_proxy.pipeline.history import History
 from epd_proxy.planning.card import Costs
-from epd_proxy.planning.made_up import PIXELS_PER_TOKEN, Prompts, sessions_of
+from epd_proxy.planning.made_up import Prompts, sessions_of
 from epd_proxy.planning.proxy import Flight, VirtualProxy
 from epd_proxy.planning.recording import Item, Prompt
 from epd_proxy.planning.traffic import Replayed
@@ -110,10 +110,8 @@ class Proxy(VirtualProxy):
 
     def call(self, flight: Flight, work: Work, raw: list[Item]) -> Iterator[None]:
         request, engine, clock = flight.request, work.engine, self.clock
-        machine, pool = (
-            self.world.machines[engine.url, engine.rank],
-            self.fleet.pools[engine.pool.stage],
-        )
+        machine = self.world.machines[engine.url, engine.rank]
+        pool = self.fleet.pools[engine.pool.stage]
         is_down = machine.fault == "restarts" and DOWN_FROM < clock.now < DOWN_UNTIL
         self.world.on_call(flight, machine)
         machine.calls, machine.given_at = machine.calls + 1, clock.now
@@ -186,7 +184,7 @@ class _Engine(ModelledEngine):
 def true_work(flight: Flight) -> float:
     prompt, cached = flight.request.prompt, flight.served.cached
     fresh = (item for item in prompt.items if prompt.pieces[item.piece][1] > cached)
-    media = sum(item.pixels for item in fresh) / PIXELS_PER_TOKEN
+    media = sum(item.tokens for item in fresh)
     return work_of(prompt.tokens - cached + media, prompt.output)
 
 
@@ -235,10 +233,8 @@ class World:
         scenario, card = self.scenario, self.scenario.card
         machine = Machine(stage, url(stage, number), None)
         if stage == "decode":
-            machine.fault, machine.metrics = (
-                scenario.faults.get(number),
-                scenario.metrics.get(number),
-            )
+            machine.fault = scenario.faults.get(number)
+            machine.metrics = scenario.metrics.get(number)
             machine.has_adapter = number < scenario.adapter_holders
         if machine.fault == "slow":
             card = replace(card, costs=Costs(*(each * _SLOWDOWN for each in card.costs)))

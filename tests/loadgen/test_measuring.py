@@ -22,9 +22,9 @@ def event(finish_reason=None, **delta):
     )
 
 
-async def reply_to(stream, content_type="text/event-stream", **headers):
+async def reply_to(stream, **headers):
     async def handle(request):
-        return web.Response(text=stream, content_type=content_type, headers=headers)
+        return web.Response(text=stream, content_type="text/event-stream", headers=headers)
 
     app = web.Application()
     app.router.add_post("/v1/chat/completions", handle)
@@ -86,7 +86,7 @@ async def test_a_stream_that_hangs_times_out():
 
 async def test_a_late_request_is_timed_from_its_scheduled_start():
     async with SimulatedFleet() as fleet, client() as session:
-        driver = Driver(session, [fleet.plain.url], lambda reply: None)
+        driver = Driver(session, [fleet.plain.url])
         run = await driver.on_schedule(SMALL.conversations("m", ""), [-3600] * 4)
     assert min(run.max_lag, *(reply.ttft for reply in run.replies)) >= 3600
 

@@ -241,7 +241,7 @@ def test_a_damaged_trace_is_replayed_or_refused_in_one_line(replay, content):
 
 
 def replay_of(tmp_path, *rows):
-    (file := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (file := tmp_path / "trace.jsonl").write_text(jsonl(*rows))
     return read_trace(file, 100, 1, [])
 
 

@@ -21,8 +21,10 @@ TEXT = {
     "hidden_size": 2048,
     "num_hidden_layers": 16,
     "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "intermediate_size": 8192,
+    "vocab_size": 80_000,
 }
-TEXT |= {"num_key_value_heads": 8, "intermediate_size": 8192, "vocab_size": 80_000}
 VISION = {"depth": 24, "hidden_size": 1024, "patch_size": 14, "spatial_merge_size": 2}
 MODEL = {"text_config": TEXT, "vision_config": VISION}
 
@@ -82,21 +84,8 @@ def test_a_plan_with_no_log(config, capsys, tmp_path, is_trace):
     rows = [{"timestamp": 100 * n, "input_length": 9000, "output_length": 20} for n in range(30)]
     (trace := tmp_path / "trace").write_text("\n".join(map(json.dumps, rows)))
     traffic = [f"--trace={trace}"] if is_trace else ["--images=4", "--image-size=700x700"]
-    assert (
-        main(
-            [
-                "plan",
-                f"--model={config()}",
-                "--card=L4",
-                "--workers=2",
-                "--ttft=3",
-                "--tpot=0.2",
-                "--json",
-                *traffic,
-            ]
-        )
-        == 0
-    )
+    question = ["--card=L4", "--workers=2", "--ttft=3", "--tpot=0.2"]
+    assert main(["plan", f"--model={config()}", *question, "--json", *traffic]) == 0
     out, text = capsys.readouterr()
     plan = json.loads(out)
     assert plan["costs"] == roofline(card="l4").kernel_times()

@@ -64,9 +64,8 @@ def test_capacity_is_that_of_the_tightest_pool(layout, card, expected):
 @pytest.mark.parametrize(("decode_sequence", "expected"), [(0, "encode"), (0.02, "decode")])
 def test_the_busiest_pool_is_the_one_that_fails_in_the_trials(decode_sequence, expected):
     planned = model(replace(CARD, costs=CARD.costs._replace(decode_sequence=decode_sequence)))
-    planned.encode_seconds *= (
-        10  # As when the log's media turns out to be cached in faster traffic.
-    )
+    # The bounds overstate encoding, as when faster traffic finds the log's media cached.
+    planned.encode_seconds *= 10
     layout = Layout(1, 0, 1)
     assert planned.busiest(layout, planned.capacity(layout, 5)) == expected
 
@@ -139,9 +138,8 @@ def test_a_rate_beyond_any_fleet_is_refused(monkeypatch):
         ((30, 20, 10), None, "Do not split: plain replicas serve 30 requests a second, and the"),
         ((30, 30.5, 10), None, "A tie"),
         ((30, 28, 10), None, "split, 1E3D, about 28. Measure both"),
-        ((30, 20, 10), 25, "serves 20. That is enough"),
         ((30, 20, 10), 40, "That is short of 40"),
-        ((30, 20, 10), 25, "That is enough for 25, with --workers 4."),
+        ((30, 20, 10), 25, "serves 20. That is enough for 25, with --workers 4."),
         ((0, 0, 0), None, "No layout meets the objective"),
     ],
 )

@@ -14,18 +14,13 @@ import yaml
 from epd_proxy.cli import main
 from epd_proxy.testing import Fault, SimulatedFleet, Timing, picture
 from tests.simulated.client import CHAT, PREFILL, ask, call, embeds, raw, request
+from tests.support import until
 
 
 @pytest.fixture
 async def worker():
     async with SimulatedFleet() as fleet:
         yield fleet.decoders[0]
-
-
-async def until(condition):
-    async with asyncio.timeout(20):
-        while not condition():
-            await asyncio.sleep(0.005)
 
 
 async def test_faults_queue_in_order(worker):

@@ -1,5 +1,6 @@
 """Real workers behind a proxy, and the unsplit model that gives the reference answer."""
 
+import base64
 import io
 import os
 from contextlib import asynccontextmanager
@@ -43,6 +44,11 @@ def part(picture, **extra):
         "type": "image_url",
         "image_url": {"url": data_url("image/png", file.getvalue())},
     } | extra
+
+
+def saved(tensor):
+    torch.save(tensor, file := io.BytesIO())
+    return base64.b64encode(file.getvalue()).decode()
 
 
 def greedy(*parts, **fields):

@@ -1,7 +1,5 @@
 """What the SGLang worker lets through to its engine, which sizes that disagree would kill."""
 
-import base64
-import io
 import random
 
 import pytest
@@ -9,20 +7,20 @@ import torch
 
 from epd_proxy.errors import ProxyError
 from epd_proxy.workers.precomputed import Layout, take_precomputed
+from tests.workers.rig import saved
 
 LAYOUT = Layout({"image": 9, "video": 8}, merge=2, patch_width=6, embedding_width=5, context=64)
 IDS = [1, 9, 9, 2]
 SHORT = {"sampling_params": {"max_new_tokens": 8}}
 
 
-def saved(*shape):
-    torch.save(torch.ones(shape), file := io.BytesIO())
-    return base64.b64encode(file.getvalue()).decode()
+def ones(*shape):
+    return saved(torch.ones(shape))
 
 
 ENTRY = {
     "format": "processor_output",
-    "pixel_values": saved(8, 6),
+    "pixel_values": ones(8, 6),
     "image_grid_thw": [[1, 2, 4]],
     "hash": 7,
     "pad_value": 1_000_007,
@@ -49,14 +47,14 @@ def test_the_callers_values_reach_the_engine():
 
 def test_an_embedding_gets_the_name_that_qwen_reads():
     given = {"format": "precomputed_embedding", "pixel_values": None, "pad_value": None}
-    taken = take(**given, feature=saved(2, 5), offsets=None)
+    taken = take(**given, feature=ones(2, 5), offsets=None)
     assert (taken["precomputed_embeddings"].shape, taken["offsets"]) == ((2, 5), [[1, 2]])
 
 
 @pytest.mark.parametrize(
     ("changes", "field"),
     [
-        ({"pixel_values": saved(4, 6)}, "pixel_values"),
+        ({"pixel_values": ones(4, 6)}, "pixel_values"),
         ({"pixel_values": "AAAA"}, "pixel_values"),
         ({"image_grid_thw": [[1, 1, 8]]}, "image_grid_thw"),
         ({"offsets": [[1, 1], [2, 2]]}, "offsets"),
@@ -71,7 +69,7 @@ def test_what_does_not_fit_is_named(changes, field):
 
 
 def test_a_video_cannot_take_a_pictures_tokens():
-    video = {"format": "processor_output", "pixel_values_videos": saved(8, 6), "offsets": [[1, 2]]}
+    video = {"format": "processor_output", "pixel_values_videos": ones(8, 6), "offsets": [[1, 2]]}
     body = {
         "input_ids": IDS,
         "image_data": ENTRY,
@@ -82,7 +80,7 @@ def test_a_video_cannot_take_a_pictures_tokens():
 
 
 def test_an_embedding_cannot_stand_beside_pixels():
-    video = {"format": "precomputed_embedding", "feature": saved(2, 5)}
+    video = {"format": "precomputed_embedding", "feature": ones(2, 5)}
     body = {
         "input_ids": [9, 9, 8, 8],
         "image_data": {key: ENTRY[key] for key in ("format", "pixel_values", "image_grid_thw")},
@@ -96,7 +94,7 @@ def test_any_values_give_a_400_or_sizes_that_agree():
     def junk(dice, depth=0):
         if depth < 3 and dice.random() < 0.6:
             return [junk(dice, depth + 1) for _ in range(dice.randint(0, 3))]
-        return dice.choice([None, True, -1, 0, 1, 2, 4, 2**70, 0.5, "", "a", {}, saved(2)])
+        return dice.choice([None, True, -1, 0, 1, 2, 4, 2**70, 0.5, "", "a", {}, ones(2)])
 
     for seed in range(1500):
         dice = random.Random(seed)

@@ -1,8 +1,6 @@
 """What each worker says when it is asked directly."""
 
 import asyncio
-import base64
-import io
 import os
 import threading
 
@@ -14,15 +12,9 @@ from epd_proxy.errors import ProxyError
 from epd_proxy.workers.decoder import Generation, Text
 from epd_proxy.workers.store import Store
 from tests.support import CHAT, audio, chat, data_url, until
-from tests.workers.rig import answer, fleet, greedy, noise, part, worker
+from tests.workers.rig import answer, fleet, greedy, noise, part, saved, worker
 
 FILE = "encoder_cache.safetensors"
-
-
-def saved(tensor):
-    file = io.BytesIO()
-    torch.save(tensor, file)
-    return base64.b64encode(file.getvalue()).decode()
 
 
 def embeds(grid=(1, 4, 6), uuid="a", key="image_grid_thw"):

@@ -25,8 +25,7 @@ from epd_proxy.wire.body import Body, Buffer, Json
 from epd_proxy.wire.replies import loads_object
 from epd_proxy.wire.request import JsonRequest
 
-Route = dict[Stage, WorkerState]
-
+Route = dict[Stage, WorkerState]  # One worker for each stage.
 
 _CHAT = Chat()
 
@@ -57,8 +56,8 @@ class Outcome:
 
 
 class _Watching(HttpLink):
-    def __init__(self, api: Chat, outcome: Outcome, *, stops_after_encoding: bool) -> None:
-        super().__init__(api)
+    def __init__(self, outcome: Outcome, *, stops_after_encoding: bool) -> None:
+        super().__init__(_CHAT)
         self._outcome = outcome
         self._stops = stops_after_encoding
 
@@ -68,12 +67,7 @@ class _Watching(HttpLink):
         self._see(body)
         return await super().prefill(call, headers, body)
 
-    async def decode(
-        self,
-        call: Call,
-        headers: Mapping[str, str],
-        body: list[Buffer],
-    ) -> Reply:
+    async def decode(self, call: Call, headers: Mapping[str, str], body: list[Buffer]) -> Reply:
         sent = self._see(body)
         self._outcome.had_handoff = "kv_transfer_params" in sent or "bootstrap_room" in sent
         return await super().decode(call, headers, body)
@@ -93,22 +87,17 @@ class _EncodedError(Exception):
 class _Trial(Exchange):
     """An exchange whose client is the check itself."""
 
-    def __init__(
-        self, config: Config, api: Chat, body: Json, outcome: Outcome, *, only_encode: bool
-    ) -> None:
+    def __init__(self, config: Config, body: Json, outcome: Outcome, *, only_encode: bool) -> None:
         headers = {"X-Request-Id": f"check-{os.urandom(8).hex()}"}
         if key := key_from_environment():
             headers["authorization"] = key
-        link = _Watching(api, outcome, stops_after_encoding=only_encode)
-        super().__init__(config, api.path, headers, link)
-        self._api = api
+        link = _Watching(outcome, stops_after_encoding=only_encode)
+        super().__init__(config, _CHAT.path, headers, link)
         self._body = body
         self._outcome = outcome
 
     async def read(self, slot: Slot, heavy: HeavyWork) -> JsonRequest:
-        return JsonRequest(
-            self._api, Body(orjson.dumps(self._body), self.config.limits), self.config
-        )
+        return JsonRequest(_CHAT, Body(orjson.dumps(self._body), self.config.limits), self.config)
 
     async def send(self, reply: Reply) -> None:
         _read_answer(loads_object(reply.body), self._outcome)
@@ -148,9 +137,7 @@ class Trials:
             parts.insert(0, {**media_part(self.modality, url), "uuid": name})
         body = {"model": self.model, "messages": [{"role": "user", "content": parts}]}
         asked = {**body, "max_tokens": 4, "temperature": 0, "logprobs": True}
-        await runtime.driver.serve(
-            _Trial(runtime.config, _CHAT, asked, outcome, only_encode=only_encode)
-        )
+        await runtime.driver.serve(_Trial(runtime.config, asked, outcome, only_encode=only_encode))
         return outcome
 
     def _narrowed(self, route: Route, form: str) -> Config:

@@ -150,11 +150,8 @@ def _estimated(args: argparse.Namespace) -> tuple[Basis, Model, Ranking]:
         raise ConfigError(f"--card: give one of {', '.join(GPUS)}. For another card, give a log.")
     architecture, tp = read_architecture(args.model), args.tp or 1
     roofline, vision = Roofline(architecture, GPUS[args.card], tp), architecture.vision_config
-    if (
-        vision is None
-        and args.images is None
-        and not (args.trace or args.image_dir or args.image_size)
-    ):
+    asks_for_media = args.trace or args.image_dir or args.image_size
+    if vision is None and args.images is None and not asks_for_media:
         args.images = 0
     args.requests, notes = _GENERATED_REQUESTS, list[str]()
     traffic = traffic_of(args, STRETCH_REQUESTS if args.trace else _GENERATED_REQUESTS, notes)
@@ -168,12 +165,10 @@ def _estimated(args: argparse.Namespace) -> tuple[Basis, Model, Ranking]:
         sequences=args.max_num_seqs or card.sequences,
         encoder_speed=args.encoder_speed,
     )
-    model = Model(
-        recording, card, Settings(args.ttft, args.tpot, bool(args.bypass), bool(args.hold))
-    )
-    if (
-        longest := max(each.prompt.tokens + each.prompt.output for each in recording.requests)
-    ) > card.cache_tokens:
+    settings = Settings(args.ttft, args.tpot, bool(args.bypass), bool(args.hold))
+    model = Model(recording, card, settings)
+    longest = max(each.prompt.tokens + each.prompt.output for each in recording.requests)
+    if longest > card.cache_tokens:
         raise ConfigError(
             f"a request of {longest:,} tokens does not fit a worker's KV cache of "
             f"{card.cache_tokens:,}. Give a larger --tp or --card."
@@ -195,11 +190,8 @@ def _estimated(args: argparse.Namespace) -> tuple[Basis, Model, Ranking]:
         "estimate": estimate,
         "costs": roofline.kernel_times() | {"kv_tokens": card.cache_tokens},
     }
-    return (
-        Basis(details, [note, *notes], _ESTIMATE_ERROR),
-        model,
-        _ranked(args, model, _USUAL_WORKERS),
-    )
+    basis = Basis(details, [note, *notes], _ESTIMATE_ERROR)
+    return basis, model, _ranked(args, model, _USUAL_WORKERS)
 
 
 def _ranked(args: argparse.Namespace, model: Model, usual_workers: int) -> Ranking:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from epd_proxy.wire.body import Json
 
 _RATES = {"requests_per_s": "req/s", "output_tokens_per_s": "tok/s", "goodput_per_s": "good/s"}
-_TIMES = {
+TIME_LABELS = {
     "ttft_ms": "first token",
     "itl_ms": "between tokens",
     "tpot_ms": "per output token",
@@ -111,7 +111,7 @@ def _result(result: Json) -> str:
     ]
     if tokens := _tokens(result):
         lines.append("; ".join(tokens))
-    times = {label: result[key] for key, label in _TIMES.items() if result[key]}
+    times = {label: result[key] for key, label in TIME_LABELS.items() if result[key]}
     times |= {f"stage: {name}": spread for name, spread in result["stages_ms"].items()}
     if times:
         rows = [[name, *(f"{ms[c]:,.1f}" for c in _COLUMNS)] for name, ms in times.items()]

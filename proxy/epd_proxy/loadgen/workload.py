@@ -95,9 +95,8 @@ class Workload(Traffic):
         result: list[Conversation] = []
         for system, steps in self._sessions():
             question = f"Case {content.getrandbits(32):08x}, turn {{}}: describe this in detail."
-            history: list[Json] = [{"role": "system", "content": text(system)}] * bool(
-                system.tokens
-            )
+            opening: Json = {"role": "system", "content": text(system)}
+            history = [opening] if system.tokens else []
             result.append([])
             for number, (pause, media, asked, answer) in enumerate(steps, 1):
                 parts = [*map(attachment, media), *[text_part(text(asked))] * bool(asked.tokens)]

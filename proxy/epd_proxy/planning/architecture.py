@@ -135,20 +135,15 @@ def read_architecture(model: str) -> Architecture:
 
 
 async def _fetch(model: str) -> bytes:
-    hub, token = (
-        os.environ.get("HF_ENDPOINT") or "https://huggingface.co",
-        os.environ.get("HF_TOKEN"),
-    )
-    url, timeout = (
-        f"{hub.rstrip('/')}/{model}/resolve/main/config.json",
-        aiohttp.ClientTimeout(_FETCH_SECONDS),
-    )
+    hub = os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
+    url = f"{hub.rstrip('/')}/{model}/resolve/main/config.json"
+    token = os.environ.get("HF_TOKEN")
+    headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}
+    timeout = aiohttp.ClientTimeout(_FETCH_SECONDS)
     try:
         async with (
             aiohttp.ClientSession(timeout=timeout, trust_env=True) as session,
-            session.get(
-                url, headers={"Authorization": f"Bearer {token.strip()}"} if token else {}
-            ) as reply,
+            session.get(url, headers=headers) as reply,
         ):
             if reply.status == 200:
                 return await reply.read()

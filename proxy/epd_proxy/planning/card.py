@@ -33,9 +33,8 @@ class Costs(NamedTuple):
     load_token: float = 0  # A consumer reads an embedding from the store.
 
     def prefill(self, tokens: float, cached: float = 0) -> float:
-        return self.prefill_token * (tokens - cached) + self.attention_pair * (
-            tokens**2 - cached**2
-        )
+        attention = self.attention_pair * (tokens**2 - cached**2)
+        return self.prefill_token * (tokens - cached) + attention
 
     def encoding(self, items: Iterable[Item]) -> float:
         seconds = 0.0

@@ -52,9 +52,8 @@ def basis_of(recording: Recording, fitted: Fit, model: Model) -> Basis:
         *_about_the_caches(recording, replayed, model),
     ]
     usual = fmean(_factor(logged, modelled, name, "p50") for name in logged) - 1
-    refusal = (
-        None if recording.is_guessed else _refusal(logged, modelled)
-    )  # It says "rough" already.
+    # A plan from guessed lengths is already marked as rough, so a mismatch does not refuse it.
+    refusal = None if recording.is_guessed else _refusal(logged, modelled)
     return Basis(details, warnings, _LEAST_ERROR + usual, recording.layout(), refusal)
 
 

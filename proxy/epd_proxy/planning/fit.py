@@ -146,9 +146,8 @@ def _judged(card: Card, solution: Solution, rows: list[Row], recording: Recordin
     prompts = [request.prompt for request in recording.requests]
     # The solution is the usual case, but a worker's occasional stalls take its time too.
     pairs = [(total(amounts), seconds) for amounts, seconds in rows]
-    scale = sum(min(real, _LONGEST_STALL * usual) for usual, real in pairs) / sum(
-        u for u, _ in pairs
-    )
+    with_stalls = sum(min(real, _LONGEST_STALL * usual) for usual, real in pairs)
+    scale = with_stalls / sum(usual for usual, _ in pairs)
     costs = Costs(*(rate * scale for rate in card.costs))
     encoding_doubt = doubt(_encoding([item for prompt in prompts for item in prompt.items], 1))
     if not recording.layout().encode:

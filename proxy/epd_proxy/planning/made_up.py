@@ -14,7 +14,6 @@ from epd_proxy.planning.trial import Settings, Trial
 
 Prompts = list[tuple[float, Prompt]]  # One user's, each with the pause that comes before it.
 
-PIXELS_PER_TOKEN = 1024
 _PIECE_TOKENS = 512
 
 CARD = Card(
@@ -52,7 +51,7 @@ def sessions_of(mix: Mix, rng: random.Random) -> Iterator[Prompts]:
         for pause, media, text, answer in steps:
             for part in media:
                 item = Item(part.name, math.prod(part.sides), len(prompt.pieces), not part.is_video)
-                prompt = _with_piece(prompt, part.name, item.pixels // PIXELS_PER_TOKEN)
+                prompt = _with_piece(prompt, part.name, int(item.tokens))
                 prompt = prompt._replace(items=(*prompt.items, item))
             prompt = _with_text(prompt, text)
             session.append((pause, prompt._replace(output=answer.tokens)))

@@ -21,7 +21,6 @@ from epd_proxy.scheduling.jobs import Job, Plan
 from epd_proxy.scheduling.readings import reading_interval
 from epd_proxy.scheduling.scheduler import TICK_SECONDS
 from epd_proxy.wire.media import Media
-from epd_proxy.wire.prefix import USUAL_TOKENS
 
 _UPKEEP_SECONDS = 0.125
 _PASS_SECONDS = 0.002  # From an event to the next pass over the queue.
@@ -97,10 +96,8 @@ class VirtualProxy:
     def call(self, flight: Flight, work: Work, raw: list[Item]) -> Iterator[None]:
         served, clock, engine = flight.served, self.clock, work.engine
         prompt, stage, has_handoff = served.prompt, engine.pool.stage, flight.job.done == "prefill"
-        output, model = (
-            prompt.output if stage == "decode" else 1,
-            self.models[engine.url, engine.rank],
-        )
+        output = prompt.output if stage == "decode" else 1
+        model = self.models[engine.url, engine.rank]
         assert isinstance(model, ModelledEngine)
         self.apply(Started(work, clock.now))
         sequence = model.submit(prompt, output, raw, flight.wake, has_handoff=has_handoff)
@@ -144,7 +141,7 @@ class VirtualProxy:
             if item.name in self._stored:
                 continue
             if item.name not in self._encoding:
-                tokens = item.pixels * USUAL_TOKENS[2]
+                tokens = item.tokens
                 work = self.scheduler.choose_encoder(engines, media.uuid, tokens, item.is_picture)
                 self.apply(Started(work, now))
                 calls.setdefault(work.engine, {})[work] = item

@@ -214,10 +214,8 @@ def _served(line: Json, began: float, known: dict[int, int]) -> Served:
 def _pieces(line: Json, tokens: int, known: dict[int, int]) -> Pieces:
     """The log's pieces end at estimates. The new ones are scaled to the worker's own count."""
     chain = line["prefix"] or [(f"{line['time']} {line['ms']}", tokens)]
-    keys, estimates = (
-        [_key(name) for name, _ in chain],
-        [0, *accumulate((e for _, e in chain), max)],
-    )
+    keys = [_key(name) for name, _ in chain]
+    estimates = [0, *accumulate((end for _, end in chain), max)]
     pieces = [(k, known[k]) for k in takewhile(lambda k: known.get(k, tokens) < tokens, keys[:-1])]
     start, since = pieces[-1][1] if pieces else 0, estimates[len(pieces)]
     scale = (tokens - start) / (estimates[-1] - since or 1)

@@ -52,9 +52,8 @@ class Roofline:
         self._used_part = min(text.num_experts_per_tok / self._experts, 1)
         inner = (text.experts and text.moe_intermediate_size) or text.intermediate_size
         expert, vocabulary = 3 * width * inner * layers, text.vocab_size * width
-        always = 2 * width * head * (heads + kv_heads) * layers + expert * (
-            text.n_shared_experts or 0
-        )
+        shared_experts = expert * (text.n_shared_experts or 0)
+        always = 2 * width * head * (heads + kv_heads) * layers + shared_experts
         flops, memory = gpu.teraflops * 1e12 * tp, gpu.memory_gb_s * 1e9 * tp * _MEMORY
         always_bytes = always * model.weight_bytes + 2 * vocabulary
         expert_bytes = expert * self._experts * model.weight_bytes

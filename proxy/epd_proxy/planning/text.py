@@ -2,7 +2,7 @@
 
 import textwrap
 
-from epd_proxy.loadgen.text import table
+from epd_proxy.loadgen.text import TIME_LABELS, table
 from epd_proxy.planning.card import Costs
 from epd_proxy.planning.layouts import Layout
 from epd_proxy.planning.recording import Item
@@ -10,7 +10,6 @@ from epd_proxy.planning.report import LISTED
 from epd_proxy.planning.roofline import ALLOWANCE
 from epd_proxy.wire.body import Json
 
-_TIMES = {"ttft_ms": "first token", "tpot_ms": "per output token", "latency_ms": "whole request"}
 _WIDTH = 100
 
 
@@ -65,7 +64,9 @@ def _fit(report: Json) -> str:
     )
     rows = [["ms, p50 / p90", "in the log", "replayed on the model"]]
     for name in fit["logged"]:
-        rows.append([_TIMES[name], _pair(fit["logged"][name]), _pair(fit["replayed"].get(name))])
+        rows.append(
+            [TIME_LABELS[name], _pair(fit["logged"][name]), _pair(fit["replayed"].get(name))]
+        )
     return f"{_wrapped(heading)}\n\n{table(rows)}"
 
 

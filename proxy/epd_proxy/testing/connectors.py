@@ -17,7 +17,11 @@ _HIDDEN_SIZE = 2048
 
 
 def _embedding(feature: Feature) -> Json:
-    return {"content": feature.content, "tokens": feature.tokens, "draw": secrets.randbits(32)}
+    return {
+        "content": feature.content,
+        "tokens": feature.tokens,
+        "noise_seed": secrets.randbits(32),
+    }
 
 
 class SharedStorage:

@@ -16,7 +16,7 @@ from functools import partial
 from . import answers, connectors, leases, rooms
 from .batching import BLOCK_TOKENS, Pieces, PrefixCache, Sequence
 from .errors import WorkerError, engine_dead, transfer_failed
-from .job import Feature, Job, Json, Media, Prompt, Result, Stats, digest
+from .job import Feature, Job, Json, Media, Prompt, Result, Stats, digest, features_of
 from .options import Model, Role, Settings, Timing
 from .processor import Processor
 from .ranks import Rank
@@ -183,7 +183,7 @@ class Engine:
         return replace(feature, content=digest(feature.content, self.model.vision, adapter))
 
     async def _encode_request(self, job: Job, prompt: Prompt) -> Result:
-        features = [self._embedded(feature, job) for feature in _features(prompt)]
+        features = [self._embedded(feature, job) for feature in features_of(prompt)]
         for feature in features:
             await self._encode(feature)
         self.check_alive()
@@ -222,7 +222,7 @@ class Engine:
         self, job: Job, prompt: Prompt, rank: int, sequence: Sequence | None
     ) -> Result:
         """With a `sequence`, the work is noted there rather than waited for."""
-        if any(feature.is_fatal for feature in _features(prompt)):
+        if any(feature.is_fatal for feature in features_of(prompt)):
             raise self.die()
         length = prompt_length(prompt)
         prompt_hash = answers.prompt_hash(prompt)
@@ -312,7 +312,7 @@ class Engine:
 
         A stored embedding keeps the noise of the batch that made it, which is added to `draws`.
         """
-        features = _features(prompt)
+        features = features_of(prompt)
         wanted = [feature.identifier for feature in features if not feature.is_embedding]
         loaded: dict[str, Json] = {}
         loads = self.role == "decode" and self._settings.decoders_load_embeddings
@@ -326,7 +326,7 @@ class Engine:
                     raise self.die()
                 # What it has encoded itself under that name comes first, as in vLLM.
                 contents.append(self._encoded.get(feature.identifier) or stored["content"])
-                draws.append(stored.get("draw", 0))
+                draws.append(stored.get("noise_seed", 0))
                 continue
             if feature.content is None:
                 raise transfer_failed()
@@ -369,7 +369,3 @@ def _room(job: Job) -> str:
     if job.room is None:
         raise WorkerError("A disaggregated request needs a bootstrap_room.")
     return job.room
-
-
-def _features(prompt: Prompt) -> list[Feature]:
-    return [piece for piece in prompt if isinstance(piece, Feature)]

@@ -161,12 +161,10 @@ def _job(body: Json) -> Job:
         raise WorkerError("num_sequences must be 1.")
     if items and all("features" in item for item in items):
         parts = layouts.with_spans(ids, list(map(_span, items)))
+    elif body.get("text"):
+        parts = [body["text"]]
     else:
-        parts = (
-            [body["text"]]
-            if body.get("text")
-            else layouts.with_media(ids, list(map(_media, items)))
-        )
+        parts = layouts.with_media(ids, list(map(_media, items)))
     stopping, kv = body.get("stopping", {}), body.get("kv", {})
     return Job(
         parts,
@@ -194,14 +192,9 @@ def _params(body: Json, key: str) -> Any:
 
 def _span(item: Json) -> layouts.Span:
     given, modality = item["features"], _MODALITIES.get(item.get("modality", 0), "")
-    place = (int(given.get(key, 0)) for key in ("offset", "length"))
-    return layouts.Span(
-        modality,
-        given.get("identifier", ""),
-        next(place),
-        next(place),
-        b64decode(given.get("kwargs", "")),
-    )
+    offset, length = (int(given.get(key, 0)) for key in ("offset", "length"))
+    metadata = b64decode(given.get("kwargs", ""))
+    return layouts.Span(modality, given.get("identifier", ""), offset, length, metadata)
 
 
 def _prompt_info(body: Json, prompt: Prompt) -> Json:

@@ -75,6 +75,11 @@ class Feature:
 
 
 Prompt = list[bytes | Feature]
+Reach = Callable[[int], Awaitable[None]]  # Waits until an answer has that many tokens.
+
+
+def features_of(prompt: Prompt) -> list[Feature]:
+    return [piece for piece in prompt if isinstance(piece, Feature)]
 
 
 @dataclass(frozen=True)
@@ -86,8 +91,7 @@ class Result:
     finish_reason: str = "length"
     ec_params: Json | None = None
     kv_params: Json | None = None
-    # With batching, this waits until the answer has that many tokens.
-    reach: Callable[[int], Awaitable[None]] | None = None
+    reach: Reach | None = None  # It is set only with batching.
     stop: str | None = None  # The stop string that the tokens end with.
     logprobs: list[dict[str, float]] | None = None  # For each token of the first choice.
     held: int = 0  # How many letters a stream holds back, in case they begin a stop string.

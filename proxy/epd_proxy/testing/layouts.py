@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 
 from .errors import WorkerError
-from .job import Feature, Media, Prompt
+from .job import Feature, Media, Prompt, features_of
 from .tokens import PLACEHOLDER, detokenize, from_ids
 
 
@@ -51,7 +51,7 @@ def with_spans(ids: list[int], spans: list[Span]) -> list[str | Media]:
 
 
 def lay_out(ids: list[int], prompt: Prompt) -> tuple[list[int], list[Span]]:
-    features = [piece for piece in prompt if isinstance(piece, Feature)]
+    features = features_of(prompt)
     expanded: list[int] = []
     spans, left = [], iter(features)
     for token in _marked(ids, len(features)):

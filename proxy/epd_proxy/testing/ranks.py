@@ -4,13 +4,12 @@ import asyncio
 import sys
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from .batching import BLOCK_TOKENS, Batch, Sequence
+from .job import Reach
 from .options import Settings
-
-Reach = Callable[[int], Awaitable[None]]  # Waits until an answer has that many tokens.
 
 _COUNTERS = ("prompt_tokens", "generation_tokens", "prefix_cache_queries", "prefix_cache_hits")
 _CATCH_UP_SECONDS = 0.1

@@ -12,7 +12,7 @@ from .job import Json
 from .leases import LEASE_SECONDS
 from .store import Store
 
-_POLL_SECONDS = 0.005  # The other worker may be in another process, so this polls.
+POLL_SECONDS = 0.005  # The other worker may be in another process, so this polls.
 
 
 def put(store: Store, room: str, engine_id: str, kv_cache: Json) -> None:
@@ -24,7 +24,7 @@ async def wait_until_taken(store: Store, room: str) -> None:
         while lease := store.leases.get(room):
             if not store.holds(lease):
                 raise transfer_failed()
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
     finally:
         store.leases.pop(room)
 
@@ -32,7 +32,7 @@ async def wait_until_taken(store: Store, room: str) -> None:
 async def take(store: Store, room: str) -> Json:
     give_up_at = time.monotonic() + LEASE_SECONDS
     while not (lease := store.leases.pop(room)) and time.monotonic() < give_up_at:
-        await asyncio.sleep(_POLL_SECONDS)
+        await asyncio.sleep(POLL_SECONDS)
     if not lease or not store.holds(lease):
         raise transfer_failed()
     return lease

@@ -10,13 +10,13 @@ from .engine import Engine
 from .errors import WorkerError
 from .job import Job, Json, Media
 from .options import Settings
+from .rooms import POLL_SECONDS
 from .store import Store
 
 MEDIA_KEYS = ("image_data", "video_data", "audio_data")
 VERSION = "1.0.1"
 _MESSAGE_KEYS = ("role", "content", "reasoning_content")
 _WAIT_SECONDS = 30  # SGLang waits for 180.
-_POLL_SECONDS = 0.005  # The other server may be in another process.
 
 
 @dataclass
@@ -81,7 +81,7 @@ async def encode(raw: bytes, url: str, engine: Engine, store: Store) -> None:
         store.leases.put(room, {"urls": urls, "owner": engine.id, "expires": expires})
     try:
         while (part := store.leases.get(room)) and store.holds(part):
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
     finally:
         store.leases.pop(room)
 
@@ -120,7 +120,7 @@ async def _take(store: Store, room: str) -> list[str]:
     while not (part := store.leases.pop(room)):
         if time.monotonic() > give_up_at:
             raise WorkerError("No embedding arrived.", 408)
-        await asyncio.sleep(_POLL_SECONDS)
+        await asyncio.sleep(POLL_SECONDS)
     return list(part["urls"])
 
 

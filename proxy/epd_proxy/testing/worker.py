@@ -56,9 +56,8 @@ class SimulatedWorker:
         self.active = 0
         self.stats = Stats()
         self.model = Model()
-        self.is_paused = (
-            False  # This only shows in /health_generate. `Fault(abort=True)` ends requests.
-        )
+        # A pause only shows in /health_generate. `Fault(abort=True)` is what ends requests.
+        self.is_paused = False
         self._settings = settings
         self._store = store
         self._faults: deque[tuple[Fault, int | None]] = deque()
@@ -216,7 +215,7 @@ class SimulatedWorker:
             record.status = 401
             return web.json_response({"error": "Unauthorized"}, status=401)
         request_id = request.headers.get("X-Request-Id") or secrets.token_hex(16)
-        exchange = Exchange(request, request_id, self._fault_for(request, record.raw))
+        exchange = Exchange(request, request_id, self._fault_for(request, record.raw, is_probe))
         self.active += is_post
         try:
             response = await self._route(request, exchange, record.raw, engine)
@@ -245,10 +244,9 @@ class SimulatedWorker:
         finally:
             self.active -= 1
 
-    def _fault_for(self, request: web.Request, raw: bytes) -> Fault:
+    def _fault_for(self, request: web.Request, raw: bytes, is_probe: bool) -> Fault:
         if request.path in ("/health", "/ready"):
             return next((fault for fault, _ in list(self._faults) if fault.health), _NO_FAULT)
-        is_probe = request.headers.get("X-Request-Id", "").startswith(PROBE_PREFIX)
         return self._next_fault(raw, is_probe) if request.method == "POST" else _NO_FAULT
 
     def _next_fault(self, raw: bytes, is_probe: bool = False) -> Fault:
@@ -299,9 +297,8 @@ class SimulatedWorker:
                 self.model.adapters[adapter.lora_name] = (adapter.lora_path, adapter.weights)
                 return web.Response(text="Success")
             case "POST", "/v1/unload_lora_adapter" if not is_sglang:
-                if not self.model.adapters.pop(
-                    validated(parse_json(raw), _Adapter).lora_name, None
-                ):
+                adapter = validated(parse_json(raw), _Adapter)
+                if not self.model.adapters.pop(adapter.lora_name, None):
                     raise WorkerError("There is no such adapter.", 404)
                 return web.Response(text="Success")
             case "GET", "/metrics" if self._settings.engine == "vllm":
