@@ -14,7 +14,7 @@ from typing import Any
 
 import uvloop
 from harness import script
-from harness.chat import offer, require_done
+from harness.chat import require_done, send_at_rate
 from harness.overhead import canned_workers, pool
 from harness.peers import serve_ours
 from harness.processes import Server
@@ -61,7 +61,7 @@ def applying_us(tokens: int) -> float:
 
 
 def load(proxies: list[Server], rate: float, seconds: float) -> None:
-    replies = uvloop.run(offer([each.url for each in proxies], DOCUMENTS, rate, seconds))
+    replies = uvloop.run(send_at_rate([each.url for each in proxies], DOCUMENTS, rate, seconds))
     require_done(replies, "to the replicas")
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import uvloop
 from harness import script
-from harness.chat import offer
+from harness.chat import send_at_rate
 from harness.peers import OURS, SMG, VLLM_ROUTER, router_flags, serve_ours
 from harness.processes import BenchError, Server
 from harness.tables import table
@@ -44,7 +44,7 @@ POLICIES = {
 }
 PEERS = {peer.name: peer for peer in (OURS, VLLM_ROUTER, SMG)}
 FIRST_RATE = 3  # In requests a second for each worker.
-WARM_UP_PART = 0.25
+WARM_UP_FRACTION = 0.25
 MOST_LOST_SECONDS = 0.5
 
 
@@ -59,8 +59,8 @@ async def share_in_time(url: str, workload: str, rate: float, seconds: float, se
     mix, objective = MIXES[workload], Objective(1000 * TTFT, 1000 * TPOT)
     # An answer that takes longer than this is late in any case.
     longest = TTFT + mix.output[1] * TPOT
-    replies = await offer([url], mix, rate, seconds, seed, longest + 1, total=longest)
-    counted = [each for each in replies if WARM_UP_PART * seconds < each.began_at < seconds]
+    replies = await send_at_rate([url], mix, rate, seconds, seed, longest + 1, total=longest)
+    counted = [each for each in replies if WARM_UP_FRACTION * seconds < each.began_at < seconds]
     return statistics.mean([*map(objective.is_met, counted)] or [False])
 
 

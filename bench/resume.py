@@ -35,7 +35,7 @@ async def kib_per_open_stream(proxy: Server, count: int) -> float:
     async with aiohttp.ClientSession(proxy.url, connector=connector) as session:
         for _ in range(2):
             for _ in range(count):
-                body = aiohttp.BytesPayload(b'{"hold":true,' + OPEN.body()[1:])
+                body = aiohttp.BytesPayload(b'{"stay_open":true,' + OPEN.body()[1:])
                 streams.append(await session.post("/v1/chat/completions", data=body))
                 streams[-1].raise_for_status()
             sizes.append(proxy.rss())

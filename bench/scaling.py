@@ -111,19 +111,19 @@ class Trials:
         return {"slowest /health beside twenty 20 MiB uploads, ms": slowest * 1000}
 
     async def _open_streams(self, proxy: Server) -> Figures:
-        workload = Workload("held", 0, images=1, image_bytes=256 * KIB, tokens=3)
+        workload = Workload("open", 0, images=1, image_bytes=256 * KIB, tokens=3)
         count, connector = self._count(2000), aiohttp.TCPConnector(limit=0)
         await drive(proxy, workload, 16)
         idle, remaining = proxy.rss(), iter(range(count))
         async with (
             aiohttp.ClientSession(proxy.url, connector=connector) as session,
-            AsyncExitStack() as held,
+            AsyncExitStack() as streams,
         ):
 
             async def opener() -> None:
                 for _ in remaining:
-                    body = workload.body()[:-1] + b',"hold":true}'
-                    response = await held.enter_async_context(
+                    body = workload.body()[:-1] + b',"stay_open":true}'
+                    response = await streams.enter_async_context(
                         session.post("/v1/chat/completions", data=body)
                     )
                     if not await response.content.readuntil(b" token"):

@@ -30,7 +30,7 @@ from harness.workers import command
 
 MAX_STALL_S = 0.25
 SIZES = [120 * KIB, 290 * KIB, 1500 * KIB, 3900 * KIB, 9 * MIB, 15 * MIB, 120 * MIB]
-HELD_BYTES, CROWD = 128 * MIB, 100  # The least that the default `max_body_bytes` allows.
+BUFFER_LIMIT, CROWD = 128 * MIB, 100  # The least that the default `max_body_bytes` allows.
 CROWD_SIZES = [4 * KIB, 120 * KIB, 640 * KIB, 8 * MIB]
 # The last crowd comes again and pauses, which loses it the memory that was set aside for it.
 PAUSE_AT, PAUSE_S = 64 * KIB, 1.5
@@ -85,7 +85,7 @@ def growth(proxy: Server, kind: str, sizes: list[int]) -> dict[str, Any]:
     for size in sizes:
         statuses.update(uvloop.run(send(proxy, MAKERS[kind](size), CROWD)))
     statuses.update(uvloop.run(send(proxy, MAKERS[kind](sizes[-1]), CROWD, PAUSE_S)))
-    return {"growth": ((proxy.peak_rss() or proxy.rss()) - idle) / HELD_BYTES, "crowd": statuses}
+    return {"growth": ((proxy.peak_rss() or proxy.rss()) - idle) / BUFFER_LIMIT, "crowd": statuses}
 
 
 def main() -> int:
@@ -100,7 +100,7 @@ def main() -> int:
         serve("worker", lambda port: command("sink", port)) as worker,
         tempfile.NamedTemporaryFile("w") as limits,
     ):
-        json.dump({"limits": {"max_held_bytes": HELD_BYTES}}, limits)
+        json.dump({"limits": {"max_held_bytes": BUFFER_LIMIT}}, limits)
         limits.flush()
         encoders, slow = [f"{worker.url}/e{n}" for n in range(2)], [f"{worker.url}/slow"]
         for kind in args.kinds:

@@ -13,7 +13,7 @@ from typing import Any
 import uvloop
 from goodput import CARD, TPOT, TTFT
 from harness import script
-from harness.chat import offer, require_done
+from harness.chat import require_done, send_at_rate
 from harness.peers import serve_ours
 from harness.state import state_server
 from harness.tables import p99, shown, spread, table
@@ -67,8 +67,8 @@ async def beside_light(
     """The light tenant's p99 first token, and the heavy one's requests a second."""
     async with modelled(*case, {"light": 1, "heavy": 1}) as urls:
         light, heavy = await asyncio.gather(
-            offer(urls, LIGHT, LIGHT_RATE, seconds, seed, api_key="light"),
-            offer(urls, HEAVY, rate, seconds + 2 * TTFT, seed + 100, api_key="heavy"),
+            send_at_rate(urls, LIGHT, LIGHT_RATE, seconds, seed, api_key="light"),
+            send_at_rate(urls, HEAVY, rate, seconds + 2 * TTFT, seed + 100, api_key="heavy"),
         )
     require_done(light, "of the light tenant")
     times = [reply.ttft or 0 for reply in light if reply.began_at > WARM_UP_SECONDS]
@@ -85,8 +85,8 @@ async def fairness(case: tuple[str, bool], args: argparse.Namespace) -> dict[str
         )
         async with modelled(*case, {"three": 3, "one": 1}) as urls:
             three, one = await asyncio.gather(
-                offer(urls, HEAVY, 2 * capacity, seconds, seed, api_key="three"),
-                offer(urls, MEDIUM, 4 * capacity, seconds, seed + 100, api_key="one"),
+                send_at_rate(urls, HEAVY, 2 * capacity, seconds, seed, api_key="three"),
+                send_at_rate(urls, MEDIUM, 4 * capacity, seconds, seed + 100, api_key="one"),
             )
         ratio = work(HEAVY, len(served(three, seconds))) / work(MEDIUM, len(served(one, seconds)))
         rounds.append({"busy": busy, "flooded": flooded, "heavy_per_s": got, "shares": ratio})
@@ -112,12 +112,15 @@ async def replicas(args: argparse.Namespace) -> dict[str, Any]:
             async with proxies(fleet.config() | settings, 3) as urls:
                 window = min(seconds, 55)  # Within one minute, nothing expires.
                 by_requests, by_tokens = await asyncio.gather(
-                    *(offer(urls, text, 1800 / window, window, api_key=name) for name in QUOTAS)
+                    *(
+                        send_at_rate(urls, text, 1800 / window, window, api_key=name)
+                        for name in QUOTAS
+                    )
                 )
                 loop = asyncio.get_running_loop()
                 loop.call_later(window / 6, state.signal, signal.SIGSTOP)
                 loop.call_later(window / 3, state.close)
-                roomy = await offer(urls, text, 100, window / 2, api_key="roomy")
+                roomy = await send_at_rate(urls, text, 100, window / 2, api_key="roomy")
     requests = sum(reply.end == "done" for reply in by_requests)
     tokens = sum((reply.prompt_tokens or 0) + reply.tokens for reply in by_tokens)
     return {

@@ -35,7 +35,7 @@ async def get(session: aiohttp.ClientSession, url: str) -> Json:
         return dict(await response.json())
 
 
-async def offer(
+async def send_at_rate(
     urls: Sequence[str],
     mix: Mix,
     rate: float,

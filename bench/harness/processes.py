@@ -94,7 +94,7 @@ class Child:
             if healthy(self.port):
                 return Server(self.name, self.port, psutil.Process(process.pid))
             if process.poll() is not None and self._process:
-                raise BenchError(f"{self.name} exited at start:\n{_last_words(self._command)}")
+                raise BenchError(f"{self.name} exited at start:\n{_error_output(self._command)}")
             if time.monotonic() > deadline:
                 raise BenchError(f"{self.name} was not healthy after {timeout:.0f} s")
             time.sleep(0.05)
@@ -122,7 +122,7 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
     process.wait()
 
 
-def _last_words(command: list[str]) -> str:
+def _error_output(command: list[str]) -> str:
     """Run a command that failed once more, this time keeping its output."""
     with tempfile.TemporaryFile() as log:
         process = _start(command, log.fileno())

@@ -79,8 +79,8 @@ async def decode(request: web.Request) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
     await response.prepare(request)
     for event in (stream := events(chat.get("max_tokens", 1), "return_token_ids" in chat)):
-        if chat.get("hold") and event is stream[-2]:
-            await asyncio.Event().wait()  # `hold` keeps the stream open until the proxy hangs up.
+        if chat.get("stay_open") and event is stream[-2]:
+            await asyncio.Event().wait()  # This waits until the proxy hangs up.
         await response.write(event)
         await asyncio.sleep(TOKEN_GAP_S)
     return response

@@ -24,7 +24,7 @@ _LONG_RUN, _BRIEF_SECONDS = 8, 4
 _SHARE_ERROR, _SHARE_REQUESTS = 0.15, 150
 
 
-class BrokenError(AssertionError):
+class InvariantError(AssertionError):
     pass
 
 
@@ -67,9 +67,9 @@ class Checker:
 
     def at_the_end(self) -> None:
         for broken in (*self._refusals(), *self._turns(), *self._bad_workers(), *self._caches()):
-            raise BrokenError(broken)
+            raise InvariantError(broken)
         for broken in self._leftovers():
-            raise BrokenError(f"6: {broken} is left when all is over")
+            raise InvariantError(f"6: {broken} is left when all is over")
 
     def _waiting(self) -> list[Flight]:
         return [flight for proxy in self._world.proxies for flight in proxy.waiting.values()]
@@ -80,7 +80,7 @@ class Checker:
         now, tenant = self._world.clock.now, flight.request.tenant
         if "tpot" in self._scenario.objective:  # Its streams must make up for a long prompt.
             seconds = self._reading_seconds(flight.request.prompt.tokens, flight)
-            machine.owes_until = max(machine.owes_until, now + 2 * seconds)
+            machine.catching_up_until = max(machine.catching_up_until, now + 2 * seconds)
         if machine.fault in ("spoils", "errors", "refuses"):
             self._spoiled_at.append(now)
         if (
@@ -133,7 +133,7 @@ class Checker:
         step += card.costs.context_token * batch.used_tokens
         return (
             not batch.waiting
-            and batch.answering == len(batch.running) < card.sequences / 2
+            and batch.decoding == len(batch.running) < card.sequences / 2
             and batch.used_tokens < card.cache_tokens / 2
             and step < self._scenario.objective.get("tpot", math.inf) / 2
             and machine.model.front_end_until < self._looked_at
@@ -175,13 +175,15 @@ class Checker:
             ):
                 state = "is idle" if name == "1" else "has room"
                 when = f"{waited:.1f} s at {now:.1f} s"
-                raise BrokenError(f"{name}: a request waited {when}, while {free[0].url} {state}")
+                raise InvariantError(
+                    f"{name}: a request waited {when}, while {free[0].url} {state}"
+                )
 
     def _free(self, stage: str, flight: Flight, since: float, is_idle: bool) -> Machine | None:
         for machine in self._pools[stage]:
             if not machine.fault and self._may_serve(machine, flight):
-                owes_until = 0 if is_idle else machine.owes_until
-                has_room = max(machine.crowded_at, machine.given_at, owes_until) < since
+                catching_up_until = 0 if is_idle else machine.catching_up_until
+                has_room = max(machine.crowded_at, machine.given_at, catching_up_until) < since
                 if has_room and not (is_idle and (machine.calls or machine.idle_since > since)):
                     return machine
         return None
@@ -192,7 +194,9 @@ class Checker:
             calls = self._calls_at[self._world.machines[engine.url, engine.rank]]
             lately = sum(now - (each.served.end or now) < 3 * SILENT_SECONDS for each in calls)
             if engine.open > lately or engine.tokens < -1:
-                raise BrokenError(f"6: a replica counts calls that have long ended on {engine.url}")
+                raise InvariantError(
+                    f"6: a replica counts calls that have long ended on {engine.url}"
+                )
 
     def _check_ejections(self) -> None:
         for proxy in self._world.proxies:
@@ -201,7 +205,7 @@ class Checker:
                     worker.health.is_up
                     or self._world.machines[worker.url, worker.engines[0].rank].fault
                 ):
-                    raise BrokenError(f"4: {worker.url} is sound, and was ejected")
+                    raise InvariantError(f"4: {worker.url} is sound, and was ejected")
 
     def _refusals(self) -> Iterator[str]:
         scenario, flights = self._scenario, self._world.ended
@@ -249,14 +253,14 @@ class Checker:
     def _bad_workers(self) -> Iterator[str]:
         scenario, total = self._scenario, len(self._world.ended)
         share = total / scenario.layout.decode
-        judges = len(self._world.proxies)  # Each replica finds a bad worker out by itself.
-        if len(self._spoiled_at) > share + 10 * scenario.ranks * judges:
+        replicas = len(self._world.proxies)  # Each replica finds a bad worker out by itself.
+        if len(self._spoiled_at) > share + 10 * scenario.ranks * replicas:
             if scenario.seconds < _BRIEF_SECONDS:  # A share of so few requests says little.
                 check(replace(scenario, seconds=2 * _BRIEF_SECONDS))
                 return
             yield f"4: a bad worker got {len(self._spoiled_at)} of {total} requests"
         late = sum(at > scenario.seconds / 2 for at in self._spoiled_at)
-        if scenario.seconds > 10 and late > max(share / 8, 12 * judges):
+        if scenario.seconds > 10 and late > max(share / 8, 12 * replicas):
             yield f"4: a bad worker still got {late} of the last {total // 2} requests"
 
     def _caches(self) -> Iterator[str]:
@@ -309,7 +313,7 @@ def _share_at(scenario: Scenario, load: float) -> float:
 
 
 def check(scenario: Scenario) -> World:
-    """Raises BrokenError, whose text begins with the invariant's number."""
+    """Raises InvariantError, whose text begins with the invariant's number."""
     checker = Checker(world := World(scenario))
     world.run(checker.after_step)
     checker.at_the_end()
@@ -320,7 +324,7 @@ def failure_of(seed: int) -> str | None:
     logging.disable(logging.WARNING)
     try:
         check(draw(seed))
-    except BrokenError as error:
+    except InvariantError as error:
         return str(error)
     finally:
         logging.disable(logging.NOTSET)

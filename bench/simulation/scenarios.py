@@ -11,7 +11,7 @@ from epd_proxy.config.schema import STAGES
 from epd_proxy.loadgen.mix import Mix
 from epd_proxy.planning.card import Card, Costs
 from epd_proxy.planning.layouts import Layout
-from epd_proxy.planning.made_up import sessions_of
+from epd_proxy.planning.synthetic import sessions_of
 
 from .mixes import MIXES
 from .network import Link

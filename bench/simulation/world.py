@@ -13,9 +13,9 @@ from epd_proxy.config.schema import STAGES
 from epd_proxy.fleet.health import Reason
 from epd_proxy.pipeline.history import History
 from epd_proxy.planning.card import Costs
-from epd_proxy.planning.made_up import Prompts, sessions_of
 from epd_proxy.planning.proxy import Flight, VirtualProxy
 from epd_proxy.planning.recording import Item, Prompt
+from epd_proxy.planning.synthetic import Prompts, sessions_of
 from epd_proxy.planning.traffic import Replayed
 from epd_proxy.planning.workers import Clock, Encoder, ModelledEngine
 from epd_proxy.scheduling.engines import Engine, Work
@@ -61,7 +61,7 @@ class Machine:
     idle_since: float = 0
     crowded_at: float = 0  # When it was last seen with no room.
     given_at: float = 0
-    owes_until: float = 0
+    catching_up_until: float = 0
 
 
 class Proxy(VirtualProxy):

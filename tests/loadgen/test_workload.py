@@ -8,7 +8,7 @@ from PIL import Image
 
 from epd_proxy.commands.traffic_flags import workload_of
 from epd_proxy.loadgen.client import serialise
-from epd_proxy.loadgen.media import StandIn
+from epd_proxy.loadgen.media import SyntheticMedia
 from epd_proxy.loadgen.tokens import TokenCounts, measure_counts
 
 
@@ -94,14 +94,14 @@ def test_videos_decode_and_repeat():
     ("modality", "pixels", "size", "count"),
     [("image", 300**2, 5000, 1), ("image", 999**2, 900_001, 1), ("video", 4 * 448**2, 80_000, 4)],
 )
-def test_a_stand_in_has_the_recorded_size(modality, pixels, size, count):
-    frames = files(json.loads(serialise(StandIn("k", modality, pixels, size).url("salt"))))
+def test_synthetic_media_has_the_recorded_size(modality, pixels, size, count):
+    frames = files(json.loads(serialise(SyntheticMedia("k", modality, pixels, size).url("salt"))))
     decoded = [Image.open(io.BytesIO(data)).tobytes() for data in frames]
     assert (len(frames), sum(map(len, frames)), sum(map(len, decoded))) == (count, size, pixels)
 
 
-def test_a_stand_in_sound():
-    (data,) = files(json.loads(serialise(StandIn("k", "audio", 0, 32_001).url("salt"))))
+def test_a_synthetic_sound():
+    (data,) = files(json.loads(serialise(SyntheticMedia("k", "audio", 0, 32_001).url("salt"))))
     with wave.open(io.BytesIO(data)) as sound:
         assert sound.getnframes() == sound.getframerate()
 
@@ -113,7 +113,7 @@ async def test_a_few_probes_learn_how_a_server_counts():
         asked.append(item)
         return 9 + 2 * len(text.split()) + (min(item.pixels, 600_000) // 1000 if item else 0)
 
-    media = [StandIn(str(n), "image", n * 10_000, 0) for n in range(10, 111)]
+    media = [SyntheticMedia(str(n), "image", n * 10_000, 0) for n in range(10, 111)]
     counts = await measure_counts(count, media)
     assert (len(asked), counts.per_word, counts.template) == (8, 2, 9)
     assert [counts.of(media[n]) for n in (0, 25, 90)] == [100, 350, 600]

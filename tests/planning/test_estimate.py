@@ -11,8 +11,8 @@ from epd_proxy.cli import main
 from epd_proxy.commands.traffic_flags import workload_of
 from epd_proxy.errors import ConfigError
 from epd_proxy.planning.architecture import Architecture, read_architecture
+from epd_proxy.planning.dry_run import dry_run
 from epd_proxy.planning.roofline import ALLOWANCE, GPUS, Roofline
-from epd_proxy.planning.unsent import unsent
 from tests.support import merged, scripted
 
 # A made-up model of 1.34 billion weights, with 64 KiB of KV cache for each token.
@@ -72,7 +72,7 @@ def test_generated_requests_keep_their_shape():
     workload = workload_of(
         requests=8, turns=2, image_size=(560, 560), prefix_tokens=1000, max_tokens=9
     )
-    prompts = [each.prompt for each in unsent(workload, 28 * 28).requests]
+    prompts = [each.prompt for each in dry_run(workload, 28 * 28).requests]
     assert sorted(round(each.tokens, -2) for each in prompts) == [1400] * 4 + [1800] * 4
     assert len({each.pieces[0] for each in prompts}) == 1
     assert len({item.name for each in prompts for item in each.items}) == 8

@@ -8,9 +8,9 @@ import pytest
 from epd_proxy.planning.card import Card, Costs
 from epd_proxy.planning.fit import batch_limit, fit
 from epd_proxy.planning.layouts import Layout
-from epd_proxy.planning.made_up import CARD, example
 from epd_proxy.planning.recording import Item
 from epd_proxy.planning.regression import solve
+from epd_proxy.planning.synthetic import CARD, example
 
 PICTURE = [Item(0, 500_000, 0)]
 
@@ -67,7 +67,7 @@ def test_a_batchs_limit_is_found_only_if_it_was_met(sequences, expected):
 def test_a_log_that_shows_little_is_known_to():
     recording = example()
     recording.requests = recording.requests[:1]
-    assert fit(recording, Card(Costs())).encoding_doubt > 0.3
+    assert fit(recording, Card(Costs())).encoding_uncertainty > 0.3
 
 
 def rows_of(rates, count=200):

@@ -6,7 +6,7 @@ import pytest
 
 from epd_proxy.errors import ConfigError
 from epd_proxy.planning.basis import Basis
-from epd_proxy.planning.capacity import Capacity, Model
+from epd_proxy.planning.capacity import Capacity, Simulator
 from epd_proxy.planning.card import Card, Costs
 from epd_proxy.planning.layouts import Layout, layouts_of
 from epd_proxy.planning.ranking import fewest, in_order, rank
@@ -24,9 +24,9 @@ def prompt(number, picture=None, megapixels=1):
     return Prompt(1000, 11, [(number, 1000)], (Item(picture or number, megapixels * 10**6, 0),))
 
 
-def model(card=CARD, sizes=(1,), **settings):
+def simulator(card=CARD, sizes=(1,), **settings):
     requests = [Served(prompt(n, None, sizes[n % len(sizes)]), n / 10) for n in range(1, 200)]
-    return Model(Recording(requests), card, replace(SETTINGS, **settings))
+    return Simulator(Recording(requests), card, replace(SETTINGS, **settings))
 
 
 @pytest.mark.parametrize(
@@ -58,12 +58,12 @@ def test_the_times_of_two_requests(layout, picture, expected):
     ],
 )
 def test_capacity_is_that_of_the_tightest_pool(layout, card, expected):
-    assert model(card).capacity(layout, 14).rate == pytest.approx(expected, rel=0.08)
+    assert simulator(card).capacity(layout, 14).rate == pytest.approx(expected, rel=0.08)
 
 
 @pytest.mark.parametrize(("decode_sequence", "expected"), [(0, "encode"), (0.02, "decode")])
 def test_the_busiest_pool_is_the_one_that_fails_in_the_trials(decode_sequence, expected):
-    planned = model(replace(CARD, costs=CARD.costs._replace(decode_sequence=decode_sequence)))
+    planned = simulator(replace(CARD, costs=CARD.costs._replace(decode_sequence=decode_sequence)))
     # The bounds overstate encoding, as when faster traffic finds the log's media cached.
     planned.encode_seconds *= 10
     layout = Layout(1, 0, 1)
@@ -72,15 +72,17 @@ def test_the_busiest_pool_is_the_one_that_fails_in_the_trials(decode_sequence, e
 
 def test_a_bypass_lets_decoders_help_the_encoder():
     layout = Layout(1, 0, 3)
-    assert not model(ttft=1).trial(layout, 16).holds
-    assert model(ttft=1, bypass=True).trial(layout, 16).holds
+    assert not simulator(ttft=1).trial(layout, 16).holds
+    assert simulator(ttft=1, bypass=True).trial(layout, 16).holds
 
 
 def test_holding_keeps_more_in_time_under_overload():
     layout, sizes = Layout(0, 0, 1), (0, 0, 0, 5)
-    assert model(sizes=sizes, ttft=2, tpot=1).trial(layout, 8).in_time < 0.3
-    assert model(sizes=sizes, ttft=2, tpot=1, hold=True).trial(layout, 8).in_time > 0.5
-    assert not model(sizes=sizes, ttft=2, tpot=1, hold=True).trial(layout, 12, may_stop=True).holds
+    assert simulator(sizes=sizes, ttft=2, tpot=1).trial(layout, 8).in_time < 0.3
+    assert simulator(sizes=sizes, ttft=2, tpot=1, hold=True).trial(layout, 8).in_time > 0.5
+    assert (
+        not simulator(sizes=sizes, ttft=2, tpot=1, hold=True).trial(layout, 12, may_stop=True).holds
+    )
 
 
 @pytest.mark.parametrize(
@@ -102,7 +104,7 @@ def search_with(planned):
 
 
 def test_layouts_that_were_not_tried_are_estimated():
-    planned = model()
+    planned = simulator()
     ranking = rank(planned, 16, 1, search_with(planned))
     rates = [found.rate for found in ranking.values()]
     assert rates == sorted(rates, reverse=True)
@@ -114,14 +116,14 @@ def test_layouts_that_were_not_tried_are_estimated():
 
 @pytest.mark.parametrize(("rate", "cards"), [(1, 1), (15, 3), (20, 4), (100, 15)])
 def test_the_fewest_cards_for_a_rate(rate, cards):
-    planned = model()
+    planned = simulator()
     assert {sum(layout) for layout in fewest(planned, rate, 1, search_with(planned))} == {cards}
 
 
 def test_a_rate_beyond_any_fleet_is_refused(monkeypatch):
     monkeypatch.setattr("epd_proxy.planning.ranking.MOST_CARDS", 10)
     with pytest.raises(ConfigError, match="--rate 100 needs more than 10 workers"):
-        fewest(planned := model(), 100, 1, search_with(planned))
+        fewest(planned := simulator(), 100, 1, search_with(planned))
 
 
 @pytest.mark.parametrize(
@@ -158,7 +160,7 @@ def test_neither_an_estimate_nor_a_large_batch_wins_a_tie():
 
 @pytest.mark.parametrize(("front_end", "is_named"), [(1e-5, False), (3e-4, True)])
 def test_a_plan_says_when_preprocessing_is_the_limit(front_end, is_named):
-    planned = model(replace(CARD, costs=CARD.costs._replace(front_end_token=front_end)), ttft=2)
+    planned = simulator(replace(CARD, costs=CARD.costs._replace(front_end_token=front_end)), ttft=2)
     ranking = {(layout := Layout(0, 0, 2)): planned.capacity(layout, 6)}
     plan = report(Basis({}, [], 0.1), planned, ranking, 1, None)
     (entry,) = plan["layouts"]

@@ -5,7 +5,7 @@ from itertools import pairwise
 import pytest
 
 from epd_proxy.planning.recording import Item, Prompt, Recording, Served
-from epd_proxy.planning.traffic import Traffic
+from epd_proxy.planning.traffic import TrialTraffic
 
 STEADY = [name for n in range(10) for name in (f"R{n}", f"A{n}", f"R{n}", f"B{n}")]
 DWINDLING = [f"P{n}" for n in (*range(20), *range(19), 0)]
@@ -21,7 +21,7 @@ def served(at, words):
 
 
 def played(requests, rounds=1, rate=1):
-    return Traffic(Recording(requests)).arrivals(rounds * len(requests), rate, 0)
+    return TrialTraffic(Recording(requests)).arrivals(rounds * len(requests), rate, 0)
 
 
 @pytest.mark.parametrize(
@@ -63,14 +63,14 @@ def test_in_ten_rounds_only_the_popular_repeats(prompts, pictures):
 def test_a_next_turn_shares_all_of_the_last_prompt():
     first, second = served(0, "rules A ask"), served(3, "rules A answer B ask")
     first.prompt.pieces[-1] = (7, 230)
-    _, turn = Traffic(Recording([first, second])).prompts
+    _, turn = TrialTraffic(Recording([first, second])).prompts
     assert turn.pieces[:3] == first.prompt.pieces
     assert [turn.pieces[item.piece][1] for item in turn.items] == [200, 400]
 
 
 def test_pieces_that_always_come_together_are_joined():
     requests = [served(0, "a b c d e F g h i"), served(0, "a b c x y z")]
-    first, second = Traffic(Recording(requests)).prompts
+    first, second = TrialTraffic(Recording(requests)).prompts
     assert [end for _, end in first.pieces] == [300, 500, 600, 800, 900]
     assert [end for _, end in second.pieces] == [300, 500, 600]
     assert first.pieces[first.items[0].piece][1] == 600

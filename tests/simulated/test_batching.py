@@ -13,7 +13,7 @@ def steps(batch):
     """Each step's time, and how many sequences it gave a token."""
     seen = []
     while batch.waiting or batch.running:
-        seen.append((round(batch.begin_step(), 2), batch.answering))
+        seen.append((round(batch.begin_step(), 2), batch.decoding))
         batch.end_steps()
     return seen
 
@@ -54,7 +54,7 @@ def test_steps_that_are_alike_can_be_taken_at_once():
     batch.waiting += [short := Sequence(10, 4, []), long := Sequence(20, 9, [])]
     seen = []
     while batch.waiting or batch.running:
-        seconds, count = round(batch.begin_step(), 2), batch.like_steps()
+        seconds, count = round(batch.begin_step(), 2), batch.identical_steps()
         seen.append((seconds, count, *batch.end_steps(count)))
     assert seen == [(4, 1, [short, long], []), (1.05, 3, [], [short]), (1.03, 5, [], [long])]
 

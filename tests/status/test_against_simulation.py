@@ -8,7 +8,7 @@ import pytest
 from bench.simulation.mixes import MIXES
 from bench.simulation.scenarios import CARDS, Scenario
 from epd_proxy.planning.layouts import Layout
-from epd_proxy.planning.made_up import sessions_of
+from epd_proxy.planning.synthetic import sessions_of
 from epd_proxy.planning.traffic import Replayed
 from epd_proxy.planning.trial import Settings, Trial
 from epd_proxy.scheduling.events import Answered, Started

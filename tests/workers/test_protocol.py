@@ -156,12 +156,12 @@ async def test_a_busy_worker_is_healthy_bounded_and_drops_a_client_that_left(
 ):
     steps, go_on, step = [], threading.Event(), Generation.step
 
-    def held(self):
+    def blocked(self):
         steps.append(self)
         go_on.wait(60)
         return step(self)
 
-    monkeypatch.setattr(Generation, "step", held)
+    monkeypatch.setattr(Generation, "step", blocked)
     async with worker("decode", qwen, store, max_requests=1).serving("127.0.0.1", 0) as url:
 
         async def has_room():

@@ -21,7 +21,7 @@ async def try_own_prefill(
         return Verdict("unsure", f"cannot bypass prefill: {error.message}", _HARMLESS)
     if encoder is not None:
         route: Route = {"encode": encoder, "decode": decoder}
-        if (pictures := await try_media(trials, route, metadata_format)).mark == "FAIL":
+        if (pictures := await try_media(trials, route, metadata_format)).status == "FAIL":
             advice = f"Give it the prefill workers' --ec-transfer-config. {_HARMLESS}"
             return Verdict("unsure", f"can bypass prefill for text; {pictures.result}", advice)
     return Verdict("ok", "can bypass prefill")

@@ -20,7 +20,7 @@ from epd_proxy.wire.body import Json
 
 Finding = tuple[str, Verdict]  # The text names the workers that the verdict is about.
 
-_MOST_NAMES = 8  # Each takes about ten requests.
+_MAX_MODEL_NAMES = 8  # Each takes about ten requests.
 _ONE_NAME = "Give all workers one --served-model-name."
 _TOWER_ADAPTER = (
     "The consumer wants embeddings made with this adapter. Start the encoders with "
@@ -49,17 +49,19 @@ class Diagnosis:
             answers = await asyncio.gather(*map(self._models, workers))
             for worker, answer in zip(workers, answers, strict=True):
                 verdict = self._judge_models(worker, answer)
-                if verdict.mark == "ok" and worker.config.dp_size > 1:
+                if verdict.status == "ok" and worker.config.dp_size > 1:
                     calls = self._runtime.calls
                     verdict = await try_last_rank(calls, pool, worker, self._model) or verdict
-                if verdict.mark == "ok":
+                if verdict.status == "ok":
                     usable[stage].append(worker)
                 yield _names(worker), verdict
         verdicts = await compare_workers(self._runtime.surveyor, self._fleet)
         for stage, workers in usable.items():
             for worker in [each for each in workers if each in verdicts]:
                 yield _names(worker), verdicts[worker]
-                if verdicts[worker].mark == "FAIL":  # Another model's embedding can kill an engine.
+                if (
+                    verdicts[worker].status == "FAIL"
+                ):  # Another model's embedding can kill an engine.
                     usable[stage].remove(worker)
         async for finding in self._try_routes(usable):
             yield finding
@@ -111,10 +113,10 @@ class Diagnosis:
         encoders = usable.get("encode", [])
         routes: dict[WorkerState, Route] = {}  # Each consumer's route.
         if "prefill" in usable:
-            for prefiller, decoder in _covering(usable["prefill"], usable["decode"]):
+            for prefiller, decoder in _pairs_to_try(usable["prefill"], usable["decode"]):
                 route: Route = {"prefill": prefiller, "decode": decoder}
                 verdict = _judge_handoff(await trials.send(route))
-                if verdict.mark == "ok":
+                if verdict.status == "ok":
                     routes.setdefault(prefiller, route)
                 yield _names(prefiller, decoder), verdict
         else:
@@ -124,7 +126,7 @@ class Diagnosis:
                     yield _names(decoder), _judge_text(await trials.send(routes[decoder]))
         fleet, form = self._fleet, self._fleet.config.metadata_format
         if fleet.engine.calls_own_encoders:
-            for encoder, consumer in _covering(encoders, list(routes)):
+            for encoder, consumer in _pairs_to_try(encoders, list(routes)):
                 route = {"encode": encoder, **routes[consumer]}
                 yield _names(encoder, consumer), await try_any_picture(trials, route)
             for consumer, route in routes.items() if fleet.encode is None else ():
@@ -133,20 +135,20 @@ class Diagnosis:
         if encoders and routes:
             first = {"encode": encoders[0], **next(iter(routes.values()))}
             trials = await for_own_modality(trials, first)
-        sound: Route | None = None  # The first that takes media.
-        for encoder, consumer in _covering(encoders, list(routes)):
+        working: Route | None = None  # The first that takes media.
+        for encoder, consumer in _pairs_to_try(encoders, list(routes)):
             route = {"encode": encoder, **routes[consumer]}
             verdict = await try_media(trials, route, form)
-            if verdict.mark != "FAIL":
-                sound = sound or route
+            if verdict.status != "FAIL":
+                working = working or route
             yield _names(encoder, consumer), verdict
-        if sound:
-            async for finding in self._try_other_names(trials, sound):
+        if working:
+            async for finding in self._try_other_names(trials, working):
                 yield finding
-        publisher = sound["encode"] if sound else None
-        if sound and publisher and not fleet.is_pushed_to:
+        publisher = working["encode"] if working else None
+        if working and publisher and not fleet.is_pushed_to:
             if fleet.config.store is not None:
-                yield "store", await try_mount(trials, sound, fleet.config.store)
+                yield "store", await try_mount(trials, working, fleet.config.store)
             for decoder in usable["decode"] if fleet.prefill else ():
                 yield _names(decoder), await try_recomputing(trials, decoder, publisher)
         if fleet.may_skip_prefill:
@@ -167,13 +169,13 @@ class Diagnosis:
             and name in self._names[route["decode"].url]
             and (name in self._bases or not self._fleet.config.models)
         ]
-        for name in lacked[:_MOST_NAMES]:
+        for name in lacked[:_MAX_MODEL_NAMES]:
             form = self._fleet.config.metadata_format
             verdict = await try_media(replace(trials, model=name), route, form)
-            if verdict.mark == "FAIL":
+            if verdict.status == "FAIL":
                 advice = _TOWER_ADAPTER if name in self._bases else _ONE_NAME
                 verdict = Verdict("FAIL", f"the encoder lacks {name}: {verdict.result}", advice)
-            elif verdict.mark == "ok":
+            elif verdict.status == "ok":
                 verdict = verdict._replace(
                     result=f"{name} works on the embeddings of {self._model}"
                 )
@@ -199,10 +201,12 @@ def _judge_handoff(outcome: Outcome) -> Verdict:
     return Verdict("ok", "hands over")
 
 
-def _covering(
-    senders: list[WorkerState], takers: list[WorkerState]
+def _pairs_to_try(
+    senders: list[WorkerState], receivers: list[WorkerState]
 ) -> list[tuple[WorkerState, WorkerState]]:
     """Every sender with the first taker, and every taker with the first sender."""
-    if not (senders and takers):
+    if not (senders and receivers):
         return []
-    return [(senders[0], taker) for taker in takers] + [(each, takers[0]) for each in senders[1:]]
+    return [(senders[0], receiver) for receiver in receivers] + [
+        (each, receivers[0]) for each in senders[1:]
+    ]

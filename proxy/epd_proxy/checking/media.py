@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from typing import Literal
 
-from epd_proxy.checking.samples import Tint
+from epd_proxy.checking.samples import Variant
 from epd_proxy.checking.trials import Route, Trials, Verdict
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.failures import Cause, WorkerError
@@ -48,7 +48,7 @@ async def try_media(trials: Trials, route: Route, metadata_format: str) -> Verdi
     if isinstance(taken, Verdict):
         return taken
     raw = await _try_raw(trials, route, not_found)
-    if raw.mark == "FAIL":
+    if raw.status == "FAIL":
         return raw._replace(result=raw.result + (f"; {' and '.join(taken)} work" if taken else ""))
     if has_metadata and metadata_format not in ("auto", "raw", *taken):
         advice = "Set metadata_format: auto."
@@ -63,7 +63,9 @@ async def try_media(trials: Trials, route: Route, metadata_format: str) -> Verdi
 
 async def try_any_picture(trials: Trials, route: Route) -> Verdict:
     """For SGLang, which shows no embedding: two pictures must at least get different answers."""
-    red, blue = [await trials.send(route, "raw", trials.sample(t)) for t in (Tint.RED, Tint.BLUE)]
+    red, blue = [
+        await trials.send(route, "raw", trials.sample(t)) for t in (Variant.RED, Variant.BLUE)
+    ]
     if (error := red.error or blue.error) is None:
         if red.distance(blue) < _SAME_LOGPROBS:
             return Verdict("unsure", "answers two pictures alike", "See the workers' logs.")
@@ -72,8 +74,8 @@ async def try_any_picture(trials: Trials, route: Route) -> Verdict:
         advice = _NO_HANDOFF if "encode" in route else "List its encoders as the encode pool."
         return Verdict("FAIL", error.message, advice)
     # The model may be one for text alone, or one whose chats we cannot hand off.
-    mark: Literal["unsure", "FAIL"] = "unsure" if error.status == 400 else "FAIL"
-    return Verdict(mark, f"a picture fails: {error.message}", "See the workers' logs.")
+    status: Literal["unsure", "FAIL"] = "unsure" if error.status == 400 else "FAIL"
+    return Verdict(status, f"a picture fails: {error.message}", "See the workers' logs.")
 
 
 async def _try_metadata(trials: Trials, route: Route, not_found: str) -> list[str] | Verdict:
@@ -95,7 +97,7 @@ async def _try_raw(trials: Trials, route: Route, not_found: str) -> Verdict:
 
     So it is sent a blue picture under the uuid of a red one. Its answer shows which it used.
     """
-    name, red, blue = os.urandom(16).hex(), trials.sample(), trials.sample(Tint.BLUE)
+    name, red, blue = os.urandom(16).hex(), trials.sample(), trials.sample(Variant.BLUE)
     await trials.send(route, "raw", red, name, only_encode=True)
     disguised = await trials.send(route, "raw", blue, name)
     as_red, as_blue = [await trials.send(route, "raw", picture) for picture in (red, blue)]

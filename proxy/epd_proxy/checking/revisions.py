@@ -28,8 +28,8 @@ async def compare_workers(surveyor: Surveyor, fleet: Fleet) -> dict[WorkerState,
         if worker in survey.differences:
             # Plain servers share nothing, so only another model is a fault among them.
             is_fault = len(fleet.pools) > 1 or MODEL_PATH in survey.differences[worker]
-            mark: Literal["FAIL", "unsure"] = "FAIL" if is_fault else "unsure"
-            verdicts[worker] = Verdict(mark, survey.differences[worker], _DIFFERS)
+            status: Literal["FAIL", "unsure"] = "FAIL" if is_fault else "unsure"
+            verdicts[worker] = Verdict(status, survey.differences[worker], _DIFFERS)
         elif len(fleet.pools) == 1:
             continue
         elif survey.state_of(worker) == "verified":

@@ -13,16 +13,16 @@ from epd_proxy.wire.media_files import SAMPLE_RATE, png_chunk, png_start, wav
 _SIDE = 448
 
 
-class Tint(Enum):
+class Variant(Enum):
     """A picture's colour, and a sound's pitch in hertz."""
 
     RED = (220, 30, 30), 220
     BLUE = (30, 30, 220), 3520
 
 
-def sample(modality: str, tint: Tint) -> str:
+def sample(modality: str, variant: Variant) -> str:
     """A data URL. It ends in a few random bytes, so that no cache has seen it."""
-    (colour, pitch), end = tint.value, os.urandom(12)
+    (colour, pitch), end = variant.value, os.urandom(12)
     if modality == "audio":
         levels = (16_000 * math.sin(math.tau * pitch * n / SAMPLE_RATE) for n in range(SAMPLE_RATE))
         tone = b"".join(struct.pack("<h", round(level)) for level in levels)

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import orjson
 
-from epd_proxy.checking.samples import Tint, sample
+from epd_proxy.checking.samples import Variant, sample
 from epd_proxy.config.schema import Auth, Cache, Config, FleetConfig, Retries, Stage
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.broadcast import key_from_environment
@@ -31,7 +31,7 @@ _CHAT = Chat()
 
 
 class Verdict(NamedTuple):
-    mark: Literal["ok", "FAIL", "unsure"]
+    status: Literal["ok", "FAIL", "unsure"]
     result: str
     advice: str = ""
 
@@ -55,7 +55,7 @@ class Outcome:
         return sum(abs(a - b) for a, b in zip(self.logprobs, other.logprobs, strict=False))
 
 
-class _Watching(HttpLink):
+class _RecordingLink(HttpLink):
     def __init__(self, outcome: Outcome, *, stops_after_encoding: bool) -> None:
         super().__init__(_CHAT)
         self._outcome = outcome
@@ -64,15 +64,15 @@ class _Watching(HttpLink):
     async def prefill(
         self, call: Call, headers: Mapping[str, str], body: list[Buffer]
     ) -> Json | None:
-        self._see(body)
+        self._record(body)
         return await super().prefill(call, headers, body)
 
     async def decode(self, call: Call, headers: Mapping[str, str], body: list[Buffer]) -> Reply:
-        sent = self._see(body)
+        sent = self._record(body)
         self._outcome.had_handoff = "kv_transfer_params" in sent or "bootstrap_room" in sent
         return await super().decode(call, headers, body)
 
-    def _see(self, body: list[Buffer]) -> Json:
+    def _record(self, body: list[Buffer]) -> Json:
         sent = loads_object(b"".join(body))
         self._outcome.sent = self._outcome.sent or sent
         if self._stops:
@@ -91,7 +91,7 @@ class _Trial(Exchange):
         headers = {"X-Request-Id": f"check-{os.urandom(8).hex()}"}
         if key := key_from_environment():
             headers["authorization"] = key
-        link = _Watching(outcome, stops_after_encoding=only_encode)
+        link = _RecordingLink(outcome, stops_after_encoding=only_encode)
         super().__init__(config, _CHAT.path, headers, link)
         self._body = body
         self._outcome = outcome
@@ -117,8 +117,8 @@ class Trials:
     model: str
     modality: str = "image"
 
-    def sample(self, tint: Tint = Tint.RED) -> str:
-        return sample(self.modality, tint)
+    def sample(self, variant: Variant = Variant.RED) -> str:
+        return sample(self.modality, variant)
 
     async def send(
         self,
@@ -131,7 +131,7 @@ class Trials:
     ) -> Outcome:
         """Media with one `name` gets one uuid."""
         runtime, outcome = self.runtime, Outcome()
-        await runtime.configure(self._narrowed(route, form))
+        await runtime.configure(self._config_for(route, form))
         parts: list[Json] = [{"type": "text", "text": "What colour is this picture?"}]
         if url:
             parts.insert(0, {**media_part(self.modality, url), "uuid": name})
@@ -140,7 +140,7 @@ class Trials:
         await runtime.driver.serve(_Trial(runtime.config, asked, outcome, only_encode=only_encode))
         return outcome
 
-    def _narrowed(self, route: Route, form: str) -> Config:
+    def _config_for(self, route: Route, form: str) -> Config:
         """One worker per stage, with no retry, repair or fallback to hide a fault."""
         config, fleet = self.config, self.config.fleets[self.fleet]
         pools = {

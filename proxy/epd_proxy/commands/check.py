@@ -58,16 +58,16 @@ async def _check(config: Config) -> int:
         finally:
             await runtime.close()
         _print_table(name, findings)
-        has_failed |= any(verdict.mark == "FAIL" for _, verdict in findings)
+        has_failed |= any(verdict.status == "FAIL" for _, verdict in findings)
     return int(has_failed)
 
 
 def _print_table(fleet: str, findings: list[Finding]) -> None:
     width = max(len(subject) for subject, _ in findings)
     print(f"\nFleet {fleet}")
-    for subject, (mark, result, advice) in findings:
+    for subject, (status, result, advice) in findings:
         printable = "".join(c if c.isprintable() else " " for c in result[:200])
-        print(f"{mark:<7}{subject:<{width}}  {printable}")
+        print(f"{status:<7}{subject:<{width}}  {printable}")
         if advice:
             lines = textwrap.fill(advice, 91, break_on_hyphens=False)  # Flags stay whole.
             print(textwrap.indent(lines, " " * 9))

@@ -19,18 +19,18 @@ from epd_proxy.commands.values import number, plot_file
 from epd_proxy.errors import ConfigError
 from epd_proxy.planning.architecture import read_architecture
 from epd_proxy.planning.basis import Basis
-from epd_proxy.planning.capacity import Model
+from epd_proxy.planning.capacity import Simulator
 from epd_proxy.planning.card import Card, Costs
+from epd_proxy.planning.dry_run import dry_run
 from epd_proxy.planning.evidence import about_the_load, basis_of
 from epd_proxy.planning.fit import batch_limit, fit
-from epd_proxy.planning.made_up import example
 from epd_proxy.planning.ranking import MOST_CARDS, Ranking, fewest, rank, searcher
 from epd_proxy.planning.recording import STRETCH_REQUESTS, Recording, read_recording
 from epd_proxy.planning.report import report
 from epd_proxy.planning.roofline import GPUS, Roofline
+from epd_proxy.planning.synthetic import example
 from epd_proxy.planning.text import render
 from epd_proxy.planning.trial import Settings
-from epd_proxy.planning.unsent import unsent
 from epd_proxy.wire.body import Json
 
 _USUAL_WORKERS, _GENERATED_REQUESTS = 8, 600
@@ -107,8 +107,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     check_flags(args, _NEEDS, _EXCLUDES)
-    basis, model, ranking = _estimated(args) if args.model is not None else _from_a_log(args)
-    result = report(basis, model, ranking, args.encoder_price, args.rate)
+    basis, simulator, ranking = _estimated(args) if args.model is not None else _from_a_log(args)
+    result = report(basis, simulator, ranking, args.encoder_price, args.rate)
     print(render(result), file=sys.stderr if args.json else sys.stdout)
     if args.json:
         print(json.dumps(result, indent=2))
@@ -119,7 +119,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _from_a_log(args: argparse.Namespace) -> tuple[Basis, Model, Ranking]:
+def _from_a_log(args: argparse.Namespace) -> tuple[Basis, Simulator, Ranking]:
     recording = _recording(args.log, args.fleet)
     recording.cache_tokens = args.kv_cache_tokens or recording.cache_tokens
     # The costs are fitted to all that the workers did, whoever the plan is for.
@@ -131,21 +131,21 @@ def _from_a_log(args: argparse.Namespace) -> tuple[Basis, Model, Ranking]:
     )
     bypass = recording.has_bypassed if args.bypass is None else args.bypass
     hold = recording.has_held if args.hold is None else args.hold
-    whole = Model(recording, fitted.card, Settings(args.ttft, args.tpot, bypass, hold))
-    model = whole if planned is recording else Model(planned, fitted.card, whole.settings)
+    whole = Simulator(recording, fitted.card, Settings(args.ttft, args.tpot, bypass, hold))
+    simulator = whole if planned is recording else Simulator(planned, fitted.card, whole.settings)
     if (basis := basis_of(recording, fitted, whole)).refusal:
-        return basis, model, {}
-    ranking = _ranked(args, model, round(recording.layout().cost(args.encoder_price)))
+        return basis, simulator, {}
+    ranking = _ranked(args, simulator, round(recording.layout().cost(args.encoder_price)))
     if planned is recording:
-        basis.warnings += about_the_load(recording, model, ranking)
+        basis.warnings += about_the_load(recording, simulator, ranking)
     else:
         count = len(planned.requests)
         basis.warnings.insert(0, f"The plan rests on {count:,} requests of tenant {args.tenant}.")
         basis.error += count**-0.5  # Its traffic is known only so well.
-    return basis, model, ranking
+    return basis, simulator, ranking
 
 
-def _estimated(args: argparse.Namespace) -> tuple[Basis, Model, Ranking]:
+def _estimated(args: argparse.Namespace) -> tuple[Basis, Simulator, Ranking]:
     if args.card not in GPUS:
         raise ConfigError(f"--card: give one of {', '.join(GPUS)}. For another card, give a log.")
     architecture, tp = read_architecture(args.model), args.tp or 1
@@ -155,7 +155,7 @@ def _estimated(args: argparse.Namespace) -> tuple[Basis, Model, Ranking]:
         args.images = 0
     args.requests, notes = _GENERATED_REQUESTS, list[str]()
     traffic = traffic_of(args, STRETCH_REQUESTS if args.trace else _GENERATED_REQUESTS, notes)
-    recording = unsent(traffic, vision.pixels_per_token if vision else 1)
+    recording = dry_run(traffic, vision.pixels_per_token if vision else 1)
     if vision is None and any(each.prompt.items for each in recording.requests):
         raise ConfigError("--model has no vision_config, but the requests have media")
     card = roofline.card()
@@ -166,7 +166,7 @@ def _estimated(args: argparse.Namespace) -> tuple[Basis, Model, Ranking]:
         encoder_speed=args.encoder_speed,
     )
     settings = Settings(args.ttft, args.tpot, bool(args.bypass), bool(args.hold))
-    model = Model(recording, card, settings)
+    simulator = Simulator(recording, card, settings)
     longest = max(each.prompt.tokens + each.prompt.output for each in recording.requests)
     if longest > card.cache_tokens:
         raise ConfigError(
@@ -191,18 +191,18 @@ def _estimated(args: argparse.Namespace) -> tuple[Basis, Model, Ranking]:
         "costs": roofline.kernel_times() | {"kv_tokens": card.cache_tokens},
     }
     basis = Basis(details, [note, *notes], _ESTIMATE_ERROR)
-    return basis, model, _ranked(args, model, _USUAL_WORKERS)
+    return basis, simulator, _ranked(args, simulator, _USUAL_WORKERS)
 
 
-def _ranked(args: argparse.Namespace, model: Model, usual_workers: int) -> Ranking:
+def _ranked(args: argparse.Namespace, simulator: Simulator, usual_workers: int) -> Ranking:
     with (
         tqdm(desc="Searching", unit=" layouts", leave=False, disable=None) as bar,
-        searcher(model, bar.update) as search,
+        searcher(simulator, bar.update) as search,
     ):
         if args.rate and not args.workers:
-            return fewest(model, args.rate, args.encoder_price, search)
+            return fewest(simulator, args.rate, args.encoder_price, search)
         workers = args.workers or max(1, min(usual_workers, MOST_CARDS))
-        return rank(model, workers, args.encoder_price, search)
+        return rank(simulator, workers, args.encoder_price, search)
 
 
 def _recording(log: Path | None, fleet: str | None) -> Recording:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 IN_TIME_SHARE = 0.9
 _PRECISION = 1.05
 _MOST_TRIALS = 20
-_LEAST_PART = 1 / 8  # Of the first rate, which is a gentle one. A slower trial takes longer.
+_MIN_FRACTION = 1 / 8  # Of the first rate, which is a gentle one. A slower trial takes longer.
 
 
 def holds(requests: int, late: int, failed: int) -> bool:
@@ -16,12 +16,12 @@ def holds(requests: int, late: int, failed: int) -> bool:
 
 def bounds(trials: Mapping[float, bool]) -> tuple[float, float | None]:
     """The highest rate that held, or 0, and the lowest that did not, or None."""
-    held = max((rate for rate, has_held in trials.items() if has_held), default=0)
-    return held, min((rate for rate, has_held in trials.items() if not has_held), default=None)
+    best = max((rate for rate, passed in trials.items() if passed), default=0)
+    return best, min((rate for rate, passed in trials.items() if not passed), default=None)
 
 
 def next_rate(
-    first: float, trials: Mapping[float, bool], step: float = 2, least_part: float = _LEAST_PART
+    first: float, trials: Mapping[float, bool], step: float = 2, min_fraction: float = _MIN_FRACTION
 ) -> float | None:
     """Steps away from `first` until the capacity lies between two rates, and then bisects.
 
@@ -34,7 +34,7 @@ def next_rate(
     if high is None:
         rate = step * low or first
     elif not low:
-        rate = high / step if high / step > 0.99 * least_part * first else 0
+        rate = high / step if high / step > 0.99 * min_fraction * first else 0
     else:
         rate = math.sqrt(low * high) if high / low > _PRECISION else 0
     return float(f"{rate:.3g}") or None

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from epd_proxy.loadgen import capacity
 from epd_proxy.loadgen.client import Reply, ask, client, find_model
 from epd_proxy.loadgen.driver import Driver, Run
-from epd_proxy.loadgen.media import StandIn
+from epd_proxy.loadgen.media import SyntheticMedia
 from epd_proxy.loadgen.summary import Objective, summarise
 from epd_proxy.loadgen.tokens import measure_counts
 from epd_proxy.loadgen.workload import Traffic, media_part, user
@@ -136,12 +136,12 @@ class _Runner:
         """Only one server is asked, so that all of them get prompts of the same size."""
         traffic = self.traffic
 
-        async def count_tokens(text: str, item: StandIn | None) -> int | None:
+        async def count_tokens(text: str, item: SyntheticMedia | None) -> int | None:
             parts = [media_part(item.modality, item.url(f"{traffic.seed} probe"))] if item else []
             body = traffic.body(self.models[url], [user(text, *parts)], max_tokens=1)
             return (await ask(self.session, url, body)).prompt_tokens
 
-        if (media := traffic.to_measure()) is not None:
+        if (media := traffic.media_to_measure()) is not None:
             self.traffic = replace(traffic, counts=await measure_counts(count_tokens, media))
 
     async def run(

@@ -25,7 +25,7 @@ _MAX_FRAMES = 32  # vLLM drops the rest.
 _MAX_PIXELS = _MAX_BYTES = 2**28
 
 
-class StandIn(NamedTuple):
+class SyntheticMedia(NamedTuple):
     """Media of which only the size is known. Items with one key have the same content."""
 
     key: str

@@ -22,7 +22,7 @@ class Part(NamedTuple):
     is_video: bool = False
 
 
-class Step(NamedTuple):
+class TurnShape(NamedTuple):
     """What one turn adds to its conversation."""
 
     pause: float  # Seconds from the end of the turn before.
@@ -46,7 +46,7 @@ class Mix:
     pause: float = 0.4
     is_skewed: bool = True  # Whether short texts are more common than long ones, as in real use.
 
-    def sessions(self, rng: random.Random) -> Iterator[tuple[Part, list[Step]]]:
+    def sessions(self, rng: random.Random) -> Iterator[tuple[Part, list[TurnShape]]]:
         """Each user's system prompt and turns."""
         seen: dict[bool, list[Part]] = {False: [], True: []}
 
@@ -61,16 +61,16 @@ class Mix:
             kinds = [False] * rng.randint(*self.pictures) + [True] * self.videos
             return [item(is_video) for is_video in kinds]
 
-        shelf = [media() for _ in range(self.documents)]
+        documents = [media() for _ in range(self.documents)]
         popularity = [rank**-0.7 for rank in range(1, self.documents + 1)]
         while True:
             system, steps = Part(rng.randrange(self.systems), self.system), []
             for turn in range(rng.randint(*self.turns)):
-                items = rng.choices(shelf, popularity)[0] if shelf else media()
+                items = rng.choices(documents, popularity)[0] if documents else media()
                 text = Part(rng.getrandbits(60), self._length(rng, self.text))
                 output = self._length(rng, self.output)
                 pause = rng.uniform(0, 2 * self.pause) if turn else 0
-                steps.append(Step(pause, items, text, Part(rng.getrandbits(60), output)))
+                steps.append(TurnShape(pause, items, text, Part(rng.getrandbits(60), output)))
             yield system, steps
 
     def _length(self, rng: random.Random, span: Span) -> int:

@@ -6,7 +6,7 @@ from functools import partial
 from hashlib import sha256
 from itertools import cycle, groupby, islice
 
-from epd_proxy.loadgen.media import StandIn
+from epd_proxy.loadgen.media import SyntheticMedia
 from epd_proxy.loadgen.tokens import words
 from epd_proxy.loadgen.traces.recorded import Piece, Recorded
 from epd_proxy.loadgen.workload import Conversation, Traffic, Turn, media_part, text_part
@@ -67,10 +67,12 @@ class Replay(Traffic):
             current[session].append(Turn(body, request.pause))
         return result
 
-    def to_measure(self) -> Sequence[StandIn] | None:
+    def media_to_measure(self) -> Sequence[SyntheticMedia] | None:
         if not any(request.shape or request.has_history for request in self.trace):
             return None
-        return [item for each in self.trace for item in each.shape if isinstance(item, StandIn)]
+        return [
+            item for each in self.trace for item in each.shape if isinstance(item, SyntheticMedia)
+        ]
 
     def _laps(self) -> Iterator[tuple[int, Recorded, bool]]:
         """Each request with its lap, and whether it is sent without waiting for an earlier turn."""
@@ -99,23 +101,23 @@ class Replay(Traffic):
         ]
 
     def _parts(self, request: Recorded, salt: str, lengths: dict[str, int]) -> list[Json]:
-        self._share_out(request, lengths)
+        self._divide_tokens(request, lengths)
         parts = []
         for is_text, group in groupby(request.shape, lambda item: isinstance(item, Piece)):
             if is_text:
                 runs = [(f"{salt} {piece.key}", lengths[piece.key]) for piece in group]
                 parts.append(text_part(partial(words, runs)))
             else:
-                media = (item for item in group if isinstance(item, StandIn))
+                media = (item for item in group if isinstance(item, SyntheticMedia))
                 parts += (media_part(item.modality, item.url(salt)) for item in media)
         return parts
 
-    def _share_out(self, request: Recorded, lengths: dict[str, int]) -> None:
+    def _divide_tokens(self, request: Recorded, lengths: dict[str, int]) -> None:
         """Gives new pieces the tokens that are left. Others keep their words, to stay shared."""
         counts, new = self.counts, []
         left = (request.prompt_tokens or 0) - counts.template
         for item in request.shape:
-            if isinstance(item, StandIn):
+            if isinstance(item, SyntheticMedia):
                 left -= counts.of(item)
             elif item.key in lengths:
                 left -= lengths[item.key] * counts.per_word

@@ -85,7 +85,7 @@ def _search(found: Json, results: list[Json]) -> str:
     # The gentlest load that did not hold shows what limits the server.
     limit = next((trial for trial in trials if not trial["holds"]), idle)
     heading = f"{idle['url']}, model {idle['model']}"
-    return "\n".join([heading, table(rows), *_troubles(limit), _capacity(found)])
+    return "\n".join([heading, table(rows), *_warnings(limit), _capacity(found)])
 
 
 def _capacity(found: Json) -> str:
@@ -116,10 +116,10 @@ def _result(result: Json) -> str:
     if times:
         rows = [[name, *(f"{ms[c]:,.1f}" for c in _COLUMNS)] for name, ms in times.items()]
         lines.append(table([["ms", *_COLUMNS], *rows]))
-    return "\n".join([*lines, *_troubles(result)])
+    return "\n".join([*lines, *_warnings(result)])
 
 
-def _troubles(result: Json) -> Iterator[str]:
+def _warnings(result: Json) -> Iterator[str]:
     for failure in result["failures"]:
         example = "".join(c if c.isprintable() else " " for c in failure["example"])
         yield f"{failure['count']} failed, {failure['kind']}: {example}".rstrip(": ")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from hashlib import shake_128
 from itertools import pairwise
 
-from epd_proxy.loadgen.media import StandIn
+from epd_proxy.loadgen.media import SyntheticMedia
 from epd_proxy.wire.prefix import USUAL_TOKENS
 
 # With its space, each is one token in most vocabularies, and the four bytes that a proxy expects.
@@ -36,7 +36,7 @@ class TokenCounts:
     def words_for(self, tokens: float) -> int:
         return max(round(tokens / self.per_word), 1)
 
-    def of(self, item: StandIn) -> float:
+    def of(self, item: SyntheticMedia) -> float:
         if not (samples := self.samples.get(item.modality)):
             _, per_item, per_pixel, _ = USUAL_TOKENS
             return per_item + per_pixel * item.pixels
@@ -47,7 +47,8 @@ class TokenCounts:
 
 
 async def measure_counts(
-    count: Callable[[str, StandIn | None], Awaitable[int | None]], media: Iterable[StandIn]
+    count: Callable[[str, SyntheticMedia | None], Awaitable[int | None]],
+    media: Iterable[SyntheticMedia],
 ) -> TokenCounts:
     """`count` sends a prompt, and returns its length if the server gives one."""
     text = words([("probe", _SHORT_PROBE)])
@@ -55,7 +56,7 @@ async def measure_counts(
     if not (short and long and long > short):
         return TokenCounts()
     per_word = (long - short) / (_LONG_PROBE - _SHORT_PROBE)
-    by_size: dict[str, dict[int, StandIn]] = defaultdict(dict)
+    by_size: dict[str, dict[int, SyntheticMedia]] = defaultdict(dict)
     for item in media:
         by_size[item.modality][item.pixels] = item
     samples: dict[str, list[tuple[int, float]]] = defaultdict(list)

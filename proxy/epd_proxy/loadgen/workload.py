@@ -16,12 +16,12 @@ import orjson
 from epd_proxy.loadgen.media import (
     PIXELS_PER_BYTE,
     DataUrl,
-    StandIn,
+    SyntheticMedia,
     generated,
     jpeg_frames,
     shuffled_cycle,
 )
-from epd_proxy.loadgen.mix import Mix, Part, Step
+from epd_proxy.loadgen.mix import Mix, Part, TurnShape
 from epd_proxy.loadgen.tokens import TokenCounts, words
 from epd_proxy.wire.body import Json
 
@@ -54,7 +54,7 @@ class Traffic(ABC):
         """Seconds at which conversations begin, so that `rate` requests come each second."""
 
     @abstractmethod
-    def to_measure(self) -> Sequence[StandIn] | None:
+    def media_to_measure(self) -> Sequence[SyntheticMedia] | None:
         """The media whose tokens `counts` must know, or None if no prompt has a wanted length."""
 
     def body(self, model: str, messages: Sequence[object], **fields: object) -> Json:
@@ -112,10 +112,10 @@ class Workload(Traffic):
         starts = sum(1 for _ in self._sessions())
         return self._poisson(rate / fmean(self.mix.turns), starts, round_number)
 
-    def to_measure(self) -> Sequence[StandIn] | None:
+    def media_to_measure(self) -> Sequence[SyntheticMedia] | None:
         return () if self.mix.system or any(self.mix.text) else None
 
-    def _sessions(self) -> Iterator[tuple[Part, list[Step]]]:
+    def _sessions(self) -> Iterator[tuple[Part, list[TurnShape]]]:
         sessions, left = self.mix.sessions(random.Random(f"{self.seed} shapes")), self.requests
         while left > 0:
             system, steps = next(sessions)

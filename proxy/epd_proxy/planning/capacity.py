@@ -10,15 +10,15 @@ from epd_proxy.loadgen.capacity import IN_TIME_SHARE, next_rate
 from epd_proxy.planning.card import Card
 from epd_proxy.planning.layouts import Layout
 from epd_proxy.planning.recording import Recording, Served
-from epd_proxy.planning.traffic import Replayed, Traffic
+from epd_proxy.planning.traffic import Replayed, TrialTraffic
 from epd_proxy.planning.trial import Settings, Trial
 
-WARM_UP_PART = 0.25
+WARM_UP_FRACTION = 0.25
 _FEWEST_REQUESTS, _ENOUGH_REQUESTS, _MOST_REQUESTS = 200, 3000, 20_000
-_TTFTS = 40  # A trial this many times as long as the objective lets its queues settle.
+_TRIAL_TTFTS = 40  # A trial this many times as long as the objective lets its queues settle.
 _MOST_GROWTH = 0.05  # A queue that grows by this many seconds a second would never stop.
 _USUAL_TTFTS, _ANY_TPOT = (0.5, 1, 2, 5), 5
-_FIRST_STEP, _LEAST_PART = 1.1, 0.01
+_FIRST_STEP, _MIN_FRACTION = 1.1, 0.01
 
 
 @dataclass
@@ -40,13 +40,13 @@ class Capacity:
     has_slow_answers: bool = False  # Whether it is the time per token that fails above that rate.
 
 
-class Model:
+class Simulator:
     """A recording's traffic on a card, for any layout and rate."""
 
     def __init__(self, recording: Recording, card: Card, settings: Settings) -> None:
         self.card, self.settings = card, settings
-        self._traffic = Traffic(recording)
-        self.has_a_catalogue = self._traffic.has_a_catalogue
+        self._traffic = TrialTraffic(recording)
+        self.has_finite_catalogue = self._traffic.has_finite_catalogue
         self._stored, self._recorded_seconds = recording.stored, recording.seconds
         prompts, costs = self._traffic.prompts, card.costs
         self._output = fmean(prompt.output for prompt in prompts)
@@ -63,7 +63,7 @@ class Model:
         self._sequence_seconds = costs.decode_sequence + costs.context_token * self._tokens
         self.decode_seconds = self._output * self._sequence_seconds
         answer = self._output * min(settings.tpot, 3 * costs.step)
-        self.settling_seconds = max(answer, self._traffic.mean_age) / WARM_UP_PART
+        self.settling_seconds = max(answer, self._traffic.mean_age) / WARM_UP_FRACTION
 
     def bounds(self, layout: Layout) -> dict[Stage, float]:
         """The rate at which each pool would never be idle. It only guides the trials."""
@@ -128,12 +128,12 @@ class Model:
         """It begins after that part of the recording, and may stop once it has failed."""
         settings = self.settings
         # A short log shows nothing of what a longer one would find in the caches.
-        seconds = min(self._recorded_seconds, _TTFTS * settings.ttft, _ENOUGH_REQUESTS / rate)
+        seconds = min(self._recorded_seconds, _TRIAL_TTFTS * settings.ttft, _ENOUGH_REQUESTS / rate)
         settling = min(self.settling_seconds, _MOST_REQUESTS / rate)
         seconds = max(seconds, settling, _FEWEST_REQUESTS / rate)
         arrivals = self._traffic.arrivals(round(rate * seconds), rate, skipped)
         trial = Trial(layout, self.card, settings, self._stored)
-        counted, late, warm_at = [], 0, seconds * WARM_UP_PART
+        counted, late, warm_at = [], 0, seconds * WARM_UP_FRACTION
         # Sessions may send a few more requests than the rate says, so there is a margin.
         hopeless = 1.1 * (1 - IN_TIME_SHARE) * rate * (seconds - warm_at) if may_stop else math.inf
         for served in trial.run(arrivals, seconds):
@@ -149,7 +149,7 @@ class Model:
 
     def capacity(self, layout: Layout, guess: float, skipped: float = 0) -> Capacity:
         found, trials = Capacity(0), dict[float, bool]()
-        while rate := next_rate(guess, trials, _FIRST_STEP, _LEAST_PART):
+        while rate := next_rate(guess, trials, _FIRST_STEP, _MIN_FRACTION):
             outcome = self.trial(layout, rate, skipped, may_stop=True)
             trials[rate] = outcome.holds
             found.decisions += outcome.decisions

@@ -7,15 +7,15 @@ from statistics import fmean
 
 from epd_proxy.loadgen.summary import percentile
 from epd_proxy.planning.basis import Basis
-from epd_proxy.planning.capacity import Model
-from epd_proxy.planning.fit import BLIND_DOUBT, Fit
+from epd_proxy.planning.capacity import Simulator
+from epd_proxy.planning.fit import UNKNOWN_ABOVE, Fit
 from epd_proxy.planning.ranking import Ranking
 from epd_proxy.planning.recording import Recording, Served, most_at_once
 from epd_proxy.wire.body import Json
 
 _ENOUGH_REQUESTS = 200
 _MOST_UNSEEN_HITS = 0.1
-_MOST_DOUBT, _MOST_STRETCH = 0.15, 1.5
+_MAX_UNCERTAINTY, _MAX_EXTRAPOLATION = 0.15, 1.5
 _LEAST_ERROR = 0.1  # Of a search and its trials' luck.
 # A replay may be off by these factors. The slowest requests depend on chance, so they get more.
 _MOST_MISMATCH = {"p50": 1.3, "p90": 1.6}
@@ -23,10 +23,10 @@ _NOISE_MS = 5
 _NAMES = {"ttft_ms": "first token", "tpot_ms": "time per token", "latency_ms": "whole request"}
 
 
-def basis_of(recording: Recording, fitted: Fit, model: Model) -> Basis:
+def basis_of(recording: Recording, fitted: Fit, simulator: Simulator) -> Basis:
     """`model` has all of the recording's traffic."""
     logged = times(recording.requests, only_seen=True)
-    replays = model.replays(recording)
+    replays = simulator.replays(recording)
     replayed = min(replays, key=lambda each: _mismatch(logged, times(each, only_seen=True))[0])
     modelled = times(replayed, only_seen=True)
     card = asdict(fitted.card)
@@ -49,7 +49,7 @@ def basis_of(recording: Recording, fitted: Fit, model: Model) -> Basis:
     warnings = [
         *recording.notes,
         *_about_the_fit(recording, fitted),
-        *_about_the_caches(recording, replayed, model),
+        *_about_the_caches(recording, replayed, simulator),
     ]
     usual = fmean(_factor(logged, modelled, name, "p50") for name in logged) - 1
     # A plan from guessed lengths is already marked as rough, so a mismatch does not refuse it.
@@ -106,17 +106,17 @@ def _about_the_fit(recording: Recording, fitted: Fit) -> Iterator[str]:
         yield f"The log has only {len(requests)} requests. Record {_ENOUGH_REQUESTS} or more."
     if not any(request.prompt.items for request in requests):
         yield "The log has no media, so encoders would be idle."
-    elif fitted.encoding_doubt > BLIND_DOUBT and not layout.encode:
+    elif fitted.encoding_uncertainty > UNKNOWN_ABOVE and not layout.encode:
         yield (
             "The log does not tell encoding from prefill, so a usual ratio may be assumed. "
             "Record one with an encoder, or with both long texts and pictures."
         )
-    elif fitted.encoding_doubt > _MOST_DOUBT:
+    elif fitted.encoding_uncertainty > _MAX_UNCERTAINTY:
         yield (
             "The log does not tell encoding from prefill. Record one with an encoder, "
             "or with both long texts and pictures."
         )
-    if fitted.decoding_doubt > _MOST_DOUBT:
+    if fitted.decoding_uncertainty > _MAX_UNCERTAINTY:
         yield "The log hardly shows what a larger batch costs. Record one under more load."
     if not layout.encode and any(request.prompt.items for request in requests):
         yield "The log has no encoders, so the time to read an embedding from the store is assumed."
@@ -124,7 +124,9 @@ def _about_the_fit(recording: Recording, fitted: Fit) -> Iterator[str]:
         yield "The log has no prefill pool, so the time to hand a KV cache over is assumed."
 
 
-def _about_the_caches(recording: Recording, replayed: list[Served], model: Model) -> Iterator[str]:
+def _about_the_caches(
+    recording: Recording, replayed: list[Served], simulator: Simulator
+) -> Iterator[str]:
     logged, modelled = (
         sum(each.cached for each in requests) / (sum(each.prompt.tokens for each in requests) or 1)
         for requests in (recording.requests, replayed)
@@ -134,35 +136,35 @@ def _about_the_caches(recording: Recording, replayed: list[Served], model: Model
             f"The workers had {logged:.0%} of the prompts cached and the model has {modelled:.0%}, "
             "since it starts with empty caches. The real capacity is higher."
         )
-    if model.has_a_catalogue:
+    if simulator.has_finite_catalogue:
         yield (
             "New prompts and media grow rarer during the log, so faster traffic is taken to find "
             "more of them cached. If your users keep bringing new ones, the capacity is lower."
         )
     if recording.cache_tokens is None:
-        size = model.card.cache_tokens
+        size = simulator.card.cache_tokens
         yield f"The log lacks the KV cache's size, so {size:,} is assumed. See --kv-cache-tokens."
 
 
-def about_the_load(recording: Recording, model: Model, ranking: Ranking) -> Iterator[str]:
+def about_the_load(recording: Recording, simulator: Simulator, ranking: Ranking) -> Iterator[str]:
     best, found = next(iter(ranking.items()))
     spans: dict[str, list[tuple[float, float]]] = defaultdict(list)
     for request in recording.requests:
         for call in (call for call in request.calls if call.stage == "decode"):
             spans[call.worker].append((call.start, request.end))
     seen = max(map(most_at_once, spans.values()), default=0)
-    if found.most_running > _MOST_STRETCH * seen:
+    if found.most_running > _MAX_EXTRAPOLATION * seen:
         pace = found.rate / sum(best) / (recording.rate / sum(recording.layout()))
         yield (
             f"At its capacity, {best} runs up to {found.most_running} requests on a worker, and "
             f"the log never shows more than {seen}. The workers are taken to allow "
-            f"{model.card.sequences} (--max-num-seqs). For a better log, keep log_requests on "
+            f"{simulator.card.sequences} (--max-num-seqs). For a better log, keep log_requests on "
             "and run: epd-proxy bench --url URL --trace LOG "
-            f"--speed {max(0.9 * pace, _MOST_STRETCH):.2g}"
+            f"--speed {max(0.9 * pace, _MAX_EXTRAPOLATION):.2g}"
         )
-    if recording.seconds < model.settling_seconds:
+    if recording.seconds < simulator.settling_seconds:
         output = fmean(request.prompt.output for request in recording.requests)
         yield (
             f"The log covers {recording.seconds:.3g} s, which is short for answers of "
-            f"{output:.0f} tokens. Record {max(2 * model.settling_seconds, 60):,.0f} s or more."
+            f"{output:.0f} tokens. Record {max(2 * simulator.settling_seconds, 60):,.0f} s or more."
         )

@@ -28,7 +28,7 @@ _USUAL = Costs(0.005, 0.03, 3e-4, 5e-8, 1e-4, 0.005, 0.1, 0.1, 0.003, 2e-6, 2e-9
 _FRONT_END_GUESSES, _REFITS = (3e-6, 3e-5), 3
 # With no encoders in the log, an embedding is taken to have 32 KiB a token, read at 4 GB a second.
 ASSUMED_LOAD = 8e-6
-BLIND_DOUBT = 0.5  # Beyond this, the log has said nothing of the time for encoding.
+UNKNOWN_ABOVE = 0.5  # Beyond this, the log has said nothing of the time for encoding.
 # Encoding usually takes this part of the time to prefill the same tokens, within this factor.
 _USUAL_ENCODING, _PLAUSIBLE = 0.7, 4
 _ENCODING = ("encode_item", "picture_megapixel", "clip_megapixel", "picture_pair")
@@ -42,15 +42,15 @@ _SAME_STEP = 0.3  # Tokens that come within this part of a step were made by the
 _LARGEST_BLOCK = 256
 _LONGEST_STALL = 3  # Beyond this many times the usual, a request waited for some other reason.
 _OVERLAP = 0.01
-_TURNED_AWAY = 10  # So many arrivals that the fullest batch did not take show its limit.
+_ARRIVALS_AT_LIMIT = 10  # So many arrivals that the fullest batch did not take show its limit.
 _SHORTEST = 1e-4  # The log gives times in tenths of a millisecond.
 
 
 class Fit(NamedTuple):
     card: Card
     error: float  # The median of how far the equations are off, as a part of their length.
-    encoding_doubt: float  # The standard error of the time for encoding, as a part of it.
-    decoding_doubt: float  # Likewise for what a running answer adds to a step.
+    encoding_uncertainty: float  # The standard error of the time for encoding, as a part of it.
+    decoding_uncertainty: float  # Likewise for what a running answer adds to a step.
 
 
 @dataclass(slots=True)
@@ -133,15 +133,15 @@ def batch_limit(recording: Recording) -> int | None:
             running += change
             most = max(most, running)
             arrivals[running] += not change
-    return most if most and arrivals[most] >= _TURNED_AWAY else None
+    return most if most and arrivals[most] >= _ARRIVALS_AT_LIMIT else None
 
 
 def _judged(card: Card, solution: Solution, rows: list[Row], recording: Recording) -> Fit:
     def total(amounts: Sequence[float]) -> float:
         return sum(a * rate for a, rate in zip(amounts, card.costs, strict=True))
 
-    def doubt(amounts: Costs) -> float:
-        return solution.doubt(amounts) / max(total(amounts), 1e-12)
+    def uncertainty(amounts: Costs) -> float:
+        return solution.standard_error(amounts) / max(total(amounts), 1e-12)
 
     prompts = [request.prompt for request in recording.requests]
     # The solution is the usual case, but a worker's occasional stalls take its time too.
@@ -149,16 +149,18 @@ def _judged(card: Card, solution: Solution, rows: list[Row], recording: Recordin
     with_stalls = sum(min(real, _LONGEST_STALL * usual) for usual, real in pairs)
     scale = with_stalls / sum(usual for usual, _ in pairs)
     costs = Costs(*(rate * scale for rate in card.costs))
-    encoding_doubt = doubt(_encoding([item for prompt in prompts for item in prompt.items], 1))
+    encoding_uncertainty = uncertainty(
+        _encoding([item for prompt in prompts for item in prompt.items], 1)
+    )
     if not recording.layout().encode:
         costs = costs._replace(load_token=ASSUMED_LOAD)
-        if encoding_doubt > BLIND_DOUBT:
+        if encoding_uncertainty > UNKNOWN_ABOVE:
             costs = _with_usual_encoding(costs, recording.requests)
     return Fit(
         replace(card, costs=costs),
         median(abs(usual / real - 1) for usual, real in pairs),
-        encoding_doubt,
-        doubt(Costs(decode_sequence=1, context_token=fmean(each.tokens for each in prompts))),
+        encoding_uncertainty,
+        uncertainty(Costs(decode_sequence=1, context_token=fmean(each.tokens for each in prompts))),
     )
 
 
@@ -313,7 +315,7 @@ class _Timeline:
             own = seen[period]
             had_room = all(self._load(v.start)[0] < self._card.sequences for v in own)
             if had_room and (len(own) == 1 or not own[0].has_handoff):
-                yield self._reading(own, end)
+                yield self._prefill_period(own, end)
 
     def _step_seconds(self, answers: float, tokens: float) -> float:
         costs = self._card.costs
@@ -322,20 +324,20 @@ class _Timeline:
 
     def _stream(self, visit: _Visit) -> Row:
         margin = _SAME_STEP * self._card.costs.step
-        amounts = self._prompts(self._read_between(visit.first + margin, visit.end + margin))
+        amounts = self._prompts(self._prefilled_between(visit.first + margin, visit.end + margin))
         steps = self._steps(visit.request.prompt.output - 1, *self._mean_load(visit))
         return _row(amounts._replace(**steps), visit.end - visit.first, self._card)
 
     def _whole_reply(self, visit: _Visit) -> Row:
         start, load = min(visit.start, visit.first - _SHORTEST), self._mean_load(visit)
-        amounts = self._prompts(self._read_between(start, visit.end))
+        amounts = self._prompts(self._prefilled_between(start, visit.end))
         steps = self._steps(visit.request.prompt.output + (self._load(start)[0] > 0) / 2, *load)
         moved = visit.has_handoff * visit.request.prompt.tokens
         waited = _waited(visit.start, visit.call, self._card)
         amounts = amounts._replace(call=1, handoff_token=moved, front_end_token=waited, **steps)
         return _row(amounts, visit.end - visit.call.start, self._card)
 
-    def _reading(self, own: list[_Visit], end: float) -> Row:
+    def _prefill_period(self, own: list[_Visit], end: float) -> Row:
         """From a prompt's arrival until no prompt is left. A running step is half done."""
         start, card = own[0].start, self._card
         load, amounts = self._load(start), self._prompts(own)
@@ -350,7 +352,7 @@ class _Timeline:
         amounts = amounts._replace(front_end_token=_waited(start, own[0].call, card))
         return _row(amounts, end - own[0].call.start, card)
 
-    def _read_between(self, start: float, end: float) -> list[_Visit]:
+    def _prefilled_between(self, start: float, end: float) -> list[_Visit]:
         return self._by_first[bisect(self._firsts, start) : bisect(self._firsts, end)]
 
     def _load(self, at: float) -> tuple[float, float]:

@@ -16,7 +16,7 @@ from statistics import fmean
 
 from epd_proxy.config.schema import STAGES
 from epd_proxy.errors import ConfigError
-from epd_proxy.planning.capacity import Capacity, Model
+from epd_proxy.planning.capacity import Capacity, Simulator
 from epd_proxy.planning.layouts import Layout, layouts_of
 
 MOST_CARDS = 128
@@ -28,18 +28,18 @@ _CLOSE = 0.85  # Within this part of the best, luck could have decided the order
 _HOPELESS = 4  # A rough rate is not off by this factor.
 _TIE = 1.03  # About the spread between searches of one layout.
 
-Search = tuple[Layout, float, float]  # The arguments of `Model.capacity`.
+Search = tuple[Layout, float, float]  # The arguments of `Simulator.capacity`.
 Searcher = Callable[[list[Search]], Iterable[Capacity]]
 Ranking = dict[Layout, Capacity]  # The best comes first.
 
-_model: Model  # In a process of the pool, so that it is sent there only once.
+_simulator: Simulator  # In a process of the pool, so that it is sent there only once.
 
 
 @contextmanager
-def searcher(model: Model, progress: Callable[[], object]) -> Iterator[Searcher]:
+def searcher(simulator: Simulator, progress: Callable[[], object]) -> Iterator[Searcher]:
     """Searches on every core."""
     jobs = min(os.cpu_count() or 1, _ROUND)
-    with Pool(jobs, initializer=_keep, initargs=(model,)) as pool:
+    with Pool(jobs, initializer=_set_simulator, initargs=(simulator,)) as pool:
 
         def search(searches: list[Search]) -> Iterator[Capacity]:
             for found in pool.imap(_search, searches):
@@ -49,22 +49,26 @@ def searcher(model: Model, progress: Callable[[], object]) -> Iterator[Searcher]
         yield search
 
 
-def _keep(model: Model) -> None:
-    global _model
-    _model = model
+def _set_simulator(simulator: Simulator) -> None:
+    global _simulator
+    _simulator = simulator
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # After Ctrl-C, the pool's owner ends it.
 
 
 def _search(search: Search) -> Capacity:
-    return _model.capacity(*search)
+    return _simulator.capacity(*search)
 
 
 def rank(
-    model: Model, cards: int, encoder_price: float, search: Searcher, decisions: int = _DECISIONS
+    simulator: Simulator,
+    cards: int,
+    encoder_price: float,
+    search: Searcher,
+    decisions: int = _DECISIONS,
 ) -> Ranking:
     layouts = list(layouts_of(cards, encoder_price))
-    rough = {layout: model.rough_rate(layout) for layout in layouts}
-    shapes = {layout: _shape(model, layout) for layout in layouts}
+    rough = {layout: simulator.rough_rate(layout) for layout in layouts}
+    shapes = {layout: _shape(simulator, layout) for layout in layouts}
     tried: Ranking = {}
 
     def nearest(layout: Layout, among: Iterable[Layout]) -> tuple[float, Layout]:
@@ -101,12 +105,12 @@ def in_order(found: Ranking) -> Ranking:
     return {e: replace(found[e], rate=min(found[e].rate, found[first].rate)) for e in order}
 
 
-def _shape(model: Model, layout: Layout) -> list[float]:
+def _shape(simulator: Simulator, layout: Layout) -> list[float]:
     """Layouts are alike if they have the same pools, equally busy at about the same rate."""
-    bounds = model.bounds(layout)
+    bounds = simulator.bounds(layout)
     least = min(bounds.values())
     busy = [least / bounds[stage] if stage in bounds else -1 for stage in STAGES]
-    return [*busy, math.log(model.rough_rate(layout)) / 2]
+    return [*busy, math.log(simulator.rough_rate(layout)) / 2]
 
 
 def _repeat_finalists(tried: Ranking, search: Searcher, decisions: int) -> None:
@@ -123,16 +127,16 @@ def _repeat_finalists(tried: Ranking, search: Searcher, decisions: int) -> None:
         tried[layout].rate = fmean([tried[layout].rate, *rates])
 
 
-def fewest(model: Model, rate: float, encoder_price: float, search: Searcher) -> Ranking:
+def fewest(simulator: Simulator, rate: float, encoder_price: float, search: Searcher) -> Ranking:
     """The ranking for the fewest cards of which some layout serves the rate."""
-    rough = max(map(model.rough_rate, layouts_of(8, encoder_price))) / 8
+    rough = max(map(simulator.rough_rate, layouts_of(8, encoder_price))) / 8
     cards, too_few, enough = math.ceil(rate / rough), 0, MOST_CARDS + 1
     if cards > _HOPELESS * MOST_CARDS:
         too_few = MOST_CARDS
     rankings: dict[int, Ranking] = {}
     while enough - too_few > 1:
         cards = max(too_few + 1, min(cards, enough - 1))
-        rankings[cards] = rank(model, cards, encoder_price, search, _DECISIONS // 4)
+        rankings[cards] = rank(simulator, cards, encoder_price, search, _DECISIONS // 4)
         best = next(iter(rankings[cards].values())).rate
         if not best and cards >= len(STAGES):
             return rankings[cards]  # Even an idle fleet misses the objective.

@@ -196,14 +196,14 @@ def _served(line: Json, began: float, known: dict[int, int]) -> Served:
     calls = {(each["stage"], each["worker"]): each for each in line["calls"]}  # The last counts.
     consumer = "prefill" if "prefill" in line["workers"] else "decode"
     # `items` is empty when the encoders were bypassed, and otherwise in the prompt's order.
-    takers = [e.get("encoder") if e["outcome"] == "encoded" else None for e in line["items"]]
+    encoders = [e.get("encoder") if e["outcome"] == "encoded" else None for e in line["items"]]
     served = Served(prompt, at, [], at + line["first_token_ms"] / 1000, at + line["ms"] / 1000)
     for (stage, worker), call in calls.items():
         if call["outcome"] == "ok" and stage in STAGES:
-            items = prompt.items if stage == consumer and not takers else ()
+            items = prompt.items if stage == consumer and not encoders else ()
             if stage == "encode":
-                pairs = zip(prompt.items, takers, strict=False)
-                items = tuple(item for item, taker in pairs if taker == worker)
+                pairs = zip(prompt.items, encoders, strict=False)
+                items = tuple(item for item, encoder in pairs if encoder == worker)
             start = at + call["start_ms"] / 1000
             served.calls.append(Call(stage, worker, start, start + call["ms"] / 1000, items))
     served.cached = min(line["tokens"]["cached"], prompt.tokens)

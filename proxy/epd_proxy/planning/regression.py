@@ -18,7 +18,7 @@ class Solution(NamedTuple):
     covariance: list[list[float]]
     error: float  # The mean size of the errors, on a scale that discounts outliers.
 
-    def doubt(self, amounts: Sequence[float]) -> float:
+    def standard_error(self, amounts: Sequence[float]) -> float:
         """The standard error of the total for those amounts."""
         return math.sqrt(max(_dot(amounts, [_dot(amounts, row) for row in self.covariance]), 0))
 

@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 from epd_proxy.loadgen.capacity import IN_TIME_SHARE
 from epd_proxy.planning.basis import Basis
-from epd_proxy.planning.capacity import Model
+from epd_proxy.planning.capacity import Simulator
 from epd_proxy.planning.evidence import times
 from epd_proxy.planning.layouts import Layout
 from epd_proxy.planning.ranking import Ranking
@@ -16,7 +16,7 @@ _NAMED_TIES = 3
 
 
 def report(
-    basis: Basis, model: Model, ranking: Ranking, encoder_price: float, rate: float | None
+    basis: Basis, simulator: Simulator, ranking: Ranking, encoder_price: float, rate: float | None
 ) -> Json:
     layouts, tied = [], ties(ranking, basis) if ranking else []
     for place, (layout, found) in enumerate(ranking.items()):
@@ -27,20 +27,21 @@ def report(
             "ties_with_best": layout in tied,
             "simulated": bool(found.decisions),
             "cost": round(layout.cost(encoder_price), 3),
-            "busiest": model.busiest(layout, found) if layout.is_split else None,
-            "limited_by_preprocessing": model.is_limited_by_front_end(layout),
+            "busiest": simulator.busiest(layout, found) if layout.is_split else None,
+            "limited_by_preprocessing": simulator.is_limited_by_front_end(layout),
         }
         if rate and (place < LISTED or not layout.is_split):
-            outcome = model.trial(layout, rate)
+            outcome = simulator.trial(layout, rate)
             entry["at_rate"] = {"in_time": round(outcome.in_time, 3), **times(outcome.requests)}
         layouts.append(entry)
+    text = basis.refusal or advice(ranking, basis, rate) + _preprocessing_advice(simulator, ranking)
     return {
         "format_version": FORMAT_VERSION,
         "layouts": layouts,
         "has_advice": basis.refusal is None,
-        "advice": basis.refusal or advice(ranking, basis, rate) + _cures(model, ranking),
+        "advice": text,
         "warnings": basis.warnings,
-        "settings": asdict(model.settings) | {"in_time": IN_TIME_SHARE, "rate_per_s": rate},
+        "settings": asdict(simulator.settings) | {"in_time": IN_TIME_SHARE, "rate_per_s": rate},
         **basis.details,
     }
 
@@ -87,9 +88,9 @@ def advice(ranking: Ranking, basis: Basis, rate: float | None) -> str:
     return text
 
 
-def _cures(model: Model, ranking: Ranking) -> str:
+def _preprocessing_advice(simulator: Simulator, ranking: Ranking) -> str:
     best = next(iter(ranking))
-    if not (ranking[best].rate and model.is_limited_by_front_end(best)):
+    if not (ranking[best].rate and simulator.is_limited_by_front_end(best)):
         return ""
     return (
         " Preprocessing is the limit, since each API server has one thread for media. vLLM's "

@@ -18,7 +18,7 @@ from epd_proxy.wire.media import Media
 from epd_proxy.wire.prefix import Prefix
 from epd_proxy.wire.request import Request
 
-_MIX = 0x9E3779B97F4A7C15
+_HASH_MULTIPLIER = 0x9E3779B97F4A7C15
 # A turn that comes later than these, after the last answer or the first turn, counts as a new
 # session. A trial would otherwise end before most turns were sent.
 _PAUSE_SECONDS, _SESSION_SECONDS = 5, 20
@@ -36,7 +36,7 @@ class Replayed(Request):
         self.prompt, self.is_stream = prompt, prompt.is_stream
         self.items = {_media(item.name): item for item in prompt.items}
         self.media = list(self.items)
-        self.chain = _Chain(self)
+        self.chain = _RecordedPrefix(self)
 
     def can_hand_off(self) -> bool:
         return True
@@ -45,7 +45,7 @@ class Replayed(Request):
         return 0
 
 
-class _Chain(Prefix):
+class _RecordedPrefix(Prefix):
     __slots__ = ()
 
     def __init__(self, request: Replayed) -> None:
@@ -62,7 +62,7 @@ class _Chain(Prefix):
 
 def _media(name: int) -> Media:
     media = Media("", "image", "", {})
-    media.uuid, media.data = f"{name * _MIX % 2**64:016x}", b""
+    media.uuid, media.data = f"{name * _HASH_MULTIPLIER % 2**64:016x}", b""
     return media
 
 
@@ -70,13 +70,13 @@ def _media(name: int) -> Media:
 Session = list[tuple[float, Replayed]]
 
 
-class Traffic:
+class TrialTraffic:
     def __init__(self, recording: Recording) -> None:
         requests = recording.requests
         prompts = [request.prompt for request in requests]
         before = _turns_before(prompts)
         for place, turn in before.items():
-            prompts[place] = _going_on(prompts[place], requests[turn].prompt)
+            prompts[place] = _continuing(prompts[place], requests[turn].prompt)
         self.prompts = _with_fewer_pieces(prompts)
         self._sessions = _sessions(requests, before)
         self._inner = {key for prompt in self.prompts for key, _ in prompt.pieces[:-1]}
@@ -98,15 +98,15 @@ class Traffic:
         self.new_tokens = sum(sizes.values())  # Those that no earlier prompt had.
         once, twice = (sum(sizes[k] for k in self._inner if self._users[k] == n) for n in (1, 2))
         # This is Chao's estimate of how many unseen things there are for each that was seen once.
-        is_finite = twice and _runs_out_of_news(self.prompts)
-        self._names = 1 + once / (2 * twice) if is_finite else math.inf
+        is_finite = twice and _new_content_dwindles(self.prompts)
+        self._variants = 1 + once / (2 * twice) if is_finite else math.inf
         # Where new things keep coming, those that a few users share pass too, and others follow.
-        self._passing_users = 1 if is_finite else _FEW_USERS
+        self._max_users_to_rename = 1 if is_finite else _FEW_USERS
 
     @property
-    def has_a_catalogue(self) -> bool:
+    def has_finite_catalogue(self) -> bool:
         """Whether faster traffic is taken to find more of its prompts and media cached."""
-        return self._names < math.inf
+        return self._variants < math.inf
 
     def arrivals(self, count: int, rate: float, skipped: float) -> list[tuple[float, Session]]:
         """Sessions with that many requests in all, after that part of the recording."""
@@ -134,11 +134,11 @@ class Traffic:
         users = self._users
         own = next((key for key, _ in prompt.pieces if users[key] == 1), None)
         name = round_
-        if own is not None and self.has_a_catalogue:
-            name = int(hash((own, round_)) * _MIX % 2**64 / 2**64 * self._names)
+        if own is not None and self.has_finite_catalogue:
+            name = int(hash((own, round_)) * _HASH_MULTIPLIER % 2**64 / 2**64 * self._variants)
 
         def renamed(key: int, name: int) -> int:
-            return hash((key, name)) if name and users[key] <= self._passing_users else key
+            return hash((key, name)) if name and users[key] <= self._max_users_to_rename else key
 
         # Even a second user of a document asks a question of their own.
         pieces = [
@@ -151,21 +151,21 @@ class Traffic:
 def _turns_before(prompts: list[Prompt]) -> dict[int, int]:
     """By place. A next turn is longer, and goes on from a piece that was new at a prompt's end."""
     before: dict[int, int] = {}
-    endings: dict[int, int] = {}
+    last_pieces: dict[int, int] = {}
     seen: set[int] = set()
     for place, prompt in enumerate(prompts):
         keys = [key for key, _ in prompt.pieces]
-        turn = next((endings[key] for key in reversed(keys) if key in endings), place)
+        turn = next((last_pieces[key] for key in reversed(keys) if key in last_pieces), place)
         if len(keys) > len(prompts[turn].pieces):
             before[place] = turn
             for key, _ in prompts[turn].pieces[-2:]:
-                endings.pop(key, None)
-        endings |= {key: place for key in keys[-2:] if key not in seen}
+                last_pieces.pop(key, None)
+        last_pieces |= {key: place for key in keys[-2:] if key not in seen}
         seen.update(keys)
     return before
 
 
-def _going_on(prompt: Prompt, before: Prompt) -> Prompt:
+def _continuing(prompt: Prompt, before: Prompt) -> Prompt:
     """A next turn repeats all of the last prompt, whose final piece the log cannot match."""
     at, last = len(before.pieces) - 1, before.pieces[-1]
     if (
@@ -204,16 +204,16 @@ def _at_a_steady_rate(gaps: list[float]) -> list[float]:
     return [gap * (b - a) / (sums[b] - sums[a]) for gap, (a, b) in zip(gaps, bounds, strict=True)]
 
 
-def _runs_out_of_news(prompts: list[Prompt]) -> bool:
+def _new_content_dwindles(prompts: list[Prompt]) -> bool:
     """Repeats alone do not show that: traffic may repeat a steady part and be new for ever."""
     seen: set[int] = set()
-    news = []
+    is_new = []
     for prompt in prompts:
         keys = {key for key, _ in prompt.pieces[:-1]} | {item.name for item in prompt.items}
-        news.append(not keys <= seen)
+        is_new.append(not keys <= seen)
         seen |= keys
-    half, mean = len(news) // 2, fmean(news)
-    fall = fmean(news[:half]) - fmean(news[half:]) if half else 0
+    half, mean = len(is_new) // 2, fmean(is_new)
+    fall = fmean(is_new[:half]) - fmean(is_new[half:]) if half else 0
     return fall > _SURE_DEVIATIONS * math.sqrt(2 * mean * (1 - mean) / (half or 1))
 
 

@@ -111,7 +111,7 @@ class ModelledEngine(_FrontEnd):
 
     def gauges(self) -> Gauges:
         batch, counts = self.batch, self._counts
-        output = counts.output_tokens + (batch.answering and batch.answering * self._steps_done())
+        output = counts.output_tokens + (batch.decoding and batch.decoding * self._steps_done())
         return replace(
             counts, running=len(batch.running), waiting=len(batch.waiting), output_tokens=output
         )
@@ -140,13 +140,13 @@ class ModelledEngine(_FrontEnd):
 
     def _begin(self) -> None:
         batch = self.batch
-        has_prompt = batch.waiting or batch.answering < len(batch.running)
+        has_prompt = batch.waiting or batch.decoding < len(batch.running)
         experts = self.card.experts_seconds(
-            self.card.batch_tokens if has_prompt else batch.answering
+            self.card.batch_tokens if has_prompt else batch.decoding
         )
         self._began, self._step_seconds = self._clock.now, batch.begin_step() + experts
         self.most_running = max(self.most_running, len(self.batch.running))
-        self._end_after(self.batch.like_steps())
+        self._end_after(self.batch.identical_steps())
 
     def _end_after(self, steps: int) -> None:
         self._steps, self._run = steps, self._run + 1
@@ -156,7 +156,7 @@ class ModelledEngine(_FrontEnd):
         if run != self._run:  # An arrival has cut that run short.
             return
         batch = self.batch
-        self._counts.output_tokens += self._steps * batch.answering
+        self._counts.output_tokens += self._steps * batch.decoding
         started, ended = batch.end_steps(self._steps)
         self._steps = 0
         for sequence in started:

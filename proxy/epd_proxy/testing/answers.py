@@ -7,7 +7,7 @@ from string import ascii_lowercase
 
 from blake3 import blake3
 
-from .job import BegunTokens, Feature, Job, Prompt, Result, digest
+from .job import AnswerPrefixTokens, Feature, Job, Prompt, Result, digest
 
 _LETTERS = bytes(ord("a") + byte % 26 for byte in range(256))
 _MAX_OWN_LETTERS = 64  # At the end of a prompt whose answer has begun.
@@ -18,9 +18,11 @@ def letters(state: str, count: int) -> str:
     return blake3(seed.encode()).digest(count, seek=int(said or 0)).translate(_LETTERS).decode()
 
 
-def logprobs(state: str, count: int, noise: float, draws: list[int]) -> list[dict[str, float]]:
-    """The likeliest letter comes first. Each of `draws` adds noise of its own, as a batch does."""
-    sources, found = [random.Random(draw) for draw in draws], []
+def logprobs(
+    state: str, count: int, noise: float, noise_seeds: list[int]
+) -> list[dict[str, float]]:
+    """The likeliest letter comes first. Each seed adds its own noise, as each batch does."""
+    sources, found = [random.Random(seed) for seed in noise_seeds], []
     for position, letter in enumerate(letters(state, count)):
         rng = random.Random(f"{state} {position}")
         logits = {each: 3 * rng.random() for each in ascii_lowercase} | {letter: 4}
@@ -32,15 +34,15 @@ def logprobs(state: str, count: int, noise: float, draws: list[int]) -> list[dic
 
 def state_after(prompt: Prompt, contents: list[str | None]) -> str:
     """A prompt that ends in the start of its own answer gets the rest, as from a real model."""
-    if not (prompt and isinstance(begun := prompt[-1], BegunTokens)):
+    if not (prompt and isinstance(prefix := prompt[-1], AnswerPrefixTokens)):
         return digest(prompt_hash(prompt), contents)
     *start, _ = prompt
     last = start.pop() if start and isinstance(start[-1], bytes) else None
-    for own in (*range(min(len(begun), _MAX_OWN_LETTERS)), len(begun)):
-        text = (last if isinstance(last, bytes) else b"") + begun[:own]
+    for own in (*range(min(len(prefix), _MAX_OWN_LETTERS)), len(prefix)):
+        text = (last if isinstance(last, bytes) else b"") + prefix[:own]
         pieces = start if last is None and not own else [*start, text]
-        seed, said = digest(prompt_hash(pieces), contents), len(begun) - own
-        if letters(seed, said).encode() == begun[own:]:
+        seed, said = digest(prompt_hash(pieces), contents), len(prefix) - own
+        if letters(seed, said).encode() == prefix[own:]:
             break
     return f"{seed}:{said}"
 
@@ -61,7 +63,7 @@ def stopped(result: Result, job: Job) -> Result:
     stops, text = [stop for stop in job.stops if isinstance(stop, str) and stop], result.choices[0]
     if not stops:
         return result
-    result = replace(result, held=max(map(len, stops)) - 1)
+    result = replace(result, withheld=max(map(len, stops)) - 1)
     places = ((text.find(stop, max(job.min_tokens + 1 - len(stop), 0)), stop) for stop in stops)
     if not (ends := [(at + len(stop), stop) for at, stop in places if at >= 0]):
         return result

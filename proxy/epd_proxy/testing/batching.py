@@ -27,7 +27,7 @@ class Sequence:
     encodes: list[tuple[int, Callable[[], float]]] = field(default_factory=list)
     has_handoff: bool = False
     cached: int = 0
-    unread: int = 0  # The prompt's tokens that are still to be computed.
+    uncomputed: int = 0  # The prompt's tokens that are still to be computed.
     first_step: int | None = None  # The number of the step that gives its first token.
 
     @property
@@ -43,12 +43,12 @@ class PrefixCache:
 
     def hits(self, pieces: Pieces, prompt_tokens: int) -> int:
         """Only whole blocks count, and the prompt's last token is always computed."""
-        held = 0
+        cached = 0
         for key, end in pieces:
             if key not in self._sizes:
                 break
-            held = min(end, prompt_tokens - 1)
-        return held - held % self._block_tokens
+            cached = min(end, prompt_tokens - 1)
+        return cached - cached % self._block_tokens
 
     def add(self, pieces: Pieces) -> None:
         sizes = self._sizes
@@ -70,11 +70,11 @@ class Batch:
     def __init__(self, timing: Timing, block_tokens: int = BLOCK_TOKENS) -> None:
         self.waiting: deque[Sequence] = deque()
         self.running: set[Sequence] = set()
-        self.answering = 0  # Those of the running sequences whose prompts have been read.
+        self.decoding = 0  # Those of the running sequences whose prompts have been read.
         self.used_tokens = 0
         self._timing = timing
         self.cache = PrefixCache(timing.prefix_cache_tokens, block_tokens)
-        self._reading: Sequence | None = None  # The prompt that the last step left unfinished.
+        self._prefilling: Sequence | None = None  # The prompt that the last step left unfinished.
         self._started: list[Sequence] = []  # Those that this step gives their first token.
         self._ending: dict[int, list[Sequence]] = {}  # By the step that gives their last token.
         self._step = 0
@@ -83,26 +83,26 @@ class Batch:
     def begin_step(self) -> float:
         """Returns how long the step takes."""
         timing = self._timing
-        budget = timing.batch_tokens - self.answering
+        budget = timing.batch_tokens - self.decoding
         seconds = timing.decode_token + timing.decode_sequence * len(self.running)
         seconds += timing.context_token * self._context_tokens
-        while budget > 0 and (sequence := self._reading or self._start_next()):
-            chunk = min(sequence.unread, budget)
-            read = sequence.prompt_tokens - sequence.unread
-            seconds += timing.attention_pair * chunk * (2 * read + chunk)
-            budget, sequence.unread = budget - chunk, sequence.unread - chunk
+        while budget > 0 and (sequence := self._prefilling or self._start_next()):
+            chunk = min(sequence.uncomputed, budget)
+            computed = sequence.prompt_tokens - sequence.uncomputed
+            seconds += timing.attention_pair * chunk * (2 * computed + chunk)
+            budget, sequence.uncomputed = budget - chunk, sequence.uncomputed - chunk
             seconds += timing.prefill_token * chunk
             for end, encode in sequence.encodes:  # All are encoded with the first chunk.
                 seconds += encode() if end > sequence.cached else 0
             sequence.encodes = []
-            self._reading = sequence if sequence.unread else None
-            if not sequence.unread:
+            self._prefilling = sequence if sequence.uncomputed else None
+            if not sequence.uncomputed:
                 self._start_answer(sequence)
         return seconds
 
-    def like_steps(self) -> int:
+    def identical_steps(self) -> int:
         """How many steps, from this one on, will be the same if no request arrives."""
-        if self._reading or self._started or not self._ending:
+        if self._prefilling or self._started or not self._ending:
             return 1
         return min(self._ending) - self._step + 1
 
@@ -124,7 +124,7 @@ class Batch:
         if sequence in self.running:
             self._free(sequence)
             if sequence.first_step is None:
-                self._reading = None
+                self._prefilling = None
             else:
                 self._ending[sequence.first_step + sequence.output_tokens - 1].remove(sequence)
         elif sequence in self.waiting:
@@ -141,7 +141,9 @@ class Batch:
         running.add(sequence := self.waiting.popleft())
         self.used_tokens = needed
         sequence.cached = self.cache.hits(sequence.pieces, sequence.prompt_tokens)
-        sequence.unread = 1 if sequence.has_handoff else sequence.prompt_tokens - sequence.cached
+        sequence.uncomputed = (
+            1 if sequence.has_handoff else sequence.prompt_tokens - sequence.cached
+        )
         return sequence
 
     def _start_answer(self, sequence: Sequence) -> None:
@@ -149,12 +151,12 @@ class Batch:
         self._started.append(sequence)
         self._ending.setdefault(self._step + sequence.output_tokens - 1, []).append(sequence)
         sequence.first_step = self._step
-        self.answering += 1
+        self.decoding += 1
         self._context_tokens += sequence.prompt_tokens
 
     def _free(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.used_tokens -= sequence.size
         if sequence.first_step is not None:
-            self.answering -= 1
+            self.decoding -= 1
             self._context_tokens -= sequence.prompt_tokens

@@ -38,7 +38,7 @@ class SharedStorage:
         entry = _embedding(feature) | {"is_probe": PROBE_PREFIX in feature.identifier}
         self._store.embeddings.put(feature.identifier, entry)
 
-    def offer(self, feature: Feature, index: int, params: Json) -> Json | None:
+    def hand_over(self, feature: Feature, index: int, params: Json) -> Json | None:
         """Returns the handle for the encoder's reply, or None if the embedding is gone."""
         return {}
 
@@ -62,9 +62,9 @@ class Pull(SharedStorage):
         entry["is_probe"] = PROBE_PREFIX in feature.identifier
         self._store.embeddings.put(f"{self._port}/{feature.identifier}", entry)
 
-    def offer(self, feature: Feature, index: int, params: Json) -> Json | None:
-        held = self._store.embeddings.get(f"{self._port}/{feature.identifier}")
-        return self._handle(feature) if held else None
+    def hand_over(self, feature: Feature, index: int, params: Json) -> Json | None:
+        stored = self._store.embeddings.get(f"{self._port}/{feature.identifier}")
+        return self._handle(feature) if stored else None
 
     def _handle(self, feature: Feature) -> Json:
         return {
@@ -78,7 +78,7 @@ class Pull(SharedStorage):
         if not isinstance(handle := params.get(identifier), dict):
             return None
         entry = self._store.embeddings.get(f"{handle.get('peer_port')}/{identifier}")
-        if entry and self._store.holds(entry) and entry["handle"].items() <= handle.items():
+        if entry and self._store.is_live(entry) and entry["handle"].items() <= handle.items():
             return entry
         return None
 
@@ -87,9 +87,9 @@ class Mooncake(SharedStorage):
     """The encoder pushes to one replica of one consumer, once for each transfer id."""
 
     def publish(self, feature: Feature) -> None:
-        """Stores nothing, because `offer` pushes on every request, even after a cache hit."""
+        """Stores nothing, because `hand_over` pushes on every request, even after a cache hit."""
 
-    def offer(self, feature: Feature, index: int, params: Json) -> Json | None:
+    def hand_over(self, feature: Feature, index: int, params: Json) -> Json | None:
         items = _items(params)
         named = [item for item in items if item.get("mm_hash") == feature.identifier]
         placed = [
@@ -125,7 +125,7 @@ class Mooncake(SharedStorage):
         for item in _items(params):
             key = push_key(self._engine_id, rank, item.get("transfer_id"))
             push = self._store.pushes.get(key)
-            if push and not push.get("cancelled") and self._store.holds(push):
+            if push and not push.get("cancelled") and self._store.is_live(push):
                 name = push["identifier"]
                 if name == item.get("mm_hash") and name in identifiers:
                     arrived[key] = push

@@ -43,13 +43,13 @@ class Engine:
         self._settings = settings
         self._store = store
         self._stats = stats
-        self._replicas = replicas(role, settings)
-        self._round_robin: Iterator[int] = itertools.cycle(range(self._replicas))
+        self._rank_count = rank_count(role, settings)
+        self._round_robin: Iterator[int] = itertools.cycle(range(self._rank_count))
         self._processor = Processor(settings, model, stats, role not in ("encode", "plain"))
         self._connector = connectors.BY_NAME[settings.connector](store, self.id)
         self._encoded: Lru[str, str] = Lru(timing.encoder_cache_items)
         self._encoding: dict[str, asyncio.Event] = {}
-        self.ranks = [Rank(settings) for _ in range(self._replicas)]
+        self.ranks = [Rank(settings) for _ in range(self._rank_count)]
         self._blocks = PrefixCache(timing.prefix_cache_tokens)
         self._encoder_slots = asyncio.Semaphore(timing.encoder_slots or sys.maxsize)
         self._consumer_slots = asyncio.Semaphore(timing.consumer_slots or sys.maxsize)
@@ -82,8 +82,8 @@ class Engine:
             rank = int(header or "")
         except ValueError:
             return next(self._round_robin)
-        if not 0 <= rank < self._replicas:
-            raise WorkerError(f"The data-parallel rank must be below {self._replicas}.")
+        if not 0 <= rank < self._rank_count:
+            raise WorkerError(f"The data-parallel rank must be below {self._rank_count}.")
         return rank
 
     def rank_id(self, rank: int) -> str:
@@ -154,11 +154,11 @@ class Engine:
         sequence = Sequence(prompt_length(prompt), 1, _blocks(job, prompt, rank))
         result = await self._generate(job, prompt, rank, sequence)
         sequence.output_tokens = max(len(result.choices[0]), 1)
-        async with self.ranks[rank].batched(sequence) as reach:
+        async with self.ranks[rank].batched(sequence) as wait_for_tokens:
             self.check_alive()
             if not sequence.has_handoff:
                 self._count_prompt(sequence.prompt_tokens, sequence.cached, rank)
-            yield replace(result, reach=reach)
+            yield replace(result, wait_for_tokens=wait_for_tokens)
 
     def _count_prompt(self, tokens: int, cached: int, rank: int) -> None:
         self._stats.prefix_hit_tokens += cached
@@ -189,7 +189,7 @@ class Engine:
         self.check_alive()
         entries: Json = {}
         for index, feature in enumerate(features):
-            handle = self._connector.offer(feature, index, job.ec_params)
+            handle = self._connector.hand_over(feature, index, job.ec_params)
             metadata = feature.metadata if self._settings.metadata and handle is not None else {}
             entry = {"modality": feature.modality, "item_indices": [], "metadata": metadata}
             entries.setdefault(
@@ -226,7 +226,7 @@ class Engine:
             raise self.die()
         length = prompt_length(prompt)
         prompt_hash = answers.prompt_hash(prompt)
-        kv_params, draws, weights = None, [secrets.randbits(32)], self.model.language
+        kv_params, noise_seeds, weights = None, [secrets.randbits(32)], self.model.language
         if self.role == "decode" and (lease := await self._receive_kv(job)):
             # vLLM does not check that prefill and decode got the same prompt. If they differ, the
             # answer is wrong and there is no error.
@@ -240,7 +240,7 @@ class Engine:
             if self._settings.engine == "sglang":  # SGLang transfers each choice's KV separately.
                 states = [state] * job.choices
         else:
-            contents = await self._embeddings(job, prompt, rank, sequence, draws)
+            contents = await self._embeddings(job, prompt, rank, sequence, noise_seeds)
             state = answers.state_after(prompt, [*contents, weights] if weights else contents)
             states = [state] * job.choices
             cached = 0 if sequence else await self._prefill(job, prompt, rank)
@@ -264,7 +264,7 @@ class Engine:
             [answers.letters(state, count) for state in states], length, kv_params=kv_params
         )
         if job.top_logprobs is not None:
-            logprobs = answers.logprobs(states[0], count, self._settings.noise, draws)
+            logprobs = answers.logprobs(states[0], count, self._settings.noise, noise_seeds)
             result = replace(result, logprobs=logprobs)
         return answers.stopped(result, job) if self._settings.engine == "vllm" else result
 
@@ -306,7 +306,7 @@ class Engine:
         return Result([text] * job.choices, length)
 
     async def _embeddings(
-        self, job: Job, prompt: Prompt, rank: int, sequence: Sequence | None, draws: list[int]
+        self, job: Job, prompt: Prompt, rank: int, sequence: Sequence | None, noise_seeds: list[int]
     ) -> list[str | None]:
         """Returns the content that reaches the model, which may be other media than was sent.
 
@@ -326,7 +326,7 @@ class Engine:
                     raise self.die()
                 # What it has encoded itself under that name comes first, as in vLLM.
                 contents.append(self._encoded.get(feature.identifier) or stored["content"])
-                draws.append(stored.get("noise_seed", 0))
+                noise_seeds.append(stored.get("noise_seed", 0))
                 continue
             if feature.content is None:
                 raise transfer_failed()
@@ -356,7 +356,7 @@ def _blocks(job: Job, prompt: Prompt, rank: int) -> Pieces:
     return keys
 
 
-def replicas(role: Role, settings: Settings) -> int:
+def rank_count(role: Role, settings: Settings) -> int:
     return 1 if role in ("encode", "plain") else settings.dp_size
 
 

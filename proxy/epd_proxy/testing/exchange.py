@@ -52,7 +52,9 @@ async def _run(
 async def finish(result: Result, pace: float) -> None:
     """Waits for an answer's last token."""
     length = len(result.choices[0])
-    await (pause(pace * length) if result.reach is None else result.reach(length))
+    await (
+        pause(pace * length) if result.wait_for_tokens is None else result.wait_for_tokens(length)
+    )
 
 
 class BaseExchange(ABC):
@@ -77,14 +79,14 @@ class BaseExchange(ABC):
         if not self._fault.abort:
             return result
         choices = [choice[: self._fault.after_tokens or 0] for choice in result.choices]
-        return Result(choices, result.prompt_tokens, "abort", held=result.held)
+        return Result(choices, result.prompt_tokens, "abort", withheld=result.withheld)
 
     async def _paced(self, result: Result, engine: Engine, pace: float) -> AsyncIterator[int]:
         """Yields the position of each token of a stream at the time when it is due."""
         began = time.monotonic()
         for position in range(len(result.choices[0][: self._fault.after_tokens])):
-            if result.reach is not None:
-                await result.reach(position + 1)
+            if result.wait_for_tokens is not None:
+                await result.wait_for_tokens(position + 1)
             else:  # Each deadline counts from the start, so that late wake-ups do not add up.
                 await asyncio.sleep(max(0, began + pace * (position + 1) - time.monotonic()))
             engine.check_alive()
@@ -142,7 +144,7 @@ class Exchange(BaseExchange):
             engine.check_alive()
             reply = api.whole(result)
             if settings.engine == "sglang":
-                reply = sglang.in_its_own_shape(self._request.path, reply)
+                reply = sglang.as_sglang_reply(self._request.path, reply)
             return web.Response(body=dump_json(reply), content_type="application/json")
         finally:
             engine.release(body.get("kv_transfer_params"))

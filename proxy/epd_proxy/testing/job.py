@@ -28,13 +28,13 @@ class Media:
     laid_out: "Feature | None" = None  # What an encoder said of it, on a token route.
 
 
-class Begun(str):
+class AnswerPrefix(str):
     """Letters at a prompt's end that may be the start of its answer. Each is one token."""
 
     __slots__ = ()
 
 
-class BegunTokens(bytes):
+class AnswerPrefixTokens(bytes):
     """The same, in a prompt that has been processed."""
 
 
@@ -75,7 +75,7 @@ class Feature:
 
 
 Prompt = list[bytes | Feature]
-Reach = Callable[[int], Awaitable[None]]  # Waits until an answer has that many tokens.
+WaitForTokens = Callable[[int], Awaitable[None]]  # Waits until an answer has that many tokens.
 
 
 def features_of(prompt: Prompt) -> list[Feature]:
@@ -91,20 +91,20 @@ class Result:
     finish_reason: str = "length"
     ec_params: Json | None = None
     kv_params: Json | None = None
-    reach: Reach | None = None  # It is set only with batching.
+    wait_for_tokens: WaitForTokens | None = None  # It is set only with batching.
     stop: str | None = None  # The stop string that the tokens end with.
     logprobs: list[dict[str, float]] | None = None  # For each token of the first choice.
-    held: int = 0  # How many letters a stream holds back, in case they begin a stop string.
+    withheld: int = 0  # How many letters a stream holds back, in case they begin a stop string.
 
     def text(self, index: int = 0) -> str:
         return self.choices[index].removesuffix(self.stop or "")
 
     def delta(self, index: int, position: int) -> str:
         """The text that a stream sends along with the token at that position."""
-        tokens, start = self.choices[index], max(position - self.held, 0)
+        tokens, start = self.choices[index], max(position - self.withheld, 0)
         if position + 1 >= len(tokens):
             return self.text(index)[start:]
-        return tokens[start : max(position + 1 - self.held, 0)]
+        return tokens[start : max(position + 1 - self.withheld, 0)]
 
     def ids(self, index: int, position: int | None = None) -> list[int]:
         tokens = self.choices[index]

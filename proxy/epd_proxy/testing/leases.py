@@ -58,7 +58,7 @@ def push_room(engine_id: object, transfer_id: str) -> str:
 
 def claim(store: Store, params: Json) -> Json:
     lease = release(store, params)
-    if not lease or not store.holds(lease) or lease["address"] != list(map(params.get, _ADDRESS)):
+    if not lease or not store.is_live(lease) or lease["address"] != list(map(params.get, _ADDRESS)):
         raise transfer_failed()
     return lease
 

@@ -11,7 +11,7 @@ from blake3 import blake3
 from . import media
 from .codec import validated
 from .errors import WorkerError
-from .job import Begun, BegunTokens, Feature, Job, Json, Media, Prompt, Stats, digest
+from .job import AnswerPrefix, AnswerPrefixTokens, Feature, Job, Json, Media, Prompt, Stats, digest
 from .metadata import FIELDS, read_metadata, read_tensor
 from .options import Model, Settings
 from .store import Lru
@@ -44,8 +44,8 @@ class Processor:
         places = iter(_video_positions(job, [item for item in items if not item.laid_out]))
         prompt: Prompt = []
         for part in job.parts:
-            if isinstance(part, Begun):
-                prompt.append(BegunTokens(part.encode()))
+            if isinstance(part, AnswerPrefix):
+                prompt.append(AnswerPrefixTokens(part.encode()))
                 continue
             if isinstance(part, str):
                 # SGLang's chats must equal their own token ids, which know no parts.
@@ -140,9 +140,16 @@ def _with_ids(prompt: Prompt, ids: list[int]) -> Prompt:
     own = tokenize(prompt)
     kept, rest = (prompt, ids[len(own) :]) if ids[: len(own)] == own else ([], ids)
     parts = [part for part in from_ids(rest) if part]
-    pieces = [BegunTokens(p.encode()) if isinstance(p, Begun) else _utf8(p) for p in parts]
-    if kept and pieces and isinstance(kept[-1], BegunTokens) and isinstance(parts[0], Begun):
-        return [*kept[:-1], BegunTokens(kept[-1] + pieces[0])]
+    pieces = [
+        AnswerPrefixTokens(p.encode()) if isinstance(p, AnswerPrefix) else _utf8(p) for p in parts
+    ]
+    if (
+        kept
+        and pieces
+        and isinstance(kept[-1], AnswerPrefixTokens)
+        and isinstance(parts[0], AnswerPrefix)
+    ):
+        return [*kept[:-1], AnswerPrefixTokens(kept[-1] + pieces[0])]
     return [*kept, *pieces]
 
 

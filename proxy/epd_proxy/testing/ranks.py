@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from .batching import BLOCK_TOKENS, Batch, Sequence
-from .job import Reach
+from .job import WaitForTokens
 from .options import Settings
 
 _COUNTERS = ("prompt_tokens", "generation_tokens", "prefix_cache_queries", "prefix_cache_hits")
@@ -40,11 +40,11 @@ class Rank:
             slots.release()
 
     @asynccontextmanager
-    async def batched(self, sequence: Sequence) -> AsyncIterator[Reach]:
+    async def batched(self, sequence: Sequence) -> AsyncIterator[WaitForTokens]:
         """Enters once the sequence has its first token."""
         count, changed = self._delivered[sequence] = [0], asyncio.Event()
 
-        async def reach(tokens: int) -> None:
+        async def wait_for_tokens(tokens: int) -> None:
             while count[0] < tokens:
                 changed.clear()
                 await changed.wait()
@@ -53,8 +53,8 @@ class Rank:
         if self._stepping is None or self._stepping.done():
             self._stepping = asyncio.create_task(self._keep_stepping())
         try:
-            await reach(1)
-            yield reach
+            await wait_for_tokens(1)
+            yield wait_for_tokens
         finally:
             del self._delivered[sequence]
             self._batch.remove(sequence)
@@ -95,7 +95,7 @@ class Rank:
             self.lost_seconds += behind
             due += behind + seconds
             await asyncio.sleep(max(due - time.monotonic(), 0))
-            self.counts["generation_tokens"] += self._batch.answering
+            self.counts["generation_tokens"] += self._batch.decoding
             self._batch.end_steps()
             for sequence, (count, changed) in self._delivered.items():
                 if (generated := self._batch.generated(sequence)) > count[0]:

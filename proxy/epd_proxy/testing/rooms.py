@@ -22,7 +22,7 @@ def put(store: Store, room: str, engine_id: str, kv_cache: Json) -> None:
 async def wait_until_taken(store: Store, room: str) -> None:
     try:
         while lease := store.leases.get(room):
-            if not store.holds(lease):
+            if not store.is_live(lease):
                 raise transfer_failed()
             await asyncio.sleep(POLL_SECONDS)
     finally:
@@ -33,7 +33,7 @@ async def take(store: Store, room: str) -> Json:
     give_up_at = time.monotonic() + LEASE_SECONDS
     while not (lease := store.leases.pop(room)) and time.monotonic() < give_up_at:
         await asyncio.sleep(POLL_SECONDS)
-    if not lease or not store.holds(lease):
+    if not lease or not store.is_live(lease):
         raise transfer_failed()
     return lease
 

@@ -48,7 +48,7 @@ def info(path: str, settings: Settings) -> Json:
     return {"version": VERSION, "max_req_input_len": limit, "incremental_streaming_output": False}
 
 
-def in_its_own_shape(path: str, reply: Json) -> Json:
+def as_sglang_reply(path: str, reply: Json) -> Json:
     """A whole chat, or a prompt's tokens, with SGLang's fields in place of vLLM's."""
     if path == "/tokenize":
         return {key: reply[key] for key in ("tokens", "count", "max_model_len")}
@@ -80,7 +80,7 @@ async def encode(raw: bytes, url: str, engine: Engine, store: Store) -> None:
         room, expires = f"{url}/{request.req_id}", time.time() + _WAIT_SECONDS
         store.leases.put(room, {"urls": urls, "owner": engine.id, "expires": expires})
     try:
-        while (part := store.leases.get(room)) and store.holds(part):
+        while (part := store.leases.get(room)) and store.is_live(part):
             await asyncio.sleep(POLL_SECONDS)
     finally:
         store.leases.pop(room)

@@ -22,9 +22,6 @@ class Lru(Generic[K, V]):
         self._capacity = capacity
         self._entries: OrderedDict[K, V] = OrderedDict()
 
-    def __len__(self) -> int:
-        return len(self._entries)
-
     def get(self, key: K) -> V | None:
         try:
             self._entries.move_to_end(key)
@@ -54,9 +51,6 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._writes = 0
-
-    def __len__(self) -> int:
-        return len(self._files())
 
     def get(self, key: str) -> Json | None:
         return self._read(self._file(key))
@@ -127,7 +121,7 @@ class Store:
         self.embeddings.clear()
         self.pushes.clear()
 
-    def holds(self, entry: Json) -> bool:
+    def is_live(self, entry: Json) -> bool:
         """Whether the entry is unexpired and the engine whose memory holds it is still running."""
         engine = self.engines.get(entry["owner"])
         if engine is None or time.time() > entry.get("expires", float("inf")):
@@ -140,4 +134,4 @@ class Store:
 
     def stranded(self) -> int:
         pushes = [push for push in self.pushes.values() if not push.get("cancelled")]
-        return sum(map(self.holds, [*pushes, *self.leases.values()]))
+        return sum(map(self.is_live, [*pushes, *self.leases.values()]))

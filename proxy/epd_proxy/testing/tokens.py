@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from .job import Begun, BegunTokens, Feature, Prompt, digest
+from .job import AnswerPrefix, AnswerPrefixTokens, Feature, Prompt, digest
 
 TOKEN_BYTES = 4
 PLACEHOLDER = 0
@@ -17,7 +17,7 @@ def prompt_length(prompt: Prompt) -> int:
 
 
 def _length(piece: bytes | Feature) -> int:
-    if isinstance(piece, BegunTokens):
+    if isinstance(piece, AnswerPrefixTokens):
         return len(piece)
     return piece.tokens if isinstance(piece, Feature) else -(-len(piece) // TOKEN_BYTES)
 
@@ -32,7 +32,7 @@ def token_bytes(piece: bytes | Feature) -> bytes:
 def tokenize(prompt: Prompt) -> list[int]:
     ids: list[int] = []
     for piece in prompt:
-        if isinstance(piece, BegunTokens):
+        if isinstance(piece, AnswerPrefixTokens):
             ids += piece
         elif isinstance(piece, bytes):
             starts = range(0, len(piece), TOKEN_BYTES)
@@ -52,10 +52,10 @@ def from_ids(ids: list[int]) -> list[str]:
     end = len(ids)
     while end and ord("a") <= ids[end - 1] <= ord("z"):
         end -= 1
-    return [detokenize(ids[:end]), *([Begun(detokenize(ids[end:]))] if ids[end:] else [])]
+    return [detokenize(ids[:end]), *([AnswerPrefix(detokenize(ids[end:]))] if ids[end:] else [])]
 
 
 def continued(text: str) -> list[str]:
     """The parts of a message that the model is asked to go on with."""
     start = text.rstrip(ascii_lowercase)
-    return [part for part in (start, Begun(text[len(start) :])) if part]
+    return [part for part in (start, AnswerPrefix(text[len(start) :])) if part]

@@ -14,7 +14,7 @@ from aiohttp import web
 from . import sglang
 from .codec import parse_json, validated
 from .dialects import DIALECTS, Dialect
-from .engine import Engine, replicas
+from .engine import Engine, rank_count
 from .errors import WorkerError
 from .exchange import Exchange, reset
 from .job import PROBE_PREFIX, Json, Stats, digest
@@ -50,7 +50,7 @@ class SimulatedWorker:
         self.role = role
         self.port = port
         self.grpc_port = self.bootstrap_port = 0  # These stay 0 unless the worker opens them.
-        self.dp_size = replicas(role, settings)
+        self.dp_size = rank_count(role, settings)
         self.requests = Records()
         self.probes = Records()
         self.active = 0
@@ -282,7 +282,7 @@ class SimulatedWorker:
             call = Call(raw, request.headers.get("Content-Type", ""), engine, self._settings)
             reply = await answer(call)
             return web.json_response(
-                sglang.in_its_own_shape(request.path, reply) if is_sglang else reply
+                sglang.as_sglang_reply(request.path, reply) if is_sglang else reply
             )
         match request.method, request.path:
             case "GET", "/health":

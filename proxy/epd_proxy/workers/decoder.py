@@ -116,7 +116,7 @@ class Text:
     def __init__(self, tokenizer: Any, stop: str | list[str] | None) -> None:
         self._tokenizer = tokenizer
         self._stops = [stop] if isinstance(stop, str) else stop or []
-        self._held = max(map(len, self._stops), default=1) - 1
+        self._withheld = max(map(len, self._stops), default=1) - 1
         self._sent = 0
         self.has_stopped = False
 
@@ -130,6 +130,6 @@ class Text:
         elif is_last:
             end = len(text)
         else:
-            end = max(self._sent, len(text.rstrip("\N{REPLACEMENT CHARACTER}")) - self._held)
+            end = max(self._sent, len(text.rstrip("\N{REPLACEMENT CHARACTER}")) - self._withheld)
         start, self._sent = self._sent, end
         return text[start:end]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from epd_proxy.loadgen.media import StandIn
+from epd_proxy.loadgen.media import SyntheticMedia
 from epd_proxy.loadgen.rows import bad_row, lines
 from epd_proxy.loadgen.traces.recorded import Piece, Recorded, Tokens
 
@@ -59,7 +59,9 @@ def read(path: Path, picture_pixels: int) -> Iterator[Recorded]:
             at = clock.seconds(row.TIMESTAMP)
         except (ValueError, csv.Error) as error:
             raise bad_row(path, number, error) from None
-        pictures = [StandIn(next(keys), "image", picture_pixels, 0) for _ in range(row.NumImages)]
+        pictures = [
+            SyntheticMedia(next(keys), "image", picture_pixels, 0) for _ in range(row.NumImages)
+        ]
         yield Recorded(
             at,
             shape=[*pictures, Piece(next(keys), 1)],
@@ -75,15 +77,17 @@ class _Clock:
     """
 
     def __init__(self) -> None:
-        self._form: int | None = None  # After how many seconds the first row's kind of time wraps.
+        self._period: int | None = (
+            None  # After how many seconds the first row's kind of time wraps.
+        )
         self._date: str | None = None
         self._last = self._wrapped = 0.0
 
     def seconds(self, text: str) -> float:
         with suppress(ValueError):
             moment = datetime.fromisoformat(text)
-            if _HAS_SECONDS.search(text) and not self._form:
-                self._form = 0
+            if _HAS_SECONDS.search(text) and not self._period:
+                self._period = 0
                 return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
         match = _CLOCK.fullmatch(text)
         if not (match and (match["hour"] or match["fraction"])):
@@ -92,11 +96,11 @@ class _Clock:
         if match["half"]:
             hour = hour % 12 + (12 if match["half"].upper() == "P" else 0)
         now = hour * 3600 + int(match["minute"]) * 60 + float(match["second"].replace(",", "."))
-        if self._form is None:
-            self._form, self._date, self._last = period, match["date"], now
+        if self._period is None:
+            self._period, self._date, self._last = period, match["date"], now
         has_wrapped = now < self._last - period / 2
         is_in_step = not self._date or has_wrapped == (match["date"] != self._date)
-        if period != self._form or not is_in_step:
+        if period != self._period or not is_in_step:
             raise ValueError(f"TIMESTAMP: {text[:40]!r} does not follow the last; {_TIME_ADVICE}")
         self._date, self._last = match["date"], now
         self._wrapped += period * has_wrapped

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from epd_proxy.loadgen.media import PIXELS_PER_BYTE, StandIn
+from epd_proxy.loadgen.media import PIXELS_PER_BYTE, SyntheticMedia
 from epd_proxy.loadgen.request_log import read_log
 from epd_proxy.loadgen.traces.recorded import MAX_TOKENS, Piece, Recorded
 from epd_proxy.wire.body import Json
@@ -44,18 +44,20 @@ def read(path: Path, notes: list[str]) -> Iterator[Recorded]:
 def _is_load(line: Json) -> bool:
     """A request that the fleet failed to serve was still part of what it was offered."""
     status = line["status"]
-    was_sound = status in _NOT_THE_REQUESTS_FAULT or status >= 500
+    was_valid = status in _NOT_THE_REQUESTS_FAULT or status >= 500
     return bool(
-        _GENERATES.search(line["route"]) and (status == 200 or (was_sound and line["prefix"]))
+        _GENERATES.search(line["route"]) and (status == 200 or (was_valid and line["prefix"]))
     )
 
 
-def _shape(pieces: list[tuple[str, float]], inputs: list[Json]) -> list[Piece | StandIn]:
-    media: dict[int, list[StandIn]] = defaultdict(list)
+def _shape(pieces: list[tuple[str, float]], inputs: list[Json]) -> list[Piece | SyntheticMedia]:
+    media: dict[int, list[SyntheticMedia]] = defaultdict(list)
     for item in inputs:
-        stand_in = StandIn(item["hash"], item["modality"], item["pixels"], item["bytes"] * 3 // 4)
-        media[min(item["piece"], len(pieces) - 1)].append(stand_in)
-    shape: list[Piece | StandIn] = []
+        synthetic = SyntheticMedia(
+            item["hash"], item["modality"], item["pixels"], item["bytes"] * 3 // 4
+        )
+        media[min(item["piece"], len(pieces) - 1)].append(synthetic)
+    shape: list[Piece | SyntheticMedia] = []
     start = 0.0
     for index, (key, end) in enumerate(pieces):
         # A piece ends with its media, and has little text before that.
@@ -66,11 +68,11 @@ def _shape(pieces: list[tuple[str, float]], inputs: list[Json]) -> list[Piece | 
 
 def _guessed_media(
     items: list[Json], number: int, keys_by_size: dict[int, str]
-) -> Iterator[StandIn]:
+) -> Iterator[SyntheticMedia]:
     """Version 1 says that an item was seen before, but not where. Its size in bytes tells."""
     for index, item in enumerate(items):
         size = item["bytes"] * 3 // 4
         if item["outcome"] == "encoded" or size not in keys_by_size:
             keys_by_size[size] = f"{number} {index}"
         pixels = size * PIXELS_PER_BYTE or _PIXELS_BEHIND_A_URL
-        yield StandIn(keys_by_size[size], "image", pixels, size)
+        yield SyntheticMedia(keys_by_size[size], "image", pixels, size)

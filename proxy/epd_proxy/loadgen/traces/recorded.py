@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
-from epd_proxy.loadgen.media import StandIn
+from epd_proxy.loadgen.media import SyntheticMedia
 from epd_proxy.wire.body import Json
 
 MAX_TOKENS = 10_000_000
@@ -27,7 +27,7 @@ class Recorded:
     messages: Sequence[object] = ()
     fields: Json = field(default_factory=dict)
     #: What it hides: a message known only by its shape, and its length with the media's tokens.
-    shape: Sequence[Piece | StandIn] = ()
+    shape: Sequence[Piece | SyntheticMedia] = ()
     prompt_tokens: int | None = None
     output_tokens: int | None = None
     model: str | None = None

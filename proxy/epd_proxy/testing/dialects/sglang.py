@@ -36,8 +36,8 @@ class SglangGenerate(Dialect):
         request = validated(body, _Request)
         if (request.text is None) == (request.input_ids is None):
             raise WorkerError("Give either text or input_ids.")
-        text, *begun = [request.text] if request.text else from_ids(request.input_ids or [])
-        parts = [*_in_place(text, [*_media(request)]), *begun]
+        text, *prefix = [request.text] if request.text else from_ids(request.input_ids or [])
+        parts = [*_in_place(text, [*_media(request)]), *prefix]
         sampling = request.sampling_params or _Sampling()
         limits = {"max_tokens": sampling.max_new_tokens, "min_tokens": sampling.min_new_tokens}
         self.jobs = [request.job(parts, **limits)]

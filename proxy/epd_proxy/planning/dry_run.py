@@ -20,15 +20,18 @@ from epd_proxy.wire.request import JsonRequest
 
 # Trials set their own rates. These only keep the requests in order, and conversations together.
 _SECONDS, _REQUEST_SECONDS = 120, 1
-_MARKS = 2  # The tokens around a picture.
+_DELIMITER_TOKENS = 2  # The tokens around a picture.
 _LARGEST_PIXELS = 2**28
 
 
-def unsent(traffic: Traffic, pixels_per_token: int) -> Recording:
+def dry_run(traffic: Traffic, pixels_per_token: int) -> Recording:
     """Each request is read as the proxy would read it."""
     per_pixel = 1 / pixels_per_token
-    rates = (USUAL_TOKENS[0], _MARKS, per_pixel, per_pixel / FRAMES_PER_TOKEN)
-    sizes = [(0, _MARKS), (_LARGEST_PIXELS, _MARKS + _LARGEST_PIXELS * per_pixel)]
+    rates = (USUAL_TOKENS[0], _DELIMITER_TOKENS, per_pixel, per_pixel / FRAMES_PER_TOKEN)
+    sizes = [
+        (0, _DELIMITER_TOKENS),
+        (_LARGEST_PIXELS, _DELIMITER_TOKENS + _LARGEST_PIXELS * per_pixel),
+    ]
     traffic = replace(traffic, counts=TokenCounts(samples={"image": sizes}))
     config = load_config({"fleets": {"plan": {"decode": {"workers": ["http://decode"]}}}})
     starts, requests = traffic.arrivals(traffic.requests / _SECONDS, 0), []
