@@ -33,7 +33,7 @@ import epd_proxy
 from epd_proxy.loadgen.capacity import IN_TIME_SHARE, bounds, next_rate
 from epd_proxy.planning.layouts import Layout
 
-# The traffic, card and layout of each.
+# Each case is a mix of traffic, a card and a layout.
 CASES = {
     "documents": ("documents", "slow", Layout(0, 0, 4)),
     "agents": ("agents", "linear", Layout(0, 0, 4)),
@@ -43,7 +43,7 @@ CASES = {
     "scans 1E3D": ("scans", "fast", Layout(1, 0, 3)),
     "photos 1E2P3D": ("photos", "linear", Layout(1, 2, 3)),
 }
-# The value with which each does nothing.
+# Each constant has no effect at this value.
 NEUTRAL = {
     "score._WORK_WEIGHT": 1,
     "score._STALL_WEIGHT": 0,
@@ -61,7 +61,7 @@ NEUTRAL = {
     "readings._LESS": 1,
     "stages._BACKED_UP_PART": 0,
 }
-OVERLOAD = 1.1  # Terms are compared a little beyond capacity, where they have most to decide.
+OVERLOAD = 1.1  # Terms are compared a little above capacity, where they matter most.
 
 
 def share(case: str, rate: float, seeds: int, proxy: type[Proxy] = Proxy) -> float:

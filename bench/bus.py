@@ -2,7 +2,7 @@
 """What the bus between replicas costs in CPU, on zero-latency workers and a real Valkey or Redis.
 
 Requests arrive at a fixed rate, and are spread over all replicas but one, which only listens. Each
-has a prompt of about 3,000 tokens, of which most are those of one of 200 documents.
+request has about 3,000 tokens, most of which come from one of 200 documents.
 """
 
 import argparse
@@ -39,7 +39,7 @@ def prompt(rng: random.Random, tokens: int) -> str:
 
 
 def applying_us(tokens: int) -> float:
-    """To decode and apply the start, first token and end of another replica's request."""
+    """Microseconds to decode and apply another replica's events for one request."""
     workers = [f"http://d{number}" for number in range(WORKERS)]
     config, schedulers = load_config({"fleets": {"f": {"decode": {"workers": workers}}}}), []
     for _ in range(2):
@@ -66,7 +66,7 @@ def load(proxies: list[Server], rate: float, seconds: float) -> None:
 
 
 def cores(replicas: int, rates: list[float], seconds: float, has_bus: bool) -> list[list[float]]:
-    """For each rate, the cores that each replica has used. The last one only listens."""
+    """For each rate, the cores that each replica has used. The last replica only listens."""
     with ExitStack() as stack:
         _, decoder = stack.enter_context(canned_workers())
         config: dict[str, Any] = {"fleets": {"f": {"decode": {"workers": pool(decoder, WORKERS)}}}}

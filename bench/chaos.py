@@ -51,7 +51,7 @@ REFUSALS = (503, 404, 429, 401)
 SLOWDOWN = 10
 KINDS = (*OUTAGES, "refuse", "slow")
 MAX_RETURN_S = 5
-#: What a round allows besides the outage: a staggered start, a restart and the return.
+#: Besides the outage, a round has time for a staggered start, a restart and the worker's return.
 ROUND_EXTRA_S = 6.5
 CLIENT_TIMEOUT_S = 15
 CACHE_ITEMS = 256
@@ -87,7 +87,7 @@ class Request:
 
 @dataclass
 class Replicas:
-    """Those beside the first proxy, behind a load balancer that knows at once which are up."""
+    """The replicas besides the first proxy, behind a balancer that knows at once which are up."""
 
     state: Child | None = None
     all: list[Child] = field(default_factory=list)
@@ -95,7 +95,7 @@ class Replicas:
 
 
 def make_requests(rng: random.Random, count: int, resumes: bool) -> list[Request]:
-    """A third are new, so encoders stay busy and the reply cache turns over; the rest repeat."""
+    """A third of the questions are new, to keep encoders busy and turn the reply cache over."""
     pictures: list[str] = []
     questions: list[Question] = []
 
@@ -164,7 +164,7 @@ def settings(slack: float) -> Json:
 def write_config(
     fleet: Fleet, sink: str, args: argparse.Namespace, version: int, state: Child | None
 ) -> Path:
-    """Each version changes weights and policies, and the admin key, which shows that it loaded."""
+    """Each version changes weights and policies. Its new admin key shows that it has loaded."""
     pools = {
         role: {
             "policy": ("affinity", "least_loaded", "affinity", "round_robin")[version % 4],
@@ -175,7 +175,7 @@ def write_config(
         }
         for role in POOLS
     }
-    # Costly bodies would freeze a simulated worker, and it is the proxy that is on trial.
+    # Costly bodies go to a sink, because they would freeze a simulated worker.
     costly = {
         "models": [MODEL],
         "encode": {"workers": [f"{sink}/e1", f"{sink}/e2"]},
@@ -203,7 +203,8 @@ class Run:
     ) -> None:
         self.sink, self.bad_client = sink, BadClient(proxy.url, session)
         self.replicas, self.rng = replicas, random.Random(args.seed)
-        self.returns: dict[str, float] = {}  # The longest, for each kind of fault.
+        # The slowest return of a worker, for each kind of fault.
+        self.returns: dict[str, float] = {}
         self.args, self.fleet, self.proxy, self.session = args, fleet, proxy, session
         self.is_ours = proxy.name == OURS.name
         self.start = time.monotonic()
@@ -290,7 +291,7 @@ class Run:
         await asyncio.sleep(2.5 - (time.monotonic() - ended_at))
 
     async def is_whole(self, stage: str) -> bool:
-        """A worker that is being eased in is in service. A reload may just have changed the key."""
+        """A worker at reduced weight counts as back. During a reload, the key may be refused."""
         headers = {"X-API-Key": f"key-{self.version}"}
         async with self.session.get(f"{self.proxy.url}/status?data", headers=headers) as response:
             return response.status == 200 and all(
@@ -321,7 +322,7 @@ class Run:
         self.missed_reloads += 1
 
     def schedule(self, duration: float) -> list[list[tuple[float, Action]]]:
-        """A lane's actions run in turn, so a pool never has two workers out, however late it is."""
+        """Each lane runs its actions in turn, so a pool never has two workers out at once."""
         rng = random.Random(self.args.seed)
         rounds = max(1, int(duration / (self.args.outage + ROUND_EXTRA_S)))
         length = duration / rounds
@@ -364,7 +365,7 @@ class Run:
             await action()
 
     async def resumes(self) -> Json:
-        """By outcome, with the mean pause of those that went on."""
+        """Counts resumes by outcome, and gives the mean pause of the streams that resumed."""
         key = {"X-API-Key": f"key-{self.version}"}
         async with self.session.get(f"{self.proxy.url}/metrics", headers=key) as response:
             text = await response.text()

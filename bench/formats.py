@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """The json, base64 and raw formats: the consumer's body, proxy CPU, and real throughput.
 
-Without flags it uses zero-latency workers. Given real ones, it starts a proxy per format in front
-of them and runs `epd-proxy bench`, which gets any further flags.
+Without flags it uses zero-latency workers. Given real workers, it starts a proxy per format in
+front of them and runs `epd-proxy bench`, which gets any further flags.
 """
 
 import argparse

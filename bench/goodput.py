@@ -65,7 +65,7 @@ async def share_in_time(url: str, workload: str, rate: float, seconds: float, se
 
 
 async def trial(args: argparse.Namespace, case: dict[str, Any], rate: float) -> float:
-    """On new workers, with cold caches."""
+    """Returns the share in time. Each trial gets new workers, so that the caches are cold."""
     for _ in range(3):
         async with SimulatedFleet(encoders=0, decoders=args.workers, timing=CARD) as fleet:
             with ExitStack() as stack:
@@ -91,7 +91,7 @@ async def until_serving(url: str) -> None:
 
 
 def search(args: argparse.Namespace, case: dict[str, Any]) -> dict[str, Any]:
-    """The capacity is the highest rate tried that held; 0 if none did."""
+    """The capacity is the highest rate that passed, or 0 if none did."""
     trials, tried = {}, {}
     while len(trials) < args.steps and (rate := next_rate(FIRST_RATE * args.workers, trials, 1.5)):
         tried[rate] = round(uvloop.run(trial(args, case, rate)), 3)
@@ -102,7 +102,7 @@ def search(args: argparse.Namespace, case: dict[str, Any]) -> dict[str, Any]:
 
 
 def measure(args: argparse.Namespace) -> dict[str, Any]:
-    """Every policy gets one search. Each router's best then gets one for each further seed."""
+    """Searches once for every policy, and again with each further seed for each router's best."""
     routers = [OURS.name] if args.ours_only else list(POLICIES)
     for router in routers:
         PEERS[router].install()

@@ -16,7 +16,7 @@ from harness.processes import BenchError, Server
 from harness.tables import table
 from overhead import TARGETS
 
-#: By the name of the library that a sample falls in.
+#: Each pattern matches the name of the library that a sample falls in.
 SHARES = {
     "interpreter": r"^(lib)?python",
     "kernel": r"^\[kernel",

@@ -40,7 +40,7 @@ MEMORY_FACTOR = 2.5
 Start = Callable[[Peer], AbstractContextManager[Server]]
 
 LARGE = Workload("1x8MiB", requests=30, concurrency=4, images=1, image_bytes=8 * MIB)
-#: The least that each peer's cost over ours should be.
+#: Each target is the lowest acceptable ratio of a peer's CPU time to ours.
 TARGETS = {
     Workload("text", requests=2000): {VLLM_EXAMPLE: 5, VLLM_ROUTER: 1},
     Workload("4x4KiB", requests=800, images=4): {VLLM_EXAMPLE: 3.5},
@@ -85,7 +85,7 @@ def measure_cpu(
 
 
 async def measure_memory(proxy: Server, requests: int) -> dict[str, Any]:
-    """Needs a fresh process: an allocator keeps what earlier workloads made it take."""
+    """Needs a fresh proxy, because an allocator keeps the memory of earlier workloads."""
     await drive(proxy, Workload("warm-up", 0, images=1), 16)
     idle = peak = proxy.rss()
     load = asyncio.create_task(drive(proxy, LARGE, requests))

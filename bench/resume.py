@@ -24,7 +24,7 @@ def proxy_for(encoder: Server, decoder: Server, resumes: bool) -> AbstractContex
 
 
 async def cpu_side_by_side(*proxies: Server) -> list[float]:
-    """At the same time, since a machine's speed drifts by more than the difference."""
+    """Measures the proxies at once, since a machine's speed drifts by more than they differ."""
     measures = (cpu_per_request(proxy, STREAM, STREAM.requests) for proxy in proxies)
     return await asyncio.gather(*measures)
 

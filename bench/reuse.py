@@ -46,7 +46,7 @@ def pictures(*sizes: Sides, count: Span = (1, 1), **more: Any) -> Mix:
     return Mix((1, 1), (16, 16), 10, pictures=count, sizes=sizes, pause=1, **more)
 
 
-# Each with its description, its requests a second and how many there are.
+# Each workload has a description, a mix, its requests a second and its number of requests.
 WORKLOADS = {
     "chat": (
         "Conversations of 8 turns, each turn with a new 1024x1024 picture",
@@ -65,7 +65,7 @@ WORKLOADS = {
 
 
 def unique_sizes(conversations: list[Conversation]) -> list[int]:
-    """The bytes of each picture that they hold, once."""
+    """The size in bytes of each distinct picture in the conversations."""
     urls = {
         part["image_url"]["url"]
         for turns in conversations
@@ -193,8 +193,8 @@ async def measure_real(peers: list[Peer], args: argparse.Namespace) -> Json:
     samples: list[Json] = []
 
     async def converse(url: str, length: int) -> list[Json]:
-        # Never seeded: the workers' caches outlive a run, and no proxy may warm another's.
-        # It has no text of its own, so that eight turns fit the context of a tiny test model.
+        # The content is not seeded: workers' caches outlive a run, and must be cold for each proxy.
+        # The mix has no text, so that eight turns fit the context of a tiny test model.
         mix = replace(WORKLOADS["chat"][1], text=(0, 0), output=(0, 0), system=0)
         workload = Workload(max_tokens=16, mix=mix, requests=length, extra_body={"temperature": 0})
         bodies = [turn.body for turn in workload.conversations(args.model, secrets.token_hex())[0]]
@@ -220,7 +220,7 @@ async def measure_real(peers: list[Peer], args: argparse.Namespace) -> Json:
         ]
         urls = {}
         for peer in peers:
-            # In a thread, since the relays must answer the probes of a proxy that is starting.
+            # The proxy starts in a thread, since the relays on this loop must answer its probes.
             server = peer.serve(encoders, args.consumers)
             urls[peer.name] = (await asyncio.to_thread(stack.enter_context, server)).url
             await converse(urls[peer.name], 2)  # A warm-up.

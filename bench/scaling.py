@@ -98,7 +98,7 @@ class Trials:
         await drive(proxy, replace(huge, concurrency=1), 1)
         uploads, slowest = asyncio.create_task(drive(proxy, huge, count)), 0.0
 
-        def ask() -> float:  # in a thread, as this loop is busy making uploads
+        def ask() -> float:  # This runs in a thread, because the loop is busy with uploads.
             start = time.perf_counter()
             if not healthy(proxy.port, timeout=30):
                 raise BenchError(f"{proxy.name} failed a health check")

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""How long one costly request holds up all others, and how much memory many of them take.
+"""How long one costly request stalls all others, and how much memory many of them take.
 
 Each kind of body is sent at the sizes where a default limit begins, while a second client asks for
 /livez without pause. Exits 1 if the proxy answers 500, stalls or grows beyond its bounds.
@@ -30,14 +30,14 @@ from harness.workers import command
 
 MAX_STALL_S = 0.25
 SIZES = [120 * KIB, 290 * KIB, 1500 * KIB, 3900 * KIB, 9 * MIB, 15 * MIB, 120 * MIB]
-BUFFER_LIMIT, CROWD = 128 * MIB, 100  # The least that the default `max_body_bytes` allows.
+BUFFER_LIMIT, CROWD = 128 * MIB, 100  # The default `max_body_bytes` allows no lower limit.
 CROWD_SIZES = [4 * KIB, 120 * KIB, 640 * KIB, 8 * MIB]
-# The last crowd comes again and pauses, which loses it the memory that was set aside for it.
+# The last crowd is sent again with a pause, so the proxy frees the memory it had reserved.
 PAUSE_AT, PAUSE_S = 64 * KIB, 1.5
 
 
 def ask_without_pause(port: int, slowest: Any) -> None:
-    """It is a process of its own, so that making a body here is not taken for a stall there."""
+    """Runs in its own process, so that the time to build a body is not counted as a stall."""
     connection = http.client.HTTPConnection(HOST, port, timeout=120)
     while True:
         start = time.perf_counter()

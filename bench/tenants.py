@@ -94,7 +94,7 @@ async def fairness(case: tuple[str, bool], args: argparse.Namespace) -> dict[str
 
 
 def work(mix: Mix, requests: int) -> float:
-    """In the seconds that the modelled card takes, which the proxy does not know."""
+    """The requests' work in seconds of the modelled card, whose costs the proxy does not know."""
     pictures, side, text, output = mix.pictures[0], mix.sizes[0][0], mix.text[0], mix.output[0]
     encoding = pictures * (CARD.encode_item + CARD.encode_megapixel * side * side / 1e6)
     prompt = (pictures * (side // 28) ** 2 + text) * CARD.prefill_token
@@ -102,7 +102,7 @@ def work(mix: Mix, requests: int) -> float:
 
 
 async def replicas(args: argparse.Namespace) -> dict[str, Any]:
-    """Two tenants ask for thrice their quotas. A third has room, and must not notice the kill."""
+    """Two tenants send three times their quotas. A third must not notice a state outage."""
     seconds, text = args.seconds, chat(0, 0, 100, 8)
     tenants = {name: {"keys": [name], name: limit} for name, limit in QUOTAS.items()}
     tenants["roomy"] = {"keys": ["roomy"], "requests_per_minute": 12_000, "max_in_flight": 256}

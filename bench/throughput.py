@@ -72,7 +72,8 @@ async def trial(processes: int, seconds: float) -> dict[str, float]:
     async with await asyncio.get_running_loop().create_server(Worker, HOST, 0) as worker:
         url = f"http://{HOST}:{worker.sockets[0].getsockname()[1]}"
         serving = OURS.serve([url], [url], "--processes", str(processes))
-        proxy = await asyncio.to_thread(serving.__enter__)  # it probes the worker as it starts
+        # The proxy starts in a thread, since the worker on this loop must answer its probes.
+        proxy = await asyncio.to_thread(serving.__enter__)
         try:
             return await load(proxy, CONNECTIONS_PER_PROCESS * processes, seconds)
         finally:

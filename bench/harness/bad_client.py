@@ -17,10 +17,11 @@ from .costly import CHAT, MAKERS, Costly
 from .pictures import stand_in
 
 BURST = 200
-COSTLY_BYTES = 3900 * 1024  # The most that is searched for media on the event loop.
+# The proxy still searches a body of this size for media on its event loop.
+COSTLY_BYTES = 3900 * 1024
 _PICTURES = [stand_in(random.Random(n), 56, 56, 4096) for n in range(2)]
 _FAILS, _STALLS = "a question that fails", "a question that takes for ever"
-#: What every worker does with this client's requests. Encoders are sent only its pictures.
+#: Every worker gets these faults. Encoders see no text, so the faults also match the pictures.
 FAULTS: list[dict[str, Any]] = [
     *({"status": 500, "only": text} for text in (_FAILS, _PICTURES[0][-64:])),
     *({"hang": True, "only": text} for text in (_STALLS, _PICTURES[1][-64:])),
@@ -43,7 +44,7 @@ class BadClient:
         await self._send("costly", await asyncio.to_thread(next(self._kinds), COSTLY_BYTES))
 
     async def stall_uploads(self, seconds: float) -> None:
-        """Each announces the largest body and sends one byte of it."""
+        """Opens uploads that each announce the largest body, and send one byte of it."""
         head = f"POST {CHAT} HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer bad\r\n"
         with contextlib.ExitStack() as connections:
             for _ in range(12):

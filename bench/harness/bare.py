@@ -1,6 +1,6 @@
 """The least that a proxy on aiohttp's server can do: `python bare.py PORT DECODER_PORT`.
 
-One hop, with no parsing, routing, deadline, retry or metric. It is a yardstick and no more.
+One hop, with no parsing, routing, deadline, retry or metric. It serves only as a baseline.
 """
 
 import asyncio

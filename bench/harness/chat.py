@@ -44,10 +44,10 @@ async def send_at_rate(
     grace: float = 5,
     **options: Any,
 ) -> list[Reply]:
-    """Users arrive at random, whatever the answers do. `began_at` counts from the first of them.
+    """Sends open-loop traffic for `seconds`. Each `began_at` counts from the start of the run.
 
-    Replies that take `grace` seconds longer than the offer are left out. `options` are the
-    client's, and its key also sets the content, so that two tenants share none.
+    Replies that are unfinished `grace` seconds later are left out. `options` go to `client`.
+    The API key also seeds the content, so that two tenants share no prompts.
     """
     workload, replies = Workload(mix=mix, seed=seed, requests=round(2 * rate * seconds) + 20), []
     arrivals = [at for at in workload.arrivals(rate or 1e-9, 0) if at < seconds]

@@ -62,7 +62,7 @@ def _avif(size: int) -> bytes:
 
 
 def _tensors(size: int) -> Costly:
-    """Tensors whose pickles are as long as is read, and valid."""
+    """Valid tensors, each with the longest pickle that the proxy reads."""
     with zipfile.ZipFile(io.BytesIO(torch_save(Array([1.0, 2, 3, 4], (2, 2))))) as saved:
         files = {name: saved.read(name) for name in saved.namelist()}
     files["archive/data.pkl"] = b"\x80\x02" * 1900 + files["archive/data.pkl"]

@@ -28,11 +28,11 @@ MIN_SAMPLE_S = 0.3
 @dataclass(frozen=True)
 class Workload:
     name: str
-    requests: int  # per proxy and round
+    requests: int  # The number for each proxy in each round.
     concurrency: int = 8
     images: int = 0
     image_bytes: int = 4 * KIB
-    tokens: int = 0  # streamed, if any
+    tokens: int = 0  # The length of a streamed answer, or 0 for no stream.
 
     @cached_property
     def pictures(self) -> Pictures:
@@ -102,7 +102,7 @@ async def drive(
 async def cpu_per_request(
     proxy: Server, workload: Workload, requests: int, rewritten: bool = True
 ) -> float:
-    """In microseconds, after a warm-up."""
+    """The proxy's CPU time per request in microseconds, after a warm-up."""
     await drive(proxy, workload, max(2 * workload.concurrency, requests // 4), rewritten)
     start, sent, used = proxy.cpu_seconds(), 0, 0.0
     while used < MIN_SAMPLE_S:

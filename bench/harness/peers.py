@@ -144,7 +144,7 @@ VLLM_ROUTER = Peer(
     "vllm-router",
     lambda: [str(environment("vllm-router-0.1.17", "vllm-router==0.1.17") / "bin/vllm-router")],
     router_flags,
-    disaggregates=False,  # its wheel cannot start in EPD mode
+    disaggregates=False,  # Its wheel cannot start in EPD mode.
 )
 SMG = Peer(
     "smg",

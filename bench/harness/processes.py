@@ -50,7 +50,7 @@ class Server:
 
 
 def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:  # Held together, so that they differ.
+    with ExitStack() as stack:  # All sockets are open at once, so that their ports differ.
         sockets = [stack.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
         return [sock.getsockname()[1] for sock in sockets]
 

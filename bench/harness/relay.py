@@ -22,7 +22,7 @@ class Call:
 async def relay(
     session: aiohttp.ClientSession, target: str, calls: list[Call]
 ) -> AsyncIterator[str]:
-    """Yields its URL. Each POST joins `calls` before it is answered."""
+    """Yields the relay's URL. Each POST is appended to `calls` before it is answered."""
 
     async def forward(request: web.Request) -> web.Response:
         start, body = time.monotonic(), await request.read()

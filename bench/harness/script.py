@@ -13,7 +13,7 @@ FORMAT_VERSION = 1
 
 
 def run(main: Callable[[], int | None]) -> NoReturn:
-    # The servers have their own process groups, so they are only stopped by unwinding.
+    # The servers have their own process groups, so SIGTERM must raise for cleanup to stop them.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         sys.exit(main())

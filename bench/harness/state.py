@@ -9,7 +9,7 @@ from .processes import HOST, BenchError, Child, free_ports
 
 @contextmanager
 def state_server() -> Iterator[Child]:
-    """Replicas need not wait for it, since they connect when it is there."""
+    """Does not wait for the server to start, since replicas keep trying to connect."""
     if (program := shutil.which("valkey-server") or shutil.which("redis-server")) is None:
         raise BenchError("Replicas need valkey-server or redis-server")
     (port,) = free_ports(1)

@@ -87,7 +87,7 @@ async def decode(request: web.Request) -> web.StreamResponse:
 
 
 async def sink(request: web.Request) -> web.Response:
-    """Takes any body without looking at it. Under /slow, it then holds the request for a while."""
+    """Takes any body without parsing it. Under /slow, it waits half a second to answer."""
     while await request.content.readany():
         pass
     await asyncio.sleep(0.5 if request.path.startswith("/slow") else 0)

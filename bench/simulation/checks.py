@@ -1,4 +1,4 @@
-"""What must hold in every run. It reads the workers and clients, not the scheduler's books.
+"""The invariants of every run. They read the workers and clients, not the scheduler's state.
 
 Only the checks of invariant 6 look inside the scheduler, to see that nothing is left there.
 """
@@ -19,7 +19,7 @@ from .world import Machine, World, in_time, true_work
 
 _LOOK_SECONDS, _COUNT_SECONDS = 0.02, 2
 _IDLE_SECONDS = 0.1  # A pass over the queue, and a message between replicas, take less than this.
-_ROOMY_SECONDS = 3.5  # Two readings of the metrics take less.
+_ROOMY_SECONDS = 3.5  # Two readings of the metrics take less than this.
 _LONG_RUN, _BRIEF_SECONDS = 8, 4
 _SHARE_ERROR, _SHARE_REQUESTS = 0.15, 150
 
@@ -38,7 +38,7 @@ class Checker:
         }
         self._waits: dict[Flight, float] = {}  # Since when each request has been in the queue.
         self._passed: list[float] = []  # When a request was sent past one of a higher priority.
-        self._contested: list[Flight] = []  # Those sent while both tenants had a queue.
+        self._contested: list[Flight] = []  # The requests sent while both tenants had a queue.
         self._counted_at = 0.0
         self._calls_at: dict[Machine, list[Flight]] = defaultdict(list)
         self._spoiled_at: list[float] = []
@@ -54,7 +54,7 @@ class Checker:
         for machine in self._world.machines.values() if waiting else ():
             if not self._has_room(machine):
                 machine.crowded_at = now
-        # The oldest of each kind stands for the others, which would be next.
+        # Only the oldest request of each client and stage is checked, since it goes first.
         oldest: dict[object, Flight] = {}
         for flight in waiting:
             oldest.setdefault((id(flight.request.sender), flight.job.done), flight)
@@ -78,7 +78,8 @@ class Checker:
         self._calls.append((flight, machine))
         self._calls_at[machine].append(flight)
         now, tenant = self._world.clock.now, flight.request.tenant
-        if "tpot" in self._scenario.objective:  # Its streams must make up for a long prompt.
+        # After a long prompt, the worker may take no more work until its streams catch up.
+        if "tpot" in self._scenario.objective:
             seconds = self._reading_seconds(flight.request.prompt.tokens, flight)
             machine.catching_up_until = max(machine.catching_up_until, now + 2 * seconds)
         if machine.fault in ("spoils", "errors", "refuses"):
@@ -107,12 +108,12 @@ class Checker:
             self._contested.append(flight)
 
     def _avoids(self, flight: Flight, machine: Machine) -> bool:
-        """Room on a decoder that spoils its answers is of no use to it, nor a prefill for that."""
+        """Whether the request avoids this decoder as a suspect, or would prefill for a suspect."""
         worker = flight.job.fleet.decode.suspicion.suspect(flight.request.client())
         return worker is not None and (machine.stage == "prefill" or machine.url == worker.url)
 
     def _needs(self, flight: Flight) -> list[str]:
-        """The pools in which it needs room, to take its next step."""
+        """The pools in which the request needs room for its next step."""
         layout, stored = self._scenario.layout, self._world.stored
         if layout.encode and any(item.name not in stored for item in flight.request.prompt.items):
             return ["encode"]
@@ -122,7 +123,7 @@ class Checker:
         return machine.has_adapter or flight.request.model is None
 
     def _has_room(self, machine: Machine) -> bool:
-        """Only a worker that plainly has room counts, since the scheduler may keep some in hand."""
+        """Only a worker with ample room counts, since the scheduler may keep a margin."""
         if machine.stage == "encode":
             return (
                 not machine.model.gauges().running
@@ -140,7 +141,7 @@ class Checker:
         )
 
     def _saving(self, flight: Flight, machine: Machine) -> float:
-        """The most seconds of work that another worker's cache, now or soon, would save it."""
+        """The most seconds that another worker's cache, now or soon, would save the request."""
         keys = dict(flight.request.prompt.pieces)
         sent = (
             other for other, at in self._calls if at is not machine and at.stage == machine.stage
@@ -159,9 +160,11 @@ class Checker:
         if flight.request.sender.is_bad or (waited := now - self._waits[flight]) < _IDLE_SECONDS:
             return
         if flight.request.model and self._scenario.adapter_seconds:
-            return  # On the worker it would only wait for its adapter.
-        slowly = max(len(self._world.machines) / POLLS_PER_SECOND, 1)  # A large fleet is read so.
-        stale = 0 if self._scenario.link.is_sound else SILENT_SECONDS  # It may miss a call's end.
+            return  # On the worker, the request would only wait for its adapter.
+        # A large fleet is polled less often.
+        slowly = max(len(self._world.machines) / POLLS_PER_SECOND, 1)
+        # A replica on a bad link may miss the end of a call.
+        stale = 0 if self._scenario.link.is_sound else SILENT_SECONDS
         for name, seconds in (("1", _IDLE_SECONDS + stale), ("5", _ROOMY_SECONDS * slowly + stale)):
             free = [
                 self._free(stage, flight, now - seconds, name == "1")
@@ -264,7 +267,7 @@ class Checker:
             yield f"4: a bad worker still got {late} of the last {total // 2} requests"
 
     def _caches(self) -> Iterator[str]:
-        """Of traffic that repeats, no worker should evict much while another's cache is empty."""
+        """With traffic that repeats, no worker should evict much while another's cache is empty."""
         scenario, decoders = self._scenario, self._pools["decode"]
         if (
             scenario.policy != "least_work"
@@ -306,7 +309,7 @@ class Checker:
 
 
 def _share_at(scenario: Scenario, load: float) -> float:
-    """What is in time at that part of the fleet's capacity. Some prompts never can be."""
+    """The share in time at `load` times the fleet's capacity. Some prompts are always late."""
     clients = [c._replace(rate=c.rate * load / (scenario.load or 1)) for c in scenario.clients]
     other = replace(scenario, clients=tuple(clients))
     return in_time(other, World(other).run())

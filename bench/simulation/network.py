@@ -20,7 +20,7 @@ _BATCH_SECONDS = 0.001
 
 class Link(NamedTuple):
     delay: float = 0.002  # Each batch takes from half to one and a half times this.
-    loss: float = 0  # As many batches are lost as are repeated.
+    loss: float = 0  # The chance that a batch is lost, and also the chance that it is repeated.
     partition: tuple[float, float] = (0, 0)  # While it lasts, the first replica is cut off.
 
     @property

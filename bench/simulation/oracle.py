@@ -1,7 +1,7 @@
 """A scheduler that is told the truth: each worker's real cache, costs, queue and answers' lengths.
 
-It keeps our queue, and replaces the score and the test for room. It sends a prompt only where no
-running answer would miss its pace for it. It knows nothing of requests that have yet to come.
+The oracle keeps our queue, and replaces the score and the test for room. It sends a prompt only
+where no running answer would then miss its TPOT. It knows nothing of future requests.
 """
 
 from collections.abc import Collection, Iterator
@@ -26,12 +26,12 @@ class _Call(NamedTuple):
 
 
 class Oracle(Proxy):
-    """For plain workers only."""
+    """Works only with plain workers."""
 
     def __init__(self, world: World) -> None:
         super().__init__(world)
         self._calls: dict[Engine, list[_Call]] = {each: [] for each in self.fleet.decode.engines}
-        self._done_at = dict.fromkeys(self._calls, 0.0)  # When each will have read its prompts.
+        self._done_at = dict.fromkeys(self._calls, 0.0)  # When each engine will end its prefills.
         self.scheduler._plan = self._plan
 
     def call(self, flight: Flight, work: Work, raw: list[Item]) -> Iterator[None]:
@@ -81,7 +81,7 @@ class Oracle(Proxy):
         return work
 
     def _cached(self, engine: Engine, prompt: Prompt) -> tuple[int, float]:
-        """The tokens that it has or is about to have, and its front end's time for the rest."""
+        """The tokens that the engine has or will have cached, and the rest's preprocessing time."""
         model = self.models[engine.url, engine.rank]
         cached, own = model.batch.cache.hits(prompt.pieces, prompt.tokens), set(prompt.pieces[:-1])
         for call in (each for each in self._calls[engine] if not each.flight.served.first):
@@ -94,7 +94,7 @@ class Oracle(Proxy):
     def _harm(
         self, engine: Engine, now: float, backlog: float, seconds: float, step: float
     ) -> float:
-        """How long until that much more work would make no answer miss its pace."""
+        """How long until `seconds` more of prefill would make no running answer miss its TPOT."""
         model = self.models[engine.url, engine.rank]
         tpot, wait = self.world.scenario.objective["tpot"], 0.0
         made = {wake: model.generated(sequence) for sequence, wake in model.wakes.items()}

@@ -1,4 +1,4 @@
-"""Faults that the simulation must be able to find, each with the edits that bring it back."""
+"""Faults that the simulation must find, each with the source edits that bring the fault back."""
 
 _SUSPICION, _READINGS = "fleet/suspicion.py", "scheduling/readings.py"
 _QUEUE, _SCORE = "scheduling/queue.py", "scheduling/score.py"

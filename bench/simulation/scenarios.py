@@ -1,4 +1,4 @@
-"""A fleet, its traffic and its faults. `draw` makes one from a seed."""
+"""A scenario is a fleet, its traffic and its faults. `draw` makes a scenario from a seed."""
 
 import random
 from dataclasses import dataclass, field, replace
@@ -59,7 +59,7 @@ class Scenario:
     layout: Layout
     card: Card
     clients: tuple[Client, ...]
-    seconds: float = 40  # For which requests are sent.
+    seconds: float = 40  # Clients send requests for this long.
     seed: int = 0
     objective: dict[str, float] = field(default_factory=dict)
     bypass: bool = False
@@ -68,14 +68,14 @@ class Scenario:
     queue_seconds: float = 30
     tenants: dict[str, dict[str, Any]] = field(default_factory=dict)
     load: float | None = None  # The open loops' rate, over what the fleet serves with no cache.
-    adapter_holders: int = 0  # The first decoders have the adapter,
-    adapter_seconds: float = 0  # and its requests wait this long there for it to be loaded.
+    adapter_holders: int = 0  # This many decoders, counted from the first, have the adapter.
+    adapter_seconds: float = 0  # A request waits this long on a decoder for the adapter to load.
     faults: dict[int, str] = field(default_factory=dict)  # By a decoder's number.
     metrics: dict[int, str] = field(default_factory=dict)
     replicas: int = 1
     link: Link = field(default_factory=Link)
     is_pinned: bool = False  # If so, each client's requests all reach one replica.
-    restarts_at: float | None = None  # Then a new replica takes the first one's place.
+    restarts_at: float | None = None  # At this time, a new replica replaces the first replica.
 
     def config(self) -> Config:
         fleet: dict[str, Any] = {"objective": self.objective}
@@ -177,7 +177,7 @@ def _closed_loop(scenario: Scenario, rng: random.Random) -> Scenario:
 
 
 def _rivals(scenario: Scenario, rng: random.Random) -> Scenario:
-    """A tenant that wants more than all of the fleet, and another."""
+    """Two tenants, of which the first wants more than the whole fleet can serve."""
     one, other = (MIXES[name] for name in rng.choices(("photos", "scans", "essays"), k=2))
     full = [scenario.uncached_capacity(mix) for mix in (one, other)]
     is_light, has_adapter = rng.random() < 0.6, rng.random() < 0.3 and not scenario.layout.prefill

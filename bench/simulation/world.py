@@ -34,7 +34,8 @@ DOWN_FROM, DOWN_UNTIL = 4, 7  # For a worker that restarts.
 
 
 class Request(Replayed):
-    outcome = "served"  # Or "spoiled", "refused" by the proxy, or "retry" while it needs one.
+    # It becomes "spoiled", "refused" by the proxy, or "retry" until the next attempt.
+    outcome = "served"
 
     def __init__(self, prompt: Prompt, sender: Client) -> None:
         super().__init__(prompt)
@@ -49,7 +50,7 @@ class Request(Replayed):
 
 @dataclass(eq=False)
 class Machine:
-    """One engine as it really is. The checks read this, and never the scheduler's books."""
+    """One engine's true state. The checks read this, and never the scheduler's estimates."""
 
     stage: str
     url: str
@@ -65,7 +66,7 @@ class Machine:
 
 
 class Proxy(VirtualProxy):
-    """It adds to the planner's proxy what the driver does about tenants and failures."""
+    """The planner's proxy, with the driver's handling of tenants and failures added."""
 
     def __init__(self, world: "World") -> None:
         models = {key: machine.model for key, machine in world.machines.items()}
@@ -157,7 +158,8 @@ class Proxy(VirtualProxy):
             else:
                 self.fleet.decode.probe_passed(worker, now)
         self.fleet.decode.tick(now)
-        if self.scheduler.journal:  # It has others' load to look after, even with none of its own.
+        # Even an idle replica must tick, to keep other replicas' load current.
+        if self.scheduler.journal:
             self._tick_at(now)
 
     def _fail(self, flight: Flight, work: Work, *, is_answered: bool) -> Iterator[None]:
@@ -170,7 +172,7 @@ class Proxy(VirtualProxy):
 
 
 class _Engine(ModelledEngine):
-    delay = 0.0  # For the next request, in which it waits for its adapter and holds nobody up.
+    delay = 0.0  # The next request waits this long for its adapter, and delays no other request.
 
     def _preprocess(self, raw: list[Item], then: Callable[[], object], delay: float) -> None:
         def loaded() -> None:
@@ -208,7 +210,7 @@ class World:
         if scenario.restarts_at is not None:
             self.clock.call_at(scenario.restarts_at, self._restart)
         self._rng = random.Random(scenario.seed)
-        self._sessions = 0  # Those that have not ended.
+        self._sessions = 0  # The number of sessions that have not ended.
 
     def run(self, after_step: Callable[[], None] = tuple) -> list[Flight]:
         clock = self.clock
@@ -224,7 +226,7 @@ class World:
         return self.ended
 
     def _restart(self) -> None:
-        """The old one finishes its requests, as on SIGTERM."""
+        """Replaces a replica. The old replica finishes its requests, as on SIGTERM."""
         memory = msgpack.encode(memory_of(self._serving[-1].scheduler.pools))
         self._serving[0] = Proxy(self)
         self._serving[0].apply(Recalled(msgpack.decode(memory, type=Memory)))

@@ -31,7 +31,7 @@ from tests.support import (
     until,
 )
 
-CLOSE = {"Connection": "close"}  # so that each request may meet another process
+CLOSE = {"Connection": "close"}  # A new connection lets each request reach a different process.
 
 
 async def logged(process, words):

@@ -80,9 +80,11 @@ def rows_of(rates, count=200):
     ("rows", "expected"),
     [
         (rows_of([2, 500]), [2, 500]),
-        (rows_of([2, 5]) + rows_of([90, 5], 20), [2, 5]),  # A tenth of them were held up.
-        ([([n, 0], 3 * n) for n in range(1, 50)], [3, 3]),  # The guess stands in for the unseen,
-        ([([n, n], 8 * n) for n in range(1, 50)], [4, 4]),  # and for what is only seen together.
+        (rows_of([2, 5]) + rows_of([90, 5], 20), [2, 5]),  # A tenth of the rows are outliers.
+        # The guess gives a rate that no row shows.
+        ([([n, 0], 3 * n) for n in range(1, 50)], [3, 3]),
+        # The guess divides a sum that is never split.
+        ([([n, n], 8 * n) for n in range(1, 50)], [4, 4]),
     ],
 )
 def test_rates_are_found_from_totals(rows, expected):

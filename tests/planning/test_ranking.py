@@ -20,7 +20,7 @@ SETTINGS = Settings(ttft=0.5, tpot=0.05)
 
 
 def prompt(number, picture=None, megapixels=1):
-    """Alone, it takes 100 ms to encode and 10 to prefill, and then 11 steps of 10 ms."""
+    """Alone, the prompt takes 100 ms to encode and 10 to prefill, and then 11 steps of 10 ms."""
     return Prompt(1000, 11, [(number, 1000)], (Item(picture or number, megapixels * 10**6, 0),))
 
 
@@ -32,7 +32,7 @@ def simulator(card=CARD, sizes=(1,), **settings):
 @pytest.mark.parametrize(
     ("layout", "picture", "expected"),
     [
-        # The second arrives 5 ms into the first's third step, and its prompt stalls that stream.
+        # The second request arrives 5 ms into the first's third step, and stalls that stream.
         (Layout(0, 0, 1), 2, [(120, 330), (125, 225)]),
         (Layout(0, 0, 2), 2, [(120, 220), (120, 220)]),
         (Layout(1, 0, 1), 2, [(120, 220), (120, 220)]),

@@ -28,7 +28,8 @@ def played(requests, rounds=1, rate=1):
     ("second", "pauses"),
     [
         (served(3, "rules A ask answer B ask"), [[0, 2]]),
-        (served(0.5, "rules A ask answer B ask"), [[0], [0]]),  # It did not wait for the answer.
+        # This turn did not wait for the answer.
+        (served(0.5, "rules A ask answer B ask"), [[0], [0]]),
         (served(60, "rules A ask answer B ask"), [[0], [0]]),  # No trial would wait that long.
         (served(3, "rules A other"), [[0], [0]]),
         (served(3, "rules B ask answer C ask"), [[0], [0]]),
@@ -46,9 +47,9 @@ def test_a_next_turn_waits_for_the_last_answer(second, pauses):
         # A user's next turn is no other user.
         (["rules A ask", "rules A ask answer B ask", "rules C ask", "rules D ask"], 40),
         (["rules A one", "rules A two", "rules A three", "rules B one"], 11),
-        # Half of it repeats, but new pictures come as often at the end as at the start.
+        # Half of the pictures repeat, but new pictures come as often at the end as at the start.
         ([f"rules {name} q{n}" for n, name in enumerate(STEADY)], 10 * 30),
-        # New ones stop coming, and as many were seen twice as once, so few more are to come.
+        # New pictures stop coming, and most were seen twice, so few more are expected.
         ([f"rules {name} q{n}" for n, name in enumerate(DWINDLING)], 20),
     ],
 )

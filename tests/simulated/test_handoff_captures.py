@@ -1,6 +1,6 @@
 """Requests that were recorded through the proxy on real workers, sent again to simulated ones.
 
-Every call between the proxy and a worker must have the shape that it had then.
+Every call between the proxy and a worker must have its recorded shape.
 """
 
 import base64

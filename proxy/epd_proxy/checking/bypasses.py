@@ -28,9 +28,9 @@ async def try_own_prefill(
 
 
 async def try_recomputing(trials: Trials, decoder: WorkerState, encoder: WorkerState) -> Verdict:
-    """A decoder that runs short of memory drops a prompt's KV cache, and must prefill it again."""
+    """A decoder that is short of memory preempts a request, and later prefills it again."""
     outcome = await trials.send({"encode": encoder, "decode": decoder}, "json", trials.sample())
-    # One that refuses metadata is sent raw media, which it can encode itself.
+    # A decoder that refuses metadata is sent raw media instead, which it can encode itself.
     if outcome.error is not None and outcome.error.status not in (400, 422):
         advice = "Give it the prefill workers' --ec-transfer-config. Preempted requests die now."
         return Verdict("unsure", "cannot compute a prompt with a picture again", advice)

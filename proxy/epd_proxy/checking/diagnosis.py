@@ -20,7 +20,7 @@ from epd_proxy.wire.body import Json
 
 Finding = tuple[str, Verdict]  # The text names the workers that the verdict is about.
 
-_MAX_MODEL_NAMES = 8  # Each takes about ten requests.
+_MAX_MODEL_NAMES = 8  # Trying one name takes about ten requests.
 _ONE_NAME = "Give all workers one --served-model-name."
 _TOWER_ADAPTER = (
     "The consumer wants embeddings made with this adapter. Start the encoders with "
@@ -39,7 +39,7 @@ class Diagnosis:
 
     async def run(self) -> AsyncIterator[Finding]:
         usable: dict[Stage, list[WorkerState]] = {}
-        # Decode first: its model is the one that clients are offered.
+        # Decoders come first, because clients are offered the model that decoders serve.
         for stage, pool in reversed(self._fleet.pools.items()):
             workers, usable[stage] = list(pool.workers.values()), []
             if not workers:
@@ -67,7 +67,7 @@ class Diagnosis:
             yield finding
 
     async def _models(self, worker: WorkerState) -> dict[str, Json] | ProxyError | None:
-        """The card of each model that the worker serves, by name; None if it has no such list."""
+        """The worker's model cards by name, or None for a worker that has no /v1/models."""
         pool, key = self._fleet.pools[worker.stage], broadcast.key_from_environment()
         try:
             await broadcast.get(self._runtime.calls, pool, worker, "/health", key)
@@ -101,7 +101,7 @@ class Diagnosis:
         first = self._model or next(iter(served))
         self._model = self._bases.get(first, first)
         wanted = self._fleet.config.models or (self._model,)
-        if worker.stage == "encode":  # The proxy asks it for an adapter's base model.
+        if worker.stage == "encode":  # The proxy asks an encoder for an adapter's base model.
             wanted = tuple(self._bases.get(name, name) for name in wanted)
         if missing := [name for name in wanted if name not in served]:
             result = f"serves {', '.join(served)}, not {missing[0]}"
@@ -135,7 +135,7 @@ class Diagnosis:
         if encoders and routes:
             first = {"encode": encoders[0], **next(iter(routes.values()))}
             trials = await for_own_modality(trials, first)
-        working: Route | None = None  # The first that takes media.
+        working: Route | None = None  # The first route on which media works.
         for encoder, consumer in _pairs_to_try(encoders, list(routes)):
             route = {"encode": encoder, **routes[consumer]}
             verdict = await try_media(trials, route, form)
@@ -160,7 +160,7 @@ class Diagnosis:
                 yield _names(consumer), await try_own_encoding(trials, route)
 
     async def _try_other_names(self, trials: Trials, route: Route) -> AsyncIterator[Finding]:
-        """Clients can ask for all that the consumer lists, whether or not the encoder lists it."""
+        """Clients can ask for any model that the consumer lists, even if the encoder lacks it."""
         encoder, consumer = route["encode"], route.get("prefill") or route["decode"]
         lacked = [
             name
@@ -204,7 +204,7 @@ def _judge_handoff(outcome: Outcome) -> Verdict:
 def _pairs_to_try(
     senders: list[WorkerState], receivers: list[WorkerState]
 ) -> list[tuple[WorkerState, WorkerState]]:
-    """Every sender with the first taker, and every taker with the first sender."""
+    """Pairs every sender with the first receiver, and every receiver with the first sender."""
     if not (senders and receivers):
         return []
     return [(senders[0], receiver) for receiver in receivers] + [

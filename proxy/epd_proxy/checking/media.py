@@ -1,4 +1,4 @@
-"""Whether a consumer uses what an encoder makes of a picture or sound, and in which forms."""
+"""Whether a consumer uses an encoder's embeddings, and which metadata formats it takes."""
 
 import os
 from dataclasses import replace
@@ -62,7 +62,7 @@ async def try_media(trials: Trials, route: Route, metadata_format: str) -> Verdi
 
 
 async def try_any_picture(trials: Trials, route: Route) -> Verdict:
-    """For SGLang, which shows no embedding: two pictures must at least get different answers."""
+    """SGLang hides its embeddings, so this only checks that two pictures get different answers."""
     red, blue = [
         await trials.send(route, "raw", trials.sample(t)) for t in (Variant.RED, Variant.BLUE)
     ]
@@ -73,7 +73,7 @@ async def try_any_picture(trials: Trials, route: Route) -> Verdict:
     if "encoder_handoff" in error.message:
         advice = _NO_HANDOFF if "encode" in route else "List its encoders as the encode pool."
         return Verdict("FAIL", error.message, advice)
-    # The model may be one for text alone, or one whose chats we cannot hand off.
+    # A 400 may only mean that the model takes no pictures, or that its chats cannot be handed off.
     status: Literal["unsure", "FAIL"] = "unsure" if error.status == 400 else "FAIL"
     return Verdict(status, f"a picture fails: {error.message}", "See the workers' logs.")
 
@@ -93,9 +93,10 @@ async def _try_metadata(trials: Trials, route: Route, not_found: str) -> list[st
 
 
 async def _try_raw(trials: Trials, route: Route, not_found: str) -> Verdict:
-    """A consumer that lacks an embedding encodes raw media itself, and says nothing.
+    """A consumer that lacks an embedding silently encodes the raw media itself.
 
-    So it is sent a blue picture under the uuid of a red one. Its answer shows which it used.
+    So this sends a blue picture under the uuid of a red picture that has been encoded. An answer
+    about red shows that the consumer used the stored embedding.
     """
     name, red, blue = os.urandom(16).hex(), trials.sample(), trials.sample(Variant.BLUE)
     await trials.send(route, "raw", red, name, only_encode=True)
@@ -114,7 +115,7 @@ async def _try_raw(trials: Trials, route: Route, not_found: str) -> Verdict:
 
 
 def _consumer_failed(error: ProxyError, route: Route) -> bool:
-    # By URL, since each trial has workers of its own.
+    # Workers are compared by URL, because each trial configures new worker objects.
     return (
         isinstance(error, WorkerError)
         and error.cause is Cause.FAILED

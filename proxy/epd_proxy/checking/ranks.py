@@ -17,7 +17,7 @@ _ANSWER_SECONDS = 30
 async def try_last_rank(
     calls: Calls, pool: Pool, worker: WorkerState, model: str
 ) -> Verdict | None:
-    """The trials leave the rank to the scheduler, so they would meet a missing one by chance."""
+    """Calls the last rank directly, since other trials would reach it only by chance."""
     size, key = worker.config.dp_size, key_from_environment()
     body = {"model": model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
     try:

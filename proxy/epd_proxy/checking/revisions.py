@@ -18,7 +18,7 @@ _UNVERIFIED = (
 async def compare_workers(surveyor: Surveyor, fleet: Fleet) -> dict[WorkerState, Verdict]:
     workers = [worker for pool in fleet.pools.values() for worker in pool.workers.values()]
     for worker in workers:
-        worker.left_at = None  # Those that drain are checked too.
+        worker.left_at = None  # Draining workers are checked too.
     survey = surveyor.new(fleet, None)
     survey.follow(fleet)
     await survey.finish()
@@ -26,7 +26,7 @@ async def compare_workers(surveyor: Surveyor, fleet: Fleet) -> dict[WorkerState,
     verdicts = {}
     for worker in workers:
         if worker in survey.differences:
-            # Plain servers share nothing, so only another model is a fault among them.
+            # Plain servers exchange no tensors, so among them only a different model is a fault.
             is_fault = len(fleet.pools) > 1 or MODEL_PATH in survey.differences[worker]
             status: Literal["FAIL", "unsure"] = "FAIL" if is_fault else "unsure"
             verdicts[worker] = Verdict(status, survey.differences[worker], _DIFFERS)

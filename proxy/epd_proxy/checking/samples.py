@@ -1,4 +1,4 @@
-"""Pictures and sounds for trials. Those of two tints must get different answers from a model."""
+"""Pictures and sounds for trials. A model must answer the two variants differently."""
 
 import math
 import os
@@ -21,7 +21,7 @@ class Variant(Enum):
 
 
 def sample(modality: str, variant: Variant) -> str:
-    """A data URL. It ends in a few random bytes, so that no cache has seen it."""
+    """Returns a data URL whose content ends in random bytes, so that no cache has seen it."""
     (colour, pitch), end = variant.value, os.urandom(12)
     if modality == "audio":
         levels = (16_000 * math.sin(math.tau * pitch * n / SAMPLE_RATE) for n in range(SAMPLE_RATE))

@@ -129,7 +129,7 @@ class Trials:
         *,
         only_encode: bool = False,
     ) -> Outcome:
-        """Media with one `name` gets one uuid."""
+        """`name` is the media's uuid, so two calls with one name share an embedding."""
         runtime, outcome = self.runtime, Outcome()
         await runtime.configure(self._config_for(route, form))
         parts: list[Json] = [{"type": "text", "text": "What colour is this picture?"}]
@@ -141,7 +141,7 @@ class Trials:
         return outcome
 
     def _config_for(self, route: Route, form: str) -> Config:
-        """One worker per stage, with no retry, repair or fallback to hide a fault."""
+        """Keeps one worker per stage, with no retry, repair or fallback to hide a fault."""
         config, fleet = self.config, self.config.fleets[self.fleet]
         pools = {
             stage: {"workers": [worker.config.model_copy(update={"drain": False})]}

@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(report, indent=2))
     if args.plot:
         _plot(report, args.plot)
-    if args.find_capacity:  # It overloads the server on purpose, so failures are expected.
+    if args.find_capacity:  # A search overloads the server on purpose, so failures are expected.
         return 0 if all(found["rate_per_s"] for found in report["capacity"]) else 1
     return 1 if report["failed"] else 0
 
@@ -160,7 +160,7 @@ def _report(
 
 
 def _trace(file: Path, replay: Replay, notes: list[str]) -> Json:
-    # A turn's recorded length leaves out its history, so it cannot be held against the server's.
+    # A turn's recorded length omits its history, so it cannot be compared with the server's count.
     sessions = Counter(each.session for each in replay.trace if each.has_history)
     prompts = replay.trace if max(sessions.values(), default=1) == 1 else ()
     return {

@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"Fleet {name}: {', '.join(sizes)}", flush=True)
     if not args.live:
         return 0
-    logging.getLogger("epd_proxy").setLevel(logging.ERROR)  # the table says it all
+    logging.getLogger("epd_proxy").setLevel(logging.ERROR)  # The table shows every failure.
     # Without probes no worker is ejected, so each shows its own error.
     probes = config.probes.model_copy(update={"interval": 0})
     return uvloop.run(_check(config.model_copy(update={"probes": probes})))

@@ -83,7 +83,7 @@ async def _demo(image: str, port: int, *, keep: bool) -> int:
         config = load_config({"listen": listen | {"port": port}, **settings})
         async with Proxy(config) as proxy, aiohttp.ClientSession() as session:
             is_right = await _show_request(session, proxy.url, fleet, json.dumps(_chat(image)))
-            # Another proxy meets the kill, so that the one that is kept trusts all its workers.
+            # A second proxy sees the kill, so that the proxy for --keep ejects no worker.
             async with Proxy(load_config({"listen": listen, **settings})) as other:
                 is_right = is_right and await _show_resume(session, other.url, fleet, _chat(image))
             if keep:
@@ -130,7 +130,7 @@ async def _show_resume(
     session: aiohttp.ClientSession, url: str, fleet: SimulatedFleet, chat: Json
 ) -> bool:
     chat, said = chat | {"max_tokens": 2 * _HALF_TOKENS}, ""
-    for worker in fleet.decoders:  # Whichever is chosen waits in mid-answer to be killed.
+    for worker in fleet.decoders:  # The chosen decoder hangs in mid-answer until it is killed.
         worker.inject(Fault(hang=True, after_tokens=_HALF_TOKENS, only='"stream"'))
     print("\nA streamed answer:     ", end="", flush=True)
     logging.disable(logging.WARNING)  # The proxy's report of the kill would land in mid-line.

@@ -65,7 +65,7 @@ async def stream_answer(url: str, chat: Json) -> bool:
 
 
 def show_event(event: Json) -> str | None:
-    """Prints it, and returns its text; None for an error."""
+    """Prints the event and returns its text, or None if the event is an error."""
     if "error" in event:
         print(f"\nThe request failed: {event['error']['message']}")
         return None

@@ -122,7 +122,7 @@ def run(args: argparse.Namespace) -> int:
 def _from_a_log(args: argparse.Namespace) -> tuple[Basis, Simulator, Ranking]:
     recording = _recording(args.log, args.fleet)
     recording.cache_tokens = args.kv_cache_tokens or recording.cache_tokens
-    # The costs are fitted to all that the workers did, whoever the plan is for.
+    # The costs are fitted to all requests, even if the plan is for one tenant.
     planned = recording if args.tenant is None else recording.of_tenant(args.tenant)
     cache_tokens = Card.cache_tokens if recording.cache_tokens is None else recording.cache_tokens
     sequences = args.max_num_seqs or batch_limit(recording) or Card.sequences
@@ -141,7 +141,7 @@ def _from_a_log(args: argparse.Namespace) -> tuple[Basis, Simulator, Ranking]:
     else:
         count = len(planned.requests)
         basis.warnings.insert(0, f"The plan rests on {count:,} requests of tenant {args.tenant}.")
-        basis.error += count**-0.5  # Its traffic is known only so well.
+        basis.error += count**-0.5  # A small sample of the tenant's traffic adds an error.
     return basis, simulator, ranking
 
 

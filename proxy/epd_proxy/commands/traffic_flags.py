@@ -19,7 +19,7 @@ from epd_proxy.wire.body import Json
 
 _MAX_SIDE = 16_384
 TRAFFIC_FLAGS = ("seed", "requests", "max_tokens", "extra_body")
-WORKLOAD_FLAGS: Json = {  # Each with its default.
+WORKLOAD_FLAGS: Json = {  # The values are the flags' defaults.
     "images": 1,
     "image_size": (512, 512),
     "videos": 0,
@@ -55,7 +55,7 @@ def add_workload_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def check_flags(args: argparse.Namespace, needs: Rules, excludes: Rules) -> None:
-    """A flag `needs` one of some others, and `excludes` those that it would make useless."""
+    """A flag in `needs` requires one of its listed flags. One in `excludes` forbids them all."""
 
     def flag(name: str) -> str:
         return "a log" if name == "log" else "--" + name.replace("_", "-")
@@ -89,7 +89,7 @@ def traffic_of(args: argparse.Namespace, most_requests: int, notes: list[str]) -
 
 
 def workload_of(**given: Any) -> Workload:
-    """It takes the values of TRAFFIC_FLAGS and WORKLOAD_FLAGS."""
+    """The keywords are the names in TRAFFIC_FLAGS and WORKLOAD_FLAGS."""
     flags = argparse.Namespace(**WORKLOAD_FLAGS | given)
     mix = Mix(
         text=flags.prompt_tokens,

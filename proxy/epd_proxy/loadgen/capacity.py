@@ -6,16 +6,17 @@ from collections.abc import Mapping
 IN_TIME_SHARE = 0.9
 _PRECISION = 1.05
 _MOST_TRIALS = 20
-_MIN_FRACTION = 1 / 8  # Of the first rate, which is a gentle one. A slower trial takes longer.
+# The search gives up below this fraction of its first rate, since slow trials take long.
+_MIN_FRACTION = 1 / 8
 
 
 def holds(requests: int, late: int, failed: int) -> bool:
-    """A trial can stop as soon as this is false, since later replies cannot mend it."""
+    """Whether a trial passes. Later replies cannot undo a failure, so the trial can stop."""
     return not failed and requests - late >= IN_TIME_SHARE * requests
 
 
 def bounds(trials: Mapping[float, bool]) -> tuple[float, float | None]:
-    """The highest rate that held, or 0, and the lowest that did not, or None."""
+    """The highest rate that passed, or 0, and the lowest rate that failed, or None."""
     best = max((rate for rate, passed in trials.items() if passed), default=0)
     return best, min((rate for rate, passed in trials.items() if not passed), default=None)
 
@@ -25,7 +26,7 @@ def next_rate(
 ) -> float | None:
     """Steps away from `first` until the capacity lies between two rates, and then bisects.
 
-    A good guess deserves a small `step`. Each further one is longer, up to a doubling.
+    Give a small `step` if `first` is a good guess. Each further step is longer, up to a doubling.
     """
     low, high = bounds(trials)
     if len(trials) >= _MOST_TRIALS:

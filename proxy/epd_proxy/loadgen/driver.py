@@ -34,7 +34,7 @@ class Driver:
         self._is_stopped = False
 
     def stop(self) -> None:
-        """Sends nothing more. The run ends when the requests in flight have."""
+        """Sends no more requests. The run ends once those in flight have ended."""
         self._is_stopped = True
 
     async def with_users(self, conversations: Sequence[Conversation], users: int) -> Run:

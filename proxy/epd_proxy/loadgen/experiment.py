@@ -21,7 +21,8 @@ from epd_proxy.loadgen.workload import Traffic, media_part, user
 from epd_proxy.wire.body import Json
 
 _IDLE_REQUESTS = 5
-_TRIAL_REQUESTS = (20, 100_000)  # The fewest that can show a share, and a bound on memory.
+# Fewer requests could not show a percentile, and more would take too much memory.
+_TRIAL_REQUESTS = (20, 100_000)
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ class Experiment:
         results, names = [], (f"trial {number}" for number in count())
         async with self._prepared(urls, None) as runner:
             for url, model in runner.models.items():
-                # One request at a time shows a rate to start from, or that no rate can hold.
+                # Sending one request at a time gives a rate to start from, or shows that none can
+                # pass.
                 run = await runner.run(url, next(names), _IDLE_REQUESTS, 1)
                 results.append(idle := self._result(url, model, None, 1, [run]))
                 trials: dict[float, bool] = {}
@@ -74,7 +76,8 @@ class Experiment:
     ) -> tuple[Run, bool]:
         fewest, most = _TRIAL_REQUESTS
         requests = min(max(round(rate * seconds), fewest), most)
-        misses: Counter[bool] = Counter()  # By whether the request was completed.
+        # True counts late requests, and False counts failed requests.
+        misses: Counter[bool] = Counter()
 
         def holds() -> bool:
             return capacity.holds(requests, late=misses[True], failed=misses[False])

@@ -15,7 +15,7 @@ from pybase64 import b64encode
 from epd_proxy.errors import ConfigError
 from epd_proxy.wire.media_files import jpeg, png_chunk, png_start, wav
 
-#: Called as its request is sent, so that a long run does not hold every data URL in memory.
+#: A URL is built only when its request is sent, so a long run does not keep all in memory.
 DataUrl = Callable[[], orjson.Fragment]
 
 PIXELS_PER_BYTE = 4  # As in a good JPEG.
@@ -26,7 +26,7 @@ _MAX_PIXELS = _MAX_BYTES = 2**28
 
 
 class SyntheticMedia(NamedTuple):
-    """Media of which only the size is known. Items with one key have the same content."""
+    """Media that is generated to a recorded size. Items with one key have the same content."""
 
     key: str
     modality: str

@@ -1,6 +1,6 @@
-"""The one generator of made-up traffic. It gives only names and sizes, from a seed.
+"""Draws the shape of synthetic traffic from a seed: only names and sizes, with no content.
 
-`Workload` fills them with content to send, and the planner turns them into prompts to model.
+`Workload` adds content to send, and the planner turns the shapes into modelled prompts.
 """
 
 import math
@@ -17,8 +17,8 @@ class Part(NamedTuple):
     """Parts with one name have the same content."""
 
     name: int
-    tokens: int = 0  # Of a text,
-    sides: Sides = (0, 0)  # and of a picture or a video's frames, in pixels.
+    tokens: int = 0  # The length of a text.
+    sides: Sides = (0, 0)  # The size of a picture or of a video's frames, in pixels.
     is_video: bool = False
 
 
@@ -35,12 +35,12 @@ class TurnShape(NamedTuple):
 class Mix:
     text: Span = (20, 60)  # The tokens of each turn's own text.
     output: Span = (15, 80)
-    system: int = 0  # The tokens of a system prompt,
-    systems: int = 1  # and how many there are.
+    system: int = 0  # The tokens of a system prompt.
+    systems: int = 1  # The number of different system prompts.
     pictures: Span = (0, 0)  # In each turn, or in each document.
     sizes: tuple[Sides, ...] = ((960, 960),)
     videos: int = 0
-    repeat_share: float = 0  # Of the media, the part that was sent before.
+    repeat_share: float = 0  # The fraction of media items that were sent before.
     documents: int = 0  # If set, pictures come from that many documents, some far more popular.
     turns: Span = (1, 1)
     pause: float = 0.4

@@ -1,4 +1,4 @@
-"""Turns a trace into requests. What the trace hides is filled in with stand-ins of its size."""
+"""Turns a trace into requests. Content that the trace omits is generated to its recorded size."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _SHORTEST_SPAN = 0.001
 
 @dataclass(frozen=True, kw_only=True)
 class Replay(Traffic):
-    """If more requests are wanted than the trace has, it begins again with new content."""
+    """If a run needs more requests than the trace has, it repeats the trace with new content."""
 
     trace: Sequence[Recorded]
 
@@ -35,7 +35,7 @@ class Replay(Traffic):
 
     @property
     def is_paced_by_delays(self) -> bool:
-        """Whether its sessions all begin early on, so that moving their starts changes little."""
+        """Whether the sessions all begin early, so that their delays set the rate."""
         return self.trace[0].at is not None and self._span() > 2 * self._starts()[-1]
 
     def arrivals(self, rate: float, round_number: int) -> list[float]:
@@ -75,7 +75,7 @@ class Replay(Traffic):
         ]
 
     def _laps(self) -> Iterator[tuple[int, Recorded, bool]]:
-        """Each request with its lap, and whether it is sent without waiting for an earlier turn."""
+        """Each request with its pass through the trace, and whether it waits for no other turn."""
         sessions = set()
         for number, request in enumerate(islice(cycle(self.trace), self.requests)):
             lap = number // len(self.trace)
@@ -113,7 +113,7 @@ class Replay(Traffic):
         return parts
 
     def _divide_tokens(self, request: Recorded, lengths: dict[str, int]) -> None:
-        """Gives new pieces the tokens that are left. Others keep their words, to stay shared."""
+        """Divides the remaining tokens among new pieces. Known pieces keep their shared text."""
         counts, new = self.counts, []
         left = (request.prompt_tokens or 0) - counts.template
         for item in request.shape:

@@ -11,7 +11,7 @@ _NOT_UTF8 = "not UTF-8 text; unpack it, or save it as UTF-8"
 
 
 def lines(path: str | Path) -> Iterator[str]:
-    """Bytes that are not UTF-8 spoil only their own line, which may not be a row at all."""
+    """Invalid UTF-8 affects only its own line, since the caller may skip that line anyway."""
     try:
         with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
             first = file.readline()
@@ -26,7 +26,8 @@ def lines(path: str | Path) -> Iterator[str]:
 def bad_row(path: str | Path, number: int, error: Exception) -> ConfigError:
     cause = str(error)
     if isinstance(error, ValidationError):
-        detail = error.errors(include_url=False)[0]  # Its own text quotes the whole row.
+        # The error's own text would quote the whole row.
+        detail = error.errors(include_url=False)[0]
         cause = detail["msg"].removeprefix("Value error, ").replace("line 1 column", "column")
         if detail["type"] == "string_unicode":
             cause = _NOT_UTF8

@@ -9,7 +9,8 @@ from itertools import pairwise
 from epd_proxy.loadgen.media import SyntheticMedia
 from epd_proxy.wire.prefix import USUAL_TOKENS
 
-# With its space, each is one token in most vocabularies, and the four bytes that a proxy expects.
+# With its space, each word is one token in most vocabularies. It is also four bytes long, which the
+# proxy estimates as one token.
 _VOCABULARY = """
     the and for are but not you all any can had her was one our out day get has him his how man new
     now old see two way who boy did its let put say she too use air big car cut end eye far few job

@@ -1,4 +1,4 @@
-"""What a run sends and when. `Workload` generates that from a seed, and `Replay` from a trace."""
+"""What a run sends and when. `Workload` draws traffic from a seed; `Replay` reads a trace."""
 
 import json
 import math
@@ -70,7 +70,7 @@ class Traffic(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class Workload(Traffic):
-    """An answer whose length the mix leaves at zero is limited by `max_tokens`."""
+    """Generated traffic. Where the mix gives an answer no length, `max_tokens` applies."""
 
     mix: Mix
     own_pictures: Sequence[DataUrl] = ()
@@ -103,7 +103,7 @@ class Workload(Traffic):
                 history = [*history, user(question.format(number), *parts)]
                 length = answer.tokens or self.max_tokens
                 result[-1].append(Turn(self.body(model, history, max_tokens=length), pause))
-                # Earlier answers are fixed, so that all servers get the same.
+                # Earlier answers are fixed, so that all servers get the same prompts.
                 said = text(answer) if answer.tokens else "A picture."
                 history = [*history, {"role": "assistant", "content": said}]
         return result

@@ -14,7 +14,7 @@ from epd_proxy.errors import ConfigError
 
 _MODEL_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FETCH_SECONDS, _MOST_BYTES = 20, 2**22
-# Other architectures use the same field names for layers that cost otherwise.
+# Other architectures use the same field names for layers whose costs differ.
 _KNOWN = (
     *("qwen2", "qwen2_vl", "qwen2_5_vl", "qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe"),
     *("glm4", "glm4_moe", "glm4v", "glm4v_moe", "llama", "mistral", "mixtral"),
@@ -71,7 +71,7 @@ class Vision(BaseModel):
     patch_size: Size
     spatial_merge_size: Size
     fullatt_block_indexes: list[int] | None = None  # The other layers attend within small windows.
-    deepstack_visual_indexes: list[int] = []  # Each gives one more embedding for a token.
+    deepstack_visual_indexes: list[int] = []  # Each index adds one embedding to every token.
 
     @property
     def pixels_per_token(self) -> int:

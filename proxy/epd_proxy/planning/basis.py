@@ -1,4 +1,4 @@
-"""What a plan rests on, and so how far it can be trusted."""
+"""What a plan is based on, and how far its figures may be off."""
 
 from dataclasses import dataclass
 
@@ -10,9 +10,9 @@ _UNSEEN_POOL_ERROR, _ESTIMATED_ERROR = 0.05, 0.25
 
 @dataclass
 class Basis:
-    details: Json  # The report's fields that describe it.
+    details: Json  # The report's fields about the log and the fit, or about the estimate.
     warnings: list[str]
-    error: float  # How far a capacity may be off, as a part of it.
+    error: float  # The relative error of a capacity.
     seen: Layout | None = None  # The layout that was logged.
     refusal: str | None = None  # Why no advice can be given, and what would help.
 

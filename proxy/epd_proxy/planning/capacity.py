@@ -15,7 +15,7 @@ from epd_proxy.planning.trial import Settings, Trial
 
 WARM_UP_FRACTION = 0.25
 _FEWEST_REQUESTS, _ENOUGH_REQUESTS, _MOST_REQUESTS = 200, 3000, 20_000
-_TRIAL_TTFTS = 40  # A trial this many times as long as the objective lets its queues settle.
+_TRIAL_TTFTS = 40  # A trial lasts this many times the TTFT objective, so that queues settle.
 _MOST_GROWTH = 0.05  # A queue that grows by this many seconds a second would never stop.
 _USUAL_TTFTS, _ANY_TPOT = (0.5, 1, 2, 5), 5
 _FIRST_STEP, _MIN_FRACTION = 1.1, 0.01
@@ -23,7 +23,7 @@ _FIRST_STEP, _MIN_FRACTION = 1.1, 0.01
 
 @dataclass
 class Outcome:
-    """Of one trial. The requests are those that came after its warm-up."""
+    """The result of one trial, without the requests of its warm-up."""
 
     requests: list[Served]
     in_time: float
@@ -35,13 +35,14 @@ class Outcome:
 @dataclass
 class Capacity:
     rate: float
-    most_running: int = 0  # On one worker, at that rate.
-    decisions: int = 0  # What the search cost; zero if the rate is an estimate.
-    has_slow_answers: bool = False  # Whether it is the time per token that fails above that rate.
+    most_running: int = 0  # The largest batch on any worker at this rate.
+    # The scheduler's decisions during the search, or 0 if the rate is an estimate.
+    decisions: int = 0
+    has_slow_answers: bool = False  # Whether a higher rate misses TPOT more often than TTFT.
 
 
 class Simulator:
-    """A recording's traffic on a card, for any layout and rate."""
+    """Runs a recording's traffic on modelled workers, for any layout and rate."""
 
     def __init__(self, recording: Recording, card: Card, settings: Settings) -> None:
         self.card, self.settings = card, settings
@@ -53,7 +54,7 @@ class Simulator:
         self._tokens = fmean(prompt.tokens for prompt in prompts)
         items = {item.name: item for prompt in prompts for item in prompt.items}
         new_items = [item for name, item in items.items() if name not in self._stored]
-        # A request's mean work, if every cache were large enough and all workers shared it.
+        # These are a request's mean costs, as if all workers shared one unlimited cache.
         self.encode_seconds = costs.encoding(new_items) / len(prompts)
         per_token = fmean(costs.prefill(prompt.tokens) for prompt in prompts) / self._tokens
         self.prefill_seconds = per_token * self._traffic.new_tokens / len(prompts)
@@ -66,19 +67,19 @@ class Simulator:
         self.settling_seconds = max(answer, self._traffic.mean_age) / WARM_UP_FRACTION
 
     def bounds(self, layout: Layout) -> dict[Stage, float]:
-        """The rate at which each pool would never be idle. It only guides the trials."""
+        """The rate at which each pool would never be idle. These rates only guide the trials."""
         bounds = self._cards_bounds(layout)
         first = next(iter(bounds))
         return bounds | {first: min(bounds[first], self._front_end_bound(layout))}
 
     def is_limited_by_front_end(self, layout: Layout) -> bool:
         """Whether preprocessing would fill its threads before any pool's cards were full."""
-        if self.settings.bypass:  # Every worker's thread and card then help out.
+        if self.settings.bypass:  # With a bypass, any worker can preprocess and encode.
             layout = Layout(0, 0, sum(layout))
         return self._front_end_bound(layout) < min(self._cards_bounds(layout).values())
 
     def _front_end_bound(self, layout: Layout) -> float:
-        """Raw media goes to the first stage."""
+        """Only the first stage gets raw media, so only its API servers preprocess."""
         return next(filter(None, layout)) / (self._front_end_seconds or 1e-9)
 
     def _cards_bounds(self, layout: Layout) -> dict[Stage, float]:
@@ -97,7 +98,7 @@ class Simulator:
         return bounds
 
     def busiest(self, layout: Layout, found: Capacity) -> Stage:
-        """The bounds miss that faster traffic may find more cached, so the trials come first."""
+        """Trials overrule the bounds, which ignore that faster traffic may hit caches more."""
         bounds = self.bounds(layout)
         return "decode" if found.has_slow_answers else min(bounds, key=bounds.__getitem__)
 
@@ -105,7 +106,7 @@ class Simulator:
         rate = min(self.bounds(layout).values())
         if not self.settings.bypass:
             return rate
-        # Work then moves to later stages, so each pool counts as one with those that follow it.
+        # A bypass moves work to later stages, so each pool is merged with the pools after it.
         encode, prefill, decode = layout
         merged = ((1, 1, decode), (1, 0, prefill + decode), (0, 0, encode + prefill + decode))
         return max(rate, min(self.bounds(Layout(*each))["decode"] for each in merged))
@@ -125,9 +126,9 @@ class Simulator:
     def trial(
         self, layout: Layout, rate: float, skipped: float = 0, *, may_stop: bool = False
     ) -> Outcome:
-        """It begins after that part of the recording, and may stop once it has failed."""
+        """`skipped` is the fraction of the recording to skip. `may_stop` ends a failure early."""
         settings = self.settings
-        # A short log shows nothing of what a longer one would find in the caches.
+        # A trial longer than the log would have to guess at its cache hits.
         seconds = min(self._recorded_seconds, _TRIAL_TTFTS * settings.ttft, _ENOUGH_REQUESTS / rate)
         settling = min(self.settling_seconds, _MOST_REQUESTS / rate)
         seconds = max(seconds, settling, _FEWEST_REQUESTS / rate)

@@ -1,4 +1,4 @@
-"""What a modelled worker's work costs, and how much of it the worker holds at once."""
+"""What a modelled worker's work costs, and the limits of its batches and caches."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -15,9 +15,9 @@ PREPROCESSED_ITEMS = 256  # About what an API server's cache holds.
 
 
 class Costs(NamedTuple):
-    """The seconds for one of each. The fit uses the same fields to count how many there were."""
+    """The seconds for one unit of each kind of work. The fit also uses it to count the units."""
 
-    call: float = 0  # The network and the worker's handling, which hold no other request up.
+    call: float = 0  # The network and the worker's handling, which delay no other request.
     step: float = 0
     decode_sequence: float = 0  # In each step.
     context_token: float = 0  # In each step, for the prompts of the running answers.
@@ -27,8 +27,8 @@ class Costs(NamedTuple):
     clip_megapixel: float = 0  # Of video and sound, whose size the proxy can only estimate.
     encoder_call: float = 0
     handoff_token: float = 0
-    attention_pair: float = 0  # Attention grows with the square of a prompt's tokens,
-    picture_pair: float = 0  # and of a picture's.
+    attention_pair: float = 0  # Attention grows with the square of a prompt's tokens.
+    picture_pair: float = 0  # The encoder's attention grows with the square of a picture's tokens.
     front_end_token: float = 0  # The API server preprocesses media on one thread, in a queue.
     load_token: float = 0  # A consumer reads an embedding from the store.
 
@@ -48,12 +48,13 @@ class Costs(NamedTuple):
 class Card:
     costs: Costs
     cache_tokens: int = Timing.prefix_cache_tokens
-    sequences: int = 256  # This is vLLM's default, as is the next.
+    sequences: int = 256  # This and `batch_tokens` are vLLM's defaults.
     batch_tokens: int = 2048
     block_tokens: int = BLOCK_TOKENS
-    kept_items: int = 16  # How many embeddings a worker keeps of those that it made for itself.
-    encoder_speed: float = 1  # Of an encoder's card, against the others.
-    # The time to read the experts that one token leaves out, and the part of all that it uses.
+    kept_items: int = 16  # The size of a consumer's own cache of embeddings.
+    encoder_speed: float = 1  # The speed of an encoder's card, relative to the other cards.
+    # For a mixture of experts: the seconds to read the experts that one token does not use, and the
+    # fraction of experts that one token uses.
     other_experts: tuple[float, float] = (0, 1)
 
     def experts_seconds(self, tokens: float) -> float:
@@ -93,7 +94,7 @@ def cost_table(
     decode: Callable[[int, int], float],
     encode: Callable[[int], float] | None,
 ) -> Json:
-    """One worker's times at a few sizes in tokens. A step's are its batch and their contexts."""
+    """One worker's times at a few lengths. A decode key is the batch size by the context."""
     times = {
         "prefill_ms": {str(n): prefill(n) for n in (512, 2048, 8192)},
         "decode_ms": {f"{b}x{n}": decode(b, n) for b, n in ((1, 1024), (32, 2048))},

@@ -18,7 +18,7 @@ from epd_proxy.wire.cost import encoding_cost
 from epd_proxy.wire.prefix import USUAL_TOKENS
 from epd_proxy.wire.request import JsonRequest
 
-# Trials set their own rates. These only keep the requests in order, and conversations together.
+# Trials set their own rates. These times only keep requests in order and conversations together.
 _SECONDS, _REQUEST_SECONDS = 120, 1
 _DELIMITER_TOKENS = 2  # The tokens around a picture.
 _LARGEST_PIXELS = 2**28

@@ -1,4 +1,4 @@
-"""Judges a fitted model by its log: whether it reproduces that, and what the log does not show."""
+"""Checks that a fitted model reproduces its log, and warns of what the log does not show."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,15 +16,15 @@ from epd_proxy.wire.body import Json
 _ENOUGH_REQUESTS = 200
 _MOST_UNSEEN_HITS = 0.1
 _MAX_UNCERTAINTY, _MAX_EXTRAPOLATION = 0.15, 1.5
-_LEAST_ERROR = 0.1  # Of a search and its trials' luck.
-# A replay may be off by these factors. The slowest requests depend on chance, so they get more.
+_LEAST_ERROR = 0.1  # The search's precision and the trials' randomness cause this much.
+# A replay may be off by these factors. The p90 depends more on chance, so it is allowed more.
 _MOST_MISMATCH = {"p50": 1.3, "p90": 1.6}
 _NOISE_MS = 5
 _NAMES = {"ttft_ms": "first token", "tpot_ms": "time per token", "latency_ms": "whole request"}
 
 
 def basis_of(recording: Recording, fitted: Fit, simulator: Simulator) -> Basis:
-    """`model` has all of the recording's traffic."""
+    """`simulator` must have the whole recording's traffic, not one tenant's."""
     logged = times(recording.requests, only_seen=True)
     replays = simulator.replays(recording)
     replayed = min(replays, key=lambda each: _mismatch(logged, times(each, only_seen=True))[0])
@@ -58,7 +58,7 @@ def basis_of(recording: Recording, fitted: Fit, simulator: Simulator) -> Basis:
 
 
 def times(requests: list[Served], *, only_seen: bool = False) -> Json:
-    """A log shows the first token only of a stream."""
+    """Latency percentiles. `only_seen` keeps to what a log shows: first tokens of streams."""
     streams = [each for each in requests if each.prompt.is_stream or not only_seen]
     samples = {
         "ttft_ms": [each.ttft for each in streams],
@@ -73,13 +73,13 @@ def times(requests: list[Served], *, only_seen: bool = False) -> Json:
 
 
 def _factor(logged: Json, modelled: Json, name: str, rank: str) -> float:
-    """A replay in which a request was refused may lack a figure."""
+    """The ratio of the larger figure to the smaller. A replay with a refusal may lack a figure."""
     both = [each.get(name, {}).get(rank, 0) + _NOISE_MS for each in (logged, modelled)]
     return float(max(both) / min(both))
 
 
 def _mismatch(logged: Json, modelled: Json) -> tuple[float, str, str]:
-    """The worst figure: how far it is off, over what is allowed, and its name and rank."""
+    """Returns the worst figure's mismatch over its allowance, with its name and percentile."""
     return max(
         (_factor(logged, modelled, name, rank) / most, name, rank)
         for name in logged

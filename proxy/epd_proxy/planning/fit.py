@@ -2,8 +2,9 @@
 
 The log shows all that a worker was doing at any moment. So each stream, and each period in which
 a worker had prompts or media waiting, gives an equation: its length is the sum of the steps, the
-prefill and the encoding within it. That holds at any load, and tells encoding from prefill even
-where one worker does both. What is left of a wait for a first token was spent in the front end.
+prefill and the encoding within it. The equations are true at any load, and separate encoding from
+prefill even where one worker does both. The rest of a wait for a first token was spent in the
+front end, which is the worker's API server.
 """
 
 import math
@@ -22,35 +23,38 @@ from epd_proxy.planning.regression import Row, Solution, solve
 from epd_proxy.testing.batching import PrefixCache
 from epd_proxy.testing.store import Lru
 
-# Scaled to the log, these proportions stand in for whatever it does not show.
+# These proportions, scaled to the log, stand in for the costs that the log does not show.
 _USUAL = Costs(0.005, 0.03, 3e-4, 5e-8, 1e-4, 0.005, 0.1, 0.1, 0.003, 2e-6, 2e-9, 1e-8, 1e-5, 5e-6)
-# The front end's cost decides who waited for whom, so the fit starts from each of these in turn.
+# The front end's cost decides which request waited for which, so the fit tries two guesses.
 _FRONT_END_GUESSES, _REFITS = (3e-6, 3e-5), 3
 # With no encoders in the log, an embedding is taken to have 32 KiB a token, read at 4 GB a second.
 ASSUMED_LOAD = 8e-6
-UNKNOWN_ABOVE = 0.5  # Beyond this, the log has said nothing of the time for encoding.
-# Encoding usually takes this part of the time to prefill the same tokens, within this factor.
+UNKNOWN_ABOVE = 0.5  # Above this relative error, the time for encoding counts as unknown.
+# Encoding usually takes 0.7 of the time to prefill the same tokens, give or take a factor of 4.
 _USUAL_ENCODING, _PLAUSIBLE = 0.7, 4
 _ENCODING = ("encode_item", "picture_megapixel", "clip_megapixel", "picture_pair")
-# Other values of a setting are tried, and one is kept if it cuts the error to that part.
-# Few equations depend on the embeddings that a worker keeps, so that needs stronger evidence.
+# Each setting has a threshold and other values to try. A value is kept if it multiplies the error
+# by less than the threshold.
+# Few equations depend on `kept_items`, so it needs stronger evidence.
 _SETTINGS: dict[str, tuple[float, tuple[Any, ...]]] = {
     "batch_tokens": (0.97, (4096, 8192, 16384)),
     "kept_items": (0.9, (1, 4, 64, 256, 4096)),
 }
-_SAME_STEP = 0.3  # Tokens that come within this part of a step were made by the same step.
+_SAME_STEP = 0.3  # Tokens less than this fraction of a step apart came from one step.
 _LARGEST_BLOCK = 256
-_LONGEST_STALL = 3  # Beyond this many times the usual, a request waited for some other reason.
+_LONGEST_STALL = 3  # A wait beyond this many times the fitted time had some other cause.
 _OVERLAP = 0.01
-_ARRIVALS_AT_LIMIT = 10  # So many arrivals that the fullest batch did not take show its limit.
+# If this many requests arrive at the largest batch and it never grows, it is at its limit.
+_ARRIVALS_AT_LIMIT = 10
 _SHORTEST = 1e-4  # The log gives times in tenths of a millisecond.
 
 
 class Fit(NamedTuple):
     card: Card
-    error: float  # The median of how far the equations are off, as a part of their length.
-    encoding_uncertainty: float  # The standard error of the time for encoding, as a part of it.
-    decoding_uncertainty: float  # Likewise for what a running answer adds to a step.
+    error: float  # The median relative error of the equations.
+    encoding_uncertainty: float  # The relative standard error of the time for encoding.
+    # The relative standard error of what a running answer adds to a step.
+    decoding_uncertainty: float
 
 
 @dataclass(slots=True)
@@ -59,12 +63,12 @@ class _Visit:
 
     request: Served
     call: Call
-    tokens: int  # Those that were not cached.
+    tokens: int  # The prompt's uncached tokens.
     encoded: list[Item]
-    loaded: float  # The tokens of the embeddings that it read from the store.
+    loaded: float  # The tokens of the embeddings that the worker read from the store.
     has_handoff: bool
-    start: float  # When it had passed the front end.
-    first: float  # When its prompt had been read.
+    start: float  # When the request left the front end.
+    first: float  # When its prefill ended.
     end: float
 
     @property
@@ -87,7 +91,7 @@ def fit(recording: Recording, card: Card) -> Fit:
     for calls in workers.values():
         calls.sort(key=lambda each: each[0].start)
     hits = {request.cached for request in recording.requests} - {0}
-    if len(hits) > 2:  # Fewer could have a large divisor by chance.
+    if len(hits) > 2:  # One or two counts could share a large divisor by chance.
         card = replace(card, block_tokens=math.gcd(_LARGEST_BLOCK, *hits))
 
     def refit(card: Card) -> tuple[Card, Solution, list[Row]]:
@@ -117,13 +121,13 @@ def fit(recording: Recording, card: Card) -> Fit:
 
 
 def batch_limit(recording: Recording) -> int | None:
-    """The most streams that any worker ran, if requests kept arriving at that many in vain."""
+    """The largest batch of streams, if more requests kept arriving and it never grew."""
     events: dict[str, list[tuple[float, int]]] = defaultdict(list)
     for request in recording.requests:
         if not request.prompt.is_stream:
-            return None  # The log does not show when it began to run.
+            return None  # The log does not show when an unstreamed request began to run.
         for call in (call for call in request.calls if call.stage == "decode"):
-            # A client's next request can seem to come just before its last one has ended.
+            # A client's next request can be logged just before the end of its previous request.
             waiting = min(call.start + _OVERLAP, call.end)
             events[call.worker] += ((waiting, 0), (call.end, 1), (request.end, -1))
     most, arrivals = 0, Counter[int]()
@@ -144,7 +148,7 @@ def _judged(card: Card, solution: Solution, rows: list[Row], recording: Recordin
         return solution.standard_error(amounts) / max(total(amounts), 1e-12)
 
     prompts = [request.prompt for request in recording.requests]
-    # The solution is the usual case, but a worker's occasional stalls take its time too.
+    # The regression discounts outliers, but a worker's occasional stalls do cost capacity.
     pairs = [(total(amounts), seconds) for amounts, seconds in rows]
     with_stalls = sum(min(real, _LONGEST_STALL * usual) for usual, real in pairs)
     scale = with_stalls / sum(usual for usual, _ in pairs)
@@ -167,7 +171,7 @@ def _judged(card: Card, solution: Solution, rows: list[Row], recording: Recordin
 def _with_usual_encoding(costs: Costs, requests: list[Served]) -> Costs:
     """Where pictures all have one size, the log shows only the sum of encoding and prefill.
 
-    Least squares may then give nearly all of it to either, and the sum is then divided anew.
+    If least squares gave nearly all of the sum to one of them, this divides it in the usual ratio.
     """
     items, media = list[Item](), 0
     for prompt, cached in ((each.prompt, each.cached) for each in requests):
@@ -200,14 +204,14 @@ def _encoding(items: Sequence[Item], slowness: float) -> Costs:
 
 
 def _row(amounts: Costs, seconds: float, card: Card) -> Row:
-    """A longer time has a larger error, as a sum of many small ones has."""
+    """Weights an equation. A long time sums many small errors, so it gets less weight."""
     seconds = max(seconds, _SHORTEST)
     weight = (seconds + card.costs.step) ** -0.5
     return [amount * weight for amount in amounts], seconds * weight
 
 
 def _busy_periods(spans: list[tuple[float, float]]) -> Iterator[tuple[slice, float]]:
-    """The runs of spans that overlap, each with its end. The spans are in order of their starts."""
+    """Yields each run of overlapping spans, with its end. `spans` must be sorted by start."""
     begin, until = 0, -math.inf
     for place, (start, end) in enumerate([*spans, (math.inf, 0)]):
         if place and start >= until:
@@ -242,7 +246,7 @@ def _past_the_front_end(calls: Iterable[Call], card: Card) -> list[float]:
 
 
 def _waited(start: float, call: Call, card: Card) -> float:
-    """The tokens that the front end did meanwhile, the call's own included."""
+    """The tokens that the front end preprocessed while the call waited, its own included."""
     return (start - call.start) / _front_end(card)
 
 
@@ -279,7 +283,7 @@ def _visits(calls: list[tuple[Call, Served]], card: Card, *, trusts_log: bool) -
 
 
 class _Timeline:
-    """One worker's history: when it read each prompt, and how full its steps were in between."""
+    """One worker's history: when it prefilled each prompt, and how full its other steps were."""
 
     def __init__(self, visits: list[_Visit], card: Card) -> None:
         self._visits, self._card = visits, card
@@ -289,15 +293,16 @@ class _Timeline:
         events += [(max(v.end, v.first + 1e-9), -1, -v.request.prompt.tokens, 0) for v in visits]
         events.sort()
         self._times = [event[0] for event in events]
-        # Each prompt's work lies just before its first token. The time that is left was steps.
+        # A prompt is prefilled just before its first token. The remaining time went to decoding.
         spare, work = [0.0], 0.0
         for after, before in pairwise(reversed(events)):
             work += after[3]
             taken = min(work, 0.99 * (after[0] - before[0]))
             work -= taken
             spare.append(after[0] - before[0] - taken)
-        self._loads = [(0, 0)]  # The answers and their prompts' tokens, before each event.
-        self._sums = [(0.0, 0.0, 0.0)]  # The steps until each event, and those two over the steps.
+        self._loads = [(0, 0)]  # The running answers and their prompts' tokens, before each event.
+        # Running totals at each event: steps, steps times answers, and steps times tokens.
+        self._sums = [(0.0, 0.0, 0.0)]
         for (_, answers, tokens, _), seconds in zip(events, reversed(spare), strict=True):
             answers, tokens = answers + self._loads[-1][0], tokens + self._loads[-1][1]
             self._loads.append((answers, tokens))
@@ -338,7 +343,7 @@ class _Timeline:
         return _row(amounts, visit.end - visit.call.start, self._card)
 
     def _prefill_period(self, own: list[_Visit], end: float) -> Row:
-        """From a prompt's arrival until no prompt is left. A running step is half done."""
+        """The equation for a run of prefills. It first waits for half of any running step."""
         start, card = own[0].start, self._card
         load, amounts = self._load(start), self._prompts(own)
         steps, tokens, last = (load[0] > 0) / 2, 0, -math.inf

@@ -27,7 +27,7 @@ class Layout(NamedTuple):
 
 
 def layouts_of(cards: int, encoder_price: float) -> Iterator[Layout]:
-    """Encoders are bought with what the prefill and decode workers leave of the cards' price."""
+    """Whatever the prefill and decode workers leave of the budget is spent on encoders."""
     for others in range(cards, 0, -1):
         encoders = int((cards - others) / encoder_price + 1e-9)
         if encoders or others == cards:

@@ -23,14 +23,14 @@ from epd_proxy.scheduling.scheduler import TICK_SECONDS
 from epd_proxy.wire.media import Media
 
 _UPKEEP_SECONDS = 0.125
-_PASS_SECONDS = 0.002  # From an event to the next pass over the queue.
+_PASS_SECONDS = 0.002  # The delay from an event to the next pass over the queue.
 
 Models = Mapping[tuple[str, int | None], Encoder | ModelledEngine]  # By URL and rank.
 
 
 @dataclass(slots=True, eq=False)
 class Flight:
-    """A request on its way. Its life is a generator, which goes on whenever `wake` is called."""
+    """A request in flight. A generator serves it, and `wake` resumes that generator."""
 
     request: Replayed
     served: Served
@@ -43,7 +43,7 @@ class Flight:
 class VirtualProxy:
     def __init__(self, config: Config, clock: Clock, models: Models, stored: set[int]) -> None:
         """`stored` names the items that are in the encoders' store."""
-        self.decisions = 0  # A measure of the CPU time that it has taken.
+        self.decisions = 0  # This count stands in for the CPU time that a trial takes.
         self.config, self.clock, self.models = config, clock, models
         (fleets := Fleets()).configure(config)
         (self.fleet,) = fleets
@@ -56,7 +56,7 @@ class VirtualProxy:
         self._polled_at = -math.inf
 
     def submit(self, request: Replayed, ended: Callable[[Flight], object]) -> Flight:
-        """If the request is refused, its `verdict` is the error when it has ended."""
+        """`ended` is also called for a refused request, whose `verdict` is then the error."""
         job, now = RequestJob(request, self.fleet), self.clock.now
         flight = Flight(request, Served(request.prompt, now), job)
         job.prompt, job.tenant, job.may_wait = request.chain, request.tenant, True
@@ -133,7 +133,7 @@ class VirtualProxy:
         return {m for m, name in names if name not in self._stored and name not in self._encoding}
 
     def _encode(self, flight: Flight) -> Iterator[None]:
-        """An item that is stored or under way needs no call. The others share one per encoder."""
+        """Items that are stored or being encoded need no call. The rest are batched by encoder."""
         engines, now = self.fleet.pools["encode"].engines, self.clock.now
         calls: dict[Engine, dict[Work, Item]] = {}
         awaited = 0
@@ -173,7 +173,7 @@ class VirtualProxy:
 
     def _tick(self) -> None:
         if (now := self.clock.now) < self._ticks_at:
-            return  # An earlier tick has taken this one's place.
+            return  # An earlier tick has replaced this tick.
         if most := int(min(now - self._polled_at, _UPKEEP_SECONDS) * POLLS_PER_SECOND):
             self._polled_at, has_queue = now, bool(self.waiting)
             engines = [engine for pool in self.fleet.pools.values() for engine in pool.engines]

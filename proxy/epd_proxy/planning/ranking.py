@@ -1,7 +1,7 @@
 """Ranks layouts by capacity, and finds the fewest cards for a rate.
 
-There may be too many layouts to try them all. So trials go to those that look best and to those
-that are least like any that was tried. The rest are estimated from their nearest neighbour.
+There may be too many layouts to try them all. So trials go to the most promising layouts, and to
+the layouts least like any tried so far. The rest are estimated from their nearest neighbour.
 """
 
 import math
@@ -24,15 +24,15 @@ MOST_CARDS = 128
 _DECISIONS = 400_000
 _ROUND = 8  # This many layouts are searched at once.
 _FINALISTS, _OTHER_STARTS = 4, (1 / 3, 2 / 3)
-_CLOSE = 0.85  # Within this part of the best, luck could have decided the order.
-_HOPELESS = 4  # A rough rate is not off by this factor.
+_CLOSE = 0.85  # Above this fraction of the best rate, chance could have decided the order.
+_HOPELESS = 4  # A rough rate is never off by as much as this factor.
 _TIE = 1.03  # About the spread between searches of one layout.
 
 Search = tuple[Layout, float, float]  # The arguments of `Simulator.capacity`.
 Searcher = Callable[[list[Search]], Iterable[Capacity]]
 Ranking = dict[Layout, Capacity]  # The best comes first.
 
-_simulator: Simulator  # In a process of the pool, so that it is sent there only once.
+_simulator: Simulator  # Each process of the pool keeps a copy, so that it is sent only once.
 
 
 @contextmanager
@@ -52,7 +52,7 @@ def searcher(simulator: Simulator, progress: Callable[[], object]) -> Iterator[S
 def _set_simulator(simulator: Simulator) -> None:
     global _simulator
     _simulator = simulator
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # After Ctrl-C, the pool's owner ends it.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C, the parent stops the pool.
 
 
 def _search(search: Search) -> Capacity:
@@ -92,10 +92,10 @@ def rank(
 
 
 def in_order(found: Ranking) -> Ranking:
-    """Of the layouts that the trials cannot tell from the best, the safest comes first.
+    """Sorts by capacity, but puts first the safest of the layouts that tie with the best.
 
-    That is the one with the fewest pools, and then the smallest batches, since the log shows least
-    about large ones. No other layout is credited with more than it.
+    The safest has the fewest pools, and then the smallest batches, since a log says least about
+    large batches. The other layouts' rates are capped at the rate of the first.
     """
     tried = {layout: each for layout, each in found.items() if each.decisions}
     best = max(each.rate for each in tried.values())
@@ -114,7 +114,7 @@ def _shape(simulator: Simulator, layout: Layout) -> list[float]:
 
 
 def _repeat_finalists(tried: Ranking, search: Searcher, decisions: int) -> None:
-    """The best layouts, and plain replicas, get the mean over trials that begin elsewhere."""
+    """Averages the best layouts and plain replicas over searches from other points in the log."""
     order = sorted(tried, key=lambda layout: -tried[layout].rate)
     close = [each for each in order if tried[each].rate > _CLOSE * tried[order[0]].rate]
     finalists = [e for e in order if e in close[:_FINALISTS] or (tried[e].rate and not e.is_split)]
@@ -128,7 +128,7 @@ def _repeat_finalists(tried: Ranking, search: Searcher, decisions: int) -> None:
 
 
 def fewest(simulator: Simulator, rate: float, encoder_price: float, search: Searcher) -> Ranking:
-    """The ranking for the fewest cards of which some layout serves the rate."""
+    """The ranking for the fewest cards on which some layout serves the rate."""
     rough = max(map(simulator.rough_rate, layouts_of(8, encoder_price))) / 8
     cards, too_few, enough = math.ceil(rate / rough), 0, MOST_CARDS + 1
     if cards > _HOPELESS * MOST_CARDS:

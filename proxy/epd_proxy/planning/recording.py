@@ -34,12 +34,12 @@ class Item(NamedTuple):
 
     @property
     def tokens(self) -> float:
-        """Only a unit of size, since models differ. It is 32 x 32 pixels."""
+        """The item's size in units of 32 x 32 pixels. A real model's token count may differ."""
         return self.pixels * USUAL_TOKENS[2]
 
     @property
     def pairs(self) -> float:
-        """Those that attention compares. The frames of a clip attend only to themselves."""
+        """The token pairs that attention compares. A clip's frames attend only to themselves."""
         return self.tokens**2 * self.is_picture
 
 
@@ -56,7 +56,7 @@ class Call(NamedTuple):
     worker: str
     start: float
     end: float  # When its first token came, or its whole reply if that is not streamed.
-    items: tuple[Item, ...] = ()  # Those that this worker got with no embedding.
+    items: tuple[Item, ...] = ()  # The items that this worker had to encode itself.
 
 
 @dataclass(slots=True)
@@ -64,9 +64,9 @@ class Served:
     prompt: Prompt
     at: float
     calls: list[Call] = field(default_factory=list)
-    first: float = 0  # When it had its first token. A log shows that only for a stream.
+    first: float = 0  # When the first token came. A log shows this only for a stream.
     end: float = 0
-    cached: int = 0  # The prompt's tokens that its worker says it had cached.
+    cached: int = 0  # The prompt tokens that the worker reported as cached.
     tenant: str | None = None
 
     @property
@@ -81,7 +81,7 @@ class Served:
 @dataclass
 class Recording:
     requests: list[Served]  # In the order of their arrival.
-    in_log: int = 0  # How many such requests the whole log has.
+    in_log: int = 0  # The number of usable requests in the whole log.
     stored: frozenset[int] = frozenset()  # The items that were encoded before the stretch began.
     cache_tokens: int | None = None  # The size of a worker's KV cache, if known; 0 for no caching.
     has_bypassed: bool = False
@@ -126,7 +126,7 @@ def most_at_once(spans: Iterable[tuple[float, float]]) -> int:
 
 
 def read_recording(path: Path, fleet: str | None) -> Recording:
-    """Without `fleet`, it is that of the first request that was served."""
+    """Without `fleet`, this reads the fleet of the first request that was served."""
     notes: list[str] = []
     lines = _served_lines(read_log(path, notes), fleet, notes)
     stretch = latest = list(islice(lines, STRETCH_REQUESTS))
@@ -161,7 +161,7 @@ def read_recording(path: Path, fleet: str | None) -> Recording:
 
 
 def _duration(lines: list[Json]) -> float:
-    """Lines are written when their requests end, so those times are in order."""
+    """Measures between end times, because the log is in the order in which requests ended."""
     first, last = (line["time"] + line["ms"] / 1000 for line in (lines[0], lines[-1]))
     return float(abs(last - first))
 
@@ -193,7 +193,8 @@ def _served(line: Json, began: float, known: dict[int, int]) -> Served:
     if line["tokens"] is None:
         line = _with_guesses(line)
     at, prompt = line["time"] - began, _prompt(line, known)
-    calls = {(each["stage"], each["worker"]): each for each in line["calls"]}  # The last counts.
+    # Of several calls to one worker, the last is kept.
+    calls = {(each["stage"], each["worker"]): each for each in line["calls"]}
     consumer = "prefill" if "prefill" in line["workers"] else "decode"
     # `items` is empty when the encoders were bypassed, and otherwise in the prompt's order.
     encoders = [e.get("encoder") if e["outcome"] == "encoded" else None for e in line["items"]]
@@ -212,7 +213,7 @@ def _served(line: Json, began: float, known: dict[int, int]) -> Served:
 
 
 def _pieces(line: Json, tokens: int, known: dict[int, int]) -> Pieces:
-    """The log's pieces end at estimates. The new ones are scaled to the worker's own count."""
+    """The log's piece lengths are estimates, so new pieces are scaled to the worker's count."""
     chain = line["prefix"] or [(f"{line['time']} {line['ms']}", tokens)]
     keys = [_key(name) for name, _ in chain]
     estimates = [0, *accumulate((end for _, end in chain), max)]

@@ -7,8 +7,8 @@ from statistics import median
 from typing import NamedTuple
 
 _ROUNDS = 8
-_OUTLIER = 3  # A total that is this many usual errors off has half the usual weight.
-_LEAST_ERROR = 1e-3  # Of the usual total. No log is more exact.
+_OUTLIER = 3  # A row whose error is this many times the median gets half the weight.
+_LEAST_ERROR = 1e-3  # This is a fraction of the median total. No log is more exact.
 
 Row = tuple[Sequence[float], float]  # How many of each thing there were, and their total.
 
@@ -26,7 +26,7 @@ class Solution(NamedTuple):
 def solve(rows: Sequence[Row], guess: Sequence[float]) -> Solution:
     """Least squares that discounts outliers and gives no negative rate.
 
-    Only the proportions of `guess` matter. They settle what the rows leave open.
+    Only the proportions of `guess` matter. They decide the rates that the rows do not determine.
     """
     totals = [total for _, total in rows]
     scale = sum(totals) / sum(_dot(amounts, guess) for amounts, _ in rows)
@@ -58,7 +58,7 @@ def _dot(left: Sequence[float], right: Sequence[float]) -> float:
 
 
 def _non_negative(matrix: list[list[float]], sums: list[float]) -> list[float]:
-    """The rate that is most surely negative is set to zero, until none is left."""
+    """Fixes the most clearly negative rate at zero and solves again, until none is negative."""
     free = list(range(len(sums)))
     while True:
         inverse = _inverse([[matrix[i][j] for j in free] for i in free])

@@ -47,7 +47,7 @@ def report(
 
 
 def ties(ranking: Ranking, basis: Basis) -> list[Layout]:
-    """The other layouts whose capacity is within the best one's range."""
+    """The other layouts whose capacity is within the best layout's range."""
     best, *others = ranking
     least = ranking[best].rate / (1 + basis.error_of(best))
     return [each for each in others if ranking[each].rate >= least > 0]

@@ -10,9 +10,9 @@ from epd_proxy.wire.body import Json
 
 
 class Gpu(NamedTuple):
-    """From its maker's data sheet."""
+    """A card's figures, from its maker's data sheet."""
 
-    gib: float  # What a program can use.
+    gib: float  # The memory that a program can use.
     teraflops: float  # Dense, in BF16.
     memory_gb_s: float
     link_gb_s: float  # To another card, in one direction.
@@ -28,7 +28,7 @@ GPUS = {
     "h200": Gpu(140, 989, 4800, 450, True),
     "b200": Gpu(179, 2250, 7700, 900, True),
 }
-# The parts of a card's peak that kernels reach, and the time that each layer adds to a step.
+# The fractions of a card's peak that kernels reach, and the time each layer adds to a step.
 _MATRICES, _ATTENTION, _VISION, _MEMORY = 0.67, 0.6, 0.45, 0.85
 _LAYER_SECONDS, _VISION_LAYER_SECONDS = 35e-6, 50e-6
 _USED_MEMORY, _WORKSPACE_BYTES = 0.9, 3.3e9  # The first is vLLM's --gpu-memory-utilization.
@@ -36,7 +36,7 @@ _LEAST_CACHE_TOKENS = 4096
 FRAMES_PER_TOKEN = 2  # Of a video.
 # A server is slower than the sum of its kernels, by 12% to 56% in published runs.
 ALLOWANCE = 1.3
-# These are not the card's: a call, the front end, and the bytes a second of a store and a hand-off.
+# These do not depend on the card. The two rates are in bytes a second.
 _CALL_SECONDS, _FRONT_END_SECONDS, _STORE_RATE, _HANDOFF_RATE = 0.005, 35e-6, 4e9, 25e9
 
 
@@ -78,7 +78,7 @@ class Roofline:
 
     def prefill(self, tokens: int) -> float:
         computing, reading = tokens * self._token, self._reading(tokens)
-        # Each expert gets few tokens, so its weights are not read while others compute.
+        # Each expert gets few tokens, so reading its weights does not overlap with computing.
         matrices = computing + reading if self._experts > 1 else max(computing, reading)
         return self._layers + matrices + self._pair * tokens**2
 
@@ -124,7 +124,7 @@ class Roofline:
         return self._always + self._all_experts * (1 - (1 - self._used_part) ** tokens)
 
     def _vision(self) -> tuple[float, float, float, float]:
-        """Its time for an item, a token and a pair of tokens, and its bytes. One card runs it."""
+        """The tower's seconds per item, token and token pair, and its bytes. One card runs it."""
         if (vision := self._model.vision_config) is None:
             return 0, 0, 0, 0
         width, patches = vision.width, vision.spatial_merge_size**2

@@ -1,4 +1,4 @@
-"""Made-up traffic as prompts for modelled workers, and the example that `plan` shows."""
+"""Synthetic traffic as prompts for modelled workers, and the example that `plan` shows."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ from epd_proxy.planning.recording import Item, Prompt, Recording
 from epd_proxy.planning.traffic import Replayed
 from epd_proxy.planning.trial import Settings, Trial
 
-Prompts = list[tuple[float, Prompt]]  # One user's, each with the pause that comes before it.
+Prompts = list[tuple[float, Prompt]]  # One user's prompts, each with the pause before it.
 
 _PIECE_TOKENS = 512
 

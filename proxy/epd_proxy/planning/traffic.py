@@ -1,8 +1,8 @@
 """A recording's requests, as endless traffic for trials at any rate.
 
-A trial may need more requests than were recorded, so it goes round them again. Sending the same
-prompts would find them all cached, and renaming them all would hide the popular ones. So what
-many users asked for keeps its name, and what only one or two asked for gets another in each round.
+A trial may need more requests than were recorded, so it repeats them in rounds. Identical prompts
+would all hit the caches, and wholly new prompts would hide popular content. So content that many
+users sent keeps its hash, while content that only one or two sent gets a new hash in each round.
 """
 
 import math
@@ -19,15 +19,15 @@ from epd_proxy.wire.prefix import Prefix
 from epd_proxy.wire.request import Request
 
 _HASH_MULTIPLIER = 0x9E3779B97F4A7C15
-# A turn that comes later than these, after the last answer or the first turn, counts as a new
-# session. A trial would otherwise end before most turns were sent.
+# A turn starts a new session if it comes more than 5 s after the last answer, or 20 s after the
+# first turn. A trial would otherwise end before most turns were sent.
 _PAUSE_SECONDS, _SESSION_SECONDS = 5, 20
 _SURE_DEVIATIONS, _FEW_USERS = 2.5, 2
-_NEIGHBOURS = 100  # The rate at any moment is that of this many arrivals on either side.
+_NEIGHBOURS = 100  # The local rate is measured over this many arrivals on either side.
 
 
 class Replayed(Request):
-    """What the scheduler reads of a request. No trial changes it."""
+    """The fields of a request that the scheduler reads. Trials share it, and never change it."""
 
     tenant = Tenant(UNNAMED)
 
@@ -95,12 +95,12 @@ class TrialTraffic:
             for prompt in self.prompts
             for (_, start), (key, end) in pairwise([(0, 0), *prompt.pieces])
         }
-        self.new_tokens = sum(sizes.values())  # Those that no earlier prompt had.
+        self.new_tokens = sum(sizes.values())  # A token that several prompts share counts once.
         once, twice = (sum(sizes[k] for k in self._inner if self._users[k] == n) for n in (1, 2))
         # This is Chao's estimate of how many unseen things there are for each that was seen once.
         is_finite = twice and _new_content_dwindles(self.prompts)
         self._variants = 1 + once / (2 * twice) if is_finite else math.inf
-        # Where new things keep coming, those that a few users share pass too, and others follow.
+        # If new content never runs out, content that two users share is short-lived too.
         self._max_users_to_rename = 1 if is_finite else _FEW_USERS
 
     @property
@@ -109,7 +109,7 @@ class TrialTraffic:
         return self._variants < math.inf
 
     def arrivals(self, count: int, rate: float, skipped: float) -> list[tuple[float, Session]]:
-        """Sessions with that many requests in all, after that part of the recording."""
+        """Sessions with `count` requests in all. `skipped` is a fraction of the recording."""
         number, sessions, gaps = round(skipped * len(self._sessions)), list[Session](), [0.0]
         left = count
         while left > 0:
@@ -149,7 +149,7 @@ class TrialTraffic:
 
 
 def _turns_before(prompts: list[Prompt]) -> dict[int, int]:
-    """By place. A next turn is longer, and goes on from a piece that was new at a prompt's end."""
+    """Maps each turn's index to its previous turn's: a shorter prompt whose end it continues."""
     before: dict[int, int] = {}
     last_pieces: dict[int, int] = {}
     seen: set[int] = set()
@@ -166,7 +166,7 @@ def _turns_before(prompts: list[Prompt]) -> dict[int, int]:
 
 
 def _continuing(prompt: Prompt, before: Prompt) -> Prompt:
-    """A next turn repeats all of the last prompt, whose final piece the log cannot match."""
+    """Adds the previous turn's last piece, which the prompt repeats but the log cannot match."""
     at, last = len(before.pieces) - 1, before.pieces[-1]
     if (
         last[0] == prompt.pieces[at][0]
@@ -178,7 +178,7 @@ def _continuing(prompt: Prompt, before: Prompt) -> Prompt:
 
 
 def _sessions(requests: list[Served], before: dict[int, int]) -> list[list[tuple[float, int]]]:
-    """Each has its requests' pauses and places."""
+    """Each session lists its requests as (pause, index)."""
     sessions: list[list[tuple[float, int]]] = []
     by_last: dict[int, list[tuple[float, int]]] = {}
     for place, request in enumerate(requests):
@@ -205,7 +205,7 @@ def _at_a_steady_rate(gaps: list[float]) -> list[float]:
 
 
 def _new_content_dwindles(prompts: list[Prompt]) -> bool:
-    """Repeats alone do not show that: traffic may repeat a steady part and be new for ever."""
+    """Whether new content is clearly rarer in the second half. Mere repeats do not show that."""
     seen: set[int] = set()
     is_new = []
     for prompt in prompts:
@@ -218,7 +218,7 @@ def _new_content_dwindles(prompts: list[Prompt]) -> bool:
 
 
 def _count_users(prompts: Iterable[Prompt]) -> Counter[int]:
-    """A prompt that is longer than the last one with that piece is taken as its next turn."""
+    """Counts each key's users. A prompt longer than the key's last is the same user's turn."""
     users: Counter[int] = Counter()
     lengths: dict[int, float] = {}
     for prompt in prompts:

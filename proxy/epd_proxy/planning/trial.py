@@ -39,7 +39,7 @@ class Trial:
     def __init__(
         self, layout: Layout, card: Card, settings: Settings, stored: Iterable[int]
     ) -> None:
-        """`stored` names the items that the encoders have done before."""
+        """`stored` names the items whose embeddings are in the store at the start."""
         self.has_refused = False
         self._ttft, self._clock, config = settings.ttft, Clock(), settings.config(layout)
         self.models: Models = {
@@ -68,7 +68,7 @@ class Trial:
                 self._ended.clear()
 
     def held_too_long(self, since: float) -> int:
-        """How many of the requests that came after that are in the queue, and late already."""
+        """Counts the queued requests that arrived after `since` and are already late."""
         until = self._clock.now - self._ttft
         return sum(since <= job.arrived_at < until for job in self.proxy.waiting)
 

@@ -58,7 +58,7 @@ class _FrontEnd:
 
 
 class Encoder(_FrontEnd):
-    """It works on one call at a time."""
+    """An encode worker, which serves one call at a time."""
 
     _free_at = 0.0
     _calls = 0
@@ -84,21 +84,21 @@ class Encoder(_FrontEnd):
 
 
 class ModelledEngine(_FrontEnd):
-    """A prefill or decode worker. It skips over the steps in which only answers go on."""
+    """A prefill or decode worker. For speed, it takes a run of identical decode steps at once."""
 
     def __init__(self, card: Card, clock: Clock) -> None:
         super().__init__(card, clock)
         self.batch = Batch(card.timing(), card.block_tokens)
         self.wakes: dict[Sequence, Wake] = {}
         self._kept: Lru[int, bool] = Lru(card.kept_items)
-        # The run of like steps that is under way; `_steps` is zero while the engine is idle.
+        # These describe the current run of identical steps. `_steps` is 0 while the engine is idle.
         self._began = self._step_seconds = 0.0
         self._steps = self._run = 0
 
     def submit(
         self, prompt: Prompt, output: int, raw: list[Item], wake: Wake, *, has_handoff: bool
     ) -> Sequence:
-        """`wake` is called at the first token, and again at the last if that is another."""
+        """`wake` is called at the first token, and again at the last token of a longer answer."""
         encodes: list[tuple[int, Callable[[], float]]] = [
             (prompt.pieces[item.piece][1], partial(self._encode, item, item in raw))
             for item in (() if has_handoff else prompt.items if self.card.costs.load_token else raw)
@@ -153,7 +153,7 @@ class ModelledEngine(_FrontEnd):
         self._clock.call_at(self._began + steps * self._step_seconds, partial(self._end, self._run))
 
     def _end(self, run: int) -> None:
-        if run != self._run:  # An arrival has cut that run short.
+        if run != self._run:  # An arrival has cut this run short, and scheduled an earlier end.
             return
         batch = self.batch
         self._counts.output_tokens += self._steps * batch.decoding

@@ -1,4 +1,4 @@
-"""The model. Its state is a hash of the prompt, and how much of that hash's answer it has said."""
+"""The simulated model. Its state is a prompt's hash and the number of letters answered so far."""
 
 import math
 import random
@@ -10,7 +10,8 @@ from blake3 import blake3
 from .job import AnswerPrefixTokens, Feature, Job, Prompt, Result, digest
 
 _LETTERS = bytes(ord("a") + byte % 26 for byte in range(256))
-_MAX_OWN_LETTERS = 64  # At the end of a prompt whose answer has begun.
+# At most this many letters before an answer's prefix may belong to the prompt itself.
+_MAX_OWN_LETTERS = 64
 
 
 def letters(state: str, count: int) -> str:

@@ -23,7 +23,7 @@ class Sequence:
     prompt_tokens: int
     output_tokens: int
     pieces: Pieces
-    # Where each item ends in the prompt, and a function that gives its encoding time when asked.
+    # For each item: where it ends in the prompt, and a function that returns its encoding time.
     encodes: list[tuple[int, Callable[[], float]]] = field(default_factory=list)
     has_handoff: bool = False
     cached: int = 0
@@ -65,17 +65,17 @@ class PrefixCache:
 
 
 class Batch:
-    """Its totals are kept as sequences come and go, so a step takes no longer in a large batch."""
+    """Keeps running totals, so that the CPU time of a step does not grow with the batch."""
 
     def __init__(self, timing: Timing, block_tokens: int = BLOCK_TOKENS) -> None:
         self.waiting: deque[Sequence] = deque()
         self.running: set[Sequence] = set()
-        self.decoding = 0  # Those of the running sequences whose prompts have been read.
+        self.decoding = 0  # The number of running sequences whose prefill is done.
         self.used_tokens = 0
         self._timing = timing
         self.cache = PrefixCache(timing.prefix_cache_tokens, block_tokens)
         self._prefilling: Sequence | None = None  # The prompt that the last step left unfinished.
-        self._started: list[Sequence] = []  # Those that this step gives their first token.
+        self._started: list[Sequence] = []  # The sequences that get their first token in this step.
         self._ending: dict[int, list[Sequence]] = {}  # By the step that gives their last token.
         self._step = 0
         self._context_tokens = 0
@@ -107,7 +107,7 @@ class Batch:
         return min(self._ending) - self._step + 1
 
     def end_steps(self, count: int = 1) -> tuple[list[Sequence], list[Sequence]]:
-        """Returns the sequences that now have their first token, and those that have their last."""
+        """Returns the sequences that got their first token, and those that got their last."""
         self._step += count
         started, self._started = self._started, []
         ended = self._ending.pop(self._step - 1, [])

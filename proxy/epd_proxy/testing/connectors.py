@@ -142,7 +142,7 @@ def _items(params: Json) -> list[Json]:
 
 
 class EncoderHandoff(SharedStorage):
-    """SGLang's encoders deliver once for each request, as `sglang.py` has it, and keep nothing."""
+    """SGLang's encoders deliver once for each request, through `sglang.py`, and keep nothing."""
 
     def publish(self, feature: Feature) -> None:
         """Stores nothing."""

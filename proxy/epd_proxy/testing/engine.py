@@ -35,8 +35,8 @@ class Engine:
         self.id = str(uuid.uuid4())
         self.started_at = time.time()
         self.model = model
-        self.loaded: set[str] = set()  # Of `model.on_demand`.
-        self._death = asyncio.Event()
+        self.loaded: set[str] = set()  # The adapters of `model.on_demand` that have been used.
+        self._death = asyncio.Event()  # Unlike a flag, this is shared with `for_probes` copies.
         # A prefill worker's bootstrap server, as host:port. Only SGLang and Mooncake KV have one.
         self.bootstrap = ""
         self.role = role
@@ -60,7 +60,7 @@ class Engine:
         return self._death.is_set()
 
     def for_probes(self) -> "Engine":
-        """The same engine and caches, but its work takes no time and shows in no counter."""
+        """A copy that shares the caches, but whose work takes no time and shows in no counter."""
         other, settings = copy.copy(self), replace(self._settings, timing=Timing())
         other._settings, other._stats = settings, Stats()
         other._processor = self._processor.for_probes(settings, other._stats)
@@ -176,7 +176,7 @@ class Engine:
         return self._encode_seconds(feature)
 
     def _embedded(self, feature: Feature, job: Job) -> Feature:
-        """With the content that this worker's weights make of it."""
+        """Returns the feature with its content changed by this worker's vision weights."""
         adapter = self.model.adapters.get(job.model or "")
         if feature.content is None or feature.is_embedding or not (self.model.vision or adapter):
             return feature
@@ -221,7 +221,7 @@ class Engine:
     async def _generate(
         self, job: Job, prompt: Prompt, rank: int, sequence: Sequence | None
     ) -> Result:
-        """With a `sequence`, the work is noted there rather than waited for."""
+        """With a `sequence`, this records the work for the batch instead of waiting for it."""
         if any(feature.is_fatal for feature in features_of(prompt)):
             raise self.die()
         length = prompt_length(prompt)
@@ -310,7 +310,7 @@ class Engine:
     ) -> list[str | None]:
         """Returns the content that reaches the model, which may be other media than was sent.
 
-        A stored embedding keeps the noise of the batch that made it, which is added to `draws`.
+        A stored embedding keeps its encoder's noise, so its seed is added to `noise_seeds`.
         """
         features = features_of(prompt)
         wanted = [feature.identifier for feature in features if not feature.is_embedding]
@@ -324,7 +324,7 @@ class Engine:
             if stored := loaded.get(feature.identifier):
                 if feature.tokens > stored["tokens"]:
                     raise self.die()
-                # What it has encoded itself under that name comes first, as in vLLM.
+                # As in vLLM, the worker's own encoder cache comes before the store.
                 contents.append(self._encoded.get(feature.identifier) or stored["content"])
                 noise_seeds.append(stored.get("noise_seed", 0))
                 continue

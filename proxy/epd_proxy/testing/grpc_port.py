@@ -181,7 +181,7 @@ def _job(body: Json) -> Job:
 
 
 def _params(body: Json, key: str) -> Any:
-    """Each of the three spellings reaches the engine."""
+    """A client can send transfer params in three fields, and the engine takes any of them."""
     kv, extra = body.get("kv", {}), json.loads(body.get("extra_args_json", "{}"))
     return (
         json.loads(kv.get(f"{key}_json", "{}"))

@@ -8,7 +8,7 @@ from typing import Any
 from blake3 import blake3
 
 Json = dict[str, Any]
-PROBE_PREFIX = "epd-probe-"  # Of the ids and uuids of epd-proxy's probes.
+PROBE_PREFIX = "epd-probe-"  # The ids and uuids of epd-proxy's probes begin with this.
 
 
 def digest(*values: object) -> str:
@@ -25,7 +25,8 @@ class Media:
     is_embeds: bool = False
     embeds: object = None
     track_embeds: object = None
-    laid_out: "Feature | None" = None  # What an encoder said of it, on a token route.
+    # The item's feature from an encoder's layout, on a token route.
+    laid_out: "Feature | None" = None
 
 
 class AnswerPrefix(str):
@@ -35,7 +36,7 @@ class AnswerPrefix(str):
 
 
 class AnswerPrefixTokens(bytes):
-    """The same, in a prompt that has been processed."""
+    """An `AnswerPrefix` in a prompt that has been processed."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Job:
     kv_params: Json = field(default_factory=dict)
     stops: list[str | int] = field(default_factory=list)
     request_id: str = ""
-    top_logprobs: int | None = None  # None if it asks for no log probabilities.
+    top_logprobs: int | None = None  # None if the request asks for no log probabilities.
     room: str | None = None  # SGLang's bootstrap fields, as host:port/room
 
 
@@ -91,7 +92,7 @@ class Result:
     finish_reason: str = "length"
     ec_params: Json | None = None
     kv_params: Json | None = None
-    wait_for_tokens: WaitForTokens | None = None  # It is set only with batching.
+    wait_for_tokens: WaitForTokens | None = None  # This is None without batching.
     stop: str | None = None  # The stop string that the tokens end with.
     logprobs: list[dict[str, float]] | None = None  # For each token of the first choice.
     withheld: int = 0  # How many letters a stream holds back, in case they begin a stop string.

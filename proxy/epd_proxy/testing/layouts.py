@@ -1,4 +1,4 @@
-"""Media in a prompt of token ids. Id 0 marks an item, and without any the media comes first."""
+"""Media in a prompt of token ids. Id 0 marks an item. With no markers, media comes first."""
 
 import json
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Span:
 
 
 def with_media(ids: list[int], media: list[Media]) -> list[str | Media]:
-    """The parts of a prompt that has its markers."""
+    """The parts of a prompt, with each item in the place of its marker."""
     if not media:
         return [*from_ids(ids)]
     parts: list[str | Media] = []

@@ -21,7 +21,7 @@ def grant(
 ) -> Json:
     """Holds the KV cache for a decoder, and returns the `kv_transfer_params` that claim it.
 
-    With NIXL push, a decoder finds it by their common transfer_id instead.
+    With NIXL push, the decoder instead finds the KV cache by the transfer_id of both requests.
     """
     expires = time.time() + LEASE_SECONDS
     name = f"prefill-{secrets.token_hex(8)}"

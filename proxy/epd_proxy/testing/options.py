@@ -57,9 +57,9 @@ class Model:
     language: str = ""
     path: str | None = None  # The `root` in /v1/models, if it is not the model's name.
     max_pixels: int = 16384 * 28 * 28
-    # Adapters for the vision model too, each with its path and its weights. A restart unloads them.
+    # Each adapter's path and weights. They also change the vision model. A restart unloads them.
     adapters: dict[str, tuple[str, str]] = field(default_factory=dict)
-    on_demand: Collection[str] = ()  # Adapters that it loads at their first use, and then lists.
+    on_demand: Collection[str] = ()  # Adapters that the worker loads and lists at their first use.
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,8 @@ class Processor:
                 prompt.append(AnswerPrefixTokens(part.encode()))
                 continue
             if isinstance(part, str):
-                # SGLang's chats must equal their own token ids, which know no parts.
+                # In SGLang a chat must get the same answer as its token ids, which show no
+                # boundaries between parts.
                 is_joined = self._settings.engine == "sglang" and prompt
                 if is_joined and isinstance(last := prompt[-1], bytes):
                     prompt[-1] = last + _utf8(part)
@@ -136,7 +137,7 @@ class Processor:
 
 
 def _with_ids(prompt: Prompt, ids: list[int]) -> Prompt:
-    """The ids take the place of a prompt without media. Where they agree, it keeps its pieces."""
+    """Replaces a text prompt with `ids`. If they begin with the prompt, its pieces are kept."""
     own = tokenize(prompt)
     kept, rest = (prompt, ids[len(own) :]) if ids[: len(own)] == own else ([], ids)
     parts = [part for part in from_ids(rest) if part]

@@ -18,7 +18,7 @@ _CATCH_UP_SECONDS = 0.1
 class Rank:
     def __init__(self, settings: Settings) -> None:
         self.counts: Counter[str] = Counter()
-        self.lost_seconds = 0.0  # By how much this machine has fallen behind the batching model.
+        self.lost_seconds = 0.0  # How far this machine has fallen behind the batching model.
         self._settings = settings
         self._batch = Batch(settings.timing)
         self._delivered: dict[Sequence, tuple[list[int], asyncio.Event]] = {}
@@ -90,7 +90,7 @@ class Rank:
         due = time.monotonic()
         while self._batch.waiting or self._batch.running:
             seconds = self._batch.begin_step()
-            # Each step follows the last one's due time, so that late wake-ups do not add up.
+            # A step starts when the previous step was due, so that late wake-ups do not add up.
             behind = max(time.monotonic() - due - _CATCH_UP_SECONDS, 0)
             self.lost_seconds += behind
             due += behind + seconds

@@ -16,7 +16,7 @@ from .store import Store
 MEDIA_KEYS = ("image_data", "video_data", "audio_data")
 VERSION = "1.0.1"
 _MESSAGE_KEYS = ("role", "content", "reasoning_content")
-_WAIT_SECONDS = 30  # SGLang waits for 180.
+_WAIT_SECONDS = 30  # SGLang waits for 180 s.
 
 
 @dataclass

@@ -38,7 +38,7 @@ _MISSING_ROUTE = {"vllm": "/generate", "sglang": "/inference/v1/generate"}
 class _Adapter:
     lora_name: str
     lora_path: str = ""
-    weights: str = ""  # It stands for the files at that path, which are never read.
+    weights: str = ""  # This stands for the files at `lora_path`, which are never read.
 
 
 class SimulatedWorker:
@@ -92,7 +92,7 @@ class SimulatedWorker:
 
     @property
     def lost_seconds(self) -> float:
-        """With batching, by how much this machine has been too slow to keep the model's time."""
+        """With batching, how far this machine has fallen behind the modelled time."""
         return max(rank.lost_seconds for rank in self._engine.ranks) if self._engine else 0
 
     def config(self) -> str | Json:

@@ -86,7 +86,7 @@ class Item:
 @dataclass(frozen=True)
 class Request:
     chat: Chat
-    conversation: list[Json]  # for the chat template
+    conversation: list[Json]  # The messages in the form that the chat template takes.
     items: list[Item]
 
 

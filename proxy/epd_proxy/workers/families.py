@@ -15,9 +15,10 @@ Metadata = dict[str, torch.Tensor]
 
 
 class Family(ABC):
-    metadata_keys: ClassVar[Mapping[str, tuple[str, ...]]]  # by modality
-    projectors: ClassVar[tuple[str, ...]] = ()  # modules between a tower and the language model
-    renames: ClassVar[Mapping[str, str]] = {}  # from a checkpoint's names to the model's
+    metadata_keys: ClassVar[Mapping[str, tuple[str, ...]]]  # The keys for each modality.
+    # The modules between a tower and the language model.
+    projectors: ClassVar[tuple[str, ...]] = ()
+    renames: ClassVar[Mapping[str, str]] = {}  # These map a checkpoint's names to the model's.
 
     def __init__(self, model: Any, processor: Any) -> None:
         self.model = model

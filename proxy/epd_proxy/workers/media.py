@@ -9,7 +9,7 @@ from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.workers.chat import Item
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
-_MAX_PIXELS = 64_000_000  # in one item
+_MAX_PIXELS = 64_000_000  # This counts all frames of one item.
 _MAX_FRAMES = 768
 
 

@@ -45,7 +45,7 @@ class Model:
         _log.info("modalities: %s", ", ".join(self.modalities) or "none")
         try:
             self.family.preprocess("image", blank("image"), self._processor_options)
-        except Exception as error:  # Each processor raises its own kind for a bad option.
+        except Exception as error:  # Processors raise many kinds of exception for a bad option.
             raise ConfigError(f"--mm-processor-kwargs does not suit it: {error}") from None
         needed = weights.modules_for(self.family, options.role, self.modalities)
         weights.load(self.family, needed, checkpoint, self.device)

@@ -1,7 +1,7 @@
 """Turns the precomputed input of a /generate body into what SGLang's engine takes.
 
-Sizes that disagree would kill the engine, so every one is checked. That needs the model's layout,
-and only Qwen-VL's is known.
+Sizes that disagree would kill the engine, so all sizes are checked. The checks need the model's
+layout, which is known only for Qwen-VL.
 """
 
 import io
@@ -21,7 +21,7 @@ _MODEL_TYPES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
 _PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
 _EMBEDDINGS = ("feature", "precomputed_embeddings")
 _KEPT = ("hash", "pad_value", "mrope_positions", "mrope_position_delta")
-# A processor's output also holds these, which say nothing that the request does not.
+# A processor's output also has these keys, which only repeat what the request says.
 _DROPPED = ("format", "modality", "input_ids", "attention_mask", "mm_token_type_ids")
 
 
@@ -34,7 +34,7 @@ class Layout(NamedTuple):
 
 
 def layout_of(config: Any, context: int) -> Layout | None:
-    """`config` is the model's, from Transformers."""
+    """`config` is the model's Transformers configuration."""
     if config.model_type not in _MODEL_TYPES:
         return None
     vision = config.vision_config
@@ -72,7 +72,8 @@ def take_precomputed(body: Json, layout: Layout | None) -> dict[str, Json]:
         spans = sorted(span for entry in taken.values() for span in entry["offsets"])
         if any(before[1] >= after[0] for before, after in pairwise(spans)):
             raise bad_request("video_data.offsets", "overlap those of image_data")
-        # The engine parts embeddings from pixels only between requests, and dies on a mixture.
+        # The engine separates embeddings from pixels only between requests, and dies on a request
+        # that has both.
         if len({"precomputed_embeddings" in entry for entry in taken.values()}) > 1:
             raise bad_request("video_data", "must be an embedding exactly if image_data is one")
         if "mrope_positions" in taken["video_data"]:
@@ -133,7 +134,7 @@ def _check_spans(spans: list[list[int]], counts: list[int], where: str, *, is_wh
 
 
 def _check_positions(entry: Json, where: str, length: int, new: int, context: int) -> None:
-    """The engine looks each position up in a table, the answer's too."""
+    """The engine looks up every position in a table, including the positions of the answer."""
     if "mrope_positions" not in entry:
         return
     try:

@@ -26,7 +26,7 @@ class Reply:
         }
 
     def chunk(self, step: Step, prompt_ids: list[int] | None) -> Json:
-        """Only the first is given the prompt's ids."""
+        """`prompt_ids` is given only for a stream's first chunk."""
         delta = ({"role": "assistant"} if prompt_ids else {}) | {"content": step.text}
         prompt = {"prompt_token_ids": prompt_ids} if self._chat.return_token_ids else {}
         return self._chunk([self._choice([step]) | {"delta": delta}]) | prompt

@@ -28,7 +28,7 @@ _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 _Answer = Callable[[web.Request, web.StreamResponse], Awaitable[web.StreamResponse]]
 _MAX_BODY_BYTES = 128 * 2**20
-_MAX_GENERATIONS = 4  # Each one holds a KV cache in memory.
+_MAX_GENERATIONS = 4  # Each generation keeps a KV cache in memory.
 _WRITE_SECONDS = 30
 _SHUTDOWN_SECONDS = 5
 

@@ -1,7 +1,7 @@
 """SGLang's own engine and routes, with a /generate that also takes precomputed input.
 
-SGLang's processors read such input, but its schema for /generate has no place for it, and JSON
-has none for tensors. Everything else about the request stays SGLang's to check and to serve.
+SGLang's processors read such input, but its schema for /generate refuses it, and JSON cannot carry
+tensors. SGLang itself still checks and serves the rest of the request.
 """
 
 import asyncio
@@ -30,8 +30,8 @@ _REQUEST = TypeAdapter(GenerateReqInput)
 def serve(flags: list[str], on_ready: Callable[[], None]) -> None:
     """`flags` are those of `sglang serve`."""
     load_plugins()
-    # Without this the engine dies on a batch that holds both embeddings and pixels. It has no other
-    # effect on a server that has no encoders.
+    # Without this flag, the engine dies on a batch that has both embeddings and pixels. The flag
+    # has no other effect on a server that has no encoders.
     settings = prepare_server_args([*flags, "--enable-adaptive-dispatch-to-encoder"])
     settings.resolve_once()
     is_rust = os.environ.get("SGLANG_RUST_SERVER", "").lower() in ("1", "true", "yes", "y")

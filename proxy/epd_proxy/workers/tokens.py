@@ -1,4 +1,4 @@
-"""/tokenize and /detokenize, which the proxy asks when it resumes a stream."""
+"""/tokenize and /detokenize, which the proxy calls when it resumes a stream."""
 
 from epd_proxy.errors import bad_request
 from epd_proxy.wire.body import Json

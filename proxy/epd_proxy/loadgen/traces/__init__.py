@@ -1,4 +1,4 @@
-"""Reads recorded traffic. The format is told from the content, and each has a file here."""
+"""Reads recorded traffic. The format is detected from the content, and has a module here."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -22,7 +22,7 @@ def read_trace(path: Path, limit: int, picture_pixels: int, notes: list[str]) ->
         )
     if len(models := {request.model for request in requests} - {None}) > 1:
         notes.append(f"The trace names {len(models)} models, and all its requests go to one.")
-    # A turn with no time of its own stays behind the one before it.
+    # A turn with no timestamp is sorted right after its session's previous turn.
     latest: dict[str | None, float] = {}
 
     def arrival(request: Recorded) -> float:

@@ -53,7 +53,7 @@ def read(path: Path, picture_pixels: int) -> Iterator[Recorded]:
                 raise ValueError(f"{len(cells)} cells, but the header has {len(names)}")
             given = {name: cell.strip() for name, cell in zip(names, cells, strict=False) if name}
             for name in given.keys() - {"TIMESTAMP"}:
-                with suppress(ValueError):  # The row's schema says what is wrong with it.
+                with suppress(ValueError):  # `_Row` reports a cell that is no number.
                     given[name] = str(float(grouping.sub("", given[name]).replace(",", ".")))
             row = _Row.model_validate(given)
             at = clock.seconds(row.TIMESTAMP)
@@ -78,7 +78,8 @@ class _Clock:
 
     def __init__(self) -> None:
         self._period: int | None = (
-            None  # After how many seconds the first row's kind of time wraps.
+            # The times wrap after this many seconds, or never if it is 0. The first row decides.
+            None
         )
         self._date: str | None = None
         self._last = self._wrapped = 0.0

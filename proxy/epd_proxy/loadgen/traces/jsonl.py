@@ -43,7 +43,7 @@ class _Row(BaseModel):
 
     timestamp: _Milliseconds | None = None
     delay: _Milliseconds | None = None
-    type: str | None = None  # It names aiperf's format, and is no part of a request.
+    type: str | None = None  # This names aiperf's format, and is not sent to the server.
     session_id: str | None = None
     output_length: Tokens | None = None
     extra: Json | None = None
@@ -132,7 +132,8 @@ def _request(row: _Row, name: str, files: dict[str, DataUrl], block: int) -> Rec
         raise ValueError("no prompt: expected messages, input_length, text, image, video or audio")
     fields |= row.extra or {}
     request.model = str(fields.pop("model", None) or "") or None
-    # The salt is Replay's to extend, and without `stream_options` no token counts come back.
+    # The trace's `stream_options` could turn token counts off. The salt stays a string, because
+    # `Replay` extends it.
     fields.pop("stream_options", None)
     salt = {"cache_salt": str(fields["cache_salt"])} if fields.get("cache_salt") else {}
     request.fields = verbatim(fields) | salt
@@ -142,7 +143,7 @@ def _request(row: _Row, name: str, files: dict[str, DataUrl], block: int) -> Rec
 def _blocks(tokens: int, ids: list[str], block: int, name: str) -> list[Piece]:
     if not tokens:
         raise ValueError("input_length: a prompt needs at least one token")
-    if (rest := tokens - block * len(ids)) > 0:  # The ids are of a prefix.
+    if (rest := tokens - block * len(ids)) > 0:  # The ids cover only a prefix of the prompt.
         return [*(Piece(key, block) for key in ids), Piece(name, rest)]
     if (last := block + rest) <= 0:
         raise ValueError(
@@ -170,7 +171,7 @@ def _parts(row: _Row, files: dict[str, DataUrl]) -> list[Json]:
 
 
 def _media(modality: str, source: str, files: dict[str, DataUrl]) -> dict[str, Any]:
-    if not source:  # The server is expected to know it by its uuid.
+    if not source:  # The server is expected to know the item by its uuid.
         return {"type": f"{modality}_url", f"{modality}_url": None}
     if source.lower().startswith(("data:", "http://", "https://")):
         return media_part(modality, source)

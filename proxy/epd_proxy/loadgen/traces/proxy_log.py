@@ -42,7 +42,7 @@ def read(path: Path, notes: list[str]) -> Iterator[Recorded]:
 
 
 def _is_load(line: Json) -> bool:
-    """A request that the fleet failed to serve was still part of what it was offered."""
+    """A valid request counts as load even if the fleet failed to serve it."""
     status = line["status"]
     was_valid = status in _NOT_THE_REQUESTS_FAULT or status >= 500
     return bool(
@@ -60,7 +60,7 @@ def _shape(pieces: list[tuple[str, float]], inputs: list[Json]) -> list[Piece | 
     shape: list[Piece | SyntheticMedia] = []
     start = 0.0
     for index, (key, end) in enumerate(pieces):
-        # A piece ends with its media, and has little text before that.
+        # A piece with media has little text, since the media ends the piece.
         shape += (Piece(key, 1 if index in media else max(end - start, 1)), *media.get(index, ()))
         start = end
     return shape
@@ -69,7 +69,7 @@ def _shape(pieces: list[tuple[str, float]], inputs: list[Json]) -> list[Piece | 
 def _guessed_media(
     items: list[Json], number: int, keys_by_size: dict[int, str]
 ) -> Iterator[SyntheticMedia]:
-    """Version 1 says that an item was seen before, but not where. Its size in bytes tells."""
+    """Version 1 has no media hashes, so a repeated item is recognised by its size in bytes."""
     for index, item in enumerate(items):
         size = item["bytes"] * 3 // 4
         if item["outcome"] == "encoded" or size not in keys_by_size:

@@ -23,15 +23,15 @@ class Piece(NamedTuple):
 @dataclass(slots=True)
 class Recorded:
     at: float | None = None  # In seconds, from any origin.
-    #: What the trace shows: whole messages, and the other fields of the body.
+    #: These are the whole messages and the other body fields, where the trace has them.
     messages: Sequence[object] = ()
     fields: Json = field(default_factory=dict)
-    #: What it hides: a message known only by its shape, and its length with the media's tokens.
+    #: These describe a message whose content the trace omits. The length includes the media.
     shape: Sequence[Piece | SyntheticMedia] = ()
     prompt_tokens: int | None = None
     output_tokens: int | None = None
     model: str | None = None
-    #: With no time of its own, it is sent `pause` seconds after its session's last reply.
+    #: A request with no `at` is sent `pause` seconds after its session's last reply.
     session: str | None = None
     pause: float = 0
-    has_history: bool = False  # Whether its session's earlier turns go before it.
+    has_history: bool = False  # Whether the prompt begins with the session's earlier turns.

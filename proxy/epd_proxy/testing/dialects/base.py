@@ -59,7 +59,7 @@ class Dialect(ABC):
     prompt_ids: list[int] | None = None  # Set if the request asks for token ids.
 
     def admitted(self, prompt: Prompt) -> None:  # noqa: B027 (most dialects have no use for it)
-        """The worker has processed the first prompt."""
+        """This is called once the worker has processed the first prompt."""
 
     @abstractmethod
     def __init__(self, body: object, request_id: str, model: str) -> None: ...

@@ -199,7 +199,7 @@ def tool_call(call_id: str | None, name: str | None, arguments: str | None) -> J
 
 
 def _tool(tool: Any) -> Any:
-    """Every API has its own spelling of a function."""
+    """Reduces a tool to one form, since every API spells a function differently."""
     if not isinstance(tool, dict) or not isinstance(fields := tool.get("function", tool), dict):
         return tool
     schema = fields.get("parameters") or fields.get("input_schema")

@@ -71,7 +71,7 @@ class Completions(Dialect):
         return last + DONE if self._options.include_usage else DONE
 
     def _choice(self, result: Result, index: int, position: int | None) -> Json:
-        """All of it, or the token at that position."""
+        """The whole choice if `position` is None, and otherwise the token at that position."""
         is_last = position in (None, len(result.choices[0]) - 1)
         return {
             "index": index,

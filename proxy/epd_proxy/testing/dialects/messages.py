@@ -139,7 +139,7 @@ def _usage(result: Result) -> Json:
 
 
 def _messages(turn: _Turn) -> Iterator[Message]:
-    """As in vLLM, a tool's result is a message of its own, and its pictures are another."""
+    """As in vLLM, a tool's result becomes a tool message, and its pictures a user message."""
     blocks = [_Block("text", turn.content)] if isinstance(turn.content, str) else turn.content
     for block in (block for block in blocks if block.type == "tool_result"):
         parts = list(_content(block.content or ""))
