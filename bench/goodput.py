@@ -3,21 +3,20 @@
 
 import argparse
 import asyncio
-import json
 import statistics
 import sys
-import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import uvloop
 from harness import script
-from harness.chat import offer
-from harness.peers import OURS, SMG, VLLM_ROUTER, router_flags
-from harness.processes import HOST, BenchError, serve
+from harness.chat import send_at_rate
+from harness.peers import OURS, SMG, VLLM_ROUTER, router_flags, serve_ours
+from harness.processes import BenchError, Server
 from harness.tables import table
 from simulation.mixes import MIXES
 
@@ -45,36 +44,33 @@ POLICIES = {
 }
 PEERS = {peer.name: peer for peer in (OURS, VLLM_ROUTER, SMG)}
 FIRST_RATE = 3  # In requests a second for each worker.
-WARM_UP_PART = 0.25
+WARM_UP_FRACTION = 0.25
 MOST_LOST_SECONDS = 0.5
 
 
-def command(router: str, policy: str, urls: list[str], folder: str, port: int) -> list[str]:
-    if router != OURS.name:
-        return [*PEERS[router].install(), *router_flags(port, [], urls, policy)]
-    fleet = {"objective": {"ttft": TTFT, "tpot": TPOT}, "decode": {"workers": urls}}
-    config = {"listen": {"host": HOST, "port": port}, "fleets": {"main": fleet}}
-    (file := Path(folder, "proxy.yaml")).write_text(json.dumps(config))
-    return [*OURS.install(), "--config", str(file)]
+def serve_router(router: str, policy: str, urls: list[str]) -> AbstractContextManager[Server]:
+    if router == OURS.name:
+        fleet = {"objective": {"ttft": TTFT, "tpot": TPOT}, "decode": {"workers": urls}}
+        return serve_ours({"fleets": {"main": fleet}})
+    return replace(PEERS[router], flags=partial(router_flags, policy=policy)).serve([], urls)
 
 
 async def share_in_time(url: str, workload: str, rate: float, seconds: float, seed: int) -> float:
     mix, objective = MIXES[workload], Objective(1000 * TTFT, 1000 * TPOT)
     # An answer that takes longer than this is late in any case.
     longest = TTFT + mix.output[1] * TPOT
-    replies = await offer([url], mix, rate, seconds, seed, longest + 1, total=longest)
-    counted = [each for each in replies if WARM_UP_PART * seconds < each.began_at < seconds]
+    replies = await send_at_rate([url], mix, rate, seconds, seed, longest + 1, total=longest)
+    counted = [each for each in replies if WARM_UP_FRACTION * seconds < each.began_at < seconds]
     return statistics.mean([*map(objective.is_met, counted)] or [False])
 
 
 async def trial(args: argparse.Namespace, case: dict[str, Any], rate: float) -> float:
-    """On new workers, with cold caches."""
+    """Returns the share in time. Each trial gets new workers, so that the caches are cold."""
     for _ in range(3):
         async with SimulatedFleet(encoders=0, decoders=args.workers, timing=CARD) as fleet:
             with ExitStack() as stack:
-                folder = stack.enter_context(tempfile.TemporaryDirectory())
-                urls, router = [worker.url for worker in fleet.decoders], case["router"]
-                starting = serve(router, partial(command, router, case["policy"], urls, folder))
+                urls = [worker.url for worker in fleet.decoders]
+                starting = serve_router(case["router"], case["policy"], urls)
                 server = await asyncio.to_thread(stack.enter_context, starting)
                 await until_serving(server.url)
                 share = await share_in_time(
@@ -95,7 +91,7 @@ async def until_serving(url: str) -> None:
 
 
 def search(args: argparse.Namespace, case: dict[str, Any]) -> dict[str, Any]:
-    """The capacity is the highest rate tried that held; 0 if none did."""
+    """The capacity is the highest rate that passed, or 0 if none did."""
     trials, tried = {}, {}
     while len(trials) < args.steps and (rate := next_rate(FIRST_RATE * args.workers, trials, 1.5)):
         tried[rate] = round(uvloop.run(trial(args, case, rate)), 3)
@@ -106,7 +102,7 @@ def search(args: argparse.Namespace, case: dict[str, Any]) -> dict[str, Any]:
 
 
 def measure(args: argparse.Namespace) -> dict[str, Any]:
-    """Every policy gets one search. Each router's best then gets one for each further seed."""
+    """Searches once for every policy, and again with each further seed for each router's best."""
     routers = [OURS.name] if args.ours_only else list(POLICIES)
     for router in routers:
         PEERS[router].install()

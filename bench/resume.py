@@ -3,37 +3,28 @@
 
 import argparse
 import asyncio
-import json
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import aiohttp
 import uvloop
 from harness import script
-from harness.overhead import KIB, Workload, canned_workers, cpu_per_request, shown, spread
-from harness.peers import OURS
-from harness.processes import HOST, Server, serve
-from harness.tables import table
+from harness.overhead import KIB, Workload, canned_workers, cpu_per_request
+from harness.peers import serve_ours
+from harness.processes import Server
+from harness.tables import shown, spread, table
 
 STREAM = Workload("stream", 128, concurrency=16, tokens=128)
 OPEN = Workload("open", 500, images=1, image_bytes=256 * KIB, tokens=2)
 
 
-@contextmanager
-def proxy_for(encoder: Server, decoder: Server, resumes: bool) -> Iterator[Server]:
+def proxy_for(encoder: Server, decoder: Server, resumes: bool) -> AbstractContextManager[Server]:
     pools = {"encode": {"workers": [encoder.url]}, "decode": {"workers": [decoder.url]}}
-    with tempfile.TemporaryDirectory() as folder:
-        config = Path(folder, "proxy.yaml")
-        config.write_text(json.dumps({"fleets": {"f": {"resume_streams": resumes, **pools}}}))
-        command = [*OURS.install(), "--config", str(config), "--host", HOST, "--port"]
-        with serve(OURS.name, lambda port: [*command, str(port)]) as proxy:
-            yield proxy
+    return serve_ours({"fleets": {"f": {"resume_streams": resumes, **pools}}})
 
 
 async def cpu_side_by_side(*proxies: Server) -> list[float]:
-    """At the same time, since a machine's speed drifts by more than the difference."""
+    """Measures the proxies at once, since a machine's speed drifts by more than they differ."""
     measures = (cpu_per_request(proxy, STREAM, STREAM.requests) for proxy in proxies)
     return await asyncio.gather(*measures)
 
@@ -44,7 +35,7 @@ async def kib_per_open_stream(proxy: Server, count: int) -> float:
     async with aiohttp.ClientSession(proxy.url, connector=connector) as session:
         for _ in range(2):
             for _ in range(count):
-                body = aiohttp.BytesPayload(b'{"hold":true,' + OPEN.body()[1:])
+                body = aiohttp.BytesPayload(b'{"stay_open":true,' + OPEN.body()[1:])
                 streams.append(await session.post("/v1/chat/completions", data=body))
                 streams[-1].raise_for_status()
             sizes.append(proxy.rss())

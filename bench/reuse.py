@@ -21,9 +21,8 @@ from typing import Any
 import psutil
 import uvloop
 from harness import script
-from harness.chat import answer, get
+from harness.chat import answer, get, require_done
 from harness.peers import OURS, VLLM_EXAMPLE, Peer
-from harness.processes import BenchError
 from harness.relay import Call, relay
 from harness.simulated import Fleet, simulate
 from harness.tables import table
@@ -47,7 +46,7 @@ def pictures(*sizes: Sides, count: Span = (1, 1), **more: Any) -> Mix:
     return Mix((1, 1), (16, 16), 10, pictures=count, sizes=sizes, pause=1, **more)
 
 
-# Each with its description, its requests a second and how many there are.
+# Each workload has a description, a mix, its requests a second and its number of requests.
 WORKLOADS = {
     "chat": (
         "Conversations of 8 turns, each turn with a new 1024x1024 picture",
@@ -66,7 +65,7 @@ WORKLOADS = {
 
 
 def unique_sizes(conversations: list[Conversation]) -> list[int]:
-    """The bytes of each picture that they hold, once."""
+    """The size in bytes of each distinct picture in the conversations."""
     urls = {
         part["image_url"]["url"]
         for turns in conversations
@@ -87,8 +86,7 @@ async def drive(url: str, fleet: Fleet, workload: Workload, rate: float) -> Json
         psutil.cpu_percent()
         conversations, arrivals = workload.conversations("m", ""), workload.arrivals(rate, 0)
         run = await Driver(session, [url]).on_schedule(conversations, arrivals)
-        if failed := [reply.end for reply in run.replies if reply.end != "done"]:
-            raise BenchError(f"{len(failed)} requests to {url} failed: {failed[0]}")
+        require_done(run.replies, f"to {url}")
         ttfts = [1000 * reply.token_times[0] for reply in run.replies]
         cpu = psutil.cpu_percent()
         encoders, consumers = [
@@ -195,8 +193,8 @@ async def measure_real(peers: list[Peer], args: argparse.Namespace) -> Json:
     samples: list[Json] = []
 
     async def converse(url: str, length: int) -> list[Json]:
-        # Never seeded: the workers' caches outlive a run, and no proxy may warm another's.
-        # It has no text of its own, so that eight turns fit the context of a tiny test model.
+        # The content is not seeded: workers' caches outlive a run, and must be cold for each proxy.
+        # The mix has no text, so that eight turns fit the context of a tiny test model.
         mix = replace(WORKLOADS["chat"][1], text=(0, 0), output=(0, 0), system=0)
         workload = Workload(max_tokens=16, mix=mix, requests=length, extra_body={"temperature": 0})
         bodies = [turn.body for turn in workload.conversations(args.model, secrets.token_hex())[0]]
@@ -222,7 +220,7 @@ async def measure_real(peers: list[Peer], args: argparse.Namespace) -> Json:
         ]
         urls = {}
         for peer in peers:
-            # In a thread, since the relays must answer the probes of a proxy that is starting.
+            # The proxy starts in a thread, since the relays on this loop must answer its probes.
             server = peer.serve(encoders, args.consumers)
             urls[peer.name] = (await asyncio.to_thread(stack.enter_context, server)).url
             await converse(urls[peer.name], 2)  # A warm-up.

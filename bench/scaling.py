@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import median
 
 import aiohttp
 import uvloop
@@ -26,21 +26,15 @@ from harness.overhead import (
     drive,
     machine,
     pool,
-    shown,
-    spread,
 )
 from harness.peers import OURS, VLLM_EXAMPLE, Peer
 from harness.processes import BenchError, Server, healthy
-from harness.tables import table
+from harness.tables import p99, shown, spread, table
 
 TEXT = Workload("text", 300, concurrency=1)
 PICTURES = Workload("4x256KiB", 100, concurrency=1, images=4, image_bytes=256 * KIB)
 
 Figures = dict[str, float]
-
-
-def p99(seconds: list[float]) -> float:
-    return quantiles(seconds, n=100, method="inclusive")[98]
 
 
 class Trials:
@@ -86,9 +80,8 @@ class Trials:
             through = await drive(proxy, workload, count)
             direct = await drive(self._decoder, workload, count, rewritten=False)
             for name, of in (("p50", median), ("p99", p99)):
-                figures[f"added latency, {workload.name}, {name} ms"] = (
-                    of(through) - of(direct)
-                ) * 1000
+                added = of(through) - of(direct)
+                figures[f"added latency, {workload.name}, {name} ms"] = added * 1000
         return figures
 
     async def _beside_uploads(self, proxy: Server) -> Figures:
@@ -105,7 +98,7 @@ class Trials:
         await drive(proxy, replace(huge, concurrency=1), 1)
         uploads, slowest = asyncio.create_task(drive(proxy, huge, count)), 0.0
 
-        def ask() -> float:  # in a thread, as this loop is busy making uploads
+        def ask() -> float:  # This runs in a thread, because the loop is busy with uploads.
             start = time.perf_counter()
             if not healthy(proxy.port, timeout=30):
                 raise BenchError(f"{proxy.name} failed a health check")
@@ -118,19 +111,19 @@ class Trials:
         return {"slowest /health beside twenty 20 MiB uploads, ms": slowest * 1000}
 
     async def _open_streams(self, proxy: Server) -> Figures:
-        workload = Workload("held", 0, images=1, image_bytes=256 * KIB, tokens=3)
+        workload = Workload("open", 0, images=1, image_bytes=256 * KIB, tokens=3)
         count, connector = self._count(2000), aiohttp.TCPConnector(limit=0)
         await drive(proxy, workload, 16)
         idle, remaining = proxy.rss(), iter(range(count))
         async with (
             aiohttp.ClientSession(proxy.url, connector=connector) as session,
-            AsyncExitStack() as held,
+            AsyncExitStack() as streams,
         ):
 
             async def opener() -> None:
                 for _ in remaining:
-                    body = workload.body()[:-1] + b',"hold":true}'
-                    response = await held.enter_async_context(
+                    body = workload.body()[:-1] + b',"stay_open":true}'
+                    response = await streams.enter_async_context(
                         session.post("/v1/chat/completions", data=body)
                     )
                     if not await response.content.readuntil(b" token"):

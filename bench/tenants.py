@@ -3,10 +3,7 @@
 
 import argparse
 import asyncio
-import json
 import signal
-import statistics
-import tempfile
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
@@ -16,11 +13,10 @@ from typing import Any
 import uvloop
 from goodput import CARD, TPOT, TTFT
 from harness import script
-from harness.chat import offer
-from harness.peers import OURS
-from harness.processes import HOST, BenchError, serve
+from harness.chat import require_done, send_at_rate
+from harness.peers import serve_ours
 from harness.state import state_server
-from harness.tables import table
+from harness.tables import p99, shown, spread, table
 
 from epd_proxy.loadgen.client import Reply
 from epd_proxy.loadgen.mix import Mix
@@ -42,10 +38,7 @@ LIGHT, MEDIUM, HEAVY = chat(1, 448, 75, 24), chat(1, 1024, 250, 32), chat(3, 128
 @asynccontextmanager
 async def proxies(settings: dict[str, Any], count: int = 1) -> AsyncIterator[list[str]]:
     with ExitStack() as stack:
-        file = Path(stack.enter_context(tempfile.TemporaryDirectory()), "proxy.yaml")
-        file.write_text(json.dumps(settings))
-        command = [*OURS.install(), "--config", str(file), "--host", HOST, "--port"]
-        starting = [serve(OURS.name, lambda port: [*command, str(port)]) for _ in range(count)]
+        starting = [serve_ours(settings) for _ in range(count)]
         yield [(await asyncio.to_thread(stack.enter_context, each)).url for each in starting]
 
 
@@ -74,14 +67,12 @@ async def beside_light(
     """The light tenant's p99 first token, and the heavy one's requests a second."""
     async with modelled(*case, {"light": 1, "heavy": 1}) as urls:
         light, heavy = await asyncio.gather(
-            offer(urls, LIGHT, LIGHT_RATE, seconds, seed, api_key="light"),
-            offer(urls, HEAVY, rate, seconds + 2 * TTFT, seed + 100, api_key="heavy"),
+            send_at_rate(urls, LIGHT, LIGHT_RATE, seconds, seed, api_key="light"),
+            send_at_rate(urls, HEAVY, rate, seconds + 2 * TTFT, seed + 100, api_key="heavy"),
         )
-    if failed := [reply.end for reply in light if reply.end != "done"]:
-        raise BenchError(f"{len(failed)} of the light tenant's requests failed: {failed[0]}")
+    require_done(light, "of the light tenant")
     times = [reply.ttft or 0 for reply in light if reply.began_at > WARM_UP_SECONDS]
-    p99 = statistics.quantiles(times, n=100, method="inclusive")[-1]
-    return p99, len(served(heavy, seconds)) / (seconds - WARM_UP_SECONDS)
+    return p99(times), len(served(heavy, seconds)) / (seconds - WARM_UP_SECONDS)
 
 
 async def fairness(case: tuple[str, bool], args: argparse.Namespace) -> dict[str, Any]:
@@ -94,8 +85,8 @@ async def fairness(case: tuple[str, bool], args: argparse.Namespace) -> dict[str
         )
         async with modelled(*case, {"three": 3, "one": 1}) as urls:
             three, one = await asyncio.gather(
-                offer(urls, HEAVY, 2 * capacity, seconds, seed, api_key="three"),
-                offer(urls, MEDIUM, 4 * capacity, seconds, seed + 100, api_key="one"),
+                send_at_rate(urls, HEAVY, 2 * capacity, seconds, seed, api_key="three"),
+                send_at_rate(urls, MEDIUM, 4 * capacity, seconds, seed + 100, api_key="one"),
             )
         ratio = work(HEAVY, len(served(three, seconds))) / work(MEDIUM, len(served(one, seconds)))
         rounds.append({"busy": busy, "flooded": flooded, "heavy_per_s": got, "shares": ratio})
@@ -103,7 +94,7 @@ async def fairness(case: tuple[str, bool], args: argparse.Namespace) -> dict[str
 
 
 def work(mix: Mix, requests: int) -> float:
-    """In the seconds that the modelled card takes, which the proxy does not know."""
+    """The requests' work in seconds of the modelled card, whose costs the proxy does not know."""
     pictures, side, text, output = mix.pictures[0], mix.sizes[0][0], mix.text[0], mix.output[0]
     encoding = pictures * (CARD.encode_item + CARD.encode_megapixel * side * side / 1e6)
     prompt = (pictures * (side // 28) ** 2 + text) * CARD.prefill_token
@@ -111,7 +102,7 @@ def work(mix: Mix, requests: int) -> float:
 
 
 async def replicas(args: argparse.Namespace) -> dict[str, Any]:
-    """Two tenants ask for thrice their quotas. A third has room, and must not notice the kill."""
+    """Two tenants send three times their quotas. A third must not notice a state outage."""
     seconds, text = args.seconds, chat(0, 0, 100, 8)
     tenants = {name: {"keys": [name], name: limit} for name, limit in QUOTAS.items()}
     tenants["roomy"] = {"keys": ["roomy"], "requests_per_minute": 12_000, "max_in_flight": 256}
@@ -121,12 +112,15 @@ async def replicas(args: argparse.Namespace) -> dict[str, Any]:
             async with proxies(fleet.config() | settings, 3) as urls:
                 window = min(seconds, 55)  # Within one minute, nothing expires.
                 by_requests, by_tokens = await asyncio.gather(
-                    *(offer(urls, text, 1800 / window, window, api_key=name) for name in QUOTAS)
+                    *(
+                        send_at_rate(urls, text, 1800 / window, window, api_key=name)
+                        for name in QUOTAS
+                    )
                 )
                 loop = asyncio.get_running_loop()
                 loop.call_later(window / 6, state.signal, signal.SIGSTOP)
                 loop.call_later(window / 3, state.close)
-                roomy = await offer(urls, text, 100, window / 2, api_key="roomy")
+                roomy = await send_at_rate(urls, text, 100, window / 2, api_key="roomy")
     requests = sum(reply.end == "done" for reply in by_requests)
     tokens = sum((reply.prompt_tokens or 0) + reply.tokens for reply in by_tokens)
     return {
@@ -138,16 +132,13 @@ async def replicas(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def render(report: dict[str, Any]) -> str:
-    def spread(values: list[float]) -> str:
-        return f"{statistics.median(values):.2f} ({min(values):.2f}-{max(values):.2f})"
-
     rows = [
         [
             case["layout"],
             "yes" if case["objective"] else "no",
-            *(spread([each[key] for each in case["rounds"]]) for key in ("busy", "flooded")),
-            spread([each["flooded"] / each["busy"] for each in case["rounds"]]),
-            spread([each["shares"] for each in case["rounds"]]),
+            *(shown(spread([each[key] for each in case["rounds"]])) for key in ("busy", "flooded")),
+            shown(spread([each["flooded"] / each["busy"] for each in case["rounds"]])),
+            shown(spread([each["shares"] for each in case["rounds"]])),
         ]
         for case in report["fairness"]
     ]

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import uvloop
 from harness import script
-from harness.overhead import Workload, machine, shown, spread
+from harness.overhead import Workload, machine
 from harness.peers import OURS
 from harness.processes import HOST, BenchError, Server
-from harness.tables import table
+from harness.tables import shown, spread, table
 
 CONNECTIONS_PER_PROCESS = 32
 BODY = Workload("text", 0).body()
@@ -72,7 +72,8 @@ async def trial(processes: int, seconds: float) -> dict[str, float]:
     async with await asyncio.get_running_loop().create_server(Worker, HOST, 0) as worker:
         url = f"http://{HOST}:{worker.sockets[0].getsockname()[1]}"
         serving = OURS.serve([url], [url], "--processes", str(processes))
-        proxy = await asyncio.to_thread(serving.__enter__)  # it probes the worker as it starts
+        # The proxy starts in a thread, since the worker on this loop must answer its probes.
+        proxy = await asyncio.to_thread(serving.__enter__)
         try:
             return await load(proxy, CONNECTIONS_PER_PROCESS * processes, seconds)
         finally:

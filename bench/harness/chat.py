@@ -18,10 +18,15 @@ from epd_proxy.wire.body import Json
 from .processes import BenchError
 
 
+def require_done(replies: Sequence[Reply], where: str) -> None:
+    if failed := [reply for reply in replies if reply.end != "done"]:
+        cause = f"{failed[0].end} {failed[0].detail[:500]}"
+        raise BenchError(f"{len(failed)} of the requests {where} failed: {cause}")
+
+
 async def answer(session: aiohttp.ClientSession, url: str, body: Json) -> Reply:
     reply = await ask(session, url, body)
-    if reply.end != "done":
-        raise BenchError(f"A request to {url} failed: {reply.end} {reply.detail[:500]}")
+    require_done([reply], f"to {url}")
     return reply
 
 
@@ -30,7 +35,7 @@ async def get(session: aiohttp.ClientSession, url: str) -> Json:
         return dict(await response.json())
 
 
-async def offer(
+async def send_at_rate(
     urls: Sequence[str],
     mix: Mix,
     rate: float,
@@ -39,10 +44,10 @@ async def offer(
     grace: float = 5,
     **options: Any,
 ) -> list[Reply]:
-    """Users arrive at random, whatever the answers do. `began_at` counts from the first of them.
+    """Sends open-loop traffic for `seconds`. Each `began_at` counts from the start of the run.
 
-    Replies that take `grace` seconds longer than the offer are left out. `options` are the
-    client's, and its key also sets the content, so that two tenants share none.
+    Replies that are unfinished `grace` seconds later are left out. `options` go to `client`.
+    The API key also seeds the content, so that two tenants share no prompts.
     """
     workload, replies = Workload(mix=mix, seed=seed, requests=round(2 * rate * seconds) + 20), []
     arrivals = [at for at in workload.arrivals(rate or 1e-9, 0) if at < seconds]

@@ -8,11 +8,10 @@ import json
 import os
 import platform
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
-from statistics import median
 from typing import Any
 
 import aiohttp
@@ -29,11 +28,11 @@ MIN_SAMPLE_S = 0.3
 @dataclass(frozen=True)
 class Workload:
     name: str
-    requests: int  # per proxy and round
+    requests: int  # The number for each proxy in each round.
     concurrency: int = 8
     images: int = 0
     image_bytes: int = 4 * KIB
-    tokens: int = 0  # streamed, if any
+    tokens: int = 0  # The length of a streamed answer, or 0 for no stream.
 
     @cached_property
     def pictures(self) -> Pictures:
@@ -103,21 +102,13 @@ async def drive(
 async def cpu_per_request(
     proxy: Server, workload: Workload, requests: int, rewritten: bool = True
 ) -> float:
-    """In microseconds, after a warm-up."""
+    """The proxy's CPU time per request in microseconds, after a warm-up."""
     await drive(proxy, workload, max(2 * workload.concurrency, requests // 4), rewritten)
     start, sent, used = proxy.cpu_seconds(), 0, 0.0
     while used < MIN_SAMPLE_S:
         await drive(proxy, workload, requests, rewritten)
         sent, used = sent + requests, proxy.cpu_seconds() - start
     return used / sent * 1e6
-
-
-def spread(values: Sequence[float]) -> dict[str, float]:
-    return {"median": median(values), "min": min(values), "max": max(values)}
-
-
-def shown(values: dict[str, float], digits: int = 2) -> str:
-    return "{median:,.{0}f} ({min:,.{0}f}-{max:,.{0}f})".format(digits, **values)
 
 
 def machine() -> dict[str, Any]:

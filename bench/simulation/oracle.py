@@ -1,13 +1,12 @@
 """A scheduler that is told the truth: each worker's real cache, costs, queue and answers' lengths.
 
-It keeps our queue, and replaces the score and the test for room. It sends a prompt only where no
-running answer would miss its pace for it. It knows nothing of requests that have yet to come.
+The oracle keeps our queue, and replaces the score and the test for room. It sends a prompt only
+where no running answer would then miss its TPOT. It knows nothing of future requests.
 """
 
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from epd_proxy.planning.made_up import PIXELS_PER_TOKEN
 from epd_proxy.planning.proxy import Flight
 from epd_proxy.planning.recording import Item, Prompt
 from epd_proxy.scheduling.engines import Engine, Work
@@ -27,12 +26,12 @@ class _Call(NamedTuple):
 
 
 class Oracle(Proxy):
-    """For plain workers only."""
+    """Works only with plain workers."""
 
     def __init__(self, world: World) -> None:
         super().__init__(world)
         self._calls: dict[Engine, list[_Call]] = {each: [] for each in self.fleet.decode.engines}
-        self._done_at = dict.fromkeys(self._calls, 0.0)  # When each will have read its prompts.
+        self._done_at = dict.fromkeys(self._calls, 0.0)  # When each engine will end its prefills.
         self.scheduler._plan = self._plan
 
     def call(self, flight: Flight, work: Work, raw: list[Item]) -> Iterator[None]:
@@ -53,11 +52,8 @@ class Oracle(Proxy):
         return max(min(self._done_at[engine] - now, unread), unread / 4)
 
     def _weigh(self, engine: Engine, job: Job, now: float, is_reserved: bool) -> Work:
-        model, calls, prompt = (
-            self.models[engine.url, engine.rank],
-            self._calls[engine],
-            job.request.prompt,
-        )
+        model = self.models[engine.url, engine.rank]
+        calls, prompt = self._calls[engine], job.request.prompt
         card, objective = model.card, self.world.scenario.objective
         work, (cached, front_end) = Work(engine), self._cached(engine, prompt)
         fresh = [item for item in prompt.items if prompt.pieces[item.piece][1] > cached]
@@ -85,25 +81,22 @@ class Oracle(Proxy):
         return work
 
     def _cached(self, engine: Engine, prompt: Prompt) -> tuple[int, float]:
-        """The tokens that it has or is about to have, and its front end's time for the rest."""
+        """The tokens that the engine has or will have cached, and the rest's preprocessing time."""
         model = self.models[engine.url, engine.rank]
         cached, own = model.batch.cache.hits(prompt.pieces, prompt.tokens), set(prompt.pieces[:-1])
         for call in (each for each in self._calls[engine] if not each.flight.served.first):
             cached = max(
                 [cached, *(end for _, end in own.intersection(call.flight.request.prompt.pieces))]
             )
-        pixels = sum(item.pixels for item in prompt.items if prompt.pieces[item.piece][1] > cached)
-        return cached, model.card.costs.front_end_token * pixels / PIXELS_PER_TOKEN
+        tokens = sum(item.tokens for item in prompt.items if prompt.pieces[item.piece][1] > cached)
+        return cached, model.card.costs.front_end_token * tokens
 
     def _harm(
         self, engine: Engine, now: float, backlog: float, seconds: float, step: float
     ) -> float:
-        """How long until that much more work would make no answer miss its pace."""
-        model, tpot, wait = (
-            self.models[engine.url, engine.rank],
-            self.world.scenario.objective["tpot"],
-            0.0,
-        )
+        """How long until `seconds` more of prefill would make no running answer miss its TPOT."""
+        model = self.models[engine.url, engine.rank]
+        tpot, wait = self.world.scenario.objective["tpot"], 0.0
         made = {wake: model.generated(sequence) for sequence, wake in model.wakes.items()}
         for call in self._calls[engine]:
             served = call.flight.served

@@ -1,4 +1,4 @@
-"""A fleet, its traffic and its faults. `draw` makes one from a seed."""
+"""A scenario is a fleet, its traffic and its faults. `draw` makes a scenario from a seed."""
 
 import random
 from dataclasses import dataclass, field, replace
@@ -11,7 +11,7 @@ from epd_proxy.config.schema import STAGES
 from epd_proxy.loadgen.mix import Mix
 from epd_proxy.planning.card import Card, Costs
 from epd_proxy.planning.layouts import Layout
-from epd_proxy.planning.made_up import PIXELS_PER_TOKEN, sessions_of
+from epd_proxy.planning.synthetic import sessions_of
 
 from .mixes import MIXES
 from .network import Link
@@ -59,7 +59,7 @@ class Scenario:
     layout: Layout
     card: Card
     clients: tuple[Client, ...]
-    seconds: float = 40  # For which requests are sent.
+    seconds: float = 40  # Clients send requests for this long.
     seed: int = 0
     objective: dict[str, float] = field(default_factory=dict)
     bypass: bool = False
@@ -68,14 +68,14 @@ class Scenario:
     queue_seconds: float = 30
     tenants: dict[str, dict[str, Any]] = field(default_factory=dict)
     load: float | None = None  # The open loops' rate, over what the fleet serves with no cache.
-    adapter_holders: int = 0  # The first decoders have the adapter,
-    adapter_seconds: float = 0  # and its requests wait this long there for it to be loaded.
+    adapter_holders: int = 0  # This many decoders, counted from the first, have the adapter.
+    adapter_seconds: float = 0  # A request waits this long on a decoder for the adapter to load.
     faults: dict[int, str] = field(default_factory=dict)  # By a decoder's number.
     metrics: dict[int, str] = field(default_factory=dict)
     replicas: int = 1
     link: Link = field(default_factory=Link)
     is_pinned: bool = False  # If so, each client's requests all reach one replica.
-    restarts_at: float | None = None  # Then a new replica takes the first one's place.
+    restarts_at: float | None = None  # At this time, a new replica replaces the first replica.
 
     def config(self) -> Config:
         fleet: dict[str, Any] = {"objective": self.objective}
@@ -95,7 +95,7 @@ class Scenario:
         prompts = [
             p for session in islice(sessions_of(mix, random.Random(0)), 40) for _, p in session
         ]
-        sizes = [[item.pixels / PIXELS_PER_TOKEN for item in each.items] for each in prompts]
+        sizes = [[item.tokens for item in each.items] for each in prompts]
         media, tokens = fmean(map(sum, sizes)), fmean(each.tokens for each in prompts)
         encode = fmean(costs.encoding(each.items) for each in prompts)
         prefill = fmean(costs.prefill(each.tokens) for each in prompts)
@@ -127,27 +127,15 @@ def draw(seed: int) -> Scenario:
     card = rng.choice(list(CARDS.values()))
     card = replace(card, sequences=rng.choice((4, 8, card.sequences, card.sequences)))
     objective = rng.choice(({}, {"ttft": 1}, {"ttft": 2, "tpot": 0.1}, {"ttft": 3, "tpot": 0.07}))
-    policy = rng.choices(("least_work", "affinity", "least_loaded", "round_robin"), (17, 1, 1, 1))[
-        0
-    ]
+    policies = ("least_work", "affinity", "least_loaded", "round_robin")
+    (policy,) = rng.choices(policies, (17, 1, 1, 1))
+    seconds, bypass = rng.uniform(15, 25), rng.random() < 0.5
     scenario = Scenario(
-        *(
-            layout,
-            card,
-            (),
-            rng.uniform(15, 25),
-            seed,
-            objective,
-            rng.random() < 0.5,
-            policy,
-            ranks,
-        ),
-        queue_seconds=12,
+        layout, card, (), seconds, seed, objective, bypass, policy, ranks, queue_seconds=12
     )
-    scenario = rng.choices((_steady, _closed_loop, _rivals, _conversations), (10, 3, 6, 1))[0](
-        scenario, rng
-    )
-    return _with_replicas(_with_faults(_within_budget(scenario), rng), rng)
+    (add_clients,) = rng.choices((_steady, _closed_loop, _rivals, _conversations), (10, 3, 6, 1))
+    scenario = _within_budget(add_clients(scenario, rng))
+    return _with_replicas(_with_faults(scenario, rng), rng)
 
 
 def _with_replicas(scenario: Scenario, rng: random.Random) -> Scenario:
@@ -189,7 +177,7 @@ def _closed_loop(scenario: Scenario, rng: random.Random) -> Scenario:
 
 
 def _rivals(scenario: Scenario, rng: random.Random) -> Scenario:
-    """A tenant that wants more than all of the fleet, and another."""
+    """Two tenants, of which the first wants more than the whole fleet can serve."""
     one, other = (MIXES[name] for name in rng.choices(("photos", "scans", "essays"), k=2))
     full = [scenario.uncached_capacity(mix) for mix in (one, other)]
     is_light, has_adapter = rng.random() < 0.6, rng.random() < 0.3 and not scenario.layout.prefill

@@ -13,9 +13,9 @@ from epd_proxy.config.schema import STAGES
 from epd_proxy.fleet.health import Reason
 from epd_proxy.pipeline.history import History
 from epd_proxy.planning.card import Costs
-from epd_proxy.planning.made_up import PIXELS_PER_TOKEN, Prompts, sessions_of
 from epd_proxy.planning.proxy import Flight, VirtualProxy
 from epd_proxy.planning.recording import Item, Prompt
+from epd_proxy.planning.synthetic import Prompts, sessions_of
 from epd_proxy.planning.traffic import Replayed
 from epd_proxy.planning.workers import Clock, Encoder, ModelledEngine
 from epd_proxy.scheduling.engines import Engine, Work
@@ -34,7 +34,8 @@ DOWN_FROM, DOWN_UNTIL = 4, 7  # For a worker that restarts.
 
 
 class Request(Replayed):
-    outcome = "served"  # Or "spoiled", "refused" by the proxy, or "retry" while it needs one.
+    # It becomes "spoiled", "refused" by the proxy, or "retry" until the next attempt.
+    outcome = "served"
 
     def __init__(self, prompt: Prompt, sender: Client) -> None:
         super().__init__(prompt)
@@ -49,7 +50,7 @@ class Request(Replayed):
 
 @dataclass(eq=False)
 class Machine:
-    """One engine as it really is. The checks read this, and never the scheduler's books."""
+    """One engine's true state. The checks read this, and never the scheduler's estimates."""
 
     stage: str
     url: str
@@ -61,11 +62,11 @@ class Machine:
     idle_since: float = 0
     crowded_at: float = 0  # When it was last seen with no room.
     given_at: float = 0
-    owes_until: float = 0
+    catching_up_until: float = 0
 
 
 class Proxy(VirtualProxy):
-    """It adds to the planner's proxy what the driver does about tenants and failures."""
+    """The planner's proxy, with the driver's handling of tenants and failures added."""
 
     def __init__(self, world: "World") -> None:
         models = {key: machine.model for key, machine in world.machines.items()}
@@ -110,10 +111,8 @@ class Proxy(VirtualProxy):
 
     def call(self, flight: Flight, work: Work, raw: list[Item]) -> Iterator[None]:
         request, engine, clock = flight.request, work.engine, self.clock
-        machine, pool = (
-            self.world.machines[engine.url, engine.rank],
-            self.fleet.pools[engine.pool.stage],
-        )
+        machine = self.world.machines[engine.url, engine.rank]
+        pool = self.fleet.pools[engine.pool.stage]
         is_down = machine.fault == "restarts" and DOWN_FROM < clock.now < DOWN_UNTIL
         self.world.on_call(flight, machine)
         machine.calls, machine.given_at = machine.calls + 1, clock.now
@@ -159,7 +158,8 @@ class Proxy(VirtualProxy):
             else:
                 self.fleet.decode.probe_passed(worker, now)
         self.fleet.decode.tick(now)
-        if self.scheduler.journal:  # It has others' load to look after, even with none of its own.
+        # Even an idle replica must tick, to keep other replicas' load current.
+        if self.scheduler.journal:
             self._tick_at(now)
 
     def _fail(self, flight: Flight, work: Work, *, is_answered: bool) -> Iterator[None]:
@@ -172,7 +172,7 @@ class Proxy(VirtualProxy):
 
 
 class _Engine(ModelledEngine):
-    delay = 0.0  # For the next request, in which it waits for its adapter and holds nobody up.
+    delay = 0.0  # The next request waits this long for its adapter, and delays no other request.
 
     def _preprocess(self, raw: list[Item], then: Callable[[], object], delay: float) -> None:
         def loaded() -> None:
@@ -186,7 +186,7 @@ class _Engine(ModelledEngine):
 def true_work(flight: Flight) -> float:
     prompt, cached = flight.request.prompt, flight.served.cached
     fresh = (item for item in prompt.items if prompt.pieces[item.piece][1] > cached)
-    media = sum(item.pixels for item in fresh) / PIXELS_PER_TOKEN
+    media = sum(item.tokens for item in fresh)
     return work_of(prompt.tokens - cached + media, prompt.output)
 
 
@@ -210,7 +210,7 @@ class World:
         if scenario.restarts_at is not None:
             self.clock.call_at(scenario.restarts_at, self._restart)
         self._rng = random.Random(scenario.seed)
-        self._sessions = 0  # Those that have not ended.
+        self._sessions = 0  # The number of sessions that have not ended.
 
     def run(self, after_step: Callable[[], None] = tuple) -> list[Flight]:
         clock = self.clock
@@ -226,7 +226,7 @@ class World:
         return self.ended
 
     def _restart(self) -> None:
-        """The old one finishes its requests, as on SIGTERM."""
+        """Replaces a replica. The old replica finishes its requests, as on SIGTERM."""
         memory = msgpack.encode(memory_of(self._serving[-1].scheduler.pools))
         self._serving[0] = Proxy(self)
         self._serving[0].apply(Recalled(msgpack.decode(memory, type=Memory)))
@@ -235,10 +235,8 @@ class World:
         scenario, card = self.scenario, self.scenario.card
         machine = Machine(stage, url(stage, number), None)
         if stage == "decode":
-            machine.fault, machine.metrics = (
-                scenario.faults.get(number),
-                scenario.metrics.get(number),
-            )
+            machine.fault = scenario.faults.get(number)
+            machine.metrics = scenario.metrics.get(number)
             machine.has_adapter = number < scenario.adapter_holders
         if machine.fault == "slow":
             card = replace(card, costs=Costs(*(each * _SLOWDOWN for each in card.costs)))

@@ -11,8 +11,8 @@ from epd_proxy.cli import main
 from epd_proxy.commands.traffic_flags import workload_of
 from epd_proxy.errors import ConfigError
 from epd_proxy.planning.architecture import Architecture, read_architecture
+from epd_proxy.planning.dry_run import dry_run
 from epd_proxy.planning.roofline import ALLOWANCE, GPUS, Roofline
-from epd_proxy.planning.unsent import unsent
 from tests.support import merged, scripted
 
 # A made-up model of 1.34 billion weights, with 64 KiB of KV cache for each token.
@@ -21,8 +21,10 @@ TEXT = {
     "hidden_size": 2048,
     "num_hidden_layers": 16,
     "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "intermediate_size": 8192,
+    "vocab_size": 80_000,
 }
-TEXT |= {"num_key_value_heads": 8, "intermediate_size": 8192, "vocab_size": 80_000}
 VISION = {"depth": 24, "hidden_size": 1024, "patch_size": 14, "spatial_merge_size": 2}
 MODEL = {"text_config": TEXT, "vision_config": VISION}
 
@@ -70,7 +72,7 @@ def test_generated_requests_keep_their_shape():
     workload = workload_of(
         requests=8, turns=2, image_size=(560, 560), prefix_tokens=1000, max_tokens=9
     )
-    prompts = [each.prompt for each in unsent(workload, 28 * 28).requests]
+    prompts = [each.prompt for each in dry_run(workload, 28 * 28).requests]
     assert sorted(round(each.tokens, -2) for each in prompts) == [1400] * 4 + [1800] * 4
     assert len({each.pieces[0] for each in prompts}) == 1
     assert len({item.name for each in prompts for item in each.items}) == 8
@@ -82,21 +84,8 @@ def test_a_plan_with_no_log(config, capsys, tmp_path, is_trace):
     rows = [{"timestamp": 100 * n, "input_length": 9000, "output_length": 20} for n in range(30)]
     (trace := tmp_path / "trace").write_text("\n".join(map(json.dumps, rows)))
     traffic = [f"--trace={trace}"] if is_trace else ["--images=4", "--image-size=700x700"]
-    assert (
-        main(
-            [
-                "plan",
-                f"--model={config()}",
-                "--card=L4",
-                "--workers=2",
-                "--ttft=3",
-                "--tpot=0.2",
-                "--json",
-                *traffic,
-            ]
-        )
-        == 0
-    )
+    question = ["--card=L4", "--workers=2", "--ttft=3", "--tpot=0.2"]
+    assert main(["plan", f"--model={config()}", *question, "--json", *traffic]) == 0
     out, text = capsys.readouterr()
     plan = json.loads(out)
     assert plan["costs"] == roofline(card="l4").kernel_times()

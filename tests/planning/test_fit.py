@@ -8,9 +8,9 @@ import pytest
 from epd_proxy.planning.card import Card, Costs
 from epd_proxy.planning.fit import batch_limit, fit
 from epd_proxy.planning.layouts import Layout
-from epd_proxy.planning.made_up import CARD, example
 from epd_proxy.planning.recording import Item
 from epd_proxy.planning.regression import solve
+from epd_proxy.planning.synthetic import CARD, example
 
 PICTURE = [Item(0, 500_000, 0)]
 
@@ -67,7 +67,7 @@ def test_a_batchs_limit_is_found_only_if_it_was_met(sequences, expected):
 def test_a_log_that_shows_little_is_known_to():
     recording = example()
     recording.requests = recording.requests[:1]
-    assert fit(recording, Card(Costs())).encoding_doubt > 0.3
+    assert fit(recording, Card(Costs())).encoding_uncertainty > 0.3
 
 
 def rows_of(rates, count=200):
@@ -80,9 +80,11 @@ def rows_of(rates, count=200):
     ("rows", "expected"),
     [
         (rows_of([2, 500]), [2, 500]),
-        (rows_of([2, 5]) + rows_of([90, 5], 20), [2, 5]),  # A tenth of them were held up.
-        ([([n, 0], 3 * n) for n in range(1, 50)], [3, 3]),  # The guess stands in for the unseen,
-        ([([n, n], 8 * n) for n in range(1, 50)], [4, 4]),  # and for what is only seen together.
+        (rows_of([2, 5]) + rows_of([90, 5], 20), [2, 5]),  # A tenth of the rows are outliers.
+        # The guess gives a rate that no row shows.
+        ([([n, 0], 3 * n) for n in range(1, 50)], [3, 3]),
+        # The guess divides a sum that is never split.
+        ([([n, n], 8 * n) for n in range(1, 50)], [4, 4]),
     ],
 )
 def test_rates_are_found_from_totals(rows, expected):

@@ -1,8 +1,6 @@
 """What each worker says when it is asked directly."""
 
 import asyncio
-import base64
-import io
 import os
 import threading
 
@@ -14,15 +12,9 @@ from epd_proxy.errors import ProxyError
 from epd_proxy.workers.decoder import Generation, Text
 from epd_proxy.workers.store import Store
 from tests.support import CHAT, audio, chat, data_url, until
-from tests.workers.rig import answer, fleet, greedy, noise, part, worker
+from tests.workers.rig import answer, fleet, greedy, noise, part, saved, worker
 
 FILE = "encoder_cache.safetensors"
-
-
-def saved(tensor):
-    file = io.BytesIO()
-    torch.save(tensor, file)
-    return base64.b64encode(file.getvalue()).decode()
 
 
 def embeds(grid=(1, 4, 6), uuid="a", key="image_grid_thw"):
@@ -164,12 +156,12 @@ async def test_a_busy_worker_is_healthy_bounded_and_drops_a_client_that_left(
 ):
     steps, go_on, step = [], threading.Event(), Generation.step
 
-    def held(self):
+    def blocked(self):
         steps.append(self)
         go_on.wait(60)
         return step(self)
 
-    monkeypatch.setattr(Generation, "step", held)
+    monkeypatch.setattr(Generation, "step", blocked)
     async with worker("decode", qwen, store, max_requests=1).serving("127.0.0.1", 0) as url:
 
         async def has_room():

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import orjson
 
-from epd_proxy.checking.samples import Tint, sample
+from epd_proxy.checking.samples import Variant, sample
 from epd_proxy.config.schema import Auth, Cache, Config, FleetConfig, Retries, Stage
 from epd_proxy.errors import ProxyError
 from epd_proxy.fleet.broadcast import key_from_environment
@@ -25,14 +25,13 @@ from epd_proxy.wire.body import Body, Buffer, Json
 from epd_proxy.wire.replies import loads_object
 from epd_proxy.wire.request import JsonRequest
 
-Route = dict[Stage, WorkerState]
-
+Route = dict[Stage, WorkerState]  # One worker for each stage.
 
 _CHAT = Chat()
 
 
 class Verdict(NamedTuple):
-    mark: Literal["ok", "FAIL", "unsure"]
+    status: Literal["ok", "FAIL", "unsure"]
     result: str
     advice: str = ""
 
@@ -56,29 +55,24 @@ class Outcome:
         return sum(abs(a - b) for a, b in zip(self.logprobs, other.logprobs, strict=False))
 
 
-class _Watching(HttpLink):
-    def __init__(self, api: Chat, outcome: Outcome, *, stops_after_encoding: bool) -> None:
-        super().__init__(api)
+class _RecordingLink(HttpLink):
+    def __init__(self, outcome: Outcome, *, stops_after_encoding: bool) -> None:
+        super().__init__(_CHAT)
         self._outcome = outcome
         self._stops = stops_after_encoding
 
     async def prefill(
         self, call: Call, headers: Mapping[str, str], body: list[Buffer]
     ) -> Json | None:
-        self._see(body)
+        self._record(body)
         return await super().prefill(call, headers, body)
 
-    async def decode(
-        self,
-        call: Call,
-        headers: Mapping[str, str],
-        body: list[Buffer],
-    ) -> Reply:
-        sent = self._see(body)
+    async def decode(self, call: Call, headers: Mapping[str, str], body: list[Buffer]) -> Reply:
+        sent = self._record(body)
         self._outcome.had_handoff = "kv_transfer_params" in sent or "bootstrap_room" in sent
         return await super().decode(call, headers, body)
 
-    def _see(self, body: list[Buffer]) -> Json:
+    def _record(self, body: list[Buffer]) -> Json:
         sent = loads_object(b"".join(body))
         self._outcome.sent = self._outcome.sent or sent
         if self._stops:
@@ -93,22 +87,17 @@ class _EncodedError(Exception):
 class _Trial(Exchange):
     """An exchange whose client is the check itself."""
 
-    def __init__(
-        self, config: Config, api: Chat, body: Json, outcome: Outcome, *, only_encode: bool
-    ) -> None:
+    def __init__(self, config: Config, body: Json, outcome: Outcome, *, only_encode: bool) -> None:
         headers = {"X-Request-Id": f"check-{os.urandom(8).hex()}"}
         if key := key_from_environment():
             headers["authorization"] = key
-        link = _Watching(api, outcome, stops_after_encoding=only_encode)
-        super().__init__(config, api.path, headers, link)
-        self._api = api
+        link = _RecordingLink(outcome, stops_after_encoding=only_encode)
+        super().__init__(config, _CHAT.path, headers, link)
         self._body = body
         self._outcome = outcome
 
     async def read(self, slot: Slot, heavy: HeavyWork) -> JsonRequest:
-        return JsonRequest(
-            self._api, Body(orjson.dumps(self._body), self.config.limits), self.config
-        )
+        return JsonRequest(_CHAT, Body(orjson.dumps(self._body), self.config.limits), self.config)
 
     async def send(self, reply: Reply) -> None:
         _read_answer(loads_object(reply.body), self._outcome)
@@ -128,8 +117,8 @@ class Trials:
     model: str
     modality: str = "image"
 
-    def sample(self, tint: Tint = Tint.RED) -> str:
-        return sample(self.modality, tint)
+    def sample(self, variant: Variant = Variant.RED) -> str:
+        return sample(self.modality, variant)
 
     async def send(
         self,
@@ -140,21 +129,19 @@ class Trials:
         *,
         only_encode: bool = False,
     ) -> Outcome:
-        """Media with one `name` gets one uuid."""
+        """`name` is the media's uuid, so two calls with one name share an embedding."""
         runtime, outcome = self.runtime, Outcome()
-        await runtime.configure(self._narrowed(route, form))
+        await runtime.configure(self._config_for(route, form))
         parts: list[Json] = [{"type": "text", "text": "What colour is this picture?"}]
         if url:
             parts.insert(0, {**media_part(self.modality, url), "uuid": name})
         body = {"model": self.model, "messages": [{"role": "user", "content": parts}]}
         asked = {**body, "max_tokens": 4, "temperature": 0, "logprobs": True}
-        await runtime.driver.serve(
-            _Trial(runtime.config, _CHAT, asked, outcome, only_encode=only_encode)
-        )
+        await runtime.driver.serve(_Trial(runtime.config, asked, outcome, only_encode=only_encode))
         return outcome
 
-    def _narrowed(self, route: Route, form: str) -> Config:
-        """One worker per stage, with no retry, repair or fallback to hide a fault."""
+    def _config_for(self, route: Route, form: str) -> Config:
+        """Keeps one worker per stage, with no retry, repair or fallback to hide a fault."""
         config, fleet = self.config, self.config.fleets[self.fleet]
         pools = {
             stage: {"workers": [worker.config.model_copy(update={"drain": False})]}

@@ -14,14 +14,15 @@ from tqdm import tqdm
 from epd_proxy.loadgen import capacity
 from epd_proxy.loadgen.client import Reply, ask, client, find_model
 from epd_proxy.loadgen.driver import Driver, Run
-from epd_proxy.loadgen.media import StandIn
+from epd_proxy.loadgen.media import SyntheticMedia
 from epd_proxy.loadgen.summary import Objective, summarise
 from epd_proxy.loadgen.tokens import measure_counts
 from epd_proxy.loadgen.workload import Traffic, media_part, user
 from epd_proxy.wire.body import Json
 
 _IDLE_REQUESTS = 5
-_TRIAL_REQUESTS = (20, 100_000)  # The fewest that can show a share, and a bound on memory.
+# Fewer requests could not show a percentile, and more would take too much memory.
+_TRIAL_REQUESTS = (20, 100_000)
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ class Experiment:
         results, names = [], (f"trial {number}" for number in count())
         async with self._prepared(urls, None) as runner:
             for url, model in runner.models.items():
-                # One request at a time shows a rate to start from, or that no rate can hold.
+                # Sending one request at a time gives a rate to start from, or shows that none can
+                # pass.
                 run = await runner.run(url, next(names), _IDLE_REQUESTS, 1)
                 results.append(idle := self._result(url, model, None, 1, [run]))
                 trials: dict[float, bool] = {}
@@ -74,7 +76,8 @@ class Experiment:
     ) -> tuple[Run, bool]:
         fewest, most = _TRIAL_REQUESTS
         requests = min(max(round(rate * seconds), fewest), most)
-        misses: Counter[bool] = Counter()  # By whether the request was completed.
+        # True counts late requests, and False counts failed requests.
+        misses: Counter[bool] = Counter()
 
         def holds() -> bool:
             return capacity.holds(requests, late=misses[True], failed=misses[False])
@@ -136,12 +139,12 @@ class _Runner:
         """Only one server is asked, so that all of them get prompts of the same size."""
         traffic = self.traffic
 
-        async def count_tokens(text: str, item: StandIn | None) -> int | None:
+        async def count_tokens(text: str, item: SyntheticMedia | None) -> int | None:
             parts = [media_part(item.modality, item.url(f"{traffic.seed} probe"))] if item else []
             body = traffic.body(self.models[url], [user(text, *parts)], max_tokens=1)
             return (await ask(self.session, url, body)).prompt_tokens
 
-        if (media := traffic.to_measure()) is not None:
+        if (media := traffic.media_to_measure()) is not None:
             self.traffic = replace(traffic, counts=await measure_counts(count_tokens, media))
 
     async def run(

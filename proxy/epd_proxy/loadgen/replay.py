@@ -1,4 +1,4 @@
-"""Turns a trace into requests. What the trace hides is filled in with stand-ins of its size."""
+"""Turns a trace into requests. Content that the trace omits is generated to its recorded size."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from functools import partial
 from hashlib import sha256
 from itertools import cycle, groupby, islice
 
-from epd_proxy.loadgen.media import StandIn
+from epd_proxy.loadgen.media import SyntheticMedia
 from epd_proxy.loadgen.tokens import words
 from epd_proxy.loadgen.traces.recorded import Piece, Recorded
 from epd_proxy.loadgen.workload import Conversation, Traffic, Turn, media_part, text_part
@@ -18,7 +18,7 @@ _SHORTEST_SPAN = 0.001
 
 @dataclass(frozen=True, kw_only=True)
 class Replay(Traffic):
-    """If more requests are wanted than the trace has, it begins again with new content."""
+    """If a run needs more requests than the trace has, it repeats the trace with new content."""
 
     trace: Sequence[Recorded]
 
@@ -35,7 +35,7 @@ class Replay(Traffic):
 
     @property
     def is_paced_by_delays(self) -> bool:
-        """Whether its sessions all begin early on, so that moving their starts changes little."""
+        """Whether the sessions all begin early, so that their delays set the rate."""
         return self.trace[0].at is not None and self._span() > 2 * self._starts()[-1]
 
     def arrivals(self, rate: float, round_number: int) -> list[float]:
@@ -67,13 +67,15 @@ class Replay(Traffic):
             current[session].append(Turn(body, request.pause))
         return result
 
-    def to_measure(self) -> Sequence[StandIn] | None:
+    def media_to_measure(self) -> Sequence[SyntheticMedia] | None:
         if not any(request.shape or request.has_history for request in self.trace):
             return None
-        return [item for each in self.trace for item in each.shape if isinstance(item, StandIn)]
+        return [
+            item for each in self.trace for item in each.shape if isinstance(item, SyntheticMedia)
+        ]
 
     def _laps(self) -> Iterator[tuple[int, Recorded, bool]]:
-        """Each request with its lap, and whether it is sent without waiting for an earlier turn."""
+        """Each request with its pass through the trace, and whether it waits for no other turn."""
         sessions = set()
         for number, request in enumerate(islice(cycle(self.trace), self.requests)):
             lap = number // len(self.trace)
@@ -99,23 +101,23 @@ class Replay(Traffic):
         ]
 
     def _parts(self, request: Recorded, salt: str, lengths: dict[str, int]) -> list[Json]:
-        self._share_out(request, lengths)
+        self._divide_tokens(request, lengths)
         parts = []
         for is_text, group in groupby(request.shape, lambda item: isinstance(item, Piece)):
             if is_text:
                 runs = [(f"{salt} {piece.key}", lengths[piece.key]) for piece in group]
                 parts.append(text_part(partial(words, runs)))
             else:
-                media = (item for item in group if isinstance(item, StandIn))
+                media = (item for item in group if isinstance(item, SyntheticMedia))
                 parts += (media_part(item.modality, item.url(salt)) for item in media)
         return parts
 
-    def _share_out(self, request: Recorded, lengths: dict[str, int]) -> None:
-        """Gives new pieces the tokens that are left. Others keep their words, to stay shared."""
+    def _divide_tokens(self, request: Recorded, lengths: dict[str, int]) -> None:
+        """Divides the remaining tokens among new pieces. Known pieces keep their shared text."""
         counts, new = self.counts, []
         left = (request.prompt_tokens or 0) - counts.template
         for item in request.shape:
-            if isinstance(item, StandIn):
+            if isinstance(item, SyntheticMedia):
                 left -= counts.of(item)
             elif item.key in lengths:
                 left -= lengths[item.key] * counts.per_word

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from epd_proxy.wire.body import Json
 
 _RATES = {"requests_per_s": "req/s", "output_tokens_per_s": "tok/s", "goodput_per_s": "good/s"}
-_TIMES = {
+TIME_LABELS = {
     "ttft_ms": "first token",
     "itl_ms": "between tokens",
     "tpot_ms": "per output token",
@@ -85,7 +85,7 @@ def _search(found: Json, results: list[Json]) -> str:
     # The gentlest load that did not hold shows what limits the server.
     limit = next((trial for trial in trials if not trial["holds"]), idle)
     heading = f"{idle['url']}, model {idle['model']}"
-    return "\n".join([heading, table(rows), *_troubles(limit), _capacity(found)])
+    return "\n".join([heading, table(rows), *_warnings(limit), _capacity(found)])
 
 
 def _capacity(found: Json) -> str:
@@ -111,15 +111,15 @@ def _result(result: Json) -> str:
     ]
     if tokens := _tokens(result):
         lines.append("; ".join(tokens))
-    times = {label: result[key] for key, label in _TIMES.items() if result[key]}
+    times = {label: result[key] for key, label in TIME_LABELS.items() if result[key]}
     times |= {f"stage: {name}": spread for name, spread in result["stages_ms"].items()}
     if times:
         rows = [[name, *(f"{ms[c]:,.1f}" for c in _COLUMNS)] for name, ms in times.items()]
         lines.append(table([["ms", *_COLUMNS], *rows]))
-    return "\n".join([*lines, *_troubles(result)])
+    return "\n".join([*lines, *_warnings(result)])
 
 
-def _troubles(result: Json) -> Iterator[str]:
+def _warnings(result: Json) -> Iterator[str]:
     for failure in result["failures"]:
         example = "".join(c if c.isprintable() else " " for c in failure["example"])
         yield f"{failure['count']} failed, {failure['kind']}: {example}".rstrip(": ")

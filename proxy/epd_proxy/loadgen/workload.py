@@ -1,4 +1,4 @@
-"""What a run sends and when. `Workload` generates that from a seed, and `Replay` from a trace."""
+"""What a run sends and when. `Workload` draws traffic from a seed; `Replay` reads a trace."""
 
 import json
 import math
@@ -16,12 +16,12 @@ import orjson
 from epd_proxy.loadgen.media import (
     PIXELS_PER_BYTE,
     DataUrl,
-    StandIn,
+    SyntheticMedia,
     generated,
     jpeg_frames,
     shuffled_cycle,
 )
-from epd_proxy.loadgen.mix import Mix, Part, Step
+from epd_proxy.loadgen.mix import Mix, Part, TurnShape
 from epd_proxy.loadgen.tokens import TokenCounts, words
 from epd_proxy.wire.body import Json
 
@@ -54,7 +54,7 @@ class Traffic(ABC):
         """Seconds at which conversations begin, so that `rate` requests come each second."""
 
     @abstractmethod
-    def to_measure(self) -> Sequence[StandIn] | None:
+    def media_to_measure(self) -> Sequence[SyntheticMedia] | None:
         """The media whose tokens `counts` must know, or None if no prompt has a wanted length."""
 
     def body(self, model: str, messages: Sequence[object], **fields: object) -> Json:
@@ -70,7 +70,7 @@ class Traffic(ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class Workload(Traffic):
-    """An answer whose length the mix leaves at zero is limited by `max_tokens`."""
+    """Generated traffic. Where the mix gives an answer no length, `max_tokens` applies."""
 
     mix: Mix
     own_pictures: Sequence[DataUrl] = ()
@@ -95,16 +95,15 @@ class Workload(Traffic):
         result: list[Conversation] = []
         for system, steps in self._sessions():
             question = f"Case {content.getrandbits(32):08x}, turn {{}}: describe this in detail."
-            history: list[Json] = [{"role": "system", "content": text(system)}] * bool(
-                system.tokens
-            )
+            opening: Json = {"role": "system", "content": text(system)}
+            history = [opening] if system.tokens else []
             result.append([])
             for number, (pause, media, asked, answer) in enumerate(steps, 1):
                 parts = [*map(attachment, media), *[text_part(text(asked))] * bool(asked.tokens)]
                 history = [*history, user(question.format(number), *parts)]
                 length = answer.tokens or self.max_tokens
                 result[-1].append(Turn(self.body(model, history, max_tokens=length), pause))
-                # Earlier answers are fixed, so that all servers get the same.
+                # Earlier answers are fixed, so that all servers get the same prompts.
                 said = text(answer) if answer.tokens else "A picture."
                 history = [*history, {"role": "assistant", "content": said}]
         return result
@@ -113,10 +112,10 @@ class Workload(Traffic):
         starts = sum(1 for _ in self._sessions())
         return self._poisson(rate / fmean(self.mix.turns), starts, round_number)
 
-    def to_measure(self) -> Sequence[StandIn] | None:
+    def media_to_measure(self) -> Sequence[SyntheticMedia] | None:
         return () if self.mix.system or any(self.mix.text) else None
 
-    def _sessions(self) -> Iterator[tuple[Part, list[Step]]]:
+    def _sessions(self) -> Iterator[tuple[Part, list[TurnShape]]]:
         sessions, left = self.mix.sessions(random.Random(f"{self.seed} shapes")), self.requests
         while left > 0:
             system, steps = next(sessions)

@@ -14,7 +14,7 @@ from epd_proxy.errors import ConfigError
 
 _MODEL_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FETCH_SECONDS, _MOST_BYTES = 20, 2**22
-# Other architectures use the same field names for layers that cost otherwise.
+# Other architectures use the same field names for layers whose costs differ.
 _KNOWN = (
     *("qwen2", "qwen2_vl", "qwen2_5_vl", "qwen3", "qwen3_moe", "qwen3_vl", "qwen3_vl_moe"),
     *("glm4", "glm4_moe", "glm4v", "glm4v_moe", "llama", "mistral", "mixtral"),
@@ -71,7 +71,7 @@ class Vision(BaseModel):
     patch_size: Size
     spatial_merge_size: Size
     fullatt_block_indexes: list[int] | None = None  # The other layers attend within small windows.
-    deepstack_visual_indexes: list[int] = []  # Each gives one more embedding for a token.
+    deepstack_visual_indexes: list[int] = []  # Each index adds one embedding to every token.
 
     @property
     def pixels_per_token(self) -> int:
@@ -135,20 +135,15 @@ def read_architecture(model: str) -> Architecture:
 
 
 async def _fetch(model: str) -> bytes:
-    hub, token = (
-        os.environ.get("HF_ENDPOINT") or "https://huggingface.co",
-        os.environ.get("HF_TOKEN"),
-    )
-    url, timeout = (
-        f"{hub.rstrip('/')}/{model}/resolve/main/config.json",
-        aiohttp.ClientTimeout(_FETCH_SECONDS),
-    )
+    hub = os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
+    url = f"{hub.rstrip('/')}/{model}/resolve/main/config.json"
+    token = os.environ.get("HF_TOKEN")
+    headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}
+    timeout = aiohttp.ClientTimeout(_FETCH_SECONDS)
     try:
         async with (
             aiohttp.ClientSession(timeout=timeout, trust_env=True) as session,
-            session.get(
-                url, headers={"Authorization": f"Bearer {token.strip()}"} if token else {}
-            ) as reply,
+            session.get(url, headers=headers) as reply,
         ):
             if reply.status == 200:
                 return await reply.read()

@@ -10,20 +10,20 @@ from epd_proxy.loadgen.capacity import IN_TIME_SHARE, next_rate
 from epd_proxy.planning.card import Card
 from epd_proxy.planning.layouts import Layout
 from epd_proxy.planning.recording import Recording, Served
-from epd_proxy.planning.traffic import Replayed, Traffic
+from epd_proxy.planning.traffic import Replayed, TrialTraffic
 from epd_proxy.planning.trial import Settings, Trial
 
-WARM_UP_PART = 0.25
+WARM_UP_FRACTION = 0.25
 _FEWEST_REQUESTS, _ENOUGH_REQUESTS, _MOST_REQUESTS = 200, 3000, 20_000
-_TTFTS = 40  # A trial this many times as long as the objective lets its queues settle.
+_TRIAL_TTFTS = 40  # A trial lasts this many times the TTFT objective, so that queues settle.
 _MOST_GROWTH = 0.05  # A queue that grows by this many seconds a second would never stop.
 _USUAL_TTFTS, _ANY_TPOT = (0.5, 1, 2, 5), 5
-_FIRST_STEP, _LEAST_PART = 1.1, 0.01
+_FIRST_STEP, _MIN_FRACTION = 1.1, 0.01
 
 
 @dataclass
 class Outcome:
-    """Of one trial. The requests are those that came after its warm-up."""
+    """The result of one trial, without the requests of its warm-up."""
 
     requests: list[Served]
     in_time: float
@@ -35,25 +35,26 @@ class Outcome:
 @dataclass
 class Capacity:
     rate: float
-    most_running: int = 0  # On one worker, at that rate.
-    decisions: int = 0  # What the search cost; zero if the rate is an estimate.
-    has_slow_answers: bool = False  # Whether it is the time per token that fails above that rate.
+    most_running: int = 0  # The largest batch on any worker at this rate.
+    # The scheduler's decisions during the search, or 0 if the rate is an estimate.
+    decisions: int = 0
+    has_slow_answers: bool = False  # Whether a higher rate misses TPOT more often than TTFT.
 
 
-class Model:
-    """A recording's traffic on a card, for any layout and rate."""
+class Simulator:
+    """Runs a recording's traffic on modelled workers, for any layout and rate."""
 
     def __init__(self, recording: Recording, card: Card, settings: Settings) -> None:
         self.card, self.settings = card, settings
-        self._traffic = Traffic(recording)
-        self.has_a_catalogue = self._traffic.has_a_catalogue
+        self._traffic = TrialTraffic(recording)
+        self.has_finite_catalogue = self._traffic.has_finite_catalogue
         self._stored, self._recorded_seconds = recording.stored, recording.seconds
         prompts, costs = self._traffic.prompts, card.costs
         self._output = fmean(prompt.output for prompt in prompts)
         self._tokens = fmean(prompt.tokens for prompt in prompts)
         items = {item.name: item for prompt in prompts for item in prompt.items}
         new_items = [item for name, item in items.items() if name not in self._stored]
-        # A request's mean work, if every cache were large enough and all workers shared it.
+        # These are a request's mean costs, as if all workers shared one unlimited cache.
         self.encode_seconds = costs.encoding(new_items) / len(prompts)
         per_token = fmean(costs.prefill(prompt.tokens) for prompt in prompts) / self._tokens
         self.prefill_seconds = per_token * self._traffic.new_tokens / len(prompts)
@@ -63,22 +64,22 @@ class Model:
         self._sequence_seconds = costs.decode_sequence + costs.context_token * self._tokens
         self.decode_seconds = self._output * self._sequence_seconds
         answer = self._output * min(settings.tpot, 3 * costs.step)
-        self.settling_seconds = max(answer, self._traffic.mean_age) / WARM_UP_PART
+        self.settling_seconds = max(answer, self._traffic.mean_age) / WARM_UP_FRACTION
 
     def bounds(self, layout: Layout) -> dict[Stage, float]:
-        """The rate at which each pool would never be idle. It only guides the trials."""
+        """The rate at which each pool would never be idle. These rates only guide the trials."""
         bounds = self._cards_bounds(layout)
         first = next(iter(bounds))
         return bounds | {first: min(bounds[first], self._front_end_bound(layout))}
 
     def is_limited_by_front_end(self, layout: Layout) -> bool:
         """Whether preprocessing would fill its threads before any pool's cards were full."""
-        if self.settings.bypass:  # Every worker's thread and card then help out.
+        if self.settings.bypass:  # With a bypass, any worker can preprocess and encode.
             layout = Layout(0, 0, sum(layout))
         return self._front_end_bound(layout) < min(self._cards_bounds(layout).values())
 
     def _front_end_bound(self, layout: Layout) -> float:
-        """Raw media goes to the first stage."""
+        """Only the first stage gets raw media, so only its API servers preprocess."""
         return next(filter(None, layout)) / (self._front_end_seconds or 1e-9)
 
     def _cards_bounds(self, layout: Layout) -> dict[Stage, float]:
@@ -97,7 +98,7 @@ class Model:
         return bounds
 
     def busiest(self, layout: Layout, found: Capacity) -> Stage:
-        """The bounds miss that faster traffic may find more cached, so the trials come first."""
+        """Trials overrule the bounds, which ignore that faster traffic may hit caches more."""
         bounds = self.bounds(layout)
         return "decode" if found.has_slow_answers else min(bounds, key=bounds.__getitem__)
 
@@ -105,7 +106,7 @@ class Model:
         rate = min(self.bounds(layout).values())
         if not self.settings.bypass:
             return rate
-        # Work then moves to later stages, so each pool counts as one with those that follow it.
+        # A bypass moves work to later stages, so each pool is merged with the pools after it.
         encode, prefill, decode = layout
         merged = ((1, 1, decode), (1, 0, prefill + decode), (0, 0, encode + prefill + decode))
         return max(rate, min(self.bounds(Layout(*each))["decode"] for each in merged))
@@ -125,15 +126,15 @@ class Model:
     def trial(
         self, layout: Layout, rate: float, skipped: float = 0, *, may_stop: bool = False
     ) -> Outcome:
-        """It begins after that part of the recording, and may stop once it has failed."""
+        """`skipped` is the fraction of the recording to skip. `may_stop` ends a failure early."""
         settings = self.settings
-        # A short log shows nothing of what a longer one would find in the caches.
-        seconds = min(self._recorded_seconds, _TTFTS * settings.ttft, _ENOUGH_REQUESTS / rate)
+        # A trial longer than the log would have to guess at its cache hits.
+        seconds = min(self._recorded_seconds, _TRIAL_TTFTS * settings.ttft, _ENOUGH_REQUESTS / rate)
         settling = min(self.settling_seconds, _MOST_REQUESTS / rate)
         seconds = max(seconds, settling, _FEWEST_REQUESTS / rate)
         arrivals = self._traffic.arrivals(round(rate * seconds), rate, skipped)
         trial = Trial(layout, self.card, settings, self._stored)
-        counted, late, warm_at = [], 0, seconds * WARM_UP_PART
+        counted, late, warm_at = [], 0, seconds * WARM_UP_FRACTION
         # Sessions may send a few more requests than the rate says, so there is a margin.
         hopeless = 1.1 * (1 - IN_TIME_SHARE) * rate * (seconds - warm_at) if may_stop else math.inf
         for served in trial.run(arrivals, seconds):
@@ -149,7 +150,7 @@ class Model:
 
     def capacity(self, layout: Layout, guess: float, skipped: float = 0) -> Capacity:
         found, trials = Capacity(0), dict[float, bool]()
-        while rate := next_rate(guess, trials, _FIRST_STEP, _LEAST_PART):
+        while rate := next_rate(guess, trials, _FIRST_STEP, _MIN_FRACTION):
             outcome = self.trial(layout, rate, skipped, may_stop=True)
             trials[rate] = outcome.holds
             found.decisions += outcome.decisions

@@ -8,7 +8,7 @@ from typing import Any
 from blake3 import blake3
 
 Json = dict[str, Any]
-PROBE_PREFIX = "epd-probe-"  # Of the ids and uuids of epd-proxy's probes.
+PROBE_PREFIX = "epd-probe-"  # The ids and uuids of epd-proxy's probes begin with this.
 
 
 def digest(*values: object) -> str:
@@ -25,17 +25,18 @@ class Media:
     is_embeds: bool = False
     embeds: object = None
     track_embeds: object = None
-    laid_out: "Feature | None" = None  # What an encoder said of it, on a token route.
+    # The item's feature from an encoder's layout, on a token route.
+    laid_out: "Feature | None" = None
 
 
-class Begun(str):
+class AnswerPrefix(str):
     """Letters at a prompt's end that may be the start of its answer. Each is one token."""
 
     __slots__ = ()
 
 
-class BegunTokens(bytes):
-    """The same, in a prompt that has been processed."""
+class AnswerPrefixTokens(bytes):
+    """An `AnswerPrefix` in a prompt that has been processed."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Job:
     kv_params: Json = field(default_factory=dict)
     stops: list[str | int] = field(default_factory=list)
     request_id: str = ""
-    top_logprobs: int | None = None  # None if it asks for no log probabilities.
+    top_logprobs: int | None = None  # None if the request asks for no log probabilities.
     room: str | None = None  # SGLang's bootstrap fields, as host:port/room
 
 
@@ -75,6 +76,11 @@ class Feature:
 
 
 Prompt = list[bytes | Feature]
+WaitForTokens = Callable[[int], Awaitable[None]]  # Waits until an answer has that many tokens.
+
+
+def features_of(prompt: Prompt) -> list[Feature]:
+    return [piece for piece in prompt if isinstance(piece, Feature)]
 
 
 @dataclass(frozen=True)
@@ -86,21 +92,20 @@ class Result:
     finish_reason: str = "length"
     ec_params: Json | None = None
     kv_params: Json | None = None
-    # With batching, this waits until the answer has that many tokens.
-    reach: Callable[[int], Awaitable[None]] | None = None
+    wait_for_tokens: WaitForTokens | None = None  # This is None without batching.
     stop: str | None = None  # The stop string that the tokens end with.
     logprobs: list[dict[str, float]] | None = None  # For each token of the first choice.
-    held: int = 0  # How many letters a stream holds back, in case they begin a stop string.
+    withheld: int = 0  # How many letters a stream holds back, in case they begin a stop string.
 
     def text(self, index: int = 0) -> str:
         return self.choices[index].removesuffix(self.stop or "")
 
     def delta(self, index: int, position: int) -> str:
         """The text that a stream sends along with the token at that position."""
-        tokens, start = self.choices[index], max(position - self.held, 0)
+        tokens, start = self.choices[index], max(position - self.withheld, 0)
         if position + 1 >= len(tokens):
             return self.text(index)[start:]
-        return tokens[start : max(position + 1 - self.held, 0)]
+        return tokens[start : max(position + 1 - self.withheld, 0)]
 
     def ids(self, index: int, position: int | None = None) -> list[int]:
         tokens = self.choices[index]

@@ -1,10 +1,10 @@
-"""Media in a prompt of token ids. Id 0 marks an item, and without any the media comes first."""
+"""Media in a prompt of token ids. Id 0 marks an item. With no markers, media comes first."""
 
 import json
 from dataclasses import dataclass
 
 from .errors import WorkerError
-from .job import Feature, Media, Prompt
+from .job import Feature, Media, Prompt, features_of
 from .tokens import PLACEHOLDER, detokenize, from_ids
 
 
@@ -20,7 +20,7 @@ class Span:
 
 
 def with_media(ids: list[int], media: list[Media]) -> list[str | Media]:
-    """The parts of a prompt that has its markers."""
+    """The parts of a prompt, with each item in the place of its marker."""
     if not media:
         return [*from_ids(ids)]
     parts: list[str | Media] = []
@@ -51,7 +51,7 @@ def with_spans(ids: list[int], spans: list[Span]) -> list[str | Media]:
 
 
 def lay_out(ids: list[int], prompt: Prompt) -> tuple[list[int], list[Span]]:
-    features = [piece for piece in prompt if isinstance(piece, Feature)]
+    features = features_of(prompt)
     expanded: list[int] = []
     spans, left = [], iter(features)
     for token in _marked(ids, len(features)):

@@ -4,13 +4,12 @@ import asyncio
 import sys
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from .batching import BLOCK_TOKENS, Batch, Sequence
+from .job import WaitForTokens
 from .options import Settings
-
-Reach = Callable[[int], Awaitable[None]]  # Waits until an answer has that many tokens.
 
 _COUNTERS = ("prompt_tokens", "generation_tokens", "prefix_cache_queries", "prefix_cache_hits")
 _CATCH_UP_SECONDS = 0.1
@@ -19,7 +18,7 @@ _CATCH_UP_SECONDS = 0.1
 class Rank:
     def __init__(self, settings: Settings) -> None:
         self.counts: Counter[str] = Counter()
-        self.lost_seconds = 0.0  # By how much this machine has fallen behind the batching model.
+        self.lost_seconds = 0.0  # How far this machine has fallen behind the batching model.
         self._settings = settings
         self._batch = Batch(settings.timing)
         self._delivered: dict[Sequence, tuple[list[int], asyncio.Event]] = {}
@@ -41,11 +40,11 @@ class Rank:
             slots.release()
 
     @asynccontextmanager
-    async def batched(self, sequence: Sequence) -> AsyncIterator[Reach]:
+    async def batched(self, sequence: Sequence) -> AsyncIterator[WaitForTokens]:
         """Enters once the sequence has its first token."""
         count, changed = self._delivered[sequence] = [0], asyncio.Event()
 
-        async def reach(tokens: int) -> None:
+        async def wait_for_tokens(tokens: int) -> None:
             while count[0] < tokens:
                 changed.clear()
                 await changed.wait()
@@ -54,8 +53,8 @@ class Rank:
         if self._stepping is None or self._stepping.done():
             self._stepping = asyncio.create_task(self._keep_stepping())
         try:
-            await reach(1)
-            yield reach
+            await wait_for_tokens(1)
+            yield wait_for_tokens
         finally:
             del self._delivered[sequence]
             self._batch.remove(sequence)
@@ -91,12 +90,12 @@ class Rank:
         due = time.monotonic()
         while self._batch.waiting or self._batch.running:
             seconds = self._batch.begin_step()
-            # Each step follows the last one's due time, so that late wake-ups do not add up.
+            # A step starts when the previous step was due, so that late wake-ups do not add up.
             behind = max(time.monotonic() - due - _CATCH_UP_SECONDS, 0)
             self.lost_seconds += behind
             due += behind + seconds
             await asyncio.sleep(max(due - time.monotonic(), 0))
-            self.counts["generation_tokens"] += self._batch.answering
+            self.counts["generation_tokens"] += self._batch.decoding
             self._batch.end_steps()
             for sequence, (count, changed) in self._delivered.items():
                 if (generated := self._batch.generated(sequence)) > count[0]:

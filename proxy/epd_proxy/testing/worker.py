@@ -14,7 +14,7 @@ from aiohttp import web
 from . import sglang
 from .codec import parse_json, validated
 from .dialects import DIALECTS, Dialect
-from .engine import Engine, replicas
+from .engine import Engine, rank_count
 from .errors import WorkerError
 from .exchange import Exchange, reset
 from .job import PROBE_PREFIX, Json, Stats, digest
@@ -38,7 +38,7 @@ _MISSING_ROUTE = {"vllm": "/generate", "sglang": "/inference/v1/generate"}
 class _Adapter:
     lora_name: str
     lora_path: str = ""
-    weights: str = ""  # It stands for the files at that path, which are never read.
+    weights: str = ""  # This stands for the files at `lora_path`, which are never read.
 
 
 class SimulatedWorker:
@@ -50,15 +50,14 @@ class SimulatedWorker:
         self.role = role
         self.port = port
         self.grpc_port = self.bootstrap_port = 0  # These stay 0 unless the worker opens them.
-        self.dp_size = replicas(role, settings)
+        self.dp_size = rank_count(role, settings)
         self.requests = Records()
         self.probes = Records()
         self.active = 0
         self.stats = Stats()
         self.model = Model()
-        self.is_paused = (
-            False  # This only shows in /health_generate. `Fault(abort=True)` ends requests.
-        )
+        # A pause only shows in /health_generate. `Fault(abort=True)` is what ends requests.
+        self.is_paused = False
         self._settings = settings
         self._store = store
         self._faults: deque[tuple[Fault, int | None]] = deque()
@@ -93,7 +92,7 @@ class SimulatedWorker:
 
     @property
     def lost_seconds(self) -> float:
-        """With batching, by how much this machine has been too slow to keep the model's time."""
+        """With batching, how far this machine has fallen behind the modelled time."""
         return max(rank.lost_seconds for rank in self._engine.ranks) if self._engine else 0
 
     def config(self) -> str | Json:
@@ -216,7 +215,7 @@ class SimulatedWorker:
             record.status = 401
             return web.json_response({"error": "Unauthorized"}, status=401)
         request_id = request.headers.get("X-Request-Id") or secrets.token_hex(16)
-        exchange = Exchange(request, request_id, self._fault_for(request, record.raw))
+        exchange = Exchange(request, request_id, self._fault_for(request, record.raw, is_probe))
         self.active += is_post
         try:
             response = await self._route(request, exchange, record.raw, engine)
@@ -245,10 +244,9 @@ class SimulatedWorker:
         finally:
             self.active -= 1
 
-    def _fault_for(self, request: web.Request, raw: bytes) -> Fault:
+    def _fault_for(self, request: web.Request, raw: bytes, is_probe: bool) -> Fault:
         if request.path in ("/health", "/ready"):
             return next((fault for fault, _ in list(self._faults) if fault.health), _NO_FAULT)
-        is_probe = request.headers.get("X-Request-Id", "").startswith(PROBE_PREFIX)
         return self._next_fault(raw, is_probe) if request.method == "POST" else _NO_FAULT
 
     def _next_fault(self, raw: bytes, is_probe: bool = False) -> Fault:
@@ -284,7 +282,7 @@ class SimulatedWorker:
             call = Call(raw, request.headers.get("Content-Type", ""), engine, self._settings)
             reply = await answer(call)
             return web.json_response(
-                sglang.in_its_own_shape(request.path, reply) if is_sglang else reply
+                sglang.as_sglang_reply(request.path, reply) if is_sglang else reply
             )
         match request.method, request.path:
             case "GET", "/health":
@@ -299,9 +297,8 @@ class SimulatedWorker:
                 self.model.adapters[adapter.lora_name] = (adapter.lora_path, adapter.weights)
                 return web.Response(text="Success")
             case "POST", "/v1/unload_lora_adapter" if not is_sglang:
-                if not self.model.adapters.pop(
-                    validated(parse_json(raw), _Adapter).lora_name, None
-                ):
+                adapter = validated(parse_json(raw), _Adapter)
+                if not self.model.adapters.pop(adapter.lora_name, None):
                     raise WorkerError("There is no such adapter.", 404)
                 return web.Response(text="Success")
             case "GET", "/metrics" if self._settings.engine == "vllm":
