@@ -122,8 +122,8 @@ def test_a_backoff_doubles_up_to_two_seconds_and_is_then_forgotten():
 def test_a_backoff_holds_only_for_what_was_refused():
     model, pool = pool_of()
     pool.refused(model.d1, ("model", 1), Reason.LACKS_MODEL, 100)
-    held = [model.d1.health.is_backed_off([EVERYTHING, ("model", n)], 100) for n in (1, 2)]
-    assert held == [True, False]
+    backed_off = [model.d1.health.is_backed_off([EVERYTHING, ("model", n)], 100) for n in (1, 2)]
+    assert backed_off == [True, False]
 
 
 def test_each_client_has_its_own_budget_which_time_and_successes_refill():

@@ -30,7 +30,7 @@ async def states(client):
     return {w["url"]: (w["state"], w["requests"]) for w in report["workers"] + report["removed"]}
 
 
-async def held_at_one_of(client, workers, body):
+async def running_at_one_of(client, workers, body):
     for worker in workers:
         worker.inject(Fault(hang=True))
     running = client.start(body)
@@ -41,7 +41,7 @@ async def held_at_one_of(client, workers, body):
 @pytest.mark.parametrize("pool", ["encoders", "prefills", "decoders"])
 async def test_a_drained_worker_finishes_takes_no_more_and_comes_back(pool):
     async with rig(SETTINGS, encoders=2, prefills=2, decoders=2) as (client, fleet):
-        running, busy = await held_at_one_of(client, getattr(fleet, pool), chat(image()))
+        running, busy = await running_at_one_of(client, getattr(fleet, pool), chat(image()))
         assert (await drain(client, busy)).json == {
             "url": busy.url,
             "draining": True,
@@ -62,7 +62,7 @@ async def test_a_drained_worker_finishes_takes_no_more_and_comes_back(pool):
 
 async def test_a_prefill_worker_is_not_empty_until_its_cache_has_been_fetched():
     async with rig(SETTINGS, prefills=1) as (client, fleet):
-        running, _ = await held_at_one_of(client, fleet.decoders, chat())
+        running, _ = await running_at_one_of(client, fleet.decoders, chat())
         reply = await drain(client, fleet.prefills[0], wait=1)
         assert (reply.status, reply.json["requests"]) == (504, 1)
         running.cancel()
@@ -94,7 +94,7 @@ async def test_a_drain_ends_with_its_worker_unless_the_file_says_so():
 @pytest.mark.parametrize("name", ["sim", "its fleet is removed too"])
 async def test_a_removed_worker_is_shown_until_it_is_empty(name):
     async with rig(SETTINGS, decoders=2) as (client, fleet):
-        running, busy = await held_at_one_of(client, fleet.decoders, chat())
+        running, busy = await running_at_one_of(client, fleet.decoders, chat())
         rest = [worker.url for worker in fleet.decoders if worker is not busy]
         changed = {"fleets": {name: {"decode": {"workers": rest}}}}
         await client.proxy.reload(configured(client.settings | changed))

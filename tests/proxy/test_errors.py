@@ -178,11 +178,11 @@ async def test_a_failed_requests_body_is_freed_without_a_collection():
         tracemalloc.start()
         try:
             assert [(await client.post(raw)).status for _ in range(4)] == [404] * 4
-            held, _ = tracemalloc.get_traced_memory()
+            in_memory, _ = tracemalloc.get_traced_memory()
         finally:
             tracemalloc.stop()
             gc.enable()
-        assert held < len(raw)
+        assert in_memory < len(raw)
 
 
 @pytest.mark.parametrize("case", ["two encoder errors", "hang-up", "both halves time out"])

@@ -127,12 +127,12 @@ async def test_a_hang_up_cancels_the_stage_that_is_running(stage, stream, after_
         request = client.start(chat(image(), stream=stream))
         await until(lambda: len(worker.requests))
         if after_tokens:
-            await until(lambda: held_nothing(client))
+            await until(lambda: buffers_nothing(client))
         request.cancel()
         await until(lambda: worker.requests[0].disconnected)
 
 
-async def held_nothing(client):
+async def buffers_nothing(client):
     return (await client.load())["held_bytes"] == 0
 
 
@@ -186,10 +186,10 @@ async def test_the_body_is_freed_at_the_first_token():
         )
         writer.write(raw)
         await reader.readuntil(b"content")
-        held, _ = tracemalloc.get_traced_memory()
+        in_memory, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         writer.close()
-        assert held < len(raw) / 2
+        assert in_memory < len(raw) / 2
 
 
 async def test_a_large_reply_counts_as_running_until_it_is_written():

@@ -154,4 +154,4 @@ def test_a_newcomer_gets_the_prefixes_in_the_order_of_their_use():
         theirs.send(theirs.d1, prompt_of(letter))
     memory = msgpack.encode(memory_of(theirs.scheduler.pools))
     ours.scheduler.apply(Recalled(msgpack.decode(memory, type=Memory)))
-    assert [*ours.d1.engines[0].index.pieces] == [*theirs.d1.engines[0].index.pieces] != []
+    assert [*ours.d1.engines[0].index.blocks] == [*theirs.d1.engines[0].index.blocks] != []

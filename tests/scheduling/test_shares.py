@@ -92,7 +92,7 @@ def test_what_was_lent_is_not_owed_back_while_a_lower_priority_keeps_the_queue()
 
 
 @pytest.mark.parametrize(
-    ("held", "loser"),
+    ("taken", "loser"),
     [
         ([(9, {}), (1, {})], 0),
         ([(6, {"weight": 3}), (4, {})], 1),
@@ -101,6 +101,6 @@ def test_what_was_lent_is_not_owed_back_while_a_lower_priority_keeps_the_queue()
         ([(1, {}), (1, {"priority": 5})], 1),
     ],
 )
-def test_who_gives_up_a_place(held, loser):
-    amounts = {tenant(str(n), **settings): amount for n, (amount, settings) in enumerate(held)}
+def test_who_gives_up_a_place(taken, loser):
+    amounts = {tenant(str(n), **settings): amount for n, (amount, settings) in enumerate(taken)}
     assert most_over_share(amounts).name == str(loser)

@@ -15,7 +15,7 @@ from epd_proxy.scheduling.events import Answered, Started
 from epd_proxy.scheduling.use import Use
 from epd_proxy.telemetry.metrics import with_samples
 from epd_proxy.telemetry.snapshots import Held, Snapshot, WorkerFacts
-from epd_proxy.telemetry.status.board import Board
+from epd_proxy.telemetry.status.reporter import StatusReporter
 from epd_proxy.wire.gauges import Load
 
 BEGINS_AT, LOOKS_AT, SLOWDOWN = 15, 30, 30
@@ -67,7 +67,7 @@ def verdict_of(seed, fault):
     card, mix = CARDS[rng.choice(("slow", "fast"))], MIXES["photos"]
     rate = Scenario(layout, card, ()).uncached_capacity(mix) / 3
     trial = Trial(layout, card, Settings(3, 0.1, hold=rng.random() < 0.5), ())
-    trial.works, apply, board, uses = set(), trial.proxy.apply, Board(0), {}
+    trial.works, apply, reporter, uses = set(), trial.proxy.apply, StatusReporter(0), {}
     clock, sessions, at = trial.proxy.clock, sessions_of(mix, rng), 0
 
     def watch(event):
@@ -91,7 +91,7 @@ def verdict_of(seed, fault):
             stage = "encode" if fault == "preprocessing" else fault
             if fault and stage in url:
                 slow_down(model, SLOWED[fault.rstrip("0")])
-    return board.report(trial.proxy.config, snapshot, LOOKS_AT)["fleets"][0]
+    return reporter.report(trial.proxy.config, snapshot, LOOKS_AT)["fleets"][0]
 
 
 @pytest.mark.parametrize("seed", range(8))

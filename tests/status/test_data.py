@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from epd_proxy.telemetry.status.requests import Query, RequestBook
+from epd_proxy.telemetry.status.requests import Query, RecentRequests
 from epd_proxy.telemetry.trace import Trace
 from epd_proxy.testing import Fault, Timing
 from tests.proxy.test_telemetry import scrape
@@ -22,16 +22,16 @@ def ended(name, status=200, took=0.1):
 
 
 def test_the_failed_and_the_slow_outlast_floods_of_others():
-    book = RequestBook()
-    book.add([ended("crashed", 502), ended("slow", took=9)], 0)
+    recent = RecentRequests()
+    recent.add([ended("crashed", 502), ended("slow", took=9)], 0)
     for status in (200, 429):
-        book.add([ended(f"other{n}", status) for n in range(2000)], 600)
+        recent.add([ended(f"other{n}", status) for n in range(2000)], 600)
 
     def found(name):
-        return [trace.request_id for trace in book.find(Query(search=name))]
+        return [trace.request_id for trace in recent.find(Query(search=name))]
 
     assert (found("crashed"), found("slow")) == (["crashed"], ["slow"])
-    book.add([], 4000)
+    recent.add([], 4000)
     assert (found("crashed"), found("slow")) == (["crashed"], [])
 
 
@@ -87,11 +87,11 @@ async def test_the_manual_names_every_field_and_a_wrong_query_is_refused():
 
 
 def test_one_tenants_flood_leaves_anothers_slow_and_failed_requests():
-    book, own = RequestBook(), [ended("crashed", 502), ended("slow", took=2)]
+    recent, own = RecentRequests(), [ended("crashed", 502), ended("slow", took=2)]
     flood = [ended(f"other{n}", (200, 502)[n % 2], took=9) for n in range(2000)]
     for tenant, traces in (("a", own), ("b", flood)):
         for trace in traces:
             trace.tenant = tenant
-        book.add(traces, 0)
-    found = [next(book.find(Query(kind, tenant="a"))).request_id for kind in ("failed", "slow")]
+        recent.add(traces, 0)
+    found = [next(recent.find(Query(kind, tenant="a"))).request_id for kind in ("failed", "slow")]
     assert found == ["crashed", "slow"]

@@ -6,7 +6,7 @@ import pytest
 
 from epd_proxy.telemetry.metrics import with_samples
 from epd_proxy.telemetry.snapshots import Held, Reading, Snapshot, WorkerFacts, merge
-from epd_proxy.telemetry.status.board import Board
+from epd_proxy.telemetry.status.reporter import StatusReporter
 from tests.support import configured, fleet_of, merged
 
 URL = "http://w:1"
@@ -131,26 +131,26 @@ def spent(**stages):
     ],
 )
 def test_the_verdict(given, level, words):
-    report = Board(0).report(CONFIG, given, 10)
+    report = StatusReporter(0).report(CONFIG, given, 10)
     assert (report["level"], words in report["summary"]) == (level, True), report["summary"]
 
 
 def test_a_queue_that_is_spread_over_processes_is_seen():
     one = snapshot(encode={"requests": 1, "items": 1, "unanswered": 1, "oldest": 3})
-    levels = [Board(0).report(CONFIG, merge([one] * n), 10)["level"] for n in (1, 4)]
+    levels = [StatusReporter(0).report(CONFIG, merge([one] * n), 10)["level"] for n in (1, 4)]
     assert levels == ["well", "limited"]
 
 
 def test_history_has_rates_and_percentiles_of_the_last_quarter_hour():
-    board, name = Board(0), "epd_first_token_seconds"
+    reporter, name = StatusReporter(0), "epd_first_token_seconds"
     for step in range(1, 200):
         series = {
             ("epd_fleet_requests_total", ("f", "200")): 50 * step,
             ("epd_fleet_requests_total", ("f", "503")): 5 * step,
             (name, ("f",)): with_samples(name, None, ([0.09] * 8 + [1.2] * 2) * step),
         }
-        board.sample(CONFIG, snapshot(series), 5 * step)
-    history = board.report(CONFIG, snapshot(series), 1000)["fleets"][0]["history"]
+        reporter.sample(CONFIG, snapshot(series), 5 * step)
+    history = reporter.report(CONFIG, snapshot(series), 1000)["fleets"][0]["history"]
     assert {len(values) for values in history.values()} == {180}
     assert (set(history["requests"]), set(history["failed"])) == ({11}, {1})
     assert (0.08 < history["ttft_p50"][0] < 0.1, 1 < history["ttft_p90"][0] < 1.5) == (True, True)
@@ -159,20 +159,23 @@ def test_history_has_rates_and_percentiles_of_the_last_quarter_hour():
 def test_one_worker_with_a_queue_is_no_lack_of_capacity():
     given = snapshot(decode=QUEUED)
     given.workers.update({("f", "decode", f"http://{n}"): WorkerFacts() for n in "ab"})
-    summary = Board(0).report(CONFIG, given, 10)["summary"]
+    summary = StatusReporter(0).report(CONFIG, given, 10)["summary"]
     assert f"1 of 3 decode workers is behind ({URL} has kept" in summary
 
 
 def test_a_first_token_in_the_objectives_own_bucket_is_no_miss():
     config = configured(merged(fleet_of(**POOLS), {"fleets": {"f": {"objective": {"ttft": 4.8}}}}))
-    assert Board(0).report(config, snapshot(LATE), 10)["level"] == "well"
+    assert StatusReporter(0).report(config, snapshot(LATE), 10)["level"] == "well"
 
 
 def test_a_pace_that_no_number_of_workers_could_keep_asks_for_no_more():
-    board, given = Board(0), snapshot(decode={"requests": 1, "reading": Reading(1, 0, 0.01, 0.5)})
+    reporter, given = (
+        StatusReporter(0),
+        snapshot(decode={"requests": 1, "reading": Reading(1, 0, 0.01, 0.5)}),
+    )
     for step in range(1, 30):
-        board.sample(CONFIG, given, 5 * step)
-    assert board.metrics(CONFIG, given)["epd_pool_workers_wanted", ("f", "decode")] == 1
+        reporter.sample(CONFIG, given, 5 * step)
+    assert reporter.metrics(CONFIG, given)["epd_pool_workers_wanted", ("f", "decode")] == 1
 
 
 @pytest.mark.parametrize(
@@ -185,6 +188,6 @@ def test_a_pace_that_no_number_of_workers_could_keep_asks_for_no_more():
 )
 def test_without_an_objective_a_worker_is_judged_by_its_usual_pace(pace, usual, words):
     given = snapshot(decode={"requests": 92, "reading": Reading(92, 0, 0.5, pace, usual)})
-    report = Board(0).report(configured(fleet_of(**POOLS)), given, 10)
+    report = StatusReporter(0).report(configured(fleet_of(**POOLS)), given, 10)
     assert words in report["summary"]
     assert report["fleets"][0]["pools"][-1]["is_full"] is ("limited" in words)

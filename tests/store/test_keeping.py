@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from epd_proxy.store import keeper
+from epd_proxy.store import manager
 from epd_proxy.store.entries import FILE_NAME
 from epd_proxy.testing import Fault
 from tests.store.test_cleaner import DAY, left, put
@@ -84,8 +84,8 @@ async def test_a_path_that_is_not_the_workers_fails_no_request(tmp_path, name, c
 
 async def test_a_mount_that_hangs_fails_no_request_and_is_left_alone(tmp_path, monkeypatch):
     release, asked = threading.Event(), []
-    monkeypatch.setattr(keeper, "mark_used", lambda *args: asked.append(args) or release.wait())
-    monkeypatch.setattr(keeper, "_PAUSE_SECONDS", 600)
+    monkeypatch.setattr(manager, "mark_used", lambda *args: asked.append(args) or release.wait())
+    monkeypatch.setattr(manager, "_PAUSE_SECONDS", 600)
     try:
         async with mounted(tmp_path) as (client, fleet):
             for seed in range(3):
@@ -116,7 +116,7 @@ async def test_an_embedding_stays_while_a_request_depends_on_it(
         os.utime(file, (0, 0))
         await a_pass()
         assert file.exists()
-        monkeypatch.setattr(keeper, "RENEW_SECONDS", 0)
+        monkeypatch.setattr(manager, "RENEW_SECONDS", 0)
         await until(lambda: file.stat().st_mtime > 0)  # Other replicas' cleaners see this.
         running.cancel()
         await client.settle()

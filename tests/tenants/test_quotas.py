@@ -42,7 +42,7 @@ def test_tokens_count_from_their_requests_arrival():
 
 def test_what_running_requests_hold_may_be_free_in_a_moment():
     each = quota(10)
-    each.held = 8
+    each.reserved = 8
     assert each.refusal(5, 0).seconds == 1
 
 

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from epd_proxy.wire.prefix import PIECE_BYTES, USUAL_TOKENS
+from epd_proxy.wire.prefix import BLOCK_BYTES, USUAL_TOKENS
 from tests.pipeline.fleets import Model
 from tests.support import CHAT, chat, image
 
@@ -85,10 +85,10 @@ def test_two_texts_match_up_to_shortly_before_they_differ():
         one, other = (said(common + letter * rng.randrange(600, 900)) for letter in "xy")
         first, second = prefix(one), prefix(other)
         assert first.ends == sorted(first.ends)
-        held = sum(a == b for a, b in zip(first.hashes, second.hashes, strict=False))
-        assert first.hashes[:held] == second.hashes[:held]
+        same = sum(a == b for a, b in zip(first.hashes, second.hashes, strict=False))
+        assert first.hashes[:same] == second.hashes[:same]
         whole = len(one["messages"][0]["content"])
-        assert 0.9 * len(common) - 2 * PIECE_BYTES <= shared(one, other) * whole <= len(common) + 40
+        assert 0.9 * len(common) - 2 * BLOCK_BYTES <= shared(one, other) * whole <= len(common) + 40
 
 
 def test_a_prompt_of_any_length_has_few_pieces():

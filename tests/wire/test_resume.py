@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from epd_proxy.wire import sse
 from epd_proxy.wire.resume import TRANSCRIPTS
-from epd_proxy.wire.resume.joint import Seam
+from epd_proxy.wire.resume.stitcher import ResumePoint
 from tests.pipeline.fleets import Model
 from tests.streams import BODIES
 from tests.support import CHAT
@@ -68,7 +68,7 @@ def transcript(path, **fields):
 def rest_of(path, events=REST):
     said = transcript(path)
     said.take(written(OPENINGS[path]))
-    said.rejoin(Seam([7], "Hm", 1))
+    said.rejoin(ResumePoint([7], "Hm", 1))
     payloads = sse.payloads(said.take(written(events) + b"data: [DONE]\n\n"))
     return said, [json.loads(each) for each in payloads if each != b"[DONE]"]
 
@@ -112,7 +112,7 @@ def test_a_tool_call_that_has_begun_is_an_obstacle(path):
 )
 def test_what_does_not_follow_never_reaches_the_client(events):
     said, passed = rest_of(CHAT, events)
-    assert (said.trouble, passed) == ("misfit", [])
+    assert (said.break_cause, passed) == ("diverged", [])
 
 
 def test_however_a_stream_is_cut_the_same_passes_and_is_noted():
@@ -151,7 +151,7 @@ def test_events_of_any_shape_raise_nothing_and_pass_until_a_break(path):
             raw = written([{key: damaged(item, dice) for key, item in event.items()}])
             assert said.take(raw) == raw, seed
         said.settle()
-        said.rejoin(Seam([7], "Hm", 1))
+        said.rejoin(ResumePoint([7], "Hm", 1))
         for event in REST:
             said.take(written([damaged(event, dice)]))
 

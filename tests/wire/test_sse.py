@@ -31,7 +31,7 @@ def test_no_byte_is_lost_or_added_whatever_comes():
 
 def test_a_huge_event_goes_out_in_pieces():
     framer = sse.Framer()
-    first = framer.feed(b"data: " + b"x" * 2 * sse.MAX_HELD_BYTES + b"\n")
+    first = framer.feed(b"data: " + b"x" * 2 * sse.MAX_BUFFERED_BYTES + b"\n")
     assert first
     assert framer.mid_event
     assert framer.feed(b"\n") == b"x\n\n"

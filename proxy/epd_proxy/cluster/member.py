@@ -19,7 +19,7 @@ from epd_proxy.wire.encoder import Encoding
 # Every process reads every batch, which costs far more than the news in it. So all of them together
 # send about this many a second at most, and each may send a few in a row at once.
 _BATCHES_PER_SECOND, _BURST, _LONGEST_PAUSE_SECONDS = 500, 8, 0.03
-_TEACHERS, _LESSON_SECONDS = 3, 1
+_MOST_ASKED, _ANSWER_SECONDS = 3, 1
 
 
 class _Encoded(Struct, array_like=True):
@@ -75,7 +75,7 @@ class Member:
         bus.on(BATCH, self._hear)
         bus.on(CHANGED, self._doubt)
         bus.on(ADDRESSES, lambda *_: runtime.fleets.discovery.addresses)
-        bus.on(MEMORY, self._teach)
+        bus.on(MEMORY, self._share_memory)
         self._send()
         await self.reports.start()
         for fleet in runtime.fleets:
@@ -99,13 +99,13 @@ class Member:
     async def _learn(self, topic: Topic[Body, Answer], body: Body) -> Answer | None:
         """It asks the process that has run longest. That may have just died."""
         for name in self.reports.living():
-            if name not in self._unanswering and len(self._unanswering) < _TEACHERS:
-                if answers := await self._bus.ask(topic, body, [name], _LESSON_SECONDS):
+            if name not in self._unanswering and len(self._unanswering) < _MOST_ASKED:
+                if answers := await self._bus.ask(topic, body, [name], _ANSWER_SECONDS):
                     return answers[name]
                 self._unanswering.add(name)
         return None
 
-    def _teach(self, _: str, name: str) -> Memory:
+    def _share_memory(self, _: str, name: str) -> Memory:
         self._greet()
         self._send()
         fleet = self._runtime.fleets.by_name.get(name)

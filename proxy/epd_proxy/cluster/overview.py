@@ -12,7 +12,7 @@ from msgspec import Struct
 from epd_proxy.cluster.bus import Bus, Reach, Topic
 from epd_proxy.telemetry.metrics import Series
 from epd_proxy.telemetry.snapshots import Snapshot, counted_only, merge, risen, within
-from epd_proxy.telemetry.status.board import SAMPLE_SECONDS
+from epd_proxy.telemetry.status.reporter import SAMPLE_SECONDS
 from epd_proxy.telemetry.status.requests import Query, Summary
 
 _PROCESS_SECONDS, _REPLICA_SECONDS = 2, 0.5

@@ -33,22 +33,22 @@ log = logging.getLogger(__name__)
 _KEY = "epd-proxy:1:key"
 _KEY_BYTES, _NONCE_BYTES = 32, 12
 _RENEW_SECONDS, _PAUSE_SECONDS = 0.5, 0.25  # Between visits, and before connecting again.
-_VISIT_SECONDS, _SILENT_SECONDS, _CLOSING_SECONDS = 4, 3, 1
+_SYNC_SECONDS, _SILENT_SECONDS, _CLOSING_SECONDS = 4, 3, 1
 _FAULTS = (RedisError, RedisClusterException, OSError)
 _decode = msgpack.Decoder(tuple[str, list[bytes]]).decode
 
 # It is given a client. Each command must have one key, so that it works on a cluster.
-Visit = Callable[[Any], Awaitable[None]]
+Sync = Callable[[Any], Awaitable[None]]
 Part = Literal["storing", "messages"]
 
 
 class StateServer:
     """Stored state and messages have connections of their own, since either may fail alone."""
 
-    def __init__(self, url: str, hub: Hub, visit: Visit) -> None:
+    def __init__(self, url: str, hub: Hub, sync: Sync) -> None:
         """`visit` keeps what is stored in step. It is called regularly, and after `hurry`."""
         self.is_listening = False
-        self._url, self._hub, self._visit = url, hub, visit
+        self._url, self._hub, self._sync = url, hub, sync
         # We connect anew after any failure, so the library's own retries would only delay that.
         # Its own time-outs can swallow a cancellation on Python 3.11, so ours stand in for them.
         self._options: dict[str, Any] = {"retry": Retry(NoBackoff(), 0)}
@@ -122,7 +122,7 @@ class StateServer:
                 self._has_news.clear()
                 is_last = self._is_closing
                 try:
-                    async with asyncio.timeout(_VISIT_SECONDS):
+                    async with asyncio.timeout(_SYNC_SECONDS):
                         await self._tend(stored)
                     self._recover("storing")
                 except OutOfMemoryError as error:  # A new connection would be no better.
@@ -136,7 +136,7 @@ class StateServer:
     async def _tend(self, stored: Any) -> None:
         """Reads come first, since a server that refuses writes still has what we need."""
         has_key = self._take_key(key := await stored.get(_KEY))
-        await self._visit(stored)
+        await self._sync(stored)
         if not has_key:  # A server that has lost the key gets the same one back.
             await stored.set(_KEY, self._key, nx=key is None)
             self._take_key(await stored.get(_KEY))

@@ -17,7 +17,7 @@ from epd_proxy.cluster.reports import ANNOUNCED, KEPT_REPORT, KEPT_REPORTS, REPO
 from epd_proxy.tenants.quotas import MINUTE
 
 # The number is the version of what is stored under these keys.
-_REPORTS, _ENTRIES, _MARK = (f"epd-proxy:1:{name}" for name in ("reports", "workers", "mark"))
+_REPORTS, _ENTRIES, _ETAG = (f"epd-proxy:1:{name}" for name in ("reports", "workers", "mark"))
 _MOST_REPORTS = 10_000
 
 ENTRIES = Topic[dict[str, bytes], None]("entries", Reach.CLUSTER, dict[str, bytes])
@@ -32,7 +32,7 @@ class Sharing:
         self.on_unstored: Callable[[], object] = lambda: None  # It asks for a visit at once.
         self._bus, self._on_news = bus, on_news
         self._reports: dict[str, tuple[Report, float]] = {}  # Each with when it came.
-        self._mark: object = None  # The server's, as of our last merge.
+        self._etag: object = None  # The server's, as of our last merge.
         self._is_merged = False
         bus.on(ENTRIES, lambda _, entries: self._merge(entries))
         bus.on(REPORT, self._hear)
@@ -55,16 +55,16 @@ class Sharing:
         last = report.model_copy(update={"number": 2**62, "is_last": True, "draining": {}})
         self._announce(name, last)
 
-    async def visit(self, stored: Any) -> None:
-        mark = await stored.get(_MARK)  # It changes with every write, and if the server loses all.
-        if mark != self._mark or not self._is_merged:
+    async def sync(self, stored: Any) -> None:
+        etag = await stored.get(_ETAG)  # It changes with every write, and if the server loses all.
+        if etag != self._etag or not self._is_merged:
             self._is_merged = True
             try:
                 await self._store_entries(stored)
             except BaseException:
                 self._is_merged = False
                 raise
-            self._mark = mark
+            self._etag = etag
         await self._store_reports(stored)
 
     async def _store_entries(self, stored: Any) -> None:
@@ -76,7 +76,7 @@ class Sharing:
         if old:
             await stored.hdel(_ENTRIES, *old)
         if lacking or old:
-            await stored.set(_MARK, os.urandom(8).hex())
+            await stored.set(_ETAG, os.urandom(8).hex())
 
     async def _store_reports(self, stored: Any) -> None:
         theirs = _by_name(await stored.hgetall(_REPORTS))

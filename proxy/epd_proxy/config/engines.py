@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Engine(NamedTuple):
+class EngineKind(NamedTuple):
     name: str  # As the configuration spells it.
     title: str
     takes_uuids: bool  # Whether a media part can carry the name of its embedding.
@@ -20,7 +20,7 @@ class Engine(NamedTuple):
 
 
 ENGINES = {
-    "vllm": Engine(
+    "vllm": EngineKind(
         "vllm",
         "vLLM",
         takes_uuids=True,
@@ -35,7 +35,7 @@ ENGINES = {
         version_path="/version",
         kv_connector=None,
     ),
-    "sglang": Engine(
+    "sglang": EngineKind(
         "sglang",
         "SGLang",
         takes_uuids=False,

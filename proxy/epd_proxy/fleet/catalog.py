@@ -98,7 +98,7 @@ class Catalog:
             if 200 in statuses or 504 in statuses:
                 await self.refresh(key, is_accepted=200 in statuses)
                 for pool in pools:
-                    pool.loads_on_demand |= bool(pool.holders.get(model))
+                    pool.loads_on_demand |= bool(pool.listed_by.get(model))
         # A refused key, or a worker that is busy or down, says nothing of the name.
         if set(statuses) <= {200, 404}:
             if len(self._looked_up) >= _MAX_MODELS:

@@ -13,7 +13,7 @@ from aiohttp.abc import AbstractResolver, ResolveResult
 from yarl import URL
 
 from epd_proxy.fleet import resolver
-from epd_proxy.fleet.room import Room
+from epd_proxy.fleet.limiter import ClientLimiter
 from epd_proxy.wire.addresses import HostRules, RefusedUrlError, literal_address, parse_url
 
 _MAX_REDIRECTS = 5
@@ -35,7 +35,7 @@ class _CheckingResolver(AbstractResolver):
     """The addresses that it has checked are the only ones that the connector gets."""
 
     def __init__(self) -> None:
-        self._room = Room(_MAX_AT_ONCE, _MAX_PER_CLIENT)
+        self._limiter = ClientLimiter(_MAX_AT_ONCE, _MAX_PER_CLIENT)
         self._running: set[asyncio.Task[object]] = set()
 
     async def checked_addresses(self, host: str, rules: HostRules, client: int) -> list[str]:
@@ -43,7 +43,7 @@ class _CheckingResolver(AbstractResolver):
 
         async def look_up() -> list[str] | Exception:
             nonlocal has_begun
-            async with self._room.taken_by(client):
+            async with self._limiter.taken_by(client):
                 has_begun = True
                 try:
                     return await resolver.resolve(host)
@@ -87,7 +87,10 @@ class _CheckingResolver(AbstractResolver):
 
 class Downloader:
     def __init__(self) -> None:
-        self._resolver, self._room = _CheckingResolver(), Room(_MAX_AT_ONCE, _MAX_PER_CLIENT)
+        self._resolver, self._limiter = (
+            _CheckingResolver(),
+            ClientLimiter(_MAX_AT_ONCE, _MAX_PER_CLIENT),
+        )
         # No connection or DNS answer is kept, so that every request and redirect is checked afresh.
         connector = aiohttp.TCPConnector(
             resolver=self._resolver, use_dns_cache=False, force_close=True, limit=0
@@ -138,7 +141,7 @@ class Downloader:
                 url = parse_url(text)
                 rules.check_name(url.raw_host or "")
                 async with (
-                    self._room.taken_by(client),
+                    self._limiter.taken_by(client),
                     self._session.get(url, allow_redirects=False) as response,
                 ):
                     location = response.headers.get("Location")

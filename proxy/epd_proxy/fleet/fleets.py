@@ -72,21 +72,25 @@ class Fleet:
 
     def base_of(self, model: str | None) -> str | None:
         """The model that an adapter belongs to; None for any other name."""
-        for worker in self.decode.holders.get(model or "", ()):
+        for worker in self.decode.listed_by.get(model or "", ()):
             if isinstance(base := (worker.models or {}).get(model or "", {}).get("parent"), str):
                 return base
         return None
 
     def encoder_model(self, model: str | None) -> str | None:
         """An adapter that no encoder has loaded leaves the vision model as it is."""
-        if self.encode is None or model not in self.encode.holders or self.encode.holders[model]:
+        if (
+            self.encode is None
+            or model not in self.encode.listed_by
+            or self.encode.listed_by[model]
+        ):
             return model
         return self.base_of(model) or model
 
     def is_encoder_adapter(self, model: str) -> bool:
         """An adapter that encoders have loaded changes the vision model."""
-        holders = self.encode.holders.get(model, ()) if self.encode else ()
-        return any((worker.models or {}).get(model, {}).get("parent") for worker in holders)
+        listed_by = self.encode.listed_by.get(model, ()) if self.encode else ()
+        return any((worker.models or {}).get(model, {}).get("parent") for worker in listed_by)
 
     def is_unlisted(self, model: str) -> bool:
         """Whether its workers' lists are known, and none has the name."""
@@ -100,7 +104,7 @@ class Fleet:
                 listers[name].append(worker)
         self._listed = set(listers)
         for pool in self.pools.values():
-            pool.holders = {
+            pool.listed_by = {
                 name: {worker for worker in workers if worker.stage == pool.stage}
                 for name, workers in listers.items()
                 if len(workers) < len(known) or (workers[0].models or {})[name].get("parent")
@@ -168,7 +172,7 @@ class Fleets:
             fleet.index_models()
             for model in fleet.config.models or [None]:
                 self._by_model.setdefault(model, []).append(fleet)
-            for name in fleet.decode.holders:
+            for name in fleet.decode.listed_by:
                 if fleet.base_of(name) in fleet.config.models:
                     adapters[name].append(fleet)
         self._by_model |= {

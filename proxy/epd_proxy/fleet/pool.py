@@ -53,7 +53,7 @@ class Pool:
         self.needs_estimates = False  # Whether any choice depends on its workers' work and caches.
         self.suspicion = Suspicion()
         # The workers that list each adapter, and each model that not all of the fleet serves.
-        self.holders: dict[str, set[WorkerState]] = {}
+        self.listed_by: dict[str, set[WorkerState]] = {}
         # Adapters that the encoders' embeddings do not serve, each with when to try them again.
         self.own_towers: dict[str | None, float] = {}
         self.loads_on_demand = False  # Whether a worker has served a name that it did not list.
@@ -112,20 +112,22 @@ class Pool:
 
     def serving(self, workers: list[WorkerState], model: str | None) -> list[WorkerState]:
         """Those that may serve the model. If none lists it, all: their 404 is the right answer."""
-        if model is None or (holders := self.holders.get(model)) is None:
+        if model is None or (listed_by := self.listed_by.get(model)) is None:
             return workers
-        serving = [w for w in workers if w in holders or w.models is None]
+        serving = [w for w in workers if w in listed_by or w.models is None]
         # vLLM's resolver plugins load an adapter at its first use, and only then is it listed.
         is_short = all(worker.load >= _BUSY_REQUESTS for worker in serving)
-        if self.stage != "encode" and (self.loads_on_demand or (holders and is_short)):
+        if self.stage != "encode" and (self.loads_on_demand or (listed_by and is_short)):
             now = monotonic()
             serving = [w for w in workers if w in serving or not w.lacks_model(model, now)]
         # While its holders are down, a 404 would tell clients to give up for good.
-        return serving if serving or not holders.issubset(self.up) else workers
+        return serving if serving or not listed_by.issubset(self.up) else workers
 
     def lacks(self, model: str | None) -> bool:
         """Whether its workers are known not to serve a model that others in the fleet do."""
-        is_unlisted = model in self.holders and not (self.holders[model] or self.loads_on_demand)
+        is_unlisted = model in self.listed_by and not (
+            self.listed_by[model] or self.loads_on_demand
+        )
         return is_unlisted and any(worker.models for worker in self.up)
 
     def leaving(self) -> list[WorkerState]:

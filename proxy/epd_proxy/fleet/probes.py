@@ -41,7 +41,7 @@ class Prober:
         # Each probe is a task of its own, so that a frozen worker delays no other's probe.
         self._running: dict[WorkerState, asyncio.Task[None]] = {}
         self._checks: dict[WorkerState, tuple[float, asyncio.Task[bool]]] = {}
-        self._room = asyncio.Semaphore(_AT_ONCE)
+        self._limiter = asyncio.Semaphore(_AT_ONCE)
 
     @property
     def tick_seconds(self) -> float:
@@ -96,7 +96,7 @@ class Prober:
         return reason is not None
 
     async def _probe(self, fleet: Fleet, pool: Pool, worker: WorkerState, is_first: bool) -> None:
-        async with self._room:
+        async with self._limiter:
             began_at, answer = monotonic(), await self._ask(pool, worker)
         # A worker that fails its very first probe is still starting, so it is ejected at once.
         is_starting = is_first and not worker.load and not worker.health.delivered_at

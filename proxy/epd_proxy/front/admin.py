@@ -18,7 +18,7 @@ from epd_proxy.front.upload import announced_size, read_body
 from epd_proxy.pipeline.runtime import Runtime
 from epd_proxy.telemetry.metrics import EXPOSITION_TYPE, exposition
 from epd_proxy.telemetry.status import page
-from epd_proxy.telemetry.status.board import FORMAT_VERSION
+from epd_proxy.telemetry.status.reporter import FORMAT_VERSION
 from epd_proxy.telemetry.status.requests import KINDS, Query
 
 _MAX_BODY_BYTES = 64 * 1024
@@ -39,7 +39,7 @@ class Admin:
 
     async def change(self, change: Change) -> bool:
         """Returns whether it is news, once every process of this replica has it."""
-        asked = control.Asked(
+        asked = control.ChangeRequest(
             change if isinstance(change, Registration) else None,
             change if isinstance(change, Removal) else None,
             change if isinstance(change, Drain) else None,

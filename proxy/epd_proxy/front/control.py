@@ -23,7 +23,7 @@ from epd_proxy.front.auth import check_keys_remain
 from epd_proxy.telemetry.metrics import Series
 from epd_proxy.telemetry.shape import shape_key
 from epd_proxy.telemetry.snapshots import Snapshot
-from epd_proxy.telemetry.status.board import SAMPLE_SECONDS, Board
+from epd_proxy.telemetry.status.reporter import SAMPLE_SECONDS, StatusReporter
 from epd_proxy.telemetry.status.requests import Query, Summary
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ _SETTLE_SECONDS = 0.5
 _PODS_REST = 20  # Times as long as the last change of pods took.
 
 
-class Asked(Struct):
+class ChangeRequest(Struct):
     """One of these."""
 
     registration: Registration | None = None
@@ -50,7 +50,7 @@ class Outcome(NamedTuple):
 
 
 # What a server asks of its `Control`.
-CHANGE = Topic[Asked, Outcome]("change", Reach.REPLICA, Asked, Outcome)
+CHANGE = Topic[ChangeRequest, Outcome]("change", Reach.REPLICA, ChangeRequest, Outcome)
 METRICS = Topic[None, Series]("metrics", Reach.REPLICA, None, Series)
 STATUS = Topic[None, dict[str, Any]]("status", Reach.REPLICA, None, dict[str, Any])
 REQUESTS = Topic[Query, list[Summary]]("requests", Reach.REPLICA, Query, list[Summary])
@@ -63,7 +63,7 @@ class Control:
         self.hub, self._version = Hub(), version("epd-proxy")
         self._bus = bus = self.hub.attach(self.hub.replica)
         self._started_with, self._publish = config, publish
-        self._board, self._overview = Board(time.monotonic()), Overview(bus)
+        self._reporter, self._overview = StatusReporter(time.monotonic()), Overview(bus)
         self._sharing = Sharing(bus, self._note_news)
         self._server: StateServer | None = None
         self._watches = Watches()
@@ -84,7 +84,7 @@ class Control:
         if (state := self._started_with.state) is not None:
             from epd_proxy.cluster.server import StateServer
 
-            self._server = StateServer(state.url, self.hub, self._sharing.visit)
+            self._server = StateServer(state.url, self.hub, self._sharing.sync)
             self._sharing.on_unstored = self._server.hurry
             await self._server.open()
             self._apply_news(set())
@@ -147,7 +147,7 @@ class Control:
     def _hears_others(self) -> bool:
         return self._server is not None and self._server.is_listening
 
-    async def _change(self, _: str, asked: Asked) -> Outcome:
+    async def _change(self, _: str, asked: ChangeRequest) -> Outcome:
         change = asked.registration or asked.removal or asked.drain
         assert change is not None
         async with self._turn:
@@ -176,13 +176,13 @@ class Control:
         return await overview.own(is_watched=is_watched)
 
     async def _metrics(self, _: str, __: None) -> Series:
-        return self._board.metrics(self.membership.effective(), await self._own(is_watched=True))
+        return self._reporter.metrics(self.membership.effective(), await self._own(is_watched=True))
 
     async def _status(self, _: str, __: None) -> dict[str, Any]:
         overview = self._overview
         await overview.refresh_others(can_reach=self._hears_others)
         own = await self._own(is_watched=True)
-        report = self._board.report(
+        report = self._reporter.report(
             self.membership.effective(), overview.with_others(own), time.monotonic()
         )
         return report | {"notices": self._notices(), "replicas": overview.rows(own)}
@@ -221,7 +221,7 @@ class Control:
                 await self._overview.tell()
                 await asyncio.sleep(_SETTLE_SECONDS)
             whole = self._overview.with_others(await self._own(is_watched=False))
-            self._board.sample(self.membership.effective(), whole, time.monotonic())
+            self._reporter.sample(self.membership.effective(), whole, time.monotonic())
 
     def _note_news(self, keys: list[str]) -> None:
         self._news.update(keys)

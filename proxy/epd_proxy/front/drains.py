@@ -46,7 +46,7 @@ async def until_empty(runtime: Runtime, peers: Reports | None, url: str, seconds
     return {"url": url, "draining": url in runtime.draining(), "requests": load, "empty": load == 0}
 
 
-class Endings:
+class DrainExpiry:
     """A drain ends with its worker, so that the next process at that address is used."""
 
     def __init__(self) -> None:

@@ -83,7 +83,6 @@ class Server:
             web.Server(self._routes.dispatch, handler_cancellation=True),
             shutdown_timeout=_LAST_WRITES_SECONDS,
         )
-        self._endings = drains.Endings()
         self._forgetting: asyncio.Task[None] | None = None
         self.grpc: GrpcServer | None = None
 
@@ -190,11 +189,11 @@ class Server:
             )
 
     async def _forget_dead_workers(self) -> None:
-        endings, fleets = self._endings, self.runtime.fleets
+        expiry, fleets = drains.DrainExpiry(), self.runtime.fleets
         while True:
             await asyncio.sleep(_FORGET_SECONDS)
             membership = self._admin.membership
             changes: list[Change] = [*instances.long_dead(membership, fleets)]
-            for change in changes + endings.due(membership.drained, fleets, time.monotonic()):
+            for change in changes + expiry.due(membership.drained, fleets, time.monotonic()):
                 with contextlib.suppress(ProxyError):
                     await self._admin.change(change)

@@ -85,7 +85,7 @@ class Account:
         if quotas.limited:
             await self._check(dict.fromkeys(quotas.limited, 1))
             quotas.requests.spend(1, monotonic())
-        quotas.in_flight.held += 1
+        quotas.in_flight.reserved += 1
         self._is_open = True
         self._tell_peers()
 
@@ -135,7 +135,7 @@ class Account:
             return
         estimate = min(math.ceil(max(self._prompt + self._most_output, 1)), tokens.limit)
         await self._check({tokens: estimate})
-        tokens.held += estimate
+        tokens.reserved += estimate
         self._reserved = estimate
         self._tell_peers()
 
@@ -169,7 +169,7 @@ class Account:
 
     def run_on(self) -> None:
         """The client is served. A background response keeps its tokens reserved until `close`."""
-        self.tenant.quotas.in_flight.held -= 1
+        self.tenant.quotas.in_flight.reserved -= 1
         self._has_run_on = True
 
     def close(self) -> None:
@@ -177,8 +177,8 @@ class Account:
         if not self._is_open:
             return
         self._is_open, quotas, trace = False, self.tenant.quotas, self._trace
-        quotas.in_flight.held -= not self._has_run_on
-        quotas.tokens.held -= self._reserved
+        quotas.in_flight.reserved -= not self._has_run_on
+        quotas.tokens.reserved -= self._reserved
         if self._counts and (tokens := self._tokens()) is not None:
             trace.tokens, now, total = tokens, monotonic(), tokens.prompt + tokens.output
             # What was reserved has counted since the request's arrival, and the rest from now.
@@ -249,7 +249,7 @@ class Account:
 
 
 def _shape(request: Request, prefix: Prefix, key: bytes) -> dict[str, Any]:
-    pieces = {media: piece for piece, media, _ in prefix.media}
+    blocks = {media: block for block, media, _ in prefix.media}
     inputs = [
         Input(
             # A forwarded URL's uuid is new in every request.
@@ -257,7 +257,7 @@ def _shape(request: Request, prefix: Prefix, key: bytes) -> dict[str, Any]:
             media.modality,
             len(media.data or b""),
             encoding_cost(media),
-            pieces.get(media, 0),
+            blocks.get(media, 0),
         )
         for media in request.media
     ]

@@ -34,8 +34,8 @@ class Slot:
         "client",
         "fell_behind",
         "is_taken",
-        "kept",
         "priority",
+        "resume_bytes",
         "size",
         "tenant",
     )
@@ -50,22 +50,22 @@ class Slot:
         self.tenant = tenant
         self.client = client
         self.size = size
-        self.kept = 0  # The part of its size that is only for resuming its stream.
+        self.resume_bytes = 0  # The part of its size that is only for resuming its stream.
         self.is_taken = False
 
     def grow_to(self, size: int, *, is_parsed: bool = False) -> None:
         """Hold more bytes, or raise 429. Waiting could leave two bodies waiting for each other."""
         if size <= self.size + is_parsed * _UNCOUNTED_BYTES:
             return
-        admission, most = self._admission, self._admission.max_held_bytes
+        admission, most = self._admission, self._admission.max_buffered_bytes
         if is_parsed:
             # Admission went by the body's size, so there is some room for what parsing adds.
-            is_alone = admission.held_bytes == self.size
+            is_alone = admission.buffered_bytes == self.size
             most = max(2 * most, _ALWAYS_ALLOWED_BYTES) if is_alone else most + most // 4
-        excess = admission.held_bytes + size - self.size - most
+        excess = admission.buffered_bytes + size - self.size - most
         if excess > 0 and excess > admission.spare_bytes(self.tenant):
             raise at_capacity("limits.max_held_bytes")
-        admission.held_bytes += size - self.size
+        admission.buffered_bytes += size - self.size
         self.size = size
 
     def grow_by(self, size: int) -> None:
@@ -83,12 +83,15 @@ class Slot:
 
     def keep(self, size: int) -> bool:
         """Hold just this much for a resume, if all such bytes stay within half of the limit."""
-        admission, most = self._admission, self._admission.max_held_bytes
-        kept, held = admission.kept_bytes - self.kept, admission.held_bytes - self.size
-        if kept + size > most // 2 or (size > self.size and held + size > most):
+        admission, most = self._admission, self._admission.max_buffered_bytes
+        kept, buffered = (
+            admission.resume_bytes - self.resume_bytes,
+            admission.buffered_bytes - self.size,
+        )
+        if kept + size > most // 2 or (size > self.size and buffered + size > most):
             return False
-        is_smaller, self.kept, self.size = size < self.size, size, size
-        admission.kept_bytes, admission.held_bytes = kept + size, held + size
+        is_smaller, self.resume_bytes, self.size = size < self.size, size, size
+        admission.resume_bytes, admission.buffered_bytes = kept + size, buffered + size
         if is_smaller and admission.waiting:
             admission.admit_waiting()
         return True
@@ -96,8 +99,11 @@ class Slot:
     def shrink_to(self, size: int) -> None:
         if self.is_taken and size < self.size:
             admission = self._admission
-            admission.kept_bytes, self.kept = admission.kept_bytes - self.kept, 0
-            admission.held_bytes -= self.size - size
+            admission.resume_bytes, self.resume_bytes = (
+                admission.resume_bytes - self.resume_bytes,
+                0,
+            )
+            admission.buffered_bytes -= self.size - size
             self.size = size
             if admission.waiting:
                 admission.admit_waiting()
@@ -108,8 +114,8 @@ class Slot:
             del self.client  # It is a method of the exchange, which refers back to this slot.
             admission.in_flight -= 1
             admission.slots.discard(self)
-            admission.held_bytes -= self.size
-            admission.kept_bytes -= self.kept
+            admission.buffered_bytes -= self.size
+            admission.resume_bytes -= self.resume_bytes
             if admission.waiting:
                 admission.admit_waiting()
 
@@ -127,7 +133,7 @@ class Admission:
 
     def __init__(self, config: Config) -> None:
         self.in_flight = 0
-        self.held_bytes = self.kept_bytes = 0
+        self.buffered_bytes = self.resume_bytes = 0
         self.slots: set[Slot] = set()  # Those that are taken, where there are several tenants.
         self.waiting: dict[Slot, asyncio.Future[None]] = {}
         self.queues: dict[Tenant, list[Slot]] = {}  # The same requests, each tenant's in its order.
@@ -140,7 +146,7 @@ class Admission:
 
     def configure(self, config: Config) -> None:
         limits = config.limits
-        self.max_held_bytes, self._max_in_flight = limits.max_held_bytes, limits.max_in_flight
+        self.max_buffered_bytes, self._max_in_flight = limits.max_held_bytes, limits.max_in_flight
         self._max_queue, self._timeouts = limits.max_queue, config.timeouts
         self._has_rivals = config.has_rivals
         self._shares.patience = config.timeouts.queue * PATIENCE_PART
@@ -148,7 +154,7 @@ class Admission:
 
     def must_wait(self, size: int) -> bool:
         is_full = self.in_flight >= self._max_in_flight
-        return bool(self.waiting) or is_full or self.held_bytes + size > self.max_held_bytes
+        return bool(self.waiting) or is_full or self.buffered_bytes + size > self.max_buffered_bytes
 
     async def admit(
         self, client: Callable[[], int], size: int, tenant: Tenant, priority: int = 0
@@ -185,7 +191,9 @@ class Admission:
         """Whether the next request waits for memory that is only kept for resumes."""
         if not self.waiting or self.in_flight >= self._max_in_flight:
             return False
-        return self.held_bytes - self.kept_bytes + self._next().size <= self.max_held_bytes
+        return (
+            self.buffered_bytes - self.resume_bytes + self._next().size <= self.max_buffered_bytes
+        )
 
     def in_the_way(self) -> tuple[Tenant, bool]:
         """While requests wait: who holds most over its share, and whether another is next."""
@@ -198,7 +206,7 @@ class Admission:
 
     def spare_bytes(self, tenant: Tenant) -> int:
         """What a tenant that holds little may take beyond a limit that others have filled."""
-        spare = self.max_held_bytes // 8 * self._has_rivals
+        spare = self.max_buffered_bytes // 8 * self._has_rivals
         return spare if sum([s.size for s in self.slots if s.tenant is tenant]) <= spare else 0
 
     def tick(self, now: float) -> None:
@@ -236,7 +244,7 @@ class Admission:
         limit, others = "limits.max_queue", len(self.waiting) - 1
         if others < self._max_queue:
             read_ahead, limit = others * min(size, _READ_AHEAD_BYTES), "limits.max_held_bytes"
-            if read_ahead <= max(self.max_held_bytes // 4, _ALWAYS_ALLOWED_BYTES):
+            if read_ahead <= max(self.max_buffered_bytes // 4, _ALWAYS_ALLOWED_BYTES):
                 return
         tenant = most_over_share({each: len(queue) for each, queue in self.queues.items()})
         if not (admitted := self._leave(self.queues[tenant][-1])).done():
@@ -245,12 +253,12 @@ class Admission:
     def _take(self, slot: Slot) -> bool:
         if self._stalled and slot.size > _READ_AHEAD_BYTES and slot.client() in self._stalled:
             slot.size = 0
-        excess = self.held_bytes + slot.size - self.max_held_bytes
+        excess = self.buffered_bytes + slot.size - self.max_buffered_bytes
         has_room = self.in_flight < self._max_in_flight
         if has_room and (excess <= 0 or excess <= self.spare_bytes(slot.tenant)):
             self.in_flight += 1
             if self._has_rivals:
                 self.slots.add(slot)
-            self.held_bytes += slot.size
+            self.buffered_bytes += slot.size
             slot.is_taken = True
         return slot.is_taken

@@ -40,7 +40,7 @@ from epd_proxy.scheduling.jobs import Plan
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.replies import token_counts
 from epd_proxy.wire.request import Output
-from epd_proxy.wire.resume.joint import MisfitError
+from epd_proxy.wire.resume.stitcher import DivergenceError
 from epd_proxy.wire.rewrite import Encodings, Rewrite
 
 # Hashing more than this would hold other requests up for milliseconds.
@@ -138,9 +138,9 @@ class Driver:
                     _try_outside_revision(exchange, error)
                 except WorkerError as error:
                     await self._recover(exchange, error)
-                except MisfitError:
-                    self.resumptions[exchange].misfitted()
-                    await self.resumptions[exchange].go_on()
+                except DivergenceError:
+                    self.resumptions[exchange].diverged()
+                    await self.resumptions[exchange].resume()
                 finally:
                     exchange.end_attempt()
         except MisroutedError:
@@ -220,7 +220,7 @@ class Driver:
             has_broken = True
         if resumption and has_broken:
             await self._router.await_decoder(exchange)
-            await resumption.go_on()
+            await resumption.resume()
 
     async def _review_revision(self, exchange: Exchange) -> None:
         """A retry may go to another revision's workers, but the rest of a stream may not."""

@@ -59,7 +59,7 @@ class EncodeJob:
             "_waiting",
             "_wake",
             "has_reused",
-            "holders",
+            "pull_sources",
             "is_left_out",
             "push",
             "stored",
@@ -81,7 +81,9 @@ class EncodeJob:
         self.has_reused = False  # Whether it relies on the cache or on another request's call.
         self.push: Push | None = None
         self.stored: set[str] = set()  # The store's entries that it depends on.
-        self.holders: set[WorkerState] = set()  # The encoders that the consumer will pull from.
+        self.pull_sources: set[WorkerState] = (
+            set()
+        )  # The encoders that the consumer will pull from.
         self._shared = shared
         self._request = request
         self._fleet = fleet
@@ -147,7 +149,7 @@ class EncodeJob:
                     if not names.isdisjoint(repairs[-1]):  # It cannot be given a new name.
                         self.forget(rename=False)
                         return {}
-                    self._shared.keeper.doubt(store)
+                    self._shared.stores.doubt(store)
                 if repairs:
                     self.keep_names()
                 self._is_pushed = self.push is not None
@@ -167,7 +169,7 @@ class EncodeJob:
 
     def attach(self, call: Call) -> None:
         """Tell a call to the consumer what its embeddings depend on."""
-        call.pulls_from = self.holders
+        call.pulls_from = self.pull_sources
         call.is_single_use |= self.push is not None
 
     def forget(self, *, rename: bool) -> None:
@@ -180,7 +182,7 @@ class EncodeJob:
         if (store := self._fleet.config.store) is not None:
             names = {f"uuid:{media.uuid}" for media in self._keys if media.shows_uuid}
             self.stored |= names
-            await self._shared.keeper.missing(store, names)
+            await self._shared.stores.missing(store, names)
 
     def keep_names(self) -> None:
         """The new uuids have worked, so later requests should use them too."""
@@ -196,7 +198,7 @@ class EncodeJob:
             self.push.cancel(self._keys)
         self._waiting, self._encodings, self._failures, self._joined = {}, {}, [], ()
         self._pending, self._is_pushed = list(self._keys), False
-        self.holders.clear()
+        self.pull_sources.clear()
 
     async def _lost(self, store: Store) -> dict[Media, set[str]]:
         """The items with embeddings that are not in the store. The others are marked as used."""
@@ -205,7 +207,7 @@ class EncodeJob:
             for media, encoding in self._encodings.items()
         }
         self.stored.update(needed := set[str]().union(*names.values()))
-        missing = await self._shared.keeper.missing(store, needed)
+        missing = await self._shared.stores.missing(store, needed)
         lost = {media: own & missing for media, own in names.items() if not media.is_reference}
         return {media: own for media, own in lost.items() if own}
 
@@ -325,9 +327,9 @@ class EncodeJob:
             self._waiting[call].append((media, place))
             return "repeated"
         if (cached := self._shared.cache.get(key)) is not None:
-            (self._encodings[media], holder), self.has_reused = cached, True
-            if holder is not None:
-                self.holders.add(holder)
+            (self._encodings[media], source), self.has_reused = cached, True
+            if source is not None:
+                self.pull_sources.add(source)
             return "cached"
         if not self._may_join or key not in self._shared.in_progress:
             return None
@@ -373,7 +375,7 @@ class EncodeJob:
                 worker.proved_unable(self._suspect[1], monotonic())
             features = outcome[0].features
             if features and features[0].has_handle and self.push is None:
-                self.holders.add(worker)
+                self.pull_sources.add(worker)
             if self._waiting:
                 return
         elif layouts is not None and layouts.needs_whole_prompt(worker, outcome):

@@ -14,7 +14,7 @@ from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.pipeline.links.base import Link
 from epd_proxy.pipeline.reuse import ItemKey, Renames, ReplyCache
 from epd_proxy.scheduling.engines import Work
-from epd_proxy.store.keeper import Keeper
+from epd_proxy.store.manager import StoreManager
 from epd_proxy.telemetry.trace import Trace
 from epd_proxy.wire.body import Buffer
 from epd_proxy.wire.cost import encoding_cost
@@ -26,7 +26,7 @@ from epd_proxy.wire.encoder import (
     encodings_in,
     read_reply,
 )
-from epd_proxy.wire.layout import Laid, Layout, LayoutAsk
+from epd_proxy.wire.layout import Layout, LayoutReply, LayoutRequest
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.prefix import USUAL_TOKENS
 
@@ -63,12 +63,12 @@ class EncodeStage:
         calls: Calls,
         connectors: Sequence[EmbeddingConnector],
         cache: ReplyCache,
-        keeper: Keeper,
+        stores: StoreManager,
     ) -> None:
         self.calls = calls
         self.connectors = connectors
         self.cache = cache
-        self.keeper = keeper
+        self.stores = stores
         self.renames = Renames()
         # The items that are being encoded now, each with its call and its place in that call.
         self.in_progress: dict[ItemKey, tuple[EncoderCall, int]] = {}
@@ -176,7 +176,7 @@ class LayoutCall(EncoderCall):
     """A call on a token route, which also says where its items stand in the prompt."""
 
     __slots__ = ("_ask", "_task", "layout")
-    _task: asyncio.Task[Laid] | None
+    _task: asyncio.Task[LayoutReply] | None
 
     def __init__(self, shared: EncodeStage, lease: Lease, modality: str, waiter: Waiter) -> None:
         super().__init__(shared, lease, modality, waiter)
@@ -184,14 +184,19 @@ class LayoutCall(EncoderCall):
         self.layout: Layout | None = None  # Set once it has laid out a whole prompt.
 
     def ask(
-        self, link: Link, headers: Mapping[str, str], ask: LayoutAsk, seconds: float, trace: Trace
+        self,
+        link: Link,
+        headers: Mapping[str, str],
+        ask: LayoutRequest,
+        seconds: float,
+        trace: Trace,
     ) -> None:
         index, is_push = next(iter(ask.items)).index, "ec_transfer_params" in ask.fields
         call, headers = self._begin(headers, index, seconds, trace, is_push)
         self._ask, self._task = ask, asyncio.create_task(link.lay_out(call, headers, ask))
         self._task.add_done_callback(self._task_ended)
 
-    def _task_ended(self, task: asyncio.Task[Laid]) -> None:
+    def _task_ended(self, task: asyncio.Task[LayoutReply]) -> None:
         if self.waiters:
             self._ended()
         elif not task.cancelled():

@@ -189,8 +189,8 @@ class Exchange:
     def depends_on(self) -> set[WorkerState]:
         """Until the first token, a worker may hold its KV cache or embeddings for the next."""
         leases = (self.decoder, None if self.reply else self.prefiller)
-        holders = self.encode_job.holders if self.encode_job and not self.reply else set()
-        return {lease.worker for lease in leases if lease} | holders
+        pull_sources = self.encode_job.pull_sources if self.encode_job and not self.reply else set()
+        return {lease.worker for lease in leases if lease} | pull_sources
 
     def end_attempt(self) -> None:
         if self.reply is not None and self.reply.stream is not None:

@@ -25,7 +25,7 @@ async def fetch_urls(
     config: Config,
     downloader: Downloader,
     client: int,
-    hold_more: Callable[[int], None],
+    reserve_more: Callable[[int], None],
     trace: Trace,
 ) -> None:
     """A file: URL is left alone, since the worker's own flag decides what it may read."""
@@ -35,7 +35,7 @@ async def fetch_urls(
             by_url.setdefault(media.url, []).append(media)
     if not by_url:
         return
-    fetch, pending = _Fetch(request, config, downloader, client, hold_more), iter(by_url.items())
+    fetch, pending = _Fetch(request, config, downloader, client, reserve_more), iter(by_url.items())
     began_at = monotonic()
     try:
         async with asyncio.TaskGroup() as tasks:
@@ -54,14 +54,14 @@ class _Fetch:
         config: Config,
         downloader: Downloader,
         client: int,
-        hold_more: Callable[[int], None],
+        reserve_more: Callable[[int], None],
     ) -> None:
         self._request = request
         self._client = client
         self._rules = host_rules(config.media.allowed_hosts)
         self._config = config
         self._downloader = downloader
-        self._hold_more = hold_more
+        self._reserve_more = reserve_more
         self._give_up_at = asyncio.get_running_loop().time() + config.timeouts.download
 
     async def work_off(self, pending: Iterator[tuple[str, list[Media]]]) -> None:
@@ -86,7 +86,7 @@ class _Fetch:
             if self._request.size > self._config.limits.max_body_bytes:
                 cause = "the download makes the request too large (limits.max_body_bytes)"
                 raise bad_request(uses[0].where, cause)
-            self._hold_more(more)
+            self._reserve_more(more)
 
         mime, content = await self._downloader.get(url, self._rules, self._client, charge)
         if uses[0].modality == "image":  # vLLM's Rust frontend goes by it, and hosts get it wrong.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import ParamSpec, TypeVar
 
-from epd_proxy.fleet.room import Room
+from epd_proxy.fleet.limiter import ClientLimiter
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -17,7 +17,7 @@ _FREE_SECONDS = 0.05
 class HeavyWork:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "parser")
-        self._room = Room(1, 1)
+        self._limiter = ClientLimiter(1, 1)
         self._rests_until = 0.0
 
     async def run(self, client: int, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -32,7 +32,7 @@ class HeavyWork:
                 took = time.thread_time() - began_at
                 self._rests_until = time.monotonic() + took if took > _FREE_SECONDS else 0
 
-        async with self._room.taken_by(client):
+        async with self._limiter.taken_by(client):
             return await asyncio.get_running_loop().run_in_executor(self._thread, timed)
 
     def close(self) -> None:

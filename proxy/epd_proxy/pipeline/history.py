@@ -25,7 +25,9 @@ class Repair(Enum):
 @dataclass(frozen=True, slots=True)
 class History:
     revision: Revision | None = None  # If set, only its workers are used.
-    holder: WorkerState | None = None  # It has the response that is asked for, even if it drains.
+    stored_on: WorkerState | None = (
+        None  # It has the response that is asked for, even if it drains.
+    )
     attempts: int = 0  # How many have failed.
     resumes: int = 0  # How often its stream has broken. Each time the rest starts afresh.
     # These workers are not tried again: they were unreachable or gone, or they refused.

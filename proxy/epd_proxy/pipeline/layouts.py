@@ -13,7 +13,7 @@ from epd_proxy.pipeline.encoder_calls import MARKERS, EncoderCall, LayoutCall
 from epd_proxy.pipeline.links.base import Link
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.encoder import Encoding, loads_audio_track
-from epd_proxy.wire.layout import Layout, LayoutAsk, NoLayoutError, expand
+from epd_proxy.wire.layout import Layout, LayoutRequest, NoLayoutError, expand
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.request import JsonRequest, Request
 
@@ -53,13 +53,15 @@ class Layouts:
     def can_split(self) -> bool:
         return self._may_split and all(m.modality in self._markers for m in self._request.media)
 
-    def ask(self, items: Mapping[Media, str], added: Json) -> LayoutAsk:
+    def ask(self, items: Mapping[Media, str], added: Json) -> LayoutRequest:
         fields = {
             k: v for k, v in self._request.encoder_fields.items() if k != "session_id"
         } | added
         if not self.can_split():
-            return LayoutAsk(self._ids, items, fields, False)
-        return LayoutAsk([self._markers[media.modality] for media in items], items, fields, True)
+            return LayoutRequest(self._ids, items, fields, False)
+        return LayoutRequest(
+            [self._markers[media.modality] for media in items], items, fields, True
+        )
 
     def needs_whole_prompt(self, worker: WorkerState, error: BaseException) -> bool:
         """vLLM 0.36 answers a fragment with 501 if the request's options or its own hold a list."""

@@ -80,7 +80,7 @@ class Observer:
         own: Series = {
             ("epd_in_flight", ()): admission.in_flight,
             ("epd_queued", ()): len(admission.waiting),
-            ("epd_held_bytes", ()): admission.held_bytes,
+            ("epd_held_bytes", ()): admission.buffered_bytes,
             ("epd_log_lines_dropped_total", ()): dropped_lines(),
         }
         gauges = gauges | own
@@ -148,7 +148,7 @@ class Observer:
             tokens[account.tenant.name] += account.tokens_so_far()
         for tenant in self._accounts.tenants if self._accounts.tenants.has_keys else ():
             labels, queued = (tenant.name,), len(self._admission.queues.get(tenant, ()))
-            gauges["epd_tenant_in_flight", labels] = tenant.quotas.in_flight.held
+            gauges["epd_tenant_in_flight", labels] = tenant.quotas.in_flight.reserved
             gauges["epd_tenant_waiting", labels] = queued + held[tenant]
             gauges["epd_tenant_open_tokens", labels] = round(tokens[tenant.name])
             for quota in tenant.quotas.limited:

@@ -50,7 +50,7 @@ class RequestJob(Job):
 
     def kind(self) -> Hashable:
         pool, model = self.fleet.decode, self.request.model
-        return model if model in pool.holders else None, pool.suspicion.suspect(self.client())
+        return model if model in pool.listed_by else None, pool.suspicion.suspect(self.client())
 
     def options(self, now: float) -> Options:
         """Raises NoWorkerError if a stage that the request needs has no worker left."""
@@ -97,7 +97,7 @@ class RequestJob(Job):
 
     def _may_hand_off(self, pool: Pool, now: float) -> bool:
         request = self.request
-        is_able = request.can_hand_off() and not (pool.holders and pool.lacks(request.model))
+        is_able = request.can_hand_off() and not (pool.listed_by and pool.lacks(request.model))
         is_able = is_able and not (request.media and self.fleet.decode.prunes)
         if is_able and is_left_out(pool, request, self.history, now):
             self.lacks_prefiller = "revision"
@@ -142,12 +142,12 @@ def eligible(pool: Pool, request: Request, history: History, now: float) -> list
 
     One that has failed this request, or is backed off, is taken only if there is no other.
     """
-    if (holder := history.holder) is not None:
-        return [holder] if holder.health.is_up and holder not in history.excluded else []
+    if (stored_on := history.stored_on) is not None:
+        return [stored_on] if stored_on.health.is_up and stored_on not in history.excluded else []
     workers, revision = pool.up, history.revision
     if history.excluded:
         workers = [worker for worker in workers if worker not in history.excluded]
-    if pool.holders:
+    if pool.listed_by:
         model = request.encoder_fields.get("model") if pool.stage == "encode" else request.model
         workers = pool.serving(workers, model)
     if revision is not None and not revision.is_whole:

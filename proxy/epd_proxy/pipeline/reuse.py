@@ -39,13 +39,13 @@ class ReplyCache:
         """The reply, and the encoder that holds its embedding if no store does."""
         if key not in self.entries:
             return None
-        packed, expires_at, holder, incarnation = self.entries[key]
-        is_lost = holder is not None and (holder.incarnation != incarnation or holder.is_draining)
+        packed, expires_at, source, incarnation = self.entries[key]
+        is_lost = source is not None and (source.incarnation != incarnation or source.is_draining)
         if is_lost or monotonic() >= expires_at:
             del self.entries[key]
             return None
         self.entries.move_to_end(key)
-        return unpack(packed), holder
+        return unpack(packed), source
 
     def put(self, key: ItemKey, encoding: Encoding, encoder: WorkerState) -> None:
         if self.keep(key, encoding, encoder) and self.on_put is not None:
@@ -53,18 +53,18 @@ class ReplyCache:
 
     def keep(self, key: ItemKey, encoding: Encoding, encoder: WorkerState) -> bool:
         """The connector that the reply came from says how long it can be kept."""
-        seconds, is_held = 0.0, False
+        seconds, is_on_encoder = 0.0, False
         for feature in encoding.features:
             for connector in self._connectors:
                 if (reuse := connector.reuse(feature, encoder, self._settings)) is not None:
-                    seconds, is_held = reuse
+                    seconds, is_on_encoder = reuse
                     break
             if not seconds:
                 break
         if seconds:
-            entries, holder = self.entries, encoder if is_held else None
+            entries, source = self.entries, encoder if is_on_encoder else None
             try:
-                entries[key] = (pack(encoding), monotonic() + seconds, holder, encoder.incarnation)
+                entries[key] = (pack(encoding), monotonic() + seconds, source, encoder.incarnation)
             except TypeError:  # The reply holds half a surrogate pair.
                 return False
             if len(entries) > self._size:

@@ -50,10 +50,10 @@ class Router:
             if fleet.encode and request.model and fleet.is_unlisted(request.model):
                 await self.catalog.look_up(request.model, exchange.key_for_workers())
             request.name_encoder_model(fleet.encoder_model(request.model))
-        if fleet.decode.holders:
+        if fleet.decode.listed_by:
             self.catalog.keep_fresh(exchange.key_for_workers())
         if request.stored_id is not None:
-            self._bind_to_holder(exchange)
+            self._bind_to_stored(exchange)
 
     def has_revision(self, exchange: Exchange) -> bool:
         """Gives the request its revision, unless that takes `choose_revision`."""
@@ -110,7 +110,7 @@ class Router:
             may_move = request.is_stream and fleet.config.resume_streams
             return surveys[None] if fleet.prefill or may_move else None
         model = request.encoder_fields.get("model")
-        if fleet.encode and model in fleet.encode.holders and fleet.is_encoder_adapter(model):
+        if fleet.encode and model in fleet.encode.listed_by and fleet.is_encoder_adapter(model):
             return self._surveys.of_adapter(fleet, model)
         return surveys[None]
 
@@ -129,7 +129,7 @@ class Router:
         if worker.stage == "encode" and exchange.fleet.is_unlisted(request.model):
             await self.catalog.look_up(request.model, exchange.key_for_workers())
         fleet = self._fleet_for(exchange)
-        return any(request.model in pool.holders for pool in fleet.pools.values()) or (
+        return any(request.model in pool.listed_by for pool in fleet.pools.values()) or (
             fleet.name != exchange.fleet.name
         )
 
@@ -163,7 +163,7 @@ class Router:
         if request.stored_id is not None:
             fleets = self._fleets.for_model(model, engines) if model else list(self._fleets)
             for fleet in fleets:
-                if _holder(exchange, fleet):
+                if _storing_worker(exchange, fleet):
                     return fleet
             if len(fleets) > 1 and not model:
                 raise _not_found()
@@ -173,22 +173,22 @@ class Router:
         key = request.rollout_key(exchange.headers) or hash(exchange.trace.request_id)
         return side_of(sides, key, model, engines, request.has_media_to_encode)
 
-    def _bind_to_holder(self, exchange: Exchange) -> None:
-        if (holder := _holder(exchange, exchange.fleet)) is None:
+    def _bind_to_stored(self, exchange: Exchange) -> None:
+        if (stored_on := _storing_worker(exchange, exchange.fleet)) is None:
             if exchange.config.has_keys:
                 raise _not_found()
             # Otherwise the client chose the id itself, and the workers are asked in turn.
         elif isinstance(exchange.request, StoredRequest):
-            exchange.history = History(holder=holder)
+            exchange.history = History(stored_on=stored_on)
         else:  # A new turn is new work, which a draining worker does not take.
-            others = set(exchange.fleet.decode.workers.values()) - {holder}
+            others = set(exchange.fleet.decode.workers.values()) - {stored_on}
             exchange.history = History(excluded=frozenset(others))
 
 
 def _note_refusal(exchange: Exchange, worker: WorkerState) -> bool:
     model, now = exchange.request.model or "", monotonic()
-    holders = exchange.fleet.pools[worker.stage].holders.get(model)
-    if not holders or worker in holders or exchange.request.stored_id:
+    listed_by = exchange.fleet.pools[worker.stage].listed_by.get(model)
+    if not listed_by or worker in listed_by or exchange.request.stored_id:
         return False
     if worker.lacks_model(model, now):
         return False
@@ -196,7 +196,7 @@ def _note_refusal(exchange: Exchange, worker: WorkerState) -> bool:
     return True
 
 
-def _holder(exchange: Exchange, fleet: Fleet) -> WorkerState | None:
+def _storing_worker(exchange: Exchange, fleet: Fleet) -> WorkerState | None:
     name, owners = str(exchange.request.stored_id), exchange.owners()
     workers = [*fleet.decode.workers.values()]
     if isinstance(exchange.request, StoredRequest):

@@ -25,7 +25,7 @@ from epd_proxy.pipeline.observer import Observer
 from epd_proxy.pipeline.reuse import ReplyCache
 from epd_proxy.pipeline.routing import Router
 from epd_proxy.revisions.surveyor import Surveyor
-from epd_proxy.store.keeper import Keeper
+from epd_proxy.store.manager import StoreManager
 from epd_proxy.telemetry.metrics import Series
 from epd_proxy.telemetry.recorder import Telemetry
 from epd_proxy.telemetry.snapshots import Snapshot
@@ -55,10 +55,10 @@ class Runtime:
         self._poller = Poller(self.fleets, self.calls.transport)
         embedding, kv = embedding_connectors(), kv_connectors()
         self._connectors = [*embedding, *kv.values()]
-        self.catalog, self._keeper = Catalog(self.fleets, self.calls), Keeper()
-        self.surveyor = Surveyor(self.fleets, self.calls, self.catalog, embedding, self._keeper)
+        self.catalog, self._stores = Catalog(self.fleets, self.calls), StoreManager()
+        self.surveyor = Surveyor(self.fleets, self.calls, self.catalog, embedding, self._stores)
         cache = ReplyCache(config.cache, embedding)
-        self.encoders = EncodeStage(self.calls, embedding, cache, self._keeper)
+        self.encoders = EncodeStage(self.calls, embedding, cache, self._stores)
         self.driver = Driver(
             self.accounts,
             self.admission,
@@ -126,7 +126,7 @@ class Runtime:
         return {
             "in_flight": self.admission.in_flight,
             "queued": len(self.admission.waiting),
-            "held_bytes": self.admission.held_bytes,
+            "held_bytes": self.admission.buffered_bytes,
             "encoder_calls": self.encoders.running,
             "worker_load": sum(worker.load for worker in self.fleets.workers()),
             "push_cancellations": sum(each.pending_work() for each in self._connectors),
@@ -141,7 +141,7 @@ class Runtime:
         if is_watched:
             self._poller.watched_at = time.monotonic()
         gauges: Series = {}
-        for name, report in self._keeper.reports.items():
+        for name, report in self._stores.reports.items():
             gauges["epd_store_bytes", (name,)] = report.size
             gauges["epd_store_entries", (name,)] = report.entries
         return self.observer.snapshot(gauges)
@@ -155,7 +155,7 @@ class Runtime:
         await self.surveyor.close()
         await self._poller.close()
         await self.catalog.close()
-        self._keeper.close()
+        self._stores.close()
         for connector in self._connectors:
             await connector.close()
         await self._downloader.close()
@@ -191,7 +191,7 @@ class Runtime:
             ):
                 if exchange.stored_embeddings and (store := exchange.fleet.config.store):
                     in_use[store.path].update(exchange.stored_embeddings)
-            await self._keeper.clean(stores, in_use)
+            await self._stores.clean(stores, in_use)
             await asyncio.sleep(_CLEAN_SECONDS)
 
     async def _follow_dns(self) -> None:

@@ -16,9 +16,9 @@ def end_overdue(driver: Driver, now: float) -> None:
 def tend_streams(driver: Driver, admission: Admission, now: float) -> None:
     """Count what is kept for resumes, and take streams off workers whose drain has run out."""
     kept = driver.resumptions
-    streams = [each for each in kept if each.reply and each.slot and each.slot.kept]
+    streams = [each for each in kept if each.reply and each.slot and each.slot.resume_bytes]
     if admission.lacks_bytes():
-        streams.sort(key=lambda each: -each.slot.kept if each.slot else 0)
+        streams.sort(key=lambda each: -each.slot.resume_bytes if each.slot else 0)
     for exchange in streams:
         kept[exchange].count_memory(must_yield=admission.lacks_bytes())
         lease, reply = exchange.decoder, exchange.reply

@@ -13,7 +13,7 @@ def new_job(exchange: Exchange) -> RequestJob:
     request, fleet = exchange.request, exchange.fleet
     job = RequestJob(request, fleet)
     job.client = exchange.client
-    if fleet.needs_estimates and exchange.history.holder is None:
+    if fleet.needs_estimates and exchange.history.stored_on is None:
         job.prompt, job.session = request.prefix(fleet.token_rates()), request.session_key()
         if (limit := request.prompt_limit()) and limit < job.prompt.tokens:
             job.prompt = request.prefix(
@@ -51,7 +51,7 @@ def take(exchange: Exchange, plan: Plan) -> Lease:
     work.takes_turn = not exchange.history.attempts
     if (prompt := work.prompt) is not None:
         reason = "retry" if exchange.history.kept.get(stage) else work.reason
-        trace.choices[stage] = (reason, prompt.ends[work.cached], work.backlog)
+        trace.choices[stage] = (reason, prompt.ends[work.cached_blocks], work.backlog)
         if work.engine.gauges is not None:
             trace.kv_cache_tokens = work.engine.gauges.cache_tokens
     lease = Lease(exchange.fleet.pools[stage], work)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.revisions.answers import Answer, agrees, typical
-from epd_proxy.revisions.probe import Reading, Subject
+from epd_proxy.revisions.probe import ProbeResult, Subject
 from epd_proxy.revisions.revision import Revision
 from epd_proxy.revisions.signals import Signals, difference
 
@@ -25,19 +25,19 @@ class Group:
     def consumers(self) -> set[WorkerState]:
         return {worker for worker in self.revision.workers if worker.stage != "encode"}
 
-    def difference(self, reading: Reading) -> str | None:
+    def difference(self, result: ProbeResult) -> str | None:
         """What sets a prefill or decode worker apart from it."""
         is_same = all(
             agrees(samples, self.answers[subject])
-            for subject, samples in reading.answers.items()
+            for subject, samples in result.answers.items()
             if samples and subject in self.answers
         )
-        return difference(reading.signals, self.signals) or (None if is_same else OTHER_WEIGHTS)
+        return difference(result.signals, self.signals) or (None if is_same else OTHER_WEIGHTS)
 
-    def adopt(self, reading: Reading) -> None:
+    def adopt(self, result: ProbeResult) -> None:
         """A worker may show more than the others did, as when they have no vision model."""
-        self.signals = {**reading.signals, **self.signals}
-        for subject, samples in reading.answers.items():
+        self.signals = {**result.signals, **self.signals}
+        for subject, samples in result.answers.items():
             if samples and subject not in self.answers:
                 self.answers[subject] = typical(samples)
 
@@ -46,7 +46,7 @@ class Group:
 class Finding:
     """The result of one worker's probe. It holds until that worker may have restarted."""
 
-    reading: Reading
+    result: ProbeResult
     at: float
     # What sets it apart from each group that it was compared with, or None if nothing does.
     differences: dict[Group, str | None] = field(default_factory=dict)
@@ -64,16 +64,16 @@ class Groups:
     def live(self) -> list[Group]:
         return [group for group in self.all if group.consumers()]
 
-    def is_settled(self, reading: Reading) -> bool:
+    def is_settled(self, result: ProbeResult) -> bool:
         """If not, more samples may show that a difference is only noise."""
-        alike = [each for each in self.all if not difference(reading.signals, each.signals)]
-        apart = [each for each in alike if each.difference(reading)]
+        alike = [each for each in self.all if not difference(result.signals, each.signals)]
+        apart = [each for each in alike if each.difference(result)]
         return not apart or (len(apart) < len(alike) and not any(g.consumers() for g in apart))
 
-    def place(self, consumer: WorkerState, reading: Reading, now: float) -> None:
+    def place(self, consumer: WorkerState, result: ProbeResult, now: float) -> None:
         """One that shows little may fit several groups. One that fits none makes its own."""
-        is_verified = any(reading.answers.values())
-        finding = self.findings[consumer] = Finding(reading, now, is_verified=is_verified)
+        is_verified = any(result.answers.values())
+        finding = self.findings[consumer] = Finding(result, now, is_verified=is_verified)
         for group in self.all:
             _compare(finding, group)
         if not finding.groups():
@@ -125,6 +125,6 @@ class Groups:
 
 
 def _compare(finding: Finding, group: Group) -> None:
-    if (found := group.difference(finding.reading)) is None:
-        group.adopt(finding.reading)
+    if (found := group.difference(finding.result)) is None:
+        group.adopt(finding.result)
     finding.differences[group] = found

@@ -24,7 +24,7 @@ from epd_proxy.revisions.probe import Probe
 from epd_proxy.revisions.revision import unshared_name
 from epd_proxy.revisions.signals import Signals, difference, name_of
 from epd_proxy.store.entries import KEPT_NAME
-from epd_proxy.store.keeper import Keeper
+from epd_proxy.store.manager import StoreManager
 
 log = logging.getLogger(__name__)
 
@@ -39,15 +39,15 @@ _FATAL = "its model: a consumer's engine died of its embedding"
 class Matcher:
     """There is one for each survey."""
 
-    def __init__(self, probe: Probe, groups: Groups, keeper: Keeper) -> None:
-        self.probe, self.groups, self.keeper = probe, groups, keeper
+    def __init__(self, probe: Probe, groups: Groups, stores: StoreManager) -> None:
+        self.probe, self.groups, self.stores = probe, groups, stores
         self._naming = asyncio.Lock()
         # An embedding from a model of another width kills an engine, and no signal may show that.
         self._barred: dict[tuple[Group, object], float] = {}
 
     async def match(self, encoder: WorkerState, finding: Finding, group: Group) -> str | None:
         """What sets the encoder apart from the group, if anything does. Raises WorkerError."""
-        if found := difference(finding.reading.signals, group.signals):
+        if found := difference(finding.result.signals, group.signals):
             return found
         if self.is_barred(group, source := (encoder, encoder.incarnation)):
             return _FATAL
@@ -79,14 +79,14 @@ class _Match:
         self, matcher: Matcher, encoder: WorkerState, finding: Finding, group: Group
     ) -> None:
         self._matcher, self._probe, self._group = matcher, matcher.probe, group
-        self._encoder, self._reading = encoder, finding.reading
+        self._encoder, self._result = encoder, finding.result
         self._finding = finding
         self._consumer, self._judged = _judge(matcher, group, encoder)
-        self._model = self._judged.reading.model
+        self._model = self._judged.result.model
         self._samples: dict[_Modality, list[Answer]] = {
             modality: []
             for modality in _MODALITIES
-            if modality in self._reading.answers and self._judged.reading.answers.get(modality)
+            if modality in self._result.answers and self._judged.result.answers.get(modality)
         }
         self._has_store = True
 
@@ -101,7 +101,7 @@ class _Match:
             if len(taken) == MOST_SAMPLES:
                 return False
             answer, self._has_store = await self._probe.answer_through(
-                self._encoder, self._consumer, self._reading.model, self._model, media
+                self._encoder, self._consumer, self._result.model, self._model, media
             )
             self._check_unchanged()
             taken.append(answer)
@@ -139,7 +139,7 @@ class _Match:
 
     def _signals(self) -> Signals:
         """An encoder that reports no sizes is taken to have its consumer's."""
-        own, theirs = self._reading.signals, self._judged.reading.signals
+        own, theirs = self._result.signals, self._judged.result.signals
         if any(isinstance(value, int) for value in own.values()):
             return own
         return {**own, **{name: size for name, size in theirs.items() if isinstance(size, int)}}
@@ -150,14 +150,14 @@ class _Match:
         current = self._group.revision.name
         for name in dict.fromkeys([current] * (current in names) + names):
             is_barred = self._matcher.is_barred(self._group, name)
-            if not is_barred and await self.guarded(name, self._holds(name)):
+            if not is_barred and await self.guarded(name, self._fits_store(name)):
                 # An encoder may overwrite a stored picture, so it gets one only once that agrees.
                 for modality in self._samples:
                     await self._store(modality, name, is_decoy=False)
                 return name
         return unshared_name()
 
-    async def _holds(self, name: str) -> bool:
+    async def _fits_store(self, name: str) -> bool:
         """A consumer that finds no stored picture encodes the one that it is sent, and so agrees.
 
         That would free a name whose picture was deleted. So where other weights are known to have
@@ -181,10 +181,10 @@ class _Match:
 
     async def _store(self, modality: _Modality, name: str, *, is_decoy: bool) -> None:
         self._check_unchanged()
-        media, model = samples.fixed(modality, is_decoy=is_decoy), self._reading.model
+        media, model = samples.fixed(modality, is_decoy=is_decoy), self._result.model
         encoding = await self._probe.publish(self._encoder, model, media, _uuid(name, modality), {})
         if (store := self._probe.fleet.config.store) is not None:
-            await self._matcher.keeper.keep(store, [each.identifier for each in encoding.features])
+            await self._matcher.stores.keep(store, [each.identifier for each in encoding.features])
 
     def _check_unchanged(self) -> None:
         is_same = self._matcher.groups.findings.get(self._encoder) is self._finding
@@ -198,7 +198,7 @@ def _judge(matcher: Matcher, group: Group, encoder: WorkerState) -> tuple[Worker
         raise _unjudged(encoder)
     random.shuffle(able)
     findings = matcher.groups.findings
-    best = min(able, key=lambda w: (-sum(map(bool, findings[w].reading.answers.values())), w.load))
+    best = min(able, key=lambda w: (-sum(map(bool, findings[w].result.answers.values())), w.load))
     return best, findings[best]
 
 

@@ -40,7 +40,7 @@ _SUBJECTS: tuple[Subject, ...] = get_args(Subject)
 _QUESTION = {"type": "text", "text": "Describe this in one word."}
 # A probe waits in a busy worker's queue like any request, and must still get through.
 _ENGINE_SECONDS, _ROUTE_SECONDS = 120, 10
-_VISIT_SECONDS = 1.25  # A little over the time between two looks at a worker's connections.
+_PING_SECONDS = 1.25  # A little over the time between two looks at a worker's connections.
 _MAX_REPLY_BYTES = 4 * 2**20
 _SMALL_SIDE, _LARGE_SIDES = 32, (1024, 2048, 4096)
 _UNCAPPED_GROWTH = 3.8  # Twice the side gives about four times the tokens.
@@ -53,7 +53,7 @@ _ROOM_MARGIN = 8  # The tokens that a template may put round an item, and the on
 
 
 @dataclass
-class Reading:
+class ProbeResult:
     """What one worker has shown. A subject that it refuses has no entry in `answers`."""
 
     signals: signals.Signals
@@ -78,13 +78,15 @@ class Probe:
         if self.fleet.engine.can_be_compared:
             worker.started_at(read_start_time(await self._get(worker, "/metrics")))
 
-    async def read(self, worker: WorkerState, adapter: str | None, takes: set[Subject]) -> Reading:
+    async def read(
+        self, worker: WorkerState, adapter: str | None, takes: set[Subject]
+    ) -> ProbeResult:
         """`takes` are the subjects that it has answered before."""
         engine = self.fleet.engine
         cards = cards_in(loads_object(await self._get(worker, "/v1/models")))
         self._catalog.note(worker, cards)
         if adapter and cards and adapter not in cards:
-            return Reading({}, None, {})  # It gets no request for the adapter.
+            return ProbeResult({}, None, {})  # It gets no request for the adapter.
         bases = [name for name, card in cards.items() if not card.get("parent")]
         named = [name for name in self.fleet.config.models if name in bases or not cards]
         base = next(iter(named + bases), None)
@@ -101,12 +103,12 @@ class Probe:
             worker.notes[_PRUNES], decoders = signals.prunes_video(reply), self.fleet.decode
             decoders.prunes = any(each.notes.get(_PRUNES) for each in decoders.workers.values())
         exact = {name: value for name, value in found.items() if isinstance(value, str)}
-        reading = Reading(exact, adapter or base, {})
+        result = ProbeResult(exact, adapter or base, {})
         if engine.can_be_compared:
-            counts = await self._ask_each_subject(worker, reading, takes)
+            counts = await self._ask_each_subject(worker, result, takes)
             context = cards.get(base or "", {}).get("max_model_len")
-            reading.signals = {**exact, **await self._sizes(worker, reading.model, counts, context)}
-        return reading
+            result.signals = {**exact, **await self._sizes(worker, result.model, counts, context)}
+        return result
 
     async def own_answer(
         self, consumer: WorkerState, model: str | None, media: Media | None, uuid: str
@@ -152,9 +154,9 @@ class Probe:
         return answer, not (push or any(feature.has_handle for feature in encoding.features))
 
     def loses_touch(self, worker: WorkerState) -> bool:
-        return self._calls.transport.runs_out(worker.endpoints[""].origin, _VISIT_SECONDS)
+        return self._calls.transport.runs_out(worker.endpoints[""].origin, _PING_SECONDS)
 
-    async def visit(self, worker: WorkerState) -> None:
+    async def ping(self, worker: WorkerState) -> None:
         """Any answer leaves an open connection behind."""
         with contextlib.suppress(ProxyError):
             await self._call(self._target(worker), self.fleet.engine.cheap_probe or "/health", None)
@@ -167,33 +169,33 @@ class Probe:
         return True
 
     async def _ask_each_subject(
-        self, worker: WorkerState, reading: Reading, takes: set[Subject]
+        self, worker: WorkerState, result: ProbeResult, takes: set[Subject]
     ) -> dict[Subject, int]:
         """Fills in the answers, and returns the prompts' lengths."""
         counts: dict[Subject, int] = {}
         for subject in _SUBJECTS:
             # What only a restart can change is asked once. Each refusal is in the worker's log.
-            key = f"{_SUBJECT} {subject} {reading.model}"
+            key = f"{_SUBJECT} {subject} {result.model}"
             if key in worker.notes:
                 if worker.notes[key] is not None:
-                    reading.answers[subject], counts[subject] = [], worker.notes[key]
+                    result.answers[subject], counts[subject] = [], worker.notes[key]
                 continue
             media, is_encoder = (
                 None if subject == "text" else samples.fixed(subject),
                 worker.stage == "encode",
             )
-            body = _chat(reading.model, media, probe_id(), has_answer=not is_encoder)
+            body = _chat(result.model, media, probe_id(), has_answer=not is_encoder)
             reply = await self._post(worker, ENCODER_PATH, body, may_fail=subject not in takes)
             if reply == b"":
                 failures = worker.notes[f"{key} failures"] = (
                     worker.notes.get(f"{key} failures", 0) + 1
                 )
                 if failures < _BELIEVED_FAILURES:
-                    reading.is_partial = True
+                    result.is_partial = True
                     continue
             if reply:
                 answer = None if is_encoder else read_answer(loads_object(reply))
-                reading.answers[subject] = [answer] if answer else []
+                result.answers[subject] = [answer] if answer else []
                 counts[subject] = token_counts(reply)[0]
             if counts and (not reply or is_encoder):
                 worker.notes[key] = counts.get(subject)

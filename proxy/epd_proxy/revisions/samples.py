@@ -57,6 +57,6 @@ def _png(start: bytes, rows: bytes) -> bytes:
 @cache
 def _noise(seed: bool) -> bytes:
     """Half a second of it. The decoy is much higher in pitch."""
-    noise, held = shake_128(bytes([seed])).digest(SAMPLE_RATE), 1 if seed else 16
-    samples = (noise[at : at + 2] * held for at in range(0, SAMPLE_RATE // held, 2))
+    noise, repeats = shake_128(bytes([seed])).digest(SAMPLE_RATE), 1 if seed else 16
+    samples = (noise[at : at + 2] * repeats for at in range(0, SAMPLE_RATE // repeats, 2))
     return b64encode(wav(b"".join(samples)))

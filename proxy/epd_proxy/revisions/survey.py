@@ -21,9 +21,9 @@ from epd_proxy.revisions import samples
 from epd_proxy.revisions.answers import MOST_SAMPLES
 from epd_proxy.revisions.groups import Finding, Group, Groups
 from epd_proxy.revisions.matching import Matcher, judges
-from epd_proxy.revisions.probe import Probe, Reading, Subject
+from epd_proxy.revisions.probe import Probe, ProbeResult, Subject
 from epd_proxy.revisions.revision import Revision
-from epd_proxy.store.keeper import Keeper
+from epd_proxy.store.manager import StoreManager
 
 log = logging.getLogger(__name__)
 
@@ -43,12 +43,12 @@ class _Schedule:
     due: Literal["age", "peer"] | None = None
     was_in: set[Group] = field(default_factory=set)  # Its groups at its last probe.
     task: asyncio.Task[None] | None = None
-    visit: asyncio.Task[None] | None = None
+    ping: asyncio.Task[None] | None = None
     failures: int = 0  # Of its probes, in a row. The first may be chance, and costs no pause.
     ended_at: float = -math.inf
     takes: set[Subject] = field(default_factory=set)
     alone: Revision | None = None
-    is_hearsay: bool = False  # Whether another process has told everybody that it has changed.
+    is_announced: bool = False  # Whether another process has told everybody that it has changed.
 
 
 class Survey:
@@ -57,7 +57,7 @@ class Survey:
     def __init__(
         self,
         probe: Probe,
-        keeper: Keeper,
+        stores: StoreManager,
         adapter: str | None,
         on_change: Callable[[WorkerState], object],
     ) -> None:
@@ -70,10 +70,10 @@ class Survey:
         self.groups = Groups()
         self._probe = probe
         self._adapter, self._on_change = adapter, on_change
-        self._matcher = Matcher(probe, self.groups, keeper)
+        self._matcher = Matcher(probe, self.groups, stores)
         self._schedules: dict[WorkerState, _Schedule] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._room = asyncio.Semaphore(_AT_ONCE)
+        self._limiter = asyncio.Semaphore(_AT_ONCE)
         self._changed = asyncio.Event()
 
     def follow(self, fleet: Fleet) -> None:
@@ -83,18 +83,18 @@ class Survey:
         self._schedules = {each: before.get(each) or _Schedule(now) for each in workers}
         for worker in before.keys() - workers:
             self.groups.drop(worker)
-            for task in filter(None, (before[worker].task, before[worker].visit)):
+            for task in filter(None, (before[worker].task, before[worker].ping)):
                 task.cancel()
         self._sort()
 
-    def doubt(self, worker: WorkerState, *, is_hearsay: bool = False) -> None:
+    def doubt(self, worker: WorkerState, *, is_announced: bool = False) -> None:
         """It may be another process now, or have other weights."""
         if (schedule := self._schedules.get(worker)) is not None:
             if not worker.health.is_unreached:
                 schedule.doubted_at, schedule.failures, schedule.alone = monotonic(), 0, None
             self.groups.drop(worker)
             self.whole, schedule.doubts = None, schedule.doubts + 1
-            schedule.is_hearsay |= is_hearsay
+            schedule.is_announced |= is_announced
 
     def tick(self, now: float) -> None:
         if self.is_used:
@@ -122,9 +122,9 @@ class Survey:
     def keep_connections(self) -> None:
         """An idle worker would have none, and a closed connection is how a quick restart shows."""
         for worker, schedule in self._schedules.items():
-            is_free = schedule.visit is None or schedule.visit.done()
+            is_free = schedule.ping is None or schedule.ping.done()
             if is_free and worker in self.groups.findings and self._probe.loses_touch(worker):
-                schedule.visit = asyncio.create_task(self._probe.visit(worker))
+                schedule.ping = asyncio.create_task(self._probe.ping(worker))
 
     def revisions_of(self, worker: WorkerState) -> list[Revision]:
         """One that has none works alone, under a name that no store has."""
@@ -172,7 +172,7 @@ class Survey:
     def stop(self) -> list[asyncio.Task[None]]:
         """Returns the tasks that it has cancelled."""
         self.rests_until = math.inf
-        tasks = [*self._tasks, *(each.visit for each in self._schedules.values() if each.visit)]
+        tasks = [*self._tasks, *(each.ping for each in self._schedules.values() if each.ping)]
         for task in tasks:
             task.cancel()
         return tasks
@@ -190,7 +190,7 @@ class Survey:
 
     async def _run(self, worker: WorkerState, schedule: _Schedule) -> None:
         try:
-            async with self._room:
+            async with self._limiter:
                 await self._examine(worker, schedule)
             schedule.failures = 0
         except Exception as error:
@@ -208,7 +208,7 @@ class Survey:
             await self._match(worker, self._unmatched(worker))
             return
         await self._probe.note_start_time(worker)
-        doubts, reading = schedule.doubts, await self._read(worker, schedule)
+        doubts, result = schedule.doubts, await self._read(worker, schedule)
         if schedule.doubts != doubts:
             return
         before = groups.findings.get(worker)
@@ -218,11 +218,11 @@ class Survey:
             judged = [group for group in groups.all if judges(group, self._probe.fleet)]
             kept = dict.fromkeys(was_in.intersection(judged))
             groups.findings[worker] = Finding(
-                reading, monotonic(), kept, bool(before and before.is_verified)
+                result, monotonic(), kept, bool(before and before.is_verified)
             )
             await self._match(worker, judged)
         else:
-            groups.place(worker, reading, monotonic())
+            groups.place(worker, result, monotonic())
             for other in groups.findings if before is None else ():
                 if other.stage == "encode":  # Its probes may have failed for want of this worker.
                     self._schedules[other].failures = 0
@@ -233,9 +233,9 @@ class Survey:
         if schedule.was_in and schedule.was_in.isdisjoint(finding.groups()):
             self.changes += 1
             # Others meet a restart by themselves. A change with no sign, they would not.
-            if why is not None and not schedule.is_hearsay:
+            if why is not None and not schedule.is_announced:
                 self._on_change(worker)
-        schedule.was_in, schedule.is_hearsay = finding.groups() or schedule.was_in, False
+        schedule.was_in, schedule.is_announced = finding.groups() or schedule.was_in, False
         if why == "age" and any(map(finding.differences.get, was_in)):
             # What has changed one worker without a sign may have changed the others too.
             for other in groups.findings.keys() - {worker}:
@@ -260,24 +260,24 @@ class Survey:
         self._changed.set()
         self._changed.clear()
 
-    async def _read(self, worker: WorkerState, schedule: _Schedule) -> Reading:
+    async def _read(self, worker: WorkerState, schedule: _Schedule) -> ProbeResult:
         if worker.stage == "encode" and self._probe.fleet.hands_off_encoding:
-            return Reading({}, None, {})  # It has no routes that say anything.
-        reading = await self._probe.read(worker, self._adapter, schedule.takes)
-        while reading.is_partial:  # It would join a revision on too little evidence.
+            return ProbeResult({}, None, {})  # It has no routes that say anything.
+        result = await self._probe.read(worker, self._adapter, schedule.takes)
+        while result.is_partial:  # It would join a revision on too little evidence.
             await asyncio.sleep(_FIRST_PAUSE_SECONDS)
-            reading = await self._probe.read(worker, self._adapter, schedule.takes)
-        schedule.takes |= reading.answers.keys()
+            result = await self._probe.read(worker, self._adapter, schedule.takes)
+        schedule.takes |= result.answers.keys()
         for _ in range(MOST_SAMPLES - 1) if worker.stage != "encode" else ():
-            if self.groups.is_settled(reading):
+            if self.groups.is_settled(result):
                 break
-            for subject, taken in reading.answers.items():
+            for subject, taken in result.answers.items():
                 media = None if subject == "text" else samples.fixed(subject)
                 if taken:
                     taken.append(
-                        await self._probe.own_answer(worker, reading.model, media, probe_id())
+                        await self._probe.own_answer(worker, result.model, media, probe_id())
                     )
-        return reading
+        return result
 
 
 def _pause_after(failures: int) -> float:

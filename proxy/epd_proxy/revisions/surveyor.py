@@ -15,7 +15,7 @@ from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.revisions.probe import Probe
 from epd_proxy.revisions.revision import Revision
 from epd_proxy.revisions.survey import Survey
-from epd_proxy.store.keeper import Keeper
+from epd_proxy.store.manager import StoreManager
 
 _MOST_ADAPTERS = 64  # In each fleet. The one that was used longest ago makes room.
 _ADAPTER_IDLE_SECONDS = 3600
@@ -30,14 +30,14 @@ class Surveyor:
         calls: Calls,
         catalog: Catalog,
         connectors: Sequence[EmbeddingConnector],
-        keeper: Keeper,
+        stores: StoreManager,
     ) -> None:
         self.surveys: dict[str, dict[str | None, Survey]] = {}  # By fleet, and then by adapter.
         # It is called when a worker is found to run something else, with the adapter if any.
         self.on_change: Callable[[WorkerState, str | None], object] = lambda *_: None
         self._fleets = fleets
         self._parts = (calls, catalog, connectors)
-        self._keeper = keeper
+        self._stores = stores
         self._stopping: set[asyncio.Task[None]] = set()
         # For each worker: what was known of it, until when its closings are ignored, and how long.
         self._closings: WeakKeyDictionary[WorkerState, tuple[object, float, float]]
@@ -87,7 +87,7 @@ class Surveyor:
 
     def heard_of_change(self, worker: WorkerState, adapter: str | None) -> None:
         if (survey := self.surveys.get(worker.fleet, {}).get(adapter)) is not None:
-            survey.doubt(worker, is_hearsay=True)
+            survey.doubt(worker, is_announced=True)
             survey.start_probes()
 
     def adapters_change(self, load: str, seconds: float) -> None:
@@ -117,7 +117,7 @@ class Surveyor:
 
     def new(self, fleet: Fleet, adapter: str | None) -> Survey:
         probe = Probe(*self._parts, fleet)
-        return Survey(probe, self._keeper, adapter, lambda worker: self.on_change(worker, adapter))
+        return Survey(probe, self._stores, adapter, lambda worker: self.on_change(worker, adapter))
 
     def _stop(self, survey: Survey) -> None:
         for task in survey.stop():

@@ -34,8 +34,8 @@ _ANSWER_MEMORY = 50  # In answers.
 def amounts_of(prompt: Prefix, cached: int, raw: Collection[Media]) -> Amounts:
     """`cached` counts the prompt's pieces, and `raw` are the items that come with no embedding."""
     tokens, before, media, pairs = prompt.tokens, prompt.ends[cached], 0.0, 0.0
-    for piece, item, size in prompt.media if raw else ():
-        if piece >= cached and item in raw:
+    for block, item, size in prompt.media if raw else ():
+        if block >= cached and item in raw:
             media, pairs = media + size, pairs + size * size * (item.modality == "image")
     return tokens - before, tokens * tokens - before * before, media, pairs
 

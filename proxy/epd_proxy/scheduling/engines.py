@@ -8,7 +8,7 @@ from typing import Any
 
 from epd_proxy.config.schema import STAGES, Stage
 from epd_proxy.scheduling.costs import NOTHING, Amounts, Costs
-from epd_proxy.scheduling.prefixes import Pieces, PrefixIndex
+from epd_proxy.scheduling.prefixes import PrefixBlocks, PrefixIndex
 from epd_proxy.wire.gauges import Gauges
 from epd_proxy.wire.prefix import Prefix
 
@@ -37,7 +37,7 @@ class EnginePool:
         self.turn = 0  # It goes up with each call, so that engines that tie take turns.
         self.limit = FIRST_LIMIT  # For the engines that have never been full.
         self.cache_tokens = float(USUAL_CACHE_TOKENS)  # For the engines that have yet to be read.
-        self.most_pieces = 0  # In each engine's index.
+        self.most_blocks = 0  # In each engine's index.
         self.fair_intake = math.inf  # An engine with a higher `intake` has more than its part.
         self.spare: Engine | None = None  # One whose `intake` is far below its part.
         self.used_at = -math.inf
@@ -54,8 +54,8 @@ class Work:
     reason = ""
     score = backlog = wait = seconds = front_end = tokens = answered_at = 0.0
     amounts: Amounts = NOTHING
-    prompt: Prefix | Pieces | None = None
-    cached = 0  # The prompt's pieces that the engine is known to have,
+    prompt: Prefix | PrefixBlocks | None = None
+    cached_blocks = 0  # The prompt's pieces that the engine is known to have,
     part = 1.0  # and the part of the rest that it is expected to compute.
     is_watched = True  # Whether we will see its first token.
     awaited: Sequence["Engine"] = ()  # If it is to `wait`, the engines that it would take.
@@ -82,7 +82,9 @@ class Engine:
         self.name = self.seed >> 2 << 2 | STAGES.index(pool.stage)  # The same in every process.
         self.weight = 1.0
         self.heard = 0  # Of its open calls, those that other processes have told us of.
-        self.unheld = 0  # Calls with no prompt never wait here, so they must not keep others out.
+        self.promptless = (
+            0  # Calls with no prompt never wait here, so they must not keep others out.
+        )
         self.open = 0  # All its calls,
         self.work = self.tokens = 0.0  # and their seconds of work and prompt tokens.
         # The calls that are not known to be past their prompts, oldest first, and their work.
@@ -95,7 +97,7 @@ class Engine:
         self.spent = self.spent_front_end = 0.0  # Those that its card and its front end have done.
         self.answered_at = self.on_time_at = self.full_at = self.read_at = self.moved_at = -math.inf
         self.idle_at = -math.inf
-        self.held_at = -math.inf  # When calls last waited there, for a slot or for an adapter.
+        self.waited_at = -math.inf  # When calls last waited there, for a slot or for an adapter.
         self.is_metered = True  # Until its metrics prove to be missing or wrong.
         self.latest: Work | None = None
         self.totals = Totals()
@@ -125,7 +127,9 @@ class Engine:
 
     def is_full(self) -> bool:
         """Whether it has as many calls as it may be able to run at once."""
-        return self.open - self.unheld >= (self.limit or self.pool.limit) and self._shows_slots()
+        return (
+            self.open - self.promptless >= (self.limit or self.pool.limit) and self._shows_slots()
+        )
 
     def step(self) -> float:
         """The time for a token with one more stream, if no prompt stalled it."""
@@ -147,7 +151,7 @@ class Engine:
         pool, seconds = self.pool, work.seconds
         pool.turn, pool.used_at = pool.turn + work.takes_turn, now
         work.open = self.open = self.open + 1
-        self.unheld += not work.tokens
+        self.promptless += not work.tokens
         work.sent_at, work.given, work.ahead = now, self.given, max(self.busy_until - now, 0)
         delay = work.ahead
         if work.front_end:
@@ -166,11 +170,13 @@ class Engine:
             self.stalled_until = max(self.stalled_until, now) + work.stall
         self.tokens += work.tokens
         if (prompt := work.prompt) is not None:
-            pool.reuse += (prompt.ends[work.cached] / (prompt.tokens or 1) - pool.reuse) / 64
+            pool.reuse += (prompt.ends[work.cached_blocks] / (prompt.tokens or 1) - pool.reuse) / 64
             # It is indexed at once, so that prompts like it follow it while it is being read.
             if prompt.tokens <= self.cache_tokens:  # A longer one would only wipe the index.
                 self.index.add(prompt)
-                self.intake += (prompt.tokens - prompt.ends[work.cached]) / (self.cache_tokens or 1)
+                self.intake += (prompt.tokens - prompt.ends[work.cached_blocks]) / (
+                    self.cache_tokens or 1
+                )
 
     def answer(self, work: Work, now: float, tokens: tuple[int, int]) -> None:
         """The first token has come, or the whole reply with its prompt's and answer's tokens."""
@@ -178,7 +184,7 @@ class Engine:
         work.answered_at = self.answered_at = now
         self._spend(work, now)
         if prompt is not None:
-            self.index.trim(self.cache_tokens / (1 + pool.others), pool.most_pieces)
+            self.index.trim(self.cache_tokens / (1 + pool.others), pool.most_blocks)
             self.totals.sizes = list(map(add, self.totals.sizes, prompt.sizes))
             work.prompt = None  # It holds the media.
         if work in self.unread:
@@ -205,7 +211,7 @@ class Engine:
             self._drop(work, now)
 
     def end(self, work: Work, now: float, is_whole: bool) -> None:
-        self.open, self.unheld = self.open - 1, self.unheld - (not work.tokens)
+        self.open, self.promptless = self.open - 1, self.promptless - (not work.tokens)
         self.work, self.tokens = self.work - work.seconds, self.tokens - work.tokens
         if not work.answered_at:
             self._spend(work, now)
@@ -213,8 +219,10 @@ class Engine:
             if work in self.unread:
                 self._drop(work, now)
             if (prompt := work.prompt) is not None and work is self.latest:
-                self.index.remove(prompt.hashes[work.cached :])  # No later call shares these.
-            self.index.trim(self.cache_tokens, self.pool.most_pieces)
+                self.index.remove(
+                    prompt.hashes[work.cached_blocks :]
+                )  # No later call shares these.
+            self.index.trim(self.cache_tokens, self.pool.most_blocks)
             work.prompt = None
         elif (
             is_whole and (took := now - (work.answered_at if work.is_watched else work.due)) > 0.01
@@ -276,7 +284,7 @@ class Engine:
             self.stalled_until = min(self.stalled_until, last_end)
 
     def _learn(self, work: Work, now: float, output: int) -> None:
-        if self.held_at > work.sent_at or not (work.is_watched or output):
+        if self.waited_at > work.sent_at or not (work.is_watched or output):
             return  # It may have waited for a slot, or nothing says how long its answer was.
         is_blind = not self._shows_slots()
         if is_blind and work.open > FIRST_LIMIT and now > work.due + output * self.step():

@@ -48,7 +48,7 @@ def memory_of(pools: Mapping[Stage, EnginePool]) -> Memory:
 
 def _in_order(index: PrefixIndex) -> dict[int, float]:
     """msgspec would ignore an OrderedDict's own order. Whole numbers take half the bytes."""
-    return {piece: round(tokens) for piece, tokens in index.pieces.items()}
+    return {block: round(tokens) for block, tokens in index.blocks.items()}
 
 
 def recall(pools: Mapping[Stage, EnginePool], memory: Memory) -> None:
@@ -58,7 +58,7 @@ def recall(pools: Mapping[Stage, EnginePool], memory: Memory) -> None:
         pool.limit, pool.cache_tokens = known.limit, known.cache_tokens
         for engine in pool.engines:
             if (own := known.engines.get(engine.name)) is not None:
-                engine.index.pieces = OrderedDict(own.pieces)
+                engine.index.blocks = OrderedDict(own.pieces)
                 engine.index.tokens = sum(own.pieces.values())
                 engine.cache_tokens, engine.intake = own.cache_tokens, own.intake
                 engine.limit = own.limit

@@ -9,7 +9,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from epd_proxy.scheduling.engines import Work
-from epd_proxy.scheduling.prefixes import Amount, Pieces
+from epd_proxy.scheduling.prefixes import Amount, PrefixBlocks
 from epd_proxy.scheduling.queue import Waiter
 from epd_proxy.tenants.directory import Tenant
 
@@ -30,12 +30,15 @@ class CallBegan(_Record, tag=0):
     tokens: Amount
     is_watched: bool
     amounts: tuple[Amount, Amount, Amount, Amount]  # Each process prices these itself.
-    prompt: Pieces | None
-    cached: Annotated[int, Meta(ge=0)]
+    prompt: PrefixBlocks | None
+    cached_blocks: Annotated[int, Meta(ge=0)]
 
     def __post_init__(self) -> None:
-        if self.prompt and not self.cached <= len(self.prompt.hashes) == len(self.prompt.ends) - 1:
-            raise ValueError("the pieces do not add up")
+        if (
+            self.prompt
+            and not self.cached_blocks <= len(self.prompt.hashes) == len(self.prompt.ends) - 1
+        ):
+            raise ValueError("the blocks do not add up")
 
 
 class CallAnswered(_Record, tag=1):
@@ -119,10 +122,21 @@ class Journal:
     def began(self, work: Work, now: float) -> None:
         call = self._calls[work] = self._last_call = self._last_call + 1
         prompt, engine = work.prompt, work.engine.name
-        pieces = Pieces(prompt.hashes, prompt.ends, prompt.tokens, prompt.sizes) if prompt else None
+        blocks = (
+            PrefixBlocks(prompt.hashes, prompt.ends, prompt.tokens, prompt.sizes)
+            if prompt
+            else None
+        )
         self.add(
             CallBegan(
-                call, now, engine, work.tokens, work.is_watched, work.amounts, pieces, work.cached
+                call,
+                now,
+                engine,
+                work.tokens,
+                work.is_watched,
+                work.amounts,
+                blocks,
+                work.cached_blocks,
             )
         )
 

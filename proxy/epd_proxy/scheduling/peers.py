@@ -94,7 +94,7 @@ class Peers:
             return
         work, costs = Work(engine), engine.pool.costs
         work.tokens, work.is_watched, work.amounts = began.tokens, began.is_watched, began.amounts
-        work.prompt, work.cached = began.prompt, began.cached
+        work.prompt, work.cached_blocks = began.prompt, began.cached_blocks
         work.seconds = costs.seconds(began.amounts) * engine.slowness
         work.front_end = began.amounts[2] * costs.front_end
         calls[began.call], engine.heard = work, engine.heard + 1

@@ -10,7 +10,7 @@ from epd_proxy.wire.prefix import Prefix
 Amount = Annotated[float, Meta(ge=0, le=1e30)]
 
 
-class Pieces(Struct, array_like=True, gc=False):
+class PrefixBlocks(Struct, array_like=True, gc=False):
     """Another process's `Prefix`."""
 
     hashes: list[int]
@@ -25,39 +25,39 @@ class PrefixIndex:
     So if it has a piece, it has all those before it.
     """
 
-    __slots__ = ("pieces", "tokens")
+    __slots__ = ("blocks", "tokens")
 
     def __init__(self) -> None:
-        self.pieces: OrderedDict[int, float] = OrderedDict()  # Their tokens, by their hashes.
+        self.blocks: OrderedDict[int, float] = OrderedDict()  # Their tokens, by their hashes.
         self.tokens = 0.0
 
     def cached(self, hashes: list[int]) -> int:
         """How many of a prompt's pieces it has."""
-        pieces, low, high = self.pieces, 1, len(hashes)
-        if not hashes or hashes[0] not in pieces:
+        blocks, low, high = self.blocks, 1, len(hashes)
+        if not hashes or hashes[0] not in blocks:
             return 0
         while low < high:
             middle = (low + high) >> 1
-            if hashes[middle] in pieces:
+            if hashes[middle] in blocks:
                 low = middle + 1
             else:
                 high = middle
         return low
 
-    def add(self, prompt: Prefix | Pieces) -> None:
-        pieces, ends, hashes = self.pieces, prompt.ends, prompt.hashes
+    def add(self, prompt: Prefix | PrefixBlocks) -> None:
+        blocks, ends, hashes = self.blocks, prompt.ends, prompt.hashes
         for place in range(len(hashes) - 1, -1, -1):
-            if (piece := hashes[place]) in pieces:
-                pieces.move_to_end(piece)
+            if (block := hashes[place]) in blocks:
+                blocks.move_to_end(block)
             else:
-                pieces[piece] = tokens = ends[place + 1] - ends[place]
+                blocks[block] = tokens = ends[place + 1] - ends[place]
                 self.tokens += tokens
 
     def remove(self, hashes: list[int]) -> None:
-        for piece in hashes:
-            self.tokens -= self.pieces.pop(piece, 0)
+        for block in hashes:
+            self.tokens -= self.blocks.pop(block, 0)
 
-    def trim(self, most_tokens: float, most_pieces: int) -> None:
-        pieces = self.pieces
-        while pieces and (self.tokens > most_tokens or len(pieces) > most_pieces):
-            self.tokens -= pieces.popitem(last=False)[1]
+    def trim(self, most_tokens: float, most_blocks: int) -> None:
+        blocks = self.blocks
+        while blocks and (self.tokens > most_tokens or len(blocks) > most_blocks):
+            self.tokens -= blocks.popitem(last=False)[1]

@@ -58,7 +58,7 @@ def take_reading(reading: Measured) -> None:
     if not engine.is_metered:
         return
     if gauges.deferred:
-        engine.held_at = now
+        engine.waited_at = now
     waiting = gauges.waiting
     if not gauges.running:
         waiting = 0  # No request can lack a slot.
@@ -96,7 +96,7 @@ def _find_slots(
     # Others' requests may be among those that wait, so ours get the benefit of the doubt.
     begun = len(sent) - int(min(waiting, max(engine.open - running, 0), len(sent)))
     if begun < len(sent) and sent[begun].due < asked_at:
-        engine.limit, engine.full_at, engine.held_at = max(int(running), 1), now, now
+        engine.limit, engine.full_at, engine.waited_at = max(int(running), 1), now, now
     # A prompt may be read for long, but an estimate must not close an engine that is at work.
     done = [w for w in sent[:begun] if w.due < now or (w.sent_at < since and not w.is_watched)]
     if done:

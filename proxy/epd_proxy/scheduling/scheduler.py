@@ -25,7 +25,7 @@ _COMPANY_SECONDS = 30
 _HANDOVER_SECONDS = 0.1  # By then the process that is next has heard that it is.
 _UNCLAIMED_SECONDS = 0.05  # An engine that has been idle this long is kept for no other process.
 # These bound the prefix index of one engine, and those of a whole pool, at about 150 bytes a piece.
-_MOST_PIECES, _MOST_PIECES_IN_ALL = 50_000, 400_000
+_MOST_BLOCKS, _MOST_BLOCKS_IN_ALL = 50_000, 400_000
 
 
 class Scheduler:
@@ -207,4 +207,4 @@ def _change_pool(event: events.PoolChanged) -> None:
     for engine, weight in event.weights.items():
         engine.weight = weight
     pool.is_weighted = len(set(event.weights.values())) > 1
-    pool.most_pieces = min(_MOST_PIECES, _MOST_PIECES_IN_ALL // (len(pool.engines) or 1))
+    pool.most_blocks = min(_MOST_BLOCKS, _MOST_BLOCKS_IN_ALL // (len(pool.engines) or 1))

@@ -81,48 +81,50 @@ class Scorer:
         seconds = {each: pool.costs.seconds(own) for each, own in amounts.items()}
         calls = [engine.all_calls() for engine in engines]
         crowded, per_call = 2 * min(calls) + _CROWD, pool.costs.per_call
-        offers, is_common = [], cached.count(deepest) > 1
+        candidates, is_common = [], cached.count(deepest) > 1
         # A cache that goes to waste gets a copy of a prefix that others share.
         spare = (
             pool.spare if is_common and _could_copy(pool.spare, engines, prompt, deepest) else None
         )
         home = spare or home
-        for engine, pieces, open_ in zip(engines, cached, calls, strict=True):
-            cost, left, lost = seconds[pieces], 1.0, 0.0
-            if pieces and (open_ > crowded or engine.intake > pool.fair_intake):
+        for engine, blocks, open_ in zip(engines, cached, calls, strict=True):
+            cost, left, lost = seconds[blocks], 1.0, 0.0
+            if blocks and (open_ > crowded or engine.intake > pool.fair_intake):
                 excess = (engine.intake - pool.fair_intake) * engine.cache_tokens * _INTAKE_WEIGHT
-                lost = 1 if open_ > crowded else min(excess / (prompt.ends[pieces] or 1), 1)
+                lost = 1 if open_ > crowded else min(excess / (prompt.ends[blocks] or 1), 1)
                 cost += (seconds[0] - cost) * lost
             elif engine is spare:
                 cost = seconds[deepest]
             if engine is home and pool.others and lost < 1:
                 guess = _CACHED_BY_OTHERS * min(2 * pool.others, 1) * min(4 * pool.reuse, 1)
                 # Where our own calls point to one engine, they outweigh the guess.
-                known = prompt.ends[pieces] / (amounts[pieces][0] or 1)
+                known = prompt.ends[blocks] / (amounts[blocks][0] or 1)
                 cost *= 1 - guess * (1 if is_common else min(known, 1))
                 left = 1 - guess
-            work = self._offer(engine, task, seconds[pieces] * left, amounts[pieces][2] * left)
+            work = self._estimate(engine, task, seconds[blocks] * left, amounts[blocks][2] * left)
             load = (open_ + (lost == 1)) * per_call / engine.weight
             work.score += (load + _WORK_WEIGHT * cost + pool.costs.call) * engine.slowness
-            if engine is home and (pieces == deepest or spare or job.session is not None):
+            if engine is home and (blocks == deepest or spare or job.session is not None):
                 work.score -= per_call / 2  # It breaks ties.
-            work.cached, work.part = pieces, left * task.prefills
-            offers.append(work)
-        work = min(offers, key=_SCORE)
-        if work.wait and (roomy := [each for each in offers if not each.wait]):
+            work.cached_blocks, work.part = blocks, left * task.prefills
+            candidates.append(work)
+        work = min(candidates, key=_SCORE)
+        if work.wait and (roomy := [each for each in candidates if not each.wait]):
             work = self._rather_than_wait(work, roomy)
             work.awaited = [work.engine]
         else:
             work.awaited = usable
-        (a, b, c, d), part = amounts[work.cached], work.part
+        (a, b, c, d), part = amounts[work.cached_blocks], work.part
         work.amounts, work.prompt = (a * part, b * part, c * part, d * part), prompt
         is_home = work.engine is home
-        work.reason = "cached" if work.cached > min(cached) else "hash" if is_home else "load"
+        work.reason = (
+            "cached" if work.cached_blocks > min(cached) else "hash" if is_home else "load"
+        )
         work.reason = "copy" if work.engine is spare else work.reason
         work.tokens, work.is_watched = prompt.tokens, job.is_stream or not task.decodes
         return work
 
-    def _offer(self, engine: Engine, task: Task, seconds: float, media: float) -> Work:
+    def _estimate(self, engine: Engine, task: Task, seconds: float, media: float) -> Work:
         """When the engine would do that work. The score so far is that of what is ahead of it."""
         work, now, costs = Work(engine), self.now, engine.pool.costs
         if task.prefills:
@@ -164,7 +166,7 @@ class Scorer:
         patient = max(self.now - job.aged_at, 0) + left if job.is_late else waited
         for other in sorted(roomy, key=_SCORE):
             there, here = (work.seconds / (work.part or 1) for work in (other, best))  # No guesses.
-            saved = there + other.backlog - here if best.cached > other.cached else 0
+            saved = there + other.backlog - here if best.cached_blocks > other.cached_blocks else 0
             # An engine that is at work has other uses for its time, so there the saving is work.
             if patient > saved * _WORK_WEIGHT if other.engine.open else waited > saved:
                 return other
@@ -187,25 +189,25 @@ def _home(
 
 
 def _could_copy(
-    engine: Engine | None, engines: Sequence[Engine], prompt: Prefix, pieces: int
+    engine: Engine | None, engines: Sequence[Engine], prompt: Prefix, blocks: int
 ) -> bool:
     if engine is None or engine not in engines or prompt.tokens > engine.cache_tokens:
         return False
-    return engine.index.cached(prompt.hashes) < pieces
+    return engine.index.cached(prompt.hashes) < blocks
 
 
 def _shortlist(engines: Sequence[Engine], prompt: Prefix, session: int | None) -> list[Engine]:
     """In a large pool: the least busy of all, and of those that hold most of the prompt."""
     hashes, start = prompt.hashes, engines[0].pool.turn * _MIX % len(engines)
-    holders = by_load = sorted([*engines[start:], *engines[:start]], key=attrgetter("open"))
+    caching = by_load = sorted([*engines[start:], *engines[:start]], key=attrgetter("open"))
     low, high = 0, len(hashes)
     while low < high:
-        piece = hashes[middle := (low + high) >> 1]
-        if having := [engine for engine in holders if piece in engine.index.pieces]:
-            holders, low = having, middle + 1
+        block = hashes[middle := (low + high) >> 1]
+        if having := [engine for engine in caching if block in engine.index.blocks]:
+            caching, low = having, middle + 1
         else:
             high = middle
     home = rendezvous(engines, session or hashes[min(low, len(hashes) - 1)] * _MIX)
     few = _SHORTLIST // 4
     least_stalled = min(by_load, key=attrgetter("stalled_until"))
-    return list(dict.fromkeys([home, least_stalled, *holders[:few], *by_load[:few]]))
+    return list(dict.fromkeys([home, least_stalled, *caching[:few], *by_load[:few]]))

@@ -13,7 +13,7 @@ import orjson
 
 from epd_proxy.telemetry.metrics import Labels, Series, of_workers, with_samples
 from epd_proxy.telemetry.snapshots import within
-from epd_proxy.telemetry.status.requests import Query, RequestBook
+from epd_proxy.telemetry.status.requests import Query, RecentRequests
 from epd_proxy.telemetry.summary import summary
 from epd_proxy.telemetry.trace import Trace
 
@@ -45,7 +45,7 @@ class Telemetry:
         # These two wait for `_add_up`, which also runs before every snapshot.
         self._ended: list[Trace] = []
         self._samples: dict[tuple[str, Labels], list[float]] = defaultdict(list)
-        self._book = RequestBook()
+        self._recent = RecentRequests()
 
     def count(self, name: str, labels: Labels, amount: float = 1) -> None:
         key = (name, labels)
@@ -135,7 +135,7 @@ class Telemetry:
         for key, times in samples.items():
             if times:
                 self._series[key] = with_samples(key[0], self._series.get(key), times)
-        self._book.add(ended, monotonic())
+        self._recent.add(ended, monotonic())
         ended.clear()
         samples.clear()
 
@@ -149,7 +149,7 @@ class Telemetry:
 
     def ended(self, query: Query) -> Iterator[Trace]:
         self._add_up()
-        return self._book.find(query)
+        return self._recent.find(query)
 
     async def close(self) -> None:
         if self.spans is not None:

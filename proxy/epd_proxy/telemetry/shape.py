@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from blake3 import blake3
 
-_PIECE_BYTES, _MEDIA_BYTES = 5, 8
+_BLOCK_BYTES, _MEDIA_BYTES = 5, 8
 
 
 class Input(NamedTuple):
@@ -17,7 +17,7 @@ class Input(NamedTuple):
     modality: str
     size: int
     pixels: int
-    piece: int
+    block: int
 
 
 def shape_key(admin_key: str | None) -> bytes:
@@ -29,13 +29,13 @@ def shape_key(admin_key: str | None) -> bytes:
 
 
 def shape_of(
-    key: bytes, marks: Sequence[int], ends: Sequence[float], inputs: Iterable[Input]
+    key: bytes, hashes: Sequence[int], ends: Sequence[float], inputs: Iterable[Input]
 ) -> dict[str, Any]:
     """Without `key`, nobody can test a guess of a prompt or a picture against these hashes."""
     return {
         "prefix": [
-            [blake3(mark.to_bytes(4), key=key).hexdigest(_PIECE_BYTES), round(end)]
-            for mark, end in zip(marks, ends, strict=True)
+            [blake3(block_hash.to_bytes(4), key=key).hexdigest(_BLOCK_BYTES), round(end)]
+            for block_hash, end in zip(hashes, ends, strict=True)
         ],
         "inputs": [
             {
@@ -43,7 +43,7 @@ def shape_of(
                 "modality": each.modality,
                 "bytes": each.size,
                 "pixels": each.pixels,
-                "piece": each.piece,
+                "piece": each.block,
             }
             for each in inputs
         ],

@@ -35,7 +35,7 @@ class Quota:
     def __init__(self, name: str) -> None:
         self.name = name
         self.limit: int | None = None
-        self.held = 0.0  # By requests that are running.
+        self.reserved = 0.0  # By requests that are running.
         self._spent = 0.0
         self._slots: deque[list[float]] = deque()  # Each is a moment, and what expires then.
         self._others = Use()
@@ -47,7 +47,7 @@ class Quota:
         slots = self._slots
         while slots and slots[0][0] <= now:
             self._spent -= slots.popleft()[1]
-        return self.held + self._spent
+        return self.reserved + self._spent
 
     def spend(self, amount: float, at: float) -> None:
         """`at` may be in the past, since tokens count from their request's arrival."""
@@ -126,7 +126,7 @@ class Quota:
         return Use(amount, slots[0][0] - now, slots[-1][0] - now) if slots else Use(amount)
 
     def _wait_for(self, excess: float, own: float, now: float) -> float:
-        if excess <= self.held:  # Running requests will give back what they do not use.
+        if excess <= self.reserved:  # Running requests will give back what they do not use.
             return 1
         # The others' amounts are taken to expire in step with ours.
         excess *= own / (own + self._others.amount or 1)

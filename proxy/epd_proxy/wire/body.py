@@ -41,8 +41,8 @@ _LIGHT_BYTES = 128 * 1024  # Whatever a remainder of this size holds, it is pars
 _UNESCAPED_ABOVE_BYTES = 2**20
 _BYTES_PER_VALUE, _BYTES_PER_CONTAINER, _BYTES_PER_WEIGHT = 80, 190, 32
 # This mark never leaves `dump`, so no client can learn it.
-_SPLICE_MARK = os.urandom(16).hex()
-_SPLICE_BYTES = _SPLICE_MARK.encode()
+_SPLICE_SENTINEL = os.urandom(16).hex()
+_SPLICE_BYTES = _SPLICE_SENTINEL.encode()
 
 
 class Spliced:
@@ -148,20 +148,22 @@ class Body:
 
     def restore_unclaimed(self) -> None:
         """Put back the long strings that turned out not to be media."""
-        views = {mark: self._spellings.get(mark, view) for mark, view in self.lifted.items()}
+        views = {
+            sentinel: self._spellings.get(sentinel, view) for sentinel, view in self.lifted.items()
+        }
         self.lifted.clear()
         room = self._limits.max_text_bytes - self._text_bytes
         self.has_spliced_text = sum(map(len, views.values())) > room
         texts: dict[str, object] = {}
-        for mark, view in views.items():
-            if self.has_spliced_text and mark not in self._spellings and _is_printable(view):
-                texts[mark] = Spliced("", view)  # It is a tensor or a file, as a rule.
+        for sentinel, view in views.items():
+            if self.has_spliced_text and sentinel not in self._spellings and _is_printable(view):
+                texts[sentinel] = Spliced("", view)  # It is a tensor or a file, as a rule.
                 continue
             if (room := room - len(view)) < 0:
                 raise self._too_much_text()
             text = b'"%b"' % bytes(view)
             self.memory += _memory_for(text)
-            texts[mark] = _parse_or_refuse(text, "a string holds a control character")
+            texts[sentinel] = _parse_or_refuse(text, "a string holds a control character")
         pending: list[Any] = [self.tree] if texts else []
         while pending:
             node = pending.pop()
@@ -197,15 +199,15 @@ class Body:
                 or _ENDS_A_KEY.match(raw, end, end + _BLOCK_BYTES)
             ):
                 continue
-            mark, data = f"@{secret}{start}", view[start:end]
+            sentinel, data = f"@{secret}{start}", view[start:end]
             if has_escape:
                 # In a small body the parser is left to undo the escapes.
                 if len(raw) < _UNESCAPED_ABOVE_BYTES or not (plain := _unescaped(raw, start, end)):
                     continue
-                self._spellings[mark], data = data, memoryview(plain)
+                self._spellings[sentinel], data = data, memoryview(plain)
                 self.memory += len(plain)
-            lifted[mark] = data
-            pieces += (raw[copied:start], mark.encode())
+            lifted[sentinel] = data
+            pieces += (raw[copied:start], sentinel.encode())
             copied, horizon = end, horizon + end - start
         if len(raw) > horizon:
             raise self._too_much_text()
@@ -302,9 +304,9 @@ def dump(tree: Any, render: Callable[[Any], Any] | None = None) -> list[Buffer]:
     def convert(value: Any) -> Any:
         if isinstance(value, Spliced):
             spliced.append(value.data)
-            return value.prefix + _SPLICE_MARK + value.suffix
+            return value.prefix + _SPLICE_SENTINEL + value.suffix
         if isinstance(value, msgspec.Raw):  # msgspec writes these itself, but `json` cannot.
-            return f"{_SPLICE_MARK}={bytes(value).decode()}"
+            return f"{_SPLICE_SENTINEL}={bytes(value).decode()}"
         if render is None:
             raise TypeError(f"{type(value).__name__} is not JSON")
         return render(value)

@@ -9,7 +9,13 @@ import orjson
 from epd_proxy.errors import bad_request
 from epd_proxy.wire.body import Buffer, Json, dumps
 from epd_proxy.wire.exact_metadata import is_exact
-from epd_proxy.wire.layout import Expansion, Laid, LayoutAsk, NoLayoutError, expansions_in
+from epd_proxy.wire.layout import (
+    Expansion,
+    LayoutReply,
+    LayoutRequest,
+    NoLayoutError,
+    expansions_in,
+)
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.replies import loads_object
 
@@ -149,7 +155,7 @@ def read_reply(reply: bytes, modality: str, uuids: Sequence[str]) -> list[Encodi
     return encodings
 
 
-def encodings_in(laid: Laid, ask: LayoutAsk) -> list[Encoding]:
+def encodings_in(laid: LayoutReply, ask: LayoutRequest) -> list[Encoding]:
     """One for each item that was sent. Raises NoLayoutError."""
     spans = laid.layout.spans
     if sorted(span.modality for span in spans) != sorted(media.modality for media in ask.items):

@@ -41,21 +41,21 @@ class Layout(NamedTuple):
     spans: list[Span]  # In the order of the prompt.
 
 
-class Laid(NamedTuple):
+class LayoutReply(NamedTuple):
     """An encoder's reply."""
 
     layout: Layout
     entries: Json  # Its `ec_transfer_params`.
 
 
-class LayoutAsk(NamedTuple):
+class LayoutRequest(NamedTuple):
     token_ids: Sequence[int]
     items: Mapping[Media, str]  # Each with the uuid that the encoder is sent.
     fields: Mapping[str, Any]
     is_fragment: bool  # Whether the ids are only the items' markers.
 
 
-def encoder_body(ask: LayoutAsk) -> list[Buffer]:
+def encoder_body(ask: LayoutRequest) -> list[Buffer]:
     parts = [token_part(media, uuid) for media, uuid in ask.items.items()]
     body = {**ask.fields, "token_ids": ask.token_ids, "content_parts": parts}
     body |= {"sampling_params": {"max_tokens": 1}, "return_prompt_features": True}
@@ -73,7 +73,7 @@ def token_part(media: Media, uuid: str | None) -> Json:
     return {**rest, "type": kind, "url": media.as_url(uuid), **media.uuid_field(uuid)}
 
 
-def read_layout(reply: bytes) -> Laid:
+def read_layout(reply: bytes) -> LayoutReply:
     tree = loads_object(reply)
     try:
         features = tree["features"]
@@ -92,7 +92,7 @@ def read_layout(reply: bytes) -> Laid:
         raise NoLayoutError from None
 
 
-def checked(ids: list[int], spans: list[Span], entries: Json) -> Laid:
+def checked(ids: list[int], spans: list[Span], entries: Json) -> LayoutReply:
     """Spans that overlap are of a video and its sound, which go raw."""
     spans, end = sorted(spans, key=lambda span: span.offset), 0
     for span in spans:
@@ -113,7 +113,9 @@ def checked(ids: list[int], spans: list[Span], entries: Json) -> Laid:
     named = {name.partition(":")[2]: name for name in entries} | {name: name for name in entries}
     if not all(type(entries.get(named.get(span.identifier, ""))) is dict for span in spans):
         raise NoLayoutError
-    return Laid(Layout(ids, [replace(s, identifier=named[s.identifier]) for s in spans]), entries)
+    return LayoutReply(
+        Layout(ids, [replace(s, identifier=named[s.identifier]) for s in spans]), entries
+    )
 
 
 def features_of(layout: Layout) -> Json:

@@ -26,7 +26,7 @@ class Media:
     """Takes the place of its part in the request's tree, and is rendered anew for each worker."""
 
     __slots__ = (
-        *("client_uuid", "data", "has_stable_uuid", "holder", "index", "is_named_in_file", "key"),
+        *("client_uuid", "data", "has_stable_uuid", "wrapper", "index", "is_named_in_file", "key"),
         *("mime", "modality", "part", "shows_uuid", "url", "uuid", "where"),
     )
     index: int  # Its place among the request's media.
@@ -40,7 +40,7 @@ class Media:
         self.modality = modality
         self.key = key  # The key that holds it in a chat part, such as image_url.
         self.part = part  # Whatever else the client's part held.
-        self.holder: Json = {}  # Whatever else stood beside the URL or the data.
+        self.wrapper: Json = {}  # Whatever else stood beside the URL or the data.
         self.mime = ""
         self.data: Buffer | None = None  # In base64.
         self.url: str | None = None  # Only if workers are to load it.
@@ -119,22 +119,22 @@ class Media:
             return dump({"type": key, key: {"url": self.as_url(uuid)}})
         end = f',"uuid":"{uuid}"}}'
         if self.data is None:
-            holder = None if self.url is None else {"url": self.url}
-            return [dump({"type": key, key: holder})[0][:-1], end.encode()]
+            wrapper = None if self.url is None else {"url": self.url}
+            return [dump({"type": key, key: wrapper})[0][:-1], end.encode()]
         # None of these values can hold a character that JSON would have to escape.
         start = f'{{"type":"{key}","{key}":{{"url":"data:{self.mime};base64,'
         return [start.encode(), self.data, f'"}}{end}'.encode()]
 
     def chat_part(self, uuid: str | None) -> Json:
         """The raw part, in the one spelling that every vLLM frontend reads."""
-        holder: Json | None
+        wrapper: Json | None
         if self.is_reference:
-            holder = None
+            wrapper = None
         elif self.key == "input_audio" and self.data is not None:
-            holder = {**self.holder, "data": Spliced("", self.data)}
+            wrapper = {**self.wrapper, "data": Spliced("", self.data)}
         else:
-            holder = {**self.holder, "url": self.as_url(uuid)}
-        return {**self.part, "type": self.key, self.key: holder, **self.uuid_field(uuid)}
+            wrapper = {**self.wrapper, "url": self.as_url(uuid)}
+        return {**self.part, "type": self.key, self.key: wrapper, **self.uuid_field(uuid)}
 
     def uuid_field(self, uuid: str | None) -> Json:
         return {"uuid": uuid} if uuid and not self.is_named_in_file else {}

@@ -18,7 +18,7 @@ USUAL_TOKENS: Sizes = (1 / 4, 16, 1 / 1024, 1 / 1024)  # For one of each, until 
 MAX_PARTS = 4096  # Later parts of a prompt are left out, which bounds the time that it takes.
 CUT = ...  # This part ends a piece, so that a later prompt can match up to exactly here.
 
-PIECE_BYTES = 256
+BLOCK_BYTES = 256
 _BYTES_PER_ID = 4
 # Pieces grow with their place in the prompt, and only their ends are hashed. So a prompt of any
 # length has a few hundred at most, and a match falls short by no more than this fraction.
@@ -83,20 +83,20 @@ def _add(
     """Appends the part's whole pieces. Returns the chain and the bytes, with its remainder."""
     items: Any = part
     read: Callable[[Any], bytes] = _of_text
-    width, piece = 1.0, PIECE_BYTES
+    width, block = 1.0, BLOCK_BYTES
     if type(part) is TokenIds:
-        items, width, piece, read = part.ids, _BYTES_PER_ID, PIECE_BYTES // _BYTES_PER_ID, _of_ids
+        items, width, block, read = part.ids, _BYTES_PER_ID, BLOCK_BYTES // _BYTES_PER_ID, _of_ids
     elif type(part) is not str:
         items, read = b"".join(dump(part, _name)[::2]), bytes  # The other pieces are tensors.
     elif not part.isascii():
-        sample = part[:: len(part) // PIECE_BYTES + 1]
+        sample = part[:: len(part) // BLOCK_BYTES + 1]
         width = len(_of_text(sample)) / len(sample)
-    at, stop, earlier = 0, len(items), len(hashes) * piece
-    while (end := at + max(piece, (earlier + at) // _GROWTH)) < stop:
-        hashes.append(chain := crc32(read(items[end - piece : end]), chain))
+    at, stop, earlier = 0, len(items), len(hashes) * block
+    while (end := at + max(block, (earlier + at) // _GROWTH)) < stop:
+        hashes.append(chain := crc32(read(items[end - block : end]), chain))
         ends.append((size + end * width) * per_byte + media_tokens)
         at = end
-    return crc32(read(items[max(at, stop - piece) :]), chain), size + stop * width
+    return crc32(read(items[max(at, stop - block) :]), chain), size + stop * width
 
 
 def _of_text(text: str) -> bytes:

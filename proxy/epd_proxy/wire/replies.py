@@ -50,10 +50,10 @@ def scrub_reply(reply: bytes) -> bytes:
         tree = loads(reply)  # The rest goes on to the client, so its numbers keep their digits.
     except (ValueError, RecursionError):
         return reply
-    holders = (tree, tree.get("response"), tree.get("message")) if isinstance(tree, dict) else ()
+    wrappers = (tree, tree.get("response"), tree.get("message")) if isinstance(tree, dict) else ()
     filled = [
         (fields, key)
-        for fields in holders
+        for fields in wrappers
         if isinstance(fields, dict)
         for key in TRANSFER_KEYS
         if fields.get(key) is not None

@@ -11,7 +11,7 @@ from typing import Any, Self
 from blake3 import blake3
 
 from epd_proxy.config import Config
-from epd_proxy.config.engines import ENGINES, Engine
+from epd_proxy.config.engines import ENGINES, EngineKind
 from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.wire.apis import Api
 from epd_proxy.wire.apis.base import batch_size, is_true, whole_number
@@ -135,7 +135,7 @@ class Request:
         if model and model != self.encoder_fields.get("model"):
             self.encoder_fields = {**self.encoder_fields, "model": model}
 
-    def bind(self, engine: Engine, headers: Mapping[str, str]) -> None:
+    def bind(self, engine: EngineKind, headers: Mapping[str, str]) -> None:
         """Refuse what the fleet's engine cannot serve. `headers` are those that workers get."""
         if engine.name not in self.api.engines:
             raise ProxyError(404, f"This model is served by {engine.name}, which lacks this API")

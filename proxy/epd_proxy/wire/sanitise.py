@@ -73,8 +73,8 @@ class Scan:
             kind = part.get("type") if len(part) == 2 else None
             if kind == "text" and "text" in part:
                 continue
-            holder = part.get("image_url") if kind == "image_url" else None
-            url = holder.get("url") if type(holder) is dict and len(holder) == 1 else None
+            wrapper = part.get("image_url") if kind == "image_url" else None
+            url = wrapper.get("url") if type(wrapper) is dict and len(wrapper) == 1 else None
             if type(url) is str and url in self.body.lifted:
                 media = Media(f"{where}[{index}]", "image", "image_url", part)
                 media.set_source(self.body.lifted.pop(url))
@@ -144,7 +144,7 @@ class Scan:
     def add(self, parent: Any, slot: str | int, media: Media) -> None:
         """Record `media`, whose source is set, as standing at `parent[slot]`."""
         uuid = media.part.pop("uuid", None)
-        media.holder.pop("content_hash", None)  # SGLang may trust it in place of the media
+        media.wrapper.pop("content_hash", None)  # SGLang may trust it in place of the media
         if uuid is not None and self._takes_uuid and self._config.media.client_uuids == "trust":
             media.client_uuid = self.text(str(uuid))
         if media.is_reference and media.client_uuid is None:
@@ -201,18 +201,18 @@ class Scan:
         for other in (*_MEDIA_KEYS, "prompt_embeds"):
             if other != key:
                 part.pop(other, None)
-        holder, field = part.get(key), "data" if key == "input_audio" else "url"
-        if isinstance(holder, dict):
-            media.holder = holder
-            source = self.source(holder.get(field), f"{where}.{key}.{field}")
-            holder[field] = None
-        elif key == "input_audio" and holder is not None:
+        wrapper, field = part.get(key), "data" if key == "input_audio" else "url"
+        if isinstance(wrapper, dict):
+            media.wrapper = wrapper
+            source = self.source(wrapper.get(field), f"{where}.{key}.{field}")
+            wrapper[field] = None
+        elif key == "input_audio" and wrapper is not None:
             raise bad_request(f"{where}.{key}", "expected an object with data and format")
         else:
-            source = self.source(holder, f"{where}.{key}")
+            source = self.source(wrapper, f"{where}.{key}")
             part[key] = None
         if source is not None and key == "input_audio":
-            media.set_data(f"audio/{media.holder.get('format', '')}", source)
+            media.set_data(f"audio/{media.wrapper.get('format', '')}", source)
         elif source is not None:
             media.set_source(source)
         return media

@@ -6,7 +6,7 @@ from itertools import pairwise
 from epd_proxy.wire.replies import FILLED_TRANSFER_KEY, scrub_reply
 
 COMMENT = b": keep-alive\n\n"
-MAX_HELD_BYTES = 2**20
+MAX_BUFFERED_BYTES = 2**20
 # This finds errors and transfer parameters. It starts with plain letters, which makes it quick.
 NEEDS_A_LOOK = re.compile(rb'er(?:ror|_params)"')
 
@@ -22,27 +22,27 @@ class Framer:
     """
 
     def __init__(self) -> None:
-        self.held = bytearray()  # The start of an unfinished event.
+        self.buffered = bytearray()  # The start of an unfinished event.
         self.mid_event = False  # Whether part of an unfinished event has gone out.
 
     def feed(self, chunk: bytes) -> bytes:
-        held = self.held
-        start = max(len(held) - 2, 0)
-        held += chunk
-        found = [(held.rfind(boundary, start), len(boundary)) for boundary in BOUNDARIES]
+        buffered = self.buffered
+        start = max(len(buffered) - 2, 0)
+        buffered += chunk
+        found = [(buffered.rfind(boundary, start), len(boundary)) for boundary in BOUNDARIES]
         end = max((at + size for at, size in found if at >= 0), default=0)
         if end:
             self.mid_event = False
-        if len(held) - end > MAX_HELD_BYTES:
+        if len(buffered) - end > MAX_BUFFERED_BYTES:
             # The last two bytes stay, in case they begin the boundary.
-            end, self.mid_event = len(held) - 2, True
-        ready = bytes(held[:end])
-        del held[:end]
+            end, self.mid_event = len(buffered) - 2, True
+        ready = bytes(buffered[:end])
+        del buffered[:end]
         return ready
 
     def flush(self) -> bytes:
-        rest = bytes(self.held)
-        self.held.clear()
+        rest = bytes(self.buffered)
+        self.buffered.clear()
         return rest
 
 

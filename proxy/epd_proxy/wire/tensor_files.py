@@ -168,19 +168,19 @@ def _describe(saved: Any, sizes: dict[str, int]) -> TensorInfo:
             named = saved.function if isinstance(saved, _Call) else ""
             quoted = named if isinstance(named, str) else ""
             raise UnreadableTensorError("the archive holds something other than a tensor", quoted)
-    held, is_float = _elements_held(storage, dtype, sizes)
+    stored, is_float = _elements_stored(storage, dtype, sizes)
     if not (_are_counts(shape) and _are_counts(strides) and _are_counts((offset,))) or len(
         shape
     ) != len(strides):
         raise UnreadableTensorError("the tensor's shape is not valid")
     last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     # With a stride of 0 a few bytes stand for any number, and the worker would allocate them all.
-    if 0 not in shape and (last >= held or math.prod(shape) > held):
+    if 0 not in shape and (last >= stored or math.prod(shape) > stored):
         raise UnreadableTensorError(f"the shape claims more than the payload holds; {_HOW_TO_SAVE}")
     return TensorInfo(shape, is_float)
 
 
-def _elements_held(storage: Any, dtype: Any, sizes: dict[str, int]) -> tuple[int, bool]:
+def _elements_stored(storage: Any, dtype: Any, sizes: dict[str, int]) -> tuple[int, bool]:
     match storage:
         case ("storage", str(kind), str(key), str(), int(count)) if f"data/{key}" in sizes:
             size = sizes[f"data/{key}"]

@@ -10,13 +10,13 @@ import uvloop
 from epd_proxy.cluster.bus import Bus
 from epd_proxy.cluster.hub import Pair
 from epd_proxy.fleet.membership import Membership
-from epd_proxy.front.lifecycle import lifeline
+from epd_proxy.front.lifecycle import channel
 from epd_proxy.front.lifecycle.process import prepare_process
 from epd_proxy.front.server import Server
 
 
 async def _main(name: str, listener: socket.socket, *ends: socket.socket) -> None:
-    line, pair = [await Pair.open(end) for end in ends]
+    private, pair = [await Pair.open(end) for end in ends]
     bus, turn = Bus(name, pair.send), asyncio.Lock()
     pair.dropped = bus.dropped
     server: Server | None = None
@@ -33,7 +33,7 @@ async def _main(name: str, listener: socket.socket, *ends: socket.socket) -> Non
                 await server.apply(membership)
 
     try:
-        await lifeline.follow(line, apply)
+        await channel.follow(private, apply)
         if server is not None:
             await server.drain()
     finally:

@@ -13,7 +13,7 @@ from epd_proxy.config import Config
 from epd_proxy.errors import ConfigError
 from epd_proxy.fleet.membership import Membership
 from epd_proxy.front.control import Control
-from epd_proxy.front.lifecycle.lifeline import Lifeline
+from epd_proxy.front.lifecycle.channel import Channel
 from epd_proxy.front.server import bind, url_of
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ _PING_SECONDS, _MISSED_PINGS = 1, 10
 
 class _Child(NamedTuple):
     process: asyncio.subprocess.Process
-    lifeline: Lifeline
+    channel: Channel
     relaying: asyncio.Task[None]  # It outlasts the lifeline, for as long as the process drains.
 
     def kill(self) -> None:
@@ -43,7 +43,7 @@ class Supervisor:
         self._children: set[_Child] = set()
         self._started = asyncio.Semaphore(0)
         self._listeners: list[socket.socket] = []
-        self._keepers: list[asyncio.Task[None]] = []
+        self._restarters: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> Self:
         config = self.control.membership.config
@@ -55,7 +55,9 @@ class Supervisor:
         await self.control.open(self.url)
         # We keep the sockets, so connections that wait for a dead process go to its successor.
         self._listeners = [bind(config.listen, port, shared=True) for _ in range(config.processes)]
-        self._keepers = [asyncio.create_task(self._keep(each)) for each in self._listeners]
+        self._restarters = [
+            asyncio.create_task(self._keep_running(each)) for each in self._listeners
+        ]
         try:
             async with asyncio.timeout(_APPLY_SECONDS):
                 for _ in range(config.processes):
@@ -70,10 +72,10 @@ class Supervisor:
 
     async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
         children = list(self._children)
-        for keeper in self._keepers:
-            keeper.cancel()  # This cuts its lifeline, which tells the process to drain.
+        for restarter in self._restarters:
+            restarter.cancel()  # This cuts its lifeline, which tells the process to drain.
         try:
-            await asyncio.wait(self._keepers)
+            await asyncio.wait(self._restarters)
             for listener in self._listeners:
                 listener.close()
             seconds = self.control.membership.config.timeouts.drain + _EXIT_SECONDS
@@ -92,11 +94,11 @@ class Supervisor:
         await asyncio.gather(*(self._apply(child, membership) for child in self._children))
 
     async def _apply(self, child: _Child, membership: Membership) -> bool:
-        if not (has_worked := await child.lifeline.give(membership, _APPLY_SECONDS)):
+        if not (has_worked := await child.channel.send(membership, _APPLY_SECONDS)):
             child.kill()
         return has_worked
 
-    async def _keep(self, listener: socket.socket) -> None:
+    async def _keep_running(self, listener: socket.socket) -> None:
         while True:
             try:
                 child = await self._spawn(listener)
@@ -112,17 +114,17 @@ class Supervisor:
 
     async def _spawn(self, listener: socket.socket) -> _Child:
         name = self.control.hub.new_name()
-        (line, far_line), (bus, far_bus) = socket.socketpair(), socket.socketpair()
-        descriptors = (listener.fileno(), far_line.fileno(), far_bus.fileno())
-        with far_line, far_bus:
+        (private, far_private), (bus, far_bus) = socket.socketpair(), socket.socketpair()
+        descriptors = (listener.fileno(), far_private.fileno(), far_bus.fileno())
+        with far_private, far_bus:
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-m", "epd_proxy.front.lifecycle.child", name),
                 *map(str, descriptors),
                 pass_fds=descriptors,
                 start_new_session=True,  # A terminal's Ctrl-C must reach only the supervisor.
             )
-        lifeline, pair = Lifeline(await Pair.open(line)), await Pair.open(bus)
-        return _Child(process, lifeline, asyncio.create_task(self._relay(name, pair)))
+        channel, pair = Channel(await Pair.open(private)), await Pair.open(bus)
+        return _Child(process, channel, asyncio.create_task(self._relay(name, pair)))
 
     async def _relay(self, name: str, pair: Pair) -> None:
         hub = self.control.hub
@@ -139,7 +141,7 @@ class Supervisor:
         self._children.add(child)
         starting = asyncio.create_task(self._start(child))
         try:
-            await child.lifeline.hold()
+            await child.channel.run()
         finally:
             starting.cancel()
             self._children.discard(child)
@@ -154,6 +156,6 @@ class Supervisor:
         missed = 0
         while missed < _MISSED_PINGS:
             await asyncio.sleep(0 if missed else _PING_SECONDS)
-            missed = 0 if await child.lifeline.give(None, _PING_SECONDS) else missed + 1
+            missed = 0 if await child.channel.send(None, _PING_SECONDS) else missed + 1
         log.warning("process %d does not answer; killing it", child.process.pid)
         child.kill()

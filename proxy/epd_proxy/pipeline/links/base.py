@@ -6,7 +6,7 @@ from typing import Protocol
 
 from epd_proxy.fleet.calls import Call
 from epd_proxy.wire.body import Buffer, Json
-from epd_proxy.wire.layout import Laid, LayoutAsk
+from epd_proxy.wire.layout import LayoutReply, LayoutRequest
 
 
 class Sink(Protocol):
@@ -46,7 +46,9 @@ class Reply:
 
 
 class Link(Protocol):
-    async def lay_out(self, call: Call, headers: Mapping[str, str], ask: LayoutAsk) -> Laid:
+    async def lay_out(
+        self, call: Call, headers: Mapping[str, str], ask: LayoutRequest
+    ) -> LayoutReply:
         """Have an encoder encode media, and say where it stands in the prompt."""
 
     async def prefill(

@@ -15,7 +15,7 @@ from epd_proxy.pipeline.links.base import Reply, Sink
 from epd_proxy.pipeline.links.http import ask_for_layout
 from epd_proxy.wire.body import Buffer, Json
 from epd_proxy.wire.grpc import layout, messages
-from epd_proxy.wire.layout import Laid, LayoutAsk
+from epd_proxy.wire.layout import LayoutReply, LayoutRequest
 
 # Failures travel as HTTP statuses, so that one set of rules recovers from them.
 _STATUSES = {
@@ -51,7 +51,9 @@ class GrpcLink:
         self._config = config
         self._is_stream = is_stream
 
-    async def lay_out(self, call: Call, headers: Mapping[str, str], ask: LayoutAsk) -> Laid:
+    async def lay_out(
+        self, call: Call, headers: Mapping[str, str], ask: LayoutRequest
+    ) -> LayoutReply:
         """vLLM's Rust frontend gives a layout only over gRPC, and its Python one only over HTTP."""
         if call.worker.config.grpc_url is None:
             return await ask_for_layout(call, headers, ask)
@@ -73,13 +75,13 @@ class GrpcLink:
             reply, _ = messages.for_client(await self._unary(call, headers, body))
             return Reply(200, "", reply, None)
         rpc = await self._start(call, "GenerateStream", headers, body)
-        held = [await _required(call, rpc)]
-        while not messages.has_output(held[-1]) and len(held) < _MAX_PREAMBLE_MESSAGES:
-            held.append(await _required(call, rpc))
-        if messages.finish_reason(held[-1]) == messages.ABORTED:
+        buffered = [await _required(call, rpc)]
+        while not messages.has_output(buffered[-1]) and len(buffered) < _MAX_PREAMBLE_MESSAGES:
+            buffered.append(await _required(call, rpc))
+        if messages.finish_reason(buffered[-1]) == messages.ABORTED:
             raise call.aborted()
         call.stream_began(rpc)
-        return Reply(200, "", b"", _MessageStream(held, call, rpc))
+        return Reply(200, "", b"", _MessageStream(buffered, call, rpc))
 
     async def _unary(self, call: Call, headers: Mapping[str, str], body: list[Buffer]) -> bytes:
         rpc = await self._start(call, "Generate", headers, body)
@@ -121,8 +123,8 @@ async def _required(call: Call, rpc: GrpcCall) -> bytes:
 class _MessageStream:
     error_status: int | None = None  # gRPC has no error events: an error ends the RPC.
 
-    def __init__(self, held: list[bytes], call: Call, rpc: GrpcCall) -> None:
-        self._held = held
+    def __init__(self, buffered: list[bytes], call: Call, rpc: GrpcCall) -> None:
+        self._buffered = buffered
         self._call = call
         self._rpc = rpc
 
@@ -143,8 +145,8 @@ class _MessageStream:
         self._call.stream_ended()
 
     async def _next(self, idle_seconds: float) -> bytes | None:
-        if self._held:
-            return self._held.pop(0)
+        if self._buffered:
+            return self._buffered.pop(0)
         try:
             async with asyncio.timeout(idle_seconds):
                 return await _read(self._call, self._rpc)

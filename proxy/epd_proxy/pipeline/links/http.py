@@ -12,7 +12,7 @@ from epd_proxy.pipeline.links.base import Reply, Sink
 from epd_proxy.wire import layout, sse
 from epd_proxy.wire.apis import Api
 from epd_proxy.wire.body import Buffer, Json
-from epd_proxy.wire.layout import Laid, LayoutAsk
+from epd_proxy.wire.layout import LayoutReply, LayoutRequest
 from epd_proxy.wire.replies import is_cut_short, loads_object, scrub_reply, token_counts
 
 _EVENT_STREAM = "text/event-stream"
@@ -26,7 +26,7 @@ def _note_id(call: Call, reply: bytes) -> None:
         call.trace.reply_id = found[1].decode()
 
 
-async def ask_for_layout(call: Call, headers: Mapping[str, str], ask: LayoutAsk) -> Laid:
+async def ask_for_layout(call: Call, headers: Mapping[str, str], ask: LayoutRequest) -> LayoutReply:
     response = await call.send(
         call.worker.endpoints[layout.PATH], headers, layout.encoder_body(ask)
     )
@@ -39,7 +39,9 @@ class HttpLink:
         self.api = api
         self._target = target
 
-    async def lay_out(self, call: Call, headers: Mapping[str, str], ask: LayoutAsk) -> Laid:
+    async def lay_out(
+        self, call: Call, headers: Mapping[str, str], ask: LayoutRequest
+    ) -> LayoutReply:
         return await ask_for_layout(call, headers, ask)
 
     async def prefill(
@@ -101,19 +103,19 @@ class HttpLink:
 
         Returns the events so far, and whether the answer is empty.
         """
-        held = bytearray()
-        while len(held) < sse.MAX_HELD_BYTES:
+        buffered = bytearray()
+        while len(buffered) < sse.MAX_BUFFERED_BYTES:
             chunk = await response.chunk()
             events = framer.feed(chunk) if chunk else framer.flush()
-            held += events
+            buffered += events
             for payload in sse.payloads(events):
                 if payload.strip() == b"[DONE]" and not self.api.is_multipart:
                     chunk = b""
                 elif not self.api.is_preamble(event := self._event(call, payload)):
-                    return bytes(held), self.api.is_empty(event)
+                    return bytes(buffered), self.api.is_empty(event)
             if not chunk:
                 raise call.failure(Cause.BROKEN, "ended its stream before the first token")
-        return bytes(held), False
+        return bytes(buffered), False
 
     def _event(self, call: Call, payload: bytes) -> Json:
         """Raises if the event is an error."""
@@ -146,11 +148,11 @@ class _EventStream:
 
     async def relay(self, sink: Sink, idle_seconds: float) -> bytes:
         framer, call, (hint, other_hint) = self._framer, self._call, self._api.ending_hints
-        held, needs_a_look, write = framer.held, sse.NEEDS_A_LOOK.search, sink.write
+        buffered, needs_a_look, write = framer.buffered, sse.NEEDS_A_LOOK.search, sink.write
 
         def deliver(chunk: bytes) -> bool:
             # Nearly every token is one whole event, which can be passed on untouched.
-            is_plain = not (held or hint in chunk or other_hint in chunk or self._has_ended)
+            is_plain = not (buffered or hint in chunk or other_hint in chunk or self._has_ended)
             if is_plain and chunk[-2:] == b"\n\n" and not needs_a_look(chunk):
                 return write(chunk)
             events = self._checked(framer.feed(chunk))
@@ -189,7 +191,7 @@ class _EventStream:
         if self._is_aborted:
             return b""
         if self._ending is not None:
-            self._ending += events[: sse.MAX_HELD_BYTES - len(self._ending)]
+            self._ending += events[: sse.MAX_BUFFERED_BYTES - len(self._ending)]
             return b""
         if b'"error":{' in events or b'"error": {' in events or b'"type":"error"' in events:
             statuses = (api.error_status(loads_object(each)) for each in sse.payloads(events))

@@ -60,7 +60,7 @@ class _ChatStream:
         self.error_status: int | None = None
         self._stream = stream
         self._answer = answer
-        self._held = bytearray()  # A very large event comes in pieces.
+        self._buffered = bytearray()  # A very large event comes in pieces.
 
     async def relay(self, sink: Sink, idle_seconds: float) -> bytes:
         self._sink = sink
@@ -76,10 +76,10 @@ class _ChatStream:
         self._stream.close()
 
     def _rewritten(self, data: bytes) -> bytes:
-        self._held += data
-        if not self._held.endswith(b"\n\n"):
+        self._buffered += data
+        if not self._buffered.endswith(b"\n\n"):
             return b""
-        payloads, self._held = sse.payloads(bytes(self._held)), bytearray()
+        payloads, self._buffered = sse.payloads(bytes(self._buffered)), bytearray()
         return b"".join(map(self._events, payloads))
 
     def _events(self, payload: bytes) -> bytes:

@@ -7,8 +7,8 @@ from epd_proxy.fleet.calls import worker_failed
 from epd_proxy.fleet.failures import Cause, WorkerError
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.pipeline.links.base import Sink, Stream
-from epd_proxy.wire.resume.joint import MisfitError
-from epd_proxy.wire.resume.transcript import Transcript, Trouble
+from epd_proxy.wire.resume.stitcher import DivergenceError
+from epd_proxy.wire.resume.transcript import BreakCause, Transcript
 
 
 class TranscribedStream:
@@ -36,12 +36,12 @@ class TranscribedStream:
                 self.write(last + b"\n\n")
             self._check()
             transcript.settle()
-            if not (transcript.is_over or (transcript.obstacle and not transcript.joint)):
+            if not (transcript.is_over or (transcript.obstacle and not transcript.stitcher)):
                 raise self._failure(Cause.BROKEN, "ended its stream early", 502)
         except WorkerError:
             transcript.settle()
-            if transcript.trouble is Trouble.MISFIT:
-                raise MisfitError from None
+            if transcript.break_cause is BreakCause.DIVERGED:
+                raise DivergenceError from None
             if transcript.is_over:
                 return b""
             if transcript.is_finished and (ending := transcript.ending()) is not None:
@@ -53,11 +53,11 @@ class TranscribedStream:
     def write(self, data: bytes) -> bool:
         transcript = self._transcript
         if data := transcript.take(data):
-            if self._on_joined and transcript.joint and transcript.joint.is_through:
+            if self._on_joined and transcript.stitcher and transcript.stitcher.has_caught_up:
                 self._on_joined()
                 self._on_joined = None
             self._is_full = not self._sink.write(data)
-        return not (self._is_full or transcript.trouble)
+        return not (self._is_full or transcript.break_cause)
 
     async def drain(self) -> None:
         if self._is_full:
@@ -71,12 +71,12 @@ class TranscribedStream:
         vars(self).pop("_sink", None)  # A gRPC exchange is its own sink, and refers to this.
 
     def _check(self) -> None:
-        match self._transcript.trouble:
-            case Trouble.MISFIT:
-                raise MisfitError
-            case Trouble.DRAINED:
+        match self._transcript.break_cause:
+            case BreakCause.DIVERGED:
+                raise DivergenceError
+            case BreakCause.DRAINED:
                 raise self._failure(Cause.OVERLOADED, "was removed (timeouts.drain)", 503)
-            case Trouble.FAILED:
+            case BreakCause.FAILED:
                 raise self._failure(Cause.FAILED, "failed in the middle of its answer", 502)
 
     def _failure(self, cause: Cause, what: str, status: int) -> WorkerError:

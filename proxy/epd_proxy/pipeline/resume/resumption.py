@@ -12,12 +12,12 @@ from epd_proxy.pipeline.exchange import Exchange
 from epd_proxy.pipeline.links.base import Reply
 from epd_proxy.pipeline.links.http import HttpLink
 from epd_proxy.pipeline.recovery import MAX_RESUMES
+from epd_proxy.pipeline.resume.continuations import continuations
 from epd_proxy.pipeline.resume.relay import TranscribedStream
-from epd_proxy.pipeline.resume.seams import continuations
 from epd_proxy.pipeline.resume.tokenizer import IGNORES_PROMPT_IDS, Tokenizer
 from epd_proxy.wire.request import JsonRequest, Request
-from epd_proxy.wire.resume.joint import Seam
-from epd_proxy.wire.resume.transcript import Obstacle, Transcript, Trouble
+from epd_proxy.wire.resume.stitcher import ResumePoint
+from epd_proxy.wire.resume.transcript import BreakCause, Obstacle, Transcript
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Resumption:
         self._request_bytes = 0
         self._break: WorkerError | None = None  # What began the pause, while that lasts.
         self._paused_at = 0.0
-        self._ways: AsyncIterator[tuple[Request, Seam]] | None = None
+        self._continuations: AsyncIterator[tuple[Request, ResumePoint]] | None = None
 
     @property
     def is_pausing(self) -> bool:
@@ -75,27 +75,32 @@ class Resumption:
     def move(self, reply: Reply) -> None:
         """Leave a worker that is well, unless that might cost the stream."""
         is_safe = self._exchange.history.resumes < MAX_RESUMES and self.is_possible()
-        is_safe = is_safe and self._transcript.has_a_way(self._request)
+        is_safe = is_safe and self._transcript.can_continue(self._request)
         if is_safe and reply.stream is not None and self._is_transcribed:
-            self._transcript.trouble = self._transcript.trouble or Trouble.DRAINED
+            self._transcript.break_cause = self._transcript.break_cause or BreakCause.DRAINED
 
     def broke(self, error: WorkerError) -> None:
         """Whether the stream goes on is for `decide` to say."""
         if self._break is None:
             self._break, self._paused_at = error, monotonic()
-        self._ways = None
+        self._continuations = None
 
-    def misfitted(self) -> None:
+    def diverged(self) -> None:
         """The new worker's answer does not follow from what the client has."""
-        exchange, joint = self._exchange, self._transcript.joint
+        exchange, stitcher = self._exchange, self._transcript.stitcher
         has_ids = (
             isinstance(exchange.request, JsonRequest)
             and "kv_transfer_params" in exchange.request.tree
         )
-        if has_ids and joint is not None and joint.has_old_prompt and exchange.decoder is not None:
+        if (
+            has_ids
+            and stitcher is not None
+            and stitcher.has_old_prompt
+            and exchange.decoder is not None
+        ):
             exchange.decoder.worker.notes[IGNORES_PROMPT_IDS] = True
 
-    async def go_on(self) -> None:
+    async def resume(self) -> None:
         """Make the next way of continuing the exchange's request. Raises if none is left."""
         exchange, request = self._exchange, self._request
         assert request is not None
@@ -103,15 +108,17 @@ class Resumption:
         exchange.end_attempt()
         exchange.pause()
         exchange.history = replace(exchange.history, has_handoff=False)
-        if self._ways is None:
+        if self._continuations is None:
             exchange.request, exchange.waiting_since = request, monotonic()
-            self._ways = continuations(request, self._transcript, Tokenizer(exchange, self._calls))
-        if (way := await anext(self._ways, None)) is None:
+            self._continuations = continuations(
+                request, self._transcript, Tokenizer(exchange, self._calls)
+            )
+        if (way := await anext(self._continuations, None)) is None:
             raise self._break
-        exchange.request, seam = way
+        exchange.request, point = way
         if isinstance(exchange.request, JsonRequest):
             exchange.link = HttpLink(exchange.request.api)
-        self._transcript.rejoin(seam)
+        self._transcript.rejoin(point)
 
     def end(self, fault: Exception) -> Exception:
         """What to tell the client. The errors of a request that it never sent would mislead it."""
@@ -130,7 +137,7 @@ class Resumption:
         request, rewrite, job = exchange.request, exchange.rewrite, exchange.encode_job
         if job is None:
             return 0
-        is_stored = rewrite and not (job.push or job.holders)
+        is_stored = rewrite and not (job.push or job.pull_sources)
         if not (rewrite and is_stored and len(rewrite.embeds_parts) == len(request.media)):
             job.discard()
             return 0
@@ -140,11 +147,11 @@ class Resumption:
         return freed
 
     def _joined(self) -> None:
-        joint = self._transcript.joint
-        assert joint is not None
+        stitcher = self._transcript.stitcher
+        assert stitcher is not None
         self._calls.telemetry.resumed(self._exchange.trace, monotonic() - self._paused_at)
-        self._record("by_tokens" if joint.seam.added_tokens is None else "by_text")
-        self._break = self._ways = None
+        self._record("by_tokens" if stitcher.point.added_tokens is None else "by_text")
+        self._break = self._continuations = None
 
     def _record(self, outcome: str) -> None:
         trace, broke = self._exchange.trace, self._break

@@ -74,7 +74,7 @@ class _OfTenant:
         }
 
 
-class RequestBook:
+class RecentRequests:
     def __init__(self) -> None:
         self._recent: deque[Trace] = deque(maxlen=_RECENT)
         self._tenants: dict[str | None, _OfTenant] = {}  # The one that sent longest ago is first.

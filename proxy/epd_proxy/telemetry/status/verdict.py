@@ -36,11 +36,11 @@ class Pace(NamedTuple):
         """Says how, if that pace is too slow."""
         usual = min(filter(None, (usual, self.usual)), default=None)
         if seconds and self.objective:
-            mark = seconds > self.objective and f"an objective of {_time(self.objective)}"
+            standard = seconds > self.objective and f"an objective of {_time(self.objective)}"
         else:
             is_slow = seconds and usual and seconds > max(_SLOWDOWN * usual, _READING_PACE)
-            mark = bool(is_slow) and f"a usual {_time(usual or 0)}"
-        return f"a token takes {_time(seconds or 0)}, against {mark}" if mark else None
+            standard = bool(is_slow) and f"a usual {_time(usual or 0)}"
+        return f"a token takes {_time(seconds or 0)}, against {standard}" if standard else None
 
     def missed_by(self, worker: WorkerView) -> str | None:
         reading = worker.facts.reading

@@ -60,9 +60,9 @@ class Messages(Api):
 
     def raw_part(self, media: Media, uuid: str | None) -> Json:
         if media.data is None:
-            return {**media.part, "source": {**media.holder, "type": "url", "url": media.url}}
+            return {**media.part, "source": {**media.wrapper, "type": "url", "url": media.url}}
         source = {"type": "base64", "media_type": media.mime, "data": media.as_base64(uuid)}
-        return {**media.part, "source": {**media.holder, **source}}
+        return {**media.part, "source": {**media.wrapper, **source}}
 
     def without_stops(self, tree: Json) -> Json:
         return {**super().without_stops(tree), "min_tokens": 1}  # This API has no ignore_eos.
@@ -146,7 +146,7 @@ def _picture(scan: Scan, block: Json, where: str) -> Media:
     media, source = Media(where, "image", "image_url", block), block.get("source")
     if not isinstance(source, dict):
         raise bad_request(f"{where}.source", "expected an object")
-    media.holder = source
+    media.wrapper = source
     url, data = source.pop("url", None), source.pop("data", None)
     if source.get("type") == "url":
         if given := scan.source(url, f"{where}.source.url"):

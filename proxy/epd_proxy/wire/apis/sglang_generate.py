@@ -85,8 +85,8 @@ class SglangGenerate(Api):
 
     def raw_part(self, media: Media, uuid: str | None) -> Any:
         # Beside a video, SGLang's Python frontend reads a picture only as a plain string.
-        has_options = len(media.holder) > 1
-        return {**media.holder, "url": media.as_url()} if has_options else media.as_url()
+        has_options = len(media.wrapper) > 1
+        return {**media.wrapper, "url": media.as_url()} if has_options else media.as_url()
 
     def is_aborted(self, reply: Json) -> bool:
         match reply:
@@ -128,8 +128,8 @@ def _scan_entry(
     elif entry is not None:
         media = Media(where, modality, f"{modality}_url", {})
         if isinstance(entry, dict):
-            media.holder, entry = entry, entry["url"]
-            media.holder["url"] = None
+            media.wrapper, entry = entry, entry["url"]
+            media.wrapper["url"] = None
         source = scan.source(entry, where)
         start = source if isinstance(source, str) else str((source or b"")[:17], "latin-1")
         if source is not None and not re.match(r"\w{1,16}:", start):

@@ -5,12 +5,12 @@ from typing import Any
 import pybase64
 
 from epd_proxy.wire.grpc.messages import MODALITIES, GenerateRequest, parsed, transfer_params
-from epd_proxy.wire.layout import Laid, Layout, LayoutAsk, Span, checked
+from epd_proxy.wire.layout import Layout, LayoutReply, LayoutRequest, Span, checked
 
 _NUMBERS: dict[str, int] = {name: number for number, name in MODALITIES.items()}
 
 
-def encoder_message(ask: LayoutAsk, request_id: str) -> bytes:
+def encoder_message(ask: LayoutRequest, request_id: str) -> bytes:
     fields = ask.fields
     message = GenerateRequest(
         request_id=request_id,
@@ -33,7 +33,7 @@ def encoder_message(ask: LayoutAsk, request_id: str) -> bytes:
     return bytes(message.SerializeToString())
 
 
-def read_layout(reply: bytes) -> Laid:
+def read_layout(reply: bytes) -> LayoutReply:
     message = parsed(reply)
     spans = [
         Span(

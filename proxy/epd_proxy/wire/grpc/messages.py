@@ -105,10 +105,10 @@ def for_client(reply: bytes) -> tuple[bytes, int]:
     return bytes(message.SerializeToString()), int(message.outputs.finish_info.finish_reason)
 
 
-def drop_transfer_params(holder: Any) -> None:
+def drop_transfer_params(wrapper: Any) -> None:
     for key in TRANSFER_KEYS:
-        holder.ClearField(key)
-        holder.ClearField(f"{key}_json")
+        wrapper.ClearField(key)
+        wrapper.ClearField(f"{key}_json")
 
 
 def drop_unknown_fields(message: Any) -> bool:

@@ -4,8 +4,8 @@ from typing import Any
 
 from epd_proxy.wire.grpc.messages import parsed
 from epd_proxy.wire.grpc.request import GrpcRequest
-from epd_proxy.wire.resume.joint import Joint, MisfitError, Seam
-from epd_proxy.wire.resume.transcript import PENALTIES, Obstacle, Transcript, Trouble
+from epd_proxy.wire.resume.stitcher import DivergenceError, ResumePoint, Stitcher
+from epd_proxy.wire.resume.transcript import PENALTIES, BreakCause, Obstacle, Transcript
 
 _PER_TOKEN = ("token_ids", "logprobs", "ranks", "candidate_tokens", "sampling_mask")
 
@@ -33,13 +33,13 @@ class GrpcTranscript(Transcript):
 
     def take(self, data: bytes) -> bytes:
         message = parsed(data)
-        if self.trouble:
+        if self.break_cause:
             return b""
         try:
-            if self.joint is not None and (message := self._fit(self.joint, message)) is None:
+            if self.stitcher is not None and (message := self._fit(self.stitcher, message)) is None:
                 return b""
-        except MisfitError:
-            self.trouble = Trouble.MISFIT
+        except DivergenceError:
+            self.break_cause = BreakCause.DIVERGED
             return b""
         output = message.outputs
         self.prompt_tokens = self.prompt_tokens or message.prompt_info.num_prompt_tokens
@@ -52,32 +52,32 @@ class GrpcTranscript(Transcript):
     def text_prompt(self, request: GrpcRequest) -> str | None:
         return request.message.text or None
 
-    def with_ids(self, request: GrpcRequest, seam: Seam) -> GrpcRequest:
+    def with_ids(self, request: GrpcRequest, point: ResumePoint) -> GrpcRequest:
         other = request.copy()
         prompt, stopping = other.message.token_ids, other.message.stopping
-        prompt.ids.extend([*self.prompt_ids, *(seam.ids or ())])
+        prompt.ids.extend([*self.prompt_ids, *(point.ids or ())])
         if self.limit:
-            stopping.max_new_tokens = self.limit - seam.tokens
-        stopping.min_new_tokens = max(stopping.min_new_tokens - seam.tokens, 0)
+            stopping.max_new_tokens = self.limit - point.tokens
+        stopping.min_new_tokens = max(stopping.min_new_tokens - point.tokens, 0)
         return other
 
-    def _fit(self, joint: Joint, message: Any) -> Any:
+    def _fit(self, stitcher: Stitcher, message: Any) -> Any:
         """None until there is something new, and then one message with all of it."""
         if message.HasField("prompt_info"):
-            joint.check_prompt(message.prompt_info.num_prompt_tokens)
+            stitcher.check_prompt(message.prompt_info.num_prompt_tokens)
             message.ClearField("prompt_info")
-        output, was_through = message.outputs, joint.is_through
-        output.text, repeated = joint.trim(output.text, output.token_ids)
+        output, had_caught_up = message.outputs, stitcher.has_caught_up
+        output.text, repeated = stitcher.trim(output.text, output.token_ids)
         output.num_tokens -= repeated
         for name in _PER_TOKEN:
             del getattr(output, name)[:repeated]
         if is_last := bool(output.finish_info.finish_reason):
-            output.finish_info.num_output_tokens += joint.seam.tokens
+            output.finish_info.num_output_tokens += stitcher.point.tokens
         is_new = is_last or output.text or output.token_ids
-        if not (ready := joint.release(message if is_new else None, is_last=is_last)):
+        if not (ready := stitcher.release(message if is_new else None, is_last=is_last)):
             return None
-        if not was_through:
-            self._joined(joint.seam)
+        if not had_caught_up:
+            self._joined(stitcher.point)
         whole, *others = ready
         for other in others:
             other.outputs.text = whole.outputs.text + other.outputs.text

@@ -6,7 +6,7 @@ from typing import Any
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.request import JsonRequest
 from epd_proxy.wire.resume.events import DONE, EventTranscript
-from epd_proxy.wire.resume.joint import Seam
+from epd_proxy.wire.resume.stitcher import ResumePoint
 from epd_proxy.wire.resume.transcript import Obstacle
 
 _HEADING_KEYS = ("id", "request_id", "object", "created", "model", "output_mode")
@@ -56,9 +56,9 @@ class _Choices(EventTranscript):
         usage["total_tokens"] = self.prompt_tokens + self._tokens
         return self.written({**self._heading, "choices": [], "usage": usage}) + DONE
 
-    def _joined(self, seam: Seam) -> None:
-        super()._joined(seam)
-        self._tokens = seam.tokens + len(seam.repeated_ids)
+    def _joined(self, point: ResumePoint) -> None:
+        super()._joined(point)
+        self._tokens = point.tokens + len(point.repeated_ids)
 
     def _ask_for_ids(self, request: JsonRequest) -> None:
         tree = request.tree
@@ -87,12 +87,12 @@ class Chat(_Choices):
         elif tree.get("logprobs"):
             self.shows_tokens = True
 
-    def with_ids(self, request: JsonRequest, seam: Seam) -> JsonRequest | None:
+    def with_ids(self, request: JsonRequest, point: ResumePoint) -> JsonRequest | None:
         if not self.prompt_ids:
             return None
-        given = {"prompt_token_ids": [*self.prompt_ids, *(seam.ids or ())]}
+        given = {"prompt_token_ids": [*self.prompt_ids, *(point.ids or ())]}
         fields = {"kv_transfer_params": given, "return_prompt_text": False}
-        return request.translated(request.api, self.lowered(request.tree, seam) | fields)
+        return request.translated(request.api, self.lowered(request.tree, point) | fields)
 
     def as_chats(self, request: JsonRequest) -> list[JsonRequest]:
         return [request]
@@ -112,12 +112,12 @@ class Completions(_Choices):
     def text_prompt(self, request: JsonRequest) -> str | None:
         return prompt if isinstance(prompt := request.tree.get("prompt"), str) else None
 
-    def with_ids(self, request: JsonRequest, seam: Seam) -> JsonRequest | None:
+    def with_ids(self, request: JsonRequest, point: ResumePoint) -> JsonRequest | None:
         if not self.prompt_ids:
             return None
-        prompt = [*self.prompt_ids, *(seam.ids or ())]
+        prompt = [*self.prompt_ids, *(point.ids or ())]
         return request.translated(
-            request.api, self.lowered(request.tree, seam) | {"prompt": prompt}
+            request.api, self.lowered(request.tree, point) | {"prompt": prompt}
         )
 
 
@@ -135,11 +135,11 @@ class Generate(_Choices):
         elif not request.media:
             self.prompt_tokens = len(tree["token_ids"])
 
-    def with_ids(self, request: JsonRequest, seam: Seam) -> JsonRequest:
+    def with_ids(self, request: JsonRequest, point: ResumePoint) -> JsonRequest:
         tree = request.tree
         fields = {
-            "token_ids": [*tree["token_ids"], *(seam.ids or ())],
-            "sampling_params": self.lowered(tree["sampling_params"], seam),
+            "token_ids": [*tree["token_ids"], *(point.ids or ())],
+            "sampling_params": self.lowered(tree["sampling_params"], point),
         }
         return request.translated(request.api, tree | fields)
 

@@ -9,9 +9,9 @@ from epd_proxy.wire.apis import Api
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.replies import loads_object
 from epd_proxy.wire.request import JsonRequest
-from epd_proxy.wire.resume.joint import MisfitError, Seam
+from epd_proxy.wire.resume.stitcher import DivergenceError, ResumePoint
 from epd_proxy.wire.resume.token_run import TokenRun
-from epd_proxy.wire.resume.transcript import Obstacle, Transcript, Trouble
+from epd_proxy.wire.resume.transcript import BreakCause, Obstacle, Transcript
 
 DONE = b"data: [DONE]\n\n"
 _BATCH_BYTES = 16 * 1024
@@ -27,7 +27,7 @@ class EventTranscript(Transcript):
     """Events with nothing but tokens pass at once, and are read later, many at a time."""
 
     # Only events that hold one of these can end the stream, or be about to.
-    marks: tuple[bytes, ...] = (b'"error"', b"[DONE]")
+    end_hints: tuple[bytes, ...] = (b'"error"', b"[DONE]")
     hides_ids = False  # Whether we asked for ids that the client did not.
     has_deltas = True  # Whether each event is sure to hold only what is new.
 
@@ -64,8 +64,8 @@ class EventTranscript(Transcript):
             self._run, self._unread, self.is_over = None, bytearray(), True
             return data
         if self._is_quick and data[-2:] == b"\n\n":
-            for mark in self.marks:
-                if data.find(mark) >= 0:
+            for hint in self.end_hints:
+                if data.find(hint) >= 0:
                     break
             else:
                 self._keep_unread(data)
@@ -79,8 +79,8 @@ class EventTranscript(Transcript):
         else:
             data = b""
             if len(self._partial) > _MAX_EVENT_BYTES:
-                self.trouble, self._partial = Trouble.FAILED, bytearray()
-        self._is_quick = not (self.joint or self.trouble or self._partial or self._closings)
+                self.break_cause, self._partial = BreakCause.FAILED, bytearray()
+        self._is_quick = not (self.stitcher or self.break_cause or self._partial or self._closings)
         if self.hides_ids:
             data = _PROMPT_IDS.sub(b'"prompt_token_ids":null', _without_ids(data))
         return data
@@ -98,8 +98,8 @@ class EventTranscript(Transcript):
     def size(self) -> int:
         return super().size() + len(self._unread) + len(self._partial)
 
-    def rejoin(self, seam: Seam) -> None:
-        super().rejoin(seam)
+    def rejoin(self, point: ResumePoint) -> None:
+        super().rejoin(point)
         self._partial, self._closings, self._is_quick = bytearray(), [], False
         self._run = None
 
@@ -121,23 +121,25 @@ class EventTranscript(Transcript):
 
     def _look_at(self, raw: bytes) -> bytes:
         payloads = sse.payloads(raw)
-        if self.trouble or not payloads:
-            return b"" if self.trouble else raw
+        if self.break_cause or not payloads:
+            return b"" if self.break_cause else raw
         if payloads[0] == b"[DONE]":
             return self._done(raw)
         event = loads_object(payloads[0])
         if status := self._api.error_status(event):
-            if self.joint or not (self.obstacle or self.is_finished or status < 500):
-                self.trouble = Trouble.FAILED
+            if self.stitcher or not (self.obstacle or self.is_finished or status < 500):
+                self.break_cause = BreakCause.FAILED
                 return b""
             self.is_over = True
         elif not event:  # A connection that breaks in a very large event leaves this.
             return b""
         try:
-            return self._fit(event) if self.joint else self._pass(raw, event)
-        except (MisfitError, *_UNREADABLE):
-            self.trouble = (
-                Trouble.FAILED if self.joint and self.joint.is_through else Trouble.MISFIT
+            return self._fit(event) if self.stitcher else self._pass(raw, event)
+        except (DivergenceError, *_UNREADABLE):
+            self.break_cause = (
+                BreakCause.FAILED
+                if self.stitcher and self.stitcher.has_caught_up
+                else BreakCause.DIVERGED
             )
         return b""
 
@@ -154,27 +156,27 @@ class EventTranscript(Transcript):
         return b"".join([raw for raw, _ in events])
 
     def _fit(self, event: Json) -> bytes:
-        joint, written = self.joint, b""
-        assert joint is not None
-        was_through, chunks = joint.is_through, self._through_joint(event)
-        if joint.is_through and not was_through:
-            self._joined(joint.seam)
+        stitcher, written = self.stitcher, b""
+        assert stitcher is not None
+        had_caught_up, chunks = stitcher.has_caught_up, self._stitch(event)
+        if stitcher.has_caught_up and not had_caught_up:
+            self._joined(stitcher.point)
         for chunk in chunks:
             for each in self.translate(chunk):
                 self.note(each)
                 written += self.written(each)
         return written
 
-    def _through_joint(self, event: Json) -> list[Json]:
-        assert self.joint is not None
-        return self.joint.chunks(event)
+    def _stitch(self, event: Json) -> list[Json]:
+        assert self.stitcher is not None
+        return self.stitcher.chunks(event)
 
     def _done(self, raw: bytes) -> bytes:
-        if self.joint is None:
+        if self.stitcher is None:
             self.is_over = True
             return raw
         if not self.is_finished:
-            self.trouble = Trouble.FAILED
+            self.break_cause = BreakCause.FAILED
             return b""
         ending, self.is_over = self.ending(), True
         return raw if ending is None else ending

@@ -23,7 +23,7 @@ _STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use"}
 
 
 class Messages(ViaChat):
-    marks = (b'_stop"', b'"signature_delta"', b'"message_', b'"error"')
+    end_hints = (b'_stop"', b'"signature_delta"', b'"message_', b'"error"')
 
     def __init__(self, request: JsonRequest) -> None:
         super().__init__(request)

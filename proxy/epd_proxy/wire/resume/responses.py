@@ -24,11 +24,11 @@ _UNSUPPORTED_KEYS = (
     "top_logprobs",
 )
 _PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
-_ENDINGS = ("response.completed", "response.incomplete")
+_LAST_EVENTS = ("response.completed", "response.incomplete")
 
 
 class Responses(ViaChat):
-    marks = (b'.done"', b'"response":', b'"error"')
+    end_hints = (b'.done"', b'"response":', b'"error"')
 
     def __init__(self, request: JsonRequest) -> None:
         super().__init__(request)
@@ -51,7 +51,7 @@ class Responses(ViaChat):
 
     def note(self, event: Json) -> None:
         kind = event["type"]
-        if self.joint is not None:  # Our own events are noted as they are made.
+        if self.stitcher is not None:  # Our own events are noted as they are made.
             self._number = event["sequence_number"] = self._number + 1
         else:
             self._number = event["sequence_number"]
@@ -63,7 +63,7 @@ class Responses(ViaChat):
         elif kind == "response.output_item.added":
             if event["item"]["type"] not in ("message", "reasoning"):
                 self.give_up(Obstacle.TOOL_CALL)
-        elif kind in _ENDINGS:
+        elif kind in _LAST_EVENTS:
             self.is_finished = self.is_over = True
 
     def is_closing(self, event: Json) -> bool:

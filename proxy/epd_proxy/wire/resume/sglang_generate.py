@@ -3,7 +3,7 @@
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.request import JsonRequest
 from epd_proxy.wire.resume.events import DONE, EventTranscript
-from epd_proxy.wire.resume.joint import MisfitError, Seam
+from epd_proxy.wire.resume.stitcher import DivergenceError, ResumePoint
 from epd_proxy.wire.resume.transcript import Obstacle
 from epd_proxy.wire.sglang.precomputed import MEDIA_FIELDS
 
@@ -48,27 +48,27 @@ class SglangGenerate(EventTranscript):
         return DONE
 
     def give_up(self, obstacle: Obstacle | None) -> None:
-        if self.joint is None:  # After that, every event is built from what has been said.
+        if self.stitcher is None:  # After that, every event is built from what has been said.
             super().give_up(obstacle)
 
     def text_prompt(self, request: JsonRequest) -> str | None:
         return request.tree.get("text")
 
-    def with_ids(self, request: JsonRequest, seam: Seam) -> JsonRequest | None:
+    def with_ids(self, request: JsonRequest, point: ResumePoint) -> JsonRequest | None:
         tree = request.tree
         if self._is_cumulative is None:
             return None
         fields = {
             "text": None,
-            "input_ids": [*(tree.get("input_ids") or self.prompt_ids), *(seam.ids or ())],
+            "input_ids": [*(tree.get("input_ids") or self.prompt_ids), *(point.ids or ())],
             "sampling_params": self.lowered(
-                tree.get("sampling_params") or {}, seam, "max_new_tokens"
+                tree.get("sampling_params") or {}, point, "max_new_tokens"
             ),
         }
         return request.translated(request.api, tree | fields)
 
-    def rejoin(self, seam: Seam) -> None:
-        super().rejoin(seam)
+    def rejoin(self, point: ResumePoint) -> None:
+        super().rejoin(point)
         self._seen = (0, 0)
 
     def translate(self, event: Json) -> list[Json]:
@@ -77,24 +77,24 @@ class SglangGenerate(EventTranscript):
             event["output_ids"] = [*self.ids, *event["output_ids"]]
         return [event]
 
-    def _through_joint(self, event: Json) -> list[Json]:
-        joint, meta, (characters, tokens) = self.joint, event["meta_info"], self._seen
+    def _stitch(self, event: Json) -> list[Json]:
+        stitcher, meta, (characters, tokens) = self.stitcher, event["meta_info"], self._seen
         text, ids = event["text"], event["output_ids"]
-        assert joint is not None
-        joint.check_prompt(meta["prompt_tokens"])
+        assert stitcher is not None
+        stitcher.check_prompt(meta["prompt_tokens"])
         if tokens and self._is_cumulative != (len(ids) == meta["completion_tokens"]):
-            raise MisfitError
+            raise DivergenceError
         self._seen = (len(text), meta["completion_tokens"])
         if self._is_cumulative:
             text, ids = text[characters:], ids[tokens:]
-        event["text"], repeated = joint.trim(text, ids)
+        event["text"], repeated = stitcher.trim(text, ids)
         event["output_ids"] = ids[repeated:]
         meta |= {"id": self._id, "prompt_tokens": self.prompt_tokens}
-        meta["completion_tokens"] += joint.seam.tokens
+        meta["completion_tokens"] += stitcher.point.tokens
         if "length" in (reason := meta["finish_reason"] or {}):
-            reason["length"] += joint.seam.tokens
+            reason["length"] += stitcher.point.tokens
         is_new = reason or event["text"] or event["output_ids"]
-        return joint.release(event if is_new else None, is_last=bool(reason))
+        return stitcher.release(event if is_new else None, is_last=bool(reason))
 
 
 TRANSCRIPTS = {"/generate": SglangGenerate}

@@ -7,7 +7,7 @@ from typing import Any
 
 from epd_proxy.wire.body import Json, plain_number
 from epd_proxy.wire.request import JsonRequest, Request
-from epd_proxy.wire.resume.joint import Joint, Seam
+from epd_proxy.wire.resume.stitcher import ResumePoint, Stitcher
 
 _GRAMMAR_KEYS = (
     *("structured_outputs", "structural_tag", "regex", "ebnf", "json_schema"),
@@ -31,12 +31,12 @@ class Obstacle(StrEnum):
     MEMORY = auto()
 
 
-class Trouble(StrEnum):
+class BreakCause(StrEnum):
     """What ends the relay before the worker's stream has ended."""
 
     FAILED = auto()
     DRAINED = auto()  # The worker was removed, and its time to finish is up.
-    MISFIT = auto()  # The new worker's answer does not follow from what the client has.
+    DIVERGED = auto()  # The new worker's answer does not follow from what the client has.
 
 
 class Transcript:
@@ -50,10 +50,10 @@ class Transcript:
     limit: int | None = None  # Of the answer's tokens.
     prompt_tokens: int | None = None
     obstacle: Obstacle | None = None
-    trouble: Trouble | None = None
+    break_cause: BreakCause | None = None
     is_finished = False  # Whether the client has been told why the answer ended.
     is_over = False  # Whether it has had the stream's last event too.
-    joint: Joint | None = None  # Set from the first resume on.
+    stitcher: Stitcher | None = None  # Set from the first resume on.
 
     def __init__(self) -> None:
         self.prompt_ids = array("I")  # Kept only if a worker can be sent them.
@@ -79,7 +79,7 @@ class Transcript:
         """What is left to send of a finished answer; None if only its worker knew."""
         return b""
 
-    def has_a_way(self, request: Any) -> bool:
+    def can_continue(self, request: Any) -> bool:
         """False if it is plain, without asking any worker, that none could go on."""
         return bool(self.ids or self.as_chats(request))
 
@@ -87,7 +87,7 @@ class Transcript:
         """The prompt, if it must become `prompt_ids` before the answer's ids can follow it."""
         return None
 
-    def with_ids(self, request: Any, seam: Seam) -> Request | None:
+    def with_ids(self, request: Any, point: ResumePoint) -> Request | None:
         """The request that goes on from the seam's ids, if workers take any."""
         return None
 
@@ -104,17 +104,17 @@ class Transcript:
             self.obstacle = obstacle
             del self.prompt_ids[:], self.ids[:], self._reasoning[:], self._content[:]
 
-    def rejoin(self, seam: Seam) -> None:
+    def rejoin(self, point: ResumePoint) -> None:
         """A new worker's stream is next."""
         has_content = bool(self._content)
         is_thinking = bool(self._reasoning) and not has_content
-        self.joint = Joint(seam, self.prompt_tokens, is_thinking, has_content)
-        self.trouble = None
+        self.stitcher = Stitcher(point, self.prompt_tokens, is_thinking, has_content)
+        self.break_cause = None
 
-    def _joined(self, seam: Seam) -> None:
+    def _joined(self, point: ResumePoint) -> None:
         """The tokens that were made again take the place of those that the client never saw."""
-        if seam.ids is not None and self.ids:
-            self.ids = array("I", [*seam.ids, *seam.repeated_ids])
+        if point.ids is not None and self.ids:
+            self.ids = array("I", [*point.ids, *point.repeated_ids])
 
     def _said(self, reasoning: str | None, content: str | None, ids: Sequence[int] | None) -> None:
         if reasoning and self._content:
@@ -145,12 +145,12 @@ class Transcript:
         ):
             self.give_up(Obstacle.UNSUPPORTED)
 
-    def lowered(self, fields: Json, seam: Seam, limit_key: str = "max_tokens") -> Json:
+    def lowered(self, fields: Json, point: ResumePoint, limit_key: str = "max_tokens") -> Json:
         """The same fields, for what is left of the answer."""
         minimum_key, left = limit_key.replace("max", "min"), dict(fields)
         left.pop("max_completion_tokens", None)
         if self.limit is not None:
-            left[limit_key] = self.limit - seam.tokens
+            left[limit_key] = self.limit - point.tokens
         if left.get(minimum_key):
-            left[minimum_key] = max(left[minimum_key] - seam.tokens, 0)
+            left[minimum_key] = max(left[minimum_key] - point.tokens, 0)
         return left

@@ -12,7 +12,7 @@ from epd_proxy.wire.body import Json
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.request import JsonRequest
 from epd_proxy.wire.resume.events import EventTranscript
-from epd_proxy.wire.resume.joint import Seam
+from epd_proxy.wire.resume.stitcher import ResumePoint
 from epd_proxy.wire.resume.transcript import Obstacle
 
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}, "return_token_ids": True}
@@ -29,8 +29,8 @@ class _RawChat(Chat):
     def raw_part(self, media: Media, uuid: str | None) -> Json:
         if media.modality != "image" or media.is_reference:
             return media.chat_part(uuid)
-        holder = {"url": media.as_url(uuid)}
-        return {"type": "image_url", "image_url": holder, **media.uuid_field(uuid)}
+        wrapper = {"url": media.as_url(uuid)}
+        return {"type": "image_url", "image_url": wrapper, **media.uuid_field(uuid)}
 
 
 class ViaChat(EventTranscript):
@@ -69,8 +69,8 @@ class ViaChat(EventTranscript):
             return []
         return [request.translated(self._chat, tree | _STREAMED) for tree in trees]
 
-    def rejoin(self, seam: Seam) -> None:
-        super().rejoin(seam)
+    def rejoin(self, point: ResumePoint) -> None:
+        super().rejoin(point)
         self._api, self._last = self._chat, {}
 
     def translate(self, event: Json) -> list[Json]:

@@ -18,6 +18,8 @@ _PARTS = {
 def document() -> bytes:
     folder = files(__package__)
     text = folder.joinpath("index.html").read_bytes()
-    for mark, names in _PARTS.items():
-        text = text.replace(mark, b"\n".join(folder.joinpath(name).read_bytes() for name in names))
+    for placeholder, names in _PARTS.items():
+        text = text.replace(
+            placeholder, b"\n".join(folder.joinpath(name).read_bytes() for name in names)
+        )
     return text

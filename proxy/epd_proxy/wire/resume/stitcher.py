@@ -9,12 +9,12 @@ from epd_proxy.wire.body import Json
 _MAX_PENDING = 256
 
 
-class MisfitError(Exception):
+class DivergenceError(Exception):
     """This way of going on has failed. The client has had none of it, so another may be tried."""
 
 
 @dataclass(frozen=True, slots=True)
-class Seam:
+class ResumePoint:
     """The part of the answer that joins the prompt.
 
     It may end before what the client has. The new worker must then repeat the rest.
@@ -33,31 +33,31 @@ class Seam:
         return self.tokens if self.added_tokens is None else self.added_tokens
 
 
-class Joint:
+class Stitcher:
     def __init__(
-        self, seam: Seam, prompt_tokens: int | None, is_thinking: bool, has_content: bool
+        self, point: ResumePoint, prompt_tokens: int | None, is_thinking: bool, has_content: bool
     ) -> None:
-        self.seam = seam
-        self.is_through = False  # Whether the new worker has got past what the client has.
+        self.point = point
+        self.has_caught_up = False  # Whether the new worker has got past what the client has.
         self.has_old_prompt = False  # Whether the new worker's prompt has nothing of the answer.
         self._prompt_tokens = prompt_tokens
-        self._text, self._ids = seam.repeated_text, list(seam.repeated_ids)
+        self._text, self._ids = point.repeated_text, list(point.repeated_ids)
         self._is_thinking, self._has_content = is_thinking, has_content
         self._pending: list[Any] = []
 
     def check_prompt(self, count: int, ids: Sequence[int] = ()) -> None:
-        end, first = list(self.seam.prompt_end), self._prompt_tokens
+        end, first = list(self.point.prompt_end), self._prompt_tokens
         self.has_old_prompt = count == first
-        if (first is not None and count != first + self.seam.added) or (
+        if (first is not None and count != first + self.point.added) or (
             ids and end and list(ids[-len(end) :]) != end
         ):
-            raise MisfitError
+            raise DivergenceError
 
     def trim(self, text: str, ids: Sequence[int]) -> tuple[str, int]:
         """The text that is new, and how many of the ids are not."""
         size, count = min(len(text), len(self._text)), min(len(ids), len(self._ids))
         if text[:size] != self._text[:size] or list(ids[:count]) != self._ids[:count]:
-            raise MisfitError
+            raise DivergenceError
         self._text, self._ids = self._text[size:], self._ids[count:]
         return text[size:], count
 
@@ -67,17 +67,17 @@ class Joint:
             self._pending.append(event)
         if self._text or self._ids:
             if is_last or len(self._pending) > _MAX_PENDING:
-                raise MisfitError
+                raise DivergenceError
             return []
         ready, self._pending = self._pending, []
-        self.is_through |= bool(ready)
+        self.has_caught_up |= bool(ready)
         return ready
 
     def chunks(self, event: Json) -> list[Json]:
         """For an event with `choices`, as chat, Completions and generate send them."""
         choice = (event.get("choices") or [{}])[0]
-        for holder in (event, choice):
-            if ids := holder.pop("prompt_token_ids", None):
+        for wrapper in (event, choice):
+            if ids := wrapper.pop("prompt_token_ids", None):
                 self.check_prompt(len(ids), ids)
         for key in ("prompt_text", "mm_placeholders", "mm_hashes"):
             event.pop(key, None)
@@ -101,22 +101,22 @@ class Joint:
     def _check_channel(self, delta: Json, ids: list[int]) -> None:
         """The new worker's parser must know from the prompt whether reasoning has ended."""
         if self._has_content and (delta.get("reasoning") or delta.get("reasoning_content")):
-            raise MisfitError
+            raise DivergenceError
         if self._is_thinking and len(ids) == 1 and delta.get("content"):
-            raise MisfitError  # The marker that ends reasoning would have come first.
+            raise DivergenceError  # The marker that ends reasoning would have come first.
         self._is_thinking &= not ids
-        self._has_content &= not self.is_through
+        self._has_content &= not self.has_caught_up
 
     def _fit_logprobs(self, logprobs: Json, repeated: int) -> None:
         for key, values in logprobs.items():
             if repeated and isinstance(values, list):
                 logprobs[key] = values[repeated:]
         if offsets := logprobs.get("text_offset"):
-            logprobs["text_offset"] = [at + len(self.seam.text) for at in offsets]
+            logprobs["text_offset"] = [at + len(self.point.text) for at in offsets]
 
     def _count_as_one(self, usage: Json) -> None:
-        prompt = usage["prompt_tokens"] = usage["prompt_tokens"] - self.seam.added
-        output = (usage.get("completion_tokens") or 0) + self.seam.tokens
+        prompt = usage["prompt_tokens"] = usage["prompt_tokens"] - self.point.added
+        output = (usage.get("completion_tokens") or 0) + self.point.tokens
         usage |= {"completion_tokens": output, "total_tokens": prompt + output}
         details, left = usage.get("prompt_tokens_details") or {}, prompt
         for key in filter(details.get, ("cached_tokens", "created_cache_tokens")):

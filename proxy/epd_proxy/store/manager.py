@@ -23,7 +23,7 @@ _WARN_SECONDS = 60
 RENEW_SECONDS = 30
 
 
-class Keeper:
+class StoreManager:
     def __init__(self) -> None:
         self.reports: dict[str, Report] = {}  # By fleet.
         # Threads of its own, since a network mount can hold them for minutes.

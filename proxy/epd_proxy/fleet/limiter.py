@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import AsyncIterator
 
 
-class Room:
+class ClientLimiter:
     def __init__(self, total: int, per_client: int) -> None:
         self._all = asyncio.Semaphore(total)
         self._per_client = per_client

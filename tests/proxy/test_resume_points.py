@@ -6,7 +6,7 @@ import re
 import pytest
 from aiohttp import web
 
-from epd_proxy.pipeline.resume.seams import _sent
+from epd_proxy.pipeline.resume.continuations import _sent
 from epd_proxy.wire.resume.transcript import Transcript
 from tests.streams import told
 from tests.support import chat, fleet_of, image, merged, open_stream, proxy_for, scripted

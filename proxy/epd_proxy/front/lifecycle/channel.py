@@ -10,7 +10,7 @@ from epd_proxy.cluster.hub import Pair
 from epd_proxy.fleet.membership import Membership
 
 
-class Lifeline:
+class Channel:
     """The supervisor's end."""
 
     def __init__(self, pair: Pair) -> None:
@@ -19,7 +19,7 @@ class Lifeline:
         self._awaited: dict[int, asyncio.Future[bool]] = {}
         self._is_cut = False
 
-    async def give(self, membership: Membership | None, seconds: float) -> bool:
+    async def send(self, membership: Membership | None, seconds: float) -> bool:
         """Whether the process has applied it by then. None only asks whether it lives."""
         if self._is_cut:
             return False
@@ -32,7 +32,7 @@ class Lifeline:
         finally:
             del self._awaited[number]
 
-    async def hold(self) -> None:
+    async def run(self) -> None:
         """Returns once the process has gone. Cancelling it tells the process to drain."""
         try:
             await self._pair.pass_on(lambda number: self._settle(int(number), True))

@@ -22,7 +22,7 @@ _REUSED = ("cached", "shared", "repeated")
 Json = dict[str, Any]
 
 
-class Board:
+class StatusReporter:
     """There is one for each proxy, beside its `Control`."""
 
     def __init__(self, now: float) -> None:

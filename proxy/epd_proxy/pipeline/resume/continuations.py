@@ -13,7 +13,7 @@ from dataclasses import replace
 from epd_proxy.pipeline.resume.tokenizer import Tokenizer
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.request import JsonRequest, Request
-from epd_proxy.wire.resume.joint import Seam
+from epd_proxy.wire.resume.stitcher import ResumePoint
 from epd_proxy.wire.resume.transcript import Obstacle, Transcript
 
 _TAIL = 32  # The characters or tokens that are enough to know a place again.
@@ -24,7 +24,7 @@ _CONTINUED = {"continue_final_message": True, "add_generation_prompt": False}
 
 async def continuations(
     request: Request, said: Transcript, tokenizer: Tokenizer
-) -> AsyncIterator[tuple[Request, Seam]]:
+) -> AsyncIterator[tuple[Request, ResumePoint]]:
     if said.default_penalties:
         defaults = await tokenizer.default_sampling()
         if any(map(defaults.get, said.default_penalties)):
@@ -39,34 +39,34 @@ async def continuations(
     if said.content and not (ids or chats):
         ids = await tokenizer.ids(said.content) or []
     if ids:
-        async for seam in _token_seams(ids, said, tokenizer):
+        async for point in _token_points(ids, said, tokenizer):
             takes_ids = not chats or tokenizer.takes_prompt_ids()
-            if takes_ids and _has_room(said, seam) and (made := said.with_ids(request, seam)):
-                yield made, replace(seam, prompt_end=(seam.ids or ())[-_TAIL:])
+            if takes_ids and _has_room(said, point) and (made := said.with_ids(request, point)):
+                yield made, replace(point, prompt_end=(point.ids or ())[-_TAIL:])
             for chat in chats:
-                if way := await _by_text(chat, seam, said, tokenizer):
+                if way := await _by_text(chat, point, said, tokenizer):
                     yield way
         return
     for chat in chats:
-        for seam in await _text_seams(chat.tree, said, tokenizer):
-            if way := await _by_text(chat, seam, said, tokenizer):
+        for point in await _text_points(chat.tree, said, tokenizer):
+            if way := await _by_text(chat, point, said, tokenizer):
                 yield way
 
 
-def _has_room(said: Transcript, seam: Seam) -> bool:
-    return said.limit is None or seam.tokens < said.limit
+def _has_room(said: Transcript, point: ResumePoint) -> bool:
+    return said.limit is None or point.tokens < said.limit
 
 
-async def _token_seams(
+async def _token_points(
     ids: list[int], said: Transcript, tokenizer: Tokenizer
-) -> AsyncIterator[Seam]:
+) -> AsyncIterator[ResumePoint]:
     whole = await tokenizer.text(ids) if said.shows_text or said.stops else None
     sent = None if whole is None else _sent(whole, said) if said.shows_text else len(whole)
     if whole is None or sent is None:
         # Without these nothing is held back, unless the worker has kept some ids to itself.
         text = said.content if whole is None else whole
         if not (said.stops or said.reasoning) and len(text) >= len(said.content):
-            yield Seam(ids, text, len(ids))
+            yield ResumePoint(ids, text, len(ids))
         return
     # A worker looks for stop strings only in what it has written itself.
     end = min(sent, len(whole) - _begun_stop(whole, said.stops))
@@ -76,12 +76,12 @@ async def _token_seams(
             return
         count, text = cut
         again = whole[len(text) : sent] if said.shows_text else ""
-        yield Seam(ids[:count], text, count, again, ids[count:] if said.shows_tokens else ())
+        yield ResumePoint(ids[:count], text, count, again, ids[count:] if said.shows_tokens else ())
         # A sampler may choose otherwise this time. The client's text then goes into the prompt.
         if again and limit == sent and not said.shows_tokens:
             forced = [*ids[:count], *(await tokenizer.ids(again) or ())]
             if await tokenizer.text(forced) == whole[:sent]:
-                yield Seam(forced, whole[:sent], len(forced))
+                yield ResumePoint(forced, whole[:sent], len(forced))
 
 
 def _sent(whole: str, said: Transcript) -> int | None:
@@ -122,13 +122,16 @@ async def _longest_start(
     return None
 
 
-async def _text_seams(chat: Json, said: Transcript, tokenizer: Tokenizer) -> list[Seam]:
+async def _text_points(chat: Json, said: Transcript, tokenizer: Tokenizer) -> list[ResumePoint]:
     if (text := await _with_markers(chat, said, tokenizer)) is None:
         return []
-    whole, last = Seam(None, text, 0), _LAST_WORD.search((said.content or said.reasoning)[-_TAIL:])
+    whole, last = (
+        ResumePoint(None, text, 0),
+        _LAST_WORD.search((said.content or said.reasoning)[-_TAIL:]),
+    )
     if last is None or said.shows_tokens or not text.endswith(last[0]):
         return [whole]
-    shorter = Seam(None, text.removesuffix(last[0]), 0, last[0])
+    shorter = ResumePoint(None, text.removesuffix(last[0]), 0, last[0])
     # With stop strings the text may end within a token, and a model goes on badly from there.
     return [shorter, whole] if said.stops else [whole, shorter]
 
@@ -157,34 +160,34 @@ async def _rendered(chat: Json, tokenizer: Tokenizer) -> str | None:
 
 
 async def _by_text(
-    chat: JsonRequest, seam: Seam, said: Transcript, tokenizer: Tokenizer
-) -> tuple[Request, Seam] | None:
+    chat: JsonRequest, point: ResumePoint, said: Transcript, tokenizer: Tokenizer
+) -> tuple[Request, ResumePoint] | None:
     """The chat whose prompt is the first one and then the seam's text, if the template allows."""
     tree = chat.tree
     if not (first := await tokenizer.prompt(tree)):
         return None
-    async for messages in _endings(tree, seam.text, first, tokenizer):
-        longer = tree | {"messages": messages} | (_CONTINUED if seam.text else {})
+    async for messages in _continued_messages(tree, point.text, first, tokenizer):
+        longer = tree | {"messages": messages} | (_CONTINUED if point.text else {})
         if not (ids := await tokenizer.prompt(longer)):
             continue
         # The last tokens of the first prompt may merge with the answer's.
         start = max(len(first) - _TAIL, 0)
-        if ids != [*first, *(seam.ids or ())] or (seam.ids is None and seam.text):
+        if ids != [*first, *(point.ids or ())] or (point.ids is None and point.text):
             before, after = [await tokenizer.text(each[start:]) for each in (first, ids)]
-            if ids[:start] != first[:start] or before is None or after != before + seam.text:
+            if ids[:start] != first[:start] or before is None or after != before + point.text:
                 continue
         added = len(ids) - len(first)
-        tokens = added if seam.ids is None else seam.tokens
-        seam = replace(
-            seam, tokens=tokens, added_tokens=added, prompt_end=ids[len(first) :][-_TAIL:]
+        tokens = added if point.ids is None else point.tokens
+        point = replace(
+            point, tokens=tokens, added_tokens=added, prompt_end=ids[len(first) :][-_TAIL:]
         )
-        if not _has_room(said, seam):
+        if not _has_room(said, point):
             break
-        return chat.translated(chat.api, said.lowered(longer, seam)), seam
+        return chat.translated(chat.api, said.lowered(longer, point)), point
     return None
 
 
-async def _endings(
+async def _continued_messages(
     chat: Json, text: str, first: list[int], tokenizer: Tokenizer
 ) -> AsyncIterator[list[Json]]:
     """Lists of messages that may end in the answer's text."""
