@@ -24,16 +24,16 @@ class ProxyError(Exception):
         self.kind: str | None = None  # The worker's own `type`, when its error is passed on.
 
     def for_operators(self) -> str:
-        """The same for logs and pages, which must not have a worker's quotation of the request."""
+        """The message for logs and pages, without any text that a worker quoted."""
         return self.message
 
     def drop_frames(self) -> None:
-        """Its frames hold the body and refer back to it, so only a collection would free them."""
+        """Frees the body now. The traceback refers to both the body and this error."""
         self.__traceback__ = self.__context__ = None
 
 
 def well_formed(text: str) -> str:
-    """An error may quote half a surrogate pair, which neither UTF-8 nor gRPC can carry."""
+    """Replaces half surrogate pairs, which neither UTF-8 nor gRPC can carry."""
     return text.encode("utf-8", "replace").decode()
 
 

@@ -1,4 +1,4 @@
-"""Learns how much each of a few things costs, from totals that mix them."""
+"""Learns the unit cost of several things, from totals that mix them."""
 
 import math
 from collections.abc import Sequence
@@ -7,13 +7,13 @@ from operator import mul
 _RANGE = 1000  # A rate stays within this factor of its first guess.
 # These are variances of logarithms: of a first guess, of a total, and of a rate's drift per sample.
 _OWN_DOUBT, _NOISE, _DRIFT = 0.25, 0.25, 1e-4
-_MAX_ERROR = math.log(8)  # No single sample counts for more, so one odd request teaches little.
+_MAX_ERROR = math.log(8)  # One sample's error is capped, so an odd request teaches little.
 
 
 class Fit:
     """A Kalman filter on the rates' logarithms.
 
-    That keeps them positive, and works alike whether the first guess is near or a hundredfold off.
+    Logarithms keep the rates positive, and converge even from a guess that is 100 times off.
     """
 
     __slots__ = ("_doubts", "_floor", "_guess", "rates", "samples")
@@ -28,13 +28,13 @@ class Fit:
         self._doubts = [[common_doubt + _OWN_DOUBT * (i == j) for i in places] for j in places]
 
     def learn(self, amounts: Sequence[float], total: float) -> float:
-        """Returns the logarithm of the total over what was expected."""
+        """Updates the rates. Returns log(actual total / expected total)."""
         parts = list(map(mul, self.rates, amounts))
         expected = sum(parts) + self._floor
         error = max(-_MAX_ERROR, min(math.log((total + self._floor) / expected), _MAX_ERROR))
         blame = [sum(map(mul, row, parts)) / expected for row in self._doubts]
         spread = sum(map(mul, blame, parts)) / expected + _NOISE
-        # A large error proves less, so that a run of them keeps the filter from settling too soon.
+        # A large error shrinks the variances less, so the filter stays open after a run of them.
         settling = spread + error**2
         for place, (row, own) in enumerate(zip(self._doubts, blame, strict=True)):
             row[:] = [each - own * other / settling for each, other in zip(row, blame, strict=True)]

@@ -153,7 +153,7 @@ async def test_a_high_priority_on_one_replica_goes_before_a_batch_on_the_others(
                 )
             )
             ahead = senders(worker)
-            for name in ahead[1:]:  # One stays, since an idle worker is kept for nobody.
+            for name in ahead[1:]:  # One stays, since an idle worker is not kept for a claim.
                 tasks[int(name)].cancel()
             await until(lambda: senders(worker).count("urgent") >= 3)
             assert senders(worker)[len(ahead)] == "urgent"

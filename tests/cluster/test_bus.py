@@ -57,7 +57,7 @@ ODD = [None, True, 0, -1, 2**64 - 1, 1e300, -1e300, float("nan"), 0.5, "", "x", 
 
 
 def damaged(value, rng):
-    """The same, with one part changed or missing."""
+    """A copy of `value` with one part changed or missing."""
     if not (isinstance(value, list | tuple | dict) and value) or rng.random() < 0.1:
         return rng.choice(ODD)
     parts = dict(value) if isinstance(value, dict) else dict(enumerate(value))

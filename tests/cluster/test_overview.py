@@ -36,7 +36,7 @@ async def test_a_replica_that_does_not_answer_is_soon_left_out_but_stays_listed(
     ours, theirs = (Overview(hub.attach(name)) for name in "ab")
     await theirs.tell()
     await until(ours.others)
-    for _ in range(9):  # They greet each other.
+    for _ in range(9):  # The replicas greet each other.
         await asyncio.sleep(0)
     del hub.members["b"]
     await ours.refresh_others(can_reach=True)

@@ -23,7 +23,7 @@ async def burst(clients, count, **headers):
 
 
 async def served_until_refused(clients, **headers):
-    """On a busy machine a burst may be refused early, and is then sent again as a client would."""
+    """Sends a burst until it is refused. A busy machine may refuse early, so it is sent again."""
     served = 0
     while more := (await burst(clients, 90, **headers)).count(200):
         served += more
@@ -74,7 +74,7 @@ async def test_registrations_reach_every_replica_and_outlive_any_restart(state):
             await until_metric(second, "epd_state_up", 0)
             await second.request("DELETE", "/instances", params={"url": one}, headers=ADMIN)
             await register(first, three)
-            await state.start()  # It has lost everything.
+            await state.start()  # The server has lost everything.
             await until_live(first, two, three)
             await until_live(second, two, three)
         async with proxy_for(OPEN | state.settings) as restarted:

@@ -15,7 +15,7 @@ class Cost:
 
 @contextlib.contextmanager
 def measured(most_lines):
-    """Counts the lines of libraries too. It fails at once past `most_lines`."""
+    """Counts the lines that run, in libraries too, and fails at once past `most_lines`."""
     cost, tracer = Cost(), sys.gettrace()
 
     def count(frame, event, arg):

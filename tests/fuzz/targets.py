@@ -28,7 +28,7 @@ SAVED = torch_save(Array([1.5, 2, 3, 4], (2, 2)))
 
 
 def meaning(text):
-    """Comparable, with 2 apart from 2.0, NaN equal to itself, and key order kept."""
+    """Parses JSON for comparing: 2 differs from 2.0, NaN equals itself, and key order counts."""
     return json.dumps(json.loads(text, parse_int=lambda digits: f"int {digits.replace('-0', '0')}"))
 
 

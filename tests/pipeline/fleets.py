@@ -73,7 +73,7 @@ class Model:
         self.scheduler.apply(Ended(work, now))
 
     def serve(self, worker, body):
-        """The worker has answered this request whole, which teaches no speed, and is idle again."""
+        """Has the worker answer this request, which caches the prompt but teaches no speed."""
         prompt = self.request(body).prefix(USUAL_TOKENS)
         self.finish(self.send(worker, prompt, -1, is_stream=False), -0.5)
 

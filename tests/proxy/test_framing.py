@@ -43,7 +43,7 @@ def message(*, stream=False, version="1.1", headers=""):
 
 
 async def read_replies(reader, count):
-    """The headers and body of each, by a strict parser that is not the server's."""
+    """The headers and body of each reply, read by a strict parser that is not the server's."""
     replies, unread = [], b""
     for _ in range(count):
         parser, body = h11.Connection(h11.CLIENT), b""

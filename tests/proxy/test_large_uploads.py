@@ -72,7 +72,7 @@ def test_a_hang_up_halfway_frees_everything(run):
             writer.close()
             await client.settle()
             assert b'status="499"' in (await client.get("/metrics")).raw
-        assert not any(seen)  # Its metrics may have been asked for.
+        assert not any(seen)  # Only the worker's metrics may have been asked for.
 
     run(check())
 
@@ -115,7 +115,7 @@ def test_a_steady_upload_may_outlast_the_idle_limit(run):
 
 
 async def test_a_body_shorter_than_announced_reaches_the_worker_with_nothing_added():
-    """Stored rather than compressed, it leaves the end of its buffer unfilled."""
+    """The body is stored rather than compressed, so it leaves the end of its buffer unfilled."""
     body = body_of(600_000)
     packed = gzip.compress(body, compresslevel=0)
     async with recording() as (client, seen):
@@ -135,7 +135,7 @@ async def test_a_trailer_of_one_request_cannot_move_the_end_of_the_next():
         await reader.readuntil(b"true}")
         reply = await reader.readuntil(b"}")
         writer.close()
-    # aiohttp may inflate it or not, but it gets an answer, and is never half of each.
+    # aiohttp may inflate the body or not, but the worker never gets half of each form.
     assert seen == [small, large] or (seen == [small] and reply.startswith(b"HTTP/1.1 400"))
 
 
@@ -160,7 +160,7 @@ async def test_a_body_in_tiny_chunks_takes_little_more_than_its_size():
 
 
 async def test_uploads_that_pause_keep_no_more_room_than_they_are_counted_for():
-    """The allocator would go on using the pages of such room, so the process would grow by it."""
+    """The allocator would keep the pages of unused room, so the process would grow."""
     body, start = body_of(4_000_000), 100_000
     sent = message(body)
     limits = {"max_body_bytes": 2**22, "max_held_bytes": 2**25}

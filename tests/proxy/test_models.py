@@ -14,7 +14,7 @@ LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 
 
 class Worker:
-    """It serves `base` and its adapters, keeps its responses, and answers with its own name."""
+    """A worker that serves `base` and its adapters, stores responses, and answers its own name."""
 
     def __init__(self, name, base, adapters):
         self.name, self.base, self.adapters = name, base, set(adapters)

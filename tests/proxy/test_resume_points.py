@@ -1,4 +1,4 @@
-"""Resumes on a scripted worker whose tokens are pieces of words, and which holds text back."""
+"""Resumes on a scripted worker whose tokens are pieces of words, and which keeps text back."""
 
 import json
 import re
@@ -23,7 +23,7 @@ TEMPLATES = {
 
 
 class Worker:
-    """It breaks its first stream after `cut` tokens, and is lost if a prompt is not as it was."""
+    """A worker that breaks its first stream after `cut` tokens, and needs exact prompts."""
 
     def __init__(self, cut, template="plain", second_answer=ANSWER, starts_again=False):
         self.cut, self.second_answer, self.starts_again = cut, second_answer, starts_again

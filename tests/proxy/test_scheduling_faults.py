@@ -24,7 +24,7 @@ FOUR = {"encoders": 0, "decoders": 4, "timing": Timing(decode_token=0.005)}
 
 
 def words(name, tokens):
-    """No two names share a prefix of any length that matters."""
+    """A prompt of that many tokens. Prompts with different names share no real prefix."""
     return random.Random(str(name)).randbytes(2 * tokens).hex()
 
 
@@ -42,7 +42,7 @@ async def total(client, name):
 
 
 def held(client, tenant=None):
-    """This does not ask /metrics, since a scrape makes the proxy read the workers' more often."""
+    """The held requests. A scrape of /metrics would make the proxy poll workers more often."""
     (fleet,) = client.proxy._server.runtime.fleets
     return sum(tenant in (None, job.tenant.name) for job in fleet.scheduler.queue.waiters)
 

@@ -70,7 +70,7 @@ async def restart(workers, **model):
 
 
 async def noticed(*clients):
-    """The simulated restart is too quick for a failed connection, but shows in the start time."""
+    """Waits until the proxies see a simulated restart, which shows only in the start time."""
 
     def knows(worker, by_url):
         return by_url[worker.url]._engine.started_at in worker.start_times

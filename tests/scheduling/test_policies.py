@@ -122,7 +122,7 @@ def test_with_an_objective_a_request_waits_for_room(layout, state, ttft, expecte
 
 
 def with_a_full_holder(body):
-    """Only d1 has the prompt, but it has no free slot. d2 is idle."""
+    """Only d1 has the prompt cached, but it has no free slot. d2 is idle."""
     model = Model("d1 d2", objective={"ttft": 1})
     model.serve(model.d1, body)
     while not model.d1.engines[0].is_full():

@@ -16,7 +16,7 @@ from tests.pipeline.fleets import AGAIN, PAGE, Model, load, prompt_of, shown
 from tests.support import chat
 
 BYPASS = {"bypass": "auto"}
-NEARLY = 0.9  # A part of some room is tested with this much of the whole in use.
+NEARLY = 0.9  # A limit is tested with this much of the whole room in use.
 ROWS = []
 
 

@@ -112,7 +112,7 @@ async def test_an_embedding_stays_while_a_request_depends_on_it(
         running = client.start(chat(image(), stream=True))
         await until(lambda: fleet.decoders[0].active)
         (file,) = tmp_path.glob(f"*/{FILE_NAME}")
-        await a_pass()  # One that began before the request knows nothing of it.
+        await a_pass()  # A pass that began before the request knows nothing of it.
         os.utime(file, (0, 0))
         await a_pass()
         assert file.exists()

@@ -14,7 +14,7 @@ def order(workers):
 
 
 async def queue_up(client, names, waiting, **fields):
-    """One by one, so that the order of arrival is known. A name begins with its tenant's."""
+    """Queues requests one by one, so their order is known. A name begins with its tenant's."""
     tasks = []
     for name in names:
         count = await waiting()

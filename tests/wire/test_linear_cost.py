@@ -24,7 +24,7 @@ KINDS = [kind for kind in MAKERS if kind != "gzip"]  # aiohttp unpacks it before
 
 
 def cost_of(costly):
-    """Of all that is done with a body before a worker is called; and the memory counted for it."""
+    """The cost of all the work on a body before a worker is called, and its counted memory."""
     api, counted, kept = APIS[costly.path], None, []
     with measured(5000 + 15 * len(costly.body)) as cost:
         with contextlib.suppress(ProxyError):

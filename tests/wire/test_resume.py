@@ -1,4 +1,4 @@
-"""Transcripts, with no socket: what passes, what is held, and the events that we write."""
+"""Transcripts, with no socket: what passes, what is buffered, and the events that we write."""
 
 import json
 import random
@@ -106,8 +106,8 @@ def test_a_tool_call_that_has_begun_is_an_obstacle(path):
 @pytest.mark.parametrize(
     "events",
     [
-        [chunk({}, (), prompt_token_ids=[1, 2])],  # It started again.
-        [REST[0], chunk({"content": "m."})],  # Its parser does not know that this is reasoning.
+        [chunk({}, (), prompt_token_ids=[1, 2])],  # The worker started again.
+        [REST[0], chunk({"content": "m."})],  # The worker's parser missed the reasoning.
     ],
 )
 def test_what_does_not_follow_never_reaches_the_client(events):

@@ -27,12 +27,12 @@ Answer = TypeVar("Answer")
 class Reach(enum.IntEnum):
     REPLICA = 0
     CLUSTER = 1
-    ECHOED = 2  # The sender gets it too, once it is on its way to every other member.
+    ECHOED = 2  # The sender gets the frame too, once it is on its way to every other member.
 
 
 class Topic(Generic[Body, Answer]):
     def __init__(self, name: str, reach: Reach, body: Any, answer: Any = None) -> None:
-        """`body` and `answer` are the types that what arrives is checked against."""
+        """Messages and answers that arrive are validated against the types `body` and `answer`."""
         self.name, self.reach = name, reach
         self.decode = msgpack.Decoder(body, dec_hook=_to_model).decode
         self.decode_answer = msgpack.Decoder(answer, dec_hook=_to_model).decode
@@ -62,19 +62,19 @@ _decode = msgpack.Decoder(_Envelope).decode
 
 
 def replica_of(member: str) -> str:
-    """A replica's name is its `Control`'s, and begins those of its processes."""
+    """A replica is named after its `Control`, and its processes' names begin with that."""
     return member.partition(".")[0]
 
 
 def is_member(process: str) -> bool:
-    """Releases with no bus name their processes otherwise."""
+    """False for a process of an earlier release, which has no bus and another kind of name."""
     return replica_of(process) != process
 
 
 class Bus:
     def __init__(self, name: str, send: Callable[[bytes], object]) -> None:
         self.name, self.replica = name, replica_of(name)
-        self.dropped = Counter[str]()  # Messages, by cause.
+        self.dropped = Counter[str]()  # Dropped messages, by cause.
         self._send = send
         self._handlers: dict[str, tuple[Topic[Any, Any], Callable[[str, Any], Any]]] = {}
         self._questions: dict[int, _Question] = {}
@@ -93,7 +93,7 @@ class Bus:
     async def ask(
         self, topic: Topic[Body, Answer], body: Body, members: Collection[str], seconds: float
     ) -> dict[str, Answer]:
-        """The answers that have come by then, by member."""
+        """Asks the members, and returns the answers that come within `seconds`, by member."""
         if not members:
             return {}
         question = _Question(topic, set(members), {}, asyncio.Event())
@@ -125,7 +125,7 @@ class Bus:
             return None
         try:
             self._answer(topic, envelope, handle(envelope.sender, body))
-        except Exception:  # It must not end the task that reads all the others.
+        except Exception:  # One bad message must not end the task that reads them all.
             log.exception("a message about %s failed", topic.name)
 
     async def close(self) -> None:

@@ -27,7 +27,7 @@ class Hub:
         return f"{self.replica}.{os.urandom(4).hex()}"
 
     def attach(self, name: str) -> Bus:
-        """For a member in this process."""
+        """Makes the bus of a member that runs in this process."""
         bus = Bus(name, partial(self.relay, name))
         call_soon = asyncio.get_running_loop().call_soon
         self.members[name] = lambda frame: call_soon(bus.receive, frame)
@@ -42,7 +42,7 @@ class Hub:
             self.to_replicas(frame)
 
     def from_replica(self, replica: str, frame: bytes) -> None:
-        """Our own frames come back too."""
+        """Delivers a frame from the state server, which also sends our own frames back."""
         if frame[:2] not in (bytes((VERSION, Reach.CLUSTER)), bytes((VERSION, Reach.ECHOED))):
             self.dropped["malformed"] += 1
         elif replica != self.replica or frame[1] == Reach.ECHOED:

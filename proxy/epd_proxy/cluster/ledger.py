@@ -1,4 +1,4 @@
-"""Registrations and drains as replicas share them: for each worker, the latest word holds.
+"""Registrations and drains as replicas share them: for each worker, the latest change wins.
 
 Every replica keeps a whole copy and writes back what the server lacks. So changes that were made
 while the server was gone reach it later, and a server that comes back empty is filled again.
@@ -40,12 +40,12 @@ class Ledger:
             self._put(_DRAINED + url, now, is_drained=url in after.drained)
 
     def take_changes(self) -> dict[str, bytes]:
-        """Our own, since the last call."""
+        """The entries that this replica has changed since the last call."""
         keys, self._changed = self._changed & self.entries.keys(), set()
         return {key: self.entries[key].model_dump_json().encode() for key in keys}
 
     def merge(self, theirs: Mapping[str, bytes]) -> list[str]:
-        """Returns the keys that are news to us."""
+        """Takes the entries that are newer than ours, and returns their keys."""
         news = []
         for key, raw in theirs.items():
             entry = _read(key, raw)
@@ -74,7 +74,7 @@ class Ledger:
         return lacking, old
 
     def vouch(self, keys: Iterable[str], own: Membership, up: set[str], now: float) -> bool:
-        """Take back the expiry of workers that are up for us, since the other was only cut off."""
+        """Registers again the expired workers that are up for us: the other replica was cut off."""
         vouched = False
         for key in keys:
             url = key.removeprefix(_REGISTERED)
@@ -84,7 +84,7 @@ class Ledger:
         return vouched
 
     def applied(self, membership: Membership, keys: Iterable[str]) -> Membership:
-        """An entry that this replica's configuration rules out is passed over."""
+        """Applies the entries to a membership, except those that its configuration rules out."""
         for key in keys:
             url, entry = key.partition(" ")[2], self.entries[key]
             changes: list[Change] = [Removal(url), *entry.registrations]
@@ -104,7 +104,7 @@ class Ledger:
 
 
 def _read(key: str, raw: bytes) -> Entry | None:
-    """None for what a later release may have written."""
+    """Parses an entry. None if it is unreadable, as one from a later release may be."""
     with contextlib.suppress(ValidationError):
         return Entry.model_validate_json(raw) if key.startswith((_REGISTERED, _DRAINED)) else None
     return None

@@ -16,8 +16,8 @@ from epd_proxy.scheduling.memory import Memory, memory_of
 from epd_proxy.scheduling.news import CLAIM_SECONDS, Journal, News
 from epd_proxy.wire.encoder import Encoding
 
-# Every process reads every batch, which costs far more than the news in it. So all of them together
-# send about this many a second at most, and each may send a few in a row at once.
+# Reading a batch costs far more than the news in it, and every process reads every batch. So all
+# processes together send about 500 a second at most, though each may send a short burst.
 _BATCHES_PER_SECOND, _BURST, _LONGEST_PAUSE_SECONDS = 500, 8, 0.03
 _MOST_ASKED, _ANSWER_SECONDS = 3, 1
 
@@ -46,7 +46,7 @@ MEMORY = Topic[str, Memory]("memory", Reach.CLUSTER, str, Memory)
 
 
 class Member:
-    """A process that can have no peers has none of this."""
+    """Only a process that can have peers has a `Member`."""
 
     def __init__(self, bus: Bus, runtime: Runtime, processes: int) -> None:
         self.reports = Reports(bus, runtime.accounts.tenants, runtime.draining, processes)
@@ -59,12 +59,12 @@ class Member:
         runtime.accounts.peers = self.reports
 
     async def find_workers(self) -> None:
-        """Before the runtime starts, in case its own look-ups fail."""
+        """Gets workers' addresses from a peer before the runtime starts, in case our DNS fails."""
         await self.reports.learn()
         self._runtime.fleets.discovery.addresses = await self._learn(ADDRESSES, None) or {}
 
     async def join(self) -> None:
-        """Before the first request."""
+        """Starts exchanging news, and learns what peers know, before the first request."""
         bus, runtime = self._bus, self._runtime
         self.follow()
         self.reports.on_newcomer = self._greet
@@ -83,7 +83,7 @@ class Member:
                 fleet.dispatcher.apply(Recalled(memory))
 
     def follow(self) -> None:
-        """Call it after every change to the fleets."""
+        """Gives each fleet a journal. Call this after every change to the fleets."""
         for fleet in self._runtime.fleets:
             fleet.scheduler.journal = fleet.scheduler.journal or Journal()
             fleet.dispatcher.on_news = self._hurry
@@ -97,7 +97,7 @@ class Member:
         await self.reports.close()
 
     async def _learn(self, topic: Topic[Body, Answer], body: Body) -> Answer | None:
-        """It asks the process that has run longest. That may have just died."""
+        """Asks the oldest process, and then the next if that one has just died."""
         for name in self.reports.living():
             if name not in self._unanswering and len(self._unanswering) < _MOST_ASKED:
                 if answers := await self._bus.ask(topic, body, [name], _ANSWER_SECONDS):
@@ -159,7 +159,7 @@ class Member:
         for each in batch.encoded:
             if (encoder := runtime.fleets.worker(each.encoder)) is None:
                 continue
-            # It holds here only if we have found the same revision on that encoder ourselves.
+            # Use the reply only if our own probes found that revision on that encoder.
             for revision in runtime.surveyor.revisions_named(encoder, each.revision):
                 key = (each.uuid, each.options, each.partition, revision)
                 runtime.encoders.cache.keep(key, each.encoding, encoder)

@@ -39,7 +39,7 @@ class _Other(NamedTuple):
     silent_at: float
 
 
-# A question's body says whether somebody is watching.
+# The body of a SNAPSHOT question says whether somebody is watching.
 SNAPSHOT = Topic[bool, Snapshot]("snapshot", Reach.REPLICA, bool, Snapshot)
 OWN_REQUESTS = Topic[Query, list[Summary]]("own requests", Reach.REPLICA, Query, list[Summary])
 _REQUESTS = Topic[Query, list[Summary]]("replica's requests", Reach.CLUSTER, Query, list[Summary])
@@ -48,13 +48,13 @@ _REFRESH = Topic[None, None]("refresh", Reach.CLUSTER, None)
 
 
 class Overview:
-    """There is one for each replica."""
+    """One replica's view of its own processes and of the other replicas."""
 
     def __init__(self, bus: Bus) -> None:
         self.name = socket.gethostname()
-        self.reload_failure: tuple[float, str] | None = None  # Until a reload works.
-        self.own_series: Series = {}  # What is counted for the replica, and in no process.
-        self.processes: dict[str, Snapshot] = {}  # The latest from each.
+        self.reload_failure: tuple[float, str] | None = None  # Cleared when a reload works.
+        self.own_series: Series = {}  # The metrics that belong to the replica and to no process.
+        self.processes: dict[str, Snapshot] = {}  # The latest snapshot from each process.
         self._version = importlib.metadata.version("epd-proxy")
         self._bus = bus
         # What ended processes had counted is kept, so that no counter falls.
@@ -72,7 +72,7 @@ class Overview:
         self._departed = counted_only(merge([Snapshot(self._departed), last]).series)
 
     async def own(self, *, is_watched: bool) -> Snapshot:
-        """For a process that is too busy to answer, its last snapshot stands."""
+        """This replica's snapshot. A process that is too busy to answer keeps its last one."""
         answers = await self._bus.ask(SNAPSHOT, is_watched, [*self.processes], _PROCESS_SECONDS)
         self.processes |= {name: each for name, each in answers.items() if name in self.processes}
         return self._own()
@@ -84,7 +84,7 @@ class Overview:
     def say_goodbye(self) -> None:
         if self._greeting is not None:
             self._greeting.cancel()
-        self._greeting = asyncio.Future()  # It is never done, so nobody is greeted any more.
+        self._greeting = asyncio.Future()  # A future that is never done stops all greetings.
         last = self._replica(self._own())
         last.has_stopped = True
         self._bus.publish(_REPLICA, last)
@@ -102,7 +102,7 @@ class Overview:
         return [name for name, each in self._others.items() if now < each.silent_at]
 
     def with_others(self, own: Snapshot) -> Snapshot:
-        """Counters rise only by what is new, so a replica that comes or goes makes no leap."""
+        """Adds the other replicas. Only their counters' rises count, so joining causes no jump."""
         if not self._others and not self._risen:
             return own
         snapshots = (self._others[name].replica.snapshot for name in self.others())
@@ -156,14 +156,14 @@ class Overview:
     def _hear(self, sender: str, replica: Replica) -> None:
         before, now = self._others.pop(sender, None), monotonic()
         is_known = before is not None and now - before.heard_at < _SILENT_SECONDS
-        if before is not None and is_known:  # What it counted while it was silent is left out.
+        if before is not None and is_known:  # What a replica counted while silent is left out.
             rise = risen(replica.snapshot.series, before.replica.snapshot.series)
             self._risen = merge([Snapshot(self._risen), Snapshot(rise)]).series
         self._forget(now)
         if not replica.has_stopped and len(self._others) < _MOST_REPLICAS:
             self._others[sender] = _Other(replica, now, now + _SILENT_SECONDS)
             if not is_known and (self._greeting is None or self._greeting.done()):
-                self._greeting = asyncio.create_task(self.tell())  # It may not know of us.
+                self._greeting = asyncio.create_task(self.tell())  # The newcomer may not know us.
 
     def _forget(self, now: float) -> None:
         self._others = {

@@ -23,17 +23,17 @@ _SILENT_SECONDS = 3  # A process whose report is older than this has ended, or i
 class Report(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
 
-    number: int  # It goes up with each report, so that clocks need not agree.
-    at: float = 0  # In seconds since 1970. It dates only the first report that we see of a process.
+    number: int  # Goes up with each report, so that clocks need not agree.
+    at: float = 0  # Unix time. It is used only to date the first report seen from a process.
     is_last: bool = False
     quotas: dict[str, dict[str, Use]] = {}  # By tenant, and then by quota.
-    draining: dict[str, int] = {}  # What still depends on each worker that is draining.
+    draining: dict[str, int] = {}  # The requests that still depend on each draining worker.
 
 
 REPORT = Topic[Report, None]("report", Reach.ECHOED, Report)
-# A replica's `Control` speaks for a process that has yet to start or has ended,
+# A replica's `Control` reports for a process that has yet to start or has ended.
 ANNOUNCED = Topic[tuple[str, Report], None]("announced", Reach.CLUSTER, tuple[str, Report])
-# and passes on what it finds stored.
+# The `Control` also passes on the reports that it finds on the state server.
 KEPT_REPORT = Topic[tuple[str, Report], None]("kept report", Reach.REPLICA, tuple[str, Report])
 KEPT_REPORTS = Topic[None, dict[str, Report]](
     "kept reports", Reach.REPLICA, None, dict[str, Report]
@@ -48,10 +48,10 @@ class _Peer(NamedTuple):
         return now - self.heard_at < _SILENT_SECONDS and not self.report.is_last
 
     def use(self, tenant: str, quota: str, now: float) -> Use:
-        """What a process had spent still counts after it has ended, until that expires."""
+        """The peer's use of a quota, which outlives the peer until it expires."""
         use, age = self.report.quotas.get(tenant, {}).get(quota, Use()), now - self.heard_at
         amount = use.amount
-        if not self.is_living(now):  # It is taken to expire evenly.
+        if not self.is_living(now):  # The use is assumed to expire evenly.
             left = (use.clears_in - age) / (use.clears_in - use.frees_in or 1e-9)
             amount *= max(min(left, 1), 0)
         return Use(amount, max(use.frees_in - age, 0), max(use.clears_in - age, 0))
@@ -76,7 +76,7 @@ class Reports:
             bus.on(topic, lambda _, named: self._hear(*named))
 
     async def learn(self) -> None:
-        """Before the first request."""
+        """Loads the stored reports, before the first request."""
         bus = self._bus
         for kept in (await bus.ask(KEPT_REPORTS, None, [bus.replica], _LOST_SECONDS)).values():
             for name, report in kept.items():
@@ -102,17 +102,17 @@ class Reports:
 
     @property
     def is_slow(self) -> bool:
-        """It goes by the quickest exchange of late, since a busy event loop delays some."""
+        """Whether even the quickest recent round trip was slow. A busy event loop delays some."""
         return min(self._round_trips) > _QUICK_SECONDS
 
     def load_on(self, url: str) -> int | None:
-        """The others' requests that depend on that worker; None until all know of its drain.
+        """The peers' requests that depend on the worker, or None until all know of its drain.
 
         A process that has fallen silent may only be cut off, so it counts until it is forgotten.
         """
         now, peers = monotonic(), [p for p in self._peers.values() if not p.report.is_last]
         loads = [peer.report.draining.get(url) if peer.is_living(now) else None for peer in peers]
-        # After an outage, a process that we have never heard may be slower to come back than we.
+        # After an outage, wait a while: a process that we have never heard may reconnect later.
         knows_all = self.is_in_touch and now - self._lost_at > _RETURN_SECONDS
         return sum(filter(None, loads)) if knows_all and None not in loads else None
 
@@ -135,7 +135,7 @@ class Reports:
                 self._lost_at = monotonic()
 
     async def _exchange(self, seconds: float) -> None:
-        """When our report comes back, we have heard all that were sent before it."""
+        """Sends a report and waits for its echo, by which time all earlier reports are here."""
         self._is_echoed.clear()
         self._bus.publish(REPORT, self._report(began_at := monotonic(), is_last=False))
         slow = asyncio.get_running_loop().call_later(_SLOW_SECONDS, self._cut_off)

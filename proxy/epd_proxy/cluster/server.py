@@ -32,12 +32,12 @@ log = logging.getLogger(__name__)
 
 _KEY = "epd-proxy:1:key"
 _KEY_BYTES, _NONCE_BYTES = 32, 12
-_RENEW_SECONDS, _PAUSE_SECONDS = 0.5, 0.25  # Between visits, and before connecting again.
+_RENEW_SECONDS, _PAUSE_SECONDS = 0.5, 0.25  # Between syncs, and before reconnecting.
 _SYNC_SECONDS, _SILENT_SECONDS, _CLOSING_SECONDS = 4, 3, 1
 _FAULTS = (RedisError, RedisClusterException, OSError)
 _decode = msgpack.Decoder(tuple[str, list[bytes]]).decode
 
-# It is given a client. Each command must have one key, so that it works on a cluster.
+# A sync is given a Redis client. Each command must have one key, so that it works on a cluster.
 Sync = Callable[[Any], Awaitable[None]]
 Part = Literal["storing", "messages"]
 
@@ -46,11 +46,11 @@ class StateServer:
     """Stored state and messages have connections of their own, since either may fail alone."""
 
     def __init__(self, url: str, hub: Hub, sync: Sync) -> None:
-        """`visit` keeps what is stored in step. It is called regularly, and after `hurry`."""
+        """`sync` updates the stored state. It is called regularly, and after `hurry`."""
         self.is_listening = False
         self._url, self._hub, self._sync = url, hub, sync
-        # We connect anew after any failure, so the library's own retries would only delay that.
-        # Its own time-outs can swallow a cancellation on Python 3.11, so ours stand in for them.
+        # We reconnect after any failure, so the library's retries would only delay that. Its
+        # time-outs can swallow a cancellation on Python 3.11, so we use our own.
         self._options: dict[str, Any] = {"retry": Retry(NoBackoff(), 0)}
         self._options |= {"socket_timeout": None, "socket_connect_timeout": None}
         self._key = os.urandom(_KEY_BYTES)
@@ -85,7 +85,7 @@ class StateServer:
         self._has_news.set()
 
     async def close(self) -> None:
-        """What is left to say gets one more try."""
+        """Gives unsent messages and state one more try, and disconnects."""
         self._is_closing = True
         for event in (self._has_news, self._has_frames, self._has_key):
             event.set()
@@ -134,7 +134,7 @@ class StateServer:
                         await self._has_news.wait()
 
     async def _tend(self, stored: Any) -> None:
-        """Reads come first, since a server that refuses writes still has what we need."""
+        """Syncs the key and the state. Reads come first, since a read-only server has our data."""
         has_key = self._take_key(key := await stored.get(_KEY))
         await self._sync(stored)
         if not has_key:  # A server that has lost the key gets the same one back.
@@ -184,7 +184,7 @@ class StateServer:
                 await client.publish(channel, self._sealed(frames))
 
     async def _listen(self, subscription: PubSub) -> None:
-        """We hear our own messages, of which there is one a second at least."""
+        """Receives messages. Our own come back once a second, so silence means a failure."""
         clock, renewed_at = asyncio.get_running_loop().time, 0.0
         async with asyncio.timeout(None) as silence:
             async for message in subscription.listen():

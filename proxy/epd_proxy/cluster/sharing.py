@@ -1,7 +1,7 @@
 """What must outlive the processes: the ledger of registrations and drains, and the latest reports.
 
-Changes spread over the bus. The server's copy repairs what that loses, and is there for a replica
-that starts when no other runs. It is also how replicas that have no bus keep in step with us.
+Changes spread over the bus. The server's copy repairs lost messages, and serves a replica that
+starts when no other runs. Replicas of releases with no bus also keep in step through that copy.
 """
 
 import os
@@ -24,15 +24,15 @@ ENTRIES = Topic[dict[str, bytes], None]("entries", Reach.CLUSTER, dict[str, byte
 
 
 class Sharing:
-    """There is one for each replica."""
+    """Keeps one replica's ledger and reports in step with the state server."""
 
     def __init__(self, bus: Bus, on_news: Callable[[list[str]], object]) -> None:
         """`on_news` is given the keys of the entries that others have changed."""
         self.ledger = Ledger()
-        self.on_unstored: Callable[[], object] = lambda: None  # It asks for a visit at once.
+        self.on_unstored: Callable[[], object] = lambda: None  # Asks for a sync at once.
         self._bus, self._on_news = bus, on_news
-        self._reports: dict[str, tuple[Report, float]] = {}  # Each with when it came.
-        self._etag: object = None  # The server's, as of our last merge.
+        self._reports: dict[str, tuple[Report, float]] = {}  # Each report, and when it came.
+        self._etag: object = None  # The server's etag at our last merge.
         self._is_merged = False
         bus.on(ENTRIES, lambda _, entries: self._merge(entries))
         bus.on(REPORT, self._hear)
@@ -40,17 +40,17 @@ class Sharing:
         bus.on(KEPT_REPORTS, lambda *_: self._recent())
 
     def spread(self) -> None:
-        """Call it after a change to the ledger."""
+        """Sends out the ledger's changes. Call this after each one."""
         self._bus.publish(ENTRIES, self.ledger.take_changes())
         self._is_merged = False
         self.on_unstored()
 
     def process_began(self, name: str) -> None:
-        """It may be slow to start, and a drain must wait until it has heard of that."""
+        """Announces a starting process, so that drains wait until it has heard of them."""
         self._announce(name, Report(number=0, at=time.time()))
 
     def process_ended(self, name: str) -> None:
-        """It has no requests any more, so a drain need not wait to hear that."""
+        """Announces that a process has ended, so that drains need not wait for it."""
         report = self._reports[name][0] if name in self._reports else Report(number=0)
         last = report.model_copy(update={"number": 2**62, "is_last": True, "draining": {}})
         self._announce(name, last)
@@ -111,7 +111,7 @@ class Sharing:
         return {name: report for name, (report, at) in self._reports.items() if now - at < MINUTE}
 
     def _note(self, name: str, report: Report) -> bool:
-        """Returns whether it is news."""
+        """Keeps the report if it is newer than ours, and returns whether it was."""
         reports, now = self._reports, time.monotonic()
         if name in reports and report.number <= reports[name][0].number:
             return False

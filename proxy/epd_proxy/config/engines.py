@@ -7,16 +7,16 @@ class EngineKind(NamedTuple):
     name: str  # As the configuration spells it.
     title: str
     takes_uuids: bool  # Whether a media part can carry the name of its embedding.
-    can_be_compared: bool  # Whether each of its workers can answer a probe with no other's help.
+    can_be_compared: bool  # Whether a worker can answer a probe without other workers.
     confines_files: bool  # Whether a worker's flag limits the files that a file: URL may read.
-    calls_own_encoders: bool  # Even one that we choose delivers straight to the consumer.
+    calls_own_encoders: bool  # Whether encoders deliver straight to the consumer.
     picks_own_ranks: bool
     decoder_can_prefill: bool
     streams_chat_ids: bool  # Whether a streamed chat may ask for its token ids.
-    engine_probe: str | None  # A route that shows whether the engine is paused, or taking steps.
-    cheap_probe: str | None  # It stands in for /health, where that runs the model.
+    engine_probe: str | None  # A route that shows whether the engine is paused.
+    cheap_probe: str | None  # A route to use instead of a /health that runs the model.
     version_path: str
-    kv_connector: str | None  # Its only one; None if the configuration chooses.
+    kv_connector: str | None  # The engine's only connector; None if it is configurable.
 
 
 ENGINES = {

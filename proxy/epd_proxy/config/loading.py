@@ -1,4 +1,4 @@
-"""From a file or a mapping, with flags and the environment laid over it, to a Config."""
+"""Builds a Config from a file or a mapping, with flags and the environment laid over it."""
 
 import difflib
 import os
@@ -50,7 +50,7 @@ def load_with_overlay(
         raise ConfigError("listen.grpc_port needs epd-proxy's grpc extra")
     if config.state is not None:
         _check_state_url(config.state.url)
-    # Loading it here refuses a bad certificate before anything changes.
+    # Loading the certificates now refuses a bad one before anything changes.
     listener_context(config.tls)
     if config.tls.worker_ca_file:
         worker_context(config.tls.worker_ca_file)
@@ -103,7 +103,7 @@ def dotted(path: Sequence[str | int]) -> str:
 
 
 def describe(problem: ErrorDetails) -> str:
-    """A validation problem in our words. It never quotes the value, which may be a key."""
+    """Words a validation problem without quoting the value, which may be a key."""
     match problem["type"]:
         case "missing":
             return "is required"

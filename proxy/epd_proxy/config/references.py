@@ -1,4 +1,4 @@
-"""${NAME} and ${file:PATH}: values that come from the environment, or from files."""
+"""Replaces ${NAME} and ${file:PATH} with values from the environment or from files."""
 
 import os
 import re
@@ -32,7 +32,7 @@ def substituted(text: str) -> str:
 
 def read_value(path: str) -> str:
     try:
-        if not stat.S_ISREG(os.stat(path).st_mode):  # A pipe would stop the proxy as it is read.
+        if not stat.S_ISREG(os.stat(path).st_mode):  # Reading a pipe would block the proxy.
             raise ValueError(f"{path} is not a file")
         with open(path, "rb") as file:
             content = file.read(_MAX_BYTES + 1)

@@ -220,12 +220,12 @@ class TenantConfig(Section):
 
 
 class State(Section):
-    url: Annotated[str, AfterValidator(_state_url)] = Field(repr=False)  # It may hold a password.
+    url: Annotated[str, AfterValidator(_state_url)] = Field(repr=False)  # May include a password.
 
 
 class Tls(Section):
     cert_file: FileName | None = None
-    key_file: FileName | None = None  # It may be left out if the certificate's file holds the key.
+    key_file: FileName | None = None  # Not needed if `cert_file` includes the key.
     worker_ca_file: FileName | None = None
 
     @model_validator(mode="after")
@@ -311,7 +311,7 @@ class Pods(Section):
 
 class WorkerConfig(Section):
     url: WorkerUrl = ""
-    # It is never stored or sent, since only a file may have it.
+    # Only the configuration file may have this entry, so it is never stored or sent.
     pods: Pods | None = Field(default=None, exclude=True)
     weight: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1
     dp_size: Annotated[int, Field(ge=1, le=4096)] = 1
@@ -359,7 +359,7 @@ class EncodePoolConfig(PoolConfig):
 
     @property
     def may_go_raw(self) -> bool:
-        """Whether consumers encode while no encoder is up. A bypass shows that they can."""
+        """Whether consumers encode while no encoder is up. `bypass: auto` implies they can."""
         return self.when_down == "raw" if self.when_down else self.bypass == "auto"
 
 
@@ -450,7 +450,7 @@ class Config(Section):
 
     @property
     def has_keys(self) -> bool:
-        """Whether clients need a key of ours. If not, their own are passed on to workers."""
+        """Whether clients need a key of the proxy's. If not, their keys go on to workers."""
         return bool(self.tenants or self.auth.api_keys)
 
     @property

@@ -7,7 +7,7 @@ from epd_proxy.errors import ConfigError
 
 
 def listener_context(tls: Tls, reused: ssl.SSLContext | None = None) -> ssl.SSLContext | None:
-    """Loading into the context that a listener already uses renews its certificate."""
+    """Pass a running listener's context as `reused` to renew its certificate."""
     if tls.cert_file is None:
         return None
     context = reused or ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

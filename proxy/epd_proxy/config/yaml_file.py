@@ -1,4 +1,4 @@
-"""YAML as people save it, and the line that a key stands on."""
+"""Reads YAML in any common encoding, and finds the line of a key for error messages."""
 
 import codecs
 import re
@@ -11,7 +11,7 @@ from epd_proxy.config.keys import BLANK_KEY
 from epd_proxy.errors import ConfigError
 
 _KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
-_KEY_SETTINGS = ("admin_key", "read_key", "api_key")  # An explicit `null` does without one.
+_KEY_SETTINGS = ("admin_key", "read_key", "api_key")  # Write `null` to have no key.
 
 
 class _Loader(yaml.SafeLoader):
@@ -45,7 +45,7 @@ class YamlFile:
             raise ConfigError(f"{name}: not a YAML text file; save it as UTF-8") from None
 
     def locate(self, path: Sequence[str | int]) -> str:
-        """The file's name, with the line of the deepest part of `path` that it holds."""
+        """The file's name, and the line of the deepest part of `path` that is in the file."""
         node, line = self._root, None
         for step in path:
             if isinstance(node, yaml.MappingNode):

@@ -13,19 +13,19 @@ from epd_proxy.wire.media import Media
 from epd_proxy.wire.request import Output
 from epd_proxy.wire.rewrite import Rewrite
 
-# For how many seconds an encoder's reply can be used again, and whether that ends with the encoder.
+# For how many seconds an encoder's reply can be reused, and whether it dies with the encoder.
 Reuse = tuple[float, bool]
 
 
 class Connector:
-    """A process has one of each."""
+    """A process has one instance of each connector."""
 
     def pending_work(self) -> int:
-        """Tasks of its own that are still running."""
+        """How many of the connector's own tasks are still running."""
         return 0
 
     async def close(self) -> None:
-        """Finish those tasks."""
+        """Waits for the connector's tasks to finish."""
 
 
 class Push(Protocol):
@@ -54,7 +54,7 @@ class EmbeddingConnector(Connector):
         return None
 
     def reuse(self, feature: Feature, encoder: WorkerState, settings: Cache) -> Reuse | None:
-        """None if the feature did not come from this connector."""
+        """How long the feature can be reused, or None if it is not this connector's."""
         raise NotImplementedError
 
 
@@ -63,10 +63,10 @@ class Pairing(NamedTuple):
 
     output: Output  # How much the prefill worker generates.
     to_prefill: Json
-    # None if prefill's reply holds these fields. Otherwise both calls are made at the same time.
+    # None if these fields come from prefill's reply. Otherwise both calls start together.
     to_decode: Json | None
-    when_queued: "Pairing | None" = None  # A safer one, for when decoders keep requests waiting.
-    shared: Mapping[str, object] = {}  # The decoder needs these beside what prefill's reply holds.
+    when_queued: "Pairing | None" = None  # A safer pairing, for when decoders have a queue.
+    shared: Mapping[str, object] = {}  # Fields that the decoder needs beside prefill's reply.
 
 
 class KvConnector(Connector):
@@ -80,7 +80,7 @@ class KvConnector(Connector):
         raise NotImplementedError
 
     def prefilled(self, call: Call, pairing: Pairing, params: Json | None) -> None:
-        """The prefill worker has answered. Raises WorkerError if the pairing cannot work."""
+        """Checks the prefill worker's reply. Raises WorkerError if the pairing cannot work."""
 
     def attempt_failed(self, prefiller: WorkerState) -> None:
-        """An attempt that used this prefill worker has failed, at any stage."""
+        """Called when an attempt that used this prefill worker has failed, at any stage."""

@@ -25,7 +25,7 @@ class Mooncake(KvConnector):
         bootstrap = str(URL.build(scheme="http", host=host, port=port))
         if not (engines := worker.notes.get(_ENGINES)):
             engines = worker.notes[_ENGINES] = await _engines(call(prefiller), bootstrap)
-        if prefiller.rank is None and engines:  # No dp_size is set, so any of its ranks will do.
+        if prefiller.rank is None and engines:  # With no dp_size set, any rank will do.
             prefiller.rank = random.choice(list(engines))
         if prefiller.rank is None or prefiller.rank not in engines:
             what = "has no engine of that rank at its bootstrap_port"
@@ -47,11 +47,11 @@ class Mooncake(KvConnector):
         )
 
     def attempt_failed(self, prefiller: WorkerState) -> None:
-        prefiller.notes.pop(_ENGINES, None)  # It may have restarted unnoticed, with new engines.
+        prefiller.notes.pop(_ENGINES, None)  # The worker may have restarted with new engines.
 
 
 async def _engines(call: Call, bootstrap: str) -> dict[int, str]:
-    """The bootstrap server names the engine of each data-parallel rank."""
+    """Asks the bootstrap server for the engine id of each data-parallel rank."""
     try:
         with call:
             reply = await (await call.send(Endpoint(f"{bootstrap}/query"), {}, None)).read()

@@ -85,7 +85,7 @@ def _misses_its_push(rewrite: Rewrite, media: Media) -> bool:
 
 
 class _Canceller:
-    """Cancels pushes that no request will claim, as each holds the consumer's memory for 300 s.
+    """Cancels pushes that no request will claim, since each takes consumer memory for 300 s.
 
     There is one task per consumer, so that a dead one holds up no other's cancellations.
     """
@@ -100,7 +100,7 @@ class _Canceller:
         return len(self._tasks)
 
     def abandon(self, address: str, transfer_ids: list[str]) -> None:
-        """Returns at once. Best effort, since the consumer's own timer frees what this misses."""
+        """Queues the cancellations. If one is lost, the consumer's own timer frees the memory."""
         if not transfer_ids:
             return
         if address not in self._queues:

@@ -28,7 +28,7 @@ _ADDRESSES = "push_addresses"
 
 class Nixl(KvConnector):
     async def pair(self, prefiller: Target, call: Callable[[Target], Call], name: str) -> Pairing:
-        # From vLLM 0.36 on, a push is paired by this id. Before, it was by the request's.
+        # From vLLM 0.36 on, a push is paired by this id. Earlier releases use the request id.
         shared = {"transfer_id": os.urandom(16).hex()}
         in_turn = Pairing(
             Output.ONE_TOKEN, {"kv_transfer_params": _TO_PREFILL | shared}, None, None, shared
@@ -36,7 +36,7 @@ class Nixl(KvConnector):
         if (address := prefiller.worker.notes.get(_ADDRESSES, {}).get(prefiller.rank)) is None:
             return in_turn
         to_decode = {"kv_transfer_params": {**address, **shared, "remote_request_id": name}}
-        # A waiting decoder can keep the cache from expiring only by the name in prefill's reply.
+        # A queued decoder can renew the cache's lease only with the id from prefill's reply.
         return in_turn._replace(to_decode=to_decode, when_queued=in_turn)
 
     def prefilled(self, call: Call, pairing: Pairing, params: Json | None) -> None:
@@ -46,7 +46,7 @@ class Nixl(KvConnector):
         address = {key: params[key] for key in _ADDRESS_KEYS if key in params}
         told = pairing.to_decode["kv_transfer_params"] if pairing.to_decode else address
         if not (address and address.items() <= told.items()):
-            # Its ranks take turns, or it has restarted. The decoder would wait in vain.
+            # The worker has restarted or its ranks take turns, so the decoder would wait in vain.
             worker.notes[_ADDRESSES] = {call.target.rank: None}
             error = worker_failed(worker, Cause.BROKEN, "is another engine than before")
             error.is_blameless = True

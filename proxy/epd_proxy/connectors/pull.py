@@ -10,7 +10,7 @@ class Pull(EmbeddingConnector):
     def reuse(self, feature: Feature, encoder: WorkerState, settings: Cache) -> Reuse | None:
         if not feature.has_handle:  # The encoder has evicted the embedding already.
             return 0, True
-        # An encoder picks a new port at each start. With several ranks, each has one of its own.
+        # An encoder picks a new port at each start, so with one rank a new port means a restart.
         port = feature.entry.get("peer_port")
         if encoder.notes.get("peer_port") not in (None, port) and encoder.config.dp_size == 1:
             encoder.assume_restarted()

@@ -1,4 +1,4 @@
-"""SGLang's hand-off: both servers get the whole request, and meet in a room of the prefill's."""
+"""SGLang's hand-off: both servers get the whole request, and pair up by a bootstrap room."""
 
 import secrets
 from collections.abc import Callable

@@ -1,1 +1,1 @@
-"""Which workers exist, which are well, and which is next."""
+"""Which workers exist, which are healthy, and the calls to them."""

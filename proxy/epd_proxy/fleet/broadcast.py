@@ -43,7 +43,7 @@ async def _ask(calls: Calls, pool: Pool, path: str, key: str | None) -> Json | P
         try:
             if path == "/version" != pool.engine.version_path:
                 info = await get(calls, pool, worker, pool.engine.version_path, key)
-                return {"version": info.get("version")}  # The rest is for operators alone.
+                return {"version": info.get("version")}  # The rest is only for operators.
             return await get(calls, pool, worker, path, key)
         except WorkerError as failure:
             if failure.cause is Cause.REJECTED:
@@ -56,7 +56,7 @@ def _headers(key: str | None) -> dict[str, str]:
 
 
 def probe_id() -> str:
-    """For a request that no client made. It serves as a name that nothing else has, too."""
+    """A unique id for a request that the proxy makes itself."""
     return f"epd-probe-{os.urandom(16).hex()}"
 
 

@@ -8,7 +8,7 @@ _MAX_CLIENTS = 10_000
 
 
 class RetryBudget:
-    """Each client may have `size` failed retries. One that keeps failing soon gets no retry."""
+    """Each client may have `size` failed retries. A client that keeps failing soon gets none."""
 
     def __init__(self, size: int) -> None:
         self.size = size

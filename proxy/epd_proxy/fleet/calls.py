@@ -29,7 +29,7 @@ from epd_proxy.wire.replies import Explain, loads_object, read_error
 
 log = logging.getLogger(__name__)
 
-# Calls that fall due in close succession are ended together, in one pass over the table.
+# Deadlines this close together are handled in one pass over the calls.
 _GRAIN_SECONDS = 0.01
 # By then a consumer has either pulled an embedding from its encoder, or given up on it.
 _PULL_SECONDS = 65
@@ -53,7 +53,7 @@ class Upstream(Protocol):
     status: int
 
     def fail(self, failure: TransportError) -> None:
-        """End it now, so that whoever waits for it gets `failure`."""
+        """Ends the reply now, so that its reader gets `failure`."""
 
     def close(self) -> None: ...
 
@@ -65,22 +65,22 @@ class Calls:
         self.transport = transport
         self.telemetry = telemetry
         self.due: dict[Call, float] = {}
-        self.streams: dict[Call, Upstream] = {}  # Those that are past their first token.
+        self.streams: dict[Call, Upstream] = {}  # The calls that are past their first token.
         self.rings_at = math.inf
         self._timer: asyncio.TimerHandle | None = None
 
     def note_deliveries(self) -> None:
-        """Credit workers with their streams' tokens. Doing it at each token would cost too much."""
+        """Updates each worker's time of last delivery. Doing so per token would cost too much."""
         for call, stream in self.streams.items():
             health = call.worker.health
             health.delivered_at = max(health.delivered_at, stream.received_at)
 
     def abandon(self, worker: WorkerState, seconds: float, *, has_stand_in: bool) -> None:
-        """End what waits on an ejected worker, unless it has delivered within `seconds`."""
+        """Ends the calls that depend on an ejected worker, unless it delivered within `seconds`."""
         now = monotonic()
         self.note_deliveries()
         if now - worker.health.delivered_at < seconds:
-            return  # It is finishing its work, as when it shuts down.
+            return  # The worker is finishing its requests, as when it shuts down.
         for call, stream in list(self.streams.items()):
             if call.worker is worker:
                 stream.fail(SilenceError())
@@ -97,7 +97,7 @@ class Calls:
         return any(call.target.pool is pool for call in oldest)
 
     def withdraw(self, worker: WorkerState) -> None:
-        """End the calls that a paused worker holds, as if it had refused them."""
+        """Ends the calls that wait on a paused worker, as if it had refused them."""
         for call in [call for call in self.due if call.worker is worker]:
             call.give_up(call.refusal(503, {"message": "The worker is paused"}))
 
@@ -133,21 +133,21 @@ class Call:
     def __init__(self, calls: Calls, target: Target, seconds: float, trace: Trace | None) -> None:
         worker = self.worker = target.worker
         now = self.began_at = monotonic()
-        if not worker.health.is_up:  # It was ejected after it was chosen.
+        if not worker.health.is_up:  # The worker was ejected after it was chosen.
             raise WorkerError(worker, Cause.UNREACHED, 503, "The worker is out of service", now)
         self.target = target
         self.upstream: Upstream | None = None  # `end` closes it, unless a stream takes it over.
         # A request that names a hand-off or a transfer must never reach a worker twice.
         self.is_single_use = False
-        self.is_probe = False  # If so, its success says nothing of how the worker serves clients.
-        self.pulls_from: Collection[WorkerState] = ()  # The encoders that hold its embeddings.
-        self.tokens = (0, 0)  # Of the prompt and the answer, if a prefill worker reports them.
+        self.is_probe = False  # A probe's success says nothing of how the worker serves clients.
+        self.pulls_from: Collection[WorkerState] = ()  # The encoders that have the embeddings.
+        self.tokens = (0, 0)  # The prompt's and the answer's, if a prefill worker reports them.
         self.explain: Explain | None = None
         self._calls = calls
         self.trace = trace
         self._key: str | None = None
         self.items = 0  # The media items that an encoder is sent.
-        # Whether all of this call is spent on media or a prompt. A whole reply includes decoding.
+        # Whether the whole call is spent on media or a prompt. A whole reply includes decoding.
         self.is_reading = trace is not None and (trace.is_stream or worker.stage != "decode")
         self._span: Span | None = None
         if trace and trace.span:
@@ -175,7 +175,7 @@ class Call:
         return response
 
     def note_target(self, method: str, url: str) -> None:
-        """`method` is empty for gRPC."""
+        """Adds the call's address to its span. `method` is empty for gRPC."""
         if self._span is not None:
             self._span.sends(method, url)
 
@@ -200,7 +200,7 @@ class Call:
             self.upstream.fail(AbandonedError(error))
 
     def stream_began(self, stream: Upstream) -> None:
-        """The reply outlives the call, until `stream_ended`."""
+        """Lets the reply outlive the call, until `stream_ended`."""
         self.upstream, self._calls.streams[self], stream.pieces = None, stream, 0
 
     def stream_ended(self) -> None:
@@ -219,7 +219,7 @@ class Call:
             raise failure from None
 
     def end(self, error: BaseException | None) -> BaseException | None:
-        """Returns `error`, as a WorkerError if it is the worker's doing."""
+        """Ends the call. Returns `error`, as a WorkerError if the worker is to blame."""
         worker, calls, outcome = self.worker, self._calls, "ok"
         calls.due.pop(self, None)
         if self._span is not None:
@@ -245,13 +245,13 @@ class Call:
         return error
 
     def failure(self, cause: Cause, what: str, status: int = 502) -> WorkerError:
-        if self.is_probe:  # No client is affected, and some workers refuse a probe in this way.
+        if self.is_probe:  # Not logged: no client is affected, and some workers refuse probes so.
             message = f"The {self.worker.stage} worker {what}"
             return WorkerError(self.worker, cause, status, message, self.began_at)
         return worker_failed(self.worker, cause, what, status, self.began_at)
 
     def refusal(self, status: int, reply: Json) -> WorkerError:
-        """For an error that the worker itself reported."""
+        """The error for a status that the worker itself reported."""
         if self.explain is not None and (meant := self.explain(status, reply)):
             return self._as_meant(meant)
         worker, is_overload = self.worker, status in (429, 503)
@@ -275,7 +275,7 @@ class Call:
         return self.refusal(503, {"message": f"The {self.worker.stage} worker aborted the request"})
 
     async def check_not_stopped(self) -> None:
-        """For an answer that may have been aborted, though it does not say so."""
+        """Raises if the engine has stopped, in which case its answer was silently aborted."""
         engine = self.target.pool.engine
         if await has_stopped(self._calls.transport, self.worker, engine.engine_probe):
             raise self.aborted()
@@ -286,7 +286,7 @@ class Call:
         return error
 
     def stream_broke(self, error: TransportError) -> WorkerError:
-        """For a connection that fails after the first token."""
+        """The error for a connection that fails after the first token."""
         if isinstance(error, SilenceError):
             return self.failure(Cause.TIMEOUT, "fell silent", 504)
         return self.failure(Cause.BROKEN, "dropped the connection")
@@ -309,11 +309,11 @@ class Call:
             return at_capacity(str(error))
         if isinstance(error, SilenceError):
             failure = self.failure(Cause.TIMEOUT, "did not answer in time", 504)
-            # A call that no client made has a short deadline, and so proves nothing.
+            # The proxy's own calls have short deadlines, so their time-outs prove nothing.
             if self.trace is not None:
                 failure.is_stuck = pool.timed_out(worker, self.began_at, now)
             return failure
-        if error.delivered:  # Whether the worker is gone is for a probe to say.
+        if error.delivered:  # A probe will decide whether the worker is gone.
             return self.failure(Cause.BROKEN, "dropped the connection")
         if not isinstance(error, ResolverError):
             pool.unreachable(worker, now)

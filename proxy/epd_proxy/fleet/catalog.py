@@ -1,7 +1,7 @@
 """Which worker serves which model or adapter, from their /v1/models.
 
-Workers are asked only when there is a reason: a 404, a client's own listing, or traffic for a
-model that not all of them have. The probes of revisions bring their lists too.
+Workers are asked only when there is a reason: a 404, a client's own listing, or traffic for a model
+that not all of them have. Revision probes also report the lists that they read.
 """
 
 import asyncio
@@ -25,21 +25,21 @@ _FRESH_SECONDS = 10
 # However many clients ask for models that do not exist, workers get no more calls than this.
 _CALLS_PER_SECOND = 100
 _LOADS_AT_ONCE, _LOAD_SECONDS, _MAX_NAME = 16, 30, 512
-_MAX_LOOKUPS = 256  # This counts those that wait for their turn to load.
+_MAX_LOOKUPS = 256  # Look-ups that wait for their turn to load count too.
 _PRIORITY_SIGN = "priority_sign"
 _MAX_MODELS = 10_000  # For each worker.
 
 
 class Catalog:
     def __init__(self, fleets: Fleets, calls: Calls) -> None:
-        self.on_change: Callable[[WorkerState], None] | None = None  # Of the names that it lists.
+        self.on_change: Callable[[WorkerState], None] | None = None  # Called for a changed list.
         self._fleets = fleets
         self._calls = calls
         self._asked_at = -math.inf
-        # Where clients' keys are passed on, workers need one. The newest may well be a wrong one.
+        # If clients' keys are passed on, we borrow one to ask workers. The newest may be wrong.
         self._key: str | None = None
         self._accepted_key: str | None = None
-        self._looked_up: dict[int, float] = {}  # These two are by the hash of a name and a key.
+        self._looked_up: dict[int, float] = {}  # These two are keyed by hash((model, key)).
         self._lookups: dict[int, asyncio.Task[bool | None]] = {}
         self._loads = asyncio.Semaphore(_LOADS_AT_ONCE)
         self._next: asyncio.Event | None = None
@@ -50,7 +50,7 @@ class Catalog:
             self._ask(key)
 
     async def refresh(self, key: str | None, *, is_accepted: bool = False) -> None:
-        """Waits a short while for answers that are newer than this call."""
+        """Asks every worker for its models again, and waits a short while for the answers."""
         if is_accepted and key:
             self._accepted_key = key
         with contextlib.suppress(TimeoutError):
@@ -58,12 +58,12 @@ class Catalog:
                 await self._ask(key).wait()
 
     def note(self, worker: WorkerState, cards: dict[str, Json]) -> None:
-        """A probe has read its list."""
+        """Takes a worker's list of models from a revision probe."""
         if cards and self._take(worker, cards):
             self._fleets.index_models()
 
     async def look_up(self, model: str, key: str | None) -> None:
-        """For a name that no list has. It may be of an adapter that is new, or loaded on demand."""
+        """Looks for a model that no worker lists, which may be a new or on-demand adapter."""
         # The key is part of the name, since one client's wrong key must not answer for another.
         if (task := self._lookups.get(name := hash((model, key)))) is None:
             if monotonic() - self._looked_up.get(name, -math.inf) < _FRESH_SECONDS:
@@ -77,7 +77,7 @@ class Catalog:
             raise _too_many_lookups()
 
     async def _look_up(self, name: int, model: str, key: str | None) -> bool:
-        """Returns False if its turn to ask the workers never came."""
+        """Returns False if the look-up timed out waiting for its turn."""
         await self.refresh(key)
         statuses: list[int] = []
         if len(model) <= _MAX_NAME and not any(
@@ -94,7 +94,7 @@ class Catalog:
                 statuses = await asyncio.gather(*(self._load(pool, model, key) for pool in pools))
             finally:
                 self._loads.release()
-            # A worker that is too slow to answer may still have loaded it.
+            # A worker that is too slow to answer may still have loaded the adapter.
             if 200 in statuses or 504 in statuses:
                 await self.refresh(key, is_accepted=200 in statuses)
                 for pool in pools:
@@ -107,7 +107,7 @@ class Catalog:
         return True
 
     async def _load(self, pool: Pool, model: str, key: str | None) -> int:
-        """The status of a request of one token, for which a worker loads an adapter on demand."""
+        """Asks for one token, so that a worker loads the adapter on demand. Returns the status."""
         if (worker := min(pool.up, key=lambda each: each.load, default=None)) is None:
             return 503
         body = {"model": model, "messages": [{"role": "user", "content": "."}], "max_tokens": 1}
@@ -121,7 +121,7 @@ class Catalog:
         return 200
 
     async def priority_sign(self, fleet: Fleet | None) -> int:
-        """-1 where the highest `priority` goes first. With no fleet, it must be so in all."""
+        """-1 if the highest `priority` goes first, else 1. With no fleet, -1 only if all agree."""
         if fleet is None:
             return max([await self.priority_sign(each) for each in self._fleets], default=1)
         if fleet.engine.name != "sglang" or not fleet.decode.up:
@@ -141,7 +141,7 @@ class Catalog:
         worker.notes[_PRIORITY_SIGN] = 1 if info.get("schedule_low_priority_values_first") else -1
 
     async def listing(self, key: str | None) -> list[Json]:
-        """The union of the decoders' models. One of them first judges the client's key."""
+        """The union of the decoders' models. One decoder first checks the client's key."""
         answers = await broadcast.ask_fleets(self._calls, self._fleets, "/v1/models", key)
         await self.refresh(key, is_accepted=True)
         cards: dict[str, Json] = {}

@@ -8,7 +8,7 @@ _KEPT_SECONDS = 60
 
 
 class Departures:
-    """Each is kept while it has requests, and for a minute more to show that it is empty."""
+    """Keeps each worker while it has requests, and for a minute more to show that it is empty."""
 
     def __init__(self) -> None:
         self._busy_at: dict[WorkerState, float] = {}

@@ -8,7 +8,7 @@ from epd_proxy.scheduling.events import Event, Left
 from epd_proxy.scheduling.jobs import Job, Plan
 from epd_proxy.scheduling.scheduler import TICK_SECONDS, Scheduler
 
-_REST = 4  # After a pass over the queue, the loop has this many times as long for other work.
+_REST = 4  # After a pass over the queue, wait this many times its length before the next.
 
 
 class Dispatcher:
@@ -27,7 +27,7 @@ class Dispatcher:
             self.on_news()
 
     async def wait(self, job: Job, begin: Callable[[Plan], None]) -> None:
-        """For a job that has joined the queue. `begin` starts its calls when its turn comes."""
+        """Waits while a job is held. `begin` starts the job's calls when its turn comes."""
         turn = asyncio.get_running_loop().create_future()
         self._waiting[job] = (begin, turn)
         self._tick_at(self._rested_at)
@@ -46,7 +46,7 @@ class Dispatcher:
     def tick(self) -> None:
         for job, verdict in self.scheduler.tick(now := monotonic()):
             begin, turn = self._waiting.pop(job)
-            if turn.done():  # Its client has just hung up.
+            if turn.done():  # The client has just hung up.
                 continue
             try:
                 if isinstance(verdict, Exception):
@@ -54,7 +54,7 @@ class Dispatcher:
                 else:
                     begin(verdict)
                     turn.set_result(None)
-            except Exception as error:  # It belongs to that request, and must not end the pass.
+            except Exception as error:  # Only this request fails, and the pass goes on.
                 turn.set_exception(error)
         if self._timer is not None:
             self._timer.cancel()

@@ -17,22 +17,22 @@ from epd_proxy.fleet.limiter import ClientLimiter
 from epd_proxy.wire.addresses import HostRules, RefusedUrlError, literal_address, parse_url
 
 _MAX_REDIRECTS = 5
-_MAX_AT_ONCE = 512  # Of downloads, and of look-ups.
+_MAX_AT_ONCE = 512  # This bounds downloads and DNS look-ups separately.
 _MAX_PER_CLIENT = 128
 _PAUSES_SECONDS = (0.1, 0.4)  # Before the second try and the third.
 _PASSING = (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError)
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
 
-# aiohttp tells a resolver nothing of the request that it works for.
+# aiohttp does not tell a resolver which request it works for, so the rules travel here.
 _asked_for: ContextVar[tuple[HostRules, int]] = ContextVar("asked_for")
 
 
 class _PassingError(RefusedUrlError):
-    """Another try may well succeed."""
+    """A transient failure, after which another try may succeed."""
 
 
 class _CheckingResolver(AbstractResolver):
-    """The addresses that it has checked are the only ones that the connector gets."""
+    """Gives the connector only addresses that have passed the policy."""
 
     def __init__(self) -> None:
         self._limiter = ClientLimiter(_MAX_AT_ONCE, _MAX_PER_CLIENT)
@@ -54,7 +54,7 @@ class _CheckingResolver(AbstractResolver):
         self._running.add(task)
         task.add_done_callback(self._running.discard)
         try:
-            # Its thread cannot be stopped, so it keeps its room even if the request ends first.
+            # A look-up's thread cannot be stopped, so it keeps its slot if the request ends first.
             addresses = await asyncio.shield(task)
         finally:
             if not has_begun:
@@ -103,7 +103,7 @@ class Downloader:
         )
 
     async def check_for_forwarding(self, text: str, rules: HostRules, client: int) -> None:
-        """All that can be checked when it is a worker that will download."""
+        """Checks a URL that a worker will download, as far as the proxy can."""
         host = parse_url(text).raw_host or ""
         rules.check_name(host)
         if literal_address(host) is None:
@@ -120,7 +120,7 @@ class Downloader:
         arrived = counted = 0
 
         def count(size: int) -> None:
-            """A later try takes the place of an earlier one's bytes."""
+            """Counts each byte once, even if a retry downloads it again."""
             nonlocal arrived, counted
             if (arrived := arrived + size) > counted:
                 on_bytes(arrived - counted)

@@ -15,7 +15,7 @@ class Cause(StrEnum):
     TIMEOUT = auto()
     OVERLOADED = auto()  # A 429 or a 503.
     FAILED = auto()  # A 500: the worker is at fault, or an embedding is lost.
-    REJECTED = auto()  # Another 4xx: the request is at fault, or its metadata's form is.
+    REJECTED = auto()  # Another 4xx: the request or its metadata format is at fault.
 
 
 class WorkerError(ProxyError):
@@ -26,7 +26,7 @@ class WorkerError(ProxyError):
         self.worker = worker
         self.cause = cause
         self.began_at = began_at  # When the call was made.
-        self.is_stuck = False  # After a time-out: whether only this worker delivered nothing.
+        self.is_stuck = False  # Whether this worker timed out while its peers delivered.
         self.is_blameless = False  # Whether the worker only passed on another's failure.
 
     def for_operators(self) -> str:

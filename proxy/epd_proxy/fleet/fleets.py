@@ -47,7 +47,7 @@ class Fleet:
         self.needs_estimates = self.reader.needs_estimates or self.decode.needs_estimates
         self.may_skip_encode = config.encode is not None and config.encode.bypass == "auto"
         self.may_skip_prefill = config.prefill is not None and config.prefill.bypass == "auto"
-        # Its encoders are called beside the consumer, and not before it.
+        # SGLang's encoders are called at the same time as the consumer, and not before it.
         self.hands_off_encoding = self.engine.calls_own_encoders and self.encode is not None
         consumers = self.reader.workers.values()
         # An encoder that pushes must be told its consumer, which is then chosen before encoding.
@@ -65,7 +65,7 @@ class Fleet:
         return not (self.encode and settings) or bool(self.encode.up) or settings.may_go_raw
 
     def token_rates(self) -> list[float]:
-        """They turn a prompt's size into tokens."""
+        """The learned rates that turn a prompt's sizes into tokens."""
         return (
             self.reader if self.reader.needs_estimates else self.decode
         ).scheduled.costs.tokens.rates
@@ -78,7 +78,7 @@ class Fleet:
         return None
 
     def encoder_model(self, model: str | None) -> str | None:
-        """An adapter that no encoder has loaded leaves the vision model as it is."""
+        """The model name for encoders: the base model, unless they have loaded the adapter."""
         if (
             self.encode is None
             or model not in self.encode.listed_by
@@ -88,12 +88,12 @@ class Fleet:
         return self.base_of(model) or model
 
     def is_encoder_adapter(self, model: str) -> bool:
-        """An adapter that encoders have loaded changes the vision model."""
+        """Whether encoders have loaded this adapter, which then changes the vision model."""
         listed_by = self.encode.listed_by.get(model, ()) if self.encode else ()
         return any((worker.models or {}).get(model, {}).get("parent") for worker in listed_by)
 
     def is_unlisted(self, model: str) -> bool:
-        """Whether its workers' lists are known, and none has the name."""
+        """Whether the workers' lists of models are known, and none has this name."""
         return bool(self._listed) and model not in self._listed
 
     def index_models(self) -> None:
@@ -126,8 +126,8 @@ class Fleets:
     def __init__(self) -> None:
         self.discovery = Discovery()
         self.by_name: dict[str, Fleet] = {}
-        self._departures = Departures()  # Of whole pools, which running requests still use.
-        self._by_model: dict[str | None, list[Fleet]] = {}  # There are several in a rollout.
+        self._departures = Departures()  # The workers of removed pools that requests still use.
+        self._by_model: dict[str | None, list[Fleet]] = {}  # A rollout has several fleets.
 
     def configure(self, config: Config, drained: Collection[str] = ()) -> None:
         before, self.by_name = self.by_name, {}
@@ -159,14 +159,14 @@ class Fleets:
             fleet.is_replaced = True
             for pool in set(fleet.pools.values()).difference(self.pools()):
                 if pool.stage == "prefill" and fleet.may_skip_prefill:
-                    # Its workers may be stopped once empty, so running requests must go round them.
+                    # These workers may stop once empty, so running requests must bypass them.
                     pool.configure(PoolConfig(), (), config.probes, now=time.monotonic())
                 for worker in (*pool.workers.values(), *pool.departures):
                     self._departures.add(worker, time.monotonic())
         self.index_models()
 
     def index_models(self) -> None:
-        """An adapter goes to the fleet that lists its base model."""
+        """Maps each model to its fleets. An adapter goes to the fleet of its base model."""
         self._by_model, adapters = {}, defaultdict(list)
         for fleet in self:
             fleet.index_models()
@@ -198,13 +198,13 @@ class Fleets:
         return next((pool.workers.get(url) for pool in pools if pool.stage == stage), None)
 
     def with_departed(self, now: float) -> list[WorkerState]:
-        """Of two at one address in one pool, the one that is listed stands for both."""
+        """All workers, and recently removed ones whose address is not listed again."""
         self._departures.tick(now)
         workers = {worker.labels: worker for worker in self.workers()}
         return [*workers.values(), *(w for w in self._departed() if w.labels not in workers)]
 
     def draining(self) -> set[WorkerState]:
-        """An address that is in service again is not draining, whatever was there before."""
+        """The draining and removed workers, unless their address is in service again."""
         draining = {*self._departed(), *(w for w in self.workers() if w.is_draining)}
         serving = {w.url for w in self.workers() if not w.is_draining} if draining else ()
         return {w for w in draining if w.url not in serving or w.config.drain}

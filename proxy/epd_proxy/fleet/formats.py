@@ -18,7 +18,7 @@ class FormatMemory:
         return now < self._accepted_until.get((kind, fmt), 0)
 
     def accept(self, kind: Kind, fmt: Format, now: float, *, after_refusal: bool) -> None:
-        """With `after_refusal`, it refused a better format first, so later requests start here."""
+        """Records a success. After a refusal of a better format, later requests start at `fmt`."""
         self._accepted_until[kind, fmt] = now + REMEMBERED_SECONDS
         if after_refusal:
             self._steps[kind] = (fmt, now + REMEMBERED_SECONDS)

@@ -36,7 +36,7 @@ class Reason(Enum):
 
 
 GONE = frozenset({Reason.UNREACHABLE, Reason.PROBE_FAILS})
-# A worker that fails in these ways still passes its probes, so a probe cannot bring it back early.
+# A worker that fails in these ways still passes probes, so a probe must not end its quarantine.
 QUARANTINED = frozenset({Reason.STUCK, Reason.ERRORS, Reason.BROKEN_STREAMS})
 EVERYTHING = ""  # The subject of a backoff that applies to every request.
 
@@ -52,21 +52,21 @@ class Backoff:
 @dataclass(slots=True, eq=False)
 class Health:
     is_up: bool = True
-    reason: Reason | None = None  # Why it is ejected, or has less than its share.
+    reason: Reason | None = None  # Why the worker is ejected, or has a reduced share.
     since: float = 0
     quarantined_until: float = 0
-    share: float = 1  # The part of its weight that it is given.
+    share: float = 1  # The part of its configured weight that the worker gets.
     share_at: float = 0
-    delivered_at: float = 0  # When it last sent a token or a successful reply.
-    served_at: float = 0  # When it last ended an answer well.
+    delivered_at: float = 0  # When the worker last sent a token or a successful reply.
+    served_at: float = 0  # When the worker last completed an answer.
     probe_passed_at: float = 0
     is_unreached: bool = False  # Whether the latest connection to it failed.
     # Each of these counts failures in a row, and a success of its kind sets it to zero.
     failed_probes: int = 0
     failed_calls: int = 0
     failed_requests: int = 0
-    failing_since: float = 0  # When the first of its broken streams in a row broke.
-    # By what it refuses: every request, one model or one key.
+    failing_since: float = 0  # When the current run of broken streams began.
+    # Keyed by what the worker refuses: every request, one model or one key.
     backoffs: dict[Hashable, Backoff] = field(default_factory=dict)
 
     def eject(self, reason: Reason, now: float, quarantine: float) -> None:
@@ -74,7 +74,7 @@ class Health:
         self.quarantined_until = now + (quarantine if reason in QUARANTINED else 0)
 
     def restore(self, now: float) -> None:
-        """Its caches are cold and its load is zero, so at full share it would get everything."""
+        """Starts at a small share, or a cold worker with no load would get every request."""
         self.is_up, self.reason, self.since = True, Reason.RETURNED, now
         self.share, self.share_at = _LEAST_SHARE, now
         self.failed_calls = self.failed_requests = 0
@@ -82,14 +82,14 @@ class Health:
         self.backoffs.clear()
 
     def slow_down(self, now: float) -> None:
-        """Late calls come in bursts, so the share is halved at most once between two ticks."""
+        """Halves the share, but at most once a second, since late calls come in bursts."""
         if self.is_up and now > self.share_at:
             self.share, self.share_at = max(self.share / 2, _LEAST_SHARE), now + 1
             if self.reason is not Reason.LATE:
                 self.reason, self.since = Reason.LATE, now
 
     def back_off(self, subject: Hashable, reason: Reason, now: float, least: float = 0) -> bool:
-        """Each refusal that follows a backoff doubles it. Returns whether this is the first."""
+        """Starts a backoff, or doubles one that has run out. Returns whether it is new."""
         backoff = self.backoffs.get(subject)
         if backoff is None:
             if len(self.backoffs) >= _MAX_BACKOFFS:
@@ -106,11 +106,11 @@ class Health:
         return any(key in subjects and now < each.until for key, each in self.backoffs.items())
 
     def is_passed_over(self, reason: Reason) -> bool:
-        """Whether it is backed off from every request, for that reason."""
+        """Whether the worker is backed off from every request, for that reason."""
         return EVERYTHING in self.backoffs and self.backoffs[EVERYTHING].reason is reason
 
     def tick(self, now: float) -> None:
-        """Time heals: the share grows back, and a backoff that was not renewed is forgotten."""
+        """Grows the share back, and forgets backoffs that were not renewed."""
         if self.is_up and self.share < 1 and now > self.share_at:
             self.share = min(self.share + (now - self.share_at) * _SHARE_REGAINED_PER_SECOND, 1)
             self.share_at = now
@@ -121,25 +121,25 @@ class Health:
                 del self.backoffs[subject]
 
     def state(self, now: float) -> tuple[str, Reason | None, float]:
-        """The state's name, its reason, and since when it has held."""
+        """The state's name, its reason, and when it began."""
         if not self.is_up:
             return "ejected", self.reason, self.since
         for backoff in self.backoffs.values():
-            # It is tried again between two backoffs, and that gap is no change of state.
+            # The worker is tried again between two backoffs, which is no change of state.
             if now < backoff.until + 1:
                 return "backed_off", backoff.reason, backoff.since
-        if self.reason is Reason.LATE and self.failed_probes > 1:  # It has no peer to judge it by.
+        if self.reason is Reason.LATE and self.failed_probes > 1:  # No peer could confirm it.
             return "reduced", Reason.FROZEN, self.since
         return ("up" if self.reason is None else "reduced"), self.reason, self.since
 
 
 def is_silent_alone(health: Health, pool: Collection[Health], since: float) -> bool:
-    """Whether a worker has delivered nothing since then, while one of its peers has."""
+    """Whether a worker has delivered nothing since `since`, while one of its peers has."""
     return health.delivered_at < since and any(peer.delivered_at >= since for peer in pool)
 
 
 def may_eject(reason: Reason, pool: Collection[Health]) -> bool:
-    """Unless a worker is gone, the cause may lie outside it, and so may strike all of its pool."""
+    """At most half of a pool is ejected for causes that may lie outside the workers."""
     if reason in GONE:
         return True
     up = sum(peer.is_up for peer in pool)

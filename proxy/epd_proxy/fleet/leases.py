@@ -1,4 +1,4 @@
-"""Where a call goes, and the load that it is there."""
+"""Where a call goes, and the lease that counts it as load there."""
 
 from collections.abc import Sequence
 from time import monotonic
@@ -13,7 +13,7 @@ Choice = tuple[WorkerState, int | None]  # A worker, and its data-parallel rank 
 
 
 class Target:
-    """On its own it counts as no load, which suits a probe or a question about the worker."""
+    """A worker to call without counting any load, as for a probe."""
 
     __slots__ = ("pool", "rank", "worker")
 
@@ -22,7 +22,7 @@ class Target:
 
 
 class Lease(Target):
-    """Tells the scheduler of one call's life. Releasing it twice is safe."""
+    """Tells the scheduler when a call starts, answers and ends. Releasing it twice is safe."""
 
     __slots__ = ("_is_open", "work")
 
@@ -42,7 +42,7 @@ class Lease(Target):
 
 
 def side_lease(pool: Pool, engines: Sequence[Engine]) -> Lease:
-    """The least busy of these engines, for a call with no prompt to weigh. It never waits."""
+    """Leases the least busy engine at once, for a call with no prompt to weigh."""
     plan = pool.dispatcher.scheduler.choose(SideCall(engines), monotonic())
     assert plan is not None
     assert plan.work is not None

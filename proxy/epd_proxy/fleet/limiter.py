@@ -1,4 +1,4 @@
-"""A bound on work in progress, of which one client can take only a part."""
+"""A limit on concurrent work, of which one client can take only a part."""
 
 import asyncio
 import contextlib

@@ -42,7 +42,7 @@ class Registration:
 @dataclass(frozen=True)
 class Removal:
     url: str
-    has_expired: bool = False  # Whether it is only for having been dead for long.
+    has_expired: bool = False  # Whether the cause is `probes.evicted_ttl`, and not a request.
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def role_of(stage: Stage, fleet: FleetConfig) -> Role:
 class Membership:
     config: Config
     registrations: tuple[Registration, ...] = ()
-    reloads: int = 0  # It tells a reload, which reads files again, from a registration.
+    reloads: int = 0  # Counts reloads, which read files again, unlike registrations.
     drained: frozenset[str] = frozenset()  # The URLs that were drained by the admin route.
     shape_key: bytes = field(default=bytes(32), repr=False)  # For the request log's hashes.
     pods: Listings = field(default_factory=dict)
@@ -87,12 +87,12 @@ class Membership:
         others = [r for r in self.registrations if r.worker.url != url or r.fleet != change.fleet]
         if len(others) >= _MAX_REGISTRATIONS:
             raise ProxyError(409, f"{_MAX_REGISTRATIONS} workers are registered already")
-        # A worker that joins anew is not the one that was drained at its address.
+        # A newly registered worker does not inherit the drain of an earlier one at its address.
         drained = self.drained if url in roles else self.drained - {url}
         return replace(self, registrations=(*others, change), drained=drained), url not in roles
 
     def reloaded(self, config: Config) -> "Membership":
-        """Registrations stay, but for those that the new configuration lists or rules out."""
+        """Keeps the registrations, except those that the new configuration lists or rules out."""
         new, kept = replace(self, config=config, registrations=(), reloads=self.reloads + 1), []
         open_fleets = [name for name, fleet in config.fleets.items() if fleet.dynamic_registration]
         listed = {name: new._listed(name) for name in open_fleets}

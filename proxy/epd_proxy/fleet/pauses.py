@@ -14,7 +14,7 @@ _BUSY_REASONS = ("probe_timeout", "probe_failed")
 
 
 async def has_stopped(transport: Transport, worker: WorkerState, path: str | None) -> bool:
-    """A pause and a shutdown both abort all requests. A busy engine answers after its next step."""
+    """Whether the engine is paused or shutting down, either of which aborts all requests."""
     if path is None or _LACKS_ROUTE in worker.notes:
         return False
     response = transport.start(worker.endpoints[path], worker.authorization, None)

@@ -68,14 +68,14 @@ class Poller:
         if pool.needs_estimates and not worker.is_draining:
             seconds = min([reading_interval(each, has_queue, now) for each in worker.engines])
         if now - self.watched_at < _WATCHED_SECONDS:
-            # Idle workers are polled seldom, which leaves most polls for scheduling.
+            # Idle workers are seldom polled, which leaves most polls for scheduling.
             is_busy = worker.reading is None or worker.load or worker.reading[1].running
             seconds = min(seconds, 1 if is_busy else _IDLE_POLL_SECONDS)
-        # Where a restart matters, its start time shows one that was too quick for probes.
+        # The start time in the metrics shows a restart that was too quick for the probes.
         return min(seconds, _IDLE_POLL_SECONDS) if worker.on_restart else seconds
 
     async def _poll(self, pool: Pool, worker: WorkerState) -> None:
-        """A failure here says nothing of the worker's health, which is for the probes to judge."""
+        """Reads one worker's metrics. A failure does not count against its health."""
         engines, asked_at, body = worker.engines, monotonic(), bytearray()
         opened = [engine.open for engine in engines]
         endpoint = worker.endpoints["/metrics"]

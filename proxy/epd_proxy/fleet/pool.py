@@ -26,7 +26,7 @@ def engines_of(workers: Iterable[WorkerState]) -> list[Engine]:
 
 
 def pinned_encoder(workers: Iterable[WorkerState], uuid: str) -> Engine:
-    """This hash must not change between releases, since only that encoder knows the uuid."""
+    """The encoder for a client's uuid. Keep the hash stable: only that encoder has the media."""
 
     def score(worker: WorkerState) -> float:
         draw = blake2b(f"{uuid} {worker.url}".encode(), digest_size=6).digest()
@@ -37,7 +37,7 @@ def pinned_encoder(workers: Iterable[WorkerState], uuid: str) -> Engine:
 
 
 class Pool:
-    """Its methods take evidence about a worker. The rules for it are in `health.py`."""
+    """The methods take evidence about a worker, and apply the rules in `health.py`."""
 
     def __init__(self, fleet: str, stage: Stage, dispatcher: Dispatcher) -> None:
         self.dispatcher = dispatcher
@@ -54,7 +54,7 @@ class Pool:
         self.suspicion = Suspicion()
         # The workers that list each adapter, and each model that not all of the fleet serves.
         self.listed_by: dict[str, set[WorkerState]] = {}
-        # Adapters that the encoders' embeddings do not serve, each with when to try them again.
+        # Adapters that cannot use the encoders' embeddings, each with when to try them again.
         self.own_towers: dict[str | None, float] = {}
         self.loads_on_demand = False  # Whether a worker has served a name that it did not list.
         self.has_backoffs = False
@@ -111,7 +111,7 @@ class Pool:
         return self.engines if workers is self.up else engines_of(workers)
 
     def serving(self, workers: list[WorkerState], model: str | None) -> list[WorkerState]:
-        """Those that may serve the model. If none lists it, all: their 404 is the right answer."""
+        """The workers that may serve the model. If none lists it, all may, and answer 404."""
         if model is None or (listed_by := self.listed_by.get(model)) is None:
             return workers
         serving = [w for w in workers if w in listed_by or w.models is None]
@@ -120,11 +120,11 @@ class Pool:
         if self.stage != "encode" and (self.loads_on_demand or (listed_by and is_short)):
             now = monotonic()
             serving = [w for w in workers if w in serving or not w.lacks_model(model, now)]
-        # While its holders are down, a 404 would tell clients to give up for good.
+        # While the model's workers are down, another's 404 would make clients give up for good.
         return serving if serving or not listed_by.issubset(self.up) else workers
 
     def lacks(self, model: str | None) -> bool:
-        """Whether its workers are known not to serve a model that others in the fleet do."""
+        """Whether this pool is known to lack a model that the fleet's other pools serve."""
         is_unlisted = model in self.listed_by and not (
             self.listed_by[model] or self.loads_on_demand
         )
@@ -152,18 +152,18 @@ class Pool:
         return is_silent_alone(worker.health, self._healths(), began_at)
 
     def was_stuck(self, worker: WorkerState, since: float, now: float) -> None:
-        """A request that timed out there has been served elsewhere, so it was not merely long."""
+        """Counts a time-out against the worker, now that another has served the same request."""
         if worker.health.delivered_at < since:
             worker.health.failed_calls += 1
             self._eject_after(worker.health.failed_calls, worker, Reason.STUCK, now)
 
     def failed_request(self, worker: WorkerState, now: float) -> None:
-        """A request that it failed has been served elsewhere."""
+        """Counts a failure against the worker, now that another has served the same request."""
         worker.health.failed_requests += 1
         self._eject_after(worker.health.failed_requests, worker, Reason.ERRORS, now)
 
     def stream_broke(self, worker: WorkerState, now: float) -> None:
-        """The request cannot be tried elsewhere, so only its peers' other answers can judge it."""
+        """Counts a broken stream, which ejects only if the worker's peers complete theirs."""
         health = worker.health
         if not health.failed_requests:
             health.failing_since = now
@@ -179,7 +179,7 @@ class Pool:
         now: float,
         prompt: int | None = None,
     ) -> None:
-        """It has given a client an error or an empty answer, which may be the request's fault."""
+        """Counts an error or an empty answer, which may be the request's own fault."""
         if self.workers.get(worker.url) is worker and worker.health.is_up:
             rounds = self.suspicion.spoiled(worker, client, sent_at, now, prompt)
             self._eject_after(rounds, worker, Reason.ERRORS, now)
@@ -206,7 +206,7 @@ class Pool:
         health = worker.health
         worker.assume_restarted()
         health.failed_probes += 1
-        if not health.is_up:  # It is plainly down now, so a good probe will mean a restart.
+        if not health.is_up:  # The worker is plainly down, so its next good probe means a restart.
             health.reason, health.quarantined_until = reason, 0
         count = (
             self._probes.fail_threshold if is_sure or worker.is_draining else health.failed_probes
@@ -226,7 +226,7 @@ class Pool:
         if any(max(peer.delivered_at, peer.probe_passed_at) >= recently for peer in peers):
             self._eject_after(health.failed_probes, worker, Reason.FROZEN, now)
             if health.is_up and health.failed_probes >= self._probes.fail_threshold:
-                # Too many are out to eject it. It stays as a last resort, until the next probe.
+                # Too many are out to eject this one, so it stays as a last resort.
                 seconds = 2 * (self._probes.interval + self._probes.timeout)
                 self.refused(worker, EVERYTHING, Reason.FROZEN, now, seconds)
 
@@ -252,7 +252,7 @@ class Pool:
         self._refresh()
 
     def _weight(self, worker: WorkerState) -> float:
-        """Of each of its ranks. Only `least_work` gives a worker more for having several."""
+        """The weight of each of the worker's ranks. Only `least_work` counts every rank in full."""
         ranks = 1 if self.policy == "least_work" else worker.config.dp_size
         return worker.config.weight * worker.health.share / ranks
 
@@ -262,7 +262,7 @@ class Pool:
     def _refresh(self) -> None:
         workers = self.workers.values()
         self.up = [worker for worker in workers if worker.health.is_up and not worker.is_draining]
-        # Ranks of one worker stand apart, so that turns go round the workers first.
+        # Sorting by rank makes turns go round the workers before their ranks.
         engines = sorted(engines_of(self.up), key=lambda engine: engine.rank or 0)
         weights = {engine: self._weight(engine.worker) for engine in engines}
         self.dispatcher.apply(PoolChanged(self.scheduled, self.policy, weights))

@@ -1,4 +1,4 @@
-"""Asks every worker whether it is well, on connections that requests do not use."""
+"""Probes every worker's health, on connections that requests do not use."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,7 @@ class _Answer(Enum):
     FAILS = auto()
     UNREACHABLE = auto()
     LATE = auto()
-    UNKNOWN = auto()  # A fault of ours kept us from asking.
+    UNKNOWN = auto()  # A fault of the proxy's own prevented the probe.
 
 
 _GONE = {_Answer.FAILS: Reason.PROBE_FAILS, _Answer.UNREACHABLE: Reason.UNREACHABLE}
@@ -79,7 +79,7 @@ class Prober:
             if check is None or (check.done() and began_at < failed_at):
                 began_at, check = monotonic(), asyncio.create_task(self._check(pool, worker))
                 self._checks[worker] = (began_at, check)
-            # All the calls that failed together share one probe, but not one that began earlier.
+            # Calls that failed together share a probe, if it began after their failure.
             if (found := await asyncio.shield(check)) or began_at >= failed_at:
                 return found
         return worker.health.failed_probes > 0
@@ -143,7 +143,7 @@ class Prober:
         return _Answer.WELL if response.status == 200 or lacks_key else _Answer.FAILS
 
     def _path(self, pool: Pool, worker: WorkerState) -> str:
-        """A cheap probe does not see a hung engine, so a worker in doubt gets the full one."""
+        """The path to probe. A cheap probe misses a hung engine, so suspects get the full one."""
         path, cheap = self.settings.path, pool.engine.cheap_probe
         if cheap is None or path != "/health" or _LACKS_CHEAP_PROBE in worker.notes:
             return path
@@ -155,7 +155,7 @@ class Prober:
         return bool(worker.load) and silence > self.settings.interval
 
     async def _probe_engine(self, pool: Pool, worker: WorkerState, path: str) -> None:
-        """A paused engine passes the usual probe. Asking it costs more, so we do on suspicion."""
+        """Asks a quiet or refusing worker whether it is paused, which /health does not show."""
         health, seconds = worker.health, self.settings.timeout
         if not (self._is_quiet(worker) or EVERYTHING in health.backoffs):
             return
@@ -170,7 +170,7 @@ class Prober:
             if any(not peer.health.is_backed_off([EVERYTHING], now) for peer in pool.up):
                 self._calls.withdraw(worker)
         elif response.status == 200:
-            health.delivered_at = now  # Its engine is taking steps, however long they are.
+            health.delivered_at = now  # The engine is taking steps, however slowly.
             if health.is_passed_over(Reason.PAUSED):
                 del health.backoffs[EVERYTHING]
 

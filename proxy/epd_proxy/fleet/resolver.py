@@ -1,4 +1,4 @@
-"""Looks up host names, so that a slow name holds up only those who asked for it."""
+"""Looks up host names, so that a slow name delays only those who asked for it."""
 
 import asyncio
 import contextlib
@@ -53,7 +53,7 @@ def is_unknown_name(error: BaseException) -> bool:
 
 
 class WorkerNames:
-    """Workers' addresses. While the resolver is slow or failing, the last known ones serve."""
+    """Workers' addresses. While the resolver is slow or failing, the last known ones are used."""
 
     def __init__(self) -> None:
         self._known: dict[str, tuple[list[str], float]] = {}

@@ -10,7 +10,7 @@ from epd_proxy.fleet.fleets import Fleet
 def side_of(
     fleets: Sequence[Fleet], key: int, model: str | None, engines: Sequence[str], has_media: bool
 ) -> Fleet:
-    """By rendezvous hashing, so that new weights move no more conversations than they must."""
+    """Picks by rendezvous hashing, so that changing the weights moves few conversations."""
     needs: list[Callable[[Fleet], object]] = [
         lambda fleet: fleet.config.engine in engines,
         lambda fleet: (

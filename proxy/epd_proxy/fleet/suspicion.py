@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from epd_proxy.fleet.worker import WorkerState
 
 _CHANCE = 1e-4  # A worker is at fault once its run of failures is less likely than this.
-_LEAST_CHANCE = 0.25  # Of each failure, since a good client's mistakes may come together.
-_FORGIVEN = 2  # Avoiding a worker costs a client its caches there, so a few mistakes must not.
+_LEAST_CHANCE = 0.25  # The least chance of one failure, since a client's mistakes come in runs.
+_FORGIVEN = 2  # Failures before a worker is avoided, since that costs the client its caches.
 _FIRST_SECONDS, _LONGEST_SECONDS = 0.125, 30
 _KEPT_CLIENTS, _KEPT_ANSWERS = 1024, 64
 
@@ -26,7 +26,7 @@ class _Client:
     # Only one worker is avoided at a time, so that a bad client cannot narrow the pool.
     avoided: WorkerState | None = None
     until: float = 0
-    run: "_Run | None" = None  # The one that it is avoided for.
+    run: "_Run | None" = None  # The run of failures for which the worker is avoided.
 
 
 @dataclass(slots=True)
@@ -38,23 +38,23 @@ class _Run:
     rounds: deque[tuple[int, int | None]] = field(
         default_factory=lambda: deque(maxlen=_KEPT_ANSWERS)
     )
-    began_at: float = -math.inf  # Of the latest round,
-    open: int = 0  # and its calls that may yet end well.
+    began_at: float = -math.inf  # When the latest round began.
+    open: int = 0  # The calls of that round that may yet end well.
 
 
 class Suspicion:
     def __init__(self) -> None:
-        self.runs: dict[WorkerState, _Run] = {}  # While it is empty, nothing else need be called.
+        self.runs: dict[WorkerState, _Run] = {}  # While it is empty, callers can skip `served`.
         self._clients: dict[int, _Client] = {}
 
     def suspect(self, client: int) -> WorkerState | None:
-        """The worker that this client avoids on and off, until it next answers anybody well."""
+        """The worker that this client suspects, until that worker gives anyone a good answer."""
         known = self._clients.get(client)
         is_running = known and known.avoided and self.runs.get(known.avoided) is known.run
         return known.avoided if known and is_running else None
 
     def avoided(self, client: int, now: float) -> WorkerState | None:
-        """When the time is up it gets one call at a time, since it looks idle beside the rest."""
+        """The worker to avoid now. After the pause, a suspect gets one call at a time."""
         worker = self.suspect(client)
         return worker if worker and (now < self._clients[client].until or worker.load) else None
 
@@ -73,7 +73,7 @@ class Suspicion:
         now: float,
         prompt: int | None = None,
     ) -> int:
-        """The call has ended. Returns the rounds that it has failed, or 0 unless it is at fault.
+        """Records a spoiled answer. Returns the run's length if the worker is at fault, else 0.
 
         A `prompt` that has failed there before says nothing new about the worker.
         """
@@ -93,7 +93,7 @@ class Suspicion:
         return run.length if math.prod(chances) < _CHANCE else 0
 
     def _chance(self, worker: WorkerState, client: int, rounds: int) -> float:
-        """That this client would fail so often in a row on a sound worker."""
+        """The chance that this client would fail so many rounds in a row on a sound worker."""
         answers = self._clients[client].answers if client in self._clients else ()
         elsewhere = [is_spoiled for each, is_spoiled in answers if each is not worker]
         if not elsewhere:

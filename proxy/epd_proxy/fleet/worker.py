@@ -20,15 +20,15 @@ Ability = Literal["encode", "prefill", "embeddings", "layout", "grpc_layout"]
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 60, 3600
 _FRESH_SECONDS = 15
-_RENDER_MEMORY = 4  # In requests.
+_RENDER_MEMORY = 4  # The average covers about this many requests.
 _PACE_SECONDS, _USUAL_FALL_SECONDS, _USUAL_RISE_SECONDS = 3, 30, 3600
 _KEPT_START_TIMES = 32
-# A note of the models that it has refused though its peers serve them, each with when to ask again.
+# The key in `notes` for models that this worker refused though its peers serve them.
 _REFUSED_MODELS, _MAX_REFUSED_MODELS, _REFUSAL_SECONDS = "refused_models", 1024, 60
 
 
 class _Endpoints(dict[str, Endpoint]):
-    """By path. Paths are our own routes and never a client's text, which bounds the table."""
+    """Endpoints by path. Paths are our own routes and never a client's text, so few are kept."""
 
     def __init__(self, url: str) -> None:
         self._url = url
@@ -50,7 +50,7 @@ class _Pace:
         kept = math.exp(-gap / _PACE_SECONDS)
         self._seconds, self._tokens = self._seconds * kept + seconds, self._tokens * kept + tokens
         pace = self._seconds / self._tokens
-        # A slowdown must last for long before it counts as usual.
+        # A slowdown must last a long time before it counts as usual.
         usual = self.usual or pace
         memory = _USUAL_RISE_SECONDS if pace > usual else _USUAL_FALL_SECONDS
         self.usual = usual * (pace / usual) ** (gap / memory)
@@ -68,7 +68,7 @@ class WorkerState:
         now: float,
         tell: Callable[[Event], None],
     ) -> None:
-        """`tell` reaches its fleet's scheduler."""
+        """`tell` passes an event to the fleet's scheduler."""
         self._tell = tell
         self.fleet = fleet
         self.stage = stage
@@ -81,25 +81,25 @@ class WorkerState:
         self.health = Health(since=now)
         self.left_at: float | None = None  # When it was drained, or removed from its pool.
         self.formats = FormatMemory()
-        self.models: dict[str, dict[str, Any]] | None = None  # Its cards by name, if known.
-        self.engines: list[Engine] = []  # The scheduler's, one for each data-parallel rank.
-        self.former_engines: list[Engine] = []  # From before a change of `dp_size`.
-        self.probed_at = 0.0  # When a probe last had it generate.
-        # Until when it is not asked to stand in for an earlier stage, and how long that pause is.
+        self.models: dict[str, dict[str, Any]] | None = None  # Model cards by name, if known.
+        self.engines: list[Engine] = []  # One for each data-parallel rank.
+        self.former_engines: list[Engine] = []  # Still busy from before `dp_size` changed.
+        self.probed_at = 0.0  # When a probe last made the worker generate.
+        # For each ability that it lacked: when to ask for it again, and the length of that pause.
         self.unable: dict[Ability, tuple[float, float]] = {}
-        # It goes up whenever the worker's process may have been replaced.
+        # This goes up whenever the worker's process may have been replaced.
         self.incarnation = 0
         self.on_restart: Callable[[WorkerState], None] | None = None
-        # Several servers behind one address take turns, so only a time that is new means a restart.
+        # Several servers may share one address, so only a start time never seen means a restart.
         self.start_times: deque[float] = deque(maxlen=_KEPT_START_TIMES)
         # What has been learned about this incarnation, each under a key of its own.
         self.notes: dict[str, Any] = {}
         # The rest is only shown to operators.
-        self.reading: tuple[float, Load, Reading] | None = None  # Its latest, and when that came.
+        self.reading: tuple[float, Load, Reading] | None = None  # The latest, with its time.
         self.failures: deque[tuple[float, str]] = deque(maxlen=KEPT_FAILURES)
         self._pace = _Pace()
-        self.died_draining = False  # Whether it was draining when it was last ejected.
-        self.use = 0.0  # The part of the last seconds in which it had media or a prompt to read.
+        self.died_draining = False  # Whether the worker was draining when it was last ejected.
+        self.use = 0.0  # The part of the last seconds that it spent on media or prompts.
 
     def __repr__(self) -> str:
         return f"{self.fleet} {self.stage} worker {self.url}"
@@ -109,7 +109,7 @@ class WorkerState:
         return self.left_at is not None
 
     def state(self, now: float) -> tuple[str, Reason | None, float]:
-        """The state's name, its reason, and since when it has held."""
+        """The state's name, its reason, and when it began."""
         if self.left_at is not None and self.health.is_up:
             return "draining", None, self.left_at
         if not self.health.is_up and (self.is_draining or self.died_draining):
@@ -119,7 +119,7 @@ class WorkerState:
     def take_load(self, load: Load, now: float) -> None:
         at, before, last = self.reading or (-math.inf, load, None)
         tokens, pace = load.output_tokens - before.output_tokens, None
-        # This assumes that requests ran all the while, so it needs some at both ends.
+        # The pace assumes that requests ran throughout, so both readings must show some.
         if now - at < _FRESH_SECONDS and tokens > 0 < load.running * before.running:
             seconds = (before.running + load.running) / 2 * (now - at)
             pace = self._pace.add(seconds, tokens, now)
@@ -136,7 +136,7 @@ class WorkerState:
 
     @property
     def load(self) -> int:
-        """Our open calls there, or on an encoder their items."""
+        """This process's open calls on the worker. On an encoder, each item counts."""
         return sum([each.open - each.heard for each in (*self.engines, *self.former_engines)])
 
     def assume_restarted(self) -> None:
@@ -150,7 +150,7 @@ class WorkerState:
             self.on_restart(self)
 
     def started_at(self, time: float | None) -> None:
-        """`time` is from its metrics."""
+        """Takes the process's start time from its metrics. A new one means a restart."""
         if time is not None and time not in self.start_times:
             if self.start_times:
                 self.assume_restarted()
@@ -160,7 +160,7 @@ class WorkerState:
         return bool(now < self.notes.get(_REFUSED_MODELS, {}).get(model, now))
 
     def refused_model(self, model: str, now: float) -> None:
-        """This says nothing of other adapters, and this one's files may yet reach the worker."""
+        """Remembers the refusal for a minute, since the adapter's files may yet arrive."""
         refused: dict[str, float] = self.notes.setdefault(_REFUSED_MODELS, {})
         refused.pop(model, None)  # The oldest refusal stays first.
         refused[model] = now + _REFUSAL_SECONDS
@@ -171,7 +171,7 @@ class WorkerState:
         return ability not in self.unable or now >= self.unable[ability][0]
 
     def proved_unable(self, ability: Ability, now: float) -> None:
-        """The failure may have been chance, so it is asked again, but ever more rarely."""
+        """Pauses the ability, for twice as long each time, since the failure may be chance."""
         until, seconds = self.unable.get(ability, (now, _FIRST_PAUSE_SECONDS / 2))
         if now >= until:
             seconds = min(2 * seconds, _LONGEST_PAUSE_SECONDS)

@@ -1,4 +1,4 @@
-"""The routes that operators use, and who may."""
+"""The routes that operators use."""
 
 import asyncio
 import os
@@ -24,7 +24,7 @@ from epd_proxy.telemetry.status.requests import KINDS, Query
 _MAX_BODY_BYTES = 64 * 1024
 _CONTROL_SECONDS, _PEERS_SECONDS = 60, 1
 
-# A name for one load or unload of an adapter, and how long it may yet take.
+# An id for one load or unload of an adapter, and how long that may still take.
 _ADAPTERS = Topic[tuple[str, float], None]("adapters", Reach.CLUSTER, tuple[str, float])
 
 
@@ -38,7 +38,7 @@ class Admin:
         bus.on(_ADAPTERS, lambda _, load: runtime.surveyor.adapters_change(*load))
 
     async def change(self, change: Change) -> bool:
-        """Returns whether it is news, once every process of this replica has it."""
+        """Applies a change in every process of this replica. Returns whether anything changed."""
         asked = control.ChangeRequest(
             change if isinstance(change, Registration) else None,
             change if isinstance(change, Removal) else None,
@@ -58,7 +58,7 @@ class Admin:
         config = self._runtime.config
         has_password = config.auth.admin_key or config.auth.read_key
         if has_password and not auth.may_read(config, request.headers):
-            # A browser then asks for it; any user name will do.
+            # A browser then asks for a password; any user name will do.
             response = error_reply(
                 ProxyError(401, "Give the read key or the admin key as the password")
             )
@@ -103,7 +103,7 @@ class Admin:
         return await self._until_drained(request, begins=True)
 
     async def await_drain(self, request: web.BaseRequest) -> web.Response:
-        """A pod that is being deleted drains by itself, so its hook needs no admin key."""
+        """Waits without starting a drain. A deleted pod drains by itself, so a read key will do."""
         auth.check_may_read(self._runtime.config, request.headers)
         return await self._until_drained(request, begins=False)
 
@@ -180,7 +180,7 @@ class Admin:
         return answers[owner]
 
     async def _tell_of_adapters(self, load: str, seconds: float) -> None:
-        """No process may go on trusting what it knew of an adapter with that name."""
+        """Makes every process distrust what it knew of adapters, while one is being loaded."""
         self._runtime.surveyor.adapters_change(load, seconds)
         peers = self._peers.living() if self._peers else []
         await self._bus.ask(_ADAPTERS, (load, seconds), peers, _PEERS_SECONDS)

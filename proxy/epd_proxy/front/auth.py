@@ -14,7 +14,7 @@ def is_open(config: Config) -> bool:
 
 
 def may_read(config: Config, headers: Mapping[str, str]) -> bool:
-    """Use it only for GET, since a browser also adds its password to another site's forms."""
+    """Use this only for GET, since a browser also adds its password to another site's forms."""
     keys = (config.auth.admin_key, config.auth.read_key)
     return is_open(config) or _offers(_with_password_as_key(headers), *keys)
 
@@ -30,7 +30,7 @@ def check_is_admin(config: Config, headers: Mapping[str, str]) -> None:
 
 
 def check_origin(config: Config, headers: Mapping[str, str], *, is_admin_route: bool) -> None:
-    """For a request that is no GET and has an `Origin`, and so comes from a page in a browser."""
+    """Guards against cross-site requests. Call it for a POST or DELETE with an `Origin`."""
     origin = headers["Origin"]
     is_own = origin.partition("://")[2] == headers.get("Host")
     if is_admin_route:
@@ -46,7 +46,7 @@ def check_origin(config: Config, headers: Mapping[str, str], *, is_admin_route: 
 
 
 def check_keys_remain(before: Config, after: Config) -> None:
-    """A file that is read while half written may be valid, and must not open the proxy."""
+    """Refuses a reload that drops keys, since a half-written file may still be valid."""
     if _lists_no_keys(after) and not _lists_no_keys(before) and not after.tenants:
         return
     if before.has_keys and not after.has_keys:

@@ -29,16 +29,16 @@ class Connections:
         # Each connection needs another one to a worker as soon as it carries a request.
         self._most = max((self._limit - _SPARE_DESCRIPTORS) // 2, 1)
         self.open: set[asyncio.Transport] = set()
-        # Those with no request running, the longest idle first, and whether they ever had one.
+        # Connections with no request running, longest idle first, and whether each ever had one.
         self.idle: dict[asyncio.Transport | None, bool] = {}
         self._warned_at = -math.inf
 
     def watched(self, server: Callable[[], asyncio.Protocol]) -> Callable[[], asyncio.Protocol]:
-        """A protocol factory for a listener."""
+        """Wraps a listener's protocol factory, so that its connections are counted."""
         return lambda: _Watched(server(), self)
 
     def has_unsent_bytes(self) -> bool:
-        """Whether a reply's end still waits for a slow client. TLS hides it while it is closing."""
+        """Whether a reply still waits for a slow client. A closing TLS connection may hide one."""
         return any(each.is_closing() or each.get_write_buffer_size() for each in self.open)
 
     def opened(self, transport: asyncio.Transport) -> None:
@@ -51,7 +51,7 @@ class Connections:
             limit = f"the limit of {self._limit} open files (ulimit -n)"
             log.warning("%s allows %d connections; closing those that are idle", limit, self._most)
         oldest = cast(asyncio.Transport, next(iter(self.idle)))
-        if not self.idle.pop(oldest):  # Its request may be on the way.
+        if not self.idle.pop(oldest):  # A new connection's request may be on the way.
             oldest.write(_REFUSAL)
         oldest.close()
 

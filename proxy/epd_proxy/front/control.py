@@ -1,4 +1,4 @@
-"""One for each proxy. It gives every change to all its servers, and answers for them together."""
+"""A replica's coordinator: it gives each change to all serving processes, and reports for them."""
 
 import asyncio
 import logging
@@ -31,13 +31,13 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# Replicas tell their figures at the same moments, and sample this much later.
+# Replicas send their figures at the same moments, and take a sample this much later.
 _SETTLE_SECONDS = 0.5
-_PODS_REST = 20  # Times as long as the last change of pods took.
+_PODS_REST = 20  # After a change of pods, wait this many times as long as applying it took.
 
 
 class ChangeRequest(Struct):
-    """One of these."""
+    """Exactly one of the fields is set."""
 
     registration: Registration | None = None
     removal: Removal | None = None
@@ -58,7 +58,7 @@ REQUESTS = Topic[Query, list[Summary]]("requests", Reach.REPLICA, Query, list[Su
 
 class Control:
     def __init__(self, config: Config, publish: Callable[[Membership], Awaitable[None]]) -> None:
-        """`publish` reaches all the servers. It is not the bus, since a membership holds keys."""
+        """`publish` reaches all the servers. It avoids the bus, since a membership has keys."""
         self.membership = Membership(config, shape_key=shape_key(config.auth.admin_key))
         self.hub, self._version = Hub(), version("epd-proxy")
         self._bus = bus = self.hub.attach(self.hub.replica)
@@ -77,7 +77,7 @@ class Control:
         bus.on(REQUESTS, lambda _, query: self._overview.requests(query, of_all=self._hears_others))
 
     async def open(self, url: str) -> None:
-        """Before any server starts, so that each begins with what other replicas know."""
+        """Call this before any server starts, so that each begins with what other replicas know."""
         self._overview.name += f":{URL(url).port}"
         await self._watches.begin(self._started_with)
         self.membership = replace(self.membership, pods=self._watches.listings(self._started_with))
@@ -103,7 +103,7 @@ class Control:
         self._tasks = [*map(asyncio.create_task, loops)]
 
     async def close(self) -> None:
-        """After the servers, whose last reports it stores."""
+        """Call this after the servers have closed, since it stores their last reports."""
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -116,7 +116,7 @@ class Control:
         await self._bus.close()
 
     async def reload(self, config: Config) -> None:
-        """Raises ConfigError, and then changes nothing."""
+        """Switches to `config`. If it raises ConfigError, nothing has changed."""
         check_keys_remain(self.membership.config, config)
         before, after = _fixed_at_start(self._started_with), _fixed_at_start(config)
         if stuck := [key for key in before if before[key] != after[key]]:
@@ -135,7 +135,7 @@ class Control:
         async with self._turn:
             pods = self._watches.listings(config)
             self.membership = replace(self.membership.reloaded(config), pods=pods)
-            ledger = self._sharing.ledger  # It may now take what it had to pass over.
+            ledger = self._sharing.ledger  # The new configuration may allow skipped entries.
             self.membership = ledger.applied(self.membership, ledger.entries)
             await self._publish(self.membership)
         self._overview.reload_failure = None

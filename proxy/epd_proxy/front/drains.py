@@ -34,7 +34,7 @@ def check_known(fleets: Fleets, url: str) -> None:
 
 
 async def until_empty(runtime: Runtime, peers: Reports | None, url: str, seconds: float) -> Json:
-    """`requests` is null until every process and replica has been heard."""
+    """Waits up to `seconds`. In the result, `requests` is null until all peers have reported."""
 
     def load_of_all() -> int | None:
         own, others = runtime.draining().get(url), peers.load_on(url) if peers else 0
@@ -47,7 +47,7 @@ async def until_empty(runtime: Runtime, peers: Reports | None, url: str, seconds
 
 
 class DrainExpiry:
-    """A drain ends with its worker, so that the next process at that address is used."""
+    """Ends a drain when its worker has gone, so that the next process at that address is used."""
 
     def __init__(self) -> None:
         self._absent_since: dict[str, float] = {}
@@ -64,7 +64,7 @@ class DrainExpiry:
                 present.add(worker.url)
             elif health.since > (worker.left_at or now):
                 ended.add(worker.url)
-        # One that was already dead or removed when it was drained has now come back.
+        # A worker that was already dead or removed when it was drained has now come back.
         ended |= self._were_out & present
         self._were_out = set(drained - present)
         return [Drain(url, is_on=False) for url in ended]

@@ -41,8 +41,8 @@ class GrpcServer:
         self._health = health.aio.HealthServicer()
         self._reported: object = None
         self._watching: asyncio.Task[None] | None = None
-        # Declared as streams, which they are on the wire too, so that a handler starts before
-        # its message is read: keys and admission come first.
+        # Both are declared as streams, so that a handler starts before its message is read and can
+        # check keys and admission first. On the wire there is no difference.
         methods: dict[str, Any] = {
             name: grpc.stream_stream_rpc_method_handler(functools.partial(self._handle, is_stream))
             for name, is_stream in (("Generate", False), ("GenerateStream", True))
@@ -95,7 +95,7 @@ class GrpcServer:
 
 
 class GrpcExchange(Exchange):
-    """It is also the sink of its own stream, with room for one message."""
+    """The exchange is also the sink of its own stream, with room for one message."""
 
     __slots__ = ("_call", "_is_stream", "_unsent")
 

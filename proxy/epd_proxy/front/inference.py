@@ -60,7 +60,7 @@ class HttpExchange(Exchange):
         self._api = link.api
         self._http = request
         self._early = b""  # The body, if it was read before the request was admitted.
-        self._writer: ReplyWriter | None = None  # It is set once the status line has gone out.
+        self._writer: ReplyWriter | None = None  # Set once the status line has gone out.
 
     def announced_size(self) -> int:
         return announced_size(self._http, self.config.limits.max_body_bytes)
@@ -193,7 +193,7 @@ class HttpExchange(Exchange):
             await writer.drain()
 
     def _beat(self) -> None:
-        """Commit to 200, so that nothing between us and the client gives up on a silent line."""
+        """Commits to 200 and sends a comment, so that no balancer drops a silent connection."""
         self.heartbeat = None
         if self._open_stream("text/event-stream; charset=utf-8").write(sse.COMMENT):
             self._await_beat()

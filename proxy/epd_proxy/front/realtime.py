@@ -33,13 +33,13 @@ class Realtime:
     def __init__(
         self, runtime: Runtime, request: web.BaseRequest, sessions: set["Realtime"]
     ) -> None:
-        self._sessions = sessions  # Those that are relaying.
+        self._sessions = sessions  # The sessions that are relaying.
         self._runtime, self._config, self._http = runtime, runtime.config, request
         self._trace = Trace(PATH, request_id_from(request.headers.get("X-Request-Id")))
         self._client = web.WebSocketResponse(
             timeout=_CLOSE_SECONDS, max_msg_size=MAX_EVENT_BYTES, compress=False
         )
-        self._unanswered = 0  # The bytes of sound that the worker may still be holding.
+        self._unanswered = 0  # The bytes of sound that the worker may still be buffering.
         self._account: Account | None = None
         self._meter = Meter()
 
@@ -167,7 +167,7 @@ class Realtime:
         return WSCloseCode.OK if is_clean else WSCloseCode.BAD_GATEWAY
 
     def _charge(self, reply: str = "") -> None:
-        """A transcription has ended with `reply`, or with the session."""
+        """Charges for a transcription that has ended with `reply`, or with the session."""
         meter, self._meter = self._meter, Meter()
         sound, self._unanswered = self._unanswered, 0
         meter.read(reply.encode(errors="replace"))

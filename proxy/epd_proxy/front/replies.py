@@ -37,7 +37,7 @@ def as_proxy_error(error: Exception) -> ProxyError:
         log.error("out of memory; lower limits.max_held_bytes to half of what the process may use")
         error.__traceback__ = None
         return at_capacity("memory")
-    # Not the exception's text, which may quote the request.
+    # The exception's text is not logged, since it may quote the request.
     frames = "".join(traceback.format_tb(error.__traceback__))
     log.error("internal error: %s\n%s", type(error).__name__, frames)
     return ProxyError(500, "Internal error in the proxy")

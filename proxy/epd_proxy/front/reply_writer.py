@@ -61,7 +61,7 @@ class Connection(web.RequestHandler):
 
 
 def has_bad_framing(request: web.BaseRequest) -> bool:
-    """Before a body has ended, only an error can be queued behind its request."""
+    """Whether aiohttp has queued an error behind the request while its body is unfinished."""
     return bool(request.protocol._messages) and not request.content.is_eof()
 
 
@@ -96,7 +96,7 @@ class ReplyWriter:
         self._is_chunked = self._is_modern
 
     def write(self, data: bytes) -> bool:
-        """An empty chunk ends a stream."""
+        """Returns whether there is room for more. In a stream, empty `data` is the end."""
         transport = self._transport
         if transport is None or transport.is_closing():
             return False

@@ -95,12 +95,12 @@ class Routes:
         return response
 
     def _without_root_path(self, request: web.BaseRequest) -> web.BaseRequest:
-        """As in vLLM, a path without the prefix is served too."""
+        """Strips `listen.root_path`. As in vLLM, a path without the prefix is served too."""
         rest = request.raw_path.removeprefix(self._root_path)
         return request.clone(rel_url=URL(f"/{rest.lstrip('/')}", encoded=True))
 
     async def _home(self, request: web.BaseRequest) -> web.Response:
-        """Without `listen.root_path` it is relative, to hold under a prefix that is stripped."""
+        """Redirects to /status, relatively if a balancer may have stripped an unknown prefix."""
         location = f"{self._root_path}/status" if self._root_path else "status"
         return web.Response(status=302, headers={"Location": location})
 
@@ -108,7 +108,7 @@ class Routes:
         return request.path.rstrip("/") in self._admin_table
 
     async def _unrouted(self, request: web.BaseRequest) -> web.StreamResponse:
-        path = request.path.rstrip("/") or "/"  # vLLM redirects such a path to the one without.
+        path = request.path.rstrip("/") or "/"  # vLLM also serves a path with a trailing slash.
         methods = self._table.get(path)
         if methods is None and (method := stored_responses.method_of(path)):
             methods = {method: functools.partial(stored_responses.handle_stored, self._runtime)}
@@ -166,11 +166,11 @@ class Routes:
             report["instances"] = instances.list_instances(fleets)
         config = self._runtime.config
         if not config.has_keys or auth.may_read(config, request.headers):
-            report["load"] = self._runtime.load()  # It shows the size of others' requests.
+            report["load"] = self._runtime.load()  # It reveals the size of others' requests.
         return json_reply(report, 200 if self.is_ready() else 503)
 
     def is_ready(self) -> bool:
-        # Workers cannot register with a proxy that is held back until it has workers.
+        # With dynamic registration, be ready without workers, or none could reach us to register.
         can_serve = self._runtime.fleets.is_dynamic or any(
             fleet.can_serve for fleet in self._runtime.fleets
         )

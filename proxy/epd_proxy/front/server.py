@@ -34,7 +34,7 @@ _silent = logging.Logger("silent", logging.CRITICAL)
 
 _BACKLOG = 4096
 _LAST_WRITES_SECONDS = 1
-# aiohttp stops reading a body once it holds twice this much, until the request is admitted.
+# aiohttp stops reading a body once it has buffered twice this much, until it is admitted.
 _READ_BUFFER_BYTES = 64 * 1024
 _HANDSHAKE_SECONDS = 10
 _FORGET_SECONDS = 0.5
@@ -99,7 +99,7 @@ class Server:
             self._runner.server,
             loop=asyncio.get_running_loop(),
             access_log=_silent,
-            auto_decompress=False,  # It would answer an encoding that it lacks in plain text.
+            auto_decompress=False,  # aiohttp would refuse an unknown encoding in plain text.
             max_field_size=MAX_HEADER_BYTES,
             max_line_size=MAX_HEADER_BYTES,
             read_bufsize=_READ_BUFFER_BYTES,
@@ -170,7 +170,7 @@ class Server:
         return snapshot
 
     def _renew_certificates(self, tls: Tls) -> None:
-        """The files were sound a moment ago, but they may be replaced at any time."""
+        """Loads the certificates again. They were valid, but may have been replaced since."""
         try:
             if self._tls is not None:
                 listener_context(tls, self._tls)

@@ -20,7 +20,7 @@ _MAX_BODY_BYTES = 1024
 
 
 def method_of(path: str) -> str | None:
-    """The method that this path takes, if it is one of these."""
+    """The HTTP method that the path takes, or None if it names no stored response."""
     return (found := _PATH.fullmatch(path)) and ("POST" if found[2] else "GET")
 
 

@@ -16,8 +16,8 @@ from epd_proxy.pipeline.admission import Slot
 
 _ENCODINGS = frozenset({"", "identity", "gzip", "deflate"})
 _TURN_BYTES = 2**19
-_MOST_UNPACKED = 1032  # From one byte.
-_MAX_STREAMS = 1024  # Each one that ends costs a copy of the bytes after it.
+_MOST_UNPACKED = 1032  # The most bytes that deflate can unpack from one byte.
+_MAX_STREAMS = 1024  # The end of each compressed stream costs a copy of the bytes after it.
 _CHUNK_CHECK_SECONDS = 0.25
 _SMALL_BYTES, _SMALL_SECONDS = 128 * 1024, 0.05
 # A buffer that grows is copied again and again. It gets its full size once this much has come.
@@ -29,7 +29,7 @@ _unfilled_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_
 
 
 def announced_size(request: web.BaseRequest, max_bytes: int) -> int:
-    """Zero for a chunked body. Refuses what the headers alone rule out."""
+    """The bytes to reserve, which is zero for a chunked body. Refuses bad headers."""
     if (encoding := request.headers.get("Content-Encoding", "")).lower() not in _ENCODINGS:
         raise ProxyError(415, "Content-Encoding: expected gzip, deflate or none")
     size = request.content_length or 0
@@ -46,7 +46,7 @@ async def read_body(
     try:
         if content.is_eof() and "Content-Encoding" not in request.headers:
             body = content.read_nowait()
-            if slot is None or len(body) > slot.size:  # It was not announced.
+            if slot is None or len(body) > slot.size:  # The body was not announced.
                 _count(len(body), max_bytes, slot)
             return body
         buffer = _Buffer()
@@ -58,7 +58,7 @@ async def read_body(
 
 
 async def read_if_small(request: web.BaseRequest) -> bytes:
-    """A body that the server would hold anyway while its request waits; empty for any other."""
+    """Reads a body so small that the server buffers it anyway. Returns b"" for any other."""
     content, size = request.content, request.content_length or 0
     if 0 < size <= _SMALL_BYTES and "Content-Encoding" not in request.headers:
         # `read_body` meets the same failure later, and reports it.
@@ -78,7 +78,7 @@ async def _receive(
 ) -> None:
     content, announced, size = request.content, request.content_length or 0, 0
     if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
-        # It is sent only now, so that a request that is refused need not send its body.
+        # This is sent only after admission, so that a refused client need not send its body.
         request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
     is_plain = announced and "Content-Encoding" not in request.headers
     reader, pace = _Reader(request), _Pace(timeouts)
@@ -86,7 +86,7 @@ async def _receive(
         async with pace.deadline:
             while not content.at_eof() or reader.packed:
                 pace.renew()
-                # An upload for which nothing is set aside is not read far ahead.
+                # An upload with no reservation is not read far ahead.
                 if is_plain and (size or (slot and slot.size < announced)):
                     chunk, _ = await content.readchunk()
                 else:
@@ -97,7 +97,7 @@ async def _receive(
                         await asyncio.sleep(0)
                 _check_size(reader.received, max_bytes)  # Packed bytes may unpack to nothing.
                 _count(size + len(chunk), max_bytes, slot)
-                if slot:  # A buffer that lacks its full size is moved as it grows.
+                if slot:  # A growing buffer is copied, so it may briefly take twice its size.
                     slot.grow_to(min(2 * size, announced if is_plain else max_bytes))
                 size += len(chunk)
                 if _SIZED_AFTER_BYTES <= size < announced <= (slot.size if slot else max_bytes):
@@ -119,7 +119,7 @@ def _count(size: int, max_bytes: int, slot: Slot | None) -> None:
 
 
 class _Buffer:
-    """It may have room for the whole body only while admission counts all of that room.
+    """A body's buffer. It may be sized for the whole body only while admission reserves that.
 
     Unfilled room takes no memory at first, but once it has been filled and freed the allocator
     keeps its pages.
@@ -141,8 +141,8 @@ class _Buffer:
         self.make_room(0)
 
     def take(self) -> bytes:
-        """The buffer is handed over as it is, so the body never exists twice."""
-        self._file.truncate()  # Nothing that was left unfilled may ever be read.
+        """Returns the buffer without a copy, so the body never exists twice."""
+        self._file.truncate()  # The unfilled part has old memory in it, which must never be read.
         return self._file.getvalue()
 
 

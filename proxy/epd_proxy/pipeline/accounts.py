@@ -23,7 +23,7 @@ from epd_proxy.wire.request import Request
 from epd_proxy.wire.usage import SOUND_TOKENS_PER_SECOND, Meter
 
 PRIORITY_HEADER = "X-Vllm-Priority"
-# A burst that outruns this process's part of a quota is paced, so that the others can hear of it.
+# A burst beyond this process's part of a quota waits briefly, until the peers have heard of it.
 _LOOKS, _LOOK_SECONDS = 25, 0.01
 _MAX_MODEL = 128  # The characters of a model's name that are logged.
 
@@ -35,7 +35,7 @@ class Peers(Protocol):
     def is_slow(self) -> bool: ...
 
     def hurry(self) -> None:
-        """Tell them of our use soon."""
+        """Tells the peers of our use soon."""
 
 
 class Accounts:
@@ -51,22 +51,22 @@ class Accounts:
 
 
 class Account:
-    """One request's. There is none where there are no keys and no request log."""
+    """One request's account. None is made without keys, a request log or tracing."""
 
     def __init__(self, shared: Accounts, tenant: Tenant, config: Config, trace: Trace) -> None:
         self.tenant = tenant
-        self.priority = 0  # The client's own, which orders its requests within the tenant.
+        self.priority = 0  # The client's own priority, which orders requests within the tenant.
         self.meter = Meter()
-        self.response_id: str | None = None  # Under which its worker may store the response.
-        self.has_failed = False  # Whether its worker failed or lost it in the background.
-        self.work = 0.0  # What it has cost the fleet, in tokens, once it is closed.
-        self.output = tenant.usual_output  # The tokens that it is expected to generate.
+        self.response_id: str | None = None  # The id under which a worker may store the response.
+        self.has_failed = False  # Whether a worker failed or lost the background response.
+        self.work = 0.0  # The request's cost to the fleet in tokens, set by `close`.
+        self.output = tenant.usual_output  # The tokens that the request is expected to generate.
         self._has_tenants, self._has_rivals = bool(config.tenants), config.has_rivals
         self._trace = trace
         self._peers, self._telemetry = shared.peers, shared.telemetry
         # The prefix itself is not kept, since it holds the media.
-        self._prompt = self._media = 0.0  # Its tokens, and the part of them that is media.
-        self._sizes: Sizes | None = None  # Only if the workers' count will be of just these.
+        self._prompt = self._media = 0.0  # The prompt's tokens, and the media's part of them.
+        self._sizes: Sizes | None = None  # Set only if the workers will count exactly this prompt.
         self._estimates: Estimates | None = None
         self._has_keys = config.has_keys
         self._counts = True
@@ -90,7 +90,7 @@ class Account:
         self._tell_peers()
 
     def claim(self, request: Request) -> None:
-        """Make the request the tenant's own, before its media is named. Raises 403."""
+        """Applies the tenant's models, priority and salt, before media is named. Raises 403."""
         tenant = self.tenant
         self._counts = request.api.counts_usage
         self._trace.model = request.model and well_formed(request.model[:_MAX_MODEL])
@@ -98,7 +98,7 @@ class Account:
             for model in request.models_named():
                 tenant.check_model(model)
             self.priority = self.priority or request.priority()
-            if self._has_rivals:  # A worker would order it among other tenants' requests too.
+            if self._has_rivals:  # A worker would let the priority outrank other tenants' requests.
                 request.drop_priority()
                 request.drop_own_id()
             own = request.cache_salt
@@ -107,7 +107,7 @@ class Account:
         self.meter = request.meter(is_running=self._has_keys, is_isolated=tenant.is_isolated)
 
     async def reserve(self, request: Request, prefix: Prefix, fleet: str) -> None:
-        """Hold an estimate of its tokens, once. Raises 429."""
+        """Reserves the request's estimated tokens in the quota, only once. Raises 429."""
         if self._estimates is not None:
             return
         estimates = self._estimates = self.tenant.estimates.get(fleet) or Estimates()
@@ -155,7 +155,7 @@ class Account:
         self._trace.tokens = Tokens(prompt, cached, output, was_estimated or tokens.estimated)
 
     def tokens_so_far(self) -> float:
-        """Of a request that is running."""
+        """The tokens that a running request has used."""
         if self._estimates is None or self._trace.ttft is None or not self._counts:
             return 0
         prompt, _, output = self.meter.reported
@@ -168,12 +168,12 @@ class Account:
         return refusal is None or not refusal.is_final
 
     def run_on(self) -> None:
-        """The client is served. A background response keeps its tokens reserved until `close`."""
+        """Frees the in-flight place of a background response. Its tokens stay reserved."""
         self.tenant.quotas.in_flight.reserved -= 1
         self._has_run_on = True
 
     def close(self) -> None:
-        """Settle, however the request has ended."""
+        """Settles the account, however the request has ended."""
         if not self._is_open:
             return
         self._is_open, quotas, trace = False, self.tenant.quotas, self._trace
@@ -181,7 +181,7 @@ class Account:
         quotas.tokens.reserved -= self._reserved
         if self._counts and (tokens := self._tokens()) is not None:
             trace.tokens, now, total = tokens, monotonic(), tokens.prompt + tokens.output
-            # What was reserved has counted since the request's arrival, and the rest from now.
+            # Reserved tokens have counted since the request's arrival, and the rest count from now.
             is_recent = now - trace.began_at < MINUTE
             early = total if is_recent and total <= 2 * self._reserved else self._reserved
             quotas.tokens.spend(min(early, total), trace.began_at)
@@ -197,9 +197,9 @@ class Account:
             self._peers.hurry()
 
     def _tokens(self) -> Tokens | None:
-        """None if no worker has done anything for it. What workers left unsaid is estimated."""
+        """The tokens to charge, estimated where workers gave no count. None if there are none."""
         meter, trace, estimates = self.meter, self._trace, self._estimates
-        # A client that hangs up has still had its prompt read. One that we fail owes nothing.
+        # A client that hangs up pays for its prompt. A request that we fail costs nothing.
         if estimates is None or (trace.ttft is None and not (trace.has_hung_up and trace.calls)):
             return None
         prompt, cached, output = meter.reported
@@ -231,7 +231,7 @@ class Account:
         return work_of(computed * (1 + self._media), tokens.output)
 
     async def _check(self, amounts: Mapping[Quota, float]) -> None:
-        """Whatever is counted must follow with no `await` in between."""
+        """Raises 429 if a quota is used up. The caller must spend with no `await` in between."""
         for look in range(_LOOKS + 1):
             refusals = [r for q, amount in amounts.items() if (r := q.refusal(amount, monotonic()))]
             if final := [refusal for refusal in refusals if refusal.is_final]:
@@ -272,7 +272,7 @@ def _number(text: str) -> int:
 
 
 class _MeteredStream:
-    """It stands between the stream and the client, as the one's sink."""
+    """Passes a stream through the meter on its way to the client."""
 
     def __init__(self, stream: Stream, meter: Meter) -> None:
         self.error_status: int | None = None

@@ -1,4 +1,4 @@
-"""When a request may come in: bounds on requests, and on the bytes that they hold."""
+"""When a request may come in: limits on running requests, and on the bytes that they buffer."""
 
 import asyncio
 import contextlib
@@ -13,12 +13,12 @@ from epd_proxy.scheduling.shares import PATIENCE_PART, Shares, most_over_share
 from epd_proxy.tenants.directory import Tenant
 
 _READ_AHEAD_BYTES = 256 * 1024  # The server has read this much of a body that is still waiting.
-# Under a very low limit, this much may still wait, or be taken by a lone request.
+# However low the limit is, this many bytes may wait, or be taken by a lone request.
 _ALWAYS_ALLOWED_BYTES = 32 * 2**20
-_UNCOUNTED_BYTES = 16 * 1024  # Any request takes about this much, and `max_in_flight` bounds that.
+_UNCOUNTED_BYTES = 16 * 1024  # Any request takes about this much, which `max_in_flight` bounds.
 _UPLOAD_GRACE_SECONDS = 0.25
 _PACE_SECONDS = 0.5
-_IN_THE_WAY_SECONDS = 10  # How long an upload may take while another client waits for its room.
+_IN_THE_WAY_SECONDS = 10  # How long an upload may take while another client waits for memory.
 _STALLED_SECONDS = 10
 
 
@@ -39,9 +39,9 @@ class Slot:
         "size",
         "tenant",
     )
-    arrived: int  # The bytes of its body that have come, while more are awaited.
-    fell_behind: Callable[[], None]  # It is called when its upload loses what was set aside.
-    priority: int  # The client's own, while it waits.
+    arrived: int  # The body's bytes that have arrived, during the upload.
+    fell_behind: Callable[[], None]  # Called when a slow upload loses its reservation.
+    priority: int  # The client's own priority, while the request waits.
 
     def __init__(
         self, admission: "Admission", client: Callable[[], int], size: int, tenant: Tenant
@@ -50,16 +50,16 @@ class Slot:
         self.tenant = tenant
         self.client = client
         self.size = size
-        self.resume_bytes = 0  # The part of its size that is only for resuming its stream.
+        self.resume_bytes = 0  # The part of `size` that is kept only for a resume.
         self.is_taken = False
 
     def grow_to(self, size: int, *, is_parsed: bool = False) -> None:
-        """Hold more bytes, or raise 429. Waiting could leave two bodies waiting for each other."""
+        """Reserves more bytes or raises 429. Waiting instead could deadlock two uploads."""
         if size <= self.size + is_parsed * _UNCOUNTED_BYTES:
             return
         admission, most = self._admission, self._admission.max_buffered_bytes
         if is_parsed:
-            # Admission went by the body's size, so there is some room for what parsing adds.
+            # Admission counted only the body's size, so parsing may go somewhat over the limit.
             is_alone = admission.buffered_bytes == self.size
             most = max(2 * most, _ALWAYS_ALLOWED_BYTES) if is_alone else most + most // 4
         excess = admission.buffered_bytes + size - self.size - most
@@ -79,10 +79,10 @@ class Slot:
             yield
         finally:
             self._admission.uploads.pop(self, None)
-            del self.fell_behind  # It would keep the body.
+            del self.fell_behind  # The callback refers to the body.
 
     def keep(self, size: int) -> bool:
-        """Hold just this much for a resume, if all such bytes stay within half of the limit."""
+        """Resizes the slot for a resume. False if resumes would take over half of the limit."""
         admission, most = self._admission, self._admission.max_buffered_bytes
         kept, buffered = (
             admission.resume_bytes - self.resume_bytes,
@@ -111,7 +111,7 @@ class Slot:
     def release(self) -> None:
         if self.is_taken:
             admission, self.is_taken = self._admission, False
-            del self.client  # It is a method of the exchange, which refers back to this slot.
+            del self.client  # This method of the exchange would form a cycle with the slot.
             admission.in_flight -= 1
             admission.slots.discard(self)
             admission.buffered_bytes -= self.size
@@ -125,23 +125,22 @@ def _priority(slot: Slot) -> int:
 
 
 class Admission:
-    """Tenants take turns. None passes the request that is next, or small bodies would starve it.
+    """Admits requests with tenants taking turns, in strict order so large bodies cannot starve.
 
-    A body's announced size is set aside for it, so that a burst of uploads waits in turn rather
-    than failing halfway. An upload that falls behind loses that, and counts only as it arrives.
+    A body's announced size is reserved, so that a burst of uploads waits in turn rather than
+    failing halfway. An upload that falls behind loses its reservation, and counts as it arrives.
     """
 
     def __init__(self, config: Config) -> None:
         self.in_flight = 0
         self.buffered_bytes = self.resume_bytes = 0
-        self.slots: set[Slot] = set()  # Those that are taken, where there are several tenants.
+        self.slots: set[Slot] = set()  # The taken slots, tracked only if there are several tenants.
         self.waiting: dict[Slot, asyncio.Future[None]] = {}
-        self.queues: dict[Tenant, list[Slot]] = {}  # The same requests, each tenant's in its order.
+        self.queues: dict[Tenant, list[Slot]] = {}  # The waiting slots again, in order by tenant.
         self._shares = Shares()
-        self.uploads: dict[
-            Slot, tuple[float, int]
-        ] = {}  # Each with a moment, and its bytes by then.
-        self._stalled: dict[int, float] = {}  # Until then, nothing is set aside for these clients.
+        # For each upload: when its pace was last checked, and its bytes by then.
+        self.uploads: dict[Slot, tuple[float, int]] = {}
+        self._stalled: dict[int, float] = {}  # Clients that get no reservation, and until when.
         self.configure(config)
 
     def configure(self, config: Config) -> None:
@@ -174,7 +173,7 @@ class Admission:
         except BaseException as error:
             if slot in self.waiting:
                 self._leave(slot)
-            slot.release()  # Its turn may have come in the same instant.
+            slot.release()  # The request may have been admitted in the same instant.
             self.admit_waiting()
             if isinstance(error, TimeoutError):
                 raise at_capacity("timeouts.queue") from None
@@ -196,7 +195,7 @@ class Admission:
         )
 
     def in_the_way(self) -> tuple[Tenant, bool]:
-        """While requests wait: who holds most over its share, and whether another is next."""
+        """The tenant that is most over its share, and whether another tenant is next in line."""
         waiting, by_bytes = self._next().tenant, self.in_flight < self._max_in_flight
         amounts: dict[Tenant, float] = dict.fromkeys(self.queues, 0)
         for slot in self.slots:
@@ -205,12 +204,12 @@ class Admission:
         return tenant, tenant is not waiting
 
     def spare_bytes(self, tenant: Tenant) -> int:
-        """What a tenant that holds little may take beyond a limit that others have filled."""
+        """The bytes that a light tenant may take beyond a limit which others have filled."""
         spare = self.max_buffered_bytes // 8 * self._has_rivals
         return spare if sum([s.size for s in self.slots if s.tenant is tenant]) <= spare else 0
 
     def tick(self, now: float) -> None:
-        """Take back what was set aside for uploads that are too slow at their present pace."""
+        """Takes back the reservations of uploads that are too slow to finish in time."""
         self._stalled = {client: until for client, until in self._stalled.items() if now < until}
         waiting = {slot.client() for slot in self.waiting} if self.uploads else set()
         for slot, (since, arrived) in list(self.uploads.items()):
@@ -240,7 +239,7 @@ class Admission:
         return self.waiting.pop(slot)
 
     def _shed(self, size: int) -> None:
-        """A body of that size has just joined the queue, which may now be too long."""
+        """Refuses a request if the queue is too long, now that a body of `size` has joined."""
         limit, others = "limits.max_queue", len(self.waiting) - 1
         if others < self._max_queue:
             read_ahead, limit = others * min(size, _READ_AHEAD_BYTES), "limits.max_held_bytes"

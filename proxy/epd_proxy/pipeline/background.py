@@ -32,7 +32,7 @@ class BackgroundResponses:
         self._counts: Counter[Tenant] = Counter()
 
     def check_room(self, exchange: Exchange) -> None:
-        """Raises 429. They have a limit of their own, so that polls and cancels still get in."""
+        """Raises 429 at the limit. It is a separate count, so polls and cancels still get in."""
         own = exchange.tenant.config.max_in_flight
         if self._counts[exchange.tenant] >= (own or exchange.config.limits.max_in_flight):
             raise at_capacity("max_in_flight, for background responses")

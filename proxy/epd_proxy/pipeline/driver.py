@@ -43,7 +43,7 @@ from epd_proxy.wire.request import Output
 from epd_proxy.wire.resume.stitcher import DivergenceError
 from epd_proxy.wire.rewrite import Encodings, Rewrite
 
-# Hashing more than this would hold other requests up for milliseconds.
+# Hashing more than this on the event loop would delay other requests for milliseconds.
 _HASHED_IN_A_THREAD_BYTES = 4 * 2**20
 _MOST_ATTEMPTS = 16
 
@@ -64,7 +64,7 @@ class Driver:
         router: Router,
     ) -> None:
         self.running: dict[Exchange, asyncio.Task[Any] | None] = {}
-        self.resumptions: dict[Exchange, Resumption] = {}  # Of the streams that may need one.
+        self.resumptions: dict[Exchange, Resumption] = {}  # For the streams that can be resumed.
         self.background = BackgroundResponses(calls)
         self._prober = prober
         self._heavy = heavy
@@ -78,7 +78,7 @@ class Driver:
         self._telemetry = calls.telemetry
 
     async def serve(self, exchange: Exchange) -> None:
-        """The whole life of a request. Every way out of it releases what the request held."""
+        """The whole life of a request. Every way out releases all that the request took."""
         self.running[exchange] = asyncio.current_task()
         try:
             slot = await self._admit(exchange)
@@ -100,7 +100,7 @@ class Driver:
             if isinstance(cause, ProxyError):
                 exchange.trace.error = cause.for_operators()
             await exchange.fail(cause)
-            del cause  # An error that is not ours keeps its frames, and this one is among them.
+            del cause  # A foreign error's traceback includes this frame, which would be a cycle.
         finally:
             self.running.pop(exchange, None)
             if self.resumptions and (resumption := self.resumptions.pop(exchange, None)):
@@ -157,7 +157,7 @@ class Driver:
             task.cancel()
 
     def _stopped_by(self, exchange: Exchange, fault: BaseException) -> Exception | None:
-        """What to tell the client; None if it has hung up."""
+        """The error to tell the client, or None if the client has hung up."""
         self.running.pop(exchange, None)
         exchange.free_request()
         if not isinstance(fault, Exception):
@@ -214,7 +214,7 @@ class Driver:
         try:
             await outcomes.recover(exchange, error, *parts, can_resume=can_resume)
         except WorkerError as final:
-            # A worker that refuses one way of going on may take another.
+            # A worker that refuses one continuation may accept the next.
             if has_broken or not (resumption and resumption.is_pausing and final.status == 400):
                 raise
             has_broken = True
@@ -233,7 +233,7 @@ class Driver:
                 await _name_media(exchange)
 
     async def _attempt(self, exchange: Exchange) -> Reply:
-        """Each worker is chosen only when its turn has come, on the freshest figures."""
+        """One pass through the stages. Each worker is chosen only when its stage begins."""
         if exchange.history.has_handoff:
             self._take_decoder(exchange)
             return await self._decode(exchange)
@@ -277,7 +277,7 @@ class Driver:
             return await self._decode(exchange)
         # Some connectors pair the two calls by this id, and clients may use one id twice.
         exchange.headers["X-Request-Id"] = f"{exchange.trace.request_id}-{os.urandom(6).hex()}"
-        if exchange.request.api.stores:  # Its id is in its body instead, and names the decoder.
+        if exchange.request.api.stores:  # Here the id is in the body, and names the decoder.
             self._take_decoder(exchange)
         paired = await self._prefill(exchange, consumer)
         if exchange.decoder is None:
@@ -344,7 +344,7 @@ class Driver:
             job.push.announce(exchange.rewrite)
 
     def _take_decoder(self, exchange: Exchange) -> None:
-        """Behind a prefill worker. It may need a plainer format than that one took."""
+        """Chooses the decoder after a prefill. It may need a plainer metadata format."""
         plan = exchange.fleet.scheduler.choose(_job_of(exchange, "prefill"), now := monotonic())
         assert plan is not None
         worker = turns.take(exchange, plan).worker
@@ -353,7 +353,7 @@ class Driver:
             exchange.rewrite = exchange.rewrite.at_most(best)
 
     async def _prefill(self, exchange: Exchange, lease: Lease) -> _Prefill | None:
-        """Prefill now, or return the call if its connector needs it to run beside decode."""
+        """Prefills now, or returns the call if the connector needs it to run beside decode."""
         seconds = exchange.config.timeouts.prefill
         begin_call = partial(Call, self._calls, seconds=seconds, trace=exchange.trace)
         connector = self._kv_connectors[exchange.fleet.kv_connector]
@@ -442,12 +442,12 @@ def _job_of(exchange: Exchange, done: Done = None) -> RequestJob:
     job = exchange.job = exchange.job or turns.new_job(exchange)
     job.history, job.done = exchange.history, done
     if job.may_wait and (job.history.attempts or done == "prefill"):
-        job.may_wait = False  # It has had its turn.
+        job.may_wait = False  # The request has had its turn in the queue.
     return job
 
 
 def _try_outside_revision(exchange: Exchange, error: NoWorkerError) -> None:
-    """Its revision has lost a pool's last worker meanwhile. Raises unless that pool has others."""
+    """Retries after the revision lost a pool's last worker. Raises if nothing else could serve."""
     history, pool = exchange.history, exchange.fleet.pools[error.stage]
     may_leave = not history.resumes and history.attempts < _MOST_ATTEMPTS
     can_skip = error.stage == "prefill" and exchange.fleet.may_skip_prefill and not pool.up

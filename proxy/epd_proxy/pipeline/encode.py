@@ -40,15 +40,15 @@ from epd_proxy.wire.media import Media
 from epd_proxy.wire.request import Request
 from epd_proxy.wire.rewrite import Encodings
 
-_Items = list[tuple[Media, int]]  # Items of this request, each with its place in a call.
+_Items = list[tuple[Media, int]]  # Items of this request, each with its index in a call.
 
 
-# A lost embedding is asked for under its own name, and then under a new one.
+# A lost embedding is encoded again under its own uuid, and then under a new one.
 _MOST_REPAIRS = 2
 
 
 class EncodeJob:
-    """One request's media. It outlasts an attempt, so a failed item does not redo its siblings."""
+    """Encodes one request's media. It outlasts an attempt, so a retry redoes only failed items."""
 
     __slots__ = (
         *("_avoided", "_encodings", "_failures", "_fleet", "_headers", "_is_pushed", "_joined"),
@@ -78,9 +78,9 @@ class EncodeJob:
         layouts: Layouts | None,
     ) -> None:
         self.is_left_out = False  # Whether no encoder was of the request's revision.
-        self.has_reused = False  # Whether it relies on the cache or on another request's call.
+        self.has_reused = False  # Whether any item came from the cache or another request's call.
         self.push: Push | None = None
-        self.stored: set[str] = set()  # The store's entries that it depends on.
+        self.stored: set[str] = set()  # The store's entries that the request depends on.
         self.pull_sources: set[WorkerState] = (
             set()
         )  # The encoders that the consumer will pull from.
@@ -97,7 +97,7 @@ class EncodeJob:
             for media in request.media
         }
         self._layouts = layouts
-        # An encoder that refused a layout. It lacks the route if it takes the same media in a chat.
+        # An encoder that refused a layout. If it takes the same media in a chat, it has no route.
         self._suspect: tuple[WorkerState, Ability] | None = None
         if layouts is not None:
             self._key_for_layouts()
@@ -105,9 +105,9 @@ class EncodeJob:
         self._waiting: dict[EncoderCall, _Items] = {}
         self._encodings: dict[Media, Encoding] = {}
         self._failures: list[BaseException] = []
-        self._joined: tuple[EncoderCall, ...] = ()  # Other requests' calls among those waited on.
+        self._joined: tuple[EncoderCall, ...] = ()  # The awaited calls that other requests began.
         self._may_join = True
-        self._avoided: frozenset[WorkerState] = frozenset()  # These failed a call that it joined.
+        self._avoided: frozenset[WorkerState] = frozenset()  # These failed a call that we joined.
         self._is_pushed = False
         self._wake: asyncio.Future[None] | None = None
 
@@ -116,7 +116,7 @@ class EncodeJob:
         if consumer is not None:
             self._aim_at(consumer)
         if self._pending and not self._failures:
-            with contextlib.suppress(NoWorkerError):  # `run` meets it again, and knows what to do.
+            with contextlib.suppress(NoWorkerError):  # `run` meets the error again, and handles it.
                 self._dispatch(history)
 
     async def run(self, history: History) -> Encodings:
@@ -124,7 +124,7 @@ class EncodeJob:
 
         It raises the first failure, while calls for other items go on until `discard`.
         """
-        repairs: list[set[str]] = []  # The identifiers that were missing before each.
+        repairs: list[set[str]] = []  # The identifiers that were missing before each repair.
         while True:
             if self._failures:
                 raise self._failures.pop(0)
@@ -146,7 +146,8 @@ class EncodeJob:
                         self._encode_again(list(lost), rename=bool(repairs))
                         repairs.append(names)
                         continue
-                    if not names.isdisjoint(repairs[-1]):  # It cannot be given a new name.
+                    # A new uuid left the identifier as it was.
+                    if not names.isdisjoint(repairs[-1]):
                         self.forget(rename=False)
                         return {}
                     self._shared.stores.doubt(store)
@@ -173,19 +174,19 @@ class EncodeJob:
         call.is_single_use |= self.push is not None
 
     def forget(self, *, rename: bool) -> None:
-        """Distrust every encoding, since a consumer does not say which embedding it lacks."""
+        """Drops every encoding, since a consumer does not say which embedding it lacks."""
         self._encode_again(list(self._keys), rename=rename)
         self.discard()
 
     async def mark_raw(self) -> None:
-        """A consumer loads what the store has for raw media too, so it must not be deleted now."""
+        """Marks raw media's store entries as used, since a consumer loads those too."""
         if (store := self._fleet.config.store) is not None:
             names = {f"uuid:{media.uuid}" for media in self._keys if media.shows_uuid}
             self.stored |= names
             await self._shared.stores.missing(store, names)
 
     def keep_names(self) -> None:
-        """The new uuids have worked, so later requests should use them too."""
+        """Lets later requests use the new uuids, now that they have worked."""
         for media, (name, *_) in self._keys.items():
             if media.has_stable_uuid:
                 self._shared.renames.confirm(media.uuid, name)
@@ -219,7 +220,7 @@ class EncodeJob:
         self._pending = items
 
     def _aim_at(self, consumer: Lease) -> None:
-        """A push serves one attempt on one consumer, so anything else starts from the beginning."""
+        """Prepares pushes to this consumer. Earlier pushes are void, so encoding starts over."""
         push = None
         for connector in self._shared.connectors:
             push = push or connector.push_to(consumer)
@@ -253,7 +254,7 @@ class EncodeJob:
         )
         for media in self._pending:
             if not (has_metadata or media.shows_uuid):
-                # The workers would name it by its content, which says nothing of the weights.
+                # Workers would name the item by its content alone, which ignores the weights.
                 self._encodings[media] = UNENCODED
                 continue
             key, size = self._keys[media], len(media.data or b"")
@@ -268,7 +269,8 @@ class EncodeJob:
                 self._encodings[media] = UNENCODED
                 continue
             lease = Lease(pool, work)
-            # A reply's positions follow the parts only within a modality, and a bare uuid may miss.
+            # Only pictures are batched, since a reply's positions follow the parts only within a
+            # modality. A bare uuid goes alone, since the encoder may not have it.
             may_batch = media.modality == "image" and (size or media.url)
             call = batches.get(work.engine) if may_batch else None
             if call is not None and len(new[call]) != limit:
@@ -304,7 +306,7 @@ class EncodeJob:
         self._start({call: items})
 
     def _key_for_layouts(self) -> None:
-        """Some models write an item's number into what its marker becomes."""
+        """Adds each item's number to its cache key, since some models expand markers with it."""
         numbers: Counter[str] = Counter()
         for media, (uuid, _, partition, revision) in self._keys.items():
             numbers[media.modality] += 1
@@ -321,7 +323,7 @@ class EncodeJob:
     def _reuse(
         self, media: Media, key: ItemKey, sent: Mapping[ItemKey, tuple[EncoderCall, int]]
     ) -> str | None:
-        """How the item is served without a call of its own, if it can be."""
+        """Serves the item without a new call, if possible. Returns how, for the request log."""
         if key in sent:
             call, place = sent[key]
             self._waiting[call].append((media, place))
@@ -395,7 +397,7 @@ class EncodeJob:
         if call not in self._joined:
             self._failures.append(error)
             return
-        # Another request's item or key may be to blame, so this one asks for itself.
+        # The other request's item or key may be to blame, so this request makes its own call.
         self._may_join = False
         if isinstance(error, WorkerError) and error.cause is not Cause.REJECTED:
             self._avoided |= {error.worker}

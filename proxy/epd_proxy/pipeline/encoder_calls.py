@@ -30,10 +30,10 @@ from epd_proxy.wire.layout import Layout, LayoutReply, LayoutRequest
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.prefix import USUAL_TOKENS
 
-# A note on an encoder that was started with use_audio_in_video. It gives a video and its sound one
-# name, so it is sent no more videos.
+# The key in `notes` for an encoder that runs with use_audio_in_video. It gives a video and its
+# sound one name, so it is sent no more videos.
 ADDS_TRACKS = "adds_tracks"
-# A note of the token that marks an item of each modality, where expanding it only repeats it.
+# The key in `notes` for each modality's marker token, where expansion only repeats that token.
 MARKERS = "markers"
 
 Outcome = list[Encoding] | BaseException
@@ -43,7 +43,7 @@ Waiter = Callable[["EncoderCall", Outcome], None]
 def encoder_work(
     pool: Pool, workers: list[WorkerState], items: Sequence[Media], *, is_pinned: bool = False
 ) -> Work:
-    """The encoder for items that go together. A pinned one has the same whatever the load."""
+    """Chooses the encoder for items that go together. A pinned item ignores the load."""
     if not workers:
         raise NoWorkerError(pool.stage)
     first, engines = items[0], pool.engines_among(workers)
@@ -88,9 +88,9 @@ class EncoderCall:
     _response: Response
 
     def __init__(self, shared: EncodeStage, lease: Lease, modality: str, waiter: Waiter) -> None:
-        self.lease, self.leases = lease, [lease]  # A batch has one for each of its items.
+        self.lease, self.leases = lease, [lease]  # A batch has one lease for each item.
         self.waiters = [waiter]
-        self.uuids: list[str] = []  # As the encoder is sent them.
+        self.uuids: list[str] = []  # The uuids that the encoder is sent.
         self.keys: list[ItemKey | None] = []  # None for an item that cannot be used again.
         self._shared = shared
         self._modality = modality
@@ -105,7 +105,7 @@ class EncoderCall:
         trace: Trace,
         is_push: bool,
     ) -> None:
-        """`index` is the place of its first item in the request."""
+        """Sends the call. `index` is the position of its first item in the request."""
         call, headers = self._begin(headers, index, seconds, trace, is_push)
         self._response = call.start(call.worker.endpoints[ENCODER_PATH], headers, body)
         self._response.when_ended(self._ended)
@@ -181,7 +181,7 @@ class LayoutCall(EncoderCall):
     def __init__(self, shared: EncodeStage, lease: Lease, modality: str, waiter: Waiter) -> None:
         super().__init__(shared, lease, modality, waiter)
         self._task = None
-        self.layout: Layout | None = None  # Set once it has laid out a whole prompt.
+        self.layout: Layout | None = None  # Set once the call has laid out a whole prompt.
 
     def ask(
         self,
@@ -200,7 +200,7 @@ class LayoutCall(EncoderCall):
         if self.waiters:
             self._ended()
         elif not task.cancelled():
-            task.exception()  # Nobody is left to be told of it.
+            task.exception()  # Nobody waits any more, so this only silences asyncio's warning.
 
     def _read(self) -> list[Encoding]:
         assert self._task is not None
@@ -216,5 +216,5 @@ class LayoutCall(EncoderCall):
         if self._task is not None:
             self._task.cancel()
             self._task = None
-            del self._ask  # It holds the media.
+            del self._ask  # Frees the media.
         return super()._finish(error)

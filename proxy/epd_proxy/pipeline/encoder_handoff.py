@@ -28,12 +28,12 @@ from epd_proxy.wire.replies import loads_object
 from epd_proxy.wire.request import JsonRequest
 from epd_proxy.wire.sglang import chat, handoff
 
-_BYTES_PER_TOKEN = 48  # In a list, and in the body.
+_BYTES_PER_TOKEN = 48  # The memory per token id, as a list item and in the body.
 _VERDICT_SECONDS = 1
 
 
 async def tokenize(exchange: Exchange, calls: Calls) -> None:
-    """Make the request one for /generate with token ids, which a decode worker supplies."""
+    """Turns the request into one for /generate, with token ids from a decode worker."""
     request, pool = exchange.request, exchange.fleet.decode
     assert isinstance(request, JsonRequest)
     handoff.check_servable(request)
@@ -61,7 +61,7 @@ async def tokenize(exchange: Exchange, calls: Calls) -> None:
     finally:
         lease.release()
         exchange.trace.add_time("encode", began_at)
-    # A long list is not parsed. Nor is its media sent, which an encoder would hold for minutes.
+    # Refuse a long prompt unparsed, or an encoder would keep its media for minutes.
     if (count := reply.count(b",", 0, reply.rfind(b"]")) + 1) > (facts.most_tokens or count):
         cause = f"the prompt is longer than the model's {facts.most_tokens} tokens"
         raise bad_request("messages" if is_chat else "text", cause)
@@ -77,13 +77,13 @@ async def tokenize(exchange: Exchange, calls: Calls) -> None:
 async def encode_beside(
     exchange: Exchange, calls: Calls, generate: Callable[[], Awaitable[Reply]]
 ) -> Reply:
-    """`generate` calls the stages after the encoder."""
+    """Calls the encoder and `generate`, which runs the later stages, at the same time."""
     request, pool, trace = exchange.request, exchange.fleet.pools["encode"], exchange.trace
     assert isinstance(request, JsonRequest)
     assert exchange.rewrite is not None
     began_at = monotonic()
     workers = eligible(pool, request, exchange.history, began_at)
-    # One encoder serves the whole request. Later turns begin with the same item, and so follow.
+    # One encoder serves the whole request, chosen by the first item, so later turns follow.
     work = encoder_work(pool, workers, request.media)
     worker = work.engine.worker
     # The id is always ours: whoever knew it could take the embeddings.
@@ -110,7 +110,7 @@ async def encode_beside(
         try:
             return await generate()
         except WorkerError as error:
-            if error.cause is Cause.FAILED:  # If the encoder is why, its own error should win.
+            if error.cause is Cause.FAILED:  # The encoder's own error should win, if it has one.
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(delivered.wait(), _VERDICT_SECONDS)
                 if error.is_blameless:  # The next attempt must try another encoder.

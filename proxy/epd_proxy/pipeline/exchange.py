@@ -29,7 +29,7 @@ _CLAUDE_SESSION = "X-Claude-Code-Session-Id"
 # Only these reach workers, because workers also read headers that clients must not set.
 _PASSED_ON = (*ALWAYS_FORWARDED, _CLAUDE_SESSION)
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
-# It is our own, so that a program that embeds the proxy and seeds `random` repeats no ids.
+# A private generator, so that a program that embeds the proxy and seeds `random` repeats no ids.
 _random_bits = random.Random().getrandbits
 
 
@@ -65,36 +65,36 @@ class Exchange:
         *("account", "charged", "background_id", "left_fleets", "stored_embeddings", "tenant"),
         *("untranslated", "waiting_since"),
     )
-    client_key: str | None  # As an Authorization value.
+    client_key: str | None  # The client's key, as an Authorization value.
     tenant: Tenant
-    request: Request  # From parsing until the first token, or for as long as it may be resumed.
+    request: Request  # Kept until the first token, or for as long as a resume may need it.
     fleet: Fleet
 
     def __init__(
         self, config: Config, route: str, client_headers: Mapping[str, str], link: Link
     ) -> None:
-        self.config = config  # A reload does not change it.
+        self.config = config  # A request keeps its configuration through a reload.
         self.link = link
         self.client_headers = client_headers
         self.headers = passed_on(client_headers, config.forward_headers)  # For calls to workers.
         self.trace = Trace(route, request_id_from(client_headers.get("X-Request-Id")))
-        self.waiting_since = self.trace.began_at  # For a first token, or for one after a break.
+        self.waiting_since = self.trace.began_at  # When the wait for a token began.
         self.history = FIRST_ATTEMPT
-        self.interruption: ProxyError | None = None  # Why we cancelled it, if we did.
+        self.interruption: ProxyError | None = None  # Why we cancelled the request, if we did.
         self.account: Account | None = None
         self.slot: Slot | None = None
         self.encode_job: EncodeJob | None = None
         self.job: RequestJob | None = None
         self.charged = 0.0  # The work that the scheduler's queue has charged its tenant.
         self.has_met_404 = False
-        self.left_fleets: tuple[str, ...] = ()  # The sides of a rollout that have failed it.
+        self.left_fleets: tuple[str, ...] = ()  # The rollout's fleets that have failed it.
         self.background_id: str | None = None
-        # Its worker may load these again at any time, as when it preempts the request.
+        # The worker may load these again at any time, as when it preempts the request.
         self.stored_embeddings: Collection[str] = ()
-        # The client's own request and link, while others stand in for them on one fleet.
+        # The client's own request and link, while translations for SGLang replace them.
         self.untranslated: tuple[Request, Link] | None = None
         # The rest belongs to the current attempt.
-        self.bypass: Ability | None = None  # What the consumer is asked to do for an earlier stage.
+        self.bypass: Ability | None = None  # The earlier stage's work that the consumer must do.
         self.prefiller: Lease | None = None
         self.decoder: Lease | None = None
         self.rewrite: Rewrite | None = None
@@ -104,7 +104,7 @@ class Exchange:
         self.reply: Reply | None = None
 
     def announced_size(self) -> int:
-        """The bytes to reserve before the body is read. It may refuse the request."""
+        """The bytes to reserve before the body is read. Raises if the headers are refused."""
         return 0
 
     def peer(self) -> str | None:
@@ -112,21 +112,21 @@ class Exchange:
         return None
 
     def for_spans(self) -> tuple[str, Mapping[str, str | None]]:
-        """Its HTTP method, or none for gRPC, and what else its span should say."""
+        """The HTTP method, which is empty for gRPC, and other attributes for the span."""
         return "", {"client.address": self.peer()}
 
     def client(self) -> int:
-        """Tells one client from another: by its key, or without one by its address."""
+        """An id for the client: a hash of its key, or else of its address."""
         return hash(self.client_key or self.peer())
 
     def key_for_workers(self) -> str | None:
-        """The client's key, unless it is one of ours."""
+        """The client's key, unless the proxy checks keys itself."""
         return None if self.config.has_keys else self.client_key
 
     def owners(self) -> tuple[str, ...]:
-        """Whose stored responses it may use. The first owns new ones, and is empty without keys."""
+        """The owners whose stored responses the client may use. The first owns new responses."""
         key = (self.config.has_keys and self.client_key) or ""
-        # A tenant's responses outlive a change of keys. Those of earlier releases belong to a key.
+        # A tenant's responses outlive a change of keys. Earlier releases stored them by key.
         return (f"tenant {self.tenant.name}", key) if self.tenant.name else (key,)
 
     def headers_for_encoders(self) -> Mapping[str, str]:
@@ -136,7 +136,7 @@ class Exchange:
         return {name: value for name, value in self.headers.items() if name not in forwarded}
 
     async def early_priority(self) -> int:
-        """The `priority` in its body, if that can be seen before the request is admitted."""
+        """The body's `priority`, if it can be read before the request is admitted."""
         return 0
 
     def quota_headers(self) -> dict[str, str]:
@@ -155,22 +155,22 @@ class Exchange:
         raise NotImplementedError
 
     def transcript(self) -> Transcript | None:
-        """For a streamed request. It may add to what the request asks of workers."""
+        """Makes the stream's transcript, which may add fields to the request."""
         return None
 
     def start_heartbeat(self) -> None:
-        """Workers are at it, so a stream may soon be begun just to keep its connection alive."""
+        """Starts the timer for keep-alive comments, since workers now have the request."""
 
     def stop_heartbeat(self) -> bool:
-        """It waits in our own queue. Returns whether it can still be refused with a status."""
+        """Stops that timer while the request is held. Returns whether no status has gone out."""
         return True
 
     def pause(self) -> None:
-        """The stream has broken, and the client waits for another worker's."""
+        """Prepares to wait for another worker, after the stream has broken."""
         self.reply, self.job, self.response_id = None, None, {}
 
     def start_over(self) -> None:
-        """Nothing that was made for the request so far is of use any more."""
+        """Discards all that was made for the request, before it goes to other workers."""
         if self.encode_job is not None:
             self.encode_job.discard()
         self.encode_job = self.job = None
@@ -187,7 +187,7 @@ class Exchange:
         return {lease.worker.stage: (lease.worker, lease.rank) for lease in leases}
 
     def depends_on(self) -> set[WorkerState]:
-        """Until the first token, a worker may hold its KV cache or embeddings for the next."""
+        """The workers in use. Until the first token, these include the earlier stages'."""
         leases = (self.decoder, None if self.reply else self.prefiller)
         pull_sources = self.encode_job.pull_sources if self.encode_job and not self.reply else set()
         return {lease.worker for lease in leases if lease} | pull_sources

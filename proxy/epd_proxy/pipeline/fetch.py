@@ -28,7 +28,7 @@ async def fetch_urls(
     reserve_more: Callable[[int], None],
     trace: Trace,
 ) -> None:
-    """A file: URL is left alone, since the worker's own flag decides what it may read."""
+    """Fetches http(s) URLs. A file: URL is left to the worker, whose own flag confines it."""
     by_url: dict[str, list[Media]] = {}
     for media in request.media:
         if media.url is not None and not media.is_file:
@@ -89,7 +89,7 @@ class _Fetch:
             self._reserve_more(more)
 
         mime, content = await self._downloader.get(url, self._rules, self._client, charge)
-        if uses[0].modality == "image":  # vLLM's Rust frontend goes by it, and hosts get it wrong.
+        if uses[0].modality == "image":  # vLLM's Rust frontend trusts the type; hosts misstate it.
             mime = getattr(filetype.image_match(bytes(content[:8192])), "mime", mime)
         if mime == FRAMES_TYPE or not re.fullmatch(r"\w{1,32}/[\w.+-]{1,64}", mime, re.ASCII):
             mime = UNKNOWN_TYPE

@@ -27,8 +27,8 @@ class HeavyWork:
             try:
                 return work(*args, **kwargs)
             finally:
-                # The thread and the event loop share one interpreter, so after a costly body the
-                # loop gets it alone for as long again.
+                # This thread competes with the event loop for the GIL, so after a costly body it
+                # rests for as long as it worked.
                 took = time.thread_time() - began_at
                 self._rests_until = time.monotonic() + took if took > _FREE_SECONDS else 0
 

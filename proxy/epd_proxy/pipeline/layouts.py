@@ -1,4 +1,4 @@
-"""How one request on a token route comes by its layout (`wire/layout.py`).
+"""Gets the layout (`wire/layout.py`) of one request on a token route.
 
 Once an encoder has shown that a modality's marker is only repeated, items are encoded apart, spread
 over the pool and shared like any others. Otherwise one encoder gets the whole prompt.
@@ -18,14 +18,14 @@ from epd_proxy.wire.media import Media
 from epd_proxy.wire.request import JsonRequest, Request
 
 _LACKS_ROUTE = (403, 404, 405)  # Without --enable-scale-out, vLLM answers 403.
-# A note of the options, by digest, with which an encoder takes no item apart from its prompt.
+# The key in `notes` for digests of the options with which an encoder needs the whole prompt.
 _NO_FRAGMENTS, _MAX_OPTIONS = "no_fragments", 256
 
 
 class Layouts:
     def __init__(self, request: Request, link: Link, ids: Sequence[int]) -> None:
         self.link = link
-        self.whole: Layout | None = None  # As an encoder gave it for this very prompt.
+        self.whole: Layout | None = None  # The layout that an encoder gave for this whole prompt.
         self._request, self._ids = request, ids
         self._markers: dict[str, int] = {}
         self._may_split = True
@@ -43,7 +43,7 @@ class Layouts:
     def able(self, encoders: list[WorkerState]) -> list[WorkerState]:
         now = monotonic()
         able = [worker for worker in encoders if worker.is_able(self._ability(worker), now)]
-        if not self._markers:  # Once items have been sent apart, only a refusal changes that.
+        if not self._markers:  # Once items have been sent apart, only a refusal ends that.
             options = self._request.options_digest()
             self._may_split = not any(options in w.notes.get(_NO_FRAGMENTS, ()) for w in able)
         for worker in able:
@@ -64,7 +64,7 @@ class Layouts:
         )
 
     def needs_whole_prompt(self, worker: WorkerState, error: BaseException) -> bool:
-        """vLLM 0.36 answers a fragment with 501 if the request's options or its own hold a list."""
+        """Whether the encoder refused a fragment. vLLM 0.36 does so if any option is a list."""
         if not (isinstance(error, WorkerError) and error.status == 501 and self.can_split()):
             return False
         refused: dict[str, None] = worker.notes.setdefault(_NO_FRAGMENTS, {})
@@ -92,7 +92,7 @@ class Layouts:
         self.whole = call.layout if isinstance(call, LayoutCall) else None
 
     def layout(self, request: Request, encodings: Mapping[Media, Encoding]) -> Layout | None:
-        """`request` has a longer prompt than ours if it goes on with a broken stream."""
+        """Builds the layout. After a resume, `request` has a longer prompt than the original."""
         if any(f.is_unavailable() for each in encodings.values() for f in each.features):
             return None
         items = [(m.modality, each.expansion) for m, each in encodings.items() if each.expansion]

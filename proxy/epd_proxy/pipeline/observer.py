@@ -45,7 +45,7 @@ class Observer:
         self._accounts = accounts
         self._admission = admission
         self._ticked_at = monotonic()
-        self._uses: dict[Engine, Use] = {}  # Of the engines whose work is estimated.
+        self._uses: dict[Engine, Use] = {}  # Only for the engines whose work is estimated.
 
     def tick(self, now: float) -> None:
         """Note how much work each worker has."""
@@ -105,7 +105,7 @@ class Observer:
                 # Data-parallel ranks share one front end.
                 front_end = min(sum(each.front_end for each in uses), 1)
                 card = min(fmean(each.card for each in uses), 1)
-                # The earlier stages do nothing else, so the time that they were busy is a floor.
+                # Encoders and prefill workers do nothing else, so their busy time is a floor.
                 least = facts.use * (worker.stage != "decode")
                 facts = replace(facts, use=max(card, front_end, least), front_end_use=front_end)
             if not facts.is_removed and (surveys := self._surveyor.surveys.get(worker.fleet)):
@@ -135,7 +135,7 @@ class Observer:
             place = "stream" if exchange.reply else "queue"
         elif calls:
             place = min((call.worker.stage for call in calls), key=STAGES.index)
-        else:  # It may be waiting for an encoder's call that another request made.
+        else:  # With no call of its own, it may be waiting for another request's encoder call.
             is_held = exchange.job and exchange.job in exchange.fleet.scheduler.queue.waiters
             place = "hold" if is_held else "encode" if exchange.encode_job else "upload"
         return so_far(exchange.trace, place, [(c.worker.labels, c.began_at) for c in calls])
@@ -160,10 +160,10 @@ class Observer:
 def _facts(
     worker: WorkerState, calls: list[Call], left: int, now: float, *, is_removed: bool
 ) -> WorkerFacts:
-    """`calls` are in the order in which they began."""
+    """`calls` must be in the order in which they began."""
     (state, reason, since), reading = worker.state(now), worker.fresh_reading(now)
     unanswered = [call for call in calls if call.is_reading]
-    # A whole reply hides its first token, but the worker says how many it has not begun.
+    # A whole reply hides its first token, but the worker says how many requests wait.
     queued = calls[-int(reading.waiting) :] if reading and reading.waiting >= 1 else []
     return WorkerFacts(
         state,

@@ -20,7 +20,7 @@ from epd_proxy.wire.rewrite import Format, Rewrite
 
 log = logging.getLogger(__name__)
 
-_BELIEVED_REFUSALS = 2  # A request's later ones count only once another worker has served it.
+_BELIEVED_REFUSALS = 2  # Later refusals count only once another worker has served the request.
 _OWN_TOWER_SECONDS = 600
 _FORMAT_NAMES = [fmt.name.lower() for fmt in Format]
 
@@ -40,7 +40,7 @@ async def recover(
     is_gone = await _judge(pool, error, prober, exchange)
     now = monotonic()
     labels = (*error.worker.labels, error.cause.value)
-    if exchange.reply is not None:  # The call itself had ended well, at the first token.
+    if exchange.reply is not None:  # The call was already counted as a success, at the first token.
         what = error.for_operators()
         telemetry.stream_failed(exchange.trace, error.worker.labels, error.cause.value, what)
     failure = Failure(
@@ -68,7 +68,7 @@ async def recover(
                 pool.spoiled(error.worker, client, error.began_at, now, prompt)
         elif action.error:  # Others have refused it too, so no worker is worse than the rest.
             pool.suspicion.avoid_none(client)
-        else:  # A refusal that another worker makes good only steers its client away.
+        else:  # Another worker will be tried, so this only steers the client away.
             pool.suspicion.spoiled(error.worker, client, error.began_at, now)
     fleet.budget.charge(client, action.charge, now)
     if exchange.prefiller is not None:
@@ -85,7 +85,7 @@ async def recover(
 async def _judge(pool: Pool, error: WorkerError, prober: Prober, exchange: Exchange) -> bool:
     """Count the failure against the worker, as far as is fair. Returns whether it is gone."""
     worker = error.worker
-    # A request that every worker refuses must not turn all the others away from them.
+    # A request that every worker refuses must not put the whole pool in backoff.
     if error.cause is Cause.OVERLOADED and len(exchange.history.refusals) < _BELIEVED_REFUSALS:
         pool.refused(worker, EVERYTHING, Reason.BUSY, monotonic())
     is_out = not worker.health.is_up or worker.health.is_passed_over(Reason.FROZEN)
@@ -98,7 +98,7 @@ async def _judge(pool: Pool, error: WorkerError, prober: Prober, exchange: Excha
 
 
 def answer_ended(exchange: Exchange, reply: Reply, telemetry: Telemetry) -> None:
-    """The client has had all that the decoder sent."""
+    """Records the outcome, once the client has had all that the decoder sent."""
     lease, trace, now = exchange.decoder, exchange.trace, monotonic()
     assert lease is not None
     decoder, error_status = lease.worker, reply.stream and reply.stream.error_status
@@ -120,11 +120,11 @@ def answer_ended(exchange: Exchange, reply: Reply, telemetry: Telemetry) -> None
 def media_accepted(
     exchange: Exchange, rewrite: Rewrite, worker: WorkerState, telemetry: Telemetry
 ) -> None:
-    """A prefill or decode worker has taken the media as it was rewritten."""
+    """Records that a prefill or decode worker has accepted the rewritten media."""
     now = monotonic()
     for modality, fmt in rewrite.formats.items():
         had_refused = exchange.history.formats.get((worker, modality)) is fmt
-        # If it has taken the best format before, only this request was refused.
+        # If the worker has taken the best format before, it refused only this request.
         had_refused = had_refused and not worker.formats.has_accepted(modality, Format.JSON, now)
         worker.formats.accept(modality, fmt, now, after_refusal=had_refused)
         name = exchange.trace.formats[modality] = _FORMAT_NAMES[fmt]
@@ -137,7 +137,7 @@ def media_accepted(
 
 
 def retry_succeeded(exchange: Exchange) -> None:
-    """Only now does it show which of the earlier failures were the workers' own."""
+    """Blames workers for the earlier failures, now that the request has proved valid."""
     history, workers, pools = exchange.history, exchange.workers(), exchange.fleet.pools
     consumer, _ = workers.get("prefill") or workers["decode"]
     is_repaired = history.repair is Repair.RENAMED and consumer is history.repaired_on

@@ -1,7 +1,7 @@
 """Which workers may take a request's next step, and with media in which format.
 
-The scheduler picks among them. Each worker is chosen as late as it can be, so it asks again after
-every stage. Nothing here does I/O or reads a clock.
+The scheduler picks among them. It asks again after every stage, so that each worker is chosen as
+late as possible. Nothing here does I/O or reads a clock.
 """
 
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -26,7 +26,7 @@ Done = Literal[None, "encode", "prefill"]
 
 
 class MisroutedError(Exception):
-    """Its fleet has been reconfigured, or what we know of its model has changed."""
+    """The request must be routed again, since its fleet or its model's workers have changed."""
 
 
 class RequestJob(Job):
@@ -34,13 +34,13 @@ class RequestJob(Job):
 
     history = FIRST_ATTEMPT
     done: Done = None  # The last stage that this attempt is past.
-    client: Callable[[], int]  # It tells the request's client from others.
-    # It gives the items that no encoder has done or is doing, if that bears on the choice.
+    client: Callable[[], int]  # Returns an id for the request's client.
+    # Returns the items that are neither cached nor being encoded. None if no choice needs that.
     unencoded: Callable[[], Collection[Media]] | None = None
-    # These two say what the latest options were.
+    # `options` sets these two.
     is_raw = False
     lacks_prefiller: Literal[None, "revision", "down"] = None
-    encodes = False  # Whether its latest step was to the encoders.
+    encodes = False  # Whether the latest plan sent the request to the encoders.
 
     def __init__(self, request: Request, fleet: Fleet) -> None:
         self.request, self.fleet, self.is_stream = request, fleet, request.is_stream
@@ -88,7 +88,7 @@ class RequestJob(Job):
         return options
 
     def ability(self, plan: Plan) -> Ability | None:
-        """What a bypass asks of its worker."""
+        """What the plan's bypass asks of its worker, or None if there is no bypass."""
         if not plan.bypassed:
             return None
         if not self.request.media:
@@ -140,7 +140,7 @@ def best_formats(
 def eligible(pool: Pool, request: Request, history: History, now: float) -> list[WorkerState]:
     """The workers of a pool that the next attempt may use.
 
-    One that has failed this request, or is backed off, is taken only if there is no other.
+    A worker that has failed this request, or is backed off, is taken only if there is no other.
     """
     if (stored_on := history.stored_on) is not None:
         return [stored_on] if stored_on.health.is_up and stored_on not in history.excluded else []
@@ -158,7 +158,7 @@ def eligible(pool: Pool, request: Request, history: History, now: float) -> list
     if history.failed:
         workers = [worker for worker in workers if worker not in history.failed] or workers
     if history.refusals and any(each.worker.stage == pool.stage for each in history.refusals):
-        # Workers that refuse look idle, so the next choice would likely be another of them.
+        # Workers that refuse look idle, so prefer those that have delivered lately.
         return [w for w in workers if now - w.health.delivered_at < _RECENT_SECONDS] or workers
     return workers
 
@@ -168,7 +168,7 @@ def is_left_out(pool: Pool, request: Request, history: History, now: float) -> b
     if history.revision is None or history.revision.is_whole:
         return False
     others = eligible(pool, request, replace(history, revision=None), now)
-    # One that cannot be reached is not left out but down, which has rules of its own.
+    # An unreachable worker counts as down, which has rules of its own.
     return any(not worker.health.is_unreached for worker in others) and not eligible(
         pool, request, history, now
     )

@@ -18,7 +18,7 @@ from epd_proxy.wire.rewrite import Format, Formats
 
 _MAX_REFUSALS = 8
 MAX_RESUMES = 3
-# A request that a worker has served for this long is not what killed the one before.
+# If a second worker has served a request for this long, the request did not kill the first.
 _HARMLESS_SECONDS = 60
 _UNABLE = (Cause.REJECTED, Cause.FAILED)
 
@@ -31,23 +31,21 @@ class Failure:
     now: float
     peers: Sequence[WorkerState]  # The workers that are up in the same pool.
     workers: Mapping[Stage, Choice]  # The attempt's prefill and decode workers.
-    max_retries: int  # For each stage.
+    max_retries: int  # The limit for each stage.
     budget: float  # How many more of this client's retries may fail.
     is_gone: bool = False  # Whether the worker has since been found dead or frozen.
-    formats: Formats = field(
-        default_factory=dict
-    )  # Of the embeddings sent; empty if there were none.
+    formats: Formats = field(default_factory=dict)  # Empty if no embeddings were sent.
     is_format_fixed: bool = False
-    reused_encodings: bool = False  # From the cache, or from another request's encoder call.
+    reused_encodings: bool = False  # Whether the cache or another request's call gave any.
     has_handoff: bool = False  # Whether prefill had finished.
     bypass: Ability | None = None  # What the consumer was asked to do for an earlier stage.
     has_answered: bool = False  # Whether the client has had its first token.
-    can_resume: bool = False  # Whether another worker could go on from there.
+    can_resume: bool = False  # Whether another worker could continue the stream.
 
 
 @dataclass(frozen=True, slots=True)
 class Action:
-    history: History  # For the next attempt.
+    history: History  # The history for the next attempt.
     error: ProxyError | None = None  # If set, there is no next attempt and the client gets this.
     # Whether the encoders' replies can stay, or must be forgotten, or be made under new uuids.
     encodings: Literal["keep", "forget", "rename"] = "keep"
@@ -63,7 +61,7 @@ def decide(history: History, failure: Failure) -> Action:
     if error.cause is Cause.UNREACHED:
         # The worker saw nothing, so this costs no retry and a finished prefill is still good.
         history = replace(history, excluded=history.excluded | {worker})
-        if worker.stage == "encode" and failure.formats:  # Its embeddings have gone with it.
+        if worker.stage == "encode" and failure.formats:  # The encoder's embeddings are gone too.
             return Action(history, encodings="forget")
         return Action(replace(history, has_handoff=failure.has_handoff))
     if failure.is_gone:
@@ -71,7 +69,7 @@ def decide(history: History, failure: Failure) -> Action:
     if error.cause is Cause.OVERLOADED or error.status in (401, 403, 404):
         return _ask_another(history, failure)
     if failure.bypass and error.cause in _UNABLE and worker is _consumer(failure):
-        # The bypass was our own idea, so the usual way is still the request's first try.
+        # The proxy chose the bypass, so going the usual way costs the request no retry.
         return Action(replace(history, failed_bypass=(worker, failure.bypass), kept={}))
     if error.cause is Cause.REJECTED:
         return _lower_formats(history, failure)
@@ -93,8 +91,8 @@ def culprits(
 ) -> list[WorkerState]:
     """The workers whose failure was their own fault, now that the request has succeeded elsewhere.
 
-    `candidates` are the workers that the request could still be sent to. A suspect among them had
-    no stand-in, so nothing has been shown about it.
+    `candidates` are the workers that the request could still be sent to. A suspect among them was
+    never replaced, so nothing has been shown about it.
     """
     used = {stage: worker for stage, (worker, _) in served_by.items()}
     return [
@@ -112,7 +110,7 @@ def _resume(history: History, failure: Failure) -> Action:
         return Action(history, error)
     is_harmless = failure.now - error.began_at > _HARMLESS_SECONDS
     history = History(
-        history.revision,  # Other weights would go on with another answer.
+        history.revision,  # Other weights would continue with a different answer.
         attempts=1,
         resumes=history.resumes + 1,
         failed=frozenset([error.worker]),
@@ -122,7 +120,7 @@ def _resume(history: History, failure: Failure) -> Action:
 
 
 def _leave_the_dead(history: History, failure: Failure) -> Action:
-    """This move is always allowed, unless the request itself seems to be what kills workers."""
+    """Moves off a dead worker at no cost, unless the request seems to be killing workers."""
     error, stage = failure.error, failure.error.worker.stage
     if stage in history.deaths and error.began_at > history.deaths[stage]:
         final = ProxyError(502, f"Two {stage} workers died with this request; do not send it again")
@@ -133,7 +131,7 @@ def _leave_the_dead(history: History, failure: Failure) -> Action:
 
 
 def _ask_another(history: History, failure: Failure) -> Action:
-    """A refusal costs a worker nothing, so it is no retry. Another worker may well accept."""
+    """Tries another worker after a refusal, which is cheap and so counts as no retry."""
     error = failure.error
     refusals = history.refusals
     if error.worker not in history.excluded:
@@ -146,12 +144,12 @@ def _ask_another(history: History, failure: Failure) -> Action:
         others = [w for w in others if not w.health.is_backed_off([EVERYTHING], failure.now)]
     if others and len(refusals) < _MAX_REFUSALS:
         return Action(history)
-    # A worker that was only full might serve it later, whatever the others have said.
+    # Prefer a 429 or 503, since a worker that was only full might serve the request later.
     return Action(history, overloads[-1] if overloads else error)
 
 
 def _lower_formats(history: History, failure: Failure) -> Action:
-    """A 400 may be about the metadata format, unless the worker has taken that format before."""
+    """Tries a plainer metadata format after a 400, unless the worker took this one before."""
     error, worker = failure.error, failure.error.worker
     formats, has_layout = failure.formats, failure.formats.get("layout") is Format.JSON
     is_fixed = failure.is_format_fixed and not has_layout
@@ -172,7 +170,7 @@ def _lower_formats(history: History, failure: Failure) -> Action:
 
 
 def _repair(history: History, failure: Failure) -> Action:
-    """A consumer answers the same 500 when an embedding is lost as when it is itself broken.
+    """Handles a consumer's 500, which may mean a lost embedding or a broken consumer.
 
     Only a success on another consumer, with the same embeddings, shows that it was broken.
     """
@@ -207,7 +205,7 @@ def _take_retry(history: History, failure: Failure) -> Action:
 
 
 def _may_spend(failure: Failure, charge: int) -> bool:
-    """The budget stops retries that the request may be to blame for, and no others."""
+    """Whether a retry is allowed. The budget limits only failures that the request may cause."""
     error = failure.error
     is_the_workers = error.cause is not Cause.FAILED or error.worker.health.failed_requests > 0
     return is_the_workers or failure.budget - charge >= 1

@@ -1,4 +1,4 @@
-"""What lets a repeated item skip the encoder. A stale entry costs one repair and no more."""
+"""The cache that lets a repeated item skip the encoder. A stale entry costs only one repair."""
 
 import os
 from collections import OrderedDict
@@ -14,7 +14,7 @@ from epd_proxy.wire.encoder import Encoding, pack, unpack
 # An item's uuid, a digest of the request's options, a video's place in per-video options, and the
 # request's revision. Where there is no store, two revisions may have one name.
 ItemKey = tuple[str, str, tuple[int, int] | None, Revision | None]
-# The reply, when it expires, and the encoder's incarnation if the embedding dies with that.
+# The reply, its expiry, and the encoder and its incarnation if the embedding dies with them.
 _Entry = tuple[str, float, WorkerState | None, int]
 
 _MAX_RENAMED = 50_000
@@ -36,7 +36,7 @@ class ReplyCache:
             self.entries.popitem(last=False)
 
     def get(self, key: ItemKey) -> tuple[Encoding, WorkerState | None] | None:
-        """The reply, and the encoder that holds its embedding if no store does."""
+        """The reply, and the encoder that has its embedding unless a store does."""
         if key not in self.entries:
             return None
         packed, expires_at, source, incarnation = self.entries[key]
@@ -52,7 +52,7 @@ class ReplyCache:
             self.on_put(key, encoding, encoder)
 
     def keep(self, key: ItemKey, encoding: Encoding, encoder: WorkerState) -> bool:
-        """The connector that the reply came from says how long it can be kept."""
+        """Caches the reply for as long as its connector allows. Returns whether it did."""
         seconds, is_on_encoder = 0.0, False
         for feature in encoding.features:
             for connector in self._connectors:
@@ -79,11 +79,11 @@ class Renames:
     """New uuids for lost embeddings, since an encoder never publishes one uuid twice."""
 
     def __init__(self) -> None:
-        self.proven: OrderedDict[str, str] = OrderedDict()  # The uuid to use, by the original.
+        self.proven: OrderedDict[str, str] = OrderedDict()  # The uuid to use, by original uuid.
         self._proposed: OrderedDict[str, tuple[str, float]] = OrderedDict()
 
     def propose(self, uuid: str, lost_name: str) -> str:
-        """Requests that lose one embedding together get one name, and so share one call."""
+        """A new uuid. Requests that lose one embedding together get the same, and share a call."""
         now = monotonic()
         name, until = self._proposed.get(lost_name) or ("", 0)
         if now >= until:

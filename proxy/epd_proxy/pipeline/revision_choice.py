@@ -21,7 +21,7 @@ from epd_proxy.wire.request import Request
 def choose_revision(
     request: Request, fleet: Fleet, survey: Survey, history: History, now: float, may_wait: bool
 ) -> Revision | None:
-    """None if it is better to wait for a probe. Raises 503 if no revision can serve the request."""
+    """The revision, or None to wait for a probe. Raises 503 if none can serve the request."""
     current, history = history.revision, replace(history, revision=None)
 
     def usable(pool: Pool | None, is_needed: bool) -> list[WorkerState]:
@@ -31,7 +31,7 @@ def choose_revision(
     encoders = usable(fleet.encode, request.has_media_to_encode)
 
     def lacks(revision: Revision) -> int:
-        """How many of the stages before decode it would have to do without."""
+        """How many of the stages before decode the revision has no worker for."""
         return sum(
             bool(each) and revision.workers.isdisjoint(each) for each in (encoders, prefillers)
         )
@@ -67,9 +67,9 @@ def choose_revision(
 
 
 def _in_doubt(request: Request, survey: Survey, stages: list[list[WorkerState]]) -> Revision:
-    """No decoder can serve it alone. Doubt must cause no outage, so unprobed workers may help.
+    """A last resort when no decoder can serve alone: unprobed workers help, to avoid an outage.
 
-    The revision has a new name, under which nothing is stored.
+    The revision gets a new name, under which nothing is stored.
     """
     if not stages[0]:
         return Revision()

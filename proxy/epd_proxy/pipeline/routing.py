@@ -1,5 +1,4 @@
-"""Finds a request's fleet and revision, its encoders' name for the model, and the worker that it
-is bound to."""
+"""Finds a request's fleet, its revision, and the worker that has its stored response."""
 
 from dataclasses import replace
 from time import monotonic
@@ -56,7 +55,7 @@ class Router:
             self._bind_to_stored(exchange)
 
     def has_revision(self, exchange: Exchange) -> bool:
-        """Gives the request its revision, unless that takes `choose_revision`."""
+        """Gives the request its revision in the usual case. If False, call `choose_revision`."""
         if (survey := self._survey(exchange)) is None:
             return True
         survey.is_used = True
@@ -66,7 +65,7 @@ class Router:
         return True
 
     async def choose_revision(self, exchange: Exchange) -> bool:
-        """Returns whether the request has another one now, and so must start over."""
+        """Returns whether the request's revision has changed, so that it must start over."""
         if (survey := self._survey(exchange)) is None:
             return False
         request, history, began_at = exchange.request, exchange.history, monotonic()
@@ -86,7 +85,7 @@ class Router:
         return True
 
     async def await_decoder(self, exchange: Exchange) -> None:
-        """A worker that is being probed may turn out to be of the stream's revision."""
+        """Waits for the probes of decoders that may turn out to be of the stream's revision."""
         history, fleet = exchange.history, exchange.fleet
         if history.revision is None or (surveys := self._surveys.surveys.get(fleet.name)) is None:
             return
@@ -101,7 +100,7 @@ class Router:
             await survey.changed(_LOOK_SECONDS)
 
     def _survey(self, exchange: Exchange) -> Survey | None:
-        """None if the request involves only one worker."""
+        """The survey that applies, or None if the request involves only one worker."""
         request, fleet = exchange.request, exchange.fleet
         surveys = self._surveys.surveys.get(fleet.name)
         if surveys is None or not request.api.is_disaggregated:
@@ -119,7 +118,7 @@ class Router:
         request = exchange.request
         if exchange.trace.ttft is not None or not request.model:
             return False
-        # It was tried in case it loads this adapter on demand, and now we know that it does not.
+        # The worker was tried in case it loads the adapter on demand, and it does not.
         is_news = _note_refusal(exchange, worker)
         if exchange.has_met_404:
             return is_news
@@ -134,9 +133,9 @@ class Router:
         )
 
     def change_sides(self, exchange: Exchange, error: ProxyError) -> bool:
-        """Whether another side of a rollout takes a request that its own side has failed."""
+        """Moves a failed request to another fleet of the rollout. Returns whether there is one."""
         request, trace = exchange.request, exchange.trace
-        # Even a 400 may be the side's own fault, as from too low a --max-model-len.
+        # Even a 400 may be the fleet's own fault, as from too low a --max-model-len.
         is_the_sides = isinstance(error, WorkerError) or error.status >= 500
         if trace.ttft is not None or error.is_final or not is_the_sides:
             return False
@@ -149,7 +148,7 @@ class Router:
             if side.config.engine in engines
         ):
             return False
-        # A request that kills workers must not get a fresh start on the other side.
+        # A request that kills workers must not get a fresh start on the other fleet.
         exchange.left_fleets, exchange.history = left, History(deaths=exchange.history.deaths)
         trace.retries += 1
         return True

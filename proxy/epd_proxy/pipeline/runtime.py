@@ -32,11 +32,11 @@ from epd_proxy.telemetry.snapshots import Snapshot
 
 _SWEEP_SECONDS = 0.125
 _DNS_SECONDS = 5
-_CLEAN_SECONDS = 2  # Most turns only read the last pass's report.
+_CLEAN_SECONDS = 2  # Most checks only read the last pass's report.
 
 
 class Runtime:
-    """The front holds it. No stage sees it: the driver hands each the parts that it uses."""
+    """Owned by the server. Stages never see it: the driver hands each the parts that it uses."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -117,12 +117,12 @@ class Runtime:
             self.encoders.cache.configure(config.cache)
 
     def trust(self, tls: Tls) -> None:
-        """Read the workers' authority from its file. Raises ConfigError."""
+        """Reads the workers' certificate authority from its file. Raises ConfigError."""
         ca_file = tls.worker_ca_file
         self.calls.transport.trust(worker_context(ca_file) if ca_file else None)
 
     def load(self) -> dict[str, int]:
-        """All zero when the process is idle."""
+        """The counters for /health, which are all zero when the process is idle."""
         return {
             "in_flight": self.admission.in_flight,
             "queued": len(self.admission.waiting),
@@ -133,11 +133,11 @@ class Runtime:
         }
 
     def draining(self) -> dict[str, int]:
-        """It names every drained address, so that others can tell that we know of the drain."""
+        """Requests by draining address. Zeros are kept, to show that we know of the drain."""
         return dict.fromkeys(self._drained, 0) | self.observer.draining()
 
     def snapshot(self, is_watched: bool = True) -> Snapshot:
-        """While somebody watches, workers are asked for their own figures too."""
+        """The process's telemetry. While somebody watches, workers' metrics are polled too."""
         if is_watched:
             self._poller.watched_at = time.monotonic()
         gauges: Series = {}

@@ -29,7 +29,7 @@ def tend_streams(driver: Driver, admission: Admission, now: float) -> None:
 
 
 def make_way(fleets: Fleets, admission: Admission) -> None:
-    """Late requests must not fill the proxy, or no new one would get in while it is timely."""
+    """Refuses held requests that are late, so that timely ones can still be admitted."""
     if not (count := len(admission.waiting)):
         return
     tenant, is_for_another = admission.in_the_way()

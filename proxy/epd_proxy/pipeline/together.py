@@ -12,7 +12,7 @@ async def together(
     earlier: Iterable[Callable[[], Coroutine[Any, Any, Any]]],
     last: Callable[[], Coroutine[Any, Any, Reply]],
 ) -> Reply:
-    """If one call fails all are dropped, since the others would wait for it for minutes."""
+    """Runs the calls at once. If one fails, the rest are cancelled, or they would wait minutes."""
     tasks = [asyncio.create_task(call()) for call in (*earlier, last)]
     try:
         await asyncio.gather(*tasks)
@@ -24,7 +24,7 @@ async def together(
         await asyncio.wait(tasks)
         raise
     finally:
-        tasks.clear()  # An error's frames refer to them, and they to the error and the body.
+        tasks.clear()  # Breaks a cycle of tasks, error and traceback that would keep the body.
 
 
 def _discard(task: asyncio.Task[Any]) -> None:

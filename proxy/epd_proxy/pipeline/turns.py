@@ -27,7 +27,7 @@ def new_job(exchange: Exchange) -> RequestJob:
 
 
 async def wait_for_turn(exchange: Exchange, job: RequestJob, begin: Callable[[Plan], None]) -> None:
-    """The job has joined the scheduler's queue."""
+    """Waits while the job is held in the scheduler's queue."""
     stages, began_at = exchange.trace.stages, monotonic()
     seconds = exchange.config.timeouts.queue - stages["queue"] - stages.get("hold", 0)
     # After a heartbeat, a refusal would be an error event, which clients do not retry.
@@ -43,11 +43,11 @@ async def wait_for_turn(exchange: Exchange, job: RequestJob, begin: Callable[[Pl
 
 
 def take(exchange: Exchange, plan: Plan) -> Lease:
-    """The plan's worker counts as loaded from now on."""
+    """Leases the plan's worker, which counts the call as load from now on."""
     work, request = plan.work, exchange.request
     assert work is not None
     stage, trace = work.engine.pool.stage, exchange.trace
-    # A retry takes no turn, or the next request would meet the worker that just failed.
+    # A retry does not advance round robin, or the next request would meet the failed worker.
     work.takes_turn = not exchange.history.attempts
     if (prompt := work.prompt) is not None:
         reason = "retry" if exchange.history.kept.get(stage) else work.reason

@@ -41,7 +41,7 @@ def read_answer(reply: Json) -> Answer | None:
 
 
 def distance(one: Answer, other: Answer) -> float:
-    """The mean difference. A token that one list lacks is at most as likely as that list's last."""
+    """The mean gap in log probability. A missing token is at most as likely as a list's last."""
     if one.keys().isdisjoint(other):
         return math.inf
     gaps = [abs(value - other[token]) for token, value in one.items() if token in other]
@@ -52,7 +52,7 @@ def distance(one: Answer, other: Answer) -> float:
 
 
 def agrees(samples: Sequence[Answer], reference: Answer) -> bool:
-    """`samples` are repeats of one question. Their spread shows how much of a gap is noise."""
+    """Whether any sample is within noise of `reference`. The samples' spread shows the noise."""
     return min(distance(sample, reference) for sample in samples) <= tolerance(samples)
 
 
@@ -68,7 +68,7 @@ def typical(samples: Sequence[Answer]) -> Answer:
 
 
 def _rounding_step(answer: Answer) -> float:
-    """Log probabilities differ from each other as their logits do, so they show its rounding."""
+    """The step to which the model rounds its logits, as the log probabilities' gaps show it."""
     top = max(answer.values())
     gaps = {top - value for value in answer.values()}
     for step in _ROUNDING_STEPS if len(gaps) >= _LEAST_VALUES else ():

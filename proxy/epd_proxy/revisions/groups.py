@@ -9,7 +9,7 @@ from epd_proxy.revisions.probe import ProbeResult, Subject
 from epd_proxy.revisions.revision import Revision
 from epd_proxy.revisions.signals import Signals, difference
 
-_KEPT_GROUPS = 16  # Those without workers are remembered, so that a restart renames nothing.
+_KEPT_GROUPS = 16  # Empty groups are remembered, so that a restart renames nothing.
 OTHER_WEIGHTS = "the weights"
 
 
@@ -26,7 +26,7 @@ class Group:
         return {worker for worker in self.revision.workers if worker.stage != "encode"}
 
     def difference(self, result: ProbeResult) -> str | None:
-        """What sets a prefill or decode worker apart from it."""
+        """How a prefill or decode worker differs from the group, or None if it does not."""
         is_same = all(
             agrees(samples, self.answers[subject])
             for subject, samples in result.answers.items()
@@ -35,7 +35,7 @@ class Group:
         return difference(result.signals, self.signals) or (None if is_same else OTHER_WEIGHTS)
 
     def adopt(self, result: ProbeResult) -> None:
-        """A worker may show more than the others did, as when they have no vision model."""
+        """Adds what this worker shows and the others did not, as when they have no vision model."""
         self.signals = {**result.signals, **self.signals}
         for subject, samples in result.answers.items():
             if samples and subject not in self.answers:
@@ -44,11 +44,11 @@ class Group:
 
 @dataclass
 class Finding:
-    """The result of one worker's probe. It holds until that worker may have restarted."""
+    """A worker's probe result and how it compares. Valid until the worker may have restarted."""
 
     result: ProbeResult
     at: float
-    # What sets it apart from each group that it was compared with, or None if nothing does.
+    # How the worker differs from each group that it was compared with; None if it does not.
     differences: dict[Group, str | None] = field(default_factory=dict)
     is_verified: bool = False  # Whether answers were compared, and not only signals.
 
@@ -65,13 +65,13 @@ class Groups:
         return [group for group in self.all if group.consumers()]
 
     def is_settled(self, result: ProbeResult) -> bool:
-        """If not, more samples may show that a difference is only noise."""
+        """False if more samples may show that a difference is only noise."""
         alike = [each for each in self.all if not difference(result.signals, each.signals)]
         apart = [each for each in alike if each.difference(result)]
         return not apart or (len(apart) < len(alike) and not any(g.consumers() for g in apart))
 
     def place(self, consumer: WorkerState, result: ProbeResult, now: float) -> None:
-        """One that shows little may fit several groups. One that fits none makes its own."""
+        """Puts a consumer in every group that it fits, or else in a new group."""
         is_verified = any(result.answers.values())
         finding = self.findings[consumer] = Finding(result, now, is_verified=is_verified)
         for group in self.all:
@@ -90,7 +90,7 @@ class Groups:
             group.revision.is_whole = False
 
     def sort(self, workers: Iterable[WorkerState]) -> None:
-        """`workers` are all that the fleet has."""
+        """Rebuilds each revision's set of workers. `workers` are all that the fleet has."""
         members: dict[Group, set[WorkerState]] = {group: set() for group in self.all}
         for worker, finding in self.findings.items():
             for group in finding.groups().intersection(members):
@@ -112,7 +112,7 @@ class Groups:
             self.all.remove(group)
 
     def differences(self) -> Mapping[WorkerState, str]:
-        """How each worker that is outside the largest revision differs from that."""
+        """How each worker outside the largest revision differs from that revision."""
         if not (live := self.live()):
             return {}
         main = max(live, key=lambda group: len(group.revision.workers))

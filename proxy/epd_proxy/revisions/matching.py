@@ -37,7 +37,7 @@ _FATAL = "its model: a consumer's engine died of its embedding"
 
 
 class Matcher:
-    """There is one for each survey."""
+    """Compares the encoders of one survey with its groups."""
 
     def __init__(self, probe: Probe, groups: Groups, stores: StoreManager) -> None:
         self.probe, self.groups, self.stores = probe, groups, stores
@@ -46,7 +46,7 @@ class Matcher:
         self._barred: dict[tuple[Group, object], float] = {}
 
     async def match(self, encoder: WorkerState, finding: Finding, group: Group) -> str | None:
-        """What sets the encoder apart from the group, if anything does. Raises WorkerError."""
+        """How the encoder differs from the group, or None if it does not. Raises WorkerError."""
         if found := difference(finding.result.signals, group.signals):
             return found
         if self.is_barred(group, source := (encoder, encoder.incarnation)):
@@ -95,7 +95,7 @@ class _Match:
         return list(self._samples)
 
     async def agrees(self, modality: _Modality, reference: Answer) -> bool:
-        """Whether the encoder's embedding gives that answer. Noise is ruled out by asking again."""
+        """Whether the encoder's embedding gives `reference`. It asks again to rule out noise."""
         taken, media = self._samples[modality], samples.fixed(modality)
         while not (taken and agrees(taken, reference)):
             if len(taken) == MOST_SAMPLES:
@@ -108,7 +108,7 @@ class _Match:
         return True
 
     async def guarded(self, source: object, asking: Awaitable[bool]) -> bool:
-        """What has killed the consumer is not sent again."""
+        """Awaits a probe, and bars `source` from being sent again if it kills the consumer."""
         try:
             return await asking
         except WorkerError as error:
@@ -119,7 +119,7 @@ class _Match:
             raise
 
     async def name(self) -> str | None:
-        """Returns what keeps the encoder from using the name that its peers use."""
+        """Names the revision. Returns why the encoder cannot share its peers' name, if so."""
         group, signals = self._group, self._signals()
         if any(each.stage == "encode" for each in group.revision.workers - {self._encoder}):
             if found := difference(signals, group.named_by):
@@ -127,7 +127,7 @@ class _Match:
             signals = group.named_by
         start = name_of(signals)
         if not (self._samples and self._has_store):
-            # Where it cannot tell the generation, it must not write into one.
+            # If the generation cannot be told, the name must not be that of any generation.
             name = f"{start}-unstored" if self._samples else f"{start}-unverified"
             if signals is group.named_by:
                 return None
@@ -146,22 +146,23 @@ class _Match:
 
     async def _generation(self, start: str) -> str:
         names = [f"{start}-{number}" for number in range(_MOST_GENERATIONS)]
-        # It keeps a name that still holds, so that one false alarm does not move it to and fro.
+        # Try the current name first, so that one false alarm does not move it to and fro.
         current = self._group.revision.name
         for name in dict.fromkeys([current] * (current in names) + names):
             is_barred = self._matcher.is_barred(self._group, name)
             if not is_barred and await self.guarded(name, self._fits_store(name)):
-                # An encoder may overwrite a stored picture, so it gets one only once that agrees.
+                # An encoder may overwrite a stored picture, so store only after the check.
                 for modality in self._samples:
                     await self._store(modality, name, is_decoy=False)
                 return name
         return unshared_name()
 
     async def _fits_store(self, name: str) -> bool:
-        """A consumer that finds no stored picture encodes the one that it is sent, and so agrees.
+        """Whether the pictures stored under `name` come from these weights, or are absent.
 
-        That would free a name whose picture was deleted. So where other weights are known to have
-        had the name, it is sent a decoy, which does not agree.
+        A consumer that finds no stored picture encodes the one that it is sent, and so agrees. That
+        would free a name whose picture was deleted. So if other weights are known to have had the
+        name, the consumer is sent a decoy, which does not agree.
         """
         is_taken = name != self._group.revision.name and any(
             group.revision.name == name for group in self._matcher.groups.all
@@ -171,7 +172,7 @@ class _Match:
             stored = await ask(_uuid(name, modality))
             if not await self.agrees(modality, stored):
                 if is_taken and distance(stored, await ask(probe_id())) <= tolerance(taken):
-                    await self._store(modality, name, is_decoy=True)  # It warns the other replicas.
+                    await self._store(modality, name, is_decoy=True)  # This warns other replicas.
                 return False
         return True
 
@@ -193,7 +194,7 @@ class _Match:
 
 
 def _judge(matcher: Matcher, group: Group, encoder: WorkerState) -> tuple[WorkerState, Finding]:
-    """The consumer to compare the encoder through: one that can encode, and has least to do."""
+    """The consumer to test the encoder with: the least busy of those that answer the most."""
     if not (able := judges(group, matcher.probe.fleet)):
         raise _unjudged(encoder)
     random.shuffle(able)

@@ -40,13 +40,13 @@ _SUBJECTS: tuple[Subject, ...] = get_args(Subject)
 _QUESTION = {"type": "text", "text": "Describe this in one word."}
 # A probe waits in a busy worker's queue like any request, and must still get through.
 _ENGINE_SECONDS, _ROUTE_SECONDS = 120, 10
-_PING_SECONDS = 1.25  # A little over the time between two looks at a worker's connections.
+_PING_SECONDS = 1.25  # A little over the time between two checks of a worker's connections.
 _MAX_REPLY_BYTES = 4 * 2**20
 _SMALL_SIDE, _LARGE_SIDES = 32, (1024, 2048, 4096)
 _UNCAPPED_GROWTH = 3.8  # Twice the side gives about four times the tokens.
 _OTHER_SHAPES = (("a photo", 40, 30), ("a thin picture", 384, 3))  # In 32nds of the square's side.
-_BELIEVED_FAILURES = 3  # After this many rounds, a worker is taken to lack what it fails at.
-# Only a restart changes the sizes, so they are measured again only where that is this cheap.
+_BELIEVED_FAILURES = 3  # After this many failed rounds, a worker is taken to lack the subject.
+# Only a restart changes the sizes, so they are measured again only if that is this quick.
 _CHEAP_SECONDS = 0.5
 _SIZES, _SUBJECT = "sizes", "subject"  # These are keys of a worker's notes.
 _ROOM_MARGIN = 8  # The tokens that a template may put round an item, and the one of the answer.
@@ -57,9 +57,9 @@ class ProbeResult:
     """What one worker has shown. A subject that it refuses has no entry in `answers`."""
 
     signals: signals.Signals
-    model: str | None  # The name that it is asked under.
-    answers: dict[Subject, list[Answer]]  # A list is empty if it gives no log probabilities.
-    is_partial: bool = False  # Whether it failed at a subject, perhaps by chance.
+    model: str | None  # The model name that the worker is asked for.
+    answers: dict[Subject, list[Answer]]  # A list is empty if there are no log probabilities.
+    is_partial: bool = False  # Whether the worker failed at a subject, perhaps by chance.
 
 
 _PRUNES = "prunes"
@@ -69,7 +69,7 @@ class Probe:
     def __init__(
         self, calls: Calls, catalog: Catalog, connectors: Sequence[EmbeddingConnector], fleet: Fleet
     ) -> None:
-        self.fleet = fleet  # A reload replaces it.
+        self.fleet = fleet  # A reload replaces the fleet.
         self._calls = calls
         self._catalog = catalog
         self._connectors = connectors
@@ -81,12 +81,12 @@ class Probe:
     async def read(
         self, worker: WorkerState, adapter: str | None, takes: set[Subject]
     ) -> ProbeResult:
-        """`takes` are the subjects that it has answered before."""
+        """Probes one worker. `takes` are the subjects that it has answered before."""
         engine = self.fleet.engine
         cards = cards_in(loads_object(await self._get(worker, "/v1/models")))
         self._catalog.note(worker, cards)
         if adapter and cards and adapter not in cards:
-            return ProbeResult({}, None, {})  # It gets no request for the adapter.
+            return ProbeResult({}, None, {})  # This worker gets no requests for the adapter.
         bases = [name for name, card in cards.items() if not card.get("parent")]
         named = [name for name in self.fleet.config.models if name in bases or not cards]
         base = next(iter(named + bases), None)
@@ -113,7 +113,7 @@ class Probe:
     async def own_answer(
         self, consumer: WorkerState, model: str | None, media: Media | None, uuid: str
     ) -> Answer:
-        """It loads what the store has under `uuid`, and otherwise encodes the media itself."""
+        """The consumer's answer from the embedding stored under `uuid`, or else from its own."""
         return await self._answer(self._target(consumer), _chat(model, media, uuid))
 
     async def publish(
@@ -157,7 +157,7 @@ class Probe:
         return self._calls.transport.runs_out(worker.endpoints[""].origin, _PING_SECONDS)
 
     async def ping(self, worker: WorkerState) -> None:
-        """Any answer leaves an open connection behind."""
+        """Makes a cheap call, just to leave an open connection behind."""
         with contextlib.suppress(ProxyError):
             await self._call(self._target(worker), self.fleet.engine.cheap_probe or "/health", None)
 
@@ -174,7 +174,7 @@ class Probe:
         """Fills in the answers, and returns the prompts' lengths."""
         counts: dict[Subject, int] = {}
         for subject in _SUBJECTS:
-            # What only a restart can change is asked once. Each refusal is in the worker's log.
+            # Only a restart changes a refusal, and each one is logged by the worker, so ask once.
             key = f"{_SUBJECT} {subject} {result.model}"
             if key in worker.notes:
                 if worker.notes[key] is not None:
@@ -248,7 +248,7 @@ class Probe:
                     return _positive(sizes) | ({name: -room} if room > 0 else {})
                 sizes[name] = total - text
                 if sizes[name] < _UNCAPPED_GROWTH * before:
-                    # It has reached max_pixels. A square shows that limit only to a whole row.
+                    # The picture has reached max_pixels. Other shapes show that limit more exactly.
                     for shape, wide, high in _OTHER_SHAPES:
                         media = samples.picture(side * wide // 32, side * high // 32)
                         sizes[f"the tokens of {shape}"] = await count(media, path) - text
@@ -299,11 +299,11 @@ class Probe:
                     reply += chunk
                 return reply
         finally:
-            if body:  # Its counters now include tokens that no client sent.
+            if body:  # The worker's counters now include tokens that no client sent.
                 worker.probed_at = monotonic()
 
     def _target(self, worker: WorkerState) -> Target:
-        """A push goes to one rank, so the probe must go there too."""
+        """The worker's first rank, since a push and its probe must reach the same one."""
         if (pool := self.fleet.pools.get(worker.stage)) is None:
             raise WorkerError(worker, Cause.UNREACHED, 503, "The worker was removed", 0)
         return Target(pool, worker, 0 if worker.config.dp_size > 1 else None)

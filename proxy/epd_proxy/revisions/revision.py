@@ -7,14 +7,14 @@ from epd_proxy.fleet.worker import WorkerState
 
 
 def unshared_name() -> str:
-    """No store has anything under it."""
+    """A random name, under which no store has anything."""
     return os.urandom(8).hex()
 
 
 @dataclass(eq=False, slots=True)
 class Revision:
-    """Only its workers may share a request. One that is in doubt has left it."""
+    """Only workers of one revision may share a request. A worker in doubt belongs to none."""
 
     workers: set[WorkerState] = field(default_factory=set)
-    name: str = field(default_factory=unshared_name)  # It goes into every media uuid.
-    is_whole: bool = False  # Whether it has all the fleet's workers, so that none need be left out.
+    name: str = field(default_factory=unshared_name)  # Part of every media uuid.
+    is_whole: bool = False  # Whether every worker of the fleet is in this revision.

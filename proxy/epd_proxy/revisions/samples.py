@@ -14,7 +14,7 @@ _SIDE, _SQUARES = 224, 7
 
 
 def fixed(modality: Modality, *, is_decoy: bool = False) -> Media:
-    """The decoy has the same size and other content."""
+    """The probe's picture or sound. The decoy has the same size and other content."""
     if modality == "audio":
         return _media(modality, "audio/wav", _noise(is_decoy))
     return _media(modality, "image/png", _squares(is_decoy))
@@ -56,7 +56,7 @@ def _png(start: bytes, rows: bytes) -> bytes:
 
 @cache
 def _noise(seed: bool) -> bytes:
-    """Half a second of it. The decoy is much higher in pitch."""
+    """Half a second of noise. The decoy is much higher in pitch."""
     noise, repeats = shake_128(bytes([seed])).digest(SAMPLE_RATE), 1 if seed else 16
     samples = (noise[at : at + 2] * repeats for at in range(0, SAMPLE_RATE // repeats, 2))
     return b64encode(wav(b"".join(samples)))

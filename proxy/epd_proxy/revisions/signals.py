@@ -1,4 +1,4 @@
-"""What a worker shows exactly about its model and media options. One that it hides is left out."""
+"""The exact facts that a worker reports about its model and media options."""
 
 from collections.abc import Mapping
 
@@ -7,8 +7,8 @@ import orjson
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.identity import digest
 
-# Each name is shown to the operator. A negative count is of media that did not fit in the context,
-# and so has more tokens than that.
+# Each name is shown to the operator. A count of -n means that the media did not fit in the context,
+# and so has more than n tokens.
 Signals = Mapping[str, str | int]
 
 MODEL_PATH, ADAPTER_PATH = "the model's path", "the adapter's path"
@@ -25,7 +25,7 @@ _MAX_SHOWN = 80
 
 
 def difference(ours: Signals, theirs: Signals) -> str | None:
-    """Names a signal that two workers both have, and disagree on. A hash tells the least."""
+    """Describes a signal on which two workers disagree. The opaque fingerprint is tried last."""
     for name, value in sorted(ours.items(), key=lambda each: each[0] == RENDER_FINGERPRINT):
         if name in theirs and not _is_same(name, value, theirs[name]):
             return f"{name} ({_shown(value)}, against {_shown(theirs[name])})"
@@ -37,7 +37,7 @@ def name_of(signals: Signals) -> str:
 
 
 def media_fingerprint(reply: Json) -> str | None:
-    """The whole one also covers parsers and templates, which encoders need not share."""
+    """Hashes the media part of the render fingerprint. Encoders need not share the rest."""
     match reply:
         case {"manifest": {"files": dict(files), "flags": dict(flags)}}:
             parts = [*map(files.get, _MEDIA_FILES), *map(flags.get, _MEDIA_FLAGS)]

@@ -38,21 +38,21 @@ _AT_ONCE = 32
 @dataclass
 class _Schedule:
     doubted_at: float
-    doubts: int = 0  # A probe during which this goes up has shown nothing.
-    # Why it should be probed again, though it keeps its revision meanwhile.
+    doubts: int = 0  # If this goes up during a probe, the probe's result is discarded.
+    # Why the worker is due for another probe, during which it keeps its revision.
     due: Literal["age", "peer"] | None = None
-    was_in: set[Group] = field(default_factory=set)  # Its groups at its last probe.
+    was_in: set[Group] = field(default_factory=set)  # The groups at the last probe.
     task: asyncio.Task[None] | None = None
     ping: asyncio.Task[None] | None = None
-    failures: int = 0  # Of its probes, in a row. The first may be chance, and costs no pause.
+    failures: int = 0  # Failed probes in a row. The first may be chance, and costs no pause.
     ended_at: float = -math.inf
     takes: set[Subject] = field(default_factory=set)
     alone: Revision | None = None
-    is_announced: bool = False  # Whether another process has told everybody that it has changed.
+    is_announced: bool = False  # Whether another process has already announced the change.
 
 
 class Survey:
-    """`adapter` is given for one that changes the vision model, and so has revisions of its own."""
+    """An `adapter` that changes the vision model has a survey and revisions of its own."""
 
     def __init__(
         self,
@@ -62,7 +62,7 @@ class Survey:
         on_change: Callable[[WorkerState], object],
     ) -> None:
         self.whole: Revision | None = None  # The usual case: one revision has every worker.
-        self.is_used = False  # Requests set it, and each tick clears it.
+        self.is_used = False  # Requests set this, and each tick clears it.
         self.used_at = self._began_at = monotonic()
         self.rests_until = 0.0  # No probe starts before then.
         self.differences: Mapping[WorkerState, str] = {}
@@ -88,7 +88,7 @@ class Survey:
         self._sort()
 
     def doubt(self, worker: WorkerState, *, is_announced: bool = False) -> None:
-        """It may be another process now, or have other weights."""
+        """Takes the worker out of its revision, since it may have restarted or changed weights."""
         if (schedule := self._schedules.get(worker)) is not None:
             if not worker.health.is_unreached:
                 schedule.doubted_at, schedule.failures, schedule.alone = monotonic(), 0, None
@@ -120,14 +120,14 @@ class Survey:
                     schedule.task.add_done_callback(self._tasks.discard)
 
     def keep_connections(self) -> None:
-        """An idle worker would have none, and a closed connection is how a quick restart shows."""
+        """Keeps a connection to each idle worker, since its closing shows a quick restart."""
         for worker, schedule in self._schedules.items():
             is_free = schedule.ping is None or schedule.ping.done()
             if is_free and worker in self.groups.findings and self._probe.loses_touch(worker):
                 schedule.ping = asyncio.create_task(self._probe.ping(worker))
 
     def revisions_of(self, worker: WorkerState) -> list[Revision]:
-        """One that has none works alone, under a name that no store has."""
+        """The worker's revisions. With none, it works alone under a name that no store has."""
         if found := [each.revision for each in self.groups.all if worker in each.revision.workers]:
             return found
         schedule = self._schedules.get(worker) or _Schedule(0)
@@ -135,7 +135,7 @@ class Survey:
         return [schedule.alone]
 
     def is_awaited(self, worker: WorkerState, now: float) -> bool:
-        """Whether its place will be known so soon that a request should wait for that."""
+        """Whether the worker's probe will end so soon that a request should wait for it."""
         schedule = self._schedules.get(worker)
         if schedule is None or schedule.task is None or schedule.failures > 1:
             return False
@@ -143,7 +143,7 @@ class Survey:
         return not is_placed and now - schedule.doubted_at < WAIT_SECONDS
 
     def is_starting(self, now: float) -> bool:
-        """The first requests wait for all workers, or the quickest to answer would get them all."""
+        """Whether requests still wait for all probes, so the quickest worker is not swamped."""
         return now - self._began_at < _START_SECONDS
 
     def lacks_vision(self, worker: WorkerState) -> bool:
@@ -164,13 +164,13 @@ class Survey:
                 await self._changed.wait()
 
     async def finish(self) -> None:
-        """Returns once every worker that can be has been probed."""
+        """Returns once every reachable worker has been probed."""
         self.start_probes()
         while self._tasks:
             await asyncio.wait(self._tasks)
 
     def stop(self) -> list[asyncio.Task[None]]:
-        """Returns the tasks that it has cancelled."""
+        """Cancels the survey's tasks, and returns them."""
         self.rests_until = math.inf
         tasks = [*self._tasks, *(each.ping for each in self._schedules.values() if each.ping)]
         for task in tasks:
@@ -214,7 +214,7 @@ class Survey:
         before = groups.findings.get(worker)
         was_in = before.groups().intersection(groups.live()) if before else set()
         if worker.stage == "encode":
-            # It keeps its place while it is compared again.
+            # The encoder stays in its groups while it is compared again.
             judged = [group for group in groups.all if judges(group, self._probe.fleet)]
             kept = dict.fromkeys(was_in.intersection(judged))
             groups.findings[worker] = Finding(
@@ -224,7 +224,7 @@ class Survey:
         else:
             groups.place(worker, result, monotonic())
             for other in groups.findings if before is None else ():
-                if other.stage == "encode":  # Its probes may have failed for want of this worker.
+                if other.stage == "encode":  # Its probes may have failed for lack of this consumer.
                     self._schedules[other].failures = 0
                     self._schedules[other].doubted_at = monotonic()
         why, schedule.due = schedule.due, None
@@ -232,12 +232,12 @@ class Survey:
             return
         if schedule.was_in and schedule.was_in.isdisjoint(finding.groups()):
             self.changes += 1
-            # Others meet a restart by themselves. A change with no sign, they would not.
+            # Other processes notice a restart themselves, but must be told of a silent change.
             if why is not None and not schedule.is_announced:
                 self._on_change(worker)
         schedule.was_in, schedule.is_announced = finding.groups() or schedule.was_in, False
         if why == "age" and any(map(finding.differences.get, was_in)):
-            # What has changed one worker without a sign may have changed the others too.
+            # Whatever silently changed one worker may have changed the others too.
             for other in groups.findings.keys() - {worker}:
                 self._schedules[other].due = "peer"
 
@@ -262,9 +262,9 @@ class Survey:
 
     async def _read(self, worker: WorkerState, schedule: _Schedule) -> ProbeResult:
         if worker.stage == "encode" and self._probe.fleet.hands_off_encoding:
-            return ProbeResult({}, None, {})  # It has no routes that say anything.
+            return ProbeResult({}, None, {})  # SGLang's encoders have no routes to probe.
         result = await self._probe.read(worker, self._adapter, schedule.takes)
-        while result.is_partial:  # It would join a revision on too little evidence.
+        while result.is_partial:  # Or the worker would be placed on too little evidence.
             await asyncio.sleep(_FIRST_PAUSE_SECONDS)
             result = await self._probe.read(worker, self._adapter, schedule.takes)
         schedule.takes |= result.answers.keys()

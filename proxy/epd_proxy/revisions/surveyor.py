@@ -17,7 +17,7 @@ from epd_proxy.revisions.revision import Revision
 from epd_proxy.revisions.survey import Survey
 from epd_proxy.store.manager import StoreManager
 
-_MOST_ADAPTERS = 64  # In each fleet. The one that was used longest ago makes room.
+_MOST_ADAPTERS = 64  # Per fleet. The least recently used adapter's survey makes room.
 _ADAPTER_IDLE_SECONDS = 3600
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 3600
 _FORGOTTEN_SECONDS = 600
@@ -33,22 +33,22 @@ class Surveyor:
         stores: StoreManager,
     ) -> None:
         self.surveys: dict[str, dict[str | None, Survey]] = {}  # By fleet, and then by adapter.
-        # It is called when a worker is found to run something else, with the adapter if any.
+        # Called with the worker and any adapter, when a worker is found to run something else.
         self.on_change: Callable[[WorkerState, str | None], object] = lambda *_: None
         self._fleets = fleets
         self._parts = (calls, catalog, connectors)
         self._stores = stores
         self._stopping: set[asyncio.Task[None]] = set()
-        # For each worker: what was known of it, until when its closings are ignored, and how long.
+        # For each worker: its evidence at the last alarm, the end of the pause, and its length.
         self._closings: WeakKeyDictionary[WorkerState, tuple[object, float, float]]
         self._closings = WeakKeyDictionary()
         self._adapters_change_until = 0.0
-        self._loading: dict[str, float] = {}  # Until when each load of an adapter may last.
+        self._loading: dict[str, float] = {}  # When each running load of an adapter will time out.
         catalog.on_change = self._doubt_adapters
         calls.transport.on_idle_closed = self._connection_closed
 
     def follow(self) -> None:
-        """Call it after every change to the fleets."""
+        """Updates the surveys. Call this after every change to the fleets."""
         before, self.surveys = self.surveys, {}
         for fleet in self._fleets:
             has_encoders = fleet.encode and (fleet.encode.workers or fleet.name in before)
@@ -77,7 +77,7 @@ class Surveyor:
         return surveys[name]
 
     def revisions_named(self, encoder: WorkerState, name: str | None) -> list[Revision | None]:
-        """Those that the encoder is known to run."""
+        """The revisions of that name which the encoder is known to run."""
         if name is None or encoder.fleet not in self.surveys:
             return [None] if name is None and encoder.fleet not in self.surveys else []
         groups = (g for survey in self.surveys[encoder.fleet].values() for g in survey.groups.all)
@@ -91,7 +91,7 @@ class Surveyor:
             survey.start_probes()
 
     def adapters_change(self, load: str, seconds: float) -> None:
-        """For at most that long, workers are loading one, perhaps under an old name and path."""
+        """Pauses adapters' probes for up to `seconds`, while workers load or unload one."""
         now = monotonic()
         self._loading = {name: until for name, until in self._loading.items() if until > now}
         self._loading[load] = now + seconds
@@ -135,7 +135,7 @@ class Surveyor:
                 survey.doubt(worker)
 
     def _connection_closed(self, origin: Origin) -> None:
-        """That is the first sign of a restart. A worker that just does so is believed ever less."""
+        """Assumes a restart. If a worker often closes connections, that is believed ever less."""
         now = monotonic()
         for worker in self._fleets.workers() if self.surveys else ():
             if worker.on_restart is None or worker.endpoints[""].origin != origin:

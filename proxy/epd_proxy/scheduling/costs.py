@@ -1,4 +1,4 @@
-"""The cost model: what a call costs at each place where it can wait. Each pool learns its own."""
+"""The cost model: how long a call takes wherever it can wait. Each pool learns its own."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -11,28 +11,28 @@ from epd_proxy.fit import Fit
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.prefix import USUAL_TOKENS, Prefix
 
-# What an engine computes for a call: prompt tokens, the pairs of them that attention compares,
-# tokens of media, and the pairs of tokens within each picture.
+# What an engine computes for a call: prompt tokens, the pairs of tokens that attention compares,
+# media tokens, and the pairs of tokens within each picture.
 Amounts = tuple[float, float, float, float]
 NOTHING: Amounts = (0, 0, 0, 0)
 
-# First guesses. Attention takes as long as the rest at about 32,000 tokens of a prompt, and at
-# about 2,000 of a picture.
+# First guesses, in seconds per call and per amount. Attention costs as much as all the rest at
+# about 32,000 tokens of a prompt, and at about 2,000 tokens of a picture.
 _CALL, _READING = 0.05, (1e-4, 3e-9, 5e-5, 2.5e-8)
-_DECODING = (0.02, 2e-4, 1e-7)  # A step, and in it each running request and each of their tokens.
-_RENDER_SECONDS = 0.005  # About this much of a request's time in the front end is not for media.
-_FRONT_END_MEMORY = 16  # In readings.
-_PACE_READINGS = 4  # One alone says little, since a prompt may be sent in it and read in the next.
+_DECODING = (0.02, 2e-4, 1e-7)  # Seconds per step, per running request, and per token in the batch.
+_RENDER_SECONDS = 0.005  # The time in the front end that a request takes even without media.
+_FRONT_END_MEMORY = 16  # The average covers this many readings of the metrics.
+_PACE_READINGS = 4  # Summed, since a prompt may be sent in one reading and computed in the next.
 _SAMPLE_SECONDS = 0.05  # More samples than twenty a second would only cost time.
 _SETTLED_SAMPLES = 16
-# An open call weighs as much as this many tokens that wait for prefill. Where those cost next to
-# nothing it is this part of a call's least time, or noise in an engine's speed would outweigh it.
+# An open call weighs as much as 64 tokens that wait for prefill, and at least 1/8 of a call's fixed
+# time. Without that floor, noise in an engine's speed would outweigh it on a fast card.
 _OPEN_TOKENS, _OPEN_PART = 64, 1 / 8
-_ANSWER_MEMORY = 50  # In answers.
+_ANSWER_MEMORY = 50  # The average covers this many answers.
 
 
 def amounts_of(prompt: Prefix, cached: int, raw: Collection[Media]) -> Amounts:
-    """`cached` counts the prompt's pieces, and `raw` are the items that come with no embedding."""
+    """The work left after `cached` blocks. `raw` are the items that have no embedding yet."""
     tokens, before, media, pairs = prompt.tokens, prompt.ends[cached], 0.0, 0.0
     for block, item, size in prompt.media if raw else ():
         if block >= cached and item in raw:
@@ -53,13 +53,13 @@ class Learned(Struct):
 
 class Costs:
     def __init__(self) -> None:
-        self.tokens = Fit(USUAL_TOKENS, floor=16)  # Of a prompt, from its bytes and pixels.
+        self.tokens = Fit(USUAL_TOKENS, floor=16)  # Turns a prompt's sizes into tokens.
         # vLLM preprocesses media on one thread, before the engine and its gauges see a request.
-        self.front_end = 1e-6  # The time for each token of raw media.
-        self._rendered = (0.0, 0.0)  # Recent requests' seconds there, and the tokens that they met.
+        self.front_end = 1e-6  # Seconds per token of raw media.
+        self._rendered = (0.0, 0.0)  # Recent front-end seconds, and the media tokens behind them.
         self._paces: list[tuple[float, ...]] = []
         self.answer_seconds = 1.0  # How long an answer usually takes after its first token.
-        self._answers = 3  # The first guess counts as this many.
+        self._answers = 3  # The first guess weighs as much as this many answers.
         self.knows_pace = False  # Whether workers' metrics have shown how long their steps take.
         self._engine = Fit((_CALL, *_READING, *_DECODING), floor=0.005)
         self._usual: Sequence[float] = (1, 0, 0, 0)  # The mean amounts of recent calls.
@@ -72,7 +72,7 @@ class Costs:
         return a * amounts[0] + b * amounts[1] + c * amounts[2] + d * amounts[3]
 
     def step(self, requests: float, tokens: float) -> float:
-        """The time for a token, with that many requests and prompt tokens in the batch."""
+        """The time per token, with that many requests and prompt tokens in the batch."""
         return self._decoding[0] + self._decoding[1] * requests + self._decoding[2] * tokens
 
     def wants_sample(self, now: float) -> bool:
@@ -81,9 +81,9 @@ class Costs:
     def learn_call(
         self, own: Amounts, others: float, steps: Sequence[float], took: float, now: float
     ) -> float:
-        """The call also waited for `others` seconds of other calls' work.
+        """Learns from a call that took `took` seconds, including `others` spent behind other calls.
 
-        Returns the logarithm of its time over what was expected, or zero while little is known.
+        Returns log(actual time / expected time), or zero while there are few samples.
         """
         self._sampled_at = now
         self._usual = [
@@ -99,7 +99,7 @@ class Costs:
         self.answer_seconds *= (took / self.answer_seconds) ** (1 / self._answers)
 
     def learn_pace(self, took: float, others: float, steps: Sequence[float]) -> None:
-        """Some streams' time went into these steps, and into `others` seconds of calls' work."""
+        """Learns from streams that spent `took` seconds on `steps` and on `others` of prefill."""
         self._paces.append((took, others, *steps))
         if len(self._paces) == _PACE_READINGS:
             took, others, *steps = map(sum, zip(*self._paces, strict=True))
@@ -108,7 +108,7 @@ class Costs:
             self._paces, self.knows_pace = [], True
 
     def learn_front_end(self, requests: float, took: float, expected: float) -> None:
-        """Both times include the requests' waits for each other."""
+        """Learns from the front end's actual and expected times, which both include queueing."""
         kept, (seconds, tokens) = 1 - 1 / _FRONT_END_MEMORY, self._rendered
         seconds = seconds * kept + max(took - requests * _RENDER_SECONDS, 0)
         self._rendered = (seconds, tokens := tokens * kept + expected / self.front_end)

@@ -15,12 +15,12 @@ from epd_proxy.wire.prefix import Prefix
 USUAL_CACHE_TOKENS = 2**18
 FIRST_LIMIT = 2
 _PACE_MARGIN = 0.8  # Streams differ, so their mean pace must be better than the objective.
-_USUAL_SHARE, _LEAST_SHARE = 0.5, 0.05  # Of an engine's time, for prompts.
-_ON_TIME_SECONDS = 0.1  # A call that is no later than this has not waited for a slot.
-# After an engine was full its limit rests, and then for a while rises by one call at a time.
+_USUAL_SHARE, _LEAST_SHARE = 0.5, 0.05  # The part of an engine's time that prompts may take.
+_ON_TIME_SECONDS = 0.1  # A first token that is at most this late has not waited for a slot.
+# After an engine was full, its limit is frozen for 2 s, then rises one call at a time until 10 s.
 _REST_SECONDS, _FULL_SECONDS = 2, 10
-_LOST_SECONDS = 2  # A first token that is later than this is stuck, and not behind other work.
-_NOISE = 0.3  # An engine counts as slower or faster than its pool only beyond this logarithm.
+_LOST_SECONDS = 2  # A first token that is this late is stuck, and not merely behind other work.
+_NOISE = 0.3  # An engine counts as slower or faster than its pool only beyond this log ratio.
 
 
 class EnginePool:
@@ -29,21 +29,21 @@ class EnginePool:
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
         self.policy = "least_work"
-        self.engines: list[Engine] = []  # Those that are in service.
+        self.engines: list[Engine] = []  # The engines that are in service.
         self.is_weighted = False
         self.costs = Costs()
         self.tpot: float | None = None
         self.reads_metrics = True
-        self.turn = 0  # It goes up with each call, so that engines that tie take turns.
-        self.limit = FIRST_LIMIT  # For the engines that have never been full.
-        self.cache_tokens = float(USUAL_CACHE_TOKENS)  # For the engines that have yet to be read.
-        self.most_blocks = 0  # In each engine's index.
-        self.fair_intake = math.inf  # An engine with a higher `intake` has more than its part.
-        self.spare: Engine | None = None  # One whose `intake` is far below its part.
+        self.turn = 0  # Counts calls, so that engines that tie take turns.
+        self.limit = FIRST_LIMIT  # The limit of open calls for engines that have never been full.
+        self.cache_tokens = float(USUAL_CACHE_TOKENS)  # For engines with no metrics yet.
+        self.most_blocks = 0  # The most blocks in each engine's prefix index.
+        self.fair_intake = math.inf  # An engine with a higher `intake` has more than its share.
+        self.spare: Engine | None = None  # An engine whose `intake` is far below its share.
         self.used_at = -math.inf
-        self.trust = 1.0  # Of the time that prompts could take, the part that they are given.
-        # These two guess at senders that we do not hear, such as replicas with no `state.url`.
-        self.others = 0.0  # The requests that they have open for each of ours, up to 1.
+        self.trust = 1.0  # Scales down the prompts' share of time while streams are too slow.
+        # These two estimate the effect of unheard senders, such as replicas with no `state.url`.
+        self.others = 0.0  # Their open requests for each of ours, up to 1.
         self.reuse = 0.5  # The part of recent prompts that was cached.
 
 
@@ -55,18 +55,18 @@ class Work:
     score = backlog = wait = seconds = front_end = tokens = answered_at = 0.0
     amounts: Amounts = NOTHING
     prompt: Prefix | PrefixBlocks | None = None
-    cached_blocks = 0  # The prompt's pieces that the engine is known to have,
-    part = 1.0  # and the part of the rest that it is expected to compute.
-    is_watched = True  # Whether we will see its first token.
-    awaited: Sequence["Engine"] = ()  # If it is to `wait`, the engines that it would take.
+    cached_blocks = 0  # How many of the prompt's blocks the engine is known to have.
+    part = 1.0  # The part of the uncached blocks that the engine is expected to compute.
+    is_watched = True  # Whether we will see the first token, which a whole reply hides.
+    awaited: Sequence["Engine"] = ()  # The engines that would do, if the call must `wait`.
     takes_turn = True
-    # The rest is set when it starts.
+    # The rest is set when the call starts.
     sent_at: float
-    due: float  # When its first token should come.
-    idle: float  # How long the engine will wait for its front end before that.
-    ahead: float  # The engine's backlog,
-    given: float  # its total of work,
-    open: int  # and its calls with this one.
+    due: float  # When the first token should come.
+    idle: float  # How long the engine will idle first, waiting for its front end.
+    ahead: float  # The engine's backlog at the start.
+    given: float  # The engine's `given` at the start.
+    open: int  # The engine's open calls at the start, this one included.
     stall = 0.0
 
     def __init__(self, engine: "Engine") -> None:
@@ -81,63 +81,63 @@ class Engine:
         self.seed = int.from_bytes(blake2b(name.encode(), digest_size=8).digest()) | 1
         self.name = self.seed >> 2 << 2 | STAGES.index(pool.stage)  # The same in every process.
         self.weight = 1.0
-        self.heard = 0  # Of its open calls, those that other processes have told us of.
+        self.heard = 0  # The open calls that other processes have told us of.
         self.promptless = (
-            0  # Calls with no prompt never wait here, so they must not keep others out.
+            0  # Open calls with no prompt. They are never held, so `is_full` omits them.
         )
-        self.open = 0  # All its calls,
-        self.work = self.tokens = 0.0  # and their seconds of work and prompt tokens.
-        # The calls that are not known to be past their prompts, oldest first, and their work.
+        self.open = 0  # All open calls.
+        self.work = self.tokens = 0.0  # The open calls' seconds of work and prompt tokens.
+        # The calls whose prompts may not be computed yet, oldest first, and their seconds of work.
         self.unread: dict[Work, None] = {}
         self.unread_seconds = 0.0
         self.busy_until = self.front_end_until = 0.0
-        # Prompts stall the running streams, which will have made up for them at this time.
+        # Prompts stall the running streams, which will have caught up again at this time.
         self.stalled_until = 0.0
-        self.given = 0.0  # All the seconds of work that it has ever been given.
-        self.spent = self.spent_front_end = 0.0  # Those that its card and its front end have done.
+        self.given = 0.0  # All the seconds of work that the engine has ever been given.
+        self.spent = self.spent_front_end = 0.0  # The seconds done by its card and its front end.
         self.answered_at = self.on_time_at = self.full_at = self.read_at = self.moved_at = -math.inf
         self.idle_at = -math.inf
-        self.waited_at = -math.inf  # When calls last waited there, for a slot or for an adapter.
-        self.is_metered = True  # Until its metrics prove to be missing or wrong.
+        self.waited_at = -math.inf  # When calls last waited there for a slot or an adapter.
+        self.is_metered = True  # False while its metrics are missing or wrong.
         self.latest: Work | None = None
         self.totals = Totals()
         self.restart()
 
     def restart(self) -> None:
         self.index, self.cache_tokens = PrefixIndex(), self.pool.cache_tokens
-        self.intake = 0.0  # The new tokens that it has lately been given, in cache sizes.
+        self.intake = 0.0  # The uncached tokens lately sent there, as a multiple of its cache.
         self.limit: int | None = None  # More open calls than this would wait there for a slot.
-        self.lag, self.slowness = 0.0, 1.0  # Its times over its pool's: the logarithm, and as used.
+        self.lag, self.slowness = 0.0, 1.0  # Its time over its pool's: the log, and the factor.
         self.gauges: Gauges | None = None
         self.foreign = 0.0  # The requests that unheard senders have open there.
         self.open_at_reading = 0
 
     def backlog(self, now: float) -> float:
-        """How long a new prompt would wait behind those that have been sent."""
+        """How long a new prompt would wait behind the prompts already sent."""
         left = self.busy_until - now if self.busy_until > now else 0
         for oldest in self.unread:
             return left + now - oldest.due if oldest.is_watched and now > oldest.due else left
         return left
 
     def all_calls(self) -> float:
-        """With those of unheard senders, who have probably added as many as we since a reading."""
+        """Our open calls plus unheard senders', assuming that theirs grow as ours do."""
         if others := self.pool.others:
             return self.open + self.foreign + max(self.open - self.open_at_reading, 0) * others
         return self.open + self.foreign
 
     def is_full(self) -> bool:
-        """Whether it has as many calls as it may be able to run at once."""
+        """Whether the engine has as many calls as it is known to run at once."""
         return (
             self.open - self.promptless >= (self.limit or self.pool.limit) and self._shows_slots()
         )
 
     def step(self) -> float:
-        """The time for a token with one more stream, if no prompt stalled it."""
+        """The time per token with one more stream, if no prompt stalls the streams."""
         scale = 1 + self.foreign / (self.open or 1)
         return self.pool.costs.step(self.open * scale + 1, self.tokens * scale)
 
     def prefill_share(self) -> float:
-        """The part of its time that prompts may take, so that its streams keep their pace."""
+        """The part of the engine's time that prompts may take without slowing its streams."""
         pool = self.pool
         if pool.tpot is None or not pool.costs.knows_pace:
             return _USUAL_SHARE
@@ -171,25 +171,25 @@ class Engine:
         self.tokens += work.tokens
         if (prompt := work.prompt) is not None:
             pool.reuse += (prompt.ends[work.cached_blocks] / (prompt.tokens or 1) - pool.reuse) / 64
-            # It is indexed at once, so that prompts like it follow it while it is being read.
-            if prompt.tokens <= self.cache_tokens:  # A longer one would only wipe the index.
+            # Index the prompt at once, so that similar prompts follow it during its prefill.
+            if prompt.tokens <= self.cache_tokens:  # A longer prompt would wipe the index.
                 self.index.add(prompt)
                 self.intake += (prompt.tokens - prompt.ends[work.cached_blocks]) / (
                     self.cache_tokens or 1
                 )
 
     def answer(self, work: Work, now: float, tokens: tuple[int, int]) -> None:
-        """The first token has come, or the whole reply with its prompt's and answer's tokens."""
+        """Records a first token, or a whole reply with its prompt and output `tokens`."""
         pool, prompt = self.pool, work.prompt
         work.answered_at = self.answered_at = now
         self._spend(work, now)
         if prompt is not None:
             self.index.trim(self.cache_tokens / (1 + pool.others), pool.most_blocks)
             self.totals.sizes = list(map(add, self.totals.sizes, prompt.sizes))
-            work.prompt = None  # It holds the media.
+            work.prompt = None  # Frees the media.
         if work in self.unread:
             if now - work.sent_at < work.due - now and work is not next(iter(self.unread)):
-                self._drop(work, now)  # It is so early that it may have overtaken the others.
+                self._drop(work, now)  # So early a call may have overtaken the others.
                 return
             self.pass_prompts(work, now)
             if work.is_watched:
@@ -205,7 +205,7 @@ class Engine:
                 pool.costs.tokens.learn(prompt.sizes, tokens[0])
 
     def assume_answered(self, work: Work, now: float) -> None:
-        """We missed when, so it teaches nothing."""
+        """Records an answer whose time is unknown, so nothing is learned from it."""
         work.answered_at, work.prompt, work.is_watched, work.due = now, None, False, math.inf
         if work in self.unread:
             self._drop(work, now)
@@ -215,7 +215,7 @@ class Engine:
         self.work, self.tokens = self.work - work.seconds, self.tokens - work.tokens
         if not work.answered_at:
             self._spend(work, now)
-            # It failed or was given up, so it must leave no trace that would turn others away.
+            # The call failed or was cancelled, so its estimates must not turn other calls away.
             if work in self.unread:
                 self._drop(work, now)
             if (prompt := work.prompt) is not None and work is self.latest:
@@ -234,12 +234,12 @@ class Engine:
             self.busy_until = self.front_end_until = self.stalled_until = 0
 
     def pass_prompts(self, last: Work, now: float) -> None:
-        """An engine reads prompts in order, so those that were sent before `last` are done too."""
+        """Marks `last` and all earlier prompts as computed, since an engine works in order."""
         while last in self.unread:
             self._drop(next(iter(self.unread)), now)
 
     def has_run(self, calls: int, now: float) -> None:
-        """So many calls have run at once, or waited too briefly to matter. A few more may try."""
+        """Raises the limit a little above `calls`, which have run at once with no real wait."""
         if calls >= (self.limit or self.pool.limit) * 3 // 4:
             since = now - self.full_at
             limit = calls + (since > _REST_SECONDS if since < _FULL_SECONDS else max(calls // 3, 1))
@@ -252,14 +252,14 @@ class Engine:
         while self.unread and now > (oldest := next(iter(self.unread))).due + _LOST_SECONDS:
             is_read = self.is_metered and now - self.read_at < _LOST_SECONDS
             if is_read and self.pool.stage != "encode":
-                return  # Its metrics say whether the call waits for a slot.
+                return  # The metrics will show whether the call waits for a slot.
             self._drop(oldest, now)
 
     def set_lag(self, lag: float) -> None:
         self.lag, self.slowness = lag, math.exp(math.copysign(max(abs(lag) - _NOISE, 0), lag))
 
     def _spend(self, work: Work, now: float) -> None:
-        """A call that was refused at once has cost next to nothing, whatever was expected."""
+        """Counts the call's work as done, but never more than the time that it really took."""
         if work.seconds:
             self.spent += min(work.seconds, took := now - work.sent_at)
             self.spent_front_end += min(work.front_end, took)
@@ -268,7 +268,7 @@ class Engine:
         return self.is_metered and self.pool.reads_metrics
 
     def _done_at(self, now: float) -> float:
-        """When it will have read its prompts, if it begins now."""
+        """When the engine will have computed its prompts, if it begins now."""
         last = next(reversed(self.unread)).seconds if self.unread else -math.inf
         return max(now + self.unread_seconds, self.front_end_until + last)
 
@@ -277,19 +277,19 @@ class Engine:
         if seconds := work.seconds:
             self.unread_seconds -= seconds
             self.busy_until = min(self.busy_until, self._done_at(now))
-            # It cannot have stalled the streams for longer than it took, whatever we expected.
+            # A call cannot have stalled the streams for longer than it took.
             self.stalled_until -= work.stall * max(1 - (now - work.sent_at) / seconds, 0)
-            # Nor does a stall outlast the streams that suffered it.
+            # A stall also ends when the streams that suffered it end.
             last_end = max(self.busy_until, now) + self.pool.costs.answer_seconds
             self.stalled_until = min(self.stalled_until, last_end)
 
     def _learn(self, work: Work, now: float, output: int) -> None:
         if self.waited_at > work.sent_at or not (work.is_watched or output):
-            return  # It may have waited for a slot, or nothing says how long its answer was.
+            return  # The call may have waited for a slot, or its answer's length is unknown.
         is_blind = not self._shows_slots()
         if is_blind and work.open > FIRST_LIMIT and now > work.due + output * self.step():
-            return  # So may this one, since no metrics say otherwise.
-        # A whole reply has also had its steps, and been stalled by the prompts that came after it.
+            return  # The call is late, and without metrics it may have waited for a slot.
+        # A whole reply's time also includes its decode steps, and the prompts that stalled them.
         steps = 0 if work.is_watched else output - 1
         later = self.given - work.given - work.seconds if steps else 0
         error = self.pool.costs.learn_call(

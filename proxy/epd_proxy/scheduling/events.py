@@ -1,4 +1,4 @@
-"""All that changes a scheduler, apart from a request's joining or leaving the head of its queue."""
+"""The events that change a scheduler. Only `choose` and `tick` change it too."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from epd_proxy.wire.gauges import Gauges
 
 @dataclass(slots=True)
 class Started:
-    """It must follow the choice at once, or other requests would choose on stale figures."""
+    """Must follow the choice at once, or other requests would choose on stale figures."""
 
     work: Work
     at: float
@@ -26,7 +26,7 @@ class Answered:
 
     work: Work
     at: float
-    tokens: tuple[int, int] = (0, 0)  # Of the prompt and the answer, if the reply says.
+    tokens: tuple[int, int] = (0, 0)  # The prompt's and the answer's, if the reply says.
 
 
 @dataclass(slots=True)
@@ -39,11 +39,11 @@ class Ended:
 @dataclass(slots=True)
 class Measured:
     engine: Engine
-    gauges: Gauges | None  # None if it has no metrics.
+    gauges: Gauges | None  # None if the engine has no metrics.
     asked_at: float
     at: float
-    open: int  # Our calls there when it was asked.
-    is_only_traffic: bool = True  # Whether no probe has moved its counters since the last reading.
+    open: int  # Our open calls on the engine when we asked for its metrics.
+    is_only_traffic: bool = True  # False if a probe has moved the counters since the last reading.
 
 
 @dataclass(slots=True)
@@ -55,7 +55,7 @@ class Restarted:
 class PoolChanged:
     pool: EnginePool
     policy: str
-    weights: Mapping[Engine, float]  # Of the engines that are in service.
+    weights: Mapping[Engine, float]  # The engines that are in service, with their weights.
 
 
 @dataclass(slots=True)
@@ -76,7 +76,7 @@ class Charged:
 
 @dataclass(slots=True)
 class Left:
-    """A request no longer waits, as when its client has hung up."""
+    """A request has left the queue, as when its client hangs up."""
 
     job: Job
 
@@ -86,12 +86,12 @@ class Heard:
     sender: str
     news: News
     at: float
-    tenants: Mapping[str, Tenant]  # Ours, by name.
+    tenants: Mapping[str, Tenant]  # Our own tenants, by name.
 
 
 @dataclass(slots=True)
 class Recalled:
-    """We are starting, and another process has told us what it knows."""
+    """This process is starting, and another has sent what it has learned."""
 
     memory: Memory
 

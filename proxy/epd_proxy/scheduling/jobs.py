@@ -12,16 +12,16 @@ from epd_proxy.wire.prefix import Prefix
 
 
 class Options:
-    """The engines that may take a request's next step. The caller filters, and we pick."""
+    """The engines that may take a request's next step. The caller filters; the scheduler picks."""
 
     raw: Collection[Media] = ()  # The items that have no embedding yet.
     prefills = True  # If not, a prefill worker reads the prompt, and `engines` only decode.
-    decoders: Sequence[Engine] = ()  # Those that follow, if `engines` only prefill.
-    encodes = False  # Whether the encoders come first,
+    decoders: Sequence[Engine] = ()  # The decoders that follow, if `engines` only prefill.
+    encodes = False  # Whether the encoders come first.
     encoders: Sequence[Engine] = ()
-    is_pushed_to = False  # and must be told the engine that reads the prompt.
-    # For a bypass: those of `engines` that may encode for themselves, and those of `decoders` that
-    # may prefill from embeddings, and from raw media.
+    is_pushed_to = False  # Whether encoders must be told which engine reads the prompt.
+    # The candidates for a bypass: `engines` that may encode for themselves, `decoders` that may
+    # prefill from embeddings, and `decoders` that may prefill from raw media.
     self_encoders: Sequence[Engine] = ()
     self_prefillers: Sequence[Engine] = ()
     raw_prefillers: Sequence[Engine] = ()
@@ -33,25 +33,25 @@ class Options:
 class Job:
     """One request, from its arrival to its first token."""
 
-    prompt: Prefix | None = None  # None if no choice depends on it.
+    prompt: Prefix | None = None  # None if no choice depends on the prompt.
     session: int | None = None  # A hash of the client's own name for the conversation.
     is_stream = False
-    # The rest matters only if it may wait in the queue.
+    # The rest matters only if the request may be held in the queue.
     may_wait = False
     tenant: Tenant
-    priority: float = 0  # The client's own. The lowest goes first.
-    output = 0.0  # The tokens that it is expected to generate.
+    priority: float = 0  # The client's own priority. The lowest goes first.
+    output = 0.0  # The tokens that the request is expected to generate.
     arrived_at = 0.0
     refused_at = math.inf
-    must_start = False  # If so, it is sent at `refused_at` rather than refused.
+    must_start = False  # If so, the request is sent at `refused_at` rather than refused.
     # The scheduler sets these.
     is_late = is_aged = yields = False
-    aged_at = math.inf  # When it jumped the queue.
-    is_claim = False  # Whether it waits in another process.
-    gives_way = False  # Whether such a request is ahead of it for an engine.
+    aged_at = math.inf  # When the request jumped the queue.
+    is_claim = False  # Whether this stands for a request in another process's queue.
+    gives_way = False  # Whether another process's request is ahead of it for an engine.
 
     def options(self, now: float) -> Options:
-        """It is asked again whenever a request that waits has its turn. It may raise."""
+        """Called again each time that a held request has its turn. It may raise."""
         raise NotImplementedError
 
     def kind(self) -> Hashable:
@@ -59,7 +59,7 @@ class Job:
         return None
 
     def conversation(self) -> int | None:
-        """The key for `affinity`. It costs a hash of the prompt, so it is made only when needed."""
+        """The key for `affinity`. Hashing the prompt is costly, so it is done on demand."""
         return None
 
 
@@ -75,14 +75,14 @@ class SideCall(Job):
 
 @dataclass(slots=True)
 class Plan:
-    # The call that comes next. While the encoders do, it is None unless they push to its engine.
+    # The next call. If the encoders are next, it is None unless they push to a chosen consumer.
     work: Work | None
     seconds: float = 0  # The request's own work, until its first token.
-    # If the request is better kept in the queue: for how long, and for which engines.
+    # If the request should be held: for how long, and for which engines.
     wait: float = 0
     awaited: Sequence[Engine] = ()
     encodes: bool = False
-    bypassed: Mapping[Stage, str] | None = None  # Each with the reason.
+    bypassed: Mapping[Stage, str] | None = None  # The skipped stages, each with the reason.
 
     @property
     def may_encode(self) -> bool:

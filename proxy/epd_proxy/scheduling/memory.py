@@ -1,4 +1,4 @@
-"""What a scheduler has learned of its workers, for one that is starting."""
+"""What a scheduler has learned of its workers, packed for a process that is starting."""
 
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ _Limit = Annotated[int, Meta(ge=1)]
 
 
 class _OfEngine(Struct):
-    pieces: dict[int, Amount]  # The one that was used longest ago is first.
+    pieces: dict[int, Amount]  # Tokens by block hash, oldest use first. The name is on the bus.
     cache_tokens: Amount
     intake: Amount
     limit: _Limit | None
@@ -47,7 +47,7 @@ def memory_of(pools: Mapping[Stage, EnginePool]) -> Memory:
 
 
 def _in_order(index: PrefixIndex) -> dict[int, float]:
-    """msgspec would ignore an OrderedDict's own order. Whole numbers take half the bytes."""
+    """Copies the blocks, as msgspec ignores an OrderedDict's order. Ints halve the bytes."""
     return {block: round(tokens) for block, tokens in index.blocks.items()}
 
 

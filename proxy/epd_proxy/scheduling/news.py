@@ -29,7 +29,7 @@ class CallBegan(_Record, tag=0):
     engine: int
     tokens: Amount
     is_watched: bool
-    amounts: tuple[Amount, Amount, Amount, Amount]  # Each process prices these itself.
+    amounts: tuple[Amount, Amount, Amount, Amount]  # Each process applies its own costs to these.
     prompt: PrefixBlocks | None
     cached_blocks: Annotated[int, Meta(ge=0)]
 
@@ -61,7 +61,7 @@ class Charge(_Record, tag=3):
 
 
 class Jump(_Record, tag=6):
-    """A request has jumped the queue, so no other of its tenant may for this long."""
+    """A request has jumped the queue, so its tenant's next jump must wait this long."""
 
     tenant: str
     encodes: bool
@@ -81,21 +81,21 @@ class Claim(_Record):
     awaited: list[int]
     gives_way: bool
     since: Number  # When the oldest request of its lane began to wait.
-    work: Amount  # All of that lane's.
+    work: Amount  # The seconds of work in that lane.
 
 
 class Claims(_Record, tag=4):
-    """They replace the sender's earlier ones."""
+    """These claims replace the sender's earlier ones."""
 
     claims: Annotated[list[Claim], Meta(max_length=_MOST_CLAIMS)]
 
 
 class Summary(_Record, tag=5):
-    """It repairs whatever was lost, and shows that the sender lives."""
+    """Repairs the effect of lost batches, and shows that the sender is alive."""
 
     # Each open call, with its engine, its prompt's tokens and whether it has been answered.
     calls: dict[int, tuple[int, Amount, bool]]
-    tenants: list[str]  # Those that have sent a request since the last summary.
+    tenants: list[str]  # The tenants that have sent a request since the last summary.
 
 
 Record = CallBegan | CallAnswered | CallEnded | Charge | Jump | Claims | Summary
@@ -108,7 +108,7 @@ class News(_Record):
 
 
 class Journal:
-    """Collects the next batch. A process that has no peers keeps none."""
+    """Collects the next batch of news. A process with no peers has no journal."""
 
     def __init__(self) -> None:
         self.has_news = False
@@ -145,7 +145,7 @@ class Journal:
             self.add(CallAnswered(call, now, tokens))
 
     def ended(self, work: Work, now: float, is_whole: bool, is_awaited: bool) -> None:
-        """Unless a request waits somewhere, an answered call's end can go with the next batch."""
+        """Records a call's end. That is urgent only if the call failed or a request is held."""
         if call := self._calls.pop(work, 0):
             self._records.append(CallEnded(call, now, is_whole))
             self.has_news |= is_awaited or not work.answered_at
@@ -155,7 +155,7 @@ class Journal:
         self.has_news = True
 
     def claim(self, waiters: list[Waiter]) -> None:
-        """These have had their turn, in this order, and still wait."""
+        """Tells peers of the `waiters` that have had their turn, in order, and are still held."""
         firsts: dict[object, Waiter] = {}  # A second claim on the same engines would add nothing.
         for each in waiters:
             firsts.setdefault((each.lane, *each.plan.awaited), each)
@@ -167,7 +167,7 @@ class Journal:
         self._summed_at, self.has_news = -math.inf, True
 
     def take(self, now: float) -> News | None:
-        """It is due at once if there is news, and otherwise every `CLAIM_SECONDS`."""
+        """The next batch. Call it at once if `has_news`, and otherwise every `CLAIM_SECONDS`."""
         records, self._records, self.has_news = self._records, [], False
         if now - self._claimed_at > CLAIM_SECONDS / 2:
             records.append(Claims(self._claims))

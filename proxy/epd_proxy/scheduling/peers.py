@@ -1,7 +1,7 @@
 """Applies other processes' news. Their calls are load like ours, and their claims join our queue.
 
-Nobody leads. Each process lets a claim that is ahead of its own requests keep the engines that it
-awaits, which makes one order of all the queues.
+No process leads. Each leaves an engine to any claim that is ahead of its own requests, so all the
+queues act as one.
 """
 
 import math
@@ -17,7 +17,7 @@ from epd_proxy.scheduling.queue import Queue
 SILENT_SECONDS = 2.5 * news.SUMMARY_SECONDS
 _CLAIM_LIFE_SECONDS = 3 * news.CLAIM_SECONDS
 _CLOCK_DRIFT = 1e-3  # Two clocks may run apart by this part of the time.
-_UNHEARD = "unheard"  # The reason of a call that is known only from a summary.
+_UNHEARD = "unheard"  # The `reason` of a call that is known only from a summary.
 
 
 class _Claimant(Job):
@@ -33,14 +33,14 @@ class _Peer:
     number: int = 0
     heard_at: float = 0
     claimed_at: float = 0
-    offset: float = math.inf  # Our clock less its, as of its quickest batch.
+    offset: float = math.inf  # Our clock minus the peer's, from its quickest batch.
     calls: dict[int, Work] = field(default_factory=dict)
     claims: list[Job] = field(default_factory=list)
 
 
 class Peers:
     def __init__(self, queue: Queue) -> None:
-        self.engines: dict[int, Engine] = {}  # Those that are in service, by name.
+        self.engines: dict[int, Engine] = {}  # The engines that are in service, by name.
         self._queue = queue
         self._peers: dict[str, _Peer] = {}
 
@@ -80,7 +80,7 @@ class Peers:
                     self._queue.note_sender(tenant, now)
 
     def forget_silent(self, now: float) -> None:
-        """If such a peer still sends, its load shows in the workers' metrics."""
+        """Drops silent peers. If one still sends requests, the workers' metrics show them."""
         for name, peer in list(self._peers.items()):
             if peer.claims and now - peer.claimed_at > _CLAIM_LIFE_SECONDS:
                 self._replace_claims(peer, [])
@@ -130,7 +130,7 @@ class Peers:
         self._replace_claims(peer, jobs)
 
     def _replace_claims(self, peer: _Peer, jobs: list[Job]) -> None:
-        """The new ones have joined first, so that their tenants keep their places."""
+        """Removes the old claims. The new ones have joined first, so tenants keep their turns."""
         for job in peer.claims:
             self._queue.remove(job)
         peer.claims = jobs

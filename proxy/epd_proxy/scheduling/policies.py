@@ -9,7 +9,7 @@ from epd_proxy.scheduling.engines import Engine
 _LOAD_BOUND = 1.25  # With `affinity`, an engine may have this many times its share of the load.
 # An engine batches a few requests at no cost, while moving one away loses its cached prefix.
 _SLACK_REQUESTS = 4
-# The multiples of this number spread evenly over any shares, so no state has to be kept.
+# Multiples of this number spread evenly over any weights, so round robin needs no state.
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 _MAX_DRAW = 2**64 - 1
 
@@ -19,13 +19,13 @@ _SECONDS: Load = attrgetter("work")
 
 
 def pick(engines: Sequence[Engine], key: Callable[[], int | None] | None) -> Engine:
-    """A prefill or decode engine. `key` gives the conversation, if the choice should follow it."""
+    """Picks a prefill or decode engine. `key` gives the conversation, for `affinity`."""
     if len(engines) == 1:
         return engines[0]
     policy = engines[0].pool.policy
     if policy == "round_robin":
         return _in_turn(engines)
-    if policy == "least_work":  # There is no prompt to weigh, so only what is ahead of it counts.
+    if policy == "least_work":  # With no prompt to weigh, only the engine's backlog counts.
         return _least_loaded(engines, _ahead)
     return affinity(engines, key() if key and policy == "affinity" else None)
 
@@ -40,7 +40,7 @@ def pick_encoder(engines: Sequence[Engine], key: int, seconds: float) -> Engine:
     def finish(engine: Engine) -> float:
         return (engine.work + engine.foreign * seconds) / engine.weight + seconds * engine.slowness
 
-    # An item stays with its own encoder, whose cache may have it, unless that is clearly busier.
+    # An item goes to its hashed encoder, which may have it cached, unless that is clearly busier.
     if finish(home := rendezvous(engines, key)) <= seconds:
         return home
     best = min(engines, key=finish)

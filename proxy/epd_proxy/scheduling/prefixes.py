@@ -11,7 +11,7 @@ Amount = Annotated[float, Meta(ge=0, le=1e30)]
 
 
 class PrefixBlocks(Struct, array_like=True, gc=False):
-    """Another process's `Prefix`."""
+    """The hashes and sizes of a `Prefix`, as sent between processes."""
 
     hashes: list[int]
     ends: list[Amount]
@@ -20,19 +20,19 @@ class PrefixBlocks(Struct, array_like=True, gc=False):
 
 
 class PrefixIndex:
-    """Like the cache itself, it drops what was used longest ago, and a prompt's end first.
+    """Like the engine's cache, drops the least recently used blocks, and a prompt's end first.
 
-    So if it has a piece, it has all those before it.
+    So if the index has a block, it has all the earlier blocks of that prompt.
     """
 
     __slots__ = ("blocks", "tokens")
 
     def __init__(self) -> None:
-        self.blocks: OrderedDict[int, float] = OrderedDict()  # Their tokens, by their hashes.
+        self.blocks: OrderedDict[int, float] = OrderedDict()  # Tokens by block hash.
         self.tokens = 0.0
 
     def cached(self, hashes: list[int]) -> int:
-        """How many of a prompt's pieces it has."""
+        """How many of a prompt's leading blocks the index has."""
         blocks, low, high = self.blocks, 1, len(hashes)
         if not hashes or hashes[0] not in blocks:
             return 0

@@ -19,32 +19,33 @@ from epd_proxy.tenants.directory import Tenant
 # Looking further down a lane seldom finds a request that fits, and this bounds a pass's cost.
 _MISSES_PER_LANE, _MISSES = 8, 64
 _SUM_SECONDS = 0.25
-# These three count in patiences. A jump makes other requests late, so from a lane that holds much
-# work only a request that would soon be refused may jump, and from an overloaded lane none.
-_LIGHT_WORK, _LAST_CALL, _OVERLOAD_WORK = 0.25, 3.6, 4
-_AGED_PART = 0.5  # Of a pool's time, the most that requests may take by jumping the queue.
+# The next three are multiples of `Shares.patience`. They limit jumps, which make others late.
+_LIGHT_WORK = 0.25  # In a lane with at most this much other work, the oldest may jump.
+_LAST_CALL = 3.6  # In a busier lane, it may jump only after waiting this long.
+_OVERLOAD_WORK = 4  # In a lane with more work than this, no request may jump.
+_AGED_PART = 0.5  # The most of a pool's time that requests may take by jumping the queue.
 
 
 @dataclass(slots=True, eq=False)
 class Waiter:
     job: Job
-    plan: Plan  # The latest, which says what it waits for.
+    plan: Plan  # The latest plan, which says what the request waits for.
     lane: "Lane"
     since: float
     late_at: float
     order: tuple[bool, float, bool, float] = (False, 0, False, 0)
-    charged: float = 0  # The work that its turn on a consumer has cost its tenant.
+    charged: float = 0  # The work that the tenant was charged for this request's turn.
 
     @property
     def stage(self) -> Stage:
-        """The pool that it waits for."""
+        """The pool that the request waits for."""
         return self.plan.awaited[0].pool.stage if self.plan.awaited else "encode"
 
     def seconds(self, most: float) -> float:
-        """Its work, as a part of the whole pool's time. `most` bounds a wrong estimate's harm."""
+        """The request's work in seconds of the whole pool, capped in case the estimate is wrong."""
         seconds = self.plan.seconds
         for engine in self.plan.awaited[:1]:
-            if engine.limit and engine.is_full():  # Its slots are short, and an answer holds one.
+            if engine.limit and engine.is_full():  # Slots are scarce, and an answer takes one.
                 seconds += engine.pool.costs.answer_seconds / engine.open
             seconds /= len(engine.pool.engines) or 1
         return min(seconds, most)
@@ -63,8 +64,8 @@ class Lane:
     key: LaneKey
     waiters: list[Waiter] = field(default_factory=list)
     next_jump_at: float = 0
-    # Other processes are told these two.
-    since: float = math.inf  # That of its oldest request.
+    # Other processes are told `since` and `work`.
+    since: float = math.inf  # When the oldest request began to wait.
     work: float = 0
     summed_at: float = -math.inf
 
@@ -80,10 +81,10 @@ class Queue:
     def __init__(self) -> None:
         self.waiters: dict[Job, Waiter] = {}  # The oldest first.
         self.claims: dict[Job, Waiter] = {}  # The heads of other processes' queues.
-        # Encoders and consumers are shared apart, or text would wait for a tenant's pictures.
+        # Encoders and consumers have separate shares, or text would wait for a tenant's pictures.
         self.shares = {encodes: Shares() for encodes in (False, True)}
         self._lanes: dict[LaneKey, Lane] = {}
-        # The tenant of the latest request, when that came, and when any other tenant's did.
+        # The latest request's tenant and time, and the time of any other tenant's latest request.
         self._latest: tuple[Tenant | None, float, float] = (None, -math.inf, -math.inf)
 
     def note_sender(self, tenant: Tenant, now: float) -> float:
@@ -110,7 +111,7 @@ class Queue:
             self.shares[lane.key.encodes].leave(job.tenant)
 
     def age(self, now: float) -> Iterator[tuple[Lane, float]]:
-        """Gives each lane in which a request has jumped, and the pause until the next may."""
+        """Marks late requests and lets the oldest jump. Yields such lanes, with their pauses."""
         most = (patience := self.shares[False].patience) * _LIGHT_WORK
         for lane in self._lanes.values():
             if lane.waiters[0].job.is_claim:
@@ -124,13 +125,13 @@ class Queue:
                 lane.sum_up(most, now)
             if now < lane.next_jump_at or now - oldest.since < patience or oldest.job.is_aged:
                 continue
-            # Other processes' lanes are parts of this one, and only the oldest of all may jump.
+            # A tenant's lanes in all processes count as one, and only the oldest may jump.
             parts = {
                 c.lane
                 for c in self.claims.values()
                 if c.lane.is_of(lane.key.tenant, lane.key.encodes)
             }
-            # One that has jumped and still waits may need other engines, so it holds us briefly.
+            # A peer's request that has jumped may need other engines, so it delays ours briefly.
             is_brief = now < lane.next_jump_at + most
             if any(
                 p.since < lane.since and (is_brief or not p.waiters[0].job.is_aged) for p in parts
@@ -153,8 +154,8 @@ class Queue:
                 lane.next_jump_at = max(lane.next_jump_at, until)
 
     def in_turn(self, now: float, engines: int) -> Iterator[Waiter]:
-        """The order follows the turns that are taken meanwhile. One that stays has had its look."""
-        scale = 1 + engines // _MISSES  # More requests can each wait for an engine of their own.
+        """Yields each waiter at most once, in an order that follows the charges made meanwhile."""
+        scale = 1 + engines // _MISSES  # Large fleets have more engines to wait for.
         window = _MISSES_PER_LANE * scale
         for encodes, shares in self.shares.items():
             misses = {lane: 0 for lane in self._lanes.values() if lane.key.encodes == encodes}
@@ -166,7 +167,7 @@ class Queue:
                 )
                 yield (waiter := lane.waiters[misses[lane]])
                 if waiter.job in self.waiters or waiter.job.is_claim:
-                    # One that would take any engine has left none for those behind it.
+                    # If a request that takes any engine stays, none is free for those behind it.
                     awaited = waiter.plan.awaited
                     takes_any = awaited and len(awaited) == len(awaited[0].pool.engines)
                     misses[lane] += window if takes_any else 1

@@ -8,20 +8,20 @@ from epd_proxy.scheduling.events import Measured
 _USUAL_INTERVAL, _HURRIED_INTERVAL, _IDLE_SECONDS = 1, 0.03, 10
 _FRESH_SECONDS, _LONGEST_STEP = 5, 2.5
 _LAG_MEMORY_SECONDS = 30
-# The first sign of another sender is believed at once, so that prompts start out where it would
-# put them. After that, its share is an average.
+# The first sign of an unheard sender is believed within 0.3 s, so that we soon place prompts where
+# it would. After that, its share is averaged over 3 s.
 _FIRST_SIGN_SECONDS, _OTHERS_SECONDS = 0.3, 3
 # Estimates of work can be too low, so prompts get less time while streams are seen to be too slow.
 _LESS, _MORE, _LEAST_TRUST = 0.97, 1.01, 0.5
-_FAIR_INTAKE = 1.25  # Times the pool's mean,
-_FREE_INTAKE = 0.25  # or this part of a cache, which is far from evicting anything.
-_SPARE_INTAKE = 0.5  # A cache that has taken in this much less than the mean goes to waste.
+_FAIR_INTAKE = 1.25  # An engine's fair intake is this many times the pool's mean.
+_FREE_INTAKE = 0.25  # Any engine may take in this part of its cache, which evicts nothing.
+_SPARE_INTAKE = 0.5  # A cache whose intake is this far below the mean is going to waste.
 
 
 def reading_interval(engine: Engine, has_queue: bool, now: float) -> float:
-    """How often its metrics are wanted."""
+    """How often the scheduler wants the engine's metrics."""
     if has_queue and engine.is_full() and now - engine.full_at > _USUAL_INTERVAL:
-        return _HURRIED_INTERVAL  # Requests wait to learn whether it has more slots.
+        return _HURRIED_INTERVAL  # Held requests wait to learn whether it has more slots.
     return _USUAL_INTERVAL if engine.open or now - engine.pool.used_at < _IDLE_SECONDS else math.inf
 
 
@@ -50,7 +50,7 @@ def take_reading(reading: Measured) -> None:
         gauges.output_tokens > before.output_tokens or gauges.prompt_tokens > before.prompt_tokens
     )
     if gauges.waiting and not has_moved and before is not None:
-        # The counters stand still in a long step too, but then requests run and none is answered.
+        # Counters also stand still in a long step, but then requests run and none is answered.
         engine.is_metered &= engine.answered_at < since and gauges.running > 0
         engine.is_metered &= now - engine.moved_at < _LONGEST_STEP
     else:
@@ -61,8 +61,8 @@ def take_reading(reading: Measured) -> None:
         engine.waited_at = now
     waiting = gauges.waiting
     if not gauges.running:
-        waiting = 0  # No request can lack a slot.
-    elif engine.on_time_at > since:  # A call of ours has just got through, so no others wait there.
+        waiting = 0  # With nothing running, no request can lack a slot.
+    elif engine.on_time_at > since:  # Our latest call was on time, so nobody else's can be waiting.
         waiting = min(waiting, len(engine.unread))
     engine.foreign = max(gauges.running + waiting - max(reading.open, engine.open), 0)
     if engine.pool.stage != "encode":
@@ -91,13 +91,13 @@ def take_reading(reading: Measured) -> None:
 def _find_slots(
     engine: Engine, running: float, waiting: float, asked_at: float, since: float, now: float
 ) -> None:
-    """Whole replies hide their first tokens, so only this shows which of them have begun."""
+    """Learns the engine's limit, and which calls have begun, which whole replies do not show."""
     sent = [work for work in engine.unread if work.sent_at < asked_at]
-    # Others' requests may be among those that wait, so ours get the benefit of the doubt.
+    # Some waiting requests may be other senders', so assume that as few as possible are ours.
     begun = len(sent) - int(min(waiting, max(engine.open - running, 0), len(sent)))
     if begun < len(sent) and sent[begun].due < asked_at:
         engine.limit, engine.full_at, engine.waited_at = max(int(running), 1), now, now
-    # A prompt may be read for long, but an estimate must not close an engine that is at work.
+    # Overdue prompts count as computed, so that a wrong estimate cannot close a working engine.
     done = [w for w in sent[:begun] if w.due < now or (w.sent_at < since and not w.is_watched)]
     if done:
         engine.pass_prompts(done[-1], now)
@@ -123,12 +123,12 @@ def let_time_pass(pool: EnginePool, now: float, seconds: float) -> None:
             engine.foreign = engine.open_at_reading = 0
         ours, foreign = ours + engine.open_at_reading, foreign + engine.foreign
         intake += engine.intake / len(engines)
-    for engine in engines if intake > 1 else ():  # Older intake has left the caches.
+    for engine in engines if intake > 1 else ():  # Intake beyond one cache's size has been evicted.
         engine.intake /= intake
     pool.fair_intake = max(min(intake, 1) * _FAIR_INTAKE, _FREE_INTAKE)
     least = min(intake, 1) - _SPARE_INTAKE
     pool.spare = next((e for e in engines if e.cache_tokens and e.intake < least), None)
-    # Yielding more than half would feed on itself: the less we send, the more others seem to.
+    # Capped at 1, or it would feed on itself: the less we send, the more others seem to.
     seen = min(foreign / (ours + 1), 1)
     memory = _FIRST_SIGN_SECONDS if pool.others < min(seen, 0.5) else _OTHERS_SECONDS
     pool.others += (seen - pool.others) * min(seconds / memory, 1)

@@ -18,13 +18,13 @@ from epd_proxy.scheduling.score import Scorer
 from epd_proxy.scheduling.shares import PATIENCE_PART
 from epd_proxy.tenants.directory import Tenant, work_of
 
-TICK_SECONDS = 0.02  # While requests wait, `tick` is due this often, and after any call's event.
-_USUAL_TTFT = 1  # It stands in for an objective where tenants take turns, and for a bypass.
+TICK_SECONDS = 0.02  # While requests are held, call `tick` this often and after each event.
+_USUAL_TTFT = 1  # Replaces a missing objective, for tenants' turns and for bypasses.
 _UPKEEP_SECONDS = 0.1
 _COMPANY_SECONDS = 30
-_HANDOVER_SECONDS = 0.1  # By then the process that is next has heard that it is.
-_UNCLAIMED_SECONDS = 0.05  # An engine that has been idle this long is kept for no other process.
-# These bound the prefix index of one engine, and those of a whole pool, at about 150 bytes a piece.
+_HANDOVER_SECONDS = 0.1  # By then, the process whose turn is next has heard so.
+_UNCLAIMED_SECONDS = 0.05  # An engine that has idled this long is not kept for another process.
+# These bound the prefix index of one engine and of a whole pool, at about 150 bytes a block.
 _MOST_BLOCKS, _MOST_BLOCKS_IN_ALL = 50_000, 400_000
 
 
@@ -32,14 +32,14 @@ class Scheduler:
     def __init__(self) -> None:
         self.pools = {stage: EnginePool(stage) for stage in STAGES}
         self.queue = Queue()
-        self.journal: Journal | None = None  # Whoever takes its news sets it.
+        self.journal: Journal | None = None  # Set by `Member`, if there are peers.
         self._peers = Peers(self.queue)
         self._tended_at = self._aged_at = -math.inf
-        self._led_at = -math.inf  # When we, or a claim that gives way to nobody, were last ahead.
+        self._led_at = -math.inf  # When we, or a claim that yields to nobody, were last first.
         self._configure(events.Configured(Objective(), math.inf, False, True))
 
     def choose(self, job: Job, now: float) -> Plan | None:
-        """A request's next step. If it is None the request has joined the queue, until `tick`."""
+        """A request's next step. None means that it is held in the queue, until `tick`."""
         if self.ttft is None or not job.may_wait:
             return self._plan(job, now, None, ())
         other_at = self.queue.note_sender(job.tenant, now)
@@ -49,7 +49,7 @@ class Scheduler:
         is_behind = self.queue.waiters or self.queue.claims
         if not (plan.wait or (is_behind and (plan.work or plan.seconds))):
             return plan
-        # A tenant with a queue leaves room for another that has sent lately, and may do so again.
+        # A tenant with a queue leaves room for any other tenant that has sent lately.
         has_queue = job.tenant in self.queue.shares[plan.may_encode].waiting
         job.yields = has_queue and now - other_at < _COMPANY_SECONDS
         self.queue.add(job, plan, self.ttft, now)
@@ -58,7 +58,7 @@ class Scheduler:
     def choose_encoder(
         self, engines: Sequence[Engine], uuid: str, tokens: float, is_picture: bool
     ) -> Work:
-        """For one item of a request whose plan says that the encoders come next."""
+        """Chooses the encoder for one media item."""
         costs, amounts = self.pools["encode"].costs, (0, 0, tokens, tokens * tokens * is_picture)
         seconds = costs.seconds(amounts)
         work = Work(
@@ -74,7 +74,7 @@ class Scheduler:
             case events.Started():
                 work = event.work
                 if journal and (work.tokens or work.seconds or len(work.engine.pool.engines) > 1):
-                    journal.began(work, event.at)  # Otherwise no choice depends on it.
+                    journal.began(work, event.at)  # No choice depends on other calls.
                 work.engine.start(work, event.at)
             case events.Answered():
                 event.work.engine.answer(event.work, event.at, event.tokens)
@@ -104,7 +104,7 @@ class Scheduler:
                 self._configure(event)
 
     def tick(self, now: float) -> Iterator[tuple[Job, Plan | Exception]]:
-        """The requests that leave the queue. Each plan must be begun before the next is drawn."""
+        """Yields the requests that leave the queue. Begin each plan before taking the next."""
         if (seconds := now - self._tended_at) >= _UPKEEP_SECONDS:
             self._tended_at = now
             self._peers.forget_silent(now)
@@ -141,7 +141,7 @@ class Scheduler:
                 continue
             if any(not each.job.gives_way for each in claims) or not (claims or staying):
                 self._led_at = now
-            # Two processes may each put the other first. Then only a higher priority holds us up.
+            # Two processes may each put the other first. We then yield only to a higher priority.
             is_stuck, priority = now - self._led_at > _HANDOVER_SECONDS, job.tenant.config.priority
             for claim in claims[:]:
                 if not is_stuck or claim.job.tenant.config.priority < priority:
@@ -151,11 +151,11 @@ class Scheduler:
             plan = self._try(job, now, self.ttft, reserved)
             if isinstance(plan, Plan):
                 if plan.wait and self.ttft:
-                    # One engine will do for a jump, unless other tenants would get the rest.
+                    # A jump reserves just one engine, unless other tenants would take the rest.
                     is_jump = job.is_aged and len(self.queue.shares[False].waiting) == 1
                     if is_jump and plan.work and plan.work.engine in plan.awaited:
                         plan.awaited = [plan.work.engine]
-                    # Those behind it may use other engines, but small ones must not starve it.
+                    # Reserve the awaited engines, so that smaller requests cannot starve this one.
                     reserved.update(plan.awaited)
                     waiter.plan, job.gives_way = plan, not claimed.isdisjoint(plan.awaited)
                     staying.append(waiter)
@@ -187,14 +187,14 @@ class Scheduler:
     ) -> Plan | Exception:
         try:
             return self._plan(job, now, ttft, reserved)
-        except Exception as error:  # It is that request's own, as when it has no worker left.
+        except Exception as error:  # Only this request fails, as when it has no worker left.
             return error
 
     def _configure(self, event: events.Configured) -> None:
         objective = self._objective = event.objective
         # Tenants can take turns only in the proxy, since workers serve whatever came first.
         usual = _USUAL_TTFT if event.has_rivals else event.queue_seconds if objective.tpot else None
-        self.ttft: float | None = objective.ttft or usual  # None if no request waits here.
+        self.ttft: float | None = objective.ttft or usual  # None if requests are never held.
         for pool in self.pools.values():
             pool.tpot, pool.reads_metrics = objective.tpot, event.reads_metrics
         for shares in self.queue.shares.values():

@@ -12,22 +12,24 @@ from epd_proxy.scheduling.policies import pick, rendezvous
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.prefix import Prefix
 
-# These are ratios, so that they hold for any card. `bench/ablate.py` takes out each in turn.
-# Work delays the request itself, the requests that follow it and the streams that it stalls.
+# These are ratios, so that they suit any card. `bench/ablate.py` takes out each in turn. Work
+# weighs most, since it delays this request, later requests and the running streams.
 _WORK_WEIGHT = 10
-_STALL_WEIGHT = 0.5  # Of the time that an engine's streams need to make up for recent prompts.
-# A cached prefix draws no more requests to an engine with this many more than twice the emptiest
-# one's, and fewer to one that takes in more than its part, since its cache will lose others.
+_STALL_WEIGHT = 0.5  # The weight of the time that streams need to catch up after recent prompts.
+# A cached prefix stops attracting requests once its engine has 8 more than twice the emptiest
+# engine's. It attracts fewer while the engine's intake is unfair, since that evicts other prefixes.
 _CROWD, _INTAKE_WEIGHT = 8, 0.5
-_CACHED_BY_OTHERS = 0.75  # Of a prompt, what unheard senders may have cached at its home.
+_CACHED_BY_OTHERS = 0.75  # The part of a prompt that unheard senders may have cached at its home.
 
 # The rest applies to requests that may wait in the queue.
-_BACKLOG_PART = 0.1  # Of the objective, the work that may wait in an engine's own queue.
-_BURST_PART = 0.5  # Of an answer's time, how far behind their pace prompts may put the streams.
-_LEAST_BURST = 0.2  # Within this part of that, even the largest prompt may go.
-# A late request leaves some of this room to timely ones, a tenant with a queue to other tenants,
-# and a bypass to the requests that have no other way.
-_SECOND_PART, _LATE_BACKLOG, _BYPASS_PART = 0.25, 0.5, 0.6
+_BACKLOG_PART = 0.1  # An engine's own queue may have this part of the TTFT objective in work.
+_BURST_PART = 0.5  # Prompts may delay streams by this part of an answer's time: the burst.
+_LEAST_BURST = 0.2  # While this little of the burst is in use, even the largest prompt may go.
+# A tenant with a queue gets this part of the backlog and the burst, to leave room for other
+# tenants. A late request gets the same part of the burst.
+_SECOND_PART = 0.25
+_LATE_BACKLOG = 0.5  # A late request gets this part of the backlog, to leave room for timely ones.
+_BYPASS_PART = 0.6  # A bypass gets this part of the burst, since other requests have no other way.
 
 _MIX = 0x9E3779B97F4A7C15
 _SHORTLIST = 16
@@ -37,21 +39,21 @@ _SCORE = attrgetter("score")
 class Task(NamedTuple):
     """What an engine is asked to do for a request."""
 
-    raw: Collection[Media] = ()  # The items that it must encode.
+    raw: Collection[Media] = ()  # The items that the engine must encode.
     prefills: bool = True
     decodes: bool = True
-    stands_in: bool = False  # Whether this is the work of an earlier stage.
+    stands_in: bool = False  # Whether this is a bypass, which does an earlier stage's work.
 
 
 class Scorer:
-    """For one request at one moment."""
+    """Scores engines for one request at one moment."""
 
     __slots__ = ("is_second", "job", "most_backlog", "now", "reserved", "ttft")
 
     def __init__(self, job: Job, now: float, ttft: float | None, reserved: Collection[Engine]):
         """`reserved` are the engines that requests ahead of this one are waiting for."""
         self.job, self.now, self.ttft, self.reserved = job, now, ttft, reserved
-        # Behind more work than this, the request is better kept in the queue.
+        # If an engine has more backlog than this, the request should be held.
         self.most_backlog = (ttft or math.inf) * _BACKLOG_PART
         self.is_second = (job.yields or job.is_late) and not job.is_aged
         if self.is_second:
@@ -68,7 +70,7 @@ class Scorer:
             return work
         work = self._least_work([engine], job.prompt, task)
         work.reason = policy
-        # Whatever the policy, no request waits here for one engine while another has room.
+        # Whatever the policy, no request is held for one engine while another has room.
         return self._least_work(engines, job.prompt, task) if work.wait and self.ttft else work
 
     def _least_work(self, engines: Sequence[Engine], prompt: Prefix, task: Task) -> Work:
@@ -97,7 +99,7 @@ class Scorer:
                 cost = seconds[deepest]
             if engine is home and pool.others and lost < 1:
                 guess = _CACHED_BY_OTHERS * min(2 * pool.others, 1) * min(4 * pool.reuse, 1)
-                # Where our own calls point to one engine, they outweigh the guess.
+                # If our own index points to one engine, that outweighs the guess.
                 known = prompt.ends[blocks] / (amounts[blocks][0] or 1)
                 cost *= 1 - guess * (1 if is_common else min(known, 1))
                 left = 1 - guess
@@ -105,7 +107,7 @@ class Scorer:
             load = (open_ + (lost == 1)) * per_call / engine.weight
             work.score += (load + _WORK_WEIGHT * cost + pool.costs.call) * engine.slowness
             if engine is home and (blocks == deepest or spare or job.session is not None):
-                work.score -= per_call / 2  # It breaks ties.
+                work.score -= per_call / 2  # The home engine wins ties.
             work.cached_blocks, work.part = blocks, left * task.prefills
             candidates.append(work)
         work = min(candidates, key=_SCORE)
@@ -125,13 +127,13 @@ class Scorer:
         return work
 
     def _estimate(self, engine: Engine, task: Task, seconds: float, media: float) -> Work:
-        """When the engine would do that work. The score so far is that of what is ahead of it."""
+        """Estimates the work on one engine. The score so far counts only the engine's backlog."""
         work, now, costs = Work(engine), self.now, engine.pool.costs
         if task.prefills:
             work.seconds, work.front_end = seconds * engine.slowness, media * costs.front_end
         if engine.open:
             backlog = engine.backlog(now)
-            if work.front_end:  # Its media is preprocessed while the engine reads other prompts.
+            if work.front_end:  # Media is preprocessed while the engine computes other prompts.
                 backlog = max(backlog - work.front_end, engine.front_end_until - now, 0)
             stall = max(engine.stalled_until - now, 0) if task.prefills and task.decodes else 0
             work.backlog, work.score = backlog, (backlog + stall * _STALL_WEIGHT) / engine.weight
@@ -142,7 +144,7 @@ class Scorer:
         return work
 
     def _wait(self, work: Work, task: Task, stall: float) -> float:
-        """How long until the engine has room for it."""
+        """How long until the engine has room for the work."""
         engine = work.engine
         costs, tpot = engine.pool.costs, engine.pool.tpot
         wait = work.backlog - self.most_backlog
@@ -159,15 +161,16 @@ class Scorer:
         return max(wait, 0)
 
     def _rather_than_wait(self, best: Work, roomy: list[Work]) -> Work:
-        """While another engine has room, it waits for its prefix only as long as that saves."""
+        """Takes an engine with room, once waiting for the cache costs more than it saves."""
         job, left = self.job, max(best.wait, best.backlog)
         waited = self.now - job.arrived_at + left
-        # A late request has nothing to gain by haste, so its wait counts only once it has jumped.
+        # A late request gains nothing by haste, so its wait counts only from when it jumped.
         patient = max(self.now - job.aged_at, 0) + left if job.is_late else waited
         for other in sorted(roomy, key=_SCORE):
-            there, here = (work.seconds / (work.part or 1) for work in (other, best))  # No guesses.
+            # Compare the work without the discount for what unheard senders may have cached.
+            there, here = (work.seconds / (work.part or 1) for work in (other, best))
             saved = there + other.backlog - here if best.cached_blocks > other.cached_blocks else 0
-            # An engine that is at work has other uses for its time, so there the saving is work.
+            # Recomputing on a busy engine delays others too, so there the saving is weighted.
             if patient > saved * _WORK_WEIGHT if other.engine.open else waited > saved:
                 return other
         return best
@@ -178,7 +181,7 @@ def _home(
 ) -> Engine:
     """The engine that every process would choose for this prompt, if all were equally busy.
 
-    It goes by the first piece that is not yet common, such as the page after a system prompt.
+    It hashes the first block that at most one engine has, such as a page after a system prompt.
     """
     if len(engines) == 1:
         return engines[0]
@@ -197,7 +200,7 @@ def _could_copy(
 
 
 def _shortlist(engines: Sequence[Engine], prompt: Prefix, session: int | None) -> list[Engine]:
-    """In a large pool: the least busy of all, and of those that hold most of the prompt."""
+    """Narrows a large pool to the least busy engines, and those that cache most of the prompt."""
     hashes, start = prompt.hashes, engines[0].pool.turn * _MIX % len(engines)
     caching = by_load = sorted([*engines[start:], *engines[:start]], key=attrgetter("open"))
     low, high = 0, len(hashes)

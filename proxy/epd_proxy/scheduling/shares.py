@@ -6,18 +6,18 @@ from dataclasses import dataclass
 
 from epd_proxy.tenants.directory import Tenant
 
-PATIENCE_PART = 1 / 6  # Of `timeouts.queue`.
+PATIENCE_PART = 1 / 6  # The patience is this part of `timeouts.queue`.
 
 
 @dataclass(slots=True)
 class _Flow:
-    served: float = -math.inf  # The work that it has been given, over its weight.
+    served: float = -math.inf  # The work that the tenant has been given, over its weight.
     waiting: int = 0
-    since: float = 0  # When it began to wait, or last had a turn.
+    since: float = 0  # When the tenant began to wait, or last had a turn.
 
 
 class Shares:
-    """It remembers only while somebody waits, so capacity that was idle is never owed back."""
+    """Counts work only while some tenant waits, so idle capacity is never owed back."""
 
     def __init__(self) -> None:
         self.patience = math.inf  # A tenant that has had no turn for this long gets the next one.
@@ -27,7 +27,7 @@ class Shares:
     def join(self, tenant: Tenant, now: float) -> None:
         flow = self._flows.setdefault(tenant, _Flow())
         if not flow.waiting:
-            # Of the time in which it asked for nothing, it is owed only the next turn.
+            # A tenant earns no credit while it sends nothing, but it gets the next turn.
             priority = tenant.config.priority
             rivals = [f.served for t, f in self.waiting.items() if t.config.priority == priority]
             for each, other in () if rivals else self._flows.items():
@@ -55,14 +55,14 @@ class Shares:
         return priority, flow.served
 
     def charge(self, tenant: Tenant, work: float, now: float | None = None) -> None:
-        """`now` is given if this is a turn, rather than a correction of an earlier one's work."""
+        """Pass `now` for a turn, and leave it out to correct an earlier turn's work."""
         if (flow := self._flows.get(tenant)) is not None:
             flow.served += work / tenant.config.weight
             flow.since = flow.since if now is None else now
 
 
 def most_over_share(amounts: Mapping[Tenant, float]) -> Tenant:
-    """Who gives up a place. Of tenants that hold more than their weight's part, priority decides.
+    """The tenant that must give up a place: of those over their share, the least urgent.
 
     A tenant within its share keeps its places whatever its priority, or it would starve.
     """

@@ -14,7 +14,7 @@ _DECODE = Task(prefills=False)
 
 
 def plan(scorer: Scorer, options: Options, ttft: float) -> Plan:
-    """`ttft` is the objective, or what stands in for it."""
+    """`ttft` is the objective, or the default that replaces it."""
     if not options.prefills:
         return Plan(scorer.best(options.engines, _DECODE))
     backed_up = ttft * _BACKED_UP_PART
@@ -36,7 +36,7 @@ def _encode(scorer: Scorer, options: Options, backed_up: float) -> Plan:
     _, _, media, pairs = amounts_of(prompt, 0, raw)
     seconds = costs.call + costs.seconds((0, 0, media, pairs)) + media * costs.front_end
     made.seconds += seconds
-    # Its media is preprocessed while the card encodes other requests'.
+    # The request's media is preprocessed while the card encodes other requests' media.
     ahead = max(backlog - media * costs.front_end, encoder.front_end_until - now)
     wait = max(ahead - scorer.most_backlog, costs.call * (encoder in scorer.reserved))
     if wait > made.wait:

@@ -1,4 +1,4 @@
-"""Keeps the folder under its size, by deleting what was used longest ago. It blocks."""
+"""Keeps the folder under its size by deleting the least recently used entries. Calls block."""
 
 import contextlib
 import fcntl
@@ -18,7 +18,7 @@ from epd_proxy.store.entries import delete_if_unused, entries
 MIN_IDLE_SECONDS = 600
 PASS_SECONDS = 10
 _REPORT_NAME = ".epd-proxy-cleaner"
-_BUSY_PART = 0.05  # A large folder is gone through less often, to keep the work within this.
+_BUSY_PART = 0.05  # A large folder is scanned less often, so that scans take this part of the time.
 
 
 class Report(NamedTuple):
@@ -49,7 +49,7 @@ def clean(
 def clean_in_turn(
     folder: Path, max_bytes: int | None, stop: threading.Event, spared: Container[str] = ()
 ) -> Report | None:
-    """All processes and replicas share one pass and its report. None while another is at it."""
+    """Cleans, or returns another process's recent report. None while another is cleaning."""
     with open(
         os.open(folder / _REPORT_NAME, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), "r+b"
     ) as file:

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 FILE_NAME = "encoder_cache.safetensors"
-# An entry that shows which weights made the others is never deleted. It has this in its name, or
-# else a file of this name beside it.
+# An entry that shows which weights made the others is never deleted. Such an entry has this text in
+# its name, or a file of this name beside it.
 KEPT_NAME = "epd-probe-kept"
-# Linux notes a read only if the last one is a day old, or no later than the last write.
+# With relatime, Linux records a read only if the last is a day old, or predates the last write.
 _UNNOTED_READS_SECONDS = 24 * 3600
 
 
@@ -28,7 +28,7 @@ class Entry(NamedTuple):
 
 
 def mark_used(folder: Path, identifier: str) -> bool:
-    """Whether the entry is there. Raises OSError if that cannot be told, or it cannot be marked."""
+    """Touches the entry, and returns whether it exists. Raises OSError on any other failure."""
     if "/" in identifier or "\0" in identifier:
         raise OSError("an identifier is not a file's name")
     try:
@@ -40,13 +40,13 @@ def mark_used(folder: Path, identifier: str) -> bool:
 
 
 def mark_kept(folder: Path, identifier: str) -> None:
-    """For an entry whose name the workers have hashed. Raises OSError."""
+    """Protects an entry whose name the workers have hashed from deletion. Raises OSError."""
     if KEPT_NAME not in identifier and mark_used(folder, identifier):
         (folder / identifier / KEPT_NAME).touch()
 
 
 def entries(folder: Path) -> Iterator[Entry]:
-    """Links and all other files are passed over."""
+    """Yields the folder's entries, and skips links and all other files."""
     with os.scandir(folder) as listing:
         for each in listing:
             with contextlib.suppress(OSError):
@@ -56,8 +56,8 @@ def entries(folder: Path) -> Iterator[Entry]:
                 ):
                     used_at = _used_at(info)
                     if used_at > info.st_mtime and used_at > time.time() - 1:
-                        # This lets the next read be noted too. A time in the past is never
-                        # written, since it could undo a mark that was made a moment ago.
+                        # Touch the file, so that Linux records the next read too. Writing a past
+                        # time instead could undo a mark that was made a moment ago.
                         with contextlib.suppress(OSError):
                             os.utime(path)
                     yield Entry(used_at, info.st_size, each.name)
@@ -75,7 +75,7 @@ def delete_if_unused(folder: Path, name: str, since: float) -> bool:
             if os.listdir(home) != [FILE_NAME]:
                 (home / FILE_NAME).unlink()
                 return True
-            # An encoder that found the folder but no file would write into it as it is removed.
+            # Rename first, or an encoder could write into the empty folder as it is removed.
             home = home.rename(folder / f".deleted-{os.urandom(8).hex()}")
             (home / FILE_NAME).unlink()
     except (FileNotFoundError, BlockingIOError):
@@ -86,7 +86,7 @@ def delete_if_unused(folder: Path, name: str, since: float) -> bool:
 
 
 def _used_at(info: os.stat_result) -> float:
-    """Workers' own reads count too, for proxies that cannot mark entries."""
+    """The last use. Workers' own reads count too, for proxies that cannot mark entries."""
     if info.st_atime <= info.st_mtime:
         return info.st_mtime
     return max(min(info.st_atime + _UNNOTED_READS_SECONDS, time.time()), info.st_mtime)

@@ -1,4 +1,4 @@
-"""The stores as the event loop uses them. A folder that hangs or fails never fails a request."""
+"""Uses the stores from the event loop. A folder that hangs or fails never fails a request."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,7 @@ RENEW_SECONDS = 30
 class StoreManager:
     def __init__(self) -> None:
         self.reports: dict[str, Report] = {}  # By fleet.
-        # Threads of its own, since a network mount can hold them for minutes.
+        # Separate threads, since a network mount can block them for minutes.
         self._marking = ThreadPoolExecutor(4, "store-mark")
         self._cleaning = ThreadPoolExecutor(1, "store-clean")
         self._stop = threading.Event()
@@ -35,7 +35,7 @@ class StoreManager:
         self._warned_at = self._renewed_at = -math.inf
 
     async def missing(self, store: Store, identifiers: Collection[str]) -> set[str]:
-        """Marks the others as used. If the folder cannot be asked, nothing counts as missing."""
+        """Returns the missing entries and marks the rest as used. On a failure, none is missing."""
 
         def look() -> set[str]:
             folder.stat()  # Without the folder, every entry would seem to be missing.
@@ -65,7 +65,7 @@ class StoreManager:
                     await run(self._marking, mark_kept, Path(store.path), name)
 
     def doubt(self, store: Store) -> None:
-        """It lacks what was written a moment ago, so for a while nothing counts as missing."""
+        """Stops trusting the folder for a while, since it lacks what was just written."""
         self._doubted_until[store.path] = monotonic() + _DOUBT_SECONDS
         self.warn(store, "lacks what the encoders write")
 
@@ -73,7 +73,7 @@ class StoreManager:
         """`stores` are by fleet. `in_use` are the entries that running requests need, by path."""
         self.reports = {name: each for name, each in self.reports.items() if name in stores}
         run = asyncio.get_running_loop().run_in_executor
-        if monotonic() - self._renewed_at > RENEW_SECONDS:  # Other cleaners go by the marks.
+        if monotonic() - self._renewed_at > RENEW_SECONDS:  # For other replicas' cleaners.
             self._renewed_at = monotonic()
             for path, names in in_use.items():
                 await run(self._cleaning, _mark_all, Path(path), names)

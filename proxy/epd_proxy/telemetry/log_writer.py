@@ -15,14 +15,14 @@ _FLUSH_SECONDS = 1
 
 
 class LogWriter(logging.Handler):
-    """Lines that do not fit its queue are dropped and counted."""
+    """Drops and counts the lines that do not fit in the queue."""
 
     def __init__(self, descriptor: int) -> None:
         super().__init__()
         self.dropped = 0
         self._descriptor = descriptor
         self._lines: deque[bytes] = deque()
-        # Each thread writes only one of these two, so they need no lock.
+        # Each of these two counters has one writing thread, so they need no lock.
         self._queued_bytes = self._written_bytes = 0
         self._has_lines = threading.Event()
         threading.Thread(target=self._write_for_ever, name="log", daemon=True).start()

@@ -11,11 +11,11 @@ Labels = tuple[str, ...]
 # A histogram's value is a list: a count for each bucket, one for the overflow, and then the sum.
 Series = dict[tuple[str, Labels], Any]
 
-LARGEST = 1e15  # No gauge or count of requests that another replica reports is as large.
+LARGEST = 1e15  # A gauge or count from another replica is ignored if it is this large.
 EXPOSITION_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
-# These are close enough together to hold a percentile against an objective.
+# These buckets are close enough together to compare a percentile with an objective.
 _FINE = tuple(
     round(step * 10**power, 4) for power in range(-3, 2) for step in (1.5, 2, 3, 4, 5, 6, 8, 10)
 )
@@ -130,7 +130,7 @@ def with_samples(name: str, histogram: list[float] | None, samples: list[float])
 
 
 def known_only(series: Series) -> Series:
-    """Another replica may be of another version, with other metrics or buckets."""
+    """Drops metrics and buckets that we do not know, as from a replica of another version."""
 
     def fits(definition: Definition, labels: Labels, value: Any) -> bool:
         most = LARGEST if definition.kind == "gauge" else 1e30
@@ -146,7 +146,7 @@ def known_only(series: Series) -> Series:
 
 
 def of_workers(series: Series, workers: Collection[Labels]) -> Series:
-    """Without the series of other workers, which would pile up as pods come and go."""
+    """Keeps only these workers' series, since old ones would pile up as pods come and go."""
     return {
         (name, labels): value
         for (name, labels), value in series.items()
@@ -160,7 +160,7 @@ def _bounds(name: str) -> list[str]:
 
 
 def exposition(series: Series) -> bytes:
-    """Prometheus's text format. Its own library is some thirty times slower at writing it."""
+    """Writes Prometheus's text format, some thirty times faster than its client library."""
     lines = {
         name: [f"# HELP {name} {text}\n# TYPE {name} {kind}\n"]
         for name, (kind, _, text, _) in METRICS.items()

@@ -26,7 +26,7 @@ request_log = logging.getLogger("epd_proxy.requests")
 _BATCH_REQUESTS = 64
 _TOKEN_KINDS = ("prompt", "cached", "output")
 _LEAST_TIMED_TOKENS = 4
-_MAX_CALLS = 256  # In one trace.
+_MAX_CALLS = 256  # The most encoder calls that one trace records.
 _ASK_FOR_SPANS = (
     "OTEL_TRACES_EXPORTER",
     "OTEL_EXPORTER_OTLP_ENDPOINT",
@@ -52,7 +52,7 @@ class Telemetry:
         self._series[key] = self._series.get(key, 0) + amount
 
     def expect(self, tenants: Iterable[str], fleets: Iterable[str]) -> None:
-        """Prometheus misses the first rise of a counter unless it has seen it at zero."""
+        """Starts the token counters at zero, or Prometheus would miss their first rise."""
         for labels in product(tenants, fleets, _TOKEN_KINDS):
             self.count("epd_tokens_total", labels, 0)
 
@@ -72,7 +72,7 @@ class Telemetry:
             trace.workers[stage] = url
 
     def stream_failed(self, trace: Trace, worker: Labels, outcome: str, error: str) -> None:
-        """Its call was recorded as a success at the first token."""
+        """Corrects the record of a call that counted as a success at its first token."""
         self.count("epd_call_failures_total", (*worker, outcome))
         self.count("epd_stream_failures_total", worker)
         for place, (own, _, _, ended_at, took) in reversed(list(enumerate(trace.calls))):
@@ -81,7 +81,7 @@ class Telemetry:
                 break
 
     def first_token(self, trace: Trace, worker: Labels) -> None:
-        """It is not left for the request's end, which in a long stream is minutes away."""
+        """Records the TTFT at once, since a long stream's end may be minutes away."""
         ttft = trace.ttft = monotonic() - trace.began_at
         self._samples["epd_time_to_first_token_seconds", worker].append(ttft)
         if trace.is_stream:
@@ -156,7 +156,7 @@ class Telemetry:
             await asyncio.to_thread(self.spans.close)
 
     def _time_tokens(self, trace: Trace, seconds: float) -> None:
-        """Without a count of its tokens, each event is taken for one."""
+        """Records the time per token. Without a token count, each event counts as one token."""
         tokens = trace.tokens.output - 1 if trace.tokens else trace.events
         if trace.status < 400 and tokens >= _LEAST_TIMED_TOKENS:
             self._samples["epd_time_per_token_seconds", (str(trace.fleet),)].append(

@@ -1,4 +1,4 @@
-"""A prompt's shape in the request log: enough to replay it, and nothing to read it by."""
+"""A prompt's shape in the request log: enough to replay its load, but none of its content."""
 
 import hashlib
 import os

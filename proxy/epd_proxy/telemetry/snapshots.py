@@ -20,13 +20,13 @@ _MERGED_BY: dict[str, Any] = {
 
 
 class Reading(NamedTuple):
-    """What a worker itself reports, of all who send to it."""
+    """What a worker's own metrics report, over all who send to it."""
 
     running: float
     waiting: float
     kv_use: float | None
-    token_seconds: float | None  # The time per token of its running requests,
-    usual_token_seconds: float | None = None  # and what that has usually been.
+    token_seconds: float | None  # The time per token of the running requests.
+    usual_token_seconds: float | None = None  # The worker's usual time per token.
     render_seconds: float = 0  # The time that its latest requests spent in its front end.
 
 
@@ -38,16 +38,16 @@ class WorkerFacts:
     state_seconds: float = 0
     engines: int = 1
     is_removed: bool = False
-    requests: int = 0  # Ours that are open there.
-    items: int = 0  # The media in those, on an encoder.
-    unanswered: int = 0  # Those that wait for their embeddings, prefill or first token,
-    oldest: float = 0  # and the seconds that the oldest has waited.
-    use: float = 0  # The part of the last seconds that its card or its front end had work for.
+    requests: int = 0  # Our open requests on the worker.
+    items: int = 0  # The media items in those requests, on an encoder.
+    unanswered: int = 0  # The requests that wait for their embeddings, prefill or first token.
+    oldest: float = 0  # The seconds that the oldest of those has waited.
+    use: float = 0  # The recent utilisation of the card or the front end, from 0 to 1.
     reading: Reading | None = None
-    failures: tuple[tuple[float, str], ...] = ()  # The latest, each with its time.
+    failures: tuple[tuple[float, str], ...] = ()  # The latest errors, each with its time.
     revision: str | None = None  # One of REVISION_STATES, in a fleet whose workers share requests.
-    difference: str | None = None  # How it differs from most of its fleet.
-    front_end_use: float | None = None  # Of its thread for media, if the scheduler estimates work.
+    difference: str | None = None  # How the worker differs from most of its fleet.
+    front_end_use: float | None = None  # Set only if the scheduler estimates work.
 
     def is_plausible(self) -> bool:
         counts = (self.state_seconds, self.engines, self.requests, self.items, self.unanswered)
@@ -91,7 +91,7 @@ class Snapshot:
     held: Mapping[Labels, Held] = field(default_factory=dict)  # By fleet and stage.
 
     def plausible(self) -> Self:
-        """Another replica's, without what would spoil our own figures."""
+        """Another replica's snapshot, without the values that would spoil our own figures."""
         return type(self)(
             known_only(self.series),
             {labels: facts for labels, facts in self.workers.items() if facts.is_plausible()},
@@ -123,7 +123,7 @@ def merge(snapshots: Sequence[Snapshot]) -> Snapshot:
 
 
 def risen(series: Series, earlier: Series) -> Series:
-    """What has been counted since then. Gauges are left out."""
+    """What has been counted since `earlier`. Gauges are left out."""
     rise: Series = {}
     for key, value in series.items():
         if isinstance(value, list):
@@ -134,7 +134,7 @@ def risen(series: Series, earlier: Series) -> Series:
 
 
 def within(series: Series, current: Series) -> Series:
-    """Without the series of workers that `current` no longer has."""
+    """Drops the series of workers that `current` no longer has."""
     return of_workers(series, {labels for name, labels in current if name == "epd_worker_up"})
 
 

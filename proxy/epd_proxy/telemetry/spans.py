@@ -37,7 +37,7 @@ class Span:
         self._context = trace.set_span_in_context(span, Context())
 
     def child(self, worker: Labels, resends: int) -> "Span":
-        """It is named for its stage, since all stages call the same route."""
+        """A span for one call. It is named for the stage, since all stages call the same route."""
         fleet, stage, url = worker
         span = Span(
             self._tracer, self._tracer.start_span(stage, self._context, trace.SpanKind.CLIENT)

@@ -13,7 +13,7 @@ FORMAT_VERSION = 2
 
 
 def summary(trace: Trace) -> dict[str, Any]:
-    """Of a request that has ended."""
+    """The record of a request that has ended."""
     stages = trace.stages
     if trace.is_stream and trace.ttft is not None:
         stages = {**stages, "stream": trace.took - trace.ttft}
@@ -77,7 +77,7 @@ def summary(trace: Trace) -> dict[str, Any]:
 
 
 def so_far(trace: Trace, place: str, calls: Iterable[tuple[Labels, float]]) -> dict[str, Any]:
-    """Of a request that is running. `calls` are its open ones, each with when it began."""
+    """The record of a running request. `calls` are its open calls and their start times."""
     now, running = monotonic(), copy.copy(trace)
     running.took = now - trace.began_at
     running.calls = trace.calls + [(worker, "running", None, now, now - at) for worker, at in calls]

@@ -10,7 +10,7 @@ HUNG_UP = 499  # The status that nginx logs for a client that left.
 
 
 class Span(Protocol):
-    """`spans.py` has the real one, which needs an extra."""
+    """The interface of the span in `spans.py`, which needs the otel extra."""
 
     def child(self, worker: Labels, resends: int) -> "Span": ...
     def set(self, attributes: Mapping[str, Any]) -> None: ...
@@ -32,18 +32,18 @@ class Trace:
 
     took: float
     # Most requests keep these defaults.
-    tenant: str | None = None  # None if its usage is not counted.
+    tenant: str | None = None  # None if the request's usage is not counted.
     model: str | None = None
     reply_id: str | None = None  # The `id` that the worker gave its reply.
     is_stream = False
-    is_encoded = False  # Whether the encoders have given all of its `items`.
-    held_for: str | None = None  # The pool for which it was last held.
-    events = 0  # In its stream, after the first token.
+    is_encoded = False  # Whether the encoders have finished all of `items`.
+    held_for: str | None = None  # The pool for which the request was last held.
+    events = 0  # The stream's events after the first token.
     tokens: Tokens | None = None
-    modalities: Sequence[str] = ()  # Of each media item.
-    quota: str | None = None  # The one that refused it.
+    modalities: Sequence[str] = ()  # One for each media item.
+    quota: str | None = None  # The quota that refused the request.
     error: str | None = None  # Never in a worker's own words, which may quote the prompt.
-    kv_cache_tokens: float | None = None  # The size of its worker's cache, for the planner.
+    kv_cache_tokens: float | None = None  # The size of the worker's cache, for the planner.
     shape: Mapping[str, Any] = {"prefix": (), "inputs": ()}
 
     def __init__(self, route: str, request_id: str) -> None:
@@ -64,9 +64,9 @@ class Trace:
         # By stage: why its worker was chosen, the tokens that it had cached, and its backlog.
         self.choices: dict[str, tuple[str, float, float]] = {}
         self.bypassed: Mapping[Any, str] = {}  # The stages that were skipped, and why.
-        # For each break of its stream: the worker, the cause, the outcome and the pause.
+        # For each break of the stream: the worker, the cause, the outcome and the pause.
         self.resumes: tuple[tuple[str, str, str, float], ...] = ()
-        # Each with its worker, its outcome, what went wrong, when it ended and how long it took.
+        # For each call: its worker, outcome, error, end time and duration.
         self.calls: list[tuple[Labels, str, str | None, float, float]] = []
         self.span: Span | None = None
 

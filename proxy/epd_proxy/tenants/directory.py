@@ -14,12 +14,12 @@ _MEMORY_REQUESTS = 16
 
 
 def work_of(computed: float, output: float) -> float:
-    """`computed` are the tokens that are prefilled, and those of media again for their encoding."""
+    """A request's work in tokens. `computed` counts media twice: encoded and prefilled."""
     return computed + _OUTPUT_WORK * output
 
 
 class Tenant:
-    """It outlasts a reload, so that what it has used is not forgotten."""
+    """A tenant outlasts a reload, so that its usage is not forgotten."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -27,7 +27,7 @@ class Tenant:
         self.quotas = Quotas()
         self.is_isolated = False  # Whether its caches are kept apart from other tenants'.
         self.estimates: dict[str, Estimates] = {}  # By fleet.
-        # Means of its recent requests. They stand in for what is not yet known of a new one.
+        # Means of recent requests, which serve as the estimates for a new one.
         self.usual_output = 128.0
         self.usual_work = 1024.0
         self._samples = 0

@@ -1,4 +1,4 @@
-"""Stands in for token counts that workers leave unsaid. Only a tenant's own requests teach it."""
+"""Estimates token counts that workers do not report, from a tenant's own earlier requests."""
 
 from collections import OrderedDict
 from operator import mul
@@ -8,16 +8,16 @@ from epd_proxy.wire.prefix import USUAL_TOKENS, Sizes
 
 _MEMORY_REQUESTS = 16
 _LEAST_TOKENS = 16  # A shorter answer says too little about either rate.
-_MOST_TOKENS_PER_WORD = 4  # An answer with more had tokens that it did not show, as in reasoning.
+_MOST_TOKENS_PER_WORD = 4  # An answer with more had hidden tokens, as in reasoning.
 _SLOW_TOKENS_PER_SECOND = 10
 _KEPT_RESPONSES = 10_000
 
 
 class Estimates:
-    """Of one tenant on one fleet, since languages, media and tokenizers differ."""
+    """Kept per tenant and fleet, since languages, media and tokenizers differ."""
 
     def __init__(self) -> None:
-        self.prompt = Fit(USUAL_TOKENS, floor=16, common_doubt=0)  # A bill must not leap.
+        self.prompt = Fit(USUAL_TOKENS, floor=16, common_doubt=0)  # Bills must change slowly.
         self.tokens_per_word = 1.0
         self.tokens_per_second: float = _SLOW_TOKENS_PER_SECOND
         # The tokens of recent stored responses, which a later turn's prompt begins with.

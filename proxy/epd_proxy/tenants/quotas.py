@@ -20,27 +20,27 @@ class Use(NamedTuple):
     """One process's use of one quota."""
 
     amount: float = 0
-    frees_in: float = 0  # The seconds until the oldest of it stops counting,
-    clears_in: float = 0  # and until the newest does.
+    frees_in: float = 0  # The seconds until the oldest use expires.
+    clears_in: float = 0  # The seconds until the newest use expires.
 
 
 @dataclass(slots=True)
 class Refusal:
     quota: "Quota"
-    seconds: float  # Until it is worth asking again.
-    is_final: bool  # If not, the quota has room, but more than this process may spend just now.
+    seconds: float  # How long to wait before asking again.
+    is_final: bool  # If False, the quota has room, but this process has spent its part for now.
 
 
 class Quota:
     def __init__(self, name: str) -> None:
         self.name = name
         self.limit: int | None = None
-        self.reserved = 0.0  # By requests that are running.
+        self.reserved = 0.0  # The amount that running requests have reserved.
         self._spent = 0.0
-        self._slots: deque[list[float]] = deque()  # Each is a moment, and what expires then.
+        self._slots: deque[list[float]] = deque()  # Each is an expiry time and an amount.
         self._others = Use()
         self._processes = 1
-        self._told = self._telling = 0.0  # Our amount, as the others have it and are being sent it.
+        self._told = self._telling = 0.0  # Our amount as peers know it, and as last sent.
         self._cut_off_at: float | None = None
 
     def own(self, now: float) -> float:
@@ -64,7 +64,7 @@ class Quota:
         self._spent += amount
 
     def refusal(self, amount: float, now: float) -> Refusal | None:
-        """A request larger than the whole quota is served only while nothing else counts."""
+        """None if `amount` fits. An amount above the whole limit fits only an unused quota."""
         if self.limit is None:
             return None
         own, amount = self.own(now), min(amount, self.limit)
@@ -82,7 +82,7 @@ class Quota:
         return max(int(self._most(now) - self.own(now)), 0)
 
     def reset_seconds(self, now: float) -> float:
-        """Until all of the quota is free again."""
+        """The seconds until all of the quota is free again."""
         return max(self._use(now).clears_in, self._others.clears_in)
 
     def used(self, now: float) -> float:
@@ -94,7 +94,7 @@ class Quota:
         return use
 
     def hear(self, others: Collection[Use], processes: int) -> None:
-        """The others have our last report, and these are theirs."""
+        """Takes the peers' latest use, once they have received our last report."""
         using = [use for use in others if use.amount]
         self._others = Use(
             sum(use.amount for use in using),
@@ -107,7 +107,7 @@ class Quota:
         self._cut_off_at = now if self._cut_off_at is None else self._cut_off_at
 
     def _part(self) -> float:
-        """It is half of an even part, since the others may spend on older figures than ours."""
+        """What we may spend between reports: half of an even share, as peers' figures may lag."""
         return ((self.limit or 0) - self._others.amount - self._told) / (2 * self._processes)
 
     def _most(self, now: float) -> float:
@@ -115,8 +115,8 @@ class Quota:
         limit = self.limit or 0
         if self._cut_off_at is None:
             return limit - self._others.amount
-        # It keeps what it was using, and gets an even part of the rest. What the others had
-        # used stops counting after a minute, so from then on it has an even part at least.
+        # A process that is cut off keeps what it was using, plus an even share of the rest. The
+        # peers' use expires after a minute, so from then on it has at least an even share.
         most = self._told + (limit - self._others.amount - self._told) / self._processes
         is_long = now - self._cut_off_at > MINUTE
         return math.ceil(max(most, limit / self._processes) if is_long else most)
@@ -150,7 +150,7 @@ class Quotas:
         self.limited = [quota for quota in quotas if quota.limit is not None]
 
     def headers(self, now: float) -> dict[str, str]:
-        """As OpenAI's API has them."""
+        """The rate-limit headers of OpenAI's API."""
         headers = {}
         for kind, quota in (("requests", self.requests), ("tokens", self.tokens)):
             if quota.limit is not None:

@@ -33,16 +33,16 @@ _SETTING = "media.allowed_hosts"
 
 
 class RefusedUrlError(Exception):
-    """Its message names the cause, and never the URL or the address."""
+    """The message names the cause, and never the URL or the address."""
 
 
 def parse_url(text: str) -> URL:
-    """An http(s) URL whose host is spelled in the one way that we check and connect to."""
+    """Parses an http(s) URL and normalises its host, so we check the host that we call."""
     # Parsers disagree about where the host of such a URL is.
     if re.search(r"[\x00-\x1f\x7f]|^[^?#]*\\", text):
         raise RefusedUrlError("the URL holds a backslash or a control character")
     try:
-        # Quoting it again would break a signed URL.
+        # Quoting an encoded URL again would break its signature.
         url = URL(text, encoded=text.isascii() and " " not in text)
         host = (url.raw_host or "").lower()
         address = literal_address(host)
@@ -57,7 +57,7 @@ def parse_url(text: str) -> URL:
 
 
 def literal_address(host: str) -> Address | None:
-    """Also in the formats that only C libraries read, such as 0x7f.1 and 2130706433."""
+    """The host as an IP address, if it is one. Even 0x7f.1 and 2130706433 count."""
     try:
         if ":" in host:
             return IPv6Address(host.partition("%")[0])
@@ -77,7 +77,7 @@ class HostRules:
         self._any_public = "*" in self._names or not (self._names or self._networks)
 
     def check_name(self, host: str) -> None:
-        """What can be told before a look-up."""
+        """Makes the checks that need no DNS look-up. Raises RefusedUrlError."""
         if (address := literal_address(host)) is not None:
             return self.check_address(host, address)
         name = host.removesuffix(".")

@@ -1,9 +1,10 @@
 """JSON bodies whose media is never parsed or copied.
 
-Nearly all of a body is base64. `Body` lifts those strings out and parses the small remainder;
-`dump` writes a tree as pieces, with views of the original bytes in between.
+Nearly all of a body is base64. `Body` lifts those strings out, leaves a *sentinel* in place of
+each, and parses the small remainder. `dump` writes a tree as pieces, with views of the original
+bytes in between.
 
-A call into C holds up every other request, even from a thread. So each such call here is either
+A call into C blocks every other request, even from a thread. So each such call here is either
 bounded by the limits on the remainder, or made block by block.
 """
 
@@ -29,18 +30,18 @@ MIN_LIFTED_BYTES = 1024
 
 # The start of a string that begins with `data:`, or of the value of a key named `data`.
 _MEDIA_STRING = re.compile(rb'"data(?<!\\"data)(?::|"\s*:\s*"())(?=[^"]{64})')
-# The same, or the start of any other base64, such as a tensor. It is slower to search for.
+# Also matches any other base64, such as a tensor, but is slower to search for.
 _BASE64_STRING = re.compile(rb'"(?<!\\")(?:data(?::|"\s*:\s*"())|[A-Za-z0-9+/]{64})')
 _ENDS_A_KEY = re.compile(rb'"\s*:')
-# How JSON writers and `base64` spell media, and what the media itself holds there.
+# The escapes that JSON writers and `base64` put in media, and what each stands for.
 _MEDIA_ESCAPES = {rb"\/": b"/", rb"\n": b"", rb"\r": b"", rb"\u002B": b"+", rb"\u003d": b"="}
 _WIDE_CHARACTER_STARTS = (*range(0xF0, 0xF5), rb"\ud", rb"\uD")
 _PRINTABLE = bytes(range(0x20, 0x7F))
 _BLOCK_BYTES = 128 * 1024
-_LIGHT_BYTES = 128 * 1024  # Whatever a remainder of this size holds, it is parsed in a moment.
+_LIGHT_BYTES = 128 * 1024  # A remainder of this size is quick to parse, whatever is in it.
 _UNESCAPED_ABOVE_BYTES = 2**20
 _BYTES_PER_VALUE, _BYTES_PER_CONTAINER, _BYTES_PER_WEIGHT = 80, 190, 32
-# This mark never leaves `dump`, so no client can learn it.
+# This sentinel never leaves `dump`, so no client can learn it.
 _SPLICE_SENTINEL = os.urandom(16).hex()
 _SPLICE_BYTES = _SPLICE_SENTINEL.encode()
 
@@ -48,7 +49,7 @@ _SPLICE_BYTES = _SPLICE_SENTINEL.encode()
 class Spliced:
     """A JSON string made of `prefix`, `data` and `suffix`. `data` holds no quote or backslash.
 
-    Like everything that `dump` must convert, it is no dataclass: msgspec writes those itself.
+    It must not be a dataclass, because msgspec would then write it without calling `dump`'s hook.
     """
 
     __slots__ = ("data", "prefix", "suffix")
@@ -59,12 +60,12 @@ class Spliced:
         self.suffix = suffix
 
 
-# A client's fractions stay text, so that they arrive as spelled whatever a double makes of them.
+# A client's fractions stay as text, so that they reach the worker exactly as spelled.
 _decode_exactly = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
 
 
 def loads(data: Buffer) -> Any:
-    """What Python's `json` makes of UTF-8, as that is what workers use. Raises ValueError."""
+    """Parses all that Python's `json` accepts, as workers do. Raises ValueError."""
     try:
         return _decode_exactly(data)
     except (msgspec.DecodeError, UnicodeDecodeError):
@@ -72,7 +73,7 @@ def loads(data: Buffer) -> Any:
 
 
 def _loads_loosely(data: Buffer) -> Any:
-    """Half a surrogate pair, NaN and integers of thousands of digits are legal to workers."""
+    """Also accepts half surrogate pairs, NaN and huge integers, which workers allow."""
     exact = msgspec.Raw
     return json.loads(str(data, "utf-8"), parse_float=exact, parse_int=_int, parse_constant=exact)
 
@@ -82,22 +83,22 @@ def _int(text: str) -> int | msgspec.Raw:
 
 
 def plain_number(value: Any) -> Any:
-    """A value from `loads`, with a fraction as a float."""
+    """Converts a fraction that `loads` left as text into a float."""
     return float(bytes(value)) if isinstance(value, msgspec.Raw) else value
 
 
 class Body:
-    """A client's body. Long media-like strings are marks in `tree` until claimed or restored."""
+    """A client's body. In `tree`, long strings are sentinels until claimed or restored."""
 
     tree: Json
     has_spliced_text = False  # Whether some restored strings are `Spliced` rather than `str`.
 
     def __init__(self, raw: bytes, limits: Limits) -> None:
-        """This only finds the media. Call `parse` next."""
+        """Only finds the media. Call `parse` next."""
         self.raw: Buffer = raw
-        self.memory = len(raw)  # An estimate of all that the body takes, which grows as it is read.
-        self.lifted: dict[str, memoryview] = {}  # What each mark stands for.
-        self._spellings: dict[str, memoryview] = {}  # Of the lifted strings that had escapes.
+        self.memory = len(raw)  # The estimated bytes in memory, which grow during parsing.
+        self.lifted: dict[str, memoryview] = {}  # The bytes behind each sentinel.
+        self._spellings: dict[str, memoryview] = {}  # Lifted strings with their original escapes.
         self._limits = limits
         self._text = raw
         if len(raw) > _LIGHT_BYTES or b'"data' in raw or raw.startswith(codecs.BOM_UTF8):
@@ -108,7 +109,7 @@ class Body:
 
     @property
     def is_heavy(self) -> bool:
-        """Whether parsing it, and checking its tensors, could hold up the event loop."""
+        """Whether parsing the body, and checking its tensors, could block the event loop."""
         return len(self._text) > _LIGHT_BYTES or (bool(self.lifted) and b"_embeds" in self._text)
 
     def parse(self) -> Json:
@@ -143,7 +144,7 @@ class Body:
         return tree
 
     def claim(self, value: str) -> memoryview | None:
-        """The bytes that `value` stands for, if it is a mark. The caller must replace it."""
+        """The bytes behind `value`, if it is a sentinel. The caller must then replace it."""
         return self.lifted.pop(value, None)
 
     def restore_unclaimed(self) -> None:
@@ -157,7 +158,7 @@ class Body:
         texts: dict[str, object] = {}
         for sentinel, view in views.items():
             if self.has_spliced_text and sentinel not in self._spellings and _is_printable(view):
-                texts[sentinel] = Spliced("", view)  # It is a tensor or a file, as a rule.
+                texts[sentinel] = Spliced("", view)  # Such a string is usually a tensor or a file.
                 continue
             if (room := room - len(view)) < 0:
                 raise self._too_much_text()
@@ -174,15 +175,15 @@ class Body:
                     node[key] = texts[value]
 
     def _lift(self, raw: bytes) -> bytes:
-        """The body with a mark in place of each long string that may be media."""
+        """The body with a sentinel in place of each long string that may be media."""
         pieces: list[bytes] = []
         view, lifted, limits = memoryview(raw), self.lifted, self._limits
         copied = end = len(codecs.BOM_UTF8) if raw.startswith(codecs.BOM_UTF8) else 0
         self.raw = view[copied:]
-        # The search goes no further than this. Each lifted string moves it on by its own length.
+        # The search stops at the horizon. Each lifted string moves the horizon by its length.
         horizon, strings_left = copied + limits.max_text_bytes, limits.max_json_values
         search = (_BASE64_STRING if len(raw) > horizon else _MEDIA_STRING).search
-        secret = os.urandom(12).hex()  # No client can forge a mark without it.
+        secret = os.urandom(12).hex()  # This keeps clients from forging a sentinel.
         while (found := search(raw, end, horizon)) is not None:
             if (strings_left := strings_left - STRING_WEIGHT) < 0:
                 raise self._too_many_values()
@@ -225,7 +226,7 @@ class Body:
         except ValueError:
             if len(self.raw) > _UNESCAPED_ABOVE_BYTES:
                 raise ProxyError(400, "The request body is not valid JSON in UTF-8") from None
-        self.lifted.clear()  # Parsing it whole gives the position that the client would count.
+        self.lifted.clear()  # Parse the whole body, so that the error has the true position.
         return _parse_or_refuse(self.raw)
 
     def _too_much_text(self) -> ProxyError:
@@ -242,7 +243,7 @@ class Body:
 
 
 def _next_quote(raw: bytes, start: int) -> tuple[int, bool]:
-    """Its place or -1, and whether a backslash comes before it."""
+    """The next quote's index or -1, and whether any backslash comes before it."""
     has_escape = False
     # Going block by block lets the second search find its bytes in the processor's cache.
     for at in range(start, len(raw), _BLOCK_BYTES):
@@ -254,7 +255,7 @@ def _next_quote(raw: bytes, start: int) -> tuple[int, bool]:
 
 
 def _unescaped(raw: bytes, start: int, end: int) -> bytes | None:
-    """The media between those places, or None if it has escapes that media never has."""
+    """The unescaped bytes of a string, or None if it has escapes that media never has."""
     plain = io.BytesIO()
     while start < end:
         stop = min(start + _BLOCK_BYTES, end)
@@ -279,7 +280,7 @@ def _is_printable(view: memoryview) -> bool:
 
 
 def _memory_for(text: bytes) -> int:
-    """What it takes as strings, and written again for a worker.
+    """Estimates the bytes that the text takes as Python strings, plus its copy for a worker.
 
     One emoji makes Python keep its whole string at four bytes a character, and as UTF-8 besides.
     """
@@ -298,7 +299,7 @@ def _parse_or_refuse(data: Buffer, cause: str | None = None) -> Any:
 
 
 def dump(tree: Any, render: Callable[[Any], Any] | None = None) -> list[Buffer]:
-    """`tree` as pieces to send in order. `render` gives the JSON value of any other object."""
+    """Writes `tree` as pieces to send in order. `render` converts objects that are not JSON."""
     spliced: list[Buffer] = []
 
     def convert(value: Any) -> Any:

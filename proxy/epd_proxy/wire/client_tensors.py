@@ -25,7 +25,7 @@ def check_prompt_embeds(value: Any, where: str) -> None:
 
 
 def check_media_embeds(value: Any, field: str, where: str) -> None:
-    """Null, a tensor, or an object of tensors and metadata arrays."""
+    """Accepts null, a tensor, or an object of tensors and metadata arrays."""
     if not isinstance(value, dict):
         if value is not None:
             _tensor(value, field, where)
@@ -62,5 +62,5 @@ def _refusal(field: str, where: str, cause: str) -> ProxyError:
 
 
 def _printable(text: str) -> str:
-    """Only what JSON writes in one byte, so that the error's size is bounded."""
+    """Keeps only characters that JSON writes in one byte, to bound the error's size."""
     return re.sub(r'[^ -~]|["\\]', "?", text)

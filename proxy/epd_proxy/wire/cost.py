@@ -20,7 +20,7 @@ _PIXELS_PER_BYTE = 4  # This is typical of a photograph in JPEG.
 _MAX_ITEM_PIXELS = 16 * _MAX_PIXELS
 _HEADER_CHARACTERS = 1024
 _MAX_JPEG_SEGMENTS = 128
-_MAX_TIFF_FIELDS = 8  # They are sorted by tag, and the sizes are among the lowest.
+_MAX_TIFF_FIELDS = 8  # Fields are sorted by tag, and width and height come early.
 _JPEG_FRAME_MARKERS = frozenset(range(0xFFC0, 0xFFD0)) - {0xFFC4, 0xFFC8, 0xFFCC}
 _FRAME_END = re.compile(rb",")
 _FIRST_FRAME_BYTES = 64 * 1024
@@ -66,13 +66,13 @@ def _dimensions(data: Buffer) -> tuple[int, ...]:
 
 
 def _decoded(data: Buffer, at: int) -> bytes:
-    """A few hundred bytes of the file, from that place on."""
+    """Decodes a few hundred bytes of the file, from offset `at`."""
     start = at // 3 * 4
     return pybase64.b64decode(data[start : start + _HEADER_CHARACTERS], validate=True)[at % 3 :]
 
 
 def _jpeg(data: Buffer, block: bytes) -> tuple[int, ...]:
-    """The size comes after the EXIF block and the thumbnail, which are skipped undecoded."""
+    """Finds the size, skipping the EXIF block and the thumbnail without decoding them."""
     block_at, at = 0, 2
     for _ in range(_MAX_JPEG_SEGMENTS):
         if at + 9 > block_at + len(block):

@@ -36,8 +36,8 @@ class Feature:
 
     identifier: str  # The engine's own hash, which must never be sent as a uuid.
     modality: str
-    position: int  # Its place among the features of its item.
-    metadata: Metadata  # Flat arrays. It is empty unless they can stand in for the media.
+    position: int  # The index among the features of the same item.
+    metadata: Metadata  # Flat arrays; empty unless they can replace the media.
     entry: Json  # What the consumer is given under the identifier.
     has_handle: bool  # Whether the entry says where the embedding is.
 
@@ -55,12 +55,12 @@ class Encoding:
     expansion: Expansion | None = None  # Only on the token routes.
 
 
-# The item has no embedding that can be used, so it goes raw and with no uuid.
+# Stands for an item with no usable embedding, which goes raw and with no uuid.
 UNENCODED = Encoding(None, ())
 
 
 def pack(encoding: Encoding) -> str:
-    """For keeping. As objects it takes four times the memory, and slows garbage collection."""
+    """Packs an encoding for the cache. Objects take four times the memory, and slow the GC."""
     return orjson.dumps(encoding).decode()  # orjson's own bytes take 4 KiB, however short.
 
 
@@ -111,7 +111,7 @@ def video_partitions(
 
 
 def encoder_opening(fields: Mapping[str, Any], partition: tuple[int, int] | None) -> bytes:
-    """The body of an encoder call, up to its first part."""
+    """The JSON of an encoder call, up to where its first media part goes."""
     # Without the limit of one token, a worker that can also generate would do so.
     body = {**fields, "max_tokens": 1, "stream": False}
     if partition:
@@ -156,7 +156,7 @@ def read_reply(reply: bytes, modality: str, uuids: Sequence[str]) -> list[Encodi
 
 
 def encodings_in(laid: LayoutReply, ask: LayoutRequest) -> list[Encoding]:
-    """One for each item that was sent. Raises NoLayoutError."""
+    """One encoding for each item that was sent. Raises NoLayoutError."""
     spans = laid.layout.spans
     if sorted(span.modality for span in spans) != sorted(media.modality for media in ask.items):
         raise NoLayoutError
@@ -189,7 +189,7 @@ def _feature(identifier: str, entry: Json, modality: str, position: int) -> Feat
 
 
 def _flat(value: Any) -> Any:
-    """An item's own values, without a batch dimension."""
+    """An item's values as a flat list, without a batch dimension."""
     while isinstance(value, list) and len(value) == 1 and isinstance(value[0], list):
         value = value[0]
     return value if isinstance(value, list) else [value]

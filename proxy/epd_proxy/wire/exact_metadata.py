@@ -11,7 +11,7 @@ from epd_proxy.wire.tensors import is_number
 
 
 def is_exact(modality: str, metadata: dict[str, Any]) -> bool:
-    """The values are checked too, since a malformed grid kills the consumer's engine."""
+    """Also checks the values, since a malformed grid kills the consumer's engine."""
     match modality, metadata:
         case "image", {"image_grid_thw": grid} if len(metadata) == 1:
             return _is_counts(grid, 3)

@@ -26,7 +26,7 @@ _LOAD_FIELDS = {
 _LOAD_SAMPLE = re.compile(
     rb"\nvllm:(%b)(?:\{[^\n]{0,8192}\})? +(\S{1,32})" % b"|".join(_LOAD_FIELDS)
 )
-# SGLang's gauges of requests are renewed too seldom to tell our own requests from others'.
+# SGLang updates its request gauges too seldom for the scheduler, so only the page uses them.
 _SGLANG_FIELDS = {
     b"num_running_reqs": "running",
     b"num_queue_reqs": "waiting",
@@ -42,17 +42,17 @@ _MAX_RANKS = 4096
 
 @dataclass(slots=True)
 class Gauges:
-    """Of one engine."""
+    """The metrics of one engine."""
 
-    running: float | None = None  # None if it does not say, or says it too late to be of use.
-    waiting: float = 0  # For a slot or for memory.
-    deferred: float = 0  # These wait for an adapter or a transfer, and block nobody.
-    # These only go up, until it restarts.
+    running: float | None = None  # None if it is not reported, or too stale to use.
+    waiting: float = 0  # Requests that wait for a slot or for memory.
+    deferred: float = 0  # Requests that wait for an adapter or a transfer, and block nobody.
+    # These counters only go up, until the engine restarts.
     prompt_tokens: float = 0
     output_tokens: float = 0
-    rendered: float = 0  # The requests that its front end has preprocessed,
-    render_seconds: float = 0  # and the time that they spent there.
-    cache_tokens: float | None = None  # The size of its prefix cache.
+    rendered: float = 0  # The requests that the front end has preprocessed.
+    render_seconds: float = 0  # The time that those requests spent in the front end.
+    cache_tokens: float | None = None  # The size of the prefix cache.
 
 
 def read_gauges(text: bytes, *, by_rank: bool) -> dict[int, Gauges]:
@@ -74,7 +74,7 @@ def read_gauges(text: bytes, *, by_rank: bool) -> dict[int, Gauges]:
 
 
 class Load(NamedTuple):
-    """Of all the engines behind one address."""
+    """The load of all the engines behind one address."""
 
     running: float
     waiting: float
@@ -85,7 +85,7 @@ class Load(NamedTuple):
 
 
 def read_load(text: bytes, engines: Iterable[Gauges]) -> Load | None:
-    """`engines` were read from the same text. SGLang's figures here may be some seconds old."""
+    """`engines` must come from the same text. SGLang's figures may be some seconds old."""
     values = _by_data_parallel_rank(text)
     values.pop("cache_tokens", None)
     for name, number in _LOAD_SAMPLE.findall(b"\n" + text):
@@ -100,7 +100,7 @@ def read_load(text: bytes, engines: Iterable[Gauges]) -> Load | None:
 
 
 def _by_data_parallel_rank(text: bytes) -> dict[str, list[float]]:
-    """SGLang repeats a figure for each tensor-parallel rank, and in parts for each priority."""
+    """Each figure once per data-parallel rank. SGLang repeats it per TP rank and priority."""
     largest: dict[tuple[str, bytes | None], float] = {}
     for name, labels, number in _SGLANG_SAMPLE.findall(b"\n" + text):
         key = (_SGLANG_FIELDS[name], dict(_LABEL.findall(labels)).get(b"dp_rank"))

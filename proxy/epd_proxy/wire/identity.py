@@ -7,14 +7,14 @@ from blake3 import blake3
 from epd_proxy.wire.body import Buffer, dumps
 from epd_proxy.wire.media import FRAMES_TYPE, Media
 
-_MAX_REMEMBERED_MODEL = 256  # In characters. The name is a client's text, so it needs a bound.
-_COPIED_BYTES = 32 * 1024  # One call on a copy of this much is quicker than two calls.
+_MAX_REMEMBERED_MODEL = 256  # In characters. Clients choose the name, so it needs a bound.
+_COPIED_BYTES = 32 * 1024  # Up to this size, one hash call on a copy beats two calls.
 _SAMPLED_BYTES = 1024
 _TENANT_SALT = "epd-tenant-"
 
 
 def digest(*fields: str | Buffer) -> str:
-    """BLAKE3 over length-prefixed fields, so that no two lists of fields share their input."""
+    """BLAKE3 over length-prefixed fields, so that different lists of fields never collide."""
     return blake3(_framed(*fields)).hexdigest()
 
 
@@ -27,7 +27,7 @@ def _framed(*fields: str | Buffer) -> bytes:
 
 
 def tenant_salt(tenant: str, is_isolated: bool, own: object) -> object:
-    """The `cache_salt` for a client that gave `own`. No other tenant can ask for the same one."""
+    """The `cache_salt` to send in place of the client's `own`. No other tenant can get it."""
     salts = own if isinstance(own, list) else [own]  # SGLang takes one for each prompt.
     if is_isolated or any(isinstance(s, str) and s.startswith(_TENANT_SALT) for s in salts):
         return _TENANT_SALT + digest(tenant, dumps(own))
@@ -35,7 +35,7 @@ def tenant_salt(tenant: str, is_isolated: bool, own: object) -> object:
 
 
 def scope_of(fleet: str, model: str, epoch: str, revision: str, salt: object) -> str:
-    """Stands for all but the media that sets one uuid apart from another."""
+    """A hash of everything that goes into a media uuid, except the media itself."""
     if salt is None and len(model) <= _MAX_REMEMBERED_MODEL:
         return _unsalted_scope(fleet, model, epoch, revision)
     return digest(fleet, model, epoch, revision, dumps(salt))
@@ -52,13 +52,13 @@ def _content_prefix(scope: str, modality: str, is_frames: bool) -> bytes:
 
 
 def media_uuid(media: Media, scope: str, client_key: str, nonce: str) -> str:
-    """`nonce` is new in every request that has a URL."""
+    """`nonce` makes a URL's uuid new in every request, since its content may change."""
     if media.client_uuid is not None:
         return digest(scope, media.modality, "client", client_key, media.client_uuid)
     if media.data is None:
         return digest(scope, media.modality, "url", nonce, media.url or "")
     is_frames = media.modality == "video" and media.mime == FRAMES_TYPE
-    # This gives what `digest` would, but a large payload is hashed where it lies.
+    # The result equals `digest`'s, but a large payload is hashed without a copy.
     size = len(data := media.data)
     prefix = _content_prefix(scope, media.modality, is_frames) + size.to_bytes(8)
     if size <= _COPIED_BYTES:
@@ -67,7 +67,7 @@ def media_uuid(media: Media, scope: str, client_key: str, nonce: str) -> str:
 
 
 def lasting_name(media: Media, has_uuid: bool) -> str:
-    """It is the same in every turn of a conversation, as a forwarded URL's uuid is not."""
+    """A name for the item that, unlike a URL's uuid, stays the same in every turn."""
     if media.url or has_uuid:
         return media.url or media.uuid
     data = media.data or b""
@@ -77,5 +77,5 @@ def lasting_name(media: Media, has_uuid: bool) -> str:
 
 
 def embeds_uuid(client_uuid: str, scope: str, client_key: str) -> str:
-    """Apart from every media uuid, so that it cannot claim or replace a picture's embedding."""
+    """Renames a client's own embedding, so that it cannot claim or replace a picture's."""
     return digest(scope, "embeds", client_key, client_uuid)

@@ -1,6 +1,6 @@
 """What a JSON text would cost to parse, counted without parsing it."""
 
-# A whole number counts as one. These are what other values cost in time and memory, beside it.
+# A whole number weighs 1. Other values weigh more, by their cost in time and memory.
 STRING_WEIGHT = 5  # Keys and fractions cost as much.
 _CONTAINER_WEIGHT = 20
 _LONG_NUMBER = b"0" * 64
@@ -11,7 +11,7 @@ _BY_KIND = bytes.maketrans(b"123456789{E", b"000000000[e")
 
 
 def weight(text: bytes, enough: int) -> int:
-    """The count may stop once it is over `enough`."""
+    """The text's weight. Counting may stop once it is over `enough`."""
     if b"\\" in text:
         text = text.replace(b"\\\\", b"").replace(b'\\"', b"")
     total = text.count(b'"') // 2 * STRING_WEIGHT

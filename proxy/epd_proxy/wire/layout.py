@@ -1,7 +1,7 @@
 """A token prompt's *layout*: its ids with each media marker expanded, and where each item stands.
 
-An encoder of vLLM 0.36 returns it, and a consumer that gets it needs no media. What one marker
-becomes is kept with the item, so that a later prompt with that item needs no encoder either.
+An encoder of vLLM 0.36 returns the layout, and a consumer that gets one needs no media. Each
+marker's expansion is cached with its item, so a later prompt with that item skips the encoder.
 """
 
 import re
@@ -20,7 +20,7 @@ _LONGEST_MARKER = 8  # In tokens. Qwen3-VL replaces three for a video.
 
 
 class NoLayoutError(ValueError):
-    """The encoder gave none, or one that does not fit the media that it was sent."""
+    """The encoder gave no layout, or one that does not fit the media that it was sent."""
 
 
 @dataclass(frozen=True)
@@ -42,15 +42,15 @@ class Layout(NamedTuple):
 
 
 class LayoutReply(NamedTuple):
-    """An encoder's reply."""
+    """An encoder's reply to a `LayoutRequest`."""
 
     layout: Layout
-    entries: Json  # Its `ec_transfer_params`.
+    entries: Json  # The reply's `ec_transfer_params`.
 
 
 class LayoutRequest(NamedTuple):
     token_ids: Sequence[int]
-    items: Mapping[Media, str]  # Each with the uuid that the encoder is sent.
+    items: Mapping[Media, str]  # Each item with the uuid that the encoder is sent.
     fields: Mapping[str, Any]
     is_fragment: bool  # Whether the ids are only the items' markers.
 
@@ -93,7 +93,7 @@ def read_layout(reply: bytes) -> LayoutReply:
 
 
 def checked(ids: list[int], spans: list[Span], entries: Json) -> LayoutReply:
-    """Spans that overlap are of a video and its sound, which go raw."""
+    """Validates a layout. It refuses overlapping spans, as of a video and its sound."""
     spans, end = sorted(spans, key=lambda span: span.offset), 0
     for span in spans:
         kinds = list(map(type, (span.offset, span.length, span.mm_hash, span.metadata)))
@@ -129,22 +129,22 @@ def features_of(layout: Layout) -> Json:
 
 @dataclass
 class Expansion:
-    """What an item's marker becomes."""
+    """The tokens that replace an item's marker in the prompt."""
 
     marker: list[int]
-    runs: list[tuple[int, bool, int]]  # Each is a token, whether it is embedded, and how often.
+    runs: list[tuple[int, bool, int]]  # A token, whether it is embedded, and its count.
     mm_hash: str
     identifier: str
     metadata: str
 
     def is_plain(self) -> bool:
-        """If the marker is only repeated, the rest of the prompt has no part in the result."""
+        """Whether the marker is only repeated, so the rest of the prompt cannot matter."""
         (token, is_embed, _), *others = self.runs
         return is_embed and self.marker == [token] and not others
 
 
 def expansions_in(ids: Sequence[int], layout: Layout) -> list[Expansion] | None:
-    """One for each span. None unless `expand` would make the same layout from them."""
+    """One expansion per span, or None unless `expand` would rebuild the layout from them."""
     expanded, found, at, end = layout.token_ids, [], 0, 0
     starts = [*(span.offset for span in layout.spans[1:]), len(expanded)]
     for span, next_start in zip(layout.spans, starts, strict=True):
@@ -166,7 +166,7 @@ def expansions_in(ids: Sequence[int], layout: Layout) -> list[Expansion] | None:
 
 
 def expand(ids: Sequence[int], items: Sequence[tuple[str, Expansion]]) -> Layout | None:
-    """`items` have their modalities. None unless the prompt has just one marker for each."""
+    """Builds a layout from cached expansions. None unless each item has exactly one marker."""
     places: dict[int, tuple[str, Expansion]] = {}
     for modality in {modality for modality, _ in items}:
         own = [item for item in items if item[0] == modality]

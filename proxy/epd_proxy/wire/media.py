@@ -29,23 +29,23 @@ class Media:
         *("client_uuid", "data", "has_stable_uuid", "wrapper", "index", "is_named_in_file", "key"),
         *("mime", "modality", "part", "shows_uuid", "url", "uuid", "where"),
     )
-    index: int  # Its place among the request's media.
+    index: int  # The item's position among the request's media.
     # These three are set when the request names its media.
     uuid: str
-    has_stable_uuid: bool  # Whether the uuid stands for one content. A URL's content may change.
+    has_stable_uuid: bool  # False for a URL, whose content may change.
     shows_uuid: bool  # Whether the part may carry the uuid when it goes raw.
 
     def __init__(self, where: str, modality: Modality, key: str, part: Json) -> None:
         self.where = where  # The part's path in the body, for errors.
         self.modality = modality
-        self.key = key  # The key that holds it in a chat part, such as image_url.
-        self.part = part  # Whatever else the client's part held.
-        self.wrapper: Json = {}  # Whatever else stood beside the URL or the data.
+        self.key = key  # The item's key in a chat part, such as image_url.
+        self.part = part  # The other fields of the client's part.
+        self.wrapper: Json = {}  # The fields beside the URL or the data, such as `detail`.
         self.mime = ""
         self.data: Buffer | None = None  # In base64.
-        self.url: str | None = None  # Only if workers are to load it.
-        self.client_uuid: str | None = None  # Only if clients' uuids are trusted.
-        # Where a part can carry no uuid, workers name it by its file, so the uuid is added to that.
+        self.url: str | None = None  # Set only if workers are to load the URL.
+        self.client_uuid: str | None = None  # Set only if clients' uuids are trusted.
+        # If a part can carry no uuid, workers hash the file, so we append the uuid to the file.
         self.is_named_in_file = False
 
     @property
@@ -77,14 +77,14 @@ class Media:
             self._take(self.mime, data)
 
     def set_data(self, mime: object, data: str | Buffer) -> None:
-        # Workers paste it into a data URL, where a comma would begin another payload.
+        # Workers paste the type into a data URL, where a comma would begin another payload.
         if not (isinstance(mime, str) and _MIME.fullmatch(mime)):
             raise bad_request(self.where, "expected a media type or format like image/png or wav")
         self._take(mime, data)
 
     def _take(self, mime: str, data: str | Buffer) -> None:
         if not isinstance(data, memoryview):
-            # Not lifted, so it may hold line breaks, which workers refuse, or a quote.
+            # A string that was not lifted may have a quote, or line breaks, which workers refuse.
             data = data.encode("ascii", "replace") if isinstance(data, str) else data
             if stray := data.translate(None, _BASE64):
                 if stray.strip():
@@ -98,7 +98,7 @@ class Media:
         assert self.data is not None
         if not (uuid and self.is_named_in_file):
             return Spliced(prefix, self.data)
-        # Decoders ignore what follows a picture. Those of AVIF and HEIC do if it is a `free` box.
+        # Picture decoders ignore trailing bytes. For AVIF and HEIC those must be a `free` box.
         box = (8 + len(uuid)).to_bytes(4) + b"free" + uuid.encode()
         cut = (len(self.data) - 1) // 4 * 4
         try:

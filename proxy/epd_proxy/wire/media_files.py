@@ -11,7 +11,7 @@ SAMPLE_RATE = 16_000
 
 
 def jpeg(rng: random.Random, width: int, height: int) -> bytes:
-    """Grey squares. The code tables have one entry each, which makes a square exactly one byte."""
+    """A picture of grey squares. One-entry code tables make each square exactly one byte."""
     one_code = b"\x01" + bytes(15)
     segments = {
         0xDB: b"\0" + b"\x08" * 64,
@@ -20,7 +20,7 @@ def jpeg(rng: random.Random, width: int, height: int) -> bytes:
         0xDA: b"\x01\x01\x00\x00\x3f\x00",
     }
     head = b"".join(struct.pack(">BBH", 0xFF, k, len(v) + 2) + v for k, v in segments.items())
-    # A square holds its difference from the last, so each step up is followed by its way back.
+    # Each square is coded as a difference from the last, so every step up is then undone.
     steps = bytes(b << 1 for up in rng.choices(range(32, 64), k=16) for b in (up, 63 - up))
     squares = math.ceil(width / 8) * math.ceil(height / 8)
     return b"\xff\xd8" + head + (steps * (squares // len(steps) + 1))[:squares] + b"\xff\xd9"
@@ -36,7 +36,7 @@ def png_chunk(kind: bytes, data: bytes) -> bytes:
 
 
 def wav(samples: bytes) -> bytes:
-    """One channel of 16 bits."""
+    """A WAV file with one channel of 16 bits."""
     with wave.open(file := io.BytesIO(), "wb") as sound:
         sound.setparams((1, 2, SAMPLE_RATE, 0, "NONE", ""))
         sound.writeframes(samples)

@@ -1,4 +1,4 @@
-"""A prompt as a chain of hashes, which shows how much of it another prompt shares.
+"""Cuts a prompt into *blocks* and hashes them, which shows how much of it another prompt shares.
 
 No tokenizer is used, so lengths in tokens are estimates. A wrong guess costs only a cache hit.
 """
@@ -14,14 +14,14 @@ from epd_proxy.wire.media import Media
 
 # What a prompt is made of: bytes of text, media items, pixels of pictures, and the size of clips.
 Sizes = tuple[float, float, float, float]
-USUAL_TOKENS: Sizes = (1 / 4, 16, 1 / 1024, 1 / 1024)  # For one of each, until workers show better.
-MAX_PARTS = 4096  # Later parts of a prompt are left out, which bounds the time that it takes.
-CUT = ...  # This part ends a piece, so that a later prompt can match up to exactly here.
+USUAL_TOKENS: Sizes = (1 / 4, 16, 1 / 1024, 1 / 1024)  # Tokens per unit of each size, at first.
+MAX_PARTS = 4096  # Later parts of a prompt are left out, which bounds the hashing time.
+CUT = ...  # This part ends a block, so that a later prompt can match up to exactly here.
 
 BLOCK_BYTES = 256
 _BYTES_PER_ID = 4
-# Pieces grow with their place in the prompt, and only their ends are hashed. So a prompt of any
-# length has a few hundred at most, and a match falls short by no more than this fraction.
+# Blocks grow along the prompt, and only their ends are hashed. So any prompt has a few hundred
+# blocks at most, and a match falls short by no more than 1/32 of its length.
 _GROWTH = 32
 
 
@@ -33,15 +33,15 @@ class TokenIds:
 
 
 class Prefix:
-    """Two prompts have the same nth chain if they agree up to the end of their nth piece."""
+    """Two prompts have the same nth hash if they agree up to the end of their nth block."""
 
     __slots__ = ("ends", "hashes", "media", "sizes", "tokens")
 
     def __init__(self, parts: list[Any], options: str, rates: Sequence[float]) -> None:
         """Parts are text, media, token ids, `CUT` or any JSON. `options` apply to media."""
         hashes: list[int] = []
-        ends: list[float] = [0]  # The tokens before each piece, and after the last.
-        self.media: list[tuple[int, Media, float]] = []  # Each with its piece and its tokens.
+        ends: list[float] = [0]  # The tokens before each block, and after the last.
+        self.media: list[tuple[int, Media, float]] = []  # Each item's block, and its tokens.
         per_byte, per_item, per_pixel, per_clip = rates
         chain = pixels = clips = 0
         size = before = 0.0
@@ -80,14 +80,14 @@ def _add(
     per_byte: float,
     media_tokens: float,
 ) -> tuple[int, float]:
-    """Appends the part's whole pieces. Returns the chain and the bytes, with its remainder."""
+    """Appends the part's whole blocks. Returns the running hash and size after all of it."""
     items: Any = part
     read: Callable[[Any], bytes] = _of_text
     width, block = 1.0, BLOCK_BYTES
     if type(part) is TokenIds:
         items, width, block, read = part.ids, _BYTES_PER_ID, BLOCK_BYTES // _BYTES_PER_ID, _of_ids
     elif type(part) is not str:
-        items, read = b"".join(dump(part, _name)[::2]), bytes  # The other pieces are tensors.
+        items, read = b"".join(dump(part, _name)[::2]), bytes  # The odd pieces are tensors.
     elif not part.isascii():
         sample = part[:: len(part) // BLOCK_BYTES + 1]
         width = len(_of_text(sample)) / len(sample)

@@ -1,4 +1,4 @@
-"""The events that a client may send to /v1/realtime."""
+"""Filters the events that a client sends to /v1/realtime."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +18,7 @@ _FIELDS = {
 
 
 def client_event(text: str, limits: Limits, check_model: Callable[[Any], None]) -> str:
-    """The event with only the fields that its type takes. None of these can name a URL."""
+    """The event with only the fields that its type takes, none of which can name a URL."""
     body = Body(text.encode(), limits)
     event = body.parse()
     body.restore_unclaimed()

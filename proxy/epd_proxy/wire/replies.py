@@ -12,7 +12,7 @@ from epd_proxy.wire.body import Buffer, Json, dumps, loads
 
 TRANSFER_KEYS = ("ec_transfer_params", "kv_transfer_params")
 FILLED_TRANSFER_KEY = re.compile(rb'_transfer_params"\s*:\s*[^n\s]')
-# Gives the error that a worker's status and reply really stand for, if it is another.
+# Given a worker's status and reply, returns a more accurate error if there is one.
 Explain = Callable[[int, Json], ProxyError | None]
 
 _USAGE_BYTES = 512
@@ -24,7 +24,7 @@ _PAYLOAD = re.compile(r"(?<=;base64,)[\w+/=,.-]+|[A-Za-z0-9+/]{200,}=*")
 
 
 def loads_object(data: Buffer) -> Json:
-    """Empty if `data` is anything but a JSON object."""
+    """Parses a JSON object. Any other data gives an empty dict."""
     try:
         try:
             value = orjson.loads(data)
@@ -36,7 +36,7 @@ def loads_object(data: Buffer) -> Json:
 
 
 def token_counts(reply: bytes) -> tuple[int, int]:
-    """The prompt's and the answer's tokens, or zeros. A long reply is not parsed for them."""
+    """The prompt's and the answer's tokens, or zeros, found without parsing the reply."""
     usage = reply[(at := reply.rfind(b'"usage"')) : at + _USAGE_BYTES]
     prompt, output = _PROMPT_TOKENS.search(usage), _OUTPUT_TOKENS.search(usage)
     return (int(prompt[1]), int(output[1])) if prompt and output else (0, 0)
@@ -47,7 +47,7 @@ def scrub_reply(reply: bytes) -> bytes:
     if FILLED_TRANSFER_KEY.search(reply) is None:
         return reply
     try:
-        tree = loads(reply)  # The rest goes on to the client, so its numbers keep their digits.
+        tree = loads(reply)  # The reply goes on to the client, so numbers keep their digits.
     except (ValueError, RecursionError):
         return reply
     wrappers = (tree, tree.get("response"), tree.get("message")) if isinstance(tree, dict) else ()
@@ -72,7 +72,7 @@ class ErrorFields(NamedTuple):
 def read_error(reply: Json, secrets: Iterable[str | None]) -> ErrorFields:
     """A worker's error, without the media that it quotes and without any of `secrets`."""
     match reply:
-        case {"meta_info": {"finish_reason": error}}:  # SGLang's streams end so.
+        case {"meta_info": {"finish_reason": error}}:  # An error in SGLang's streams.
             pass
         case _:
             error = reply.get("error", reply)
@@ -91,7 +91,7 @@ def _short_text(value: object) -> str | None:
 
 
 def is_cut_short(reply: bytes, content_type: str) -> bool:
-    """Whether a successful reply is empty, or is JSON that stops halfway. It is not parsed."""
+    """Whether a successful reply is empty, or is JSON that stops halfway, without parsing it."""
     if len(reply) <= 64 and reply.strip() in (b"", b"null"):
         return True
     is_json = content_type.startswith("application/json") and reply.startswith((b"{", b"["))

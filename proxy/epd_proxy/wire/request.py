@@ -42,19 +42,19 @@ class Output(Enum):
 class Request:
     """What the request path needs from a request in any protocol."""
 
-    # These defaults are those of a request without media, which most requests keep.
+    # These defaults fit a request without media.
     media: Sequence[Media] = ()
-    is_stream = False  # Whether the client asked for its answer piece by piece.
+    is_stream = False  # Whether the client asked for a streamed answer.
     has_own_embeds = False  # Whether the client sent embeddings under names of its own choice.
-    content_type: str | None = None  # Of the body that workers get, if it is not JSON.
+    content_type: str | None = None  # The type of the workers' body, if it is not JSON.
     encoder_fields: Mapping[str, Any] = {}
     partitions: Mapping[Media, tuple[int, int]] = {}
     can_use_encoders = True
-    own_id: str | None = None  # The request_id in its body.
-    is_background = False  # Whether the decoder goes on with it after its reply.
-    sound_seconds = 0.0  # Of a recording that it sends as a file, as far as that shows.
+    own_id: str | None = None  # The request_id in the client's body.
+    is_background = False  # Whether the decoder keeps generating after it has replied.
+    sound_seconds = 0.0  # The estimated length of an uploaded recording.
     may_be_stored = False  # Whether the decoder may keep the response, for later requests.
-    stored_id: str | None = None  # The stored response that it needs.
+    stored_id: str | None = None  # The stored response that this request needs.
     engine = ENGINES["vllm"]
     explain: Explain | None = None
     _headers: Mapping[str, str] = {}
@@ -80,7 +80,7 @@ class Request:
         return bool(self.media) and self.api.is_disaggregated
 
     def token_ids(self) -> Sequence[int] | None:
-        """Its prompt, if an encoder could expand the media's markers in it."""
+        """The prompt's ids, if an encoder could expand the media markers in them."""
         return None
 
     def choices_field(self) -> str | None:
@@ -92,19 +92,19 @@ class Request:
         return None
 
     def models_named(self) -> list[Any]:
-        """Every model and adapter that it asks for. None stands for a worker's default."""
+        """Every model and adapter that the request names. None is a worker's default."""
         return [self.model]
 
     def output_limit(self) -> int | None:
-        """The most tokens that it can generate, if it says."""
+        """The most tokens that the request can generate, if it sets a limit."""
         return None
 
     def prompt_limit(self) -> int | None:
-        """The most tokens that workers read of its prompts, if it has them cut short."""
+        """The most prompt tokens that workers read, if the request asks for truncation."""
         return None
 
     def shows_whole_prompt(self) -> bool:
-        """Whether the workers' count of its prompt is that of what it holds."""
+        """Whether the prompt that workers count is just what this request contains."""
         return not (self.stored_id or self.has_own_embeds or self.prompt_limit())
 
     def priority(self) -> int:
@@ -114,7 +114,7 @@ class Request:
         self.encoder_fields = {k: v for k, v in self.encoder_fields.items() if k != "priority"}
 
     def drop_own_id(self) -> None:
-        """When a client hangs up, SGLang aborts every request whose `rid` begins like its own."""
+        """Removes the client's `rid`. On a hang-up, SGLang aborts all ids with that prefix."""
 
     @property
     def cache_salt(self) -> object:
@@ -124,11 +124,11 @@ class Request:
         self._cache_salt = salt
 
     def meter(self, *, is_running: bool, is_isolated: bool) -> Meter:
-        """Ask workers for its usage. With `is_running`, every event of a stream should have it."""
+        """Asks workers to report usage; with `is_running`, in every event of a stream."""
         return Meter()
 
     def stored_as(self, worker_url: str, owner: str) -> Json:
-        """The field that gives the response an id by which it is found again."""
+        """The field that gives the response an id from which its worker can be found."""
         return {"request_id": response_id(self.own_id, worker_url, owner)}
 
     def name_encoder_model(self, model: str | None) -> None:
@@ -150,11 +150,11 @@ class Request:
                 raise bad_request(media.where, f"file: URLs are not passed to {engine.title}")
 
     def name_media(self, fleet: str, epoch: str, client_key: str, revision: str = "") -> None:
-        """`revision` names the weights that make its embeddings; empty if no encoder would."""
+        """Gives each item its uuid. `revision` names the encoders' weights, if any are used."""
         model = self.encoder_fields.get("model") or ""
         scope, nonce = scope_of(fleet, model, epoch, revision, self._cache_salt), ""
         takes_uuids = self.api.takes_uuid and self.engine.takes_uuids
-        # Without a name of ours, a worker's caches would know a picture again whatever its salt.
+        # Without our uuid, a worker's caches would share a picture between different salts.
         is_salted = self._cache_salt is not None and self.engine.takes_uuids
         names_files = (bool(revision) or is_salted) and not takes_uuids
         for media in self.media:
@@ -170,9 +170,9 @@ class Request:
             self._name_embeds(scope, client_key)
 
     def subjects(self) -> dict[int, tuple[str, int]]:
-        """What a worker refuses about this request, by the status that it answers.
+        """For each refusal status, what the worker is refusing: the key or the model.
 
-        They are hashes, since they are a client's text and are kept.
+        The values are hashes, because they come from a client's text and are remembered.
         """
         key = ("key", hash(self._headers.get("Authorization")))
         if self.stored_id is not None:  # A 404 then says nothing about the model.
@@ -180,9 +180,9 @@ class Request:
         return {401: key, 403: key, 404: ("model", hash((self.api.path, self.model)))}
 
     def options_digest(self) -> str:
-        """Stands for the options that make one media item give another embedding."""
+        """A hash of the options that change a media item's embedding."""
         if not self.api.takes_uuid:
-            return "hashed by the workers"  # They then give the item another identifier.
+            return "hashed by the workers"  # Workers then put the options in the identifier.
         if self.encoder_fields.keys().isdisjoint(OPTION_KEYS):
             return ""
         options = [self.encoder_fields.get(key) or None for key in OPTION_KEYS]
@@ -191,7 +191,8 @@ class Request:
     def conversation_key(self, *, is_routed: bool = True) -> int | None:
         """A number that is the same for every turn of one conversation.
 
-        Unless it `is_routed`, the number owes nothing to a fleet, and so can choose one.
+        Without `is_routed`, the number does not depend on the fleet, so it can be used to choose
+        one.
         """
         if not (pieces := self._conversation(is_routed)):
             return None
@@ -208,12 +209,12 @@ class Request:
         return int.from_bytes(blake3(dump(session)[0]).digest(8)) if session else None
 
     def prefix(self, rates: Sequence[float]) -> Prefix:
-        """`rates` turn its sizes into tokens. Caches keep adapters and salts apart."""
+        """The prompt's block hashes. `rates` turn its sizes into tokens."""
         parts = [self.model, *self._prompt()] if self.api.is_disaggregated else []
         return Prefix(parts, self.options_digest() if self.media else "", rates)
 
     def sizes(self) -> Sizes:
-        """What the model reads of it, on a route that has no `prefix`."""
+        """The sizes of the prompt, for a route that has no `prefix`."""
         return Prefix(self._prompt(), "", USUAL_TOKENS).sizes
 
     def _session(self) -> object:
@@ -243,7 +244,7 @@ def _size(value: object) -> int:
 
 
 class StoredRequest(Request):
-    """It names a stored response in its path, and has no body."""
+    """A request with no body, whose path names a stored response."""
 
     def __init__(self, api: Api, stored_id: str, *, is_post: bool) -> None:
         super().__init__(api, None, 0)
@@ -352,13 +353,13 @@ class JsonRequest(Request):
         return Meter(hides_total=not has_total, hides_running=is_running and not has_running)
 
     def translated(self, api: Api, tree: Json) -> Self:
-        """The same request and media, in another body."""
+        """A copy of the request with another API and body, and the same media."""
         other = copy.copy(self)
         other.api, other.tree, other._unchanged = api, tree, None
         return other
 
     def add(self, fields: Json) -> None:
-        """Ask for more than the client did."""
+        """Adds fields to the body that workers get."""
         self.tree |= fields
         self._unchanged = None
 
@@ -371,7 +372,7 @@ class JsonRequest(Request):
             tree = api.without_stops(tree)
         if added:
             own, tree = tree.get("kv_transfer_params"), {**tree, **added}
-            if own:  # A resumed chat has its prompt's ids there.
+            if own:  # A resumed chat has its prompt's ids in this field.
                 tree["kv_transfer_params"] = own | tree["kv_transfer_params"]
         if rewrite is None:
             return dump(tree)
@@ -398,7 +399,7 @@ class JsonRequest(Request):
             names.append(lasting_name(media, is_routed))
             return names[-1]
 
-        # A server that calls its own encoders keeps what they made, so a picture stays with it.
+        # SGLang's server caches its encoders' output, so requests are routed by the first picture.
         if is_routed and self.engine.calls_own_encoders and dump(opening[-1], name) and names:
             return dump(names[0])
         return dump(opening, name)

@@ -19,7 +19,7 @@ class Format(IntEnum):
     RAW = 2
 
 
-# On the token routes, one layout stands in for all modalities, or else they go raw.
+# On the token routes, one layout replaces the media of all modalities, or all goes raw.
 Kind = Modality | Literal["layout"]
 Formats = dict[Kind, Format]
 Encodings = Mapping[Media, Encoding]
@@ -76,11 +76,11 @@ class Rewrite:
             return f"{media.uuid}-raw" if media.is_named_in_file else None
         if self.encodings:
             return self.encodings[media].uuid
-        # A worker that takes sound from videos would give both one name, and no encoder has told.
+        # With use_audio_in_video, one uuid would name both a video and its sound, so send none.
         return media.uuid if media.modality != "video" or media.client_uuid else None
 
     def spared_bytes(self) -> int:
-        """The size of the media that metadata stands in for."""
+        """The bytes of media that metadata replaces."""
         spared = self.encodings if self.layout else self.embeds_parts
         return sum([len(media.data) for media in spared if media.data])
 
@@ -111,7 +111,7 @@ def _possible_formats(encodings: Encodings, wanted: Formats) -> Formats:
 def _embeds_part(media: Media, encoding: Encoding, fmt: Format) -> Json:
     kind = f"{media.modality}_embeds"
     part = {**media.part, "type": kind}
-    part.pop(media.key, None)  # Even a null one would make it a raw part again.
+    part.pop(media.key, None)  # Even a null key would make this a raw part again.
     for feature in encoding.features:
         values: Json = feature.metadata
         if fmt:

@@ -1,7 +1,7 @@
 """Finds a request's media, and keeps clients from speaking the workers' internal protocol.
 
-It looks where vLLM looks and decides as vLLM does (chat_utils/chat_message.py in 0.35): once a
-part has a uuid, or no type, the keys that are present settle its kind.
+It looks where vLLM looks and decides as vLLM does (chat_utils/chat_message.py in 0.35). If a part
+has a uuid, or has no type, the keys that are present decide its kind.
 """
 
 from collections.abc import Callable
@@ -51,7 +51,7 @@ class Scan:
         self._config = config
         self._takes_uuid = takes_uuid
         self._items = 0
-        self._checks: list[Callable[[], None]] = []  # They run once the long strings are back.
+        self._checks: list[Callable[[], None]] = []  # These run after long strings are restored.
         self._found: list[tuple[Any, str | int, Media]] = []
         if not _WORTH_A_LOOK.isdisjoint(body.tree):
             self._drop_internal_keys(body.tree)
@@ -108,7 +108,7 @@ class Scan:
         self._checks.append(lambda: check_prompt_embeds(parent[slot], where))
 
     def features(self, features: Any) -> None:
-        """Media that the client has preprocessed itself, under hashes of its own choice."""
+        """Checks media that the client has preprocessed itself and named with its own hashes."""
         self.require_embeds_allowed("features")
         hashes = features.get("mm_hashes") if isinstance(features, dict) else None
         for names in hashes.values() if isinstance(hashes, dict) else ():
@@ -142,7 +142,7 @@ class Scan:
             self.changed = True
 
     def add(self, parent: Any, slot: str | int, media: Media) -> None:
-        """Record `media`, whose source is set, as standing at `parent[slot]`."""
+        """Records `media`, whose source is already set, as the part at `parent[slot]`."""
         uuid = media.part.pop("uuid", None)
         media.wrapper.pop("content_hash", None)  # SGLang may trust it in place of the media
         if uuid is not None and self._takes_uuid and self._config.media.client_uuids == "trust":

@@ -7,7 +7,7 @@ from epd_proxy.wire.replies import FILLED_TRANSFER_KEY, scrub_reply
 
 COMMENT = b": keep-alive\n\n"
 MAX_BUFFERED_BYTES = 2**20
-# This finds errors and transfer parameters. It starts with plain letters, which makes it quick.
+# Finds errors and transfer parameters. A pattern that starts with plain letters is quick.
 NEEDS_A_LOOK = re.compile(rb'er(?:ror|_params)"')
 
 BOUNDARIES = (b"\n\n", b"\n\r\n", b"\r\r")
@@ -18,7 +18,7 @@ _DATA_LINE = re.compile(rb"(?:^|(?<=[\r\n]))data: ?([^\r\n]*)")
 class Framer:
     """Lets whole events through, so that an error event can follow a stream that breaks.
 
-    An event of more than MAX_HELD_BYTES goes out in pieces, so its size has no limit.
+    An event of more than MAX_BUFFERED_BYTES goes out in pieces, so its size has no limit.
     """
 
     def __init__(self) -> None:

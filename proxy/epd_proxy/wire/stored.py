@@ -1,7 +1,7 @@
 """Ids for stored responses, which say where the response is, so that the proxy needs no table.
 
-An id ends in a hash of its start, its worker and its owner. So any replica finds the worker by
-trying each, and with another client's key no worker matches.
+An id ends in a hash of its first part, its worker and its owner. Any replica finds the worker by
+hashing each in turn, and with another client's key no worker matches.
 """
 
 import os
@@ -12,7 +12,7 @@ _TAG_CHARACTERS = 16
 
 
 def response_id(wished: object, worker_url: str, owner: str) -> str:
-    """`wished` is the client's own request_id. It stays as it is unless responses have owners."""
+    """`wished` is the client's own request_id, which is tagged only if there is an owner."""
     if isinstance(wished, str) and wished:
         return wished + _tag(wished, worker_url, owner) if owner else wished
     start = f"resp_{os.urandom(16).hex()}"

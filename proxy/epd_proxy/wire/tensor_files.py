@@ -111,7 +111,7 @@ def _inspect_archive(payload: bytes) -> TensorInfo:
 
 
 def _unpickle(pickled: bytes) -> Any:
-    """What the pickle would build, as plain values: a name is a string, and a call a _Call."""
+    """Reads a pickle without running it: a global becomes a string, and a call a _Call."""
     stack: list[Any] = []
     marks: list[int] = []
     memo: dict[Any, Any] = {}
@@ -174,7 +174,7 @@ def _describe(saved: Any, sizes: dict[str, int]) -> TensorInfo:
     ) != len(strides):
         raise UnreadableTensorError("the tensor's shape is not valid")
     last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    # With a stride of 0 a few bytes stand for any number, and the worker would allocate them all.
+    # With a stride of 0, a few bytes could claim any size, which the worker would allocate.
     if 0 not in shape and (last >= stored or math.prod(shape) > stored):
         raise UnreadableTensorError(f"the shape claims more than the payload holds; {_HOW_TO_SAVE}")
     return TensorInfo(shape, is_float)

@@ -26,7 +26,7 @@ _NEW_TEXT = re.compile(
     rb'"(?:content|text|thinking|reasoning|reasoning_content|arguments|partial_json)": ?)?'
     rb'"((?:[^"\\\n]|\\.)+)"[^\n]*'
 )
-# Tokenizers split text into about these words first, so each is at least one token.
+# Tokenizers first split text into roughly these words, so each word is at least one token.
 _WORD = re.compile(
     rb"[A-Za-z]{1,16}|\d{1,3}|[\x80-\xff]{1,6}|(?:\\u\w{4}){1,2}"
     rb"|(?:\\[nrt]|  )+|(?:\\.|[!-/:-@[-`{-~]){1,3}"
@@ -41,7 +41,7 @@ class Usage(NamedTuple):
 
 
 class Meter:
-    """It sees a reply on its way to the client, and takes out what only we asked for."""
+    """Reads usage from a reply on its way to the client, and removes what only we asked for."""
 
     def __init__(
         self,
@@ -52,17 +52,17 @@ class Meter:
         is_text: bool = False,
     ) -> None:
         """With `is_text`, a reply that is not JSON is the answer itself, such as subtitles."""
-        self.words = 0  # In the text that has passed since the last count of output tokens.
-        self.counted_words = 0  # In the text before it.
+        self.words = 0  # The words that have passed since the worker last reported a count.
+        self.counted_words = 0  # The words that the worker's counts already cover.
         self.sound_seconds = 0.0
-        self.has_counts = False  # Whether the reply itself has had any.
+        self.has_counts = False  # Whether the reply has reported any token counts.
         self._reported = Usage()
         self._hides_total, self._hides_running = hides_total, hides_running
         self._hides_cached, self._is_text = hides_cached, is_text
         self._needs_a_look = _COUNTS_OR_END if hides_total else _COUNTS
-        self._outputs: dict[int, int] = {}  # Running counts are for one choice each.
-        self._ending = b""  # The event that ended the answer, until we know what follows it.
-        self._unparsed = b""  # The latest events with running counts. Earlier ones do not matter.
+        self._outputs: dict[int, int] = {}  # The running count of output tokens, by choice.
+        self._ending = b""  # The answer's last event, kept back until we see what follows.
+        self._unparsed = b""  # The latest events with running counts, which are parsed on demand.
 
     @property
     def reported(self) -> Usage:
@@ -92,7 +92,7 @@ class Meter:
         if not (self._ending or self._needs_a_look(data)):
             self.words += _new_words(data)
             return data
-        # Nearly every event goes on with the first choice, and is parsed only if it is the last.
+        # Nearly every event just continues the first choice, and only the latest is parsed.
         count = data.count(b'"choices":[{"index":0,')
         if not self._ending and count == data.count(b'"finish_reason":null') == data.count(b"\n\n"):
             shown, found = _RUNNING_USAGE.subn(b"", data)
@@ -100,7 +100,7 @@ class Meter:
                 self._unparsed = data
                 return shown if self._hides_running else data
         self._reported = self.reported
-        if not data.endswith(sse.BOUNDARIES):  # It is a piece of a very large event.
+        if not data.endswith(sse.BOUNDARIES):  # This is a piece of a very large event.
             self._note(_parsed(data))
             return self.flush() + data
         return self._without_cached(b"".join(map(self._look_at, sse.split(data))))
@@ -110,8 +110,8 @@ class Meter:
         return ending
 
     def note_prompt(self, tokens: int) -> None:
-        """A prefill worker has counted them."""
-        if not self.has_counts:  # The rest of a resumed stream has a longer prompt.
+        """Takes the prompt's token count from a prefill worker."""
+        if not self.has_counts:  # Ignore the longer prompt of a resumed stream.
             self._reported = Usage(tokens)
 
     def _without_cached(self, data: bytes) -> bytes:
@@ -154,12 +154,12 @@ def words_in(text: bytes) -> int:
 
 
 def _new_words(events: bytes) -> int:
-    """An event with any text holds at least one token."""
+    """Counts the words in the events' new text. Any text counts as at least one."""
     return sum([words_in(text) or 1 if text[4:] else 1 for text in _NEW_TEXT.findall(events)])
 
 
 def _without_usage(event: bytes) -> bytes:
-    """The rest keeps its bytes. In Latin-1 each of them is one character, so places agree."""
+    """Cuts out the usage and keeps all other bytes. Latin-1 makes offsets equal indices."""
     if (key := _USAGE_KEY.search(event)) is None:
         return event
     with contextlib.suppress(ValueError):
@@ -168,14 +168,14 @@ def _without_usage(event: bytes) -> bytes:
 
 
 def _signed(ending: bytes, fingerprint: object) -> bytes:
-    """vLLM puts its fingerprint on the last event, which is now the one before the usage."""
+    """Moves vLLM's fingerprint from the usage event that we hide to the event before it."""
     if not (ending.endswith(b"}\n\n") and fingerprint) or b'"system_fingerprint"' in ending:
         return ending
     return b'%b,"system_fingerprint":%b}\n\n' % (ending[:-3], orjson.dumps(fingerprint))
 
 
 def _parsed(reply: bytes) -> Json:
-    """Of a very large reply, such as a batch of embeddings, only the usage is parsed."""
+    """Parses a reply. If it is very large, as embeddings are, only the usage is parsed."""
     if len(reply) <= _PARSED_BYTES:
         return loads_object(b'{"batch":%b}' % reply if reply.startswith(b"[") else reply)
     start = reply.rfind(b'"usage":') + len(b'"usage":')

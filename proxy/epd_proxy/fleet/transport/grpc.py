@@ -29,7 +29,7 @@ class GrpcStatusError(Exception):
 
 
 class GrpcCall:
-    """Must be closed. Closing it before its end aborts the work."""
+    """One RPC, which must be closed. Closing it before its end aborts the work."""
 
     def __init__(self, channel: grpc.aio.Channel, call: Any) -> None:
         self._channel = channel
@@ -62,7 +62,7 @@ class GrpcCall:
         self._call.cancel()
 
     def close(self) -> None:
-        self._failure = None  # Its traceback refers back to this object.
+        self._failure = None  # The failure's traceback refers back to this object.
         self._call.cancel()
 
 
@@ -79,7 +79,7 @@ class GrpcClient:
         body: bytes,
         config: Config,
     ) -> GrpcCall:
-        """`target` is host:port and whether it has TLS. On the wire, unary is a stream of one."""
+        """`target` is host:port and whether it has TLS. Unary calls are read as streams too."""
         channel = await self._connected(target, config)
         metadata = tuple(
             (name.lower(), value)

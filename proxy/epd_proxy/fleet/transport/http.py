@@ -1,7 +1,7 @@
 """A keep-alive HTTP/1.1 client for workers.
 
-It is our own because a general client took about a third of the proxy's CPU. It runs on the event
-loop's callbacks, so neither a token nor an encoder's reply has to wake a task.
+A general client took about a third of the proxy's CPU. This one runs on the event loop's callbacks,
+so neither a token nor an encoder's reply has to wake a task.
 """
 
 import asyncio
@@ -93,19 +93,19 @@ class Response:
         return self._connecting is not None
 
     def header(self, name: bytes) -> str | None:
-        """`name` is in lower case."""
+        """A header's value. `name` must be in lower case."""
         for key, value in self._headers.items():
             if key.lower() == name:
                 return value.decode("latin-1")
         return None
 
     def changed(self) -> asyncio.Future[None]:
-        """Done when the status, more of the body or the end has arrived."""
+        """A future that is done when the status, more of the body or the end arrives."""
         waiter = self._waiter = self._loop.create_future()
         return waiter
 
     def when_ended(self, callback: Callable[[], None]) -> None:
-        """Collect the whole body, then call back. It is not called after `close`."""
+        """Collects the whole body, then calls back, unless `close` comes first."""
         self._wants_all, self._on_end = True, callback
 
     def body(self) -> bytes:
@@ -129,7 +129,7 @@ class Response:
         return self._take() if self._chunks else self.body()
 
     async def forward(self, deliver: Callable[[bytes], bool], idle_seconds: float) -> bool:
-        """Call `deliver` from the read callback. True at the end; False if it says stop."""
+        """Passes chunks to `deliver`. Returns True at the end, or False once `deliver` does."""
         if self._chunks and not deliver(self._take()):
             return False
         self._deliver, self.received_at = deliver, monotonic()
@@ -153,7 +153,7 @@ class Response:
         return True
 
     def fail(self, failure: TransportError) -> None:
-        """End it now, so that whoever waits for it gets `failure`."""
+        """Ends the reply now, so that its reader gets `failure`."""
         if self.has_ended:
             return
         if self._connecting is not None:
@@ -166,10 +166,10 @@ class Response:
         self._on_end = None
         if not self.has_ended:
             self.fail(TransportError("closed"))
-        self.failure = None  # Its traceback refers back to this object.
+        self.failure = None  # The failure's traceback refers back to this object.
 
     def _receive(self, pieces: list[bytes]) -> None:
-        """Empties `pieces`."""
+        """Takes the body's next pieces, and empties the list."""
         chunk = b"".join(pieces)
         self.pieces += len(pieces)
         pieces.clear()
@@ -222,18 +222,18 @@ class Transport:
         self._names = WorkerNames()
         self.pacer = Pacer()
         self._warned_at = -math.inf
-        # It is called when a worker closes a connection sooner than it should have.
+        # Called when a worker closes an idle connection sooner than it should.
         self.on_idle_closed: Callable[[Origin], None] | None = None
         self.trust(None)
         self.configure(timeouts)
 
     def runs_out(self, origin: Origin, seconds: float) -> bool:
-        """Whether no idle connection will be left in that long, though a new one would be."""
+        """Whether all idle connections will expire within `seconds`, though a new one would not."""
         idle, most = self._idle.get(origin), self._keep_seconds - seconds
         return most > 0 and not (idle and monotonic() - idle[-1].idle_since < most)
 
     def trust(self, authority: ssl.SSLContext | None) -> None:
-        """Set the authority for new connections; None stands for the system's."""
+        """Sets the certificate authority for new connections. None means the system's."""
         self.tls = authority
 
     def configure(self, timeouts: Timeouts) -> None:
@@ -341,7 +341,7 @@ class Transport:
 
     async def _open(self, address: str, origin: Origin, fresh: bool) -> "_Connection":
         if origin.is_tls and self.tls is None:
-            self.tls = worker_context(None)  # It is slow to load, so not at the start.
+            self.tls = worker_context(None)  # This is slow, so it waits until it is needed.
         _, connection = await self._loop.create_connection(
             lambda: _Connection(self, origin, fresh),
             address,
@@ -354,7 +354,7 @@ class Transport:
     def _check_shortage(self, error: OSError) -> None:
         if (shortage := _SHORTAGES.get(error.errno or 0)) is None:
             return
-        for idle in self._idle.values():  # This frees what we can for the next request.
+        for idle in self._idle.values():  # Free descriptors for the next request.
             while idle:
                 idle.pop().discard()
         if monotonic() - self._warned_at > 1:
@@ -424,7 +424,7 @@ class _Connection(asyncio.Protocol):
             (self.socket.resume_reading if is_reading else self.socket.pause_reading)()
 
     def discard(self) -> None:
-        """Close it without telling the response."""
+        """Closes the connection without telling the response."""
         self._response = self.unanswered = self._parser = None  # The parser refers back to us.
         self._unsent.clear()
         self.socket.abort()
@@ -443,7 +443,7 @@ class _Connection(asyncio.Protocol):
             self._written_at = monotonic()
 
     def _unpack(self, response: Response, *, is_last: bool = False) -> bool:
-        """Returns whether any bytes came of it."""
+        """Decompresses the pieces in place. Returns whether any bytes came out."""
         assert self._unpacker is not None
         packed, self._pieces[:] = b"".join(self._pieces), []
         try:
@@ -470,7 +470,7 @@ class _Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         response, parser = self._response, self._parser
-        if response is None or parser is None:  # Nothing was asked.
+        if response is None or parser is None:  # These bytes answer no request.
             return self.discard()
         self.unanswered, is_valid = None, True
         try:
@@ -478,7 +478,7 @@ class _Connection(asyncio.Protocol):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             is_valid = False
         if self._is_complete:
-            # Stray bytes after the reply would spoil the next one, so this waits for the read.
+            # Stray bytes after a reply would spoil the next, so reuse is decided after parsing.
             self._response = None
             if is_valid and self._is_reusable:
                 if not self._is_reading:
@@ -535,7 +535,7 @@ class _Connection(asyncio.Protocol):
             return
         if (status := parser.get_status_code()) >= 200:
             response.status, response._headers = status, self._headers.copy()
-            # None is asked for, but a sidecar in front of the worker may compress all the same.
+            # We ask for no compression, but a sidecar in front of the worker may add it.
             coding = self._headers.get(b"content-encoding") or self._headers.get(
                 b"Content-Encoding"
             )

@@ -12,11 +12,11 @@ from pathlib import Path
 from time import monotonic, thread_time
 
 _REST_SECONDS = 0.05
-_QUICK_SECONDS = 0.035  # A rest has its own cost, so it must spare some reads.
+_QUICK_SECONDS = 0.035  # Only streams with tokens this close are paced, or no read is saved.
 _LOOK_SECONDS, _WAKE_SECONDS = 0.125, 0.005
-_BUSY_PART = 0.5  # It is short of CPU if it runs, or waits for a core, more than this of the time.
-_LASTING_LOOKS = 3  # One costly request is no shortage.
-_KEPT_SECONDS = 3  # Pacing ends the shortage, so it is lifted now and then to see.
+_BUSY_PART = 0.5  # CPU is short if the process runs, or waits for a core, this much of the time.
+_LASTING_LOOKS = 3  # CPU must be short in this many checks, and not for one costly request.
+_KEPT_SECONDS = 3  # Pacing hides the shortage, so it is lifted this often to check again.
 
 
 class Pacer:
@@ -38,7 +38,7 @@ class Pacer:
             self.is_on = now - short_at < _KEPT_SECONDS
 
     def rest(self, set_reading: Callable[[bool], None], gap: float) -> None:
-        """`gap` is the time between the stream's tokens."""
+        """Stops reading a stream for a moment. `gap` is the time between its tokens."""
         if gap > _QUICK_SECONDS:
             return
         set_reading(False)
@@ -47,7 +47,7 @@ class Pacer:
         self._resting.append((monotonic() + _REST_SECONDS, set_reading))
 
     def _wake(self) -> None:
-        """A few at a time, since all at once would hold up a first token."""
+        """Resumes a few streams at a time, since all at once would delay a first token."""
         resting, now = self._resting, monotonic()
         while resting and resting[0][0] < now + _WAKE_SECONDS:
             resting.popleft()[1](True)
@@ -56,7 +56,7 @@ class Pacer:
 
 
 def _busy_seconds() -> float:
-    """Only Linux says how long a thread has waited for a core."""
+    """The thread's CPU time, plus its wait for a core where Linux reports that."""
     try:
         return thread_time() + int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
     except OSError:

@@ -1,4 +1,4 @@
-"""WebSockets to workers. They are rare and long, so aiohttp's client serves."""
+"""WebSockets to workers. They are rare and long, so aiohttp's client is fast enough."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""The supervisor's line to a serving process. It is apart from the bus, since it carries keys."""
+"""The supervisor's private channel to a serving process. Unlike the bus, it may carry keys."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ from epd_proxy.fleet.membership import Membership
 
 
 class Channel:
-    """The supervisor's end."""
+    """The supervisor's end of the channel."""
 
     def __init__(self, pair: Pair) -> None:
         self._pair = pair
@@ -20,7 +20,7 @@ class Channel:
         self._is_cut = False
 
     async def send(self, membership: Membership | None, seconds: float) -> bool:
-        """Whether the process has applied it by then. None only asks whether it lives."""
+        """Returns whether the process applied the membership in time. None is only a ping."""
         if self._is_cut:
             return False
         done = self._awaited[number := next(self._numbers)] = asyncio.Future()
@@ -33,7 +33,7 @@ class Channel:
             del self._awaited[number]
 
     async def run(self) -> None:
-        """Returns once the process has gone. Cancelling it tells the process to drain."""
+        """Runs until the process has gone. Cancelling this tells the process to drain."""
         try:
             await self._pair.pass_on(lambda number: self._settle(int(number), True))
         finally:
@@ -48,7 +48,7 @@ class Channel:
 
 
 async def follow(pair: Pair, apply: Callable[[Membership], Awaitable[None]]) -> None:
-    """The process's end. It returns once the supervisor has let go, or died."""
+    """The process's end of the channel. Returns once the supervisor has closed it, or died."""
 
     async def take(number: int, membership: Membership | None) -> None:
         if membership is not None:

@@ -1,4 +1,4 @@
-"""One serving process under the supervisor. It drains when the supervisor lets go, or dies."""
+"""One serving process under the supervisor. It drains when the supervisor's channel closes."""
 
 import asyncio
 import signal
@@ -44,7 +44,7 @@ async def _main(name: str, listener: socket.socket, *ends: socket.socket) -> Non
 
 
 if __name__ == "__main__":
-    # systemd and `pkill` signal every process at once; it is the supervisor that acts on it.
+    # systemd and `pkill` signal every process at once, but only the supervisor should react.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     prepare_process()

@@ -28,7 +28,7 @@ def prepare_process() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
-        mallopt(_M_ARENA_MAX, 1)  # What the parser's thread frees is then of use to the others.
+        mallopt(_M_ARENA_MAX, 1)  # With one arena, all threads can reuse what the parser frees.
     gc.freeze()  # Garbage collection then skips everything that importing made.
-    # Requests leave few cycles, and the default would collect after every few of them.
+    # Requests leave few cycles, so collections can be much rarer than the default.
     gc.set_threshold(3000)

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 _WATCH_SECONDS, _RETRY_SECONDS = 0.5, 5
 
-_Content = tuple[bytes, dict[str, str]]  # The file's, and that of each file which it refers to.
+_Content = tuple[bytes, dict[str, str]]  # The file's bytes, and the files that it refers to.
 
 
 async def run_service(load: Callable[[], Config], file: Path | None) -> None:
@@ -40,7 +40,7 @@ async def run_service(load: Callable[[], Config], file: Path | None) -> None:
     with contextlib.suppress(asyncio.CancelledError):
         async with Supervisor(config) if config.processes > 1 else Proxy(config) as service:
             log.info("serving at %s", service.url)
-            # It is private there only because `Proxy` is public.
+            # `_control` is private only because `Proxy` is a public class.
             control = service._control if isinstance(service, Proxy) else service.control
             watching = asyncio.create_task(_watch(file, content, hang_up, load, control))
             try:
@@ -57,7 +57,7 @@ async def _watch(
     load: Callable[[], Config],
     control: Control,
 ) -> None:
-    """Compares content, since a ConfigMap swap changes only a link in a parent folder."""
+    """Reloads on a change of content. A ConfigMap swap changes only a link in a parent folder."""
     seen = loaded
     while True:
         with contextlib.suppress(TimeoutError):

@@ -28,7 +28,7 @@ _PING_SECONDS, _MISSED_PINGS = 1, 10
 class _Child(NamedTuple):
     process: asyncio.subprocess.Process
     channel: Channel
-    relaying: asyncio.Task[None]  # It outlasts the lifeline, for as long as the process drains.
+    relaying: asyncio.Task[None]  # This outlasts the channel, for as long as the process drains.
 
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -73,7 +73,7 @@ class Supervisor:
     async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
         children = list(self._children)
         for restarter in self._restarters:
-            restarter.cancel()  # This cuts its lifeline, which tells the process to drain.
+            restarter.cancel()  # This closes the channel, which tells the process to drain.
         try:
             await asyncio.wait(self._restarters)
             for listener in self._listeners:
@@ -90,7 +90,7 @@ class Supervisor:
             await self.control.close()
 
     async def _publish(self, membership: Membership) -> None:
-        """Returns when every process has it, so that no later request can meet the old one."""
+        """Returns when every process has the membership, so no later request meets the old one."""
         await asyncio.gather(*(self._apply(child, membership) for child in self._children))
 
     async def _apply(self, child: _Child, membership: Membership) -> bool:
@@ -152,7 +152,7 @@ class Supervisor:
             await self._watch(child)
 
     async def _watch(self, child: _Child) -> None:
-        """A frozen process would keep its share of the connections for ever."""
+        """Kills a frozen process, which would otherwise keep its share of connections for ever."""
         missed = 0
         while missed < _MISSED_PINGS:
             await asyncio.sleep(0 if missed else _PING_SECONDS)

@@ -20,12 +20,12 @@ class Sink(Protocol):
 
 
 class Stream(Protocol):
-    """The decoder's output from its start. It must be closed, and holds nothing of the request."""
+    """The decoder's output from its start. It must be closed, and must not refer to the request."""
 
     error_status: int | None  # Set if the worker sent an error event, which was passed on.
 
     async def relay(self, sink: Sink, idle_seconds: float) -> bytes:
-        """Write it all but its last bytes, which are returned.
+        """Writes the stream to `sink`, except for its last bytes, which are returned.
 
         Raises WorkerError if the stream breaks, and TimeoutError if the client stops reading.
         """
@@ -41,8 +41,8 @@ class Reply:
     content_type: str
     body: bytes
     stream: Stream | None
-    headers: str = ""  # Whole lines of the worker's, which the client needs too.
-    is_empty: bool = False  # Whether the model ended its answer before it had begun.
+    headers: str = ""  # Header lines from the worker that the client needs too.
+    is_empty: bool = False  # Whether the answer ended with no output.
 
 
 class Link(Protocol):
@@ -54,7 +54,7 @@ class Link(Protocol):
     async def prefill(
         self, call: Call, headers: Mapping[str, str], body: list[Buffer]
     ) -> Json | None:
-        """The KV transfer parameters of the reply, if it has any."""
+        """Prefills, and returns the reply's KV transfer parameters if it has any."""
 
     async def decode(
         self,

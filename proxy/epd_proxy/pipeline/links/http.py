@@ -1,4 +1,4 @@
-"""Prefill and decode over HTTP. A stream is held until its first token, then passed along."""
+"""Prefill and decode over HTTP. A stream is buffered until its first token, then passed along."""
 
 import asyncio
 import re
@@ -21,7 +21,7 @@ _REPLY_ID = re.compile(rb'"(?:request_)?id": ?"([\w.:-]{1,256})"').search
 
 
 def _note_id(call: Call, reply: bytes) -> None:
-    """It may be the only id that the client keeps, so the status page must find it."""
+    """Records the reply's id, so the status page finds a request by the id that clients keep."""
     if call.trace is not None and not call.trace.reply_id and (found := _REPLY_ID(reply, 0, 512)):
         call.trace.reply_id = found[1].decode()
 
@@ -75,7 +75,7 @@ class HttpLink:
             whole = response.body() if response.has_ended else await response.read()
             _note_id(call, whole)
             if not self.api.is_disaggregated and (metadata := response.header(b"metadata")):
-                # Embeddings as bytes, which only this header explains.
+                # These are embeddings as bytes, which only this header describes.
                 return Reply(
                     response.status, content_type, whole, None, f"metadata: {metadata}\r\n"
                 )
@@ -99,7 +99,7 @@ class HttpLink:
     async def _until_first_token(
         self, call: Call, response: Response, framer: sse.Framer
     ) -> tuple[bytes, bool]:
-        """vLLM sends a role chunk under 200 before it knows that it can serve the request.
+        """Reads past the role chunk, which vLLM sends before it knows that it can serve a request.
 
         Returns the events so far, and whether the answer is empty.
         """
@@ -118,7 +118,7 @@ class HttpLink:
         return bytes(buffered), False
 
     def _event(self, call: Call, payload: bytes) -> Json:
-        """Raises if the event is an error."""
+        """Parses an event, and raises if it is an error or an abort."""
         event = loads_object(payload)
         if status := self.api.error_status(event):
             raise call.refusal(status, event)
@@ -132,7 +132,7 @@ class HttpLink:
 
 
 class _EventStream:
-    """Unless it ends as its API says, `relay` raises, so that half an answer never looks whole."""
+    """`relay` raises unless the stream ends properly, so half an answer never looks whole."""
 
     def __init__(
         self, first: bytes, response: Response, framer: sse.Framer, call: Call, api: Api
@@ -144,7 +144,7 @@ class _EventStream:
         self._call = call
         self._api = api
         self._has_ended = self._is_aborted = False
-        self._ending: bytes | None = None  # It is kept until the worker shows that it is true.
+        self._ending: bytes | None = None  # Kept back until we know that the worker did not abort.
 
     async def relay(self, sink: Sink, idle_seconds: float) -> bytes:
         framer, call, (hint, other_hint) = self._framer, self._call, self._api.ending_hints
@@ -186,7 +186,7 @@ class _EventStream:
             sink.write(b"\n\n")  # Otherwise our error event would become part of this one.
 
     def _checked(self, events: bytes) -> bytes:
-        """What the client gets for these events just now."""
+        """Scrubs the events and watches for their end. Returns what the client gets now."""
         api, events = self._api, sse.scrub_events(events)
         if self._is_aborted:
             return b""
@@ -203,7 +203,7 @@ class _EventStream:
             raw = events[at:] if raw is None else raw
             payload = b"".join(sse.payloads(raw))
             event = loads_object(payload)
-            # An event that is too large to hold comes in pieces, and is known by its start.
+            # An event that is too large to buffer comes in pieces, and is known by its start.
             is_piece = self._framer.mid_event and any(map(raw[:256].count, api.ending_hints))
             if status := api.error_status(event):
                 self.error_status = status

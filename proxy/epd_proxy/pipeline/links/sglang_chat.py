@@ -54,7 +54,7 @@ class ChatLink(HttpLink):
 
 
 class _ChatStream:
-    """It stands between the worker's stream and the client, as the one's sink."""
+    """Rewrites /generate's stream as a chat's on its way to the client."""
 
     def __init__(self, stream: Stream, answer: ChatAnswer) -> None:
         self.error_status: int | None = None

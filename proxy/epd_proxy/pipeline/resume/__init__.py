@@ -1,1 +1,1 @@
-"""Carries a stream on from another worker when its own has failed."""
+"""Continues a stream on another worker when the first has failed."""

@@ -1,7 +1,7 @@
-"""Finds the requests that go on from what a client has, with the most exact one first.
+"""Finds the requests that continue from what a client has, with the most exact one first.
 
-Workers make tokens before they send their text: they hold back half a character, and what might
-begin a stop string or a marker. A seam lies before all that, so the new worker makes it again.
+Workers make tokens before they send the text: they keep back half a character, and whatever might
+begin a stop string or a marker. A resume point lies before all that, so it is generated again.
 """
 
 import os
@@ -16,7 +16,7 @@ from epd_proxy.wire.request import JsonRequest, Request
 from epd_proxy.wire.resume.stitcher import ResumePoint
 from epd_proxy.wire.resume.transcript import Obstacle, Transcript
 
-_TAIL = 32  # The characters or tokens that are enough to know a place again.
+_TAIL = 32  # This many characters or tokens are enough to recognise a position.
 _MAX_STEPS_BACK = 512
 _LAST_WORD = re.compile(r"(?<=\S)\s+\S{0,24}\Z|.\Z", re.DOTALL)
 _CONTINUED = {"continue_final_message": True, "add_generation_prompt": False}
@@ -63,7 +63,7 @@ async def _token_points(
     whole = await tokenizer.text(ids) if said.shows_text or said.stops else None
     sent = None if whole is None else _sent(whole, said) if said.shows_text else len(whole)
     if whole is None or sent is None:
-        # Without these nothing is held back, unless the worker has kept some ids to itself.
+        # Without stops or reasoning no text is kept back, so all the ids can be used.
         text = said.content if whole is None else whole
         if not (said.stops or said.reasoning) and len(text) >= len(said.content):
             yield ResumePoint(ids, text, len(ids))
@@ -77,7 +77,7 @@ async def _token_points(
         count, text = cut
         again = whole[len(text) : sent] if said.shows_text else ""
         yield ResumePoint(ids[:count], text, count, again, ids[count:] if said.shows_tokens else ())
-        # A sampler may choose otherwise this time. The client's text then goes into the prompt.
+        # A sampler may choose other tokens this time, so also try forcing the client's text.
         if again and limit == sent and not said.shows_tokens:
             forced = [*ids[:count], *(await tokenizer.ids(again) or ())]
             if await tokenizer.text(forced) == whole[:sent]:
@@ -85,7 +85,7 @@ async def _token_points(
 
 
 def _sent(whole: str, said: Transcript) -> int | None:
-    """How much of the tokens' text the client has. Its own lacks markers and special tokens."""
+    """How much of the tokens' text the client has, or None if that is unclear."""
     spoken, start = said.content or said.reasoning, 0
     if said.content and (reasoning := said.reasoning.strip()):
         start = whole.find(reasoning) + len(reasoning) if reasoning in whole else 0
@@ -93,7 +93,7 @@ def _sent(whole: str, said: Transcript) -> int | None:
         return len(spoken)
     if spoken and not said.stops and whole.endswith(spoken):
         return len(whole)
-    # Some tokenizers leave out a space at the very start. A place that is in doubt is no place.
+    # Some tokenizers drop a leading space. An ambiguous match counts as no match.
     for end in filter(None, (spoken, spoken.removeprefix(" "), spoken[-_TAIL:])):
         if (at := whole.find(end, start)) >= 0:
             return at + len(end) if whole.find(end, at + 1) < 0 else None
@@ -109,12 +109,12 @@ def _begun_stop(text: str, stops: Sequence[str]) -> int:
 async def _longest_start(
     ids: list[int], whole: str, limit: int, tokenizer: Tokenizer
 ) -> tuple[int, str] | None:
-    """The most tokens whose text is whole characters and within the limit, and that text."""
+    """The longest run of leading tokens that is whole characters within `limit`, and its text."""
     count, text = len(ids), whole
     for step in range(_TAIL):
         if len(text) <= limit and whole.startswith(text) and not text.endswith("\ufffd"):
             return count, text
-        # Much is held back only in a tool call, and steps over it need not be exact.
+        # Only a tool call keeps much text back, and steps over that need not be exact.
         count -= max(1, min((len(text) - limit) // _TAIL * 2, count)) + step // 24
         if count < 0 or (shorter := await tokenizer.text(ids[:count])) is None:
             break
@@ -132,12 +132,12 @@ async def _text_points(chat: Json, said: Transcript, tokenizer: Tokenizer) -> li
     if last is None or said.shows_tokens or not text.endswith(last[0]):
         return [whole]
     shorter = ResumePoint(None, text.removesuffix(last[0]), 0, last[0])
-    # With stop strings the text may end within a token, and a model goes on badly from there.
+    # With stop strings the text may end within a token, and a model continues badly from there.
     return [shorter, whole] if said.stops else [whole, shorter]
 
 
 async def _with_markers(chat: Json, said: Transcript, tokenizer: Tokenizer) -> str | None:
-    """The answer as the model wrote it. The template knows what stands round reasoning."""
+    """The answer as the model wrote it, with the template's markers round the reasoning."""
     if not said.reasoning:
         return said.content
     reasoning, content = os.urandom(8).hex(), os.urandom(8).hex()
@@ -162,7 +162,7 @@ async def _rendered(chat: Json, tokenizer: Tokenizer) -> str | None:
 async def _by_text(
     chat: JsonRequest, point: ResumePoint, said: Transcript, tokenizer: Tokenizer
 ) -> tuple[Request, ResumePoint] | None:
-    """The chat whose prompt is the first one and then the seam's text, if the template allows."""
+    """A chat whose prompt is the original plus the point's text, if the template allows one."""
     tree = chat.tree
     if not (first := await tokenizer.prompt(tree)):
         return None
@@ -190,7 +190,7 @@ async def _by_text(
 async def _continued_messages(
     chat: Json, text: str, first: list[int], tokenizer: Tokenizer
 ) -> AsyncIterator[list[Json]]:
-    """Lists of messages that may end in the answer's text."""
+    """Yields lists of messages that may render to a prompt which ends in the answer's text."""
     messages = chat["messages"]
     if not text:
         yield messages
@@ -199,8 +199,8 @@ async def _continued_messages(
         # Some templates write the space that a model's first token has.
         for content in dict.fromkeys((text, text.removeprefix(" "))):
             yield [*messages, {"role": "assistant", "content": content}]
-    # Templates for reasoning rewrite an assistant's message, but none looks into the one before.
-    # So that one gets all the rest as its own text: its end, the answer's heading and the answer.
+    # Reasoning templates rewrite an assistant's message, but never the message before it. So that
+    # one gets all the rest as text: its own end, the answer's heading and the answer.
     if not (
         cut := await tokenizer.prompt(chat | {"messages": _extended(messages, ".")} | _CONTINUED)
     ):

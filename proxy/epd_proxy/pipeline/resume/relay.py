@@ -1,4 +1,4 @@
-"""Passes a worker's stream through its transcript."""
+"""Relays a worker's stream while its transcript records it."""
 
 from collections.abc import Callable
 from time import monotonic
@@ -12,7 +12,7 @@ from epd_proxy.wire.resume.transcript import BreakCause, Transcript
 
 
 class TranscribedStream:
-    """It stands between the worker's stream and the client, as the one's sink."""
+    """Passes a stream through the transcript on its way to the client."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What is kept of a streamed request in case its worker fails, and the steps of taking it up."""
+"""Keeps what a streamed request needs in case its worker fails, and then resumes it."""
 
 import logging
 from collections.abc import AsyncIterator
@@ -25,16 +25,16 @@ _LEAST_BYTES = 4096
 
 
 class Resumption:
-    """A *pause* lasts from a break until the client has something new."""
+    """One stream's state. A *pause* lasts from a break until the client gets a new token."""
 
     def __init__(self, exchange: Exchange, transcript: Transcript, calls: Calls) -> None:
         self._exchange = exchange
         self._transcript = transcript
         self._calls = calls
         self._is_transcribed = not transcript.obstacle
-        self._request: Request | None = None  # The client's own, from its first token on.
+        self._request: Request | None = None  # The client's own request, from the first token on.
         self._request_bytes = 0
-        self._break: WorkerError | None = None  # What began the pause, while that lasts.
+        self._break: WorkerError | None = None  # The error that began the current pause.
         self._paused_at = 0.0
         self._continuations: AsyncIterator[tuple[Request, ResumePoint]] | None = None
 
@@ -47,7 +47,7 @@ class Resumption:
         return not (self._transcript.obstacle or self._transcript.is_finished)
 
     def watch(self, reply: Reply) -> None:
-        """A worker's stream has begun. This takes the place of freeing the request."""
+        """Starts recording a worker's stream. The driver calls this instead of `free_request`."""
         exchange, transcript = self._exchange, self._transcript
         assert exchange.decoder is not None
         if reply.stream is not None and self._is_transcribed:
@@ -61,7 +61,7 @@ class Resumption:
         self.count_memory()
 
     def count_memory(self, *, must_yield: bool = False) -> None:
-        """A stream that does not fit, or that keeps other requests out, runs on without."""
+        """Counts the memory kept for a resume. A stream that does not fit loses its resume."""
         exchange, transcript = self._exchange, self._transcript
         if self.is_pausing or exchange.slot is None:
             return
@@ -73,20 +73,20 @@ class Resumption:
             exchange.free_request()
 
     def move(self, reply: Reply) -> None:
-        """Leave a worker that is well, unless that might cost the stream."""
+        """Moves the stream off a draining worker, unless the resume might fail."""
         is_safe = self._exchange.history.resumes < MAX_RESUMES and self.is_possible()
         is_safe = is_safe and self._transcript.can_continue(self._request)
         if is_safe and reply.stream is not None and self._is_transcribed:
             self._transcript.break_cause = self._transcript.break_cause or BreakCause.DRAINED
 
     def broke(self, error: WorkerError) -> None:
-        """Whether the stream goes on is for `decide` to say."""
+        """Starts a pause. `decide` says whether the stream is resumed."""
         if self._break is None:
             self._break, self._paused_at = error, monotonic()
         self._continuations = None
 
     def diverged(self) -> None:
-        """The new worker's answer does not follow from what the client has."""
+        """Learns from a worker whose answer did not follow from what the client has."""
         exchange, stitcher = self._exchange, self._transcript.stitcher
         has_ids = (
             isinstance(exchange.request, JsonRequest)
@@ -101,7 +101,7 @@ class Resumption:
             exchange.decoder.worker.notes[IGNORES_PROMPT_IDS] = True
 
     async def resume(self) -> None:
-        """Make the next way of continuing the exchange's request. Raises if none is left."""
+        """Sets the next continuation as the exchange's request. Raises if none is left."""
         exchange, request = self._exchange, self._request
         assert request is not None
         assert self._break is not None
@@ -121,7 +121,7 @@ class Resumption:
         self._transcript.rejoin(point)
 
     def end(self, fault: Exception) -> Exception:
-        """What to tell the client. The errors of a request that it never sent would mislead it."""
+        """The error for the client: that of the break, since it never sent the continuation."""
         broke = self._break
         if broke is not None:
             self._record(self._transcript.obstacle or "failed")
@@ -129,10 +129,10 @@ class Resumption:
         return broke if broke and is_ours and fault is not self._exchange.interruption else fault
 
     def close(self) -> None:
-        vars(self).clear()  # It refers to the exchange, which only a collection would then free.
+        vars(self).clear()  # Breaks the reference cycle with the exchange.
 
     def _drop_media(self) -> int:
-        """Only a stored embedding can be used without its media. Returns the bytes freed."""
+        """Frees the media if all its embeddings are in the store. Returns the bytes freed."""
         exchange = self._exchange
         request, rewrite, job = exchange.request, exchange.rewrite, exchange.encode_job
         if job is None:

@@ -1,4 +1,4 @@
-"""A decoder's tokenizer and chat template, through its routes."""
+"""Uses a decoder's tokenizer and chat template, through its HTTP routes."""
 
 import contextlib
 from collections.abc import Sequence
@@ -22,9 +22,9 @@ _TEMPLATE_KEYS = (
     *("messages", "tools", "documents", "chat_template", "chat_template_kwargs"),
     *("reasoning_effort", "add_special_tokens", "add_generation_prompt", "continue_final_message"),
 )
-# Only the text after the media is of interest, so no worker has to read it for this.
+# Only the text after the media matters here, so a dot replaces each media item.
 _FOR_MEDIA = {"type": "text", "text": "."}
-# A note on a worker that renders a chat's messages even when it is sent their ids.
+# The key in `notes` for a worker that renders a chat's messages even when it is sent their ids.
 IGNORES_PROMPT_IDS = "ignores_prompt_ids"
 
 
@@ -43,7 +43,7 @@ class Tokenizer:
     async def prompt(self, chat: Json) -> list[int] | None:
         fields = {key: chat[key] for key in _TEMPLATE_KEYS if key in chat}
         if self._exchange.fleet.engine.name == "sglang":
-            fields.pop("add_generation_prompt", None)  # Its chats ignore what its /tokenize obeys.
+            fields.pop("add_generation_prompt", None)  # SGLang's chats ignore this field.
         return await self._tokenize(fields)
 
     async def text(self, ids: Sequence[int]) -> str | None:
@@ -55,7 +55,7 @@ class Tokenizer:
     async def default_sampling(self) -> Json:
         """The model's own defaults. vLLM shows them only with --enable-scale-out."""
         if self._exchange.fleet.engine.name == "vllm":
-            # A worker that cannot say must not count as one that cannot tokenize.
+            # A separate tokenizer, so that a failure here does not rule the worker out.
             asker = Tokenizer(self._exchange, self._calls)
             chat = {"messages": [{"role": "user", "content": "."}]}
             with contextlib.suppress(NoWorkerError):

@@ -16,7 +16,7 @@ class Figures:
 
     def __init__(self, series: Series, seconds: float = 0) -> None:
         self.series = series
-        self.seconds = seconds  # The time that its counters cover, if it came from `since`.
+        self.seconds = seconds  # The time that the counters cover, if `since` made them.
         # By name and first labels, so that asking about each of many workers is not quadratic.
         self._index: dict[tuple[str, Labels], list[tuple[Labels, Any]]] = defaultdict(list)
         for (name, labels), value in series.items():
@@ -24,12 +24,12 @@ class Figures:
                 self._index[name, start].append((labels, value))
 
     def since(self, earlier: Series, seconds: float) -> Self:
-        """Counters give their rise, and so do the gauges of what has begun but not ended."""
+        """The rise of the counters since `earlier`, and of the gauges of open requests."""
         begun = {k: v - earlier.get(k, 0) for k, v in self.series.items() if k[0] in _OPEN}
         return type(self)(risen(self.series, earlier) | begun, seconds)
 
     def total(self, name: str, *labels: str | None) -> float:
-        """For a histogram, its number of samples."""
+        """The sum of the matching series. A histogram gives its number of samples."""
         values = (value for _, value in self._matching(name, labels))
         return float(sum(sum(each[:-1]) if isinstance(each, list) else each for each in values))
 
@@ -48,7 +48,7 @@ class Figures:
         return sum(v[-1] for _, v in self._matching(name, labels)) / count if count > 0 else None
 
     def over(self, bound: float, name: str, *labels: str | None) -> float:
-        """The samples that are surely above it, since their whole bucket is."""
+        """Counts the samples that are surely above `bound`, because their whole bucket is."""
         first = bisect_left(METRICS[name].buckets, bound) + 1
         return float(sum(sum(counts[first:-1]) for _, counts in self._matching(name, labels)))
 
@@ -75,6 +75,6 @@ class Figures:
 
 
 def outcomes(statuses: dict[str, float]) -> tuple[float, float, float]:
-    """Of requests by status: all of them, those that we failed, and those that got a 429."""
+    """From counts by status: all requests, those that we failed, and those that got a 429."""
     failed = sum(count for status, count in statuses.items() if status.startswith("5"))
     return sum(statuses.values()), failed, statuses.get("429", 0)

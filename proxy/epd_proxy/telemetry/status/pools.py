@@ -12,17 +12,18 @@ from epd_proxy.telemetry.status.figures import Figures
 
 _FAULTS = ("unreached", "broken", "timeout", "failed")
 _FAILING_CALLS = 3
-_RENDER_PART, _LEAST_RENDER = 0.6, 0.25  # Of the time to a first token, and in seconds.
+# Preprocessing is the limit if it takes 60% of a call's time, and at least 0.25 s.
+_RENDER_PART, _LEAST_RENDER = 0.6, 0.25
 _RECENT_SECONDS = 35  # Recent counts cover up to this long.
-_BUSY_FRONT_END = 0.6  # Requests come at random, so queues form well before it is always busy.
+_BUSY_FRONT_END = 0.6  # Requests come at random, so queues form well before 100% use.
 
 
 @dataclass(frozen=True)
 class WorkerView:
     labels: Labels
     facts: WorkerFacts
-    calls: float  # Those that succeeded lately,
-    faults: float  # and those that failed through no fault of the request.
+    calls: float  # The calls that succeeded lately.
+    faults: float  # The calls that failed through no fault of the request.
     call_seconds: float | None
 
     @property
@@ -31,12 +32,12 @@ class WorkerView:
 
     @property
     def is_failing(self) -> bool:
-        """A worker without peers is never ejected for its errors, so its state does not show it."""
+        """Whether half of its calls fail. A worker without peers is never ejected for that."""
         return self.is_serving and self.faults >= max(_FAILING_CALLS, self.calls)
 
     @property
     def recent_error(self) -> str | None:
-        """An older one must not be given as the cause of today's failures."""
+        """The latest error, unless it is too old to be the cause of current failures."""
         at, error = self.facts.failures[-1] if self.facts.failures else (0, None)
         return error if self.faults and time.time() - at < _RECENT_SECONDS else None
 
@@ -65,7 +66,7 @@ class WorkerView:
 
     @property
     def backlog(self) -> float:
-        """An engine may call a whole batch running, though each in it waits for the others."""
+        """What waits for the worker. An engine may report a whole batch of prompts as running."""
         facts = self.facts
         ours = (facts.items or facts.unanswered) - facts.engines
         return max(ours, facts.reading.waiting if facts.reading else 0)
@@ -97,7 +98,7 @@ class PoolView:
 
     @property
     def busy(self) -> float:
-        """In workers."""
+        """The pool's load, as a number of fully used workers."""
         readings = ((w.facts.use, w.facts.reading) for w in self.serving)
         return sum(max(use, (reading and reading.kv_use) or 0) for use, reading in readings)
 
@@ -139,7 +140,7 @@ def workers_of(snapshot: Snapshot, lately: Figures) -> list[WorkerView]:
 def pools_of(
     config: Config, snapshot: Snapshot, workers: list[WorkerView]
 ) -> dict[str, list[PoolView]]:
-    """By fleet. A pool with no workers is there too."""
+    """Each fleet's pools, including any that have no workers."""
     members: dict[Labels, list[WorkerView]] = defaultdict(list)
     for worker in workers:
         members[worker.labels[:2]].append(worker)

@@ -1,4 +1,4 @@
-"""Samples all processes' telemetry, and makes of it the page's data and the pools' metrics."""
+"""Turns samples of all processes' telemetry into the page's data and the pools' metrics."""
 
 import time
 from collections import deque
@@ -23,7 +23,7 @@ Json = dict[str, Any]
 
 
 class StatusReporter:
-    """There is one for each proxy, beside its `Control`."""
+    """Keeps the recent samples. Each replica's `Control` has one reporter."""
 
     def __init__(self, now: float) -> None:
         self._samples: deque[tuple[float, Series]] = deque([(now, {})], _LATELY_SAMPLES + 1)
@@ -125,7 +125,7 @@ class StatusReporter:
         return {key: value and round(value, 4) for key, value in point.items()}
 
     def _pool(self, pool: PoolView, found: Verdict) -> Json:
-        """The verdict is newer than the last sample, and the figures must agree with it."""
+        """A pool's figures. They follow the verdict, which is newer than the last sample."""
         scaler, is_full = self._scaler(pool), found.is_full and found.stage == pool.stage
         return {
             "stage": pool.stage,

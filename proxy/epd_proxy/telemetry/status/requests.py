@@ -10,9 +10,9 @@ from epd_proxy.telemetry.trace import Trace
 
 KINDS = ("recent", "running", "failed", "slow")
 SHOWN = 30
-_RECENT = 128  # Keeping 1,000 made a small request 5% dearer.
+_RECENT = 128  # Keeping 1,000 made a small request 5% more costly.
 _TENANTS = 128
-# These are for each tenant.
+# The rest of these limits are for each tenant.
 _OWN_RECENT, _TROUBLED = 16, 100
 _SLOWEST, _PERIOD_SECONDS, _PERIODS = 5, 300, 12
 _LONG_ID = 8  # A shorter id would be found within other ids by chance.
@@ -22,7 +22,7 @@ Summary = dict[str, Any]
 
 class Query(NamedTuple):
     kind: str = "recent"
-    search: str = ""  # A part of an id. It searches every kind.
+    search: str = ""  # A part of an id. A search covers every kind.
     tenant: str | None = None
     status: str = ""  # Such as 502, or 5 for all server errors.
 
@@ -36,7 +36,7 @@ class Query(NamedTuple):
         return is_within or self.search in trace.request_id or self.search in (trace.reply_id or "")
 
     def best(self, summaries: Iterable[Summary]) -> list[Summary]:
-        """The newest, but the oldest of the running and the slowest of the slow."""
+        """The requests to show: the longest for `running` and `slow`, and otherwise the newest."""
         if self.search:
             return nlargest(SHOWN, summaries, lambda s: (s["request_id"] == self.search, s["time"]))
         if self.kind in ("running", "slow"):
@@ -53,7 +53,7 @@ class Query(NamedTuple):
 class _OfTenant:
     def __init__(self) -> None:
         self.recent: deque[Trace] = deque(maxlen=_OWN_RECENT)
-        # These are apart, so that a flood of refusals cannot push out the one that crashed.
+        # Separate queues, so that a flood of refusals cannot push out a server error.
         self.failed, self.refused, self.retried = (deque[Trace]([], _TROUBLED) for _ in range(3))
         self.slow: dict[float, set[Trace]] = {}  # By the period in which they ended.
 
@@ -67,7 +67,7 @@ class _OfTenant:
             elif trace.retries or trace.resumes:
                 self.retried.append(trace)
         rivals = [*self.slow.get(period, ()), *ended]
-        # The longest are mostly long answers, so those that waited longest are kept too.
+        # The longest requests are mostly long answers, so the slowest first tokens are kept too.
         self.slow[period] = {
             *sorted(rivals, key=attrgetter("took"))[-_SLOWEST:],
             *sorted(filter(attrgetter("ttft"), rivals), key=attrgetter("ttft"))[-_SLOWEST:],
@@ -77,7 +77,7 @@ class _OfTenant:
 class RecentRequests:
     def __init__(self) -> None:
         self._recent: deque[Trace] = deque(maxlen=_RECENT)
-        self._tenants: dict[str | None, _OfTenant] = {}  # The one that sent longest ago is first.
+        self._tenants: dict[str | None, _OfTenant] = {}  # The longest idle tenant is first.
         self._period = 0.0
 
     def add(self, ended: list[Trace], now: float) -> None:

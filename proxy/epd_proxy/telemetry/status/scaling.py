@@ -7,22 +7,22 @@ from typing import NamedTuple
 
 _TARGET_USE = 0.75
 _TOLERANCE = 1.1
-_SHORT_SAMPLES, _LONG_SAMPLES = 6, 60  # There is one every five seconds.
+_SHORT_SAMPLES, _LONG_SAMPLES = 6, 60  # A sample is taken every five seconds.
 _LASTING_SAMPLES = 4
 _MOST_SHORTFALL = 0.5
 
 
 class Load(NamedTuple):
     serving: int
-    busy: float  # In workers.
-    working: float  # The requests that they are serving,
-    backlog: float  # and those that wait for them.
+    busy: float  # The load, as a number of fully used workers.
+    working: float  # The requests that the workers are serving.
+    backlog: float  # The requests that wait for the workers.
     is_full: bool  # Whether the pool is what limits its fleet.
 
 
 class Scaler:
     def __init__(self, workers: int, *, batches: bool) -> None:
-        """An engine that `batches` is busy with one request, and has room for many more."""
+        """With `batches`, an engine looks busy with one request, but has room for many more."""
         self.wanted = max(workers, 1)
         self.use = 0.0
         self._batches = batches
@@ -54,9 +54,9 @@ class Scaler:
         each = load.working / load.serving
         self._full_samples = self._full_samples + 1 if load.is_full else 0
         if load.is_full:
-            if self._batches and self._full_samples >= _LASTING_SAMPLES:  # It is no mere stall.
+            if self._batches and self._full_samples >= _LASTING_SAMPLES:  # More than a brief stall.
                 self._capacity = max(each, 1)
-            # It goes by the workers that serve, so it does not grow while new ones are starting.
+            # The need is based on the serving workers, so it stays put while new ones start.
             shortfall = load.backlog / max(load.working, load.serving) / 4
             return load.serving * (1 + min(shortfall, _MOST_SHORTFALL))
         self._capacity = max(self._capacity, each)

@@ -14,7 +14,7 @@ LEVELS: tuple[Level, ...] = ("well", "degraded", "limited", "failing", "down")
 
 _USUAL_TTFT = 1  # In seconds, where there is no objective.
 _FAILING_PART, _LATE_PART, _LEAST_REQUESTS = 0.05, 0.1, 3
-# Without an objective, a pace is too slow at this many times the usual, if a reader would notice.
+# Without an objective, tokens are too slow at 5 times the usual time, and over 0.1 s.
 _SLOWDOWN, _READING_PACE = 5, 0.1
 _FIRST_TOKEN, _PER_TOKEN = "epd_first_token_seconds", "epd_time_per_token_seconds"
 
@@ -22,7 +22,7 @@ _FIRST_TOKEN, _PER_TOKEN = "epd_first_token_seconds", "epd_time_per_token_second
 class Verdict(NamedTuple):
     level: Level
     stage: Stage | None
-    text: str  # It follows the fleet's name.
+    text: str  # The rest of a sentence that begins with the fleet's name.
     is_full: bool = False  # Whether more workers in that stage would help.
 
 
@@ -30,10 +30,10 @@ class Pace(NamedTuple):
     """Judges times per token by the objective, or else by what is usual."""
 
     objective: float | None
-    usual: float | None  # Of all the fleet's streams so far, which a new reading may not know.
+    usual: float | None  # Over all the fleet's streams, for workers whose own history is short.
 
     def missed(self, seconds: float | None, usual: float | None = None) -> str | None:
-        """Says how, if that pace is too slow."""
+        """Describes how the time per token is too slow, or returns None."""
         usual = min(filter(None, (usual, self.usual)), default=None)
         if seconds and self.objective:
             standard = seconds > self.objective and f"an objective of {_time(self.objective)}"
@@ -57,7 +57,7 @@ def verdict(config: Config, pools: Sequence[PoolView], lately: Figures, ever: Fi
     def rules() -> Iterator[Verdict]:
         if outages := list(_outages(fleet, pools)):
             outage = outages[0]._replace(text=", and ".join(each.text for each in outages))
-            is_spare = fleet.weight == 0  # It is being started or stopped, and gets no traffic.
+            is_spare = fleet.weight == 0  # The fleet is starting or stopping, and has no traffic.
             yield Verdict("well", None, f"has weight 0, and {outage.text}") if is_spare else outage
         yield from _failures(pools, lately, has_own_key=bool(fleet.api_key or config.has_keys))
         limited = [pool for pool in pools if _is_backed_up(pool, fleet.objective)]
@@ -73,7 +73,7 @@ def verdict(config: Config, pools: Sequence[PoolView], lately: Figures, ever: Fi
 
 
 def of_the_proxy(queued: float, lately: Figures) -> str | None:
-    """A request has no fleet until it is admitted, so this is said once for all of them."""
+    """A sentence about the proxy's own limits, which refuse requests before they have a fleet."""
     total, _, refused = outcomes(lately.by("epd_requests_total", 1))
     shed = refused - lately.total("epd_quota_refusals_total")
     if _is_many(shed, total, _FAILING_PART):
@@ -82,7 +82,7 @@ def of_the_proxy(queued: float, lately: Figures) -> str | None:
 
 
 def _is_backed_up(pool: PoolView, objective: Objective) -> bool:
-    """A few requests that wait for a moment are no bottleneck, and nor is one slow worker."""
+    """Whether much of the pool has a lasting queue, and not just one slow worker."""
     half, queues = len(pool.serving) / 2, sum(worker.backlog > 0 for worker in pool.serving)
     is_wide = pool.backlog >= max(2, half) and (pool.held.requests > 0 or queues > half)
     return is_wide and pool.oldest > _patience(objective)
@@ -108,7 +108,7 @@ def _outages(fleet: FleetConfig, pools: Sequence[PoolView]) -> Iterator[Verdict]
             continue
         if pool.stage != "encode":
             yield Verdict("down", pool.stage, f"cannot serve: {why}")
-        # A fleet that workers join has an encode pool even if it is never meant to use one.
+        # With dynamic registration, a fleet has an encode pool even if it never uses one.
         elif (
             fleet.encode
             and not fleet.encode.may_go_raw
@@ -145,7 +145,7 @@ def _failures(
 
 
 def _slow_tokens(pool: PoolView, pace: Pace, lately: Figures) -> Iterator[Verdict]:
-    """An event may hold several tokens, so the workers' own figures are preferred."""
+    """Judges the time per token, preferring workers' figures: an event may have several tokens."""
     measured = [worker for worker in pool.serving if worker.token_seconds]
     slow = [worker for worker in measured if pace.missed_by(worker)]
     usual = min(
@@ -176,7 +176,7 @@ def _late_first_tokens(
     if _is_many(late, streams, _LATE_PART):
         why = f"{late / streams:.0%} of first tokens miss the objective of {_time(ttft)}"
     else:
-        # A whole reply hides its first token, but that comes after all the earlier stages.
+        # A whole reply hides its first token, but the earlier stages alone may take too long.
         times = {stage: took for stage, took in times.items() if stage not in ("decode", "stream")}
         if requests < _LEAST_REQUESTS or (before := sum(times.values()) / requests) <= ttft:
             return

@@ -24,7 +24,7 @@ _ERROR_TYPES = {
     503: "ServiceUnavailableError",
     504: "TimeoutError",
 }
-# Only the decoder may see these: a minimum above prefill's one token is a 400.
+# Only the decoder gets these keys. A minimum above prefill's one token would be a 400.
 _DECODE_ONLY_KEYS = ("stream_options", "min_tokens", "return_token_ids")
 _WHOLE_PROMPT_SWITCHES = ("use_beam_search", "skip_reading_prefix_cache")
 _MOST_TOKENS = 2**31
@@ -32,7 +32,7 @@ _STOP_KEYS = ("stop", "stop_token_ids", "stop_sequences")
 
 
 def is_true(value: object) -> bool:
-    """Workers take each of these for true."""
+    """Whether workers would read the value as true."""
     return isinstance(value, int | str) and str(value).lower() in (
         "true",
         "1",
@@ -44,7 +44,7 @@ def is_true(value: object) -> bool:
 
 
 def whole_number(value: Any) -> int | None:
-    """Workers take 4.0 and "4" for 4 too."""
+    """The value as a positive count, or None. Like workers, it takes 4.0 and "4" for 4."""
     try:
         number = float(plain_number(value))
     except (TypeError, ValueError, OverflowError):
@@ -53,7 +53,7 @@ def whole_number(value: Any) -> int | None:
 
 
 def is_batch(prompt: object) -> bool:
-    """A list of token ids is only one prompt."""
+    """Whether there are several prompts. A list of token ids is only one."""
     return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], str | list)
 
 
@@ -74,20 +74,20 @@ class Api:
     engines: tuple[str, ...] = ("vllm", "sglang")
     is_disaggregated = True  # If not, one decode worker does the whole request.
     is_multipart = False
-    id_headers: tuple[str, ...] = ("X-Request-Id",)  # Where its clients look for the request's id.
+    id_headers: tuple[str, ...] = ("X-Request-Id",)  # The reply headers for the request id.
     takes_metadata = False
-    takes_layout = False  # Whether its prompt is token ids, whose media an encoder can lay out.
+    takes_layout = False  # Whether the prompt is token ids, for an encoder to expand.
     takes_uuid = True
-    truncates = False  # Whether vLLM reads its `truncate_prompt_tokens`.
-    takes_salt = True  # Whether workers read its `cache_salt`.
-    counts_usage = True  # False if its reply only repeats a usage, or no engine works for it.
-    asks_for_usage = False  # Whether its streams report usage only if `stream_options` says so.
-    limit_keys: tuple[str, ...] = ("max_tokens",)  # The first that is given counts.
-    stores = False  # Whether `storage` has anything to say.
-    abort_hint = b'"abort"'  # Only a reply that holds these bytes is parsed for `is_aborted`.
-    # Only the events that hold one of these are parsed for `is_aborted` and `is_last`.
+    truncates = False  # Whether vLLM reads `truncate_prompt_tokens` here.
+    takes_salt = True  # Whether workers read `cache_salt` here.
+    counts_usage = True  # False if the route runs no model, or repeats an old usage.
+    asks_for_usage = False  # Whether streams report usage only if `stream_options` says so.
+    limit_keys: tuple[str, ...] = ("max_tokens",)  # The first key that is present counts.
+    stores = False  # Whether workers may store responses; see `storage`.
+    abort_hint = b'"abort"'  # Only replies with these bytes are parsed for `is_aborted`.
+    # Only events with one of these are parsed for `is_aborted` and `is_last`.
     ending_hints = (b'"abort"', b"[DONE]")
-    must_end = True  # Whether a stream without a last event is only a part of an answer.
+    must_end = True  # Whether a stream that lacks its last event counts as broken.
     encoder_keys: tuple[str, ...] = ("model", *OPTION_KEYS, "priority", "session_id")
 
     def scan(self, scan: Scan) -> None:
@@ -138,7 +138,7 @@ class Api:
         return bool(tree.get("echo")) and tree.get("logprobs") is not None
 
     def storage(self, tree: Json) -> tuple[bool, str | None]:
-        """Whether the response may be stored, and the id of the stored one that it follows."""
+        """Whether the response may be stored, and the id of the response that it follows."""
         return False, None
 
     def for_prefill(self, tree: Json) -> Json:
@@ -154,11 +154,11 @@ class Api:
         return {k: v for k, v in tree.items() if k not in _DECODE_ONLY_KEYS} | {"stream": False}
 
     def is_preamble(self, event: Json) -> bool:
-        """Whether a stream can still fail after this event with nothing generated."""
+        """Whether the event comes before the first token, so the stream can still fail."""
         return False
 
     def is_empty(self, reply: Json) -> bool:
-        """Whether a whole reply, or a stream's first event, ends an answer that has nothing."""
+        """Whether a whole reply, or a stream's first event, ends the answer with no output."""
         choices = reply.get("choices")
         return isinstance(choices, list) and bool(choices) and all(map(_is_empty, choices))
 
@@ -170,11 +170,11 @@ class Api:
         )
 
     def is_last(self, payload: bytes, event: Json) -> bool:
-        """Whether this is how a whole stream ends."""
+        """Whether this is the event that ends a complete stream."""
         return payload.strip() == b"[DONE]"
 
     def may_be_aborted(self, reply: Json) -> bool:
-        """Whether vLLM would write just the same if it had given up on the request."""
+        """Whether an aborted request would get the very same reply from vLLM."""
         return False
 
     def error_status(self, event: Json) -> int | None:

@@ -30,7 +30,7 @@ class Chat(Api):
         return add_messages(heading, tree["messages"])
 
     def echoes_logprobs(self, tree: Json) -> bool:
-        return bool(tree.get("echo"))  # vLLM then computes them, asked for or not.
+        return bool(tree.get("echo"))  # vLLM then computes logprobs even if not asked.
 
     def is_preamble(self, event: Json) -> bool:
         choices = event.get("choices")
@@ -52,7 +52,7 @@ def scan_message(scan: Scan, message: object, where: str) -> None:
 
 
 def add_messages(parts: list[Any], messages: list[Any]) -> list[Any]:
-    """Later turns repeat the first question, so even a short one ends a piece."""
+    """Adds the messages to `parts`. A block ends after the first question, which turns repeat."""
     is_opening = True
     for message in messages[:MAX_PARTS]:
         role, content = message.get("role"), message.get("content")
@@ -70,7 +70,7 @@ def add_messages(parts: list[Any], messages: list[Any]) -> list[Any]:
 
 
 def add_content(parts: list[Any], content: Any) -> None:
-    """A string and a list of one text give the same prompt. Cache markers are no part of it."""
+    """Adds a message's content to `parts`, alike for every spelling of the same prompt."""
     for part in filter(None, content if type(content) is list else (content,)):
         if len(parts) > MAX_PARTS:
             return

@@ -41,7 +41,7 @@ class Completions(Api):
 
 
 def plain_prompts(prompt: object) -> list[Any]:
-    """Text, token ids, or a batch of either."""
+    """The `Prefix` parts of a prompt that is text, token ids, or a batch of either."""
     batch: Any = prompt if is_batch(prompt) else [prompt]
     return [TokenIds(each) if isinstance(each, list) else each for each in batch[:MAX_PARTS]]
 

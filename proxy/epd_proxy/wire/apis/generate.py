@@ -55,7 +55,7 @@ class Generate(Api):
         return [tokens[:OPENING_TOKENS] if isinstance(tokens, list) else None, parts[:1]]
 
     def prompt(self, tree: Json) -> list[Any]:
-        # Where the media stands among the ids is unknown, and first is the safer guess.
+        # We do not know where the media is among the ids. Assuming it is first is safer.
         return [*(tree.get("content_parts") or ()), *plain_prompts(tree.get("token_ids"))]
 
     def raw_part(self, media: Media, uuid: str | None) -> Json:

@@ -1,4 +1,4 @@
-"""Anthropic's /v1/messages. It takes neither metadata nor a uuid, so pictures carry their names."""
+"""Anthropic's /v1/messages. It takes no metadata or uuid, so a uuid goes in the picture's file."""
 
 from typing import Any
 
@@ -76,7 +76,7 @@ class Messages(Api):
         )
 
     def is_aborted(self, reply: Json) -> bool:
-        # This API has no word for it, so the message ends with no stop reason.
+        # This API has no stop reason for an abort, so the message ends with none.
         end = {"message": reply, "message_delta": reply.get("delta")}.get(str(reply.get("type")))
         return isinstance(end, dict) and end.get("stop_reason") is None
 
@@ -105,12 +105,12 @@ class CountTokens(Messages):
 
 
 def is_billing(text: object) -> bool:
-    """Claude Code changes this system block in every request, and vLLM leaves it out."""
+    """Whether this is Claude Code's billing block, which always changes and vLLM drops."""
     return isinstance(text, str) and text.startswith("x-anthropic-billing-header")
 
 
 def _as_read(message: Json) -> Json:
-    """Without the blocks that vLLM skips, such as a PDF (anthropic/serving.py in 0.36)."""
+    """The message without blocks that vLLM skips, such as PDFs (anthropic/serving.py, 0.36)."""
     if not isinstance(blocks := message.get("content"), list):
         return message
     read: list[Any] = []
@@ -118,7 +118,7 @@ def _as_read(message: Json) -> Json:
         match block:
             case {"type": "tool_result", "content": list(items)}:
                 read += [i for i in items if type(i) is not dict or i.get("type") in _READ_BLOCKS]
-            case {"type": "thinking"}:  # Its signature is for the client alone.
+            case {"type": "thinking"}:  # The signature is no part of the prompt.
                 read.append(block.get("thinking"))
             case {"type": kind} if kind not in _READ_BLOCKS:
                 pass

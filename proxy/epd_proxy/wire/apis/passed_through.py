@@ -20,7 +20,7 @@ _INPUT_KEYS = (
     *("messages", "input", "query", "queries", "documents", "items"),
     *("text_1", "text_2", "data_1", "data_2", "inputs", "chat_request"),
 )
-# And where they take bare URLs.
+# Where these routes take bare URLs.
 _URL_KEYS: dict[str, Modality] = {"images": "image", "audio": "audio", "videos": "video"}
 _EMBEDS_KEYS = ("embed_overrides", "query_embed_overrides", "item_embed_overrides")  # SGLang's.
 _BARE = "url"
@@ -57,7 +57,7 @@ class PassedThrough(Api):
                 scan.add(urls, index, media)
         if self.path in _OPEN_ENDED:
             Completions().scan(scan)
-            # A plugin reads it, and may take it for a URL or a file.
+            # A worker's plugin reads `data`, and may take it for a URL or a file.
             if tree.get("data") is not None:
                 scan.require_embeds_allowed("data")
 

@@ -64,9 +64,10 @@ class Responses(Api):
         return {**self.unstreamed(tree), "max_output_tokens": 1, "store": False}
 
     def can_hand_off(self, tree: Json) -> bool:
-        """Only the decoder has the earlier turns. A tool that it runs starts a new prompt.
+        """A follow-up turn cannot be split, since only the decoder has the earlier turns.
 
-        A push connector pairs the two calls by their id, and a client's own id may repeat.
+        Nor can a request with a built-in tool, whose result starts a new prompt, or one with its
+        own `request_id`: a push connector pairs the two calls by id, and a client's id may repeat.
         """
         tools = tools if isinstance(tools := tree.get("tools"), list) else ()
         runs_tools = any(isinstance(t, dict) and t.get("type") not in _CLIENT_TOOLS for t in tools)
@@ -83,7 +84,7 @@ class Responses(Api):
     def is_aborted(self, reply: Json) -> bool:
         response = reply.get("response", reply)
         match response:
-            # For most models vLLM calls it completed, and only the lack of any token shows it.
+            # vLLM calls most aborted responses completed, so only the lack of tokens shows it.
             case {"status": "cancelled"} | {"status": "completed", "usage": {"output_tokens": 0}}:
                 return True
         return False
@@ -107,7 +108,7 @@ class Responses(Api):
 
 
 class Stored(Responses):
-    """What is read back may well have failed or been cancelled, through no fault of the worker."""
+    """Reads back a stored response. If that had failed, the worker is not at fault now."""
 
     is_disaggregated = False
     counts_usage = False

@@ -66,7 +66,7 @@ class SglangGenerate(Api):
 
     def output_limit(self, tree: Json) -> int | None:
         given, batch = tree.get("sampling_params"), self.batch_field(tree)
-        if isinstance(given, list):  # There is one for each prompt.
+        if isinstance(given, list):  # Each prompt has its own parameters.
             return (
                 sum(
                     Api.output_limit(self, each) or 0
@@ -121,7 +121,7 @@ def _scan_entry(
             raise bad_request(where, "precomputed input must be the only entry of its modality")
     elif isinstance(entry, dict) and ("format" in entry or "url" not in entry):
         scan.require_embeds_allowed(where)
-        # What holds for the shortest prompt and the longest holds for all of them.
+        # An entry that fits the shortest prompt and the longest fits them all.
         lengths = [len(ids) if isinstance(ids, list) else None for ids in prompts]
         for length in {extreme(lengths, key=lambda n: n or 0) for extreme in (min, max)}:
             check_precomputed(entry, where, length)
@@ -133,7 +133,7 @@ def _scan_entry(
         source = scan.source(entry, where)
         start = source if isinstance(source, str) else str((source or b"")[:17], "latin-1")
         if source is not None and not re.match(r"\w{1,16}:", start):
-            # SGLang would open it as a path; as a data URL it can only be base64.
+            # SGLang would open a bare string as a path. In a data URL it can only be base64.
             media.set_data(UNKNOWN_TYPE, source)
         elif source is not None:
             media.set_source(source)

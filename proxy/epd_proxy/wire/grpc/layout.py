@@ -52,7 +52,7 @@ def read_layout(reply: bytes) -> LayoutReply:
 
 
 def put_layout(message: Any, layout: Layout) -> None:
-    """It takes the place of the request's prompt and media."""
+    """Replaces the request's prompt and media with the layout."""
     message.ClearField("media")
     message.ClearField("media_io_kwargs")
     message.token_ids.ids[:] = layout.token_ids

@@ -21,7 +21,7 @@ _MOST_SEARCHED = 2048  # Nested messages. A request of 1 MB can hold 500,000.
 
 
 def _message_class(name: str) -> Any:
-    # From a descriptor and not generated code, which would tie us to one release of protobuf.
+    # Generated code would tie us to one release of protobuf, so the class comes from a descriptor.
     compiled = files(__package__).joinpath("inference.binpb").read_bytes()
     (file,) = descriptor_pb2.FileDescriptorSet.FromString(compiled).file
     file.name = "epd_proxy/inference.proto"
@@ -48,7 +48,7 @@ def field_sizes(message: bytes) -> Iterator[tuple[int, int]]:
 
 
 def _varint(message: bytes, at: int) -> tuple[int, int]:
-    """Its value, and the place after it."""
+    """The varint's value, and the offset after it."""
     value = 0
     for count, byte in enumerate(message[at : at + 10]):
         value |= (byte & 0x7F) << 7 * count
@@ -58,7 +58,7 @@ def _varint(message: bytes, at: int) -> tuple[int, int]:
 
 
 def from_struct(value: Any) -> Any:
-    """A Struct holds only doubles, and workers tell 2 from 2.0. An unset value is a ValueError."""
+    """Converts a Struct, making whole doubles ints, as workers need. Raises ValueError."""
     if isinstance(value, struct_pb2.Struct):
         return {key: from_struct(item) for key, item in sorted(value.items())}
     if isinstance(value, struct_pb2.ListValue):
@@ -75,12 +75,12 @@ def parsed(reply: bytes) -> Any:
 
 
 def has_output(reply: bytes) -> bool:
-    """A stream opens with the prompt's details alone, and can still fail after them."""
+    """False for a stream's opening message, which has only the prompt's details."""
     return bool(parsed(reply).HasField("outputs"))
 
 
 def finish_reason(reply: bytes) -> int:
-    """Zero until the answer has ended."""
+    """The reply's finish reason, which is zero until the answer has ended."""
     return int(parsed(reply).outputs.finish_info.finish_reason)
 
 
@@ -112,14 +112,14 @@ def drop_transfer_params(wrapper: Any) -> None:
 
 
 def drop_unknown_fields(message: Any) -> bool:
-    """Returns whether it had any field that inference.proto lacks, at any depth."""
+    """Returns whether the message had any field that inference.proto lacks, at any depth."""
     size = message.ByteSize()
     message.DiscardUnknownFields()
     return bool(message.ByteSize() != size)
 
 
 def unknown_field(message: Any) -> tuple[str, int] | None:
-    """The place and number of an unknown field, if a short search finds one."""
+    """The path and number of an unknown field, if a short search finds one."""
     places = [("", message)]
     for path, each in places:  # The list grows meanwhile, so outer messages come first.
         if len(unknown := UnknownFieldSet(each)):

@@ -1,4 +1,4 @@
-"""A GenerateRequest, as a request like any other."""
+"""Adapts a GenerateRequest to the `Request` that the request path uses."""
 
 import copy
 import re
@@ -50,7 +50,7 @@ _API = _Grpc()
 
 class GrpcRequest(Request):
     def __init__(self, raw: bytes, request_id: str, config: Config) -> None:
-        """`request_id` serves if the message has none."""
+        """`request_id` is used if the message has none."""
         try:
             _check_cost(raw, config.limits)
             message = self.message = GenerateRequest.FromString(raw)
@@ -69,7 +69,7 @@ class GrpcRequest(Request):
             if media := _read_item(item, f"media[{index}]", config):
                 media.index, self._places[media] = len(self._places), index
         self.media = list(self._places)
-        # The message is held parsed and written out, and its media in base64 too.
+        # The message is in memory both parsed and serialised, and its media in base64 too.
         media_bytes = sum(len(media.data or b"") for media in self.media)
         self.memory = 2 * len(raw) + media_bytes + 4 * len(message.token_ids.ids)
         self.has_own_embeds = len(message.media) > len(self.media)
@@ -101,7 +101,7 @@ class GrpcRequest(Request):
 
     def token_ids(self) -> Sequence[int] | None:
         message = self.message
-        # An encoder that has the adapter itself is asked for it in a chat, which takes any name.
+        # An adapter that the encoder has loaded is encoded in a chat call, so there is no layout.
         has_tower = message.lora_name and message.lora_name == self.encoder_fields.get("model")
         return None if message.truncate_prompt_tokens or has_tower else list(message.token_ids.ids)
 
@@ -132,7 +132,7 @@ class GrpcRequest(Request):
             if media.data is not None and not item.HasField("raw_bytes"):
                 item.data_uri = f"data:{media.mime};base64,{str(media.data, 'ascii')}"
         if output is not Output.AS_ASKED or "kv_transfer_params" in (added or ()):
-            message.request_id = self._headers["X-Request-Id"]  # The two calls pair by it.
+            message.request_id = self._headers["X-Request-Id"]  # Pairs prefill with decode.
         for key, params in (added or {}).items():
             getattr(message.kv, key).update(params)
         if output is not Output.AS_ASKED:
@@ -169,7 +169,7 @@ class GrpcRequest(Request):
 
 
 def _check_known(message: Any, raw: bytes) -> None:
-    """A field that a later vLLM adds might steer a worker, so it cannot be passed on unread."""
+    """Refuses unknown fields, since one that a later vLLM adds might steer a worker."""
     if drop_unknown_fields(message):
         where, number = unknown_field(GenerateRequest.FromString(raw)) or ("", 0)
         field = f"field {number}" if number else "a nested field"
@@ -191,7 +191,7 @@ def _sanitise(message: Any) -> None:
 
 
 def _check_cost(raw: bytes, limits: Limits) -> None:
-    """Parsing cannot be interrupted, and millions of tiny messages would take it seconds."""
+    """Refuses, unparsed, a message with so many fields that parsing would take seconds."""
     counts: Counter[int] = Counter()
     sizes: Counter[int] = Counter()
     for number, size in field_sizes(raw):
@@ -208,7 +208,7 @@ def _check_cost(raw: bytes, limits: Limits) -> None:
 
 
 def _read_item(item: Any, where: str, config: Config) -> Media | None:
-    """None for a client's own features."""
+    """The item as `Media`, or None if the client sent its own features."""
     source = item.WhichOneof("source")
     if item.modality not in MODALITIES:
         raise bad_request(where, "modality must be image, video or audio")

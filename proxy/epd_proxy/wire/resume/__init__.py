@@ -1,4 +1,4 @@
-"""What a stream has said, how a worker is asked to go on from there, and how the two are joined.
+"""Records what a stream has sent, builds the request that continues it, and joins the two.
 
 A module offers a transcript for each of its routes as `TRANSCRIPTS`.
 """

@@ -83,7 +83,7 @@ class Chat(_Choices):
         if request.engine.streams_chat_ids:
             self._ask_for_ids(request)
         elif self.stops and (tree.get("logprobs") or tree.get("no_stop_trim")):
-            self.give_up(Obstacle.UNSUPPORTED)  # Nothing would say which tokens come twice.
+            self.give_up(Obstacle.UNSUPPORTED)  # We could not tell which tokens are repeats.
         elif tree.get("logprobs"):
             self.shows_tokens = True
 
@@ -145,7 +145,7 @@ class Generate(_Choices):
 
 
 def forced_shape(answer_format: Any, tool_choice: object) -> Obstacle | None:
-    """A grammar would start again from its beginning, and so would a tool call that is forced."""
+    """Structured output and forced tool calls cannot resume: the grammar would restart."""
     is_free = not answer_format or (
         isinstance(answer_format, dict) and answer_format.get("type") == "text"
     )

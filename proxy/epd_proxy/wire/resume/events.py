@@ -15,40 +15,40 @@ from epd_proxy.wire.resume.transcript import BreakCause, Obstacle, Transcript
 
 DONE = b"data: [DONE]\n\n"
 _BATCH_BYTES = 16 * 1024
-_MAX_EVENT_BYTES = 32 * 2**20  # The first holds the prompt's ids.
+_MAX_EVENT_BYTES = 32 * 2**20  # The first event has all of the prompt's ids.
 _OBJECTS = re.compile(rb"data: ?(\{[^\n]*)")
 _IDS = re.compile(rb'"token_ids": ?\[[^\]]*\]')
 _PROMPT_IDS = re.compile(rb'"prompt_token_ids": ?\[[^\]]*\]')
-# A worker's event that has another shape than its API promises raises one of these.
+# An event that lacks the shape which its API promises raises one of these.
 _UNREADABLE = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
 
 
 class EventTranscript(Transcript):
-    """Events with nothing but tokens pass at once, and are read later, many at a time."""
+    """Events with only tokens pass at once, and are parsed later in batches."""
 
-    # Only events that hold one of these can end the stream, or be about to.
+    # Only an event with one of these can end the stream, or come just before its end.
     end_hints: tuple[bytes, ...] = (b'"error"', b"[DONE]")
     hides_ids = False  # Whether we asked for ids that the client did not.
-    has_deltas = True  # Whether each event is sure to hold only what is new.
+    has_deltas = True  # Whether every event is sure to have only new text.
 
     def __init__(self, request: JsonRequest) -> None:
         super().__init__()
-        self._api: Api = request.api  # The one that the present worker speaks.
+        self._api: Api = request.api  # The API that the current worker is called with.
         self._unread = bytearray()
-        self._run: TokenRun | None = None  # The events that follow the unread ones.
+        self._run: TokenRun | None = None  # Token events that came after `_unread`.
         self._partial = bytearray()
-        # A worker that gives up first closes what is open, which the next one will go on with.
+        # Closing events are withheld: an aborting worker sends them, but the answer will go on.
         self._closings: list[tuple[bytes, Json]] = []
         self._is_quick = False
         if not request.can_hand_off():
             self.give_up(Obstacle.UNSUPPORTED)
 
     def note(self, event: Json) -> None:
-        """The client has been sent this event."""
+        """Records an event that the client has been sent."""
         raise NotImplementedError
 
     def translate(self, event: Json) -> list[Json]:
-        """The client's events for one that the joint has let through."""
+        """Converts an event from the stitcher into events of the client's API."""
         return [event]
 
     def is_closing(self, event: Json) -> bool:
@@ -60,7 +60,7 @@ class EventTranscript(Transcript):
     def take(self, data: bytes) -> bytes:
         if self._run and (shown := self._run.add(data)):
             return shown
-        if self._is_quick and data == DONE:  # Nothing can break now, so the rest need not be read.
+        if self._is_quick and data == DONE:  # The stream is complete, so skip the parsing.
             self._run, self._unread, self.is_over = None, bytearray(), True
             return data
         if self._is_quick and data[-2:] == b"\n\n":
@@ -105,7 +105,7 @@ class EventTranscript(Transcript):
 
     def _keep_unread(self, events: bytes) -> None:
         run = self._run.pop() if self._run else b""
-        # Where no two events are alike, as with log probabilities, this is tried once a batch.
+        # If events are never alike, as with log probabilities, this is tried only once a batch.
         if self.has_deltas and (run or not self._unread):
             self._run = TokenRun.like(events, _without_ids if self.hides_ids else None) or self._run
         self._unread += run + events
@@ -131,7 +131,7 @@ class EventTranscript(Transcript):
                 self.break_cause = BreakCause.FAILED
                 return b""
             self.is_over = True
-        elif not event:  # A connection that breaks in a very large event leaves this.
+        elif not event:  # The connection broke in the middle of a very large event.
             return b""
         try:
             return self._fit(event) if self.stitcher else self._pass(raw, event)

@@ -31,8 +31,8 @@ class Messages(ViaChat):
         self._read_sampling(tree, tree.get("max_tokens"), tree.get("stop_sequences"))
         choice, output = _object(tree.get("tool_choice")), _object(tree.get("output_config"))
         self.give_up(forced_shape(output.get("format"), choice.get("type")))
-        self._index = -1  # Of the latest block.
-        self._open: str | None = None  # Its type, until it stops.
+        self._index = -1  # The index of the latest content block.
+        self._open: str | None = None  # That block's type, until it stops.
 
     def note(self, event: Json) -> None:
         match event:
@@ -70,7 +70,7 @@ class Messages(ViaChat):
         turns = [each for message in tree["messages"] for each in _turns(message)]
         first, inline = _text(tree.get("system")), [t for t in turns if t["role"] == "system"]
         forms = [(first, turns)]
-        if inline:  # For some templates vLLM moves these to the front. The prompt's length tells.
+        if inline:  # Some templates need system turns first, so both forms are tried.
             merged = first + "".join(turn["content"] for turn in inline)
             forms.append((merged, [turn for turn in turns if turn["role"] != "system"]))
         return [
@@ -136,7 +136,7 @@ def _text(content: Any) -> str:
 
 
 def _turns(message: Json) -> list[Json]:
-    """Each tool's result becomes a message of its own, before the rest."""
+    """The message as chat messages. Each tool result becomes its own, before the rest."""
     role, content = message["role"], message["content"]
     if role == "system":
         return [{"role": role, "content": text}] if (text := _text(content)) else []

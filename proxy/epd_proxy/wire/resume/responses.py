@@ -44,10 +44,10 @@ class Responses(ViaChat):
         ):
             self.give_up(Obstacle.UNSUPPORTED)
         self._response: Json = {}
-        self._number = -1  # Of the latest event.
-        self._items: list[Json] = []  # Those that are done.
+        self._number = -1  # The latest event's sequence number.
+        self._items: list[Json] = []  # The output items that are done.
         self._open: Json | None = None
-        self._text = StringIO(newline="")  # Of the open item.
+        self._text = StringIO(newline="")  # The text of the open item.
 
     def note(self, event: Json) -> None:
         kind = event["type"]
@@ -70,7 +70,7 @@ class Responses(ViaChat):
         return str(event.get("type")).endswith(".done")
 
     def size(self) -> int:
-        return super().size() + 4 * (len(self._reasoning) + len(self._content))  # The items' copy.
+        return super().size() + 4 * (len(self._reasoning) + len(self._content))  # Items' copy.
 
     def chat_trees(self, tree: Json) -> list[Json]:
         chat, items = given(tree, *_SAME_KEYS), tree["input"]
@@ -186,7 +186,7 @@ def _is_function(tool: object) -> bool:
 
 
 def _add(messages: list[Json], item: Json) -> None:
-    """The items of one turn of the assistant's make one message."""
+    """Adds an input item to a chat. The items of one assistant's turn make one message."""
     fields: Json
     match item.get("type", "message"), item.get("role"):
         case "function_call_output", _:

@@ -31,7 +31,7 @@ class SglangGenerate(EventTranscript):
         if is_precomputed or any(map(tree.get, _UNSUPPORTED_KEYS)):
             self.give_up(Obstacle.UNSUPPORTED)
         self._id = None
-        self._is_cumulative: bool | None = None  # The second event shows it.
+        self._is_cumulative: bool | None = None  # Unknown until the second event.
         self._seen = (0, 0)  # The characters and tokens that the new worker has sent.
 
     def note(self, event: Json) -> None:
@@ -48,7 +48,7 @@ class SglangGenerate(EventTranscript):
         return DONE
 
     def give_up(self, obstacle: Obstacle | None) -> None:
-        if self.stitcher is None:  # After that, every event is built from what has been said.
+        if self.stitcher is None:  # After a resume, every event is built from the transcript.
             super().give_up(obstacle)
 
     def text_prompt(self, request: JsonRequest) -> str | None:

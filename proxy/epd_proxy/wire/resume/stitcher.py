@@ -1,4 +1,4 @@
-"""Checks that a new worker's answer follows from what the client has, and fits it on."""
+"""Checks that a new worker's stream follows from what the client has, and stitches it on."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,22 +10,22 @@ _MAX_PENDING = 256
 
 
 class DivergenceError(Exception):
-    """This way of going on has failed. The client has had none of it, so another may be tried."""
+    """The new stream does not fit. The client has seen none of it, so we can try again."""
 
 
 @dataclass(frozen=True, slots=True)
 class ResumePoint:
-    """The part of the answer that joins the prompt.
+    """The part of the answer that is appended to the prompt for a resume.
 
-    It may end before what the client has. The new worker must then repeat the rest.
+    It may be shorter than what the client has. The new worker must then repeat the rest.
     """
 
     ids: Sequence[int] | None
-    text: str  # With the model's own markers round any reasoning.
-    tokens: int  # How many of the answer's tokens it stands for.
+    text: str  # It includes the model's markers round any reasoning.
+    tokens: int  # How many of the answer's tokens this covers.
     repeated_text: str = ""
     repeated_ids: Sequence[int] = ()
-    added_tokens: int | None = None  # To the prompt, if it goes as text, which may give others.
+    added_tokens: int | None = None  # How much the prompt grows, if the text is tokenized again.
     prompt_end: Sequence[int] = ()  # The ids that the new prompt must end with.
 
     @property
@@ -39,7 +39,7 @@ class Stitcher:
     ) -> None:
         self.point = point
         self.has_caught_up = False  # Whether the new worker has got past what the client has.
-        self.has_old_prompt = False  # Whether the new worker's prompt has nothing of the answer.
+        self.has_old_prompt = False  # Whether the new worker ignored the appended answer.
         self._prompt_tokens = prompt_tokens
         self._text, self._ids = point.repeated_text, list(point.repeated_ids)
         self._is_thinking, self._has_content = is_thinking, has_content
@@ -54,7 +54,7 @@ class Stitcher:
             raise DivergenceError
 
     def trim(self, text: str, ids: Sequence[int]) -> tuple[str, int]:
-        """The text that is new, and how many of the ids are not."""
+        """Strips what the client has. Returns the new text, and the number of repeated ids."""
         size, count = min(len(text), len(self._text)), min(len(ids), len(self._ids))
         if text[:size] != self._text[:size] or list(ids[:count]) != self._ids[:count]:
             raise DivergenceError
@@ -62,7 +62,7 @@ class Stitcher:
         return text[size:], count
 
     def release(self, event: Any, *, is_last: bool) -> list[Any]:
-        """Events wait here until everything has been repeated. None stands for an empty one."""
+        """Buffers events until the worker has caught up. Pass None for an event with no news."""
         if event is not None:
             self._pending.append(event)
         if self._text or self._ids:
@@ -74,7 +74,7 @@ class Stitcher:
         return ready
 
     def chunks(self, event: Json) -> list[Json]:
-        """For an event with `choices`, as chat, Completions and generate send them."""
+        """Stitches one event with `choices`, as chat, Completions and generate send them."""
         choice = (event.get("choices") or [{}])[0]
         for wrapper in (event, choice):
             if ids := wrapper.pop("prompt_token_ids", None):
@@ -99,7 +99,7 @@ class Stitcher:
         return self.release(event if is_new or choice.get("logprobs") else None, is_last=is_last)
 
     def _check_channel(self, delta: Json, ids: list[int]) -> None:
-        """The new worker's parser must know from the prompt whether reasoning has ended."""
+        """Checks that the new worker's parser knows whether reasoning has ended."""
         if self._has_content and (delta.get("reasoning") or delta.get("reasoning_content")):
             raise DivergenceError
         if self._is_thinking and len(ids) == 1 and delta.get("content"):

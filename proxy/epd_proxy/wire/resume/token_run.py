@@ -1,6 +1,6 @@
 """Most events of a stream differ from the one before only in their text and one number.
 
-Comparing their bytes costs far less than parsing them, and many then read as one longer event.
+Comparing their bytes is far cheaper than parsing them, and a run is then parsed as one event.
 """
 
 import re
@@ -18,13 +18,13 @@ class TokenRun:
 
     def __init__(self, head: bytes, middle: bytes, tail: bytes, shown: bytes | None) -> None:
         self._head, self._middle, self._tail = head, middle, tail
-        self._shown = shown  # What the client gets after the text, if not what the worker wrote.
+        self._shown = shown  # Replaces the bytes after the text, if ids are hidden from the client.
         self._texts: list[bytes] = []
         self._ends: list[bytes] = []
 
     @classmethod
     def like(cls, event: bytes, hide: Callable[[bytes], bytes] | None) -> Self | None:
-        """None unless this is one event, with one text and at most one number after it."""
+        """A run of events like this one. None unless it has one text and at most one number."""
         if b"\\" in event or event.find(b"\n\n") != len(event) - 2:
             return None
         texts, numbers = list(_TEXT.finditer(event)), list(_NUMBER.finditer(event))
@@ -37,8 +37,8 @@ class TokenRun:
         return cls(event[:start], event[end:before], event[after:], hide and hide(event[end:]))
 
     def add(self, event: bytes) -> bytes | None:
-        """What the client gets for an event that fits; None for any other, or once it is full."""
-        # With another head or another field, the text would hold a quotation mark.
+        """Adds an event and returns the client's bytes. None if it differs or the run is full."""
+        # If the event had another head or an extra field, `text` would contain a quote.
         text, _, end = event.removeprefix(self._head).partition(self._middle)
         is_alike = _QUOTE not in text and end.lstrip(b"0123456789, ") == self._tail
         if not is_alike or len(self._texts) == _MAX_EVENTS:
@@ -48,7 +48,7 @@ class TokenRun:
         return self._head + text + self._shown if self._shown else event
 
     def pop(self) -> bytes:
-        """One event that says what all that were added said; empty if there were none."""
+        """Merges the events added so far into one, and forgets them. Empty if there are none."""
         if not self._texts:
             return b""
         text, ends, self._texts, self._ends = b"".join(self._texts), self._ends, [], []

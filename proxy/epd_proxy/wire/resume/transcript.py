@@ -13,16 +13,16 @@ _GRAMMAR_KEYS = (
     *("structured_outputs", "structural_tag", "regex", "ebnf", "json_schema"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
 )
-# With these, a longer prompt would change what comes back, or the worker hides part of its work.
+# With these options, a longer prompt would change the reply, or the worker hides some output.
 _OTHER_KEYS = (
     *("echo", "truncate_prompt_tokens", "prompt_embeds", "stop_regex", "custom_logit_processor"),
     *("trace_decode_token_ids", "repetition_detection"),
 )
-PENALTIES = ("presence_penalty", "frequency_penalty")  # They count only the new answer's tokens.
+PENALTIES = ("presence_penalty", "frequency_penalty")  # They forget the tokens before a break.
 
 
 class Obstacle(StrEnum):
-    """Why a stream cannot be continued. The values stand in the metrics and the log."""
+    """Why a stream cannot be resumed. The values appear in the metrics and the log."""
 
     GRAMMAR = auto()
     PENALTIES = auto()
@@ -32,33 +32,33 @@ class Obstacle(StrEnum):
 
 
 class BreakCause(StrEnum):
-    """What ends the relay before the worker's stream has ended."""
+    """Why the relay stops before the worker's stream has ended."""
 
     FAILED = auto()
-    DRAINED = auto()  # The worker was removed, and its time to finish is up.
+    DRAINED = auto()  # The worker was removed, and `timeouts.drain` has passed.
     DIVERGED = auto()  # The new worker's answer does not follow from what the client has.
 
 
 class Transcript:
-    """It sees all that a worker sends, and says what the client gets."""
+    """Sees all that a worker sends, and decides what the client gets."""
 
     shows_text = True
     # Whether the client has each token's id or log probability, so that none can be taken back.
     shows_tokens = False
     stops: Sequence[str] = ()
-    default_penalties: Sequence[str] = ()  # Those that the request leaves to the model.
-    limit: int | None = None  # Of the answer's tokens.
+    default_penalties: Sequence[str] = ()  # The penalties that the request leaves unset.
+    limit: int | None = None  # The most tokens that the answer may have.
     prompt_tokens: int | None = None
     obstacle: Obstacle | None = None
     break_cause: BreakCause | None = None
     is_finished = False  # Whether the client has been told why the answer ended.
-    is_over = False  # Whether it has had the stream's last event too.
+    is_over = False  # Whether the client has had the stream's last event too.
     stitcher: Stitcher | None = None  # Set from the first resume on.
 
     def __init__(self) -> None:
-        self.prompt_ids = array("I")  # Kept only if a worker can be sent them.
-        self.ids = array("I")  # Empty if workers do not tell.
-        self._reasoning, self._content = bytearray(), bytearray()  # A string would be copied whole.
+        self.prompt_ids = array("I")  # Kept only if a worker can be sent ids.
+        self.ids = array("I")  # The answer's ids; empty if workers do not report them.
+        self._reasoning, self._content = bytearray(), bytearray()  # Appending to a str copies it.
 
     @property
     def reasoning(self) -> str:
@@ -69,30 +69,30 @@ class Transcript:
         return self._content.decode(errors="surrogatepass")
 
     def take(self, data: bytes) -> bytes:
-        """What the client gets for this. It may set `trouble`, after which nothing passes."""
+        """The client's bytes for `data`. Once this sets `break_cause`, nothing more passes."""
         raise NotImplementedError
 
     def settle(self) -> None:
-        """Bring the attributes up to date."""
+        """Parses any events that were put off, to bring the attributes up to date."""
 
     def ending(self) -> bytes | None:
-        """What is left to send of a finished answer; None if only its worker knew."""
+        """The last events of a finished answer, or None if only the worker could write them."""
         return b""
 
     def can_continue(self, request: Any) -> bool:
-        """False if it is plain, without asking any worker, that none could go on."""
+        """False if we can tell, without asking a worker, that a resume is impossible."""
         return bool(self.ids or self.as_chats(request))
 
     def text_prompt(self, request: Any) -> str | None:
-        """The prompt, if it must become `prompt_ids` before the answer's ids can follow it."""
+        """The prompt's text, if it must be tokenized before the answer's ids can follow it."""
         return None
 
     def with_ids(self, request: Any, point: ResumePoint) -> Request | None:
-        """The request that goes on from the seam's ids, if workers take any."""
+        """The request that continues from the point's ids, or None if it cannot take ids."""
         return None
 
     def as_chats(self, request: Any) -> list[JsonRequest]:
-        """The chats that may have the request's own prompt, for going on from the seam's text."""
+        """Chats that may render to the request's own prompt, for resuming from text."""
         return []
 
     def size(self) -> int:
@@ -105,14 +105,14 @@ class Transcript:
             del self.prompt_ids[:], self.ids[:], self._reasoning[:], self._content[:]
 
     def rejoin(self, point: ResumePoint) -> None:
-        """A new worker's stream is next."""
+        """Prepares for a new worker's stream, which continues from `point`."""
         has_content = bool(self._content)
         is_thinking = bool(self._reasoning) and not has_content
         self.stitcher = Stitcher(point, self.prompt_tokens, is_thinking, has_content)
         self.break_cause = None
 
     def _joined(self, point: ResumePoint) -> None:
-        """The tokens that were made again take the place of those that the client never saw."""
+        """Replaces the recorded ids with the new worker's, once it has caught up."""
         if point.ids is not None and self.ids:
             self.ids = array("I", [*point.ids, *point.repeated_ids])
 
@@ -146,7 +146,7 @@ class Transcript:
             self.give_up(Obstacle.UNSUPPORTED)
 
     def lowered(self, fields: Json, point: ResumePoint, limit_key: str = "max_tokens") -> Json:
-        """The same fields, for what is left of the answer."""
+        """The same fields, with the token limits reduced by what was already generated."""
         minimum_key, left = limit_key.replace("max", "min"), dict(fields)
         left.pop("max_completion_tokens", None)
         if self.limit is not None:

@@ -1,4 +1,4 @@
-"""What Messages and Responses share. They go on as a chat, which is what vLLM makes of them too.
+"""Messages and Responses resume as a chat, which is how vLLM serves them too.
 
 Messages cannot be asked to continue an answer, and neither API shows that a worker has done so.
 """
@@ -19,7 +19,7 @@ _STREAMED = {"stream": True, "stream_options": {"include_usage": True}, "return_
 
 
 class _RawChat(Chat):
-    """Its media goes as it went before, so that workers find the same embeddings."""
+    """A chat with media spelled as in the first request, so workers find the same embeddings."""
 
     takes_metadata = False
 
@@ -34,19 +34,19 @@ class _RawChat(Chat):
 
 
 class ViaChat(EventTranscript):
-    """A subclass writes its own events for the chat's chunks."""
+    """A subclass translates the chat's chunks into its own API's events."""
 
     def __init__(self, request: JsonRequest) -> None:
         super().__init__(request)
         self._chat = _RawChat(request.api.takes_uuid)
-        self._last: Json = {}  # The chat's choice that says why it ended.
+        self._last: Json = {}  # The chat's choice that has the finish reason.
         self._call: int | None = None  # The index of the chat's latest tool call.
         self._reasoning_tokens = 0
         if request.engine.name != "vllm":
             self.give_up(Obstacle.UNSUPPORTED)
 
     def chat_trees(self, tree: Json) -> list[Json]:
-        """Raises LookupError or TypeError for what has no known counterpart in a chat."""
+        """The request as chats. Raises LookupError or TypeError if a chat cannot express it."""
         raise NotImplementedError
 
     def on_text(self, kind: str, text: str) -> list[Json]:

@@ -1,4 +1,4 @@
-"""A chat as a call to /generate, which alone takes `encoder_handoff`, and its answer as a chat's.
+"""Translates a chat into a call to /generate, which alone takes `encoder_handoff`, and back.
 
 The server applies its own template. A field that /generate could not honour is refused.
 """
@@ -29,7 +29,7 @@ _SAMPLING_KEYS = {
     "seed": "sampling_seed",
     "min_tokens": "min_new_tokens",
     "max_tokens": "max_new_tokens",
-    "max_completion_tokens": "max_new_tokens",  # It comes later, so it wins.
+    "max_completion_tokens": "max_new_tokens",  # Listed after max_tokens, so it wins.
 }
 _KEPT_KEYS = (
     *("model", "stream", "priority", "cache_salt", "extra_key", "session_id", "prompt_cache_key"),
@@ -73,7 +73,7 @@ def tokenize_body(request: JsonRequest, facts: ServerFacts) -> list[Buffer]:
 
 
 def generate_tree(request: JsonRequest) -> Json:
-    """All but the prompt."""
+    """The body for /generate, without the prompt."""
     tree = request.tree
     # A chat has no limit by default, where /generate stops after 128 tokens.
     sampling: Json = {"max_new_tokens": None, **_schema(tree.get("response_format"))}
@@ -98,7 +98,7 @@ def _schema(response_format: object) -> Json:
 
 
 class ChatAnswer:
-    """Rewrites what /generate says. It keeps nothing of the prompt, since it lasts the stream."""
+    """Rewrites /generate's reply as a chat's. It outlives the request, so it keeps no prompt."""
 
     def __init__(self, request: JsonRequest, facts: ServerFacts, created: int) -> None:
         options = request.tree.get("stream_options")
@@ -107,7 +107,7 @@ class ChatAnswer:
         self.is_incremental = facts.streams_increments
         self._has_logprobs = bool(request.tree.get("logprobs"))
         self._has_begun = False
-        self._characters = self._tokens = 0  # Of what each event repeats.
+        self._characters = self._tokens = 0  # How much of the answer each event repeats.
 
     def whole(self, reply: Json) -> bytes:
         meta = _meta(reply)

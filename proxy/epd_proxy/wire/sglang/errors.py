@@ -1,4 +1,4 @@
-"""SGLang's errors whose status blames the wrong party, or whose words do not say what to do."""
+"""Corrects SGLang's errors that blame the wrong party, or do not say what to do."""
 
 from epd_proxy.errors import ProxyError, bad_request
 from epd_proxy.wire.body import Json
@@ -13,7 +13,7 @@ _NO_SEQUENCES = "SGLang failed on several sequences with media; send one request
 
 
 def explain(several: str | None, status: int, reply: Json) -> ProxyError | None:
-    """A better error, if there is one. A 5xx then means that the server's encoder has failed.
+    """A more accurate error, or None. A 5xx here means that the server's encoder has failed.
 
     `several` is the field that asks for several sequences, in a request that has media.
     """
@@ -22,12 +22,12 @@ def explain(several: str | None, status: int, reply: Json) -> ProxyError | None:
         return ProxyError(400, _NO_PRECOMPUTED)
     if status == 500 and message.startswith("Failed to assemble multimodal inputs"):
         return ProxyError(400, _PLACEHOLDERS)
-    # A --language-only server always fails on these, at times with no words.
+    # A --language-only server always fails on such requests, at times with no message.
     if status == 500 and several and (not message or "unhashable" in message):
         return bad_request(several, _NO_SEQUENCES)
     if status == 400 and "outside --encoder-urls" in message:
         return ProxyError(503, "lacks the encoder in its --encoder-urls", retry_after="1")
-    # A gateway in front of the server would write no JSON.
+    # The message shows that SGLang itself answered, since a gateway would write no JSON.
     if (status in (502, 504) and message) or (status == 408 and "embedding" in message):
         return ProxyError(503, "got no answer from its encoder", retry_after="1")
     return None

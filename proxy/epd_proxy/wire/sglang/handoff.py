@@ -1,4 +1,4 @@
-"""`encoder_handoff`: the bodies by which an encoder and a language server meet over one request."""
+"""Builds the `encoder_handoff` bodies that pair an encoder with a language server."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,7 +17,7 @@ class ServerFacts(NamedTuple):
 
     model_type: str
     served_name: str
-    most_tokens: int | None  # Of a prompt.
+    most_tokens: int | None  # The longest prompt that the server takes.
     parses_reasoning: bool
     streams_increments: bool  # If not, each event repeats the whole answer so far.
     # Chats take defaults from the model's files, which /generate ignores and no route shows.
@@ -38,7 +38,7 @@ def read_facts(model_info: Json, server_info: Json) -> ServerFacts:
 
 
 def check_servable(request: JsonRequest) -> None:
-    """For a request with media. Only /generate has the field, and only for one sequence."""
+    """Refuses a media request that /generate cannot express as one sequence."""
     if request.api.path not in (GENERATE, CHAT):
         cause = f"with SGLang's encode pool, media is served only on {CHAT} and {GENERATE}"
         raise bad_request(request.media[0].where, cause)

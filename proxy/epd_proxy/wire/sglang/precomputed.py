@@ -1,5 +1,6 @@
-"""Precomputed input on SGLang's /generate. It is forwarded unchanged, but values in a form that
-SGLang would silently pass over are refused, since the caller meant to spare it that work.
+"""Checks precomputed input on SGLang's /generate, which is then forwarded unchanged.
+
+Values that SGLang would silently ignore are refused, since the caller meant to spare it work.
 """
 
 from typing import Any
@@ -17,7 +18,7 @@ _FORMATS = ("processor_output", "precomputed_embedding")
 
 
 def check_precomputed(entry: Json, where: str, length: int | None) -> None:
-    """`length` is that of the prompt's input_ids, if it has them."""
+    """`length` is the number of the prompt's input_ids, or None if it has none."""
     given = {key: value for key, value in entry.items() if value is not None}
 
     def require(key: str, holds: object, cause: str) -> None:
@@ -54,7 +55,7 @@ def check_precomputed(entry: Json, where: str, length: int | None) -> None:
 
 
 def _shape(value: Any) -> list[int]:
-    """Of a rectangle of integers; [-1] for anything else."""
+    """The shape of a rectangular array of integers; [-1] for anything else."""
     level, shape = [value], []
     while level and all(isinstance(row, list) and len(row) == len(level[0]) for row in level):
         shape.append(len(level[0]))
