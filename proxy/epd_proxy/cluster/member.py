@@ -133,10 +133,8 @@ class Member:
         if not self._is_hurried or not self._peers:
             self._peers = len(self.reports.living())
         pause = min(self._peers / _BATCHES_PER_SECOND, _LONGEST_PAUSE_SECONDS)
-        self._is_hurried, self._may_send_at = (
-            False,
-            max(self._may_send_at, now - _BURST * pause) + pause,
-        )
+        self._is_hurried = False
+        self._may_send_at = max(self._may_send_at, now - _BURST * pause) + pause
         self._send_in(CLAIM_SECONDS)
         for fleet in self._runtime.fleets:
             if (journal := fleet.scheduler.journal) and (own := journal.take(now)):

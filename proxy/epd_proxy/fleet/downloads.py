@@ -87,10 +87,8 @@ class _CheckingResolver(AbstractResolver):
 
 class Downloader:
     def __init__(self) -> None:
-        self._resolver, self._limiter = (
-            _CheckingResolver(),
-            ClientLimiter(_MAX_AT_ONCE, _MAX_PER_CLIENT),
-        )
+        self._resolver = _CheckingResolver()
+        self._limiter = ClientLimiter(_MAX_AT_ONCE, _MAX_PER_CLIENT)
         # No connection or DNS answer is kept, so that every request and redirect is checked afresh.
         connector = aiohttp.TCPConnector(
             resolver=self._resolver, use_dns_cache=False, force_close=True, limit=0

@@ -29,15 +29,8 @@ class Slot:
     """
 
     __slots__ = (
-        "_admission",
-        "arrived",
-        "client",
-        "fell_behind",
-        "is_taken",
-        "priority",
-        "resume_bytes",
-        "size",
-        "tenant",
+        *("_admission", "arrived", "client", "fell_behind", "is_taken", "priority"),
+        *("resume_bytes", "size", "tenant"),
     )
     arrived: int  # The body's bytes that have arrived, during the upload.
     fell_behind: Callable[[], None]  # Called when a slow upload loses its reservation.
@@ -84,10 +77,8 @@ class Slot:
     def keep(self, size: int) -> bool:
         """Resizes the slot for a resume. False if resumes would take over half of the limit."""
         admission, most = self._admission, self._admission.max_buffered_bytes
-        kept, buffered = (
-            admission.resume_bytes - self.resume_bytes,
-            admission.buffered_bytes - self.size,
-        )
+        kept = admission.resume_bytes - self.resume_bytes
+        buffered = admission.buffered_bytes - self.size
         if kept + size > most // 2 or (size > self.size and buffered + size > most):
             return False
         is_smaller, self.resume_bytes, self.size = size < self.size, size, size
@@ -99,10 +90,8 @@ class Slot:
     def shrink_to(self, size: int) -> None:
         if self.is_taken and size < self.size:
             admission = self._admission
-            admission.resume_bytes, self.resume_bytes = (
-                admission.resume_bytes - self.resume_bytes,
-                0,
-            )
+            admission.resume_bytes -= self.resume_bytes
+            self.resume_bytes = 0
             admission.buffered_bytes -= self.size - size
             self.size = size
             if admission.waiting:

@@ -53,17 +53,8 @@ class EncodeJob:
     __slots__ = (
         *("_avoided", "_encodings", "_failures", "_fleet", "_headers", "_is_pushed", "_joined"),
         *("_keys", "_may_join", "_pending", "_request", "_seconds", "_shared", "_trace"),
-        *(
-            "_layouts",
-            "_suspect",
-            "_waiting",
-            "_wake",
-            "has_reused",
-            "pull_sources",
-            "is_left_out",
-            "push",
-            "stored",
-        ),
+        *("_layouts", "_suspect", "_waiting", "_wake", "has_reused", "is_left_out", "push"),
+        *("pull_sources", "stored"),
     )
 
     def __init__(

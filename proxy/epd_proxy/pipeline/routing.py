@@ -154,11 +154,8 @@ class Router:
         return True
 
     def _fleet_for(self, exchange: Exchange) -> Fleet:
-        request, model, engines = (
-            exchange.request,
-            exchange.request.model,
-            exchange.request.api.engines,
-        )
+        request = exchange.request
+        model, engines = request.model, request.api.engines
         if request.stored_id is not None:
             fleets = self._fleets.for_model(model, engines) if model else list(self._fleets)
             for fleet in fleets:

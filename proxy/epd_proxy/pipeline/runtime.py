@@ -87,19 +87,15 @@ class Runtime:
         await self._prober.finish()
         self._is_serving = True
         self.surveyor.follow()
-        self._upkeep = list(
-            map(
-                asyncio.create_task,
-                (
-                    self._probe(),
-                    self._poller.run(),
-                    self.calls.transport.pacer.run(),
-                    self._follow_dns(),
-                    self._sweep(),
-                    self._clean(),
-                ),
-            )
+        loops = (
+            self._probe(),
+            self._poller.run(),
+            self.calls.transport.pacer.run(),
+            self._follow_dns(),
+            self._sweep(),
+            self._clean(),
         )
+        self._upkeep = [asyncio.create_task(loop) for loop in loops]
 
     async def configure(self, config: Config, drained: Collection[str] = ()) -> None:
         """Requests that are running keep the configuration that they began with."""

@@ -180,10 +180,8 @@ class Probe:
                 if worker.notes[key] is not None:
                     result.answers[subject], counts[subject] = [], worker.notes[key]
                 continue
-            media, is_encoder = (
-                None if subject == "text" else samples.fixed(subject),
-                worker.stage == "encode",
-            )
+            media = None if subject == "text" else samples.fixed(subject)
+            is_encoder = worker.stage == "encode"
             body = _chat(result.model, media, probe_id(), has_answer=not is_encoder)
             reply = await self._post(worker, ENCODER_PATH, body, may_fail=subject not in takes)
             if reply == b"":

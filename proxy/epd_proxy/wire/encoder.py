@@ -66,10 +66,8 @@ def pack(encoding: Encoding) -> str:
 
 def unpack(packed: str) -> Encoding:
     fields = orjson.loads(packed)
-    features, expansion = (
-        tuple([Feature(**each) for each in fields["features"]]),
-        fields["expansion"],
-    )
+    features = tuple([Feature(**each) for each in fields["features"]])
+    expansion = fields["expansion"]
     return Encoding(fields["uuid"], features, expansion and Expansion(**expansion))
 
 

@@ -57,10 +57,8 @@ class Prefix:
                     tokens = per_item + (per_pixel if is_picture else per_clip) * cost
                     pixels, clips = (pixels + cost, clips) if is_picture else (pixels, clips + cost)
                     self.media.append((len(hashes), part, tokens))
-                    chain, before = (
-                        crc32(f"{_name(part)} {options}".encode(), chain),
-                        before + tokens,
-                    )
+                    chain = crc32(f"{_name(part)} {options}".encode(), chain)
+                    before += tokens
                 else:
                     if part is not None:
                         chain, size = _add(part, chain, size, hashes, ends, per_byte, before)

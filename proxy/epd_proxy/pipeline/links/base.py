@@ -56,10 +56,5 @@ class Link(Protocol):
     ) -> Json | None:
         """Prefills, and returns the reply's KV transfer parameters if it has any."""
 
-    async def decode(
-        self,
-        call: Call,
-        headers: Mapping[str, str],
-        body: list[Buffer],
-    ) -> Reply:
+    async def decode(self, call: Call, headers: Mapping[str, str], body: list[Buffer]) -> Reply:
         """Returns at the first token."""

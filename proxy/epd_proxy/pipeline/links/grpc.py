@@ -65,12 +65,7 @@ class GrpcLink:
     ) -> Json | None:
         return messages.read_handoff(await self._unary(call, headers, body))
 
-    async def decode(
-        self,
-        call: Call,
-        headers: Mapping[str, str],
-        body: list[Buffer],
-    ) -> Reply:
+    async def decode(self, call: Call, headers: Mapping[str, str], body: list[Buffer]) -> Reply:
         if not self._is_stream:
             reply, _ = messages.for_client(await self._unary(call, headers, body))
             return Reply(200, "", reply, None)

@@ -60,12 +60,7 @@ class HttpLink:
         params = whole.get("kv_transfer_params")
         return params if isinstance(params, dict) and params else None
 
-    async def decode(
-        self,
-        call: Call,
-        headers: Mapping[str, str],
-        body: list[Buffer],
-    ) -> Reply:
+    async def decode(self, call: Call, headers: Mapping[str, str], body: list[Buffer]) -> Reply:
         worker, target = call.worker, self._target
         to = worker.endpoints[self.api.path] if target is None else Endpoint(worker.url + target)
         response = await call.send(to, headers, body or None)

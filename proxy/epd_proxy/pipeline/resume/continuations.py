@@ -125,10 +125,8 @@ async def _longest_start(
 async def _text_points(chat: Json, said: Transcript, tokenizer: Tokenizer) -> list[ResumePoint]:
     if (text := await _with_markers(chat, said, tokenizer)) is None:
         return []
-    whole, last = (
-        ResumePoint(None, text, 0),
-        _LAST_WORD.search((said.content or said.reasoning)[-_TAIL:]),
-    )
+    whole = ResumePoint(None, text, 0)
+    last = _LAST_WORD.search((said.content or said.reasoning)[-_TAIL:])
     if last is None or said.shows_tokens or not text.endswith(last[0]):
         return [whole]
     shorter = ResumePoint(None, text.removesuffix(last[0]), 0, last[0])

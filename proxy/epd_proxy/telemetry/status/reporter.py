@@ -69,10 +69,8 @@ class StatusReporter:
         workers, queued = workers_of(snapshot, lately), figures.total("epd_queued")
         pools = pools_of(config, snapshot, workers).values()
         fleets = [self._fleet(config, p, verdict(config, p, lately, figures)) for p in pools]
-        in_flight, held = (
-            figures.total("epd_in_flight"),
-            sum(p.held.requests for ps in pools for p in ps),
-        )
+        in_flight = figures.total("epd_in_flight")
+        held = sum(p.held.requests for ps in pools for p in ps)
         crowded = of_the_proxy(queued, lately)
         levels = [fleet["level"] for fleet in fleets] + ["limited"] * bool(crowded)
         rows = [_worker(worker) for worker in workers]

@@ -165,14 +165,10 @@ def _late_first_tokens(
     fleet = pools[0].fleet
     if ttft is None:
         return
-    times, streams = (
-        lately.by("epd_stage_seconds_total", 1, fleet),
-        lately.total(_FIRST_TOKEN, fleet),
-    )
-    late, requests = (
-        lately.over(ttft, _FIRST_TOKEN, fleet),
-        lately.total("epd_fleet_requests_total", fleet),
-    )
+    times = lately.by("epd_stage_seconds_total", 1, fleet)
+    streams = lately.total(_FIRST_TOKEN, fleet)
+    late = lately.over(ttft, _FIRST_TOKEN, fleet)
+    requests = lately.total("epd_fleet_requests_total", fleet)
     if _is_many(late, streams, _LATE_PART):
         why = f"{late / streams:.0%} of first tokens miss the objective of {_time(ttft)}"
     else:

@@ -28,19 +28,13 @@ _ERROR_TYPES = {
 _DECODE_ONLY_KEYS = ("stream_options", "min_tokens", "return_token_ids")
 _WHOLE_PROMPT_SWITCHES = ("use_beam_search", "skip_reading_prefix_cache")
 _MOST_TOKENS = 2**31
+_TRUE_WORDS = ("true", "1", "yes", "on", "t", "y")
 _STOP_KEYS = ("stop", "stop_token_ids", "stop_sequences")
 
 
 def is_true(value: object) -> bool:
     """Whether workers would read the value as true."""
-    return isinstance(value, int | str) and str(value).lower() in (
-        "true",
-        "1",
-        "yes",
-        "on",
-        "t",
-        "y",
-    )
+    return isinstance(value, int | str) and str(value).lower() in _TRUE_WORDS
 
 
 def whole_number(value: Any) -> int | None:

@@ -7,7 +7,7 @@ from epd_proxy.wire.body import Json
 from epd_proxy.wire.prefix import MAX_PARTS, TokenIds
 from epd_proxy.wire.sanitise import Scan
 
-_DEFAULT_LIMIT = 16
+DEFAULT_LIMIT = 16
 
 
 class Completions(Api):
@@ -30,7 +30,7 @@ class Completions(Api):
         return plain_prompts(tree.get("prompt"))
 
     def output_limit(self, tree: Json) -> int | None:
-        limit = super().output_limit({"max_tokens": _DEFAULT_LIMIT, **tree})
+        limit = super().output_limit({"max_tokens": DEFAULT_LIMIT, **tree})
         return limit and limit * max(
             _count(tree.get("prompt")) + _count(tree.get("prompt_embeds")), 1
         )

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from epd_proxy.errors import bad_request
-from epd_proxy.wire.apis.base import OPENING_CHARACTERS, Api
+from epd_proxy.wire.apis.base import OPENING_CHARACTERS, Api, is_batch
 from epd_proxy.wire.apis.completions import plain_prompts
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.media import UNKNOWN_TYPE, Media, Modality
@@ -30,10 +30,10 @@ class SglangGenerate(Api):
             if tree.get(key) is not None:
                 scan.require_embeds_allowed(key)
         given = tree.get("input_ids") or tree.get("text")
-        is_batch = self.batch_field(tree)
-        prompts: Any = given if is_batch else [given]
+        batch = self.batch_field(tree)
+        prompts: Any = given if batch else [given]
         for key, modality in MEDIA_FIELDS.items():
-            if is_batch and isinstance(tree.get(key), list):
+            if batch and isinstance(tree.get(key), list):
                 for index in range(len(tree[key])):  # A batch has one entry per prompt.
                     own = prompts[index : index + 1] or [None]
                     _scan_entry(scan, tree[key], index, f"{key}[{index}]", modality, own)
@@ -79,9 +79,8 @@ class SglangGenerate(Api):
         return limit and limit * (len(tree[batch]) if batch else 1)
 
     def batch_field(self, tree: Json) -> str | None:
-        given = tree.get(key := "input_ids" if tree.get("input_ids") else "text")
-        is_batch = isinstance(given, list) and given and isinstance(given[0], list | str)
-        return key if is_batch else None
+        key = "input_ids" if tree.get("input_ids") else "text"
+        return key if is_batch(tree.get(key)) else None
 
     def raw_part(self, media: Media, uuid: str | None) -> Any:
         # Beside a video, SGLang's Python frontend reads a picture only as a plain string.

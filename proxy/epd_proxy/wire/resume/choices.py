@@ -3,6 +3,7 @@
 from array import array
 from typing import Any
 
+from epd_proxy.wire.apis.completions import DEFAULT_LIMIT
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.request import JsonRequest
 from epd_proxy.wire.resume.events import DONE, EventTranscript
@@ -10,7 +11,6 @@ from epd_proxy.wire.resume.stitcher import ResumePoint
 from epd_proxy.wire.resume.transcript import Obstacle
 
 _HEADING_KEYS = ("id", "request_id", "object", "created", "model", "output_mode")
-_COMPLETIONS_LIMIT = 16
 
 
 class _Choices(EventTranscript):
@@ -102,9 +102,9 @@ class Completions(_Choices):
     def __init__(self, request: JsonRequest) -> None:
         super().__init__(request)
         tree = request.tree
-        limit = tree.get("max_tokens", _COMPLETIONS_LIMIT)
+        limit = tree.get("max_tokens", DEFAULT_LIMIT)
         if limit is None and request.engine.name == "vllm":
-            limit = _COMPLETIONS_LIMIT
+            limit = DEFAULT_LIMIT
         self._read_sampling(tree, limit, tree.get("stop"))
         self.give_up(forced_shape(tree.get("response_format"), None))
         self._ask_for_ids(request)
