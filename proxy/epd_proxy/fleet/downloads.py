@@ -13,29 +13,29 @@ from aiohttp.abc import AbstractResolver, ResolveResult
 from yarl import URL
 
 from epd_proxy.fleet import resolver
-from epd_proxy.fleet.room import Room
+from epd_proxy.fleet.limiter import ClientLimiter
 from epd_proxy.wire.addresses import HostRules, RefusedUrlError, literal_address, parse_url
 
 _MAX_REDIRECTS = 5
-_MAX_AT_ONCE = 512  # Of downloads, and of look-ups.
+_MAX_AT_ONCE = 512  # This bounds downloads and DNS look-ups separately.
 _MAX_PER_CLIENT = 128
 _PAUSES_SECONDS = (0.1, 0.4)  # Before the second try and the third.
 _PASSING = (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError)
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
 
-# aiohttp tells a resolver nothing of the request that it works for.
+# aiohttp does not tell a resolver which request it works for, so the rules travel here.
 _asked_for: ContextVar[tuple[HostRules, int]] = ContextVar("asked_for")
 
 
 class _PassingError(RefusedUrlError):
-    """Another try may well succeed."""
+    """A transient failure, after which another try may succeed."""
 
 
 class _CheckingResolver(AbstractResolver):
-    """The addresses that it has checked are the only ones that the connector gets."""
+    """Gives the connector only addresses that have passed the policy."""
 
     def __init__(self) -> None:
-        self._room = Room(_MAX_AT_ONCE, _MAX_PER_CLIENT)
+        self._limiter = ClientLimiter(_MAX_AT_ONCE, _MAX_PER_CLIENT)
         self._running: set[asyncio.Task[object]] = set()
 
     async def checked_addresses(self, host: str, rules: HostRules, client: int) -> list[str]:
@@ -43,7 +43,7 @@ class _CheckingResolver(AbstractResolver):
 
         async def look_up() -> list[str] | Exception:
             nonlocal has_begun
-            async with self._room.taken_by(client):
+            async with self._limiter.taken_by(client):
                 has_begun = True
                 try:
                     return await resolver.resolve(host)
@@ -54,7 +54,7 @@ class _CheckingResolver(AbstractResolver):
         self._running.add(task)
         task.add_done_callback(self._running.discard)
         try:
-            # Its thread cannot be stopped, so it keeps its room even if the request ends first.
+            # A look-up's thread cannot be stopped, so it keeps its slot if the request ends first.
             addresses = await asyncio.shield(task)
         finally:
             if not has_begun:
@@ -87,7 +87,8 @@ class _CheckingResolver(AbstractResolver):
 
 class Downloader:
     def __init__(self) -> None:
-        self._resolver, self._room = _CheckingResolver(), Room(_MAX_AT_ONCE, _MAX_PER_CLIENT)
+        self._resolver = _CheckingResolver()
+        self._limiter = ClientLimiter(_MAX_AT_ONCE, _MAX_PER_CLIENT)
         # No connection or DNS answer is kept, so that every request and redirect is checked afresh.
         connector = aiohttp.TCPConnector(
             resolver=self._resolver, use_dns_cache=False, force_close=True, limit=0
@@ -100,7 +101,7 @@ class Downloader:
         )
 
     async def check_for_forwarding(self, text: str, rules: HostRules, client: int) -> None:
-        """All that can be checked when it is a worker that will download."""
+        """Checks a URL that a worker will download, as far as the proxy can."""
         host = parse_url(text).raw_host or ""
         rules.check_name(host)
         if literal_address(host) is None:
@@ -117,7 +118,7 @@ class Downloader:
         arrived = counted = 0
 
         def count(size: int) -> None:
-            """A later try takes the place of an earlier one's bytes."""
+            """Counts each byte once, even if a retry downloads it again."""
             nonlocal arrived, counted
             if (arrived := arrived + size) > counted:
                 on_bytes(arrived - counted)
@@ -138,7 +139,7 @@ class Downloader:
                 url = parse_url(text)
                 rules.check_name(url.raw_host or "")
                 async with (
-                    self._room.taken_by(client),
+                    self._limiter.taken_by(client),
                     self._session.get(url, allow_redirects=False) as response,
                 ):
                     location = response.headers.get("Location")

@@ -1,4 +1,4 @@
-"""One for each proxy. It gives every change to all its servers, and answers for them together."""
+"""A replica's coordinator: it gives each change to all serving processes, and reports for them."""
 
 import asyncio
 import logging
@@ -23,7 +23,7 @@ from epd_proxy.front.auth import check_keys_remain
 from epd_proxy.telemetry.metrics import Series
 from epd_proxy.telemetry.shape import shape_key
 from epd_proxy.telemetry.snapshots import Snapshot
-from epd_proxy.telemetry.status.board import SAMPLE_SECONDS, Board
+from epd_proxy.telemetry.status.reporter import SAMPLE_SECONDS, StatusReporter
 from epd_proxy.telemetry.status.requests import Query, Summary
 
 if TYPE_CHECKING:
@@ -31,13 +31,13 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-# Replicas tell their figures at the same moments, and sample this much later.
+# Replicas send their figures at the same moments, and take a sample this much later.
 _SETTLE_SECONDS = 0.5
-_PODS_REST = 20  # Times as long as the last change of pods took.
+_PODS_REST = 20  # After a change of pods, wait this many times as long as applying it took.
 
 
-class Asked(Struct):
-    """One of these."""
+class ChangeRequest(Struct):
+    """Exactly one of the fields is set."""
 
     registration: Registration | None = None
     removal: Removal | None = None
@@ -50,7 +50,7 @@ class Outcome(NamedTuple):
 
 
 # What a server asks of its `Control`.
-CHANGE = Topic[Asked, Outcome]("change", Reach.REPLICA, Asked, Outcome)
+CHANGE = Topic[ChangeRequest, Outcome]("change", Reach.REPLICA, ChangeRequest, Outcome)
 METRICS = Topic[None, Series]("metrics", Reach.REPLICA, None, Series)
 STATUS = Topic[None, dict[str, Any]]("status", Reach.REPLICA, None, dict[str, Any])
 REQUESTS = Topic[Query, list[Summary]]("requests", Reach.REPLICA, Query, list[Summary])
@@ -58,12 +58,12 @@ REQUESTS = Topic[Query, list[Summary]]("requests", Reach.REPLICA, Query, list[Su
 
 class Control:
     def __init__(self, config: Config, publish: Callable[[Membership], Awaitable[None]]) -> None:
-        """`publish` reaches all the servers. It is not the bus, since a membership holds keys."""
+        """`publish` reaches all the servers. It avoids the bus, since a membership has keys."""
         self.membership = Membership(config, shape_key=shape_key(config.auth.admin_key))
         self.hub, self._version = Hub(), version("epd-proxy")
         self._bus = bus = self.hub.attach(self.hub.replica)
         self._started_with, self._publish = config, publish
-        self._board, self._overview = Board(time.monotonic()), Overview(bus)
+        self._reporter, self._overview = StatusReporter(time.monotonic()), Overview(bus)
         self._sharing = Sharing(bus, self._note_news)
         self._server: StateServer | None = None
         self._watches = Watches()
@@ -77,14 +77,14 @@ class Control:
         bus.on(REQUESTS, lambda _, query: self._overview.requests(query, of_all=self._hears_others))
 
     async def open(self, url: str) -> None:
-        """Before any server starts, so that each begins with what other replicas know."""
+        """Call this before any server starts, so that each begins with what other replicas know."""
         self._overview.name += f":{URL(url).port}"
         await self._watches.begin(self._started_with)
         self.membership = replace(self.membership, pods=self._watches.listings(self._started_with))
         if (state := self._started_with.state) is not None:
             from epd_proxy.cluster.server import StateServer
 
-            self._server = StateServer(state.url, self.hub, self._sharing.visit)
+            self._server = StateServer(state.url, self.hub, self._sharing.sync)
             self._sharing.on_unstored = self._server.hurry
             await self._server.open()
             self._apply_news(set())
@@ -103,7 +103,7 @@ class Control:
         self._tasks = [*map(asyncio.create_task, loops)]
 
     async def close(self) -> None:
-        """After the servers, whose last reports it stores."""
+        """Call this after the servers have closed, since it stores their last reports."""
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -116,7 +116,7 @@ class Control:
         await self._bus.close()
 
     async def reload(self, config: Config) -> None:
-        """Raises ConfigError, and then changes nothing."""
+        """Switches to `config`. If it raises ConfigError, nothing has changed."""
         check_keys_remain(self.membership.config, config)
         before, after = _fixed_at_start(self._started_with), _fixed_at_start(config)
         if stuck := [key for key in before if before[key] != after[key]]:
@@ -135,7 +135,7 @@ class Control:
         async with self._turn:
             pods = self._watches.listings(config)
             self.membership = replace(self.membership.reloaded(config), pods=pods)
-            ledger = self._sharing.ledger  # It may now take what it had to pass over.
+            ledger = self._sharing.ledger  # The new configuration may allow skipped entries.
             self.membership = ledger.applied(self.membership, ledger.entries)
             await self._publish(self.membership)
         self._overview.reload_failure = None
@@ -147,7 +147,7 @@ class Control:
     def _hears_others(self) -> bool:
         return self._server is not None and self._server.is_listening
 
-    async def _change(self, _: str, asked: Asked) -> Outcome:
+    async def _change(self, _: str, asked: ChangeRequest) -> Outcome:
         change = asked.registration or asked.removal or asked.drain
         assert change is not None
         async with self._turn:
@@ -176,13 +176,13 @@ class Control:
         return await overview.own(is_watched=is_watched)
 
     async def _metrics(self, _: str, __: None) -> Series:
-        return self._board.metrics(self.membership.effective(), await self._own(is_watched=True))
+        return self._reporter.metrics(self.membership.effective(), await self._own(is_watched=True))
 
     async def _status(self, _: str, __: None) -> dict[str, Any]:
         overview = self._overview
         await overview.refresh_others(can_reach=self._hears_others)
         own = await self._own(is_watched=True)
-        report = self._board.report(
+        report = self._reporter.report(
             self.membership.effective(), overview.with_others(own), time.monotonic()
         )
         return report | {"notices": self._notices(), "replicas": overview.rows(own)}
@@ -221,7 +221,7 @@ class Control:
                 await self._overview.tell()
                 await asyncio.sleep(_SETTLE_SECONDS)
             whole = self._overview.with_others(await self._own(is_watched=False))
-            self._board.sample(self.membership.effective(), whole, time.monotonic())
+            self._reporter.sample(self.membership.effective(), whole, time.monotonic())
 
     def _note_news(self, keys: list[str]) -> None:
         self._news.update(keys)

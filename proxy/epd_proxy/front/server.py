@@ -34,7 +34,7 @@ _silent = logging.Logger("silent", logging.CRITICAL)
 
 _BACKLOG = 4096
 _LAST_WRITES_SECONDS = 1
-# aiohttp stops reading a body once it holds twice this much, until the request is admitted.
+# aiohttp stops reading a body once it has buffered twice this much, until it is admitted.
 _READ_BUFFER_BYTES = 64 * 1024
 _HANDSHAKE_SECONDS = 10
 _FORGET_SECONDS = 0.5
@@ -83,7 +83,6 @@ class Server:
             web.Server(self._routes.dispatch, handler_cancellation=True),
             shutdown_timeout=_LAST_WRITES_SECONDS,
         )
-        self._endings = drains.Endings()
         self._forgetting: asyncio.Task[None] | None = None
         self.grpc: GrpcServer | None = None
 
@@ -100,7 +99,7 @@ class Server:
             self._runner.server,
             loop=asyncio.get_running_loop(),
             access_log=_silent,
-            auto_decompress=False,  # It would answer an encoding that it lacks in plain text.
+            auto_decompress=False,  # aiohttp would refuse an unknown encoding in plain text.
             max_field_size=MAX_HEADER_BYTES,
             max_line_size=MAX_HEADER_BYTES,
             read_bufsize=_READ_BUFFER_BYTES,
@@ -171,7 +170,7 @@ class Server:
         return snapshot
 
     def _renew_certificates(self, tls: Tls) -> None:
-        """The files were sound a moment ago, but they may be replaced at any time."""
+        """Loads the certificates again. They were valid, but may have been replaced since."""
         try:
             if self._tls is not None:
                 listener_context(tls, self._tls)
@@ -190,11 +189,11 @@ class Server:
             )
 
     async def _forget_dead_workers(self) -> None:
-        endings, fleets = self._endings, self.runtime.fleets
+        expiry, fleets = drains.DrainExpiry(), self.runtime.fleets
         while True:
             await asyncio.sleep(_FORGET_SECONDS)
             membership = self._admin.membership
             changes: list[Change] = [*instances.long_dead(membership, fleets)]
-            for change in changes + endings.due(membership.drained, fleets, time.monotonic()):
+            for change in changes + expiry.due(membership.drained, fleets, time.monotonic()):
                 with contextlib.suppress(ProxyError):
                     await self._admin.change(change)

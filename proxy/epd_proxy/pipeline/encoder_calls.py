@@ -14,7 +14,7 @@ from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.pipeline.links.base import Link
 from epd_proxy.pipeline.reuse import ItemKey, Renames, ReplyCache
 from epd_proxy.scheduling.engines import Work
-from epd_proxy.store.keeper import Keeper
+from epd_proxy.store.manager import StoreManager
 from epd_proxy.telemetry.trace import Trace
 from epd_proxy.wire.body import Buffer
 from epd_proxy.wire.cost import encoding_cost
@@ -26,14 +26,14 @@ from epd_proxy.wire.encoder import (
     encodings_in,
     read_reply,
 )
-from epd_proxy.wire.layout import Laid, Layout, LayoutAsk
+from epd_proxy.wire.layout import Layout, LayoutReply, LayoutRequest
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.prefix import USUAL_TOKENS
 
-# A note on an encoder that was started with use_audio_in_video. It gives a video and its sound one
-# name, so it is sent no more videos.
+# The key in `notes` for an encoder that runs with use_audio_in_video. It gives a video and its
+# sound one name, so it is sent no more videos.
 ADDS_TRACKS = "adds_tracks"
-# A note of the token that marks an item of each modality, where expanding it only repeats it.
+# The key in `notes` for each modality's marker token, where expansion only repeats that token.
 MARKERS = "markers"
 
 Outcome = list[Encoding] | BaseException
@@ -43,7 +43,7 @@ Waiter = Callable[["EncoderCall", Outcome], None]
 def encoder_work(
     pool: Pool, workers: list[WorkerState], items: Sequence[Media], *, is_pinned: bool = False
 ) -> Work:
-    """The encoder for items that go together. A pinned one has the same whatever the load."""
+    """Chooses the encoder for items that go together. A pinned item ignores the load."""
     if not workers:
         raise NoWorkerError(pool.stage)
     first, engines = items[0], pool.engines_among(workers)
@@ -63,12 +63,12 @@ class EncodeStage:
         calls: Calls,
         connectors: Sequence[EmbeddingConnector],
         cache: ReplyCache,
-        keeper: Keeper,
+        stores: StoreManager,
     ) -> None:
         self.calls = calls
         self.connectors = connectors
         self.cache = cache
-        self.keeper = keeper
+        self.stores = stores
         self.renames = Renames()
         # The items that are being encoded now, each with its call and its place in that call.
         self.in_progress: dict[ItemKey, tuple[EncoderCall, int]] = {}
@@ -88,9 +88,9 @@ class EncoderCall:
     _response: Response
 
     def __init__(self, shared: EncodeStage, lease: Lease, modality: str, waiter: Waiter) -> None:
-        self.lease, self.leases = lease, [lease]  # A batch has one for each of its items.
+        self.lease, self.leases = lease, [lease]  # A batch has one lease for each item.
         self.waiters = [waiter]
-        self.uuids: list[str] = []  # As the encoder is sent them.
+        self.uuids: list[str] = []  # The uuids that the encoder is sent.
         self.keys: list[ItemKey | None] = []  # None for an item that cannot be used again.
         self._shared = shared
         self._modality = modality
@@ -105,7 +105,7 @@ class EncoderCall:
         trace: Trace,
         is_push: bool,
     ) -> None:
-        """`index` is the place of its first item in the request."""
+        """Sends the call. `index` is the position of its first item in the request."""
         call, headers = self._begin(headers, index, seconds, trace, is_push)
         self._response = call.start(call.worker.endpoints[ENCODER_PATH], headers, body)
         self._response.when_ended(self._ended)
@@ -176,26 +176,31 @@ class LayoutCall(EncoderCall):
     """A call on a token route, which also says where its items stand in the prompt."""
 
     __slots__ = ("_ask", "_task", "layout")
-    _task: asyncio.Task[Laid] | None
+    _task: asyncio.Task[LayoutReply] | None
 
     def __init__(self, shared: EncodeStage, lease: Lease, modality: str, waiter: Waiter) -> None:
         super().__init__(shared, lease, modality, waiter)
         self._task = None
-        self.layout: Layout | None = None  # Set once it has laid out a whole prompt.
+        self.layout: Layout | None = None  # Set once the call has laid out a whole prompt.
 
     def ask(
-        self, link: Link, headers: Mapping[str, str], ask: LayoutAsk, seconds: float, trace: Trace
+        self,
+        link: Link,
+        headers: Mapping[str, str],
+        ask: LayoutRequest,
+        seconds: float,
+        trace: Trace,
     ) -> None:
         index, is_push = next(iter(ask.items)).index, "ec_transfer_params" in ask.fields
         call, headers = self._begin(headers, index, seconds, trace, is_push)
         self._ask, self._task = ask, asyncio.create_task(link.lay_out(call, headers, ask))
         self._task.add_done_callback(self._task_ended)
 
-    def _task_ended(self, task: asyncio.Task[Laid]) -> None:
+    def _task_ended(self, task: asyncio.Task[LayoutReply]) -> None:
         if self.waiters:
             self._ended()
         elif not task.cancelled():
-            task.exception()  # Nobody is left to be told of it.
+            task.exception()  # Nobody waits any more, so this only silences asyncio's warning.
 
     def _read(self) -> list[Encoding]:
         assert self._task is not None
@@ -211,5 +216,5 @@ class LayoutCall(EncoderCall):
         if self._task is not None:
             self._task.cancel()
             self._task = None
-            del self._ask  # It holds the media.
+            del self._ask  # Frees the media.
         return super()._finish(error)

@@ -25,17 +25,17 @@ async def fetch_urls(
     config: Config,
     downloader: Downloader,
     client: int,
-    hold_more: Callable[[int], None],
+    reserve_more: Callable[[int], None],
     trace: Trace,
 ) -> None:
-    """A file: URL is left alone, since the worker's own flag decides what it may read."""
+    """Fetches http(s) URLs. A file: URL is left to the worker, whose own flag confines it."""
     by_url: dict[str, list[Media]] = {}
     for media in request.media:
         if media.url is not None and not media.is_file:
             by_url.setdefault(media.url, []).append(media)
     if not by_url:
         return
-    fetch, pending = _Fetch(request, config, downloader, client, hold_more), iter(by_url.items())
+    fetch, pending = _Fetch(request, config, downloader, client, reserve_more), iter(by_url.items())
     began_at = monotonic()
     try:
         async with asyncio.TaskGroup() as tasks:
@@ -54,14 +54,14 @@ class _Fetch:
         config: Config,
         downloader: Downloader,
         client: int,
-        hold_more: Callable[[int], None],
+        reserve_more: Callable[[int], None],
     ) -> None:
         self._request = request
         self._client = client
         self._rules = host_rules(config.media.allowed_hosts)
         self._config = config
         self._downloader = downloader
-        self._hold_more = hold_more
+        self._reserve_more = reserve_more
         self._give_up_at = asyncio.get_running_loop().time() + config.timeouts.download
 
     async def work_off(self, pending: Iterator[tuple[str, list[Media]]]) -> None:
@@ -86,10 +86,10 @@ class _Fetch:
             if self._request.size > self._config.limits.max_body_bytes:
                 cause = "the download makes the request too large (limits.max_body_bytes)"
                 raise bad_request(uses[0].where, cause)
-            self._hold_more(more)
+            self._reserve_more(more)
 
         mime, content = await self._downloader.get(url, self._rules, self._client, charge)
-        if uses[0].modality == "image":  # vLLM's Rust frontend goes by it, and hosts get it wrong.
+        if uses[0].modality == "image":  # vLLM's Rust frontend trusts the type; hosts misstate it.
             mime = getattr(filetype.image_match(bytes(content[:8192])), "mime", mime)
         if mime == FRAMES_TYPE or not re.fullmatch(r"\w{1,32}/[\w.+-]{1,64}", mime, re.ASCII):
             mime = UNKNOWN_TYPE

@@ -1,5 +1,4 @@
-"""Finds a request's fleet and revision, its encoders' name for the model, and the worker that it
-is bound to."""
+"""Finds a request's fleet, its revision, and the worker that has its stored response."""
 
 from dataclasses import replace
 from time import monotonic
@@ -50,13 +49,13 @@ class Router:
             if fleet.encode and request.model and fleet.is_unlisted(request.model):
                 await self.catalog.look_up(request.model, exchange.key_for_workers())
             request.name_encoder_model(fleet.encoder_model(request.model))
-        if fleet.decode.holders:
+        if fleet.decode.listed_by:
             self.catalog.keep_fresh(exchange.key_for_workers())
         if request.stored_id is not None:
-            self._bind_to_holder(exchange)
+            self._bind_to_stored(exchange)
 
     def has_revision(self, exchange: Exchange) -> bool:
-        """Gives the request its revision, unless that takes `choose_revision`."""
+        """Gives the request its revision in the usual case. If False, call `choose_revision`."""
         if (survey := self._survey(exchange)) is None:
             return True
         survey.is_used = True
@@ -66,7 +65,7 @@ class Router:
         return True
 
     async def choose_revision(self, exchange: Exchange) -> bool:
-        """Returns whether the request has another one now, and so must start over."""
+        """Returns whether the request's revision has changed, so that it must start over."""
         if (survey := self._survey(exchange)) is None:
             return False
         request, history, began_at = exchange.request, exchange.history, monotonic()
@@ -86,7 +85,7 @@ class Router:
         return True
 
     async def await_decoder(self, exchange: Exchange) -> None:
-        """A worker that is being probed may turn out to be of the stream's revision."""
+        """Waits for the probes of decoders that may turn out to be of the stream's revision."""
         history, fleet = exchange.history, exchange.fleet
         if history.revision is None or (surveys := self._surveys.surveys.get(fleet.name)) is None:
             return
@@ -101,7 +100,7 @@ class Router:
             await survey.changed(_LOOK_SECONDS)
 
     def _survey(self, exchange: Exchange) -> Survey | None:
-        """None if the request involves only one worker."""
+        """The survey that applies, or None if the request involves only one worker."""
         request, fleet = exchange.request, exchange.fleet
         surveys = self._surveys.surveys.get(fleet.name)
         if surveys is None or not request.api.is_disaggregated:
@@ -110,7 +109,7 @@ class Router:
             may_move = request.is_stream and fleet.config.resume_streams
             return surveys[None] if fleet.prefill or may_move else None
         model = request.encoder_fields.get("model")
-        if fleet.encode and model in fleet.encode.holders and fleet.is_encoder_adapter(model):
+        if fleet.encode and model in fleet.encode.listed_by and fleet.is_encoder_adapter(model):
             return self._surveys.of_adapter(fleet, model)
         return surveys[None]
 
@@ -119,7 +118,7 @@ class Router:
         request = exchange.request
         if exchange.trace.ttft is not None or not request.model:
             return False
-        # It was tried in case it loads this adapter on demand, and now we know that it does not.
+        # The worker was tried in case it loads the adapter on demand, and it does not.
         is_news = _note_refusal(exchange, worker)
         if exchange.has_met_404:
             return is_news
@@ -129,14 +128,14 @@ class Router:
         if worker.stage == "encode" and exchange.fleet.is_unlisted(request.model):
             await self.catalog.look_up(request.model, exchange.key_for_workers())
         fleet = self._fleet_for(exchange)
-        return any(request.model in pool.holders for pool in fleet.pools.values()) or (
+        return any(request.model in pool.listed_by for pool in fleet.pools.values()) or (
             fleet.name != exchange.fleet.name
         )
 
     def change_sides(self, exchange: Exchange, error: ProxyError) -> bool:
-        """Whether another side of a rollout takes a request that its own side has failed."""
+        """Moves a failed request to another fleet of the rollout. Returns whether there is one."""
         request, trace = exchange.request, exchange.trace
-        # Even a 400 may be the side's own fault, as from too low a --max-model-len.
+        # Even a 400 may be the fleet's own fault, as from too low a --max-model-len.
         is_the_sides = isinstance(error, WorkerError) or error.status >= 500
         if trace.ttft is not None or error.is_final or not is_the_sides:
             return False
@@ -149,21 +148,18 @@ class Router:
             if side.config.engine in engines
         ):
             return False
-        # A request that kills workers must not get a fresh start on the other side.
+        # A request that kills workers must not get a fresh start on the other fleet.
         exchange.left_fleets, exchange.history = left, History(deaths=exchange.history.deaths)
         trace.retries += 1
         return True
 
     def _fleet_for(self, exchange: Exchange) -> Fleet:
-        request, model, engines = (
-            exchange.request,
-            exchange.request.model,
-            exchange.request.api.engines,
-        )
+        request = exchange.request
+        model, engines = request.model, request.api.engines
         if request.stored_id is not None:
             fleets = self._fleets.for_model(model, engines) if model else list(self._fleets)
             for fleet in fleets:
-                if _holder(exchange, fleet):
+                if _storing_worker(exchange, fleet):
                     return fleet
             if len(fleets) > 1 and not model:
                 raise _not_found()
@@ -173,22 +169,22 @@ class Router:
         key = request.rollout_key(exchange.headers) or hash(exchange.trace.request_id)
         return side_of(sides, key, model, engines, request.has_media_to_encode)
 
-    def _bind_to_holder(self, exchange: Exchange) -> None:
-        if (holder := _holder(exchange, exchange.fleet)) is None:
+    def _bind_to_stored(self, exchange: Exchange) -> None:
+        if (stored_on := _storing_worker(exchange, exchange.fleet)) is None:
             if exchange.config.has_keys:
                 raise _not_found()
             # Otherwise the client chose the id itself, and the workers are asked in turn.
         elif isinstance(exchange.request, StoredRequest):
-            exchange.history = History(holder=holder)
+            exchange.history = History(stored_on=stored_on)
         else:  # A new turn is new work, which a draining worker does not take.
-            others = set(exchange.fleet.decode.workers.values()) - {holder}
+            others = set(exchange.fleet.decode.workers.values()) - {stored_on}
             exchange.history = History(excluded=frozenset(others))
 
 
 def _note_refusal(exchange: Exchange, worker: WorkerState) -> bool:
     model, now = exchange.request.model or "", monotonic()
-    holders = exchange.fleet.pools[worker.stage].holders.get(model)
-    if not holders or worker in holders or exchange.request.stored_id:
+    listed_by = exchange.fleet.pools[worker.stage].listed_by.get(model)
+    if not listed_by or worker in listed_by or exchange.request.stored_id:
         return False
     if worker.lacks_model(model, now):
         return False
@@ -196,7 +192,7 @@ def _note_refusal(exchange: Exchange, worker: WorkerState) -> bool:
     return True
 
 
-def _holder(exchange: Exchange, fleet: Fleet) -> WorkerState | None:
+def _storing_worker(exchange: Exchange, fleet: Fleet) -> WorkerState | None:
     name, owners = str(exchange.request.stored_id), exchange.owners()
     workers = [*fleet.decode.workers.values()]
     if isinstance(exchange.request, StoredRequest):

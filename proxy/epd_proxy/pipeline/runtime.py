@@ -25,18 +25,18 @@ from epd_proxy.pipeline.observer import Observer
 from epd_proxy.pipeline.reuse import ReplyCache
 from epd_proxy.pipeline.routing import Router
 from epd_proxy.revisions.surveyor import Surveyor
-from epd_proxy.store.keeper import Keeper
+from epd_proxy.store.manager import StoreManager
 from epd_proxy.telemetry.metrics import Series
 from epd_proxy.telemetry.recorder import Telemetry
 from epd_proxy.telemetry.snapshots import Snapshot
 
 _SWEEP_SECONDS = 0.125
 _DNS_SECONDS = 5
-_CLEAN_SECONDS = 2  # Most turns only read the last pass's report.
+_CLEAN_SECONDS = 2  # Most checks only read the last pass's report.
 
 
 class Runtime:
-    """The front holds it. No stage sees it: the driver hands each the parts that it uses."""
+    """Owned by the server. Stages never see it: the driver hands each the parts that it uses."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -55,10 +55,10 @@ class Runtime:
         self._poller = Poller(self.fleets, self.calls.transport)
         embedding, kv = embedding_connectors(), kv_connectors()
         self._connectors = [*embedding, *kv.values()]
-        self.catalog, self._keeper = Catalog(self.fleets, self.calls), Keeper()
-        self.surveyor = Surveyor(self.fleets, self.calls, self.catalog, embedding, self._keeper)
+        self.catalog, self._stores = Catalog(self.fleets, self.calls), StoreManager()
+        self.surveyor = Surveyor(self.fleets, self.calls, self.catalog, embedding, self._stores)
         cache = ReplyCache(config.cache, embedding)
-        self.encoders = EncodeStage(self.calls, embedding, cache, self._keeper)
+        self.encoders = EncodeStage(self.calls, embedding, cache, self._stores)
         self.driver = Driver(
             self.accounts,
             self.admission,
@@ -87,19 +87,15 @@ class Runtime:
         await self._prober.finish()
         self._is_serving = True
         self.surveyor.follow()
-        self._upkeep = list(
-            map(
-                asyncio.create_task,
-                (
-                    self._probe(),
-                    self._poller.run(),
-                    self.calls.transport.pacer.run(),
-                    self._follow_dns(),
-                    self._sweep(),
-                    self._clean(),
-                ),
-            )
+        loops = (
+            self._probe(),
+            self._poller.run(),
+            self.calls.transport.pacer.run(),
+            self._follow_dns(),
+            self._sweep(),
+            self._clean(),
         )
+        self._upkeep = [asyncio.create_task(loop) for loop in loops]
 
     async def configure(self, config: Config, drained: Collection[str] = ()) -> None:
         """Requests that are running keep the configuration that they began with."""
@@ -117,31 +113,31 @@ class Runtime:
             self.encoders.cache.configure(config.cache)
 
     def trust(self, tls: Tls) -> None:
-        """Read the workers' authority from its file. Raises ConfigError."""
+        """Reads the workers' certificate authority from its file. Raises ConfigError."""
         ca_file = tls.worker_ca_file
         self.calls.transport.trust(worker_context(ca_file) if ca_file else None)
 
     def load(self) -> dict[str, int]:
-        """All zero when the process is idle."""
+        """The counters for /health, which are all zero when the process is idle."""
         return {
             "in_flight": self.admission.in_flight,
             "queued": len(self.admission.waiting),
-            "held_bytes": self.admission.held_bytes,
+            "held_bytes": self.admission.buffered_bytes,
             "encoder_calls": self.encoders.running,
             "worker_load": sum(worker.load for worker in self.fleets.workers()),
             "push_cancellations": sum(each.pending_work() for each in self._connectors),
         }
 
     def draining(self) -> dict[str, int]:
-        """It names every drained address, so that others can tell that we know of the drain."""
+        """Requests by draining address. Zeros are kept, to show that we know of the drain."""
         return dict.fromkeys(self._drained, 0) | self.observer.draining()
 
     def snapshot(self, is_watched: bool = True) -> Snapshot:
-        """While somebody watches, workers are asked for their own figures too."""
+        """The process's telemetry. While somebody watches, workers' metrics are polled too."""
         if is_watched:
             self._poller.watched_at = time.monotonic()
         gauges: Series = {}
-        for name, report in self._keeper.reports.items():
+        for name, report in self._stores.reports.items():
             gauges["epd_store_bytes", (name,)] = report.size
             gauges["epd_store_entries", (name,)] = report.entries
         return self.observer.snapshot(gauges)
@@ -155,7 +151,7 @@ class Runtime:
         await self.surveyor.close()
         await self._poller.close()
         await self.catalog.close()
-        self._keeper.close()
+        self._stores.close()
         for connector in self._connectors:
             await connector.close()
         await self._downloader.close()
@@ -191,7 +187,7 @@ class Runtime:
             ):
                 if exchange.stored_embeddings and (store := exchange.fleet.config.store):
                     in_use[store.path].update(exchange.stored_embeddings)
-            await self._keeper.clean(stores, in_use)
+            await self._stores.clean(stores, in_use)
             await asyncio.sleep(_CLEAN_SECONDS)
 
     async def _follow_dns(self) -> None:

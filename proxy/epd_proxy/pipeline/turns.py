@@ -13,7 +13,7 @@ def new_job(exchange: Exchange) -> RequestJob:
     request, fleet = exchange.request, exchange.fleet
     job = RequestJob(request, fleet)
     job.client = exchange.client
-    if fleet.needs_estimates and exchange.history.holder is None:
+    if fleet.needs_estimates and exchange.history.stored_on is None:
         job.prompt, job.session = request.prefix(fleet.token_rates()), request.session_key()
         if (limit := request.prompt_limit()) and limit < job.prompt.tokens:
             job.prompt = request.prefix(
@@ -27,7 +27,7 @@ def new_job(exchange: Exchange) -> RequestJob:
 
 
 async def wait_for_turn(exchange: Exchange, job: RequestJob, begin: Callable[[Plan], None]) -> None:
-    """The job has joined the scheduler's queue."""
+    """Waits while the job is held in the scheduler's queue."""
     stages, began_at = exchange.trace.stages, monotonic()
     seconds = exchange.config.timeouts.queue - stages["queue"] - stages.get("hold", 0)
     # After a heartbeat, a refusal would be an error event, which clients do not retry.
@@ -43,15 +43,15 @@ async def wait_for_turn(exchange: Exchange, job: RequestJob, begin: Callable[[Pl
 
 
 def take(exchange: Exchange, plan: Plan) -> Lease:
-    """The plan's worker counts as loaded from now on."""
+    """Leases the plan's worker, which counts the call as load from now on."""
     work, request = plan.work, exchange.request
     assert work is not None
     stage, trace = work.engine.pool.stage, exchange.trace
-    # A retry takes no turn, or the next request would meet the worker that just failed.
+    # A retry does not advance round robin, or the next request would meet the failed worker.
     work.takes_turn = not exchange.history.attempts
     if (prompt := work.prompt) is not None:
         reason = "retry" if exchange.history.kept.get(stage) else work.reason
-        trace.choices[stage] = (reason, prompt.ends[work.cached], work.backlog)
+        trace.choices[stage] = (reason, prompt.ends[work.cached_blocks], work.backlog)
         if work.engine.gauges is not None:
             trace.kv_cache_tokens = work.engine.gauges.cache_tokens
     lease = Lease(exchange.fleet.pools[stage], work)

@@ -24,7 +24,7 @@ from epd_proxy.revisions.probe import Probe
 from epd_proxy.revisions.revision import unshared_name
 from epd_proxy.revisions.signals import Signals, difference, name_of
 from epd_proxy.store.entries import KEPT_NAME
-from epd_proxy.store.keeper import Keeper
+from epd_proxy.store.manager import StoreManager
 
 log = logging.getLogger(__name__)
 
@@ -37,17 +37,17 @@ _FATAL = "its model: a consumer's engine died of its embedding"
 
 
 class Matcher:
-    """There is one for each survey."""
+    """Compares the encoders of one survey with its groups."""
 
-    def __init__(self, probe: Probe, groups: Groups, keeper: Keeper) -> None:
-        self.probe, self.groups, self.keeper = probe, groups, keeper
+    def __init__(self, probe: Probe, groups: Groups, stores: StoreManager) -> None:
+        self.probe, self.groups, self.stores = probe, groups, stores
         self._naming = asyncio.Lock()
         # An embedding from a model of another width kills an engine, and no signal may show that.
         self._barred: dict[tuple[Group, object], float] = {}
 
     async def match(self, encoder: WorkerState, finding: Finding, group: Group) -> str | None:
-        """What sets the encoder apart from the group, if anything does. Raises WorkerError."""
-        if found := difference(finding.reading.signals, group.signals):
+        """How the encoder differs from the group, or None if it does not. Raises WorkerError."""
+        if found := difference(finding.result.signals, group.signals):
             return found
         if self.is_barred(group, source := (encoder, encoder.incarnation)):
             return _FATAL
@@ -79,14 +79,14 @@ class _Match:
         self, matcher: Matcher, encoder: WorkerState, finding: Finding, group: Group
     ) -> None:
         self._matcher, self._probe, self._group = matcher, matcher.probe, group
-        self._encoder, self._reading = encoder, finding.reading
+        self._encoder, self._result = encoder, finding.result
         self._finding = finding
         self._consumer, self._judged = _judge(matcher, group, encoder)
-        self._model = self._judged.reading.model
+        self._model = self._judged.result.model
         self._samples: dict[_Modality, list[Answer]] = {
             modality: []
             for modality in _MODALITIES
-            if modality in self._reading.answers and self._judged.reading.answers.get(modality)
+            if modality in self._result.answers and self._judged.result.answers.get(modality)
         }
         self._has_store = True
 
@@ -95,20 +95,20 @@ class _Match:
         return list(self._samples)
 
     async def agrees(self, modality: _Modality, reference: Answer) -> bool:
-        """Whether the encoder's embedding gives that answer. Noise is ruled out by asking again."""
+        """Whether the encoder's embedding gives `reference`. It asks again to rule out noise."""
         taken, media = self._samples[modality], samples.fixed(modality)
         while not (taken and agrees(taken, reference)):
             if len(taken) == MOST_SAMPLES:
                 return False
             answer, self._has_store = await self._probe.answer_through(
-                self._encoder, self._consumer, self._reading.model, self._model, media
+                self._encoder, self._consumer, self._result.model, self._model, media
             )
             self._check_unchanged()
             taken.append(answer)
         return True
 
     async def guarded(self, source: object, asking: Awaitable[bool]) -> bool:
-        """What has killed the consumer is not sent again."""
+        """Awaits a probe, and bars `source` from being sent again if it kills the consumer."""
         try:
             return await asking
         except WorkerError as error:
@@ -119,7 +119,7 @@ class _Match:
             raise
 
     async def name(self) -> str | None:
-        """Returns what keeps the encoder from using the name that its peers use."""
+        """Names the revision. Returns why the encoder cannot share its peers' name, if so."""
         group, signals = self._group, self._signals()
         if any(each.stage == "encode" for each in group.revision.workers - {self._encoder}):
             if found := difference(signals, group.named_by):
@@ -127,7 +127,7 @@ class _Match:
             signals = group.named_by
         start = name_of(signals)
         if not (self._samples and self._has_store):
-            # Where it cannot tell the generation, it must not write into one.
+            # If the generation cannot be told, the name must not be that of any generation.
             name = f"{start}-unstored" if self._samples else f"{start}-unverified"
             if signals is group.named_by:
                 return None
@@ -139,29 +139,30 @@ class _Match:
 
     def _signals(self) -> Signals:
         """An encoder that reports no sizes is taken to have its consumer's."""
-        own, theirs = self._reading.signals, self._judged.reading.signals
+        own, theirs = self._result.signals, self._judged.result.signals
         if any(isinstance(value, int) for value in own.values()):
             return own
         return {**own, **{name: size for name, size in theirs.items() if isinstance(size, int)}}
 
     async def _generation(self, start: str) -> str:
         names = [f"{start}-{number}" for number in range(_MOST_GENERATIONS)]
-        # It keeps a name that still holds, so that one false alarm does not move it to and fro.
+        # Try the current name first, so that one false alarm does not move it to and fro.
         current = self._group.revision.name
         for name in dict.fromkeys([current] * (current in names) + names):
             is_barred = self._matcher.is_barred(self._group, name)
-            if not is_barred and await self.guarded(name, self._holds(name)):
-                # An encoder may overwrite a stored picture, so it gets one only once that agrees.
+            if not is_barred and await self.guarded(name, self._fits_store(name)):
+                # An encoder may overwrite a stored picture, so store only after the check.
                 for modality in self._samples:
                     await self._store(modality, name, is_decoy=False)
                 return name
         return unshared_name()
 
-    async def _holds(self, name: str) -> bool:
-        """A consumer that finds no stored picture encodes the one that it is sent, and so agrees.
+    async def _fits_store(self, name: str) -> bool:
+        """Whether the pictures stored under `name` come from these weights, or are absent.
 
-        That would free a name whose picture was deleted. So where other weights are known to have
-        had the name, it is sent a decoy, which does not agree.
+        A consumer that finds no stored picture encodes the one that it is sent, and so agrees. That
+        would free a name whose picture was deleted. So if other weights are known to have had the
+        name, the consumer is sent a decoy, which does not agree.
         """
         is_taken = name != self._group.revision.name and any(
             group.revision.name == name for group in self._matcher.groups.all
@@ -171,7 +172,7 @@ class _Match:
             stored = await ask(_uuid(name, modality))
             if not await self.agrees(modality, stored):
                 if is_taken and distance(stored, await ask(probe_id())) <= tolerance(taken):
-                    await self._store(modality, name, is_decoy=True)  # It warns the other replicas.
+                    await self._store(modality, name, is_decoy=True)  # This warns other replicas.
                 return False
         return True
 
@@ -181,10 +182,10 @@ class _Match:
 
     async def _store(self, modality: _Modality, name: str, *, is_decoy: bool) -> None:
         self._check_unchanged()
-        media, model = samples.fixed(modality, is_decoy=is_decoy), self._reading.model
+        media, model = samples.fixed(modality, is_decoy=is_decoy), self._result.model
         encoding = await self._probe.publish(self._encoder, model, media, _uuid(name, modality), {})
         if (store := self._probe.fleet.config.store) is not None:
-            await self._matcher.keeper.keep(store, [each.identifier for each in encoding.features])
+            await self._matcher.stores.keep(store, [each.identifier for each in encoding.features])
 
     def _check_unchanged(self) -> None:
         is_same = self._matcher.groups.findings.get(self._encoder) is self._finding
@@ -193,12 +194,12 @@ class _Match:
 
 
 def _judge(matcher: Matcher, group: Group, encoder: WorkerState) -> tuple[WorkerState, Finding]:
-    """The consumer to compare the encoder through: one that can encode, and has least to do."""
+    """The consumer to test the encoder with: the least busy of those that answer the most."""
     if not (able := judges(group, matcher.probe.fleet)):
         raise _unjudged(encoder)
     random.shuffle(able)
     findings = matcher.groups.findings
-    best = min(able, key=lambda w: (-sum(map(bool, findings[w].reading.answers.values())), w.load))
+    best = min(able, key=lambda w: (-sum(map(bool, findings[w].result.answers.values())), w.load))
     return best, findings[best]
 
 

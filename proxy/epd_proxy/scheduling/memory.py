@@ -1,4 +1,4 @@
-"""What a scheduler has learned of its workers, for one that is starting."""
+"""What a scheduler has learned of its workers, packed for a process that is starting."""
 
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ _Limit = Annotated[int, Meta(ge=1)]
 
 
 class _OfEngine(Struct):
-    pieces: dict[int, Amount]  # The one that was used longest ago is first.
+    pieces: dict[int, Amount]  # Tokens by block hash, oldest use first. The name is on the bus.
     cache_tokens: Amount
     intake: Amount
     limit: _Limit | None
@@ -47,8 +47,8 @@ def memory_of(pools: Mapping[Stage, EnginePool]) -> Memory:
 
 
 def _in_order(index: PrefixIndex) -> dict[int, float]:
-    """msgspec would ignore an OrderedDict's own order. Whole numbers take half the bytes."""
-    return {piece: round(tokens) for piece, tokens in index.pieces.items()}
+    """Copies the blocks, as msgspec ignores an OrderedDict's order. Ints halve the bytes."""
+    return {block: round(tokens) for block, tokens in index.blocks.items()}
 
 
 def recall(pools: Mapping[Stage, EnginePool], memory: Memory) -> None:
@@ -58,7 +58,7 @@ def recall(pools: Mapping[Stage, EnginePool], memory: Memory) -> None:
         pool.limit, pool.cache_tokens = known.limit, known.cache_tokens
         for engine in pool.engines:
             if (own := known.engines.get(engine.name)) is not None:
-                engine.index.pieces = OrderedDict(own.pieces)
+                engine.index.blocks = OrderedDict(own.pieces)
                 engine.index.tokens = sum(own.pieces.values())
                 engine.cache_tokens, engine.intake = own.cache_tokens, own.intake
                 engine.limit = own.limit

@@ -13,7 +13,7 @@ import orjson
 
 from epd_proxy.telemetry.metrics import Labels, Series, of_workers, with_samples
 from epd_proxy.telemetry.snapshots import within
-from epd_proxy.telemetry.status.requests import Query, RequestBook
+from epd_proxy.telemetry.status.requests import Query, RecentRequests
 from epd_proxy.telemetry.summary import summary
 from epd_proxy.telemetry.trace import Trace
 
@@ -26,7 +26,7 @@ request_log = logging.getLogger("epd_proxy.requests")
 _BATCH_REQUESTS = 64
 _TOKEN_KINDS = ("prompt", "cached", "output")
 _LEAST_TIMED_TOKENS = 4
-_MAX_CALLS = 256  # In one trace.
+_MAX_CALLS = 256  # The most encoder calls that one trace records.
 _ASK_FOR_SPANS = (
     "OTEL_TRACES_EXPORTER",
     "OTEL_EXPORTER_OTLP_ENDPOINT",
@@ -45,14 +45,14 @@ class Telemetry:
         # These two wait for `_add_up`, which also runs before every snapshot.
         self._ended: list[Trace] = []
         self._samples: dict[tuple[str, Labels], list[float]] = defaultdict(list)
-        self._book = RequestBook()
+        self._recent = RecentRequests()
 
     def count(self, name: str, labels: Labels, amount: float = 1) -> None:
         key = (name, labels)
         self._series[key] = self._series.get(key, 0) + amount
 
     def expect(self, tenants: Iterable[str], fleets: Iterable[str]) -> None:
-        """Prometheus misses the first rise of a counter unless it has seen it at zero."""
+        """Starts the token counters at zero, or Prometheus would miss their first rise."""
         for labels in product(tenants, fleets, _TOKEN_KINDS):
             self.count("epd_tokens_total", labels, 0)
 
@@ -72,7 +72,7 @@ class Telemetry:
             trace.workers[stage] = url
 
     def stream_failed(self, trace: Trace, worker: Labels, outcome: str, error: str) -> None:
-        """Its call was recorded as a success at the first token."""
+        """Corrects the record of a call that counted as a success at its first token."""
         self.count("epd_call_failures_total", (*worker, outcome))
         self.count("epd_stream_failures_total", worker)
         for place, (own, _, _, ended_at, took) in reversed(list(enumerate(trace.calls))):
@@ -81,7 +81,7 @@ class Telemetry:
                 break
 
     def first_token(self, trace: Trace, worker: Labels) -> None:
-        """It is not left for the request's end, which in a long stream is minutes away."""
+        """Records the TTFT at once, since a long stream's end may be minutes away."""
         ttft = trace.ttft = monotonic() - trace.began_at
         self._samples["epd_time_to_first_token_seconds", worker].append(ttft)
         if trace.is_stream:
@@ -135,7 +135,7 @@ class Telemetry:
         for key, times in samples.items():
             if times:
                 self._series[key] = with_samples(key[0], self._series.get(key), times)
-        self._book.add(ended, monotonic())
+        self._recent.add(ended, monotonic())
         ended.clear()
         samples.clear()
 
@@ -149,14 +149,14 @@ class Telemetry:
 
     def ended(self, query: Query) -> Iterator[Trace]:
         self._add_up()
-        return self._book.find(query)
+        return self._recent.find(query)
 
     async def close(self) -> None:
         if self.spans is not None:
             await asyncio.to_thread(self.spans.close)
 
     def _time_tokens(self, trace: Trace, seconds: float) -> None:
-        """Without a count of its tokens, each event is taken for one."""
+        """Records the time per token. Without a token count, each event counts as one token."""
         tokens = trace.tokens.output - 1 if trace.tokens else trace.events
         if trace.status < 400 and tokens >= _LEAST_TIMED_TOKENS:
             self._samples["epd_time_per_token_seconds", (str(trace.fleet),)].append(

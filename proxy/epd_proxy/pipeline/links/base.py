@@ -6,7 +6,7 @@ from typing import Protocol
 
 from epd_proxy.fleet.calls import Call
 from epd_proxy.wire.body import Buffer, Json
-from epd_proxy.wire.layout import Laid, LayoutAsk
+from epd_proxy.wire.layout import LayoutReply, LayoutRequest
 
 
 class Sink(Protocol):
@@ -20,12 +20,12 @@ class Sink(Protocol):
 
 
 class Stream(Protocol):
-    """The decoder's output from its start. It must be closed, and holds nothing of the request."""
+    """The decoder's output from its start. It must be closed, and must not refer to the request."""
 
     error_status: int | None  # Set if the worker sent an error event, which was passed on.
 
     async def relay(self, sink: Sink, idle_seconds: float) -> bytes:
-        """Write it all but its last bytes, which are returned.
+        """Writes the stream to `sink`, except for its last bytes, which are returned.
 
         Raises WorkerError if the stream breaks, and TimeoutError if the client stops reading.
         """
@@ -41,23 +41,20 @@ class Reply:
     content_type: str
     body: bytes
     stream: Stream | None
-    headers: str = ""  # Whole lines of the worker's, which the client needs too.
-    is_empty: bool = False  # Whether the model ended its answer before it had begun.
+    headers: str = ""  # Header lines from the worker that the client needs too.
+    is_empty: bool = False  # Whether the answer ended with no output.
 
 
 class Link(Protocol):
-    async def lay_out(self, call: Call, headers: Mapping[str, str], ask: LayoutAsk) -> Laid:
+    async def lay_out(
+        self, call: Call, headers: Mapping[str, str], ask: LayoutRequest
+    ) -> LayoutReply:
         """Have an encoder encode media, and say where it stands in the prompt."""
 
     async def prefill(
         self, call: Call, headers: Mapping[str, str], body: list[Buffer]
     ) -> Json | None:
-        """The KV transfer parameters of the reply, if it has any."""
+        """Prefills, and returns the reply's KV transfer parameters if it has any."""
 
-    async def decode(
-        self,
-        call: Call,
-        headers: Mapping[str, str],
-        body: list[Buffer],
-    ) -> Reply:
+    async def decode(self, call: Call, headers: Mapping[str, str], body: list[Buffer]) -> Reply:
         """Returns at the first token."""

@@ -1,4 +1,4 @@
-"""Prefill and decode over HTTP. A stream is held until its first token, then passed along."""
+"""Prefill and decode over HTTP. A stream is buffered until its first token, then passed along."""
 
 import asyncio
 import re
@@ -12,7 +12,7 @@ from epd_proxy.pipeline.links.base import Reply, Sink
 from epd_proxy.wire import layout, sse
 from epd_proxy.wire.apis import Api
 from epd_proxy.wire.body import Buffer, Json
-from epd_proxy.wire.layout import Laid, LayoutAsk
+from epd_proxy.wire.layout import LayoutReply, LayoutRequest
 from epd_proxy.wire.replies import is_cut_short, loads_object, scrub_reply, token_counts
 
 _EVENT_STREAM = "text/event-stream"
@@ -21,12 +21,12 @@ _REPLY_ID = re.compile(rb'"(?:request_)?id": ?"([\w.:-]{1,256})"').search
 
 
 def _note_id(call: Call, reply: bytes) -> None:
-    """It may be the only id that the client keeps, so the status page must find it."""
+    """Records the reply's id, so the status page finds a request by the id that clients keep."""
     if call.trace is not None and not call.trace.reply_id and (found := _REPLY_ID(reply, 0, 512)):
         call.trace.reply_id = found[1].decode()
 
 
-async def ask_for_layout(call: Call, headers: Mapping[str, str], ask: LayoutAsk) -> Laid:
+async def ask_for_layout(call: Call, headers: Mapping[str, str], ask: LayoutRequest) -> LayoutReply:
     response = await call.send(
         call.worker.endpoints[layout.PATH], headers, layout.encoder_body(ask)
     )
@@ -39,7 +39,9 @@ class HttpLink:
         self.api = api
         self._target = target
 
-    async def lay_out(self, call: Call, headers: Mapping[str, str], ask: LayoutAsk) -> Laid:
+    async def lay_out(
+        self, call: Call, headers: Mapping[str, str], ask: LayoutRequest
+    ) -> LayoutReply:
         return await ask_for_layout(call, headers, ask)
 
     async def prefill(
@@ -58,12 +60,7 @@ class HttpLink:
         params = whole.get("kv_transfer_params")
         return params if isinstance(params, dict) and params else None
 
-    async def decode(
-        self,
-        call: Call,
-        headers: Mapping[str, str],
-        body: list[Buffer],
-    ) -> Reply:
+    async def decode(self, call: Call, headers: Mapping[str, str], body: list[Buffer]) -> Reply:
         worker, target = call.worker, self._target
         to = worker.endpoints[self.api.path] if target is None else Endpoint(worker.url + target)
         response = await call.send(to, headers, body or None)
@@ -73,7 +70,7 @@ class HttpLink:
             whole = response.body() if response.has_ended else await response.read()
             _note_id(call, whole)
             if not self.api.is_disaggregated and (metadata := response.header(b"metadata")):
-                # Embeddings as bytes, which only this header explains.
+                # These are embeddings as bytes, which only this header describes.
                 return Reply(
                     response.status, content_type, whole, None, f"metadata: {metadata}\r\n"
                 )
@@ -97,26 +94,26 @@ class HttpLink:
     async def _until_first_token(
         self, call: Call, response: Response, framer: sse.Framer
     ) -> tuple[bytes, bool]:
-        """vLLM sends a role chunk under 200 before it knows that it can serve the request.
+        """Reads past the role chunk, which vLLM sends before it knows that it can serve a request.
 
         Returns the events so far, and whether the answer is empty.
         """
-        held = bytearray()
-        while len(held) < sse.MAX_HELD_BYTES:
+        buffered = bytearray()
+        while len(buffered) < sse.MAX_BUFFERED_BYTES:
             chunk = await response.chunk()
             events = framer.feed(chunk) if chunk else framer.flush()
-            held += events
+            buffered += events
             for payload in sse.payloads(events):
                 if payload.strip() == b"[DONE]" and not self.api.is_multipart:
                     chunk = b""
                 elif not self.api.is_preamble(event := self._event(call, payload)):
-                    return bytes(held), self.api.is_empty(event)
+                    return bytes(buffered), self.api.is_empty(event)
             if not chunk:
                 raise call.failure(Cause.BROKEN, "ended its stream before the first token")
-        return bytes(held), False
+        return bytes(buffered), False
 
     def _event(self, call: Call, payload: bytes) -> Json:
-        """Raises if the event is an error."""
+        """Parses an event, and raises if it is an error or an abort."""
         event = loads_object(payload)
         if status := self.api.error_status(event):
             raise call.refusal(status, event)
@@ -130,7 +127,7 @@ class HttpLink:
 
 
 class _EventStream:
-    """Unless it ends as its API says, `relay` raises, so that half an answer never looks whole."""
+    """`relay` raises unless the stream ends properly, so half an answer never looks whole."""
 
     def __init__(
         self, first: bytes, response: Response, framer: sse.Framer, call: Call, api: Api
@@ -142,15 +139,15 @@ class _EventStream:
         self._call = call
         self._api = api
         self._has_ended = self._is_aborted = False
-        self._ending: bytes | None = None  # It is kept until the worker shows that it is true.
+        self._ending: bytes | None = None  # Kept back until we know that the worker did not abort.
 
     async def relay(self, sink: Sink, idle_seconds: float) -> bytes:
         framer, call, (hint, other_hint) = self._framer, self._call, self._api.ending_hints
-        held, needs_a_look, write = framer.held, sse.NEEDS_A_LOOK.search, sink.write
+        buffered, needs_a_look, write = framer.buffered, sse.NEEDS_A_LOOK.search, sink.write
 
         def deliver(chunk: bytes) -> bool:
             # Nearly every token is one whole event, which can be passed on untouched.
-            is_plain = not (held or hint in chunk or other_hint in chunk or self._has_ended)
+            is_plain = not (buffered or hint in chunk or other_hint in chunk or self._has_ended)
             if is_plain and chunk[-2:] == b"\n\n" and not needs_a_look(chunk):
                 return write(chunk)
             events = self._checked(framer.feed(chunk))
@@ -184,12 +181,12 @@ class _EventStream:
             sink.write(b"\n\n")  # Otherwise our error event would become part of this one.
 
     def _checked(self, events: bytes) -> bytes:
-        """What the client gets for these events just now."""
+        """Scrubs the events and watches for their end. Returns what the client gets now."""
         api, events = self._api, sse.scrub_events(events)
         if self._is_aborted:
             return b""
         if self._ending is not None:
-            self._ending += events[: sse.MAX_HELD_BYTES - len(self._ending)]
+            self._ending += events[: sse.MAX_BUFFERED_BYTES - len(self._ending)]
             return b""
         if b'"error":{' in events or b'"error": {' in events or b'"type":"error"' in events:
             statuses = (api.error_status(loads_object(each)) for each in sse.payloads(events))
@@ -201,7 +198,7 @@ class _EventStream:
             raw = events[at:] if raw is None else raw
             payload = b"".join(sse.payloads(raw))
             event = loads_object(payload)
-            # An event that is too large to hold comes in pieces, and is known by its start.
+            # An event that is too large to buffer comes in pieces, and is known by its start.
             is_piece = self._framer.mid_event and any(map(raw[:256].count, api.ending_hints))
             if status := api.error_status(event):
                 self.error_status = status

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from epd_proxy.errors import bad_request
-from epd_proxy.wire.apis.base import OPENING_CHARACTERS, Api
+from epd_proxy.wire.apis.base import OPENING_CHARACTERS, Api, is_batch
 from epd_proxy.wire.apis.completions import plain_prompts
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.media import UNKNOWN_TYPE, Media, Modality
@@ -30,10 +30,10 @@ class SglangGenerate(Api):
             if tree.get(key) is not None:
                 scan.require_embeds_allowed(key)
         given = tree.get("input_ids") or tree.get("text")
-        is_batch = self.batch_field(tree)
-        prompts: Any = given if is_batch else [given]
+        batch = self.batch_field(tree)
+        prompts: Any = given if batch else [given]
         for key, modality in MEDIA_FIELDS.items():
-            if is_batch and isinstance(tree.get(key), list):
+            if batch and isinstance(tree.get(key), list):
                 for index in range(len(tree[key])):  # A batch has one entry per prompt.
                     own = prompts[index : index + 1] or [None]
                     _scan_entry(scan, tree[key], index, f"{key}[{index}]", modality, own)
@@ -66,7 +66,7 @@ class SglangGenerate(Api):
 
     def output_limit(self, tree: Json) -> int | None:
         given, batch = tree.get("sampling_params"), self.batch_field(tree)
-        if isinstance(given, list):  # There is one for each prompt.
+        if isinstance(given, list):  # Each prompt has its own parameters.
             return (
                 sum(
                     Api.output_limit(self, each) or 0
@@ -79,14 +79,13 @@ class SglangGenerate(Api):
         return limit and limit * (len(tree[batch]) if batch else 1)
 
     def batch_field(self, tree: Json) -> str | None:
-        given = tree.get(key := "input_ids" if tree.get("input_ids") else "text")
-        is_batch = isinstance(given, list) and given and isinstance(given[0], list | str)
-        return key if is_batch else None
+        key = "input_ids" if tree.get("input_ids") else "text"
+        return key if is_batch(tree.get(key)) else None
 
     def raw_part(self, media: Media, uuid: str | None) -> Any:
         # Beside a video, SGLang's Python frontend reads a picture only as a plain string.
-        has_options = len(media.holder) > 1
-        return {**media.holder, "url": media.as_url()} if has_options else media.as_url()
+        has_options = len(media.wrapper) > 1
+        return {**media.wrapper, "url": media.as_url()} if has_options else media.as_url()
 
     def is_aborted(self, reply: Json) -> bool:
         match reply:
@@ -121,19 +120,19 @@ def _scan_entry(
             raise bad_request(where, "precomputed input must be the only entry of its modality")
     elif isinstance(entry, dict) and ("format" in entry or "url" not in entry):
         scan.require_embeds_allowed(where)
-        # What holds for the shortest prompt and the longest holds for all of them.
+        # An entry that fits the shortest prompt and the longest fits them all.
         lengths = [len(ids) if isinstance(ids, list) else None for ids in prompts]
         for length in {extreme(lengths, key=lambda n: n or 0) for extreme in (min, max)}:
             check_precomputed(entry, where, length)
     elif entry is not None:
         media = Media(where, modality, f"{modality}_url", {})
         if isinstance(entry, dict):
-            media.holder, entry = entry, entry["url"]
-            media.holder["url"] = None
+            media.wrapper, entry = entry, entry["url"]
+            media.wrapper["url"] = None
         source = scan.source(entry, where)
         start = source if isinstance(source, str) else str((source or b"")[:17], "latin-1")
         if source is not None and not re.match(r"\w{1,16}:", start):
-            # SGLang would open it as a path; as a data URL it can only be base64.
+            # SGLang would open a bare string as a path. In a data URL it can only be base64.
             media.set_data(UNKNOWN_TYPE, source)
         elif source is not None:
             media.set_source(source)

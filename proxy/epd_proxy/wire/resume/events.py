@@ -9,46 +9,46 @@ from epd_proxy.wire.apis import Api
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.replies import loads_object
 from epd_proxy.wire.request import JsonRequest
-from epd_proxy.wire.resume.joint import MisfitError, Seam
+from epd_proxy.wire.resume.stitcher import DivergenceError, ResumePoint
 from epd_proxy.wire.resume.token_run import TokenRun
-from epd_proxy.wire.resume.transcript import Obstacle, Transcript, Trouble
+from epd_proxy.wire.resume.transcript import BreakCause, Obstacle, Transcript
 
 DONE = b"data: [DONE]\n\n"
 _BATCH_BYTES = 16 * 1024
-_MAX_EVENT_BYTES = 32 * 2**20  # The first holds the prompt's ids.
+_MAX_EVENT_BYTES = 32 * 2**20  # The first event has all of the prompt's ids.
 _OBJECTS = re.compile(rb"data: ?(\{[^\n]*)")
 _IDS = re.compile(rb'"token_ids": ?\[[^\]]*\]')
 _PROMPT_IDS = re.compile(rb'"prompt_token_ids": ?\[[^\]]*\]')
-# A worker's event that has another shape than its API promises raises one of these.
+# An event that lacks the shape which its API promises raises one of these.
 _UNREADABLE = (AttributeError, LookupError, OverflowError, TypeError, ValueError)
 
 
 class EventTranscript(Transcript):
-    """Events with nothing but tokens pass at once, and are read later, many at a time."""
+    """Events with only tokens pass at once, and are parsed later in batches."""
 
-    # Only events that hold one of these can end the stream, or be about to.
-    marks: tuple[bytes, ...] = (b'"error"', b"[DONE]")
+    # Only an event with one of these can end the stream, or come just before its end.
+    end_hints: tuple[bytes, ...] = (b'"error"', b"[DONE]")
     hides_ids = False  # Whether we asked for ids that the client did not.
-    has_deltas = True  # Whether each event is sure to hold only what is new.
+    has_deltas = True  # Whether every event is sure to have only new text.
 
     def __init__(self, request: JsonRequest) -> None:
         super().__init__()
-        self._api: Api = request.api  # The one that the present worker speaks.
+        self._api: Api = request.api  # The API that the current worker is called with.
         self._unread = bytearray()
-        self._run: TokenRun | None = None  # The events that follow the unread ones.
+        self._run: TokenRun | None = None  # Token events that came after `_unread`.
         self._partial = bytearray()
-        # A worker that gives up first closes what is open, which the next one will go on with.
+        # Closing events are withheld: an aborting worker sends them, but the answer will go on.
         self._closings: list[tuple[bytes, Json]] = []
         self._is_quick = False
         if not request.can_hand_off():
             self.give_up(Obstacle.UNSUPPORTED)
 
     def note(self, event: Json) -> None:
-        """The client has been sent this event."""
+        """Records an event that the client has been sent."""
         raise NotImplementedError
 
     def translate(self, event: Json) -> list[Json]:
-        """The client's events for one that the joint has let through."""
+        """Converts an event from the stitcher into events of the client's API."""
         return [event]
 
     def is_closing(self, event: Json) -> bool:
@@ -60,12 +60,12 @@ class EventTranscript(Transcript):
     def take(self, data: bytes) -> bytes:
         if self._run and (shown := self._run.add(data)):
             return shown
-        if self._is_quick and data == DONE:  # Nothing can break now, so the rest need not be read.
+        if self._is_quick and data == DONE:  # The stream is complete, so skip the parsing.
             self._run, self._unread, self.is_over = None, bytearray(), True
             return data
         if self._is_quick and data[-2:] == b"\n\n":
-            for mark in self.marks:
-                if data.find(mark) >= 0:
+            for hint in self.end_hints:
+                if data.find(hint) >= 0:
                     break
             else:
                 self._keep_unread(data)
@@ -79,8 +79,8 @@ class EventTranscript(Transcript):
         else:
             data = b""
             if len(self._partial) > _MAX_EVENT_BYTES:
-                self.trouble, self._partial = Trouble.FAILED, bytearray()
-        self._is_quick = not (self.joint or self.trouble or self._partial or self._closings)
+                self.break_cause, self._partial = BreakCause.FAILED, bytearray()
+        self._is_quick = not (self.stitcher or self.break_cause or self._partial or self._closings)
         if self.hides_ids:
             data = _PROMPT_IDS.sub(b'"prompt_token_ids":null', _without_ids(data))
         return data
@@ -98,14 +98,14 @@ class EventTranscript(Transcript):
     def size(self) -> int:
         return super().size() + len(self._unread) + len(self._partial)
 
-    def rejoin(self, seam: Seam) -> None:
-        super().rejoin(seam)
+    def rejoin(self, point: ResumePoint) -> None:
+        super().rejoin(point)
         self._partial, self._closings, self._is_quick = bytearray(), [], False
         self._run = None
 
     def _keep_unread(self, events: bytes) -> None:
         run = self._run.pop() if self._run else b""
-        # Where no two events are alike, as with log probabilities, this is tried once a batch.
+        # If events are never alike, as with log probabilities, this is tried only once a batch.
         if self.has_deltas and (run or not self._unread):
             self._run = TokenRun.like(events, _without_ids if self.hides_ids else None) or self._run
         self._unread += run + events
@@ -121,23 +121,25 @@ class EventTranscript(Transcript):
 
     def _look_at(self, raw: bytes) -> bytes:
         payloads = sse.payloads(raw)
-        if self.trouble or not payloads:
-            return b"" if self.trouble else raw
+        if self.break_cause or not payloads:
+            return b"" if self.break_cause else raw
         if payloads[0] == b"[DONE]":
             return self._done(raw)
         event = loads_object(payloads[0])
         if status := self._api.error_status(event):
-            if self.joint or not (self.obstacle or self.is_finished or status < 500):
-                self.trouble = Trouble.FAILED
+            if self.stitcher or not (self.obstacle or self.is_finished or status < 500):
+                self.break_cause = BreakCause.FAILED
                 return b""
             self.is_over = True
-        elif not event:  # A connection that breaks in a very large event leaves this.
+        elif not event:  # The connection broke in the middle of a very large event.
             return b""
         try:
-            return self._fit(event) if self.joint else self._pass(raw, event)
-        except (MisfitError, *_UNREADABLE):
-            self.trouble = (
-                Trouble.FAILED if self.joint and self.joint.is_through else Trouble.MISFIT
+            return self._fit(event) if self.stitcher else self._pass(raw, event)
+        except (DivergenceError, *_UNREADABLE):
+            self.break_cause = (
+                BreakCause.FAILED
+                if self.stitcher and self.stitcher.has_caught_up
+                else BreakCause.DIVERGED
             )
         return b""
 
@@ -154,27 +156,27 @@ class EventTranscript(Transcript):
         return b"".join([raw for raw, _ in events])
 
     def _fit(self, event: Json) -> bytes:
-        joint, written = self.joint, b""
-        assert joint is not None
-        was_through, chunks = joint.is_through, self._through_joint(event)
-        if joint.is_through and not was_through:
-            self._joined(joint.seam)
+        stitcher, written = self.stitcher, b""
+        assert stitcher is not None
+        had_caught_up, chunks = stitcher.has_caught_up, self._stitch(event)
+        if stitcher.has_caught_up and not had_caught_up:
+            self._joined(stitcher.point)
         for chunk in chunks:
             for each in self.translate(chunk):
                 self.note(each)
                 written += self.written(each)
         return written
 
-    def _through_joint(self, event: Json) -> list[Json]:
-        assert self.joint is not None
-        return self.joint.chunks(event)
+    def _stitch(self, event: Json) -> list[Json]:
+        assert self.stitcher is not None
+        return self.stitcher.chunks(event)
 
     def _done(self, raw: bytes) -> bytes:
-        if self.joint is None:
+        if self.stitcher is None:
             self.is_over = True
             return raw
         if not self.is_finished:
-            self.trouble = Trouble.FAILED
+            self.break_cause = BreakCause.FAILED
             return b""
         ending, self.is_over = self.ending(), True
         return raw if ending is None else ending

@@ -24,11 +24,11 @@ _UNSUPPORTED_KEYS = (
     "top_logprobs",
 )
 _PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
-_ENDINGS = ("response.completed", "response.incomplete")
+_LAST_EVENTS = ("response.completed", "response.incomplete")
 
 
 class Responses(ViaChat):
-    marks = (b'.done"', b'"response":', b'"error"')
+    end_hints = (b'.done"', b'"response":', b'"error"')
 
     def __init__(self, request: JsonRequest) -> None:
         super().__init__(request)
@@ -44,14 +44,14 @@ class Responses(ViaChat):
         ):
             self.give_up(Obstacle.UNSUPPORTED)
         self._response: Json = {}
-        self._number = -1  # Of the latest event.
-        self._items: list[Json] = []  # Those that are done.
+        self._number = -1  # The latest event's sequence number.
+        self._items: list[Json] = []  # The output items that are done.
         self._open: Json | None = None
-        self._text = StringIO(newline="")  # Of the open item.
+        self._text = StringIO(newline="")  # The text of the open item.
 
     def note(self, event: Json) -> None:
         kind = event["type"]
-        if self.joint is not None:  # Our own events are noted as they are made.
+        if self.stitcher is not None:  # Our own events are noted as they are made.
             self._number = event["sequence_number"] = self._number + 1
         else:
             self._number = event["sequence_number"]
@@ -63,14 +63,14 @@ class Responses(ViaChat):
         elif kind == "response.output_item.added":
             if event["item"]["type"] not in ("message", "reasoning"):
                 self.give_up(Obstacle.TOOL_CALL)
-        elif kind in _ENDINGS:
+        elif kind in _LAST_EVENTS:
             self.is_finished = self.is_over = True
 
     def is_closing(self, event: Json) -> bool:
         return str(event.get("type")).endswith(".done")
 
     def size(self) -> int:
-        return super().size() + 4 * (len(self._reasoning) + len(self._content))  # The items' copy.
+        return super().size() + 4 * (len(self._reasoning) + len(self._content))  # Items' copy.
 
     def chat_trees(self, tree: Json) -> list[Json]:
         chat, items = given(tree, *_SAME_KEYS), tree["input"]
@@ -186,7 +186,7 @@ def _is_function(tool: object) -> bool:
 
 
 def _add(messages: list[Json], item: Json) -> None:
-    """The items of one turn of the assistant's make one message."""
+    """Adds an input item to a chat. The items of one assistant's turn make one message."""
     fields: Json
     match item.get("type", "message"), item.get("role"):
         case "function_call_output", _:

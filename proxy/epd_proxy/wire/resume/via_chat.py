@@ -1,4 +1,4 @@
-"""What Messages and Responses share. They go on as a chat, which is what vLLM makes of them too.
+"""Messages and Responses resume as a chat, which is how vLLM serves them too.
 
 Messages cannot be asked to continue an answer, and neither API shows that a worker has done so.
 """
@@ -12,14 +12,14 @@ from epd_proxy.wire.body import Json
 from epd_proxy.wire.media import Media
 from epd_proxy.wire.request import JsonRequest
 from epd_proxy.wire.resume.events import EventTranscript
-from epd_proxy.wire.resume.joint import Seam
+from epd_proxy.wire.resume.stitcher import ResumePoint
 from epd_proxy.wire.resume.transcript import Obstacle
 
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}, "return_token_ids": True}
 
 
 class _RawChat(Chat):
-    """Its media goes as it went before, so that workers find the same embeddings."""
+    """A chat with media spelled as in the first request, so workers find the same embeddings."""
 
     takes_metadata = False
 
@@ -29,24 +29,24 @@ class _RawChat(Chat):
     def raw_part(self, media: Media, uuid: str | None) -> Json:
         if media.modality != "image" or media.is_reference:
             return media.chat_part(uuid)
-        holder = {"url": media.as_url(uuid)}
-        return {"type": "image_url", "image_url": holder, **media.uuid_field(uuid)}
+        wrapper = {"url": media.as_url(uuid)}
+        return {"type": "image_url", "image_url": wrapper, **media.uuid_field(uuid)}
 
 
 class ViaChat(EventTranscript):
-    """A subclass writes its own events for the chat's chunks."""
+    """A subclass translates the chat's chunks into its own API's events."""
 
     def __init__(self, request: JsonRequest) -> None:
         super().__init__(request)
         self._chat = _RawChat(request.api.takes_uuid)
-        self._last: Json = {}  # The chat's choice that says why it ended.
+        self._last: Json = {}  # The chat's choice that has the finish reason.
         self._call: int | None = None  # The index of the chat's latest tool call.
         self._reasoning_tokens = 0
         if request.engine.name != "vllm":
             self.give_up(Obstacle.UNSUPPORTED)
 
     def chat_trees(self, tree: Json) -> list[Json]:
-        """Raises LookupError or TypeError for what has no known counterpart in a chat."""
+        """The request as chats. Raises LookupError or TypeError if a chat cannot express it."""
         raise NotImplementedError
 
     def on_text(self, kind: str, text: str) -> list[Json]:
@@ -69,8 +69,8 @@ class ViaChat(EventTranscript):
             return []
         return [request.translated(self._chat, tree | _STREAMED) for tree in trees]
 
-    def rejoin(self, seam: Seam) -> None:
-        super().rejoin(seam)
+    def rejoin(self, point: ResumePoint) -> None:
+        super().rejoin(point)
         self._api, self._last = self._chat, {}
 
     def translate(self, event: Json) -> list[Json]:

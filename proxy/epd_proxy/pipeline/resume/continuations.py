@@ -1,7 +1,7 @@
-"""Finds the requests that go on from what a client has, with the most exact one first.
+"""Finds the requests that continue from what a client has, with the most exact one first.
 
-Workers make tokens before they send their text: they hold back half a character, and what might
-begin a stop string or a marker. A seam lies before all that, so the new worker makes it again.
+Workers make tokens before they send the text: they keep back half a character, and whatever might
+begin a stop string or a marker. A resume point lies before all that, so it is generated again.
 """
 
 import os
@@ -13,10 +13,10 @@ from dataclasses import replace
 from epd_proxy.pipeline.resume.tokenizer import Tokenizer
 from epd_proxy.wire.body import Json
 from epd_proxy.wire.request import JsonRequest, Request
-from epd_proxy.wire.resume.joint import Seam
+from epd_proxy.wire.resume.stitcher import ResumePoint
 from epd_proxy.wire.resume.transcript import Obstacle, Transcript
 
-_TAIL = 32  # The characters or tokens that are enough to know a place again.
+_TAIL = 32  # This many characters or tokens are enough to recognise a position.
 _MAX_STEPS_BACK = 512
 _LAST_WORD = re.compile(r"(?<=\S)\s+\S{0,24}\Z|.\Z", re.DOTALL)
 _CONTINUED = {"continue_final_message": True, "add_generation_prompt": False}
@@ -24,7 +24,7 @@ _CONTINUED = {"continue_final_message": True, "add_generation_prompt": False}
 
 async def continuations(
     request: Request, said: Transcript, tokenizer: Tokenizer
-) -> AsyncIterator[tuple[Request, Seam]]:
+) -> AsyncIterator[tuple[Request, ResumePoint]]:
     if said.default_penalties:
         defaults = await tokenizer.default_sampling()
         if any(map(defaults.get, said.default_penalties)):
@@ -39,34 +39,34 @@ async def continuations(
     if said.content and not (ids or chats):
         ids = await tokenizer.ids(said.content) or []
     if ids:
-        async for seam in _token_seams(ids, said, tokenizer):
+        async for point in _token_points(ids, said, tokenizer):
             takes_ids = not chats or tokenizer.takes_prompt_ids()
-            if takes_ids and _has_room(said, seam) and (made := said.with_ids(request, seam)):
-                yield made, replace(seam, prompt_end=(seam.ids or ())[-_TAIL:])
+            if takes_ids and _has_room(said, point) and (made := said.with_ids(request, point)):
+                yield made, replace(point, prompt_end=(point.ids or ())[-_TAIL:])
             for chat in chats:
-                if way := await _by_text(chat, seam, said, tokenizer):
+                if way := await _by_text(chat, point, said, tokenizer):
                     yield way
         return
     for chat in chats:
-        for seam in await _text_seams(chat.tree, said, tokenizer):
-            if way := await _by_text(chat, seam, said, tokenizer):
+        for point in await _text_points(chat.tree, said, tokenizer):
+            if way := await _by_text(chat, point, said, tokenizer):
                 yield way
 
 
-def _has_room(said: Transcript, seam: Seam) -> bool:
-    return said.limit is None or seam.tokens < said.limit
+def _has_room(said: Transcript, point: ResumePoint) -> bool:
+    return said.limit is None or point.tokens < said.limit
 
 
-async def _token_seams(
+async def _token_points(
     ids: list[int], said: Transcript, tokenizer: Tokenizer
-) -> AsyncIterator[Seam]:
+) -> AsyncIterator[ResumePoint]:
     whole = await tokenizer.text(ids) if said.shows_text or said.stops else None
     sent = None if whole is None else _sent(whole, said) if said.shows_text else len(whole)
     if whole is None or sent is None:
-        # Without these nothing is held back, unless the worker has kept some ids to itself.
+        # Without stops or reasoning no text is kept back, so all the ids can be used.
         text = said.content if whole is None else whole
         if not (said.stops or said.reasoning) and len(text) >= len(said.content):
-            yield Seam(ids, text, len(ids))
+            yield ResumePoint(ids, text, len(ids))
         return
     # A worker looks for stop strings only in what it has written itself.
     end = min(sent, len(whole) - _begun_stop(whole, said.stops))
@@ -76,16 +76,16 @@ async def _token_seams(
             return
         count, text = cut
         again = whole[len(text) : sent] if said.shows_text else ""
-        yield Seam(ids[:count], text, count, again, ids[count:] if said.shows_tokens else ())
-        # A sampler may choose otherwise this time. The client's text then goes into the prompt.
+        yield ResumePoint(ids[:count], text, count, again, ids[count:] if said.shows_tokens else ())
+        # A sampler may choose other tokens this time, so also try forcing the client's text.
         if again and limit == sent and not said.shows_tokens:
             forced = [*ids[:count], *(await tokenizer.ids(again) or ())]
             if await tokenizer.text(forced) == whole[:sent]:
-                yield Seam(forced, whole[:sent], len(forced))
+                yield ResumePoint(forced, whole[:sent], len(forced))
 
 
 def _sent(whole: str, said: Transcript) -> int | None:
-    """How much of the tokens' text the client has. Its own lacks markers and special tokens."""
+    """How much of the tokens' text the client has, or None if that is unclear."""
     spoken, start = said.content or said.reasoning, 0
     if said.content and (reasoning := said.reasoning.strip()):
         start = whole.find(reasoning) + len(reasoning) if reasoning in whole else 0
@@ -93,7 +93,7 @@ def _sent(whole: str, said: Transcript) -> int | None:
         return len(spoken)
     if spoken and not said.stops and whole.endswith(spoken):
         return len(whole)
-    # Some tokenizers leave out a space at the very start. A place that is in doubt is no place.
+    # Some tokenizers drop a leading space. An ambiguous match counts as no match.
     for end in filter(None, (spoken, spoken.removeprefix(" "), spoken[-_TAIL:])):
         if (at := whole.find(end, start)) >= 0:
             return at + len(end) if whole.find(end, at + 1) < 0 else None
@@ -109,12 +109,12 @@ def _begun_stop(text: str, stops: Sequence[str]) -> int:
 async def _longest_start(
     ids: list[int], whole: str, limit: int, tokenizer: Tokenizer
 ) -> tuple[int, str] | None:
-    """The most tokens whose text is whole characters and within the limit, and that text."""
+    """The longest run of leading tokens that is whole characters within `limit`, and its text."""
     count, text = len(ids), whole
     for step in range(_TAIL):
         if len(text) <= limit and whole.startswith(text) and not text.endswith("\ufffd"):
             return count, text
-        # Much is held back only in a tool call, and steps over it need not be exact.
+        # Only a tool call keeps much text back, and steps over that need not be exact.
         count -= max(1, min((len(text) - limit) // _TAIL * 2, count)) + step // 24
         if count < 0 or (shorter := await tokenizer.text(ids[:count])) is None:
             break
@@ -122,19 +122,20 @@ async def _longest_start(
     return None
 
 
-async def _text_seams(chat: Json, said: Transcript, tokenizer: Tokenizer) -> list[Seam]:
+async def _text_points(chat: Json, said: Transcript, tokenizer: Tokenizer) -> list[ResumePoint]:
     if (text := await _with_markers(chat, said, tokenizer)) is None:
         return []
-    whole, last = Seam(None, text, 0), _LAST_WORD.search((said.content or said.reasoning)[-_TAIL:])
+    whole = ResumePoint(None, text, 0)
+    last = _LAST_WORD.search((said.content or said.reasoning)[-_TAIL:])
     if last is None or said.shows_tokens or not text.endswith(last[0]):
         return [whole]
-    shorter = Seam(None, text.removesuffix(last[0]), 0, last[0])
-    # With stop strings the text may end within a token, and a model goes on badly from there.
+    shorter = ResumePoint(None, text.removesuffix(last[0]), 0, last[0])
+    # With stop strings the text may end within a token, and a model continues badly from there.
     return [shorter, whole] if said.stops else [whole, shorter]
 
 
 async def _with_markers(chat: Json, said: Transcript, tokenizer: Tokenizer) -> str | None:
-    """The answer as the model wrote it. The template knows what stands round reasoning."""
+    """The answer as the model wrote it, with the template's markers round the reasoning."""
     if not said.reasoning:
         return said.content
     reasoning, content = os.urandom(8).hex(), os.urandom(8).hex()
@@ -157,37 +158,37 @@ async def _rendered(chat: Json, tokenizer: Tokenizer) -> str | None:
 
 
 async def _by_text(
-    chat: JsonRequest, seam: Seam, said: Transcript, tokenizer: Tokenizer
-) -> tuple[Request, Seam] | None:
-    """The chat whose prompt is the first one and then the seam's text, if the template allows."""
+    chat: JsonRequest, point: ResumePoint, said: Transcript, tokenizer: Tokenizer
+) -> tuple[Request, ResumePoint] | None:
+    """A chat whose prompt is the original plus the point's text, if the template allows one."""
     tree = chat.tree
     if not (first := await tokenizer.prompt(tree)):
         return None
-    async for messages in _endings(tree, seam.text, first, tokenizer):
-        longer = tree | {"messages": messages} | (_CONTINUED if seam.text else {})
+    async for messages in _continued_messages(tree, point.text, first, tokenizer):
+        longer = tree | {"messages": messages} | (_CONTINUED if point.text else {})
         if not (ids := await tokenizer.prompt(longer)):
             continue
         # The last tokens of the first prompt may merge with the answer's.
         start = max(len(first) - _TAIL, 0)
-        if ids != [*first, *(seam.ids or ())] or (seam.ids is None and seam.text):
+        if ids != [*first, *(point.ids or ())] or (point.ids is None and point.text):
             before, after = [await tokenizer.text(each[start:]) for each in (first, ids)]
-            if ids[:start] != first[:start] or before is None or after != before + seam.text:
+            if ids[:start] != first[:start] or before is None or after != before + point.text:
                 continue
         added = len(ids) - len(first)
-        tokens = added if seam.ids is None else seam.tokens
-        seam = replace(
-            seam, tokens=tokens, added_tokens=added, prompt_end=ids[len(first) :][-_TAIL:]
+        tokens = added if point.ids is None else point.tokens
+        point = replace(
+            point, tokens=tokens, added_tokens=added, prompt_end=ids[len(first) :][-_TAIL:]
         )
-        if not _has_room(said, seam):
+        if not _has_room(said, point):
             break
-        return chat.translated(chat.api, said.lowered(longer, seam)), seam
+        return chat.translated(chat.api, said.lowered(longer, point)), point
     return None
 
 
-async def _endings(
+async def _continued_messages(
     chat: Json, text: str, first: list[int], tokenizer: Tokenizer
 ) -> AsyncIterator[list[Json]]:
-    """Lists of messages that may end in the answer's text."""
+    """Yields lists of messages that may render to a prompt which ends in the answer's text."""
     messages = chat["messages"]
     if not text:
         yield messages
@@ -196,8 +197,8 @@ async def _endings(
         # Some templates write the space that a model's first token has.
         for content in dict.fromkeys((text, text.removeprefix(" "))):
             yield [*messages, {"role": "assistant", "content": content}]
-    # Templates for reasoning rewrite an assistant's message, but none looks into the one before.
-    # So that one gets all the rest as its own text: its end, the answer's heading and the answer.
+    # Reasoning templates rewrite an assistant's message, but never the message before it. So that
+    # one gets all the rest as text: its own end, the answer's heading and the answer.
     if not (
         cut := await tokenizer.prompt(chat | {"messages": _extended(messages, ".")} | _CONTINUED)
     ):

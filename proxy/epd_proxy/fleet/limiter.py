@@ -1,4 +1,4 @@
-"""A bound on work in progress, of which one client can take only a part."""
+"""A limit on concurrent work, of which one client can take only a part."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import AsyncIterator
 
 
-class Room:
+class ClientLimiter:
     def __init__(self, total: int, per_client: int) -> None:
         self._all = asyncio.Semaphore(total)
         self._per_client = per_client

@@ -1,4 +1,4 @@
-"""The supervisor's line to a serving process. It is apart from the bus, since it carries keys."""
+"""The supervisor's private channel to a serving process. Unlike the bus, it may carry keys."""
 
 import asyncio
 import contextlib
@@ -10,8 +10,8 @@ from epd_proxy.cluster.hub import Pair
 from epd_proxy.fleet.membership import Membership
 
 
-class Lifeline:
-    """The supervisor's end."""
+class Channel:
+    """The supervisor's end of the channel."""
 
     def __init__(self, pair: Pair) -> None:
         self._pair = pair
@@ -19,8 +19,8 @@ class Lifeline:
         self._awaited: dict[int, asyncio.Future[bool]] = {}
         self._is_cut = False
 
-    async def give(self, membership: Membership | None, seconds: float) -> bool:
-        """Whether the process has applied it by then. None only asks whether it lives."""
+    async def send(self, membership: Membership | None, seconds: float) -> bool:
+        """Returns whether the process applied the membership in time. None is only a ping."""
         if self._is_cut:
             return False
         done = self._awaited[number := next(self._numbers)] = asyncio.Future()
@@ -32,8 +32,8 @@ class Lifeline:
         finally:
             del self._awaited[number]
 
-    async def hold(self) -> None:
-        """Returns once the process has gone. Cancelling it tells the process to drain."""
+    async def run(self) -> None:
+        """Runs until the process has gone. Cancelling this tells the process to drain."""
         try:
             await self._pair.pass_on(lambda number: self._settle(int(number), True))
         finally:
@@ -48,7 +48,7 @@ class Lifeline:
 
 
 async def follow(pair: Pair, apply: Callable[[Membership], Awaitable[None]]) -> None:
-    """The process's end. It returns once the supervisor has let go, or died."""
+    """The process's end of the channel. Returns once the supervisor has closed it, or died."""
 
     async def take(number: int, membership: Membership | None) -> None:
         if membership is not None:

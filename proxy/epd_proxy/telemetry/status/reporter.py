@@ -1,4 +1,4 @@
-"""Samples all processes' telemetry, and makes of it the page's data and the pools' metrics."""
+"""Turns samples of all processes' telemetry into the page's data and the pools' metrics."""
 
 import time
 from collections import deque
@@ -22,8 +22,8 @@ _REUSED = ("cached", "shared", "repeated")
 Json = dict[str, Any]
 
 
-class Board:
-    """There is one for each proxy, beside its `Control`."""
+class StatusReporter:
+    """Keeps the recent samples. Each replica's `Control` has one reporter."""
 
     def __init__(self, now: float) -> None:
         self._samples: deque[tuple[float, Series]] = deque([(now, {})], _LATELY_SAMPLES + 1)
@@ -69,10 +69,8 @@ class Board:
         workers, queued = workers_of(snapshot, lately), figures.total("epd_queued")
         pools = pools_of(config, snapshot, workers).values()
         fleets = [self._fleet(config, p, verdict(config, p, lately, figures)) for p in pools]
-        in_flight, held = (
-            figures.total("epd_in_flight"),
-            sum(p.held.requests for ps in pools for p in ps),
-        )
+        in_flight = figures.total("epd_in_flight")
+        held = sum(p.held.requests for ps in pools for p in ps)
         crowded = of_the_proxy(queued, lately)
         levels = [fleet["level"] for fleet in fleets] + ["limited"] * bool(crowded)
         rows = [_worker(worker) for worker in workers]
@@ -125,7 +123,7 @@ class Board:
         return {key: value and round(value, 4) for key, value in point.items()}
 
     def _pool(self, pool: PoolView, found: Verdict) -> Json:
-        """The verdict is newer than the last sample, and the figures must agree with it."""
+        """A pool's figures. They follow the verdict, which is newer than the last sample."""
         scaler, is_full = self._scaler(pool), found.is_full and found.stage == pool.stage
         return {
             "stage": pool.stage,
