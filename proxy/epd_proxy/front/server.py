@@ -92,6 +92,8 @@ class Server:
         await self.runtime.start(self._admin.membership.drained)
         if self._member is not None:
             await self._member.join()
+        # Requests would pile up behind the first probes, so the proxy is not ready before them.
+        await self.runtime.surveyor.settle()
         await self._runner.setup()
         assert self._runner.server is not None
         connection = functools.partial(

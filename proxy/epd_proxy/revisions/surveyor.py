@@ -2,6 +2,7 @@
 adapters that change the vision model."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Sequence
 from time import monotonic
 from weakref import WeakKeyDictionary
@@ -14,7 +15,7 @@ from epd_proxy.fleet.transport.http import Origin
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.revisions.probe import Probe
 from epd_proxy.revisions.revision import Revision
-from epd_proxy.revisions.survey import Survey
+from epd_proxy.revisions.survey import WAIT_SECONDS, Survey
 from epd_proxy.store.manager import StoreManager
 
 _MOST_ADAPTERS = 64  # Per fleet. The least recently used adapter's survey makes room.
@@ -108,6 +109,13 @@ class Surveyor:
                 survey.tick(now)
                 if name and now - survey.used_at > _ADAPTER_IDLE_SECONDS:
                     self._stop(surveys.pop(name))
+
+    async def settle(self) -> None:
+        """Waits for the probes that are due, as long as a request would."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(WAIT_SECONDS):
+                for surveys in list(self.surveys.values()):
+                    await surveys[None].finish()
 
     async def close(self) -> None:
         for surveys in self.surveys.values():
