@@ -133,11 +133,11 @@ def test_a_rate_beyond_any_fleet_is_refused(monkeypatch):
         (
             (28, 30, 10),
             None,
-            "A tie: plain replicas serve about 28 requests a second, and the best",
+            "A tie: plain workers serve about 28 requests a second, and the best",
         ),
         ((20, 30, 30.5), None, "Split as 1E3D"),
         ((20, 30, 32), None, "It ties with 1E3D, so measure"),
-        ((30, 20, 10), None, "Do not split: plain replicas serve 30 requests a second, and the"),
+        ((30, 20, 10), None, "Do not split: plain workers serve 30 requests a second, and the"),
         ((30, 30.5, 10), None, "A tie"),
         ((30, 28, 10), None, "split, 1E3D, about 28. Measure both"),
         ((30, 20, 10), 40, "That is short of 40"),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Layout(NamedTuple):
-    """Plain replicas are decoders with no stage before them."""
+    """Plain workers are decoders with no stage before them."""
 
     encode: int
     prefill: int

@@ -17,7 +17,7 @@ def draw(report: Json, file: Path) -> None:
     axes = figure.subplots()
     for place, each in enumerate(entries):
         kind = "preprocessing" if each["limited_by_preprocessing"] else each["busiest"]
-        label = f"{kind} is busiest" if kind else "plain replicas"
+        label = f"{kind} is busiest" if kind else "plain workers"
         bars = axes.barh(place, each["capacity_per_s"], color=_COLOURS[kind], label=label)
         axes.bar_label(bars, fmt="{:,.1f}" if each["simulated"] else "~{:,.1f}", padding=3)
     if settings["rate_per_s"]:

@@ -114,7 +114,7 @@ def _shape(simulator: Simulator, layout: Layout) -> list[float]:
 
 
 def _repeat_finalists(tried: Ranking, search: Searcher, decisions: int) -> None:
-    """Averages the best layouts and plain replicas over searches from other points in the log."""
+    """Averages the best layouts and plain workers over searches from other points in the log."""
     order = sorted(tried, key=lambda layout: -tried[layout].rate)
     close = [each for each in order if tried[each].rate > _CLOSE * tried[order[0]].rate]
     finalists = [e for e in order if e in close[:_FINALISTS] or (tried[e].rate and not e.is_split)]

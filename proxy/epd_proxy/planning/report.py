@@ -65,21 +65,21 @@ def advice(ranking: Ranking, basis: Basis, rate: float | None) -> str:
     if not capacity:
         return "No layout meets the objective even when it is nearly idle. Raise --ttft or --tpot."
     if split is None:
-        text = f"Do not split: plain replicas serve {serves(plain)} requests a second."
+        text = f"Do not split: plain workers serve {serves(plain)} requests a second."
     elif plain in tied or split in tied:
         text = (
-            f"A tie: plain replicas serve about {serves(plain)} requests a second, and the best "
+            f"A tie: plain workers serve about {serves(plain)} requests a second, and the best "
             f"split, {split}, about {serves(split)}. Measure both with bench --find-capacity."
         )
     elif choice.is_split:
         text = f"Split as {choice}: it serves {serves(choice)} requests a second, and "
-        text += f"plain replicas serve {serves(plain)}."
+        text += f"plain workers serve {serves(plain)}."
         if tied:
             text += f" It ties with {', '.join(map(str, tied[:_NAMED_TIES]))}"
             text += f" and {len(tied) - _NAMED_TIES} more" * (len(tied) > _NAMED_TIES)
             text += ", so measure those too."
     else:
-        text = f"Do not split: plain replicas serve {serves(plain)} requests a second, and the "
+        text = f"Do not split: plain workers serve {serves(plain)} requests a second, and the "
         text += f"best split, {split}, serves {serves(split)}."
     if rate and capacity < rate:
         text += f" That is short of {rate:g}; leave out --workers to see how many are needed."

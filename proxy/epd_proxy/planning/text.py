@@ -26,7 +26,7 @@ def layout_of(entry: Json) -> Layout:
 
 
 def shortlist(report: Json, count: int) -> list[Json]:
-    """The best layouts, and plain replicas whatever their rank."""
+    """The best layouts, and plain workers whatever their rank."""
     entries = enumerate(report["layouts"])
     return [each for place, each in entries if place < count or not layout_of(each).is_split]
 
