@@ -2,6 +2,7 @@
 
 import pytest
 
+from epd_proxy.front import drains
 from epd_proxy.testing import Fault
 from tests.support import (
     assert_right,
@@ -92,7 +93,9 @@ async def test_a_drain_ends_with_its_worker_unless_the_file_says_so():
 
 
 @pytest.mark.parametrize("name", ["sim", "its fleet is removed too"])
-async def test_a_removed_worker_is_shown_until_it_is_empty(name):
+async def test_a_removed_worker_is_shown_until_it_is_empty(name, monkeypatch):
+    expiry = drains.DrainExpiry()
+    monkeypatch.setattr(drains, "DrainExpiry", lambda: expiry)
     async with rig(SETTINGS, decoders=2) as (client, fleet):
         running, busy = await running_at_one_of(client, fleet.decoders, chat())
         rest = [worker.url for worker in fleet.decoders if worker is not busy]
@@ -102,7 +105,7 @@ async def test_a_removed_worker_is_shown_until_it_is_empty(name):
         running.cancel()
         assert (await drain(client, busy, wait=20)).status == 200
         assert (await states(client))[busy.url] == ("removed", 0)
-        await until(lambda: busy.url in client.proxy._server._endings._were_out)
+        await until(lambda: busy.url in expiry._were_out)
         await client.proxy.reload(configured(client.settings))
         await until(lambda: not client.proxy._control.membership.drained)
 

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 import pytest
 from PIL import Image
 
-from epd_proxy.revisions import survey
+from epd_proxy.revisions import survey, surveyor
 from epd_proxy.revisions.probe import Probe
 from epd_proxy.testing import Fault, SimulatedFleet, picture
 from epd_proxy.wire.media import Media
@@ -279,7 +279,8 @@ async def test_an_adapter_that_is_loaded_on_the_workers_after_a_restart_does_too
 @pytest.mark.parametrize("fault", [{"hang": True}, {"status": 503}, {"drop": True}])
 @pytest.mark.parametrize("stage", ["encoders", "prefills", "decoders"])
 async def test_a_worker_that_cannot_be_probed_shares_nothing(monkeypatch, stage, fault):
-    monkeypatch.setattr(survey, "WAIT_SECONDS", 0.3)
+    for module in (survey, surveyor):
+        monkeypatch.setattr(module, "WAIT_SECONDS", 0.3)
     async with SimulatedFleet(prefills=1) as fleet:
         (odd,) = getattr(fleet, stage)
         odd.inject(Fault(only=PROBES, **fault), times=None)
