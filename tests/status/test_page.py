@@ -223,7 +223,7 @@ async def test_what_runs_now_counts_now(page):
             async def agrees():
                 report = (await client.get("/status?data", headers=READER)).json
                 tenant, held = report["tenants"][0], report["fleets"][0]["pools"][-1]["held"]
-                header = f"{20 - held} running, {held} waiting"
+                header = f"{20 - held} under way, {held} waiting in the proxy"
                 is_counted = tenant["requests_per_s"] > 0 < tenant["tokens_per_s"]
                 return is_counted and held > 0 and header in (await page.texts("#state"))[0]
 
@@ -243,3 +243,35 @@ async def test_every_dead_worker_is_named_but_not_one_that_was_drained_first(pag
             await pool[0].stop()
         for stage in ("encode", "prefill", "decode"):
             await page.shows("#verdict", f"1 of 2 {stage} workers is down")
+
+
+async def test_failures_are_blamed_on_their_own_cause_and_not_on_one_that_was_retried(page):
+    async with rig(PROBES, encoders=2) as (client, fleet):
+        for number in range(4):
+            fleet.encoders[0].inject(Fault(status=500))
+            await client.post(chat(image(number)))
+        fleet.decoders[0].inject(Fault(stream_error=True, after_tokens=2), 3)
+        for _ in range(3):
+            await client.post(chat(stream=True))
+        await visit(page, client.url)
+        await page.shows("#verdict", "at decode: the decode worker ended its stream with an error")
+
+
+async def test_streams_that_fall_silent_are_not_well(page, monkeypatch):
+    monkeypatch.setattr("epd_proxy.pipeline.observer.SILENT_SECONDS", 0.2)
+    async with rig(PROBES) as (client, fleet):
+        fleet.decoders[0].inject(Fault(hang=True, after_tokens=2), 3)
+        await visit(page, client.url)
+        async with sending(client, [chat(stream=True)] * 3):
+            await page.shows("#verdict", "limited by decode: 3 of 3 streams have had no token")
+
+
+async def test_a_skipped_stage_gives_its_true_reason(page):
+    async with rig(PROBES, {"prefill": {"bypass": "auto"}}, prefills=1) as (client, fleet):
+        await fleet.prefills[0].stop()
+        await visit(page, client.url)
+        await page.shows("#verdict", "prefill workers is down")
+        await client.post(chat())
+        await page.shows("#requests", "200")
+        await page.click("#requests button")
+        await page.shows("#detail", "Skipped, since none of its workers was in service")

@@ -4,9 +4,12 @@ import time
 
 import pytest
 
+from epd_proxy.config.schema import WorkerConfig
+from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.telemetry.metrics import with_samples
-from epd_proxy.telemetry.snapshots import Held, Reading, Snapshot, WorkerFacts, merge
+from epd_proxy.telemetry.snapshots import Failure, Held, Reading, Snapshot, WorkerFacts, merge
 from epd_proxy.telemetry.status.reporter import StatusReporter
+from epd_proxy.wire.gauges import Load
 from tests.support import configured, fleet_of, merged
 
 URL = "http://w:1"
@@ -19,15 +22,17 @@ CONFIG = configured(
 )
 SHED, SERVED = ("epd_requests_total", ("/", "429")), ("epd_fleet_requests_total", ("f", "200"))
 QUEUED = {"requests": 9, "unanswered": 9, "oldest": 3}
-FAILED = {"failures": ((time.time() + 3600, "The decode worker failed with status 500"),)}
+SOON = time.time() + 3600  # It stays recent however long the tests take.
+FAILED = {"failures": ((SOON, "The decode worker failed with status 500"),)}
+FAILURE = Failure(SOON, "decode", "The decode worker failed with status 500")
 LATE = {
     ("epd_first_token_seconds", ("f",)): with_samples("epd_first_token_seconds", None, [4.5] * 5)
 }
 
 
-def snapshot(series=None, held=None, **stages):
+def snapshot(series=None, held=None, failures=(), **stages):
     workers = {("f", stage, URL): WorkerFacts(**stages.get(stage, {})) for stage in POOLS}
-    return Snapshot(series or {}, workers, held or {})
+    return Snapshot(series or {}, workers, held or {}, {"f": failures})
 
 
 def spent(**stages):
@@ -41,7 +46,7 @@ def spent(**stages):
         (snapshot(decode={"state": "reduced", "cause": "returned"}), "well", "is well"),
         (snapshot(decode={"state": "reduced", "cause": "late"}), "degraded", "workers is slow"),
         (snapshot({("epd_fleet_requests_total", ("f", "401")): 5}), "failing", "another api_key"),
-        (snapshot({SHED: 5}), "limited", "refuses 100% of requests for lack of room"),
+        (snapshot({SHED: 5}), "limited", "refused 5 requests in the last 30 s for lack of room"),
         (snapshot({SHED: 5, ("epd_quota_refusals_total", ("a", "q")): 5}), "well", "is well"),
         (
             snapshot({SERVED: 4} | spent(encode=12, decode=99)),
@@ -50,6 +55,13 @@ def spent(**stages):
         ),
         (snapshot({SERVED: 4} | spent(encode=1, decode=99)), "well", "is well"),
         (snapshot(decode={"requests": 90}), "well", "is well"),
+        (snapshot(decode={"streams": 1, "silent_streams": 1}), "well", "is well"),
+        (snapshot(decode={"streams": 9, "silent_streams": 3}), "well", "is well"),
+        (
+            snapshot(decode={"streams": 9, "silent_streams": 5}),
+            "limited",
+            "by decode: 5 of 9 streams have had no token for 10 s",
+        ),
         (snapshot(encode=QUEUED | {"oldest": 0.2}), "well", "is well"),
         (snapshot(prefill={"requests": 1, "unanswered": 1, "oldest": 9}), "well", "is well"),
         (
@@ -93,7 +105,9 @@ def spent(**stages):
                     ("epd_fleet_requests_total", ("f", "502")): 4,
                     ("epd_fleet_requests_total", ("f", "200")): 4,
                     ("epd_call_failures_total", ("f", "decode", URL, "failed")): 8,
+                    ("epd_call_failures_total", ("f", "encode", URL, "failed")): 20,
                 },
+                failures=[FAILURE, FAILURE, Failure(SOON, "encode", "A stray error")],
                 decode=FAILED,
             ),
             "failing",
@@ -112,6 +126,7 @@ def spent(**stages):
                     ("epd_fleet_requests_total", ("f", "502")): 4,
                     ("epd_call_failures_total", ("f", "decode", URL, "failed")): 1,
                 },
+                failures=[FAILURE._replace(at=time.time() - 60)],
                 decode={"failures": ((time.time() - 60, "The decode worker dropped it"),)},
             ),
             "failing",
@@ -191,3 +206,21 @@ def test_without_an_objective_a_worker_is_judged_by_its_usual_pace(pace, usual, 
     report = StatusReporter(0).report(configured(fleet_of(**POOLS)), given, 10)
     assert words in report["summary"]
     assert report["fleets"][0]["pools"][-1]["is_full"] is ("limited" in words)
+
+
+def test_a_queue_does_not_hide_a_dead_worker():
+    given = snapshot(decode=QUEUED)
+    given.workers["f", "encode", "http://dead"] = WorkerFacts("ejected", "it is gone")
+    summary = StatusReporter(0).report(CONFIG, given, 10)["summary"]
+    assert summary.endswith("3.0 s. Also, 1 of 2 encode workers is down (it is gone).")
+
+
+@pytest.mark.parametrize("first_look", [0, 25])
+def test_the_usual_pace_is_learned_from_requests_that_no_reading_saw_running(first_look):
+    worker = WorkerState("f", "decode", WorkerConfig(url=URL), 0, print)
+    for now in range(first_look, 26, 5):
+        worker.take_load(Load(0, 0, None, 20 * now, gaps=20 * now, gap_seconds=0.4 * now), now)
+    for now in range(26, 60):
+        worker.take_load(Load(20, 0, None, 20 * now, gaps=500, gap_seconds=10), now)
+    reading = worker.fresh_reading(60)
+    assert (reading.token_seconds, reading.usual_token_seconds) == pytest.approx((1, 0.02), 0.1)

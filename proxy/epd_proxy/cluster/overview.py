@@ -4,6 +4,7 @@ import asyncio
 import importlib.metadata
 import math
 import socket
+from dataclasses import replace
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -106,7 +107,7 @@ class Overview:
         if not self._others and not self._risen:
             return own
         snapshots = (self._others[name].replica.snapshot for name in self.others())
-        gauges = [Snapshot(_gauges(each.series), each.workers, each.held) for each in snapshots]
+        gauges = [replace(each, series=_gauges(each.series)) for each in snapshots]
         whole = merge([own, *gauges])
         self._risen = within(self._risen, whole.series)
         return merge([whole, Snapshot(self._risen)])

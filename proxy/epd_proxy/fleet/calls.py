@@ -52,6 +52,10 @@ class Upstream(Protocol):
     pieces: int  # As a rule, each piece of a stream is one event.
     status: int
 
+    @property
+    def awaited_since(self) -> float:
+        """Since when a stream's next piece is awaited. Infinite while its client holds it up."""
+
     def fail(self, failure: TransportError) -> None:
         """Ends the reply now, so that its reader gets `failure`."""
 

@@ -117,12 +117,15 @@ class WorkerState:
         return self.health.state(now)
 
     def take_load(self, load: Load, now: float) -> None:
-        at, before, last = self.reading or (-math.inf, load, None)
+        at, before, last = self.reading or (-math.inf, load._replace(gaps=0, gap_seconds=0), None)
         tokens, pace = load.output_tokens - before.output_tokens, None
         # The pace assumes that requests ran throughout, so both readings must show some.
         if now - at < _FRESH_SECONDS and tokens > 0 < load.running * before.running:
             seconds = (before.running + load.running) / 2 * (now - at)
             pace = self._pace.add(seconds, tokens, now)
+        elif load.gaps >= before.gaps + 1 and load.gap_seconds > before.gap_seconds + 1e-6:
+            # Light or unwatched traffic runs between readings, but still shows what is usual.
+            self._pace.add(load.gap_seconds - before.gap_seconds, load.gaps - before.gaps, now)
         render = last.render_seconds if last else 0
         if (count := load.rendered - before.rendered) > 0:
             latest = max(load.render_seconds - before.render_seconds, 0) / count

@@ -21,7 +21,7 @@ from epd_proxy.scheduling.engines import Engine
 from epd_proxy.scheduling.use import Use
 from epd_proxy.telemetry.log_writer import dropped_lines
 from epd_proxy.telemetry.metrics import Labels, Series
-from epd_proxy.telemetry.snapshots import Held, Snapshot, WorkerFacts
+from epd_proxy.telemetry.snapshots import SILENT_SECONDS, Held, Snapshot, WorkerFacts
 from epd_proxy.telemetry.status.requests import SHOWN, Query
 from epd_proxy.telemetry.summary import so_far, summary
 
@@ -96,11 +96,16 @@ class Observer:
         for call in self._calls.due:
             if not call.is_probe:
                 calls[call.worker].append(call)
+        silences: dict[WorkerState, list[bool]] = defaultdict(list)
+        for call, stream in self._calls.streams.items():
+            silences[call.worker].append(now - stream.awaited_since > SILENT_SECONDS)
         workers: dict[tuple[str, str, str], WorkerFacts] = {}
         draining, listed = self.draining(), set(self._fleets.workers())
         for worker in self._fleets.with_departed(now):
             left = draining.get(worker.url, 0)
             facts = _facts(worker, calls[worker], left, now, is_removed=worker not in listed)
+            if streams := silences.get(worker):
+                facts = replace(facts, streams=len(streams), silent_streams=sum(streams))
             if uses := [self._uses[each] for each in worker.engines if each in self._uses]:
                 # Data-parallel ranks share one front end.
                 front_end = min(sum(each.front_end for each in uses), 1)
@@ -119,7 +124,8 @@ class Observer:
             if facts.requests or not facts.is_removed:
                 gauges |= _worker_gauges(worker, facts, now)
         series = self._calls.telemetry.series(gauges | self._tenant_gauges(now))
-        return Snapshot(series, workers, dict(held))
+        failures = {name: list(each) for name, each in self._calls.telemetry.failures.items()}
+        return Snapshot(series, workers, dict(held), failures)
 
     def requests(self, query: Query) -> list[dict[str, Any]]:
         found = [summary(trace) for trace in self._calls.telemetry.ended(query)]

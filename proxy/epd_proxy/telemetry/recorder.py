@@ -3,16 +3,17 @@
 import asyncio
 import logging
 import os
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator
 from itertools import product
-from time import monotonic
+from time import monotonic, time
 from typing import TYPE_CHECKING
 
 import orjson
 
+from epd_proxy.config.schema import STAGES
 from epd_proxy.telemetry.metrics import Labels, Series, of_workers, with_samples
-from epd_proxy.telemetry.snapshots import within
+from epd_proxy.telemetry.snapshots import Failure, within
 from epd_proxy.telemetry.status.requests import Query, RecentRequests
 from epd_proxy.telemetry.summary import summary
 from epd_proxy.telemetry.trace import Trace
@@ -26,6 +27,7 @@ request_log = logging.getLogger("epd_proxy.requests")
 _BATCH_REQUESTS = 64
 _TOKEN_KINDS = ("prompt", "cached", "output")
 _LEAST_TIMED_TOKENS = 4
+_KEPT_ERRORS = 16  # For each fleet; enough to tell the usual cause from a stray one.
 _MAX_CALLS = 256  # The most encoder calls that one trace records.
 _ASK_FOR_SPANS = (
     "OTEL_TRACES_EXPORTER",
@@ -46,6 +48,7 @@ class Telemetry:
         self._ended: list[Trace] = []
         self._samples: dict[tuple[str, Labels], list[float]] = defaultdict(list)
         self._recent = RecentRequests()
+        self.failures: dict[str, deque[Failure]] = {}
 
     def count(self, name: str, labels: Labels, amount: float = 1) -> None:
         key = (name, labels)
@@ -99,6 +102,8 @@ class Telemetry:
         if self.logs_requests:
             request_log.info(orjson.dumps(summary(trace)).decode())
             trace.shape = Trace.shape
+        if trace.status >= 500 and trace.fleet and trace.error:
+            self._note_failure(trace, trace.fleet, trace.error)
         self._ended.append(trace)
         if len(self._ended) >= _BATCH_REQUESTS:
             self._add_up()
@@ -142,6 +147,8 @@ class Telemetry:
     def keep_workers(self, workers: Collection[Labels]) -> None:
         self._add_up()
         self._series = of_workers(self._series, workers)
+        fleets = {fleet for fleet, *_ in workers}
+        self.failures = {name: each for name, each in self.failures.items() if name in fleets}
 
     def series(self, gauges: Series) -> Series:
         self._add_up()
@@ -154,6 +161,12 @@ class Telemetry:
     async def close(self) -> None:
         if self.spans is not None:
             await asyncio.to_thread(self.spans.close)
+
+    def _note_failure(self, trace: Trace, fleet: str, error: str) -> None:
+        blamed = {worker[1] for worker, _, its_error, _, _ in trace.calls if its_error == error}
+        stage = next((each for each in STAGES if each in blamed), None)
+        latest = self.failures.setdefault(fleet, deque(maxlen=_KEPT_ERRORS))
+        latest.append(Failure(time(), stage, error))
 
     def _time_tokens(self, trace: Trace, seconds: float) -> None:
         """Records the time per token. Without a token count, each event counts as one token."""

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
+from epd_proxy.config.schema import Stage
 from epd_proxy.telemetry.metrics import LARGEST, METRICS, Labels, Series, known_only, of_workers
 
 # Where processes disagree, the later state is shown.
@@ -12,6 +13,7 @@ STATES = ("up", "reduced", "backed_off", "draining", "ejected", "stopped")
 OUT = ("ejected", "stopped")
 REVISION_STATES = (None, "verified", "unverified", "unknown", "differs")
 KEPT_FAILURES = 3
+SILENT_SECONDS = 10  # A stream counts as silent after this long without a token.
 _MERGED_BY: dict[str, Any] = {
     **dict.fromkeys(("epd_worker_up", "epd_state_up"), min),
     **dict.fromkeys(("epd_worker_state_seconds", "epd_store_bytes", "epd_store_entries"), max),
@@ -48,9 +50,12 @@ class WorkerFacts:
     revision: str | None = None  # One of REVISION_STATES, in a fleet whose workers share requests.
     difference: str | None = None  # How the worker differs from most of its fleet.
     front_end_use: float | None = None  # Set only if the scheduler estimates work.
+    streams: int = 0  # The requests that are past their first token.
+    silent_streams: int = 0
 
     def is_plausible(self) -> bool:
-        counts = (self.state_seconds, self.engines, self.requests, self.items, self.unanswered)
+        calls = (self.requests, self.unanswered, self.streams, self.silent_streams)
+        counts = (*calls, self.state_seconds, self.engines, self.items)
         numbers = (*counts, self.oldest, *(self.reading or ()), *(at for at, _ in self.failures))
         is_named = self.state in STATES and self.revision in REVISION_STATES
         are_parts = 0 <= self.use <= 1 and 0 <= (self.front_end_use or 0) <= 1
@@ -64,6 +69,8 @@ class WorkerFacts:
             requests=self.requests + other.requests,
             items=self.items + other.items,
             unanswered=self.unanswered + other.unanswered,
+            streams=self.streams + other.streams,
+            silent_streams=self.silent_streams + other.silent_streams,
             oldest=max(self.oldest, other.oldest),
             # Readings and the scheduler's estimates cover every process's calls already.
             use=max(self.use, other.use)
@@ -84,11 +91,20 @@ class Held(NamedTuple):
     oldest: float = 0
 
 
+class Failure(NamedTuple):
+    """The server error with which a request ended."""
+
+    at: float
+    stage: Stage | None  # Set if a worker of that stage caused it.
+    error: str
+
+
 @dataclass(frozen=True)
 class Snapshot:
     series: Series = field(default_factory=dict)
     workers: Mapping[tuple[str, str, str], WorkerFacts] = field(default_factory=dict)
     held: Mapping[Labels, Held] = field(default_factory=dict)  # By fleet and stage.
+    failures: Mapping[str, Sequence[Failure]] = field(default_factory=dict)  # By fleet.
 
     def plausible(self) -> Self:
         """Another replica's snapshot, without the values that would spoil our own figures."""
@@ -96,6 +112,7 @@ class Snapshot:
             known_only(self.series),
             {labels: facts for labels, facts in self.workers.items() if facts.is_plausible()},
             {pool: held for pool, held in self.held.items() if all(0 <= n < LARGEST for n in held)},
+            self.failures,
         )
 
     def workers_up(self) -> set[str]:
@@ -106,6 +123,7 @@ def merge(snapshots: Sequence[Snapshot]) -> Snapshot:
     total: Series = {}
     workers: dict[tuple[str, str, str], WorkerFacts] = {}
     held: dict[Labels, Held] = {}
+    failures: dict[str, list[Failure]] = {}
     for snapshot in snapshots:
         for key, value in snapshot.series.items():
             if key not in total:
@@ -119,7 +137,9 @@ def merge(snapshots: Sequence[Snapshot]) -> Snapshot:
         for pool, (requests, oldest) in snapshot.held.items():
             before = held.get(pool, Held())
             held[pool] = Held(before.requests + requests, max(before.oldest, oldest))
-    return Snapshot(total, workers, held)
+        for fleet, latest in snapshot.failures.items():
+            failures.setdefault(fleet, []).extend(latest)
+    return Snapshot(total, workers, held, failures)
 
 
 def risen(series: Series, earlier: Series) -> Series:

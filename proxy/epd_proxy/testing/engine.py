@@ -123,8 +123,9 @@ class Engine:
         async with self.ranks[rank].slot(self._consumer_slots):
             self.check_alive()
             result = await self._generate(job, prompt, rank, None)
+            began_at = time.monotonic()
             yield result
-            self.ranks[rank].counts["generation_tokens"] += len(result.choices[0])
+            self.ranks[rank].count_output(len(result.choices[0]), time.monotonic() - began_at)
 
     def _check_takes_layout(self, job: Job) -> None:
         loads = (

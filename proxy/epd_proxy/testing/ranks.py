@@ -18,6 +18,7 @@ _CATCH_UP_SECONDS = 0.1
 class Rank:
     def __init__(self, settings: Settings) -> None:
         self.counts: Counter[str] = Counter()
+        self._token_seconds = 0.0
         self.lost_seconds = 0.0  # How far this machine has fallen behind the batching model.
         self._settings = settings
         self._batch = Batch(settings.timing)
@@ -67,6 +68,10 @@ class Rank:
             prompt_tokens=tokens, prefix_cache_queries=tokens, prefix_cache_hits=cached
         )
 
+    def count_output(self, tokens: int, seconds: float) -> None:
+        self.counts["generation_tokens"] += tokens
+        self._token_seconds += seconds
+
     def metrics(self, number: int) -> list[str]:
         """The lines of vLLM's metrics that routers read."""
         counts, batch, timing = self.counts, self._batch, self._settings.timing
@@ -75,6 +80,8 @@ class Rank:
             "num_requests_running": counts["running"] + len(batch.running),
             "num_requests_waiting": counts["waiting"] + len(batch.waiting),
             "kv_cache_usage_perc": min(batch.used_tokens / most, 1),
+            "inter_token_latency_seconds_count": counts["generation_tokens"],
+            "inter_token_latency_seconds_sum": self._token_seconds,
             **{f"{name}_total": counts[name] for name in _COUNTERS},
         }
         model = self._settings.model.translate({34: r"\"", 92: r"\\", 10: r"\n"})
@@ -95,7 +102,7 @@ class Rank:
             self.lost_seconds += behind
             due += behind + seconds
             await asyncio.sleep(max(due - time.monotonic(), 0))
-            self.counts["generation_tokens"] += self._batch.decoding
+            self.count_output(self._batch.decoding, self._batch.decoding * seconds)
             self._batch.end_steps()
             for sequence, (count, changed) in self._delivered.items():
                 if (generated := self._batch.generated(sequence)) > count[0]:

@@ -1,6 +1,7 @@
 """Calls to workers' gRPC servers, as bytes in and out. Only gRPC users import this."""
 
 import asyncio
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from time import monotonic
@@ -35,13 +36,14 @@ class GrpcCall:
         self._channel = channel
         self._call = call
         self._failure: TransportError | None = None
-        self.received_at = 0.0
+        self.received_at, self.awaited_since = 0.0, math.inf
         self.pieces = self.status = 0
 
     async def read(self) -> bytes | None:
         """The next message; None at the end."""
         task = asyncio.current_task()
         cancels = task.cancelling() if task else 0
+        self.awaited_since = monotonic()
         try:
             message = await self._call.read()
         except asyncio.CancelledError:
@@ -55,6 +57,7 @@ class GrpcCall:
                 raise TransportError("connection closed") from None
             raise GrpcStatusError(error.code(), error.details() or "") from None
         self.received_at, self.pieces = monotonic(), self.pieces + 1
+        self.awaited_since = math.inf
         return message if isinstance(message, bytes) else None
 
     def fail(self, failure: TransportError) -> None:

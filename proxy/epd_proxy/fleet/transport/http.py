@@ -92,6 +92,10 @@ class Response:
     def is_connecting(self) -> bool:
         return self._connecting is not None
 
+    @property
+    def awaited_since(self) -> float:
+        return math.inf if self._deliver is None else self.received_at
+
     def header(self, name: bytes) -> str | None:
         """A header's value. `name` must be in lower case."""
         for key, value in self._headers.items():

@@ -39,7 +39,12 @@ class WorkerView:
     def recent_error(self) -> str | None:
         """The latest error, unless it is too old to be the cause of current failures."""
         at, error = self.facts.failures[-1] if self.facts.failures else (0, None)
-        return error if self.faults and time.time() - at < _RECENT_SECONDS else None
+        return error if self.faults and is_recent(at) else None
+
+    @property
+    def is_stalled(self) -> bool:
+        """Whether most of its streams are silent. One may only be in a long tool call."""
+        return self.facts.silent_streams >= max(2, self.facts.streams / 2)
 
     @property
     def is_expected(self) -> bool:
@@ -122,6 +127,10 @@ class PoolView:
         readings = filter(None, (worker.facts.reading for worker in self.serving))
         paces = [(r.token_seconds, r.running) for r in readings if r.token_seconds and r.running]
         return sum(s * n for s, n in paces) / sum(n for _, n in paces) if paces else None
+
+
+def is_recent(at: float) -> bool:
+    return time.time() - at < _RECENT_SECONDS
 
 
 def workers_of(snapshot: Snapshot, lately: Figures) -> list[WorkerView]:

@@ -37,7 +37,7 @@ class StatusReporter:
         step = figures.since(last, now - last_at)
         self._scalers = {(p.fleet, p.stage): self._scaler(p) for ps in fleets.values() for p in ps}
         for pools in fleets.values():
-            found = verdict(config, pools, lately, figures)
+            found = verdict(config, pools, lately, figures, snapshot.failures)
             for pool in pools:
                 is_full = found.is_full and found.stage == pool.stage
                 load = Load(len(pool.serving), pool.busy, pool.working, pool.backlog, is_full)
@@ -68,7 +68,10 @@ class StatusReporter:
         lately = self._lately(figures, now)
         workers, queued = workers_of(snapshot, lately), figures.total("epd_queued")
         pools = pools_of(config, snapshot, workers).values()
-        fleets = [self._fleet(config, p, verdict(config, p, lately, figures)) for p in pools]
+        fleets = [
+            self._fleet(config, p, verdict(config, p, lately, figures, snapshot.failures))
+            for p in pools
+        ]
         in_flight = figures.total("epd_in_flight")
         held = sum(p.held.requests for ps in pools for p in ps)
         crowded = of_the_proxy(queued, lately)

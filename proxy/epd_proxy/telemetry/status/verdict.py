@@ -2,12 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from epd_proxy.config.schema import Config, FleetConfig, Objective, Stage
+from epd_proxy.telemetry.snapshots import SILENT_SECONDS, Failure
 from epd_proxy.telemetry.status.figures import Figures, outcomes
-from epd_proxy.telemetry.status.pools import PoolView, WorkerView
+from epd_proxy.telemetry.status.pools import PoolView, WorkerView, is_recent
 
 Level = Literal["well", "degraded", "limited", "failing", "down"]
 LEVELS: tuple[Level, ...] = ("well", "degraded", "limited", "failing", "down")
@@ -49,7 +50,13 @@ class Pace(NamedTuple):
         return self.missed(worker.token_seconds, reading.usual_token_seconds)
 
 
-def verdict(config: Config, pools: Sequence[PoolView], lately: Figures, ever: Figures) -> Verdict:
+def verdict(
+    config: Config,
+    pools: Sequence[PoolView],
+    lately: Figures,
+    ever: Figures,
+    failures: Mapping[str, Sequence[Failure]],
+) -> Verdict:
     fleet = config.fleets[name := pools[0].fleet]
     pace = Pace(fleet.objective.tpot, ever.quantile(0.25, _PER_TOKEN, name))
     troubles = list(_unwell_workers(pools, fleet.objective, pace))
@@ -59,17 +66,24 @@ def verdict(config: Config, pools: Sequence[PoolView], lately: Figures, ever: Fi
             outage = outages[0]._replace(text=", and ".join(each.text for each in outages))
             is_spare = fleet.weight == 0  # The fleet is starting or stopping, and has no traffic.
             yield Verdict("well", None, f"has weight 0, and {outage.text}") if is_spare else outage
-        yield from _failures(pools, lately, has_own_key=bool(fleet.api_key or config.has_keys))
+        has_own_key = bool(fleet.api_key or config.has_keys)
+        yield from _failures(pools, lately, failures.get(name, ()), has_own_key=has_own_key)
+        yield from _silent_streams(pools[-1])
         limited = [pool for pool in pools if _is_backed_up(pool, fleet.objective)]
         for pool in sorted(limited, key=lambda pool: -pool.oldest):
             yield _limited(pool, _backlog(pool))._replace(is_full=True)
         yield from _slow_tokens(pools[-1], pace, lately)
         yield from _late_first_tokens(fleet.objective.ttft, pools, lately)
         yield from _differences(pools)
-        for stage, _ in troubles:
-            yield Verdict("degraded", stage, f"is serving, but {_listed(t for _, t in troubles)}")
+        for stage, _, _ in troubles:
+            yield Verdict("degraded", stage, f"is serving, but {_listed(t for *_, t in troubles)}")
 
-    return next(rules(), Verdict("well", None, "is well"))
+    found = next(rules(), Verdict("well", None, "is well"))
+    # A dead worker is often the cause of a queue or of failures, so those must not hide it.
+    dead = [text for _, what, text in troubles if what == "down"]
+    if dead and found.level in ("limited", "failing"):
+        return found._replace(text=f"{found.text}. Also, {_listed(dead)}")
+    return found
 
 
 def of_the_proxy(queued: float, lately: Figures) -> str | None:
@@ -77,7 +91,7 @@ def of_the_proxy(queued: float, lately: Figures) -> str | None:
     total, _, refused = outcomes(lately.by("epd_requests_total", 1))
     shed = refused - lately.total("epd_quota_refusals_total")
     if _is_many(shed, total, _FAILING_PART):
-        return f"The proxy refuses {shed / total:.0%} of requests for lack of room."
+        return f"The proxy has refused {shed:.0f} requests in the last 30 s for lack of room."
     return f"The proxy's own limits are reached: {_count(queued, 'request')}." if queued else None
 
 
@@ -118,18 +132,16 @@ def _outages(fleet: FleetConfig, pools: Sequence[PoolView]) -> Iterator[Verdict]
 
 
 def _failures(
-    pools: Sequence[PoolView], lately: Figures, *, has_own_key: bool
+    pools: Sequence[PoolView], lately: Figures, latest: Sequence[Failure], *, has_own_key: bool
 ) -> Iterator[Verdict]:
     statuses = lately.by("epd_fleet_requests_total", 1, pools[0].fleet)
     total, failed, _ = outcomes(statuses)
     if _is_many(failed, total, _FAILING_PART):
         text = f"is failing {failed / total:.0%} of its requests"
-        worst = max(
-            (w for pool in pools for w in pool.workers), key=lambda w: w.faults, default=None
-        )
-        if worst is not None and (error := worst.recent_error):
-            (stage,) = (pool.stage for pool in pools if worst in pool.workers)
-            yield Verdict("failing", stage, f"{text} at {stage}: {_lowered(error)}")
+        causes = Counter((each.stage, each.error) for each in latest if is_recent(each.at))
+        for (stage, error), _ in causes.most_common(1):
+            where = f" at {stage}" if stage else ""
+            yield Verdict("failing", stage, f"{text}{where}: {_lowered(error)}")
         empty = next((pool.stage for pool in pools if not pool.serving), None)
         status = max((each for each in statuses if each.startswith("5")), key=statuses.__getitem__)
         why = (
@@ -142,6 +154,17 @@ def _failures(
         facts = [worker.facts for worker in pool.serving]
         if facts and all(each.cause == "frozen" for each in facts):
             yield Verdict("failing", pool.stage, f"is stuck at {pool.stage}: {facts[0].reason}")
+
+
+def _silent_streams(pool: PoolView) -> Iterator[Verdict]:
+    if sum(worker.is_stalled for worker in pool.serving) > len(pool.serving) / 2:
+        yield Verdict("limited", "decode", f"is limited by decode: {_silence(pool.serving)}")
+
+
+def _silence(workers: Sequence[WorkerView]) -> str:
+    silent = sum(worker.facts.silent_streams for worker in workers)
+    total = sum(worker.facts.streams for worker in workers)
+    return f"{silent} of {total} streams have had no token for {SILENT_SECONDS} s"
 
 
 def _slow_tokens(pool: PoolView, pace: Pace, lately: Figures) -> Iterator[Verdict]:
@@ -205,13 +228,18 @@ def _differences(pools: Sequence[PoolView]) -> Iterator[Verdict]:
 
 def _unwell_workers(
     pools: Sequence[PoolView], objective: Objective, pace: Pace
-) -> Iterator[tuple[Stage, str]]:
+) -> Iterator[tuple[Stage, str, str]]:
+    """Yields each stage's troubles, as a word and as a clause."""
     for pool in pools:
         troubles = [_trouble(w, objective, pace) for w in pool.workers if w.is_expected]
         reasons = dict(filter(None, reversed(troubles)))
         for what, count in Counter(each[0] for each in troubles if each).items():
             who = f"{count} of {len(troubles)} {pool.stage} workers"
-            yield pool.stage, f"{who} {'is' if count == 1 else 'are'} {what} ({reasons[what]})"
+            yield (
+                pool.stage,
+                what,
+                f"{who} {'is' if count == 1 else 'are'} {what} ({reasons[what]})",
+            )
 
 
 def _trouble(worker: WorkerView, objective: Objective, pace: Pace) -> tuple[str, str | None] | None:
@@ -224,6 +252,8 @@ def _trouble(worker: WorkerView, objective: Objective, pace: Pace) -> tuple[str,
         ), facts.reason
     if worker.is_serving and worker.backlog >= 2 and facts.oldest > 2 * _patience(objective):
         return "behind", f"{worker.labels[2]} has kept a request waiting for {_time(facts.oldest)}"
+    if worker.is_stalled:
+        return "stalled", f"on {worker.labels[2]}, {_silence([worker])}"
     if why := pace.missed_by(worker):
         return "slow", f"on {worker.labels[2]}, {why}"
     return None

@@ -13,11 +13,12 @@ const CHARTS = [
            ["prefill_bypassed", "prefill skipped", "prefill"]]},
 ];
 const HEIGHT = 120, SHOWN_SECONDS = 900, LEAST_SECONDS = 120;
+const RECENT_POINTS = 6; // The legend shows no value that is older than these, which make 30 s.
 const colour = name => () => getComputedStyle(document.body).getPropertyValue(`--${name}`);
 
 function newPlot(chart, lines) {
   const axis = {stroke: colour("dim"), grid: {stroke: colour("line"), width: 1}, ticks: {show: false}};
-  const latest = (plot, place) => plot.data[place].findLast(value => value != null);
+  const latest = (plot, place) => plot.data[place].slice(-RECENT_POINTS).findLast(value => value != null);
   return new uPlot({
     width: chart.body.clientWidth, height: HEIGHT, cursor: {drag: {x: false}, y: false, sync: {key: "all"}},
     scales: {

@@ -121,7 +121,7 @@ function showAge() {
   document.body.classList.toggle("is-stale", isStale);
   document.title = `${isStale ? "✕ Out of date · " : MARKS[data?.level] ?? ""}epd-proxy`;
   const paused = document.querySelector(".is-paused") ? ", but paused where you are" : "";
-  if (data) byId("state").textContent = isStale ? "" : `${number(data.running)} running, ${number(data.waiting)} waiting · Live${paused}`;
+  if (data) byId("state").textContent = isStale ? "" : `${number(data.running)} under way, ${number(data.waiting)} waiting in the proxy · Live${paused}`;
 }
 
 async function refresh() {

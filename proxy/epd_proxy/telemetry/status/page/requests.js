@@ -6,6 +6,10 @@ const DOING = {
 };
 const KINDS = {recent: "Recent", running: "Running", failed: "Failed or retried", slow: "Slowest"};
 const REASONS = {cached: "it had the prompt cached", load: "it had least to do", hash: "it is this prompt's home", copy: "its cache was hardly used", retry: "it was tried again"};
+const SKIPS = {
+  backlog: "it was backed up", cached: "the next worker had it cached", down: "none of its workers was in service",
+  revision: "none of its workers had the same weights",
+};
 let kind = "recent", asked = 0, opened = null, wasOpenedByMouse = false;
 const tenantName = name => name || "(auth.api_keys)";
 
@@ -75,7 +79,7 @@ function showDetail(request) {
       `Chosen because ${REASONS[choice.why] ?? `of the policy ${choice.why}`}, with about ` +
       `${plural(choice.cached_tokens, "token")} cached and ${millis(choice.backlog_ms)} of work ahead`]),
     ...Object.entries(request.bypassed).map(([stage, why]) =>
-      [stage, why == "cached" ? "Skipped, since the next worker had it cached" : "Skipped, since it was backed up"]),
+      [stage, `Skipped, since ${SKIPS[why] ?? why}`]),
     ...Object.entries(request.formats).map(([modality, format]) => [modality, `Sent as ${format}`]),
     ...request.resumes.map(each =>
       ["stream", `Lost ${each.worker} (${each.cause}); resume: ${each.outcome}, after ${millis(each.ms)}`]),
