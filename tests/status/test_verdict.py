@@ -222,5 +222,6 @@ def test_the_usual_pace_is_learned_from_requests_that_no_reading_saw_running(fir
         worker.take_load(Load(0, 0, None, 20 * now, gaps=20 * now, gap_seconds=0.4 * now), now)
     for now in range(26, 60):
         worker.take_load(Load(20, 0, None, 20 * now, gaps=500, gap_seconds=10), now)
+    worker.take_load(worker.reading[1], 59.5)  # No token has come since.
     reading = worker.fresh_reading(60)
     assert (reading.token_seconds, reading.usual_token_seconds) == pytest.approx((1, 0.02), 0.1)

@@ -120,9 +120,12 @@ class WorkerState:
         at, before, last = self.reading or (-math.inf, load._replace(gaps=0, gap_seconds=0), None)
         tokens, pace = load.output_tokens - before.output_tokens, None
         # The pace assumes that requests ran throughout, so both readings must show some.
-        if now - at < _FRESH_SECONDS and tokens > 0 < load.running * before.running:
+        has_run = now - at < _FRESH_SECONDS and load.running * before.running > 0
+        if has_run and tokens > 0:
             seconds = (before.running + load.running) / 2 * (now - at)
             pace = self._pace.add(seconds, tokens, now)
+        elif has_run and last:
+            pace = last.token_seconds  # A slow worker may give no token between two readings.
         elif load.gaps >= before.gaps + 1 and load.gap_seconds > before.gap_seconds + 1e-6:
             # Light or unwatched traffic runs between readings, but still shows what is usual.
             self._pace.add(load.gap_seconds - before.gap_seconds, load.gaps - before.gaps, now)
