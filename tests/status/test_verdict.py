@@ -219,9 +219,16 @@ def test_a_queue_does_not_hide_a_dead_worker():
 def test_the_usual_pace_is_learned_from_requests_that_no_reading_saw_running(first_look):
     worker = WorkerState("f", "decode", WorkerConfig(url=URL), 0, print)
     for now in range(first_look, 26, 5):
-        worker.take_load(Load(0, 0, None, 20 * now, gaps=20 * now, gap_seconds=0.4 * now), now)
+        worker.take_load(Load(0, 0, None, 20 * now, gap_seconds=0.4 * now), now)
     for now in range(26, 60):
-        worker.take_load(Load(20, 0, None, 20 * now, gaps=500, gap_seconds=10), now)
+        worker.take_load(Load(20, 0, None, 20 * now, gap_seconds=10 + 20 * (now - 25)), now)
     worker.take_load(worker.reading[1], 59.5)  # No token has come since.
     reading = worker.fresh_reading(60)
     assert (reading.token_seconds, reading.usual_token_seconds) == pytest.approx((1, 0.02), 0.1)
+
+
+def test_short_requests_that_each_reading_happens_to_meet_do_not_look_slow():
+    worker = WorkerState("f", "decode", WorkerConfig(url=URL), 0, print)
+    for now in range(1, 9):
+        worker.take_load(Load(1, 0, None, 20 * now, gap_seconds=0.4 * now), now)
+    assert worker.fresh_reading(9).token_seconds == pytest.approx(0.02)

@@ -75,9 +75,9 @@ def test_sglang_gives_only_its_caches_size():
 def test_the_load_of_either_engine():
     kv = b'vllm:kv_cache_usage_perc{engine="0"} 0.2\nvllm:kv_cache_usage_perc{engine="1"} 0.6\n'
     gaps = b"vllm:inter_token_latency_seconds_count 4\nvllm:inter_token_latency_seconds_sum 0.5\n"
-    assert read_load(TEXT + kv + gaps, [Gauges(output_tokens=5)]) == (7, 1, 0.4, 5, 0, 0, 4, 0.5)
+    assert read_load(TEXT + kv + gaps, [Gauges(output_tokens=5)]) == (7, 1, 0.4, 5, 0, 0, 0.5)
     sglang = b'sglang:num_running_reqs{m="a"} 2.0\nsglang:num_queue_reqs 3\nsglang:token_usage NaN'
-    assert (read_load(sglang, []), read_load(b"", [])) == ((2, 3, None, 0, 0, 0, 0, 0), None)
+    assert (read_load(sglang, []), read_load(b"", [])) == ((2, 3, None, 0, 0, 0, 0), None)
 
 
 def test_sglang_is_summed_over_data_parallel_ranks_alone():

@@ -117,18 +117,19 @@ class WorkerState:
         return self.health.state(now)
 
     def take_load(self, load: Load, now: float) -> None:
-        at, before, last = self.reading or (-math.inf, load._replace(gaps=0, gap_seconds=0), None)
-        tokens, pace = load.output_tokens - before.output_tokens, None
-        # The pace assumes that requests ran throughout, so both readings must show some.
-        has_run = now - at < _FRESH_SECONDS and load.running * before.running > 0
-        if has_run and tokens > 0:
-            seconds = (before.running + load.running) / 2 * (now - at)
-            pace = self._pace.add(seconds, tokens, now)
-        elif has_run and last:
+        new = load._replace(output_tokens=0, gap_seconds=0)
+        at, before, last = self.reading or (-math.inf, new, None)
+        tokens, is_fresh = load.output_tokens - before.output_tokens, now - at < _FRESH_SECONDS
+        seconds, pace = load.gap_seconds - before.gap_seconds, None
+        if last and is_fresh and load.running and before.running:
             pace = last.token_seconds  # A slow worker may give no token between two readings.
-        elif load.gaps >= before.gaps + 1 and load.gap_seconds > before.gap_seconds + 1e-6:
-            # Light or unwatched traffic runs between readings, but still shows what is usual.
-            self._pace.add(load.gap_seconds - before.gap_seconds, load.gaps - before.gaps, now)
+            if not load.gap_seconds:  # It times no tokens, so assume that requests ran throughout.
+                seconds = (before.running + load.running) / 2 * (now - at)
+        if tokens >= 1 and seconds > 1e-6:
+            if is_fresh:
+                pace = self._pace.add(seconds, tokens, now)
+            else:  # The time while nobody watched shows what is usual, but not the present.
+                self._pace.add(seconds / tokens, 1, now)
         render = last.render_seconds if last else 0
         if (count := load.rendered - before.rendered) > 0:
             latest = max(load.render_seconds - before.render_seconds, 0) / count

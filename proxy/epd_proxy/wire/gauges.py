@@ -22,7 +22,6 @@ _LOAD_FIELDS = {
     b"num_requests_running": "running",
     b"num_requests_waiting": "waiting",
     b"kv_cache_usage_perc": "kv_use",
-    b"inter_token_latency_seconds_count": "gaps",
     b"inter_token_latency_seconds_sum": "gap_seconds",
 }
 _LOAD_SAMPLE = re.compile(
@@ -84,8 +83,7 @@ class Load(NamedTuple):
     output_tokens: float
     rendered: float = 0
     render_seconds: float = 0
-    gaps: float = 0  # The gaps between two tokens of an answer that the worker has timed.
-    gap_seconds: float = 0
+    gap_seconds: float = 0  # All the time that requests have waited from one token to the next.
 
 
 def read_load(text: bytes, engines: Iterable[Gauges]) -> Load | None:
@@ -100,7 +98,7 @@ def read_load(text: bytes, engines: Iterable[Gauges]) -> Load | None:
     kv_use = min(fmean(values["kv_use"]), 1) if "kv_use" in values else None
     counts = ((each.output_tokens, each.rendered, each.render_seconds) for each in engines)
     totals = map(sum, zip((0, 0, 0), *counts, strict=True))
-    rest = (*totals, sum(values["gaps"]), sum(values["gap_seconds"]))
+    rest = (*totals, sum(values["gap_seconds"]))
     return Load(sum(values["running"]), sum(values["waiting"]), kv_use, *rest)
 
 
