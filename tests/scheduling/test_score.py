@@ -102,6 +102,23 @@ def a_prefix_that_draws_a_crowd_is_copied():
     return shown(model, AGAIN, now=1)
 
 
+def test_a_full_engine_with_few_requests_does_not_make_the_others_look_crowded():
+    model = load(Model("d1 d2 d3"), "d1:page")
+    for worker, count in ((model.d1, 40), (model.d2, 35), (model.d3, 3)):
+        streams(model, worker, count)
+    model.d3.engines[0].limit = 3
+    assert shown(model, AGAIN, now=1) == "d1"
+
+
+@pytest.mark.parametrize(("asked_after", "limit"), [(0.05, None), (0.5, 5)])
+def test_a_call_that_waits_only_for_the_current_step_sets_no_limit(asked_after, limit):
+    model = Model("d1")
+    streams(model, model.d1, 5)
+    (work,) = tiny_calls(model, model.d1, 1, now=1)
+    model.measure(model.d1, work.due + asked_after, running=5, waiting=1)
+    assert model.d1.engines[0].limit == limit
+
+
 @row("score._INTAKE_WEIGHT", 0, "d2", "d1")
 def a_prefix_does_not_draw_to_a_cache_that_takes_in_everything():
     return after_taking_in_much(cache_tokens=100_000)

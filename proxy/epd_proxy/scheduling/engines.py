@@ -16,7 +16,7 @@ USUAL_CACHE_TOKENS = 2**18
 FIRST_LIMIT = 2
 _PACE_MARGIN = 0.8  # Streams differ, so their mean pace must be better than the objective.
 _USUAL_SHARE, _LEAST_SHARE = 0.5, 0.05  # The part of an engine's time that prompts may take.
-_ON_TIME_SECONDS = 0.1  # A first token that is at most this late has not waited for a slot.
+ON_TIME_SECONDS = 0.1  # A first token that is at most this late has not waited for a slot.
 # After an engine was full, its limit is frozen for 2 s, then rises one call at a time until 10 s.
 _REST_SECONDS, _FULL_SECONDS = 2, 10
 _LOST_SECONDS = 2  # A first token that is this late is stuck, and not merely behind other work.
@@ -194,7 +194,7 @@ class Engine:
             self.pass_prompts(work, now)
             if work.is_watched:
                 self.busy_until = self._done_at(now)
-        if now < work.due + _ON_TIME_SECONDS:
+        if now < work.due + ON_TIME_SECONDS:
             self.on_time_at = work.sent_at
             self.has_run(work.open, now)
         else:

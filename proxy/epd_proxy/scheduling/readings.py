@@ -2,7 +2,7 @@
 
 import math
 
-from epd_proxy.scheduling.engines import Engine, EnginePool, Totals
+from epd_proxy.scheduling.engines import ON_TIME_SECONDS, Engine, EnginePool, Totals
 from epd_proxy.scheduling.events import Measured
 
 _USUAL_INTERVAL, _HURRIED_INTERVAL, _IDLE_SECONDS = 1, 0.03, 10
@@ -95,7 +95,8 @@ def _find_slots(
     sent = [work for work in engine.unread if work.sent_at < asked_at]
     # Some waiting requests may be other senders', so assume that as few as possible are ours.
     begun = len(sent) - int(min(waiting, max(engine.open - running, 0), len(sent)))
-    if begun < len(sent) and sent[begun].due < asked_at:
+    # A call also waits for the current step to end, so only a clear delay shows a lack of slots.
+    if begun < len(sent) and sent[begun].due + ON_TIME_SECONDS < asked_at:
         engine.limit, engine.full_at, engine.waited_at = max(int(running), 1), now, now
     # Overdue prompts count as computed, so that a wrong estimate cannot close a working engine.
     done = [w for w in sent[:begun] if w.due < now or (w.sent_at < since and not w.is_watched)]

@@ -82,7 +82,9 @@ class Scorer:
         amounts = {each: amounts_of(prompt, each, task.raw) for each in {0, *cached}}
         seconds = {each: pool.costs.seconds(own) for each, own in amounts.items()}
         calls = [engine.all_calls() for engine in engines]
-        crowded, per_call = 2 * min(calls) + _CROWD, pool.costs.per_call
+        # A full engine can take no share of a crowd, however few requests it has.
+        free = [count for count, engine in zip(calls, engines, strict=True) if not engine.is_full()]
+        crowded, per_call = 2 * min(free or calls) + _CROWD, pool.costs.per_call
         candidates, is_common = [], cached.count(deepest) > 1
         # A cache that goes to waste gets a copy of a prefix that others share.
         spare = (
