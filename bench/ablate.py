@@ -46,6 +46,7 @@ CASES = {
 # Each constant has no effect at this value.
 NEUTRAL = {
     "score._WORK_WEIGHT": 1,
+    "score._MOST_DELAYED": 0,
     "score._STALL_WEIGHT": 0,
     "score._CROWD": math.inf,
     "score._INTAKE_WEIGHT": 0,

@@ -11,6 +11,7 @@ import pytest
 from epd_proxy.scheduling import score
 from epd_proxy.scheduling.engines import FIRST_LIMIT
 from epd_proxy.scheduling.events import Answered, Configured, Ended
+from epd_proxy.scheduling.jobs import Plan
 from epd_proxy.tenants.directory import Tenant
 from tests.pipeline.fleets import AGAIN, PAGE, Model, load, prompt_of, shown
 from tests.support import chat
@@ -84,6 +85,14 @@ def after_taking_in_much(cache_tokens):
 @row("score._WORK_WEIGHT", 1, "d1", "d2")
 def a_cached_prefix_is_worth_a_longer_wait_than_it_saves():
     return shown(load(Model("d1 d2"), "d1:page d1:7000"), AGAIN)
+
+
+@row("score._MOST_DELAYED", 0, "d1", "d2")
+def it_is_worth_more_while_many_requests_are_held():
+    model = load(Model("d1 d2"), "d1:page d1:30000")
+    for _ in range(60):
+        model.scheduler.queue.add(model.job(chat()), Plan(None), 1, 0)
+    return shown(model, AGAIN)
 
 
 @row("score._STALL_WEIGHT", 0, "d2", "d1")

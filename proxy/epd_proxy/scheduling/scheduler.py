@@ -179,7 +179,8 @@ class Scheduler:
             self.journal.add(Charge(tenant.name, encodes, tokens, now is not None))
 
     def _plan(self, job: Job, now: float, ttft: float | None, reserved: Collection[Engine]) -> Plan:
-        scorer = Scorer(job, now, ttft, reserved)
+        delayed = len(self.queue.waiters) / (len(self._peers.engines) or 1)
+        scorer = Scorer(job, now, ttft, reserved, delayed)
         return stages.plan(scorer, job.options(now), self._objective.ttft or _USUAL_TTFT)
 
     def _try(

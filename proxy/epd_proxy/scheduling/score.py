@@ -15,6 +15,7 @@ from epd_proxy.wire.prefix import Prefix
 # These are ratios, so that they suit any card. `bench/ablate.py` takes out each in turn. Work
 # weighs most, since it delays this request, later requests and the running streams.
 _WORK_WEIGHT = 10
+_MOST_DELAYED = 30  # Each held request per engine adds 1 to that weight, up to this much.
 _STALL_WEIGHT = 0.5  # The weight of the time that streams need to catch up after recent prompts.
 # A cached prefix stops attracting requests once its engine has 8 more than twice the emptiest
 # engine's. It attracts fewer while the engine's intake is unfair, since that evicts other prefixes.
@@ -48,10 +49,21 @@ class Task(NamedTuple):
 class Scorer:
     """Scores engines for one request at one moment."""
 
-    __slots__ = ("is_second", "job", "most_backlog", "now", "reserved", "ttft")
+    __slots__ = ("is_second", "job", "most_backlog", "now", "reserved", "ttft", "work_weight")
 
-    def __init__(self, job: Job, now: float, ttft: float | None, reserved: Collection[Engine]):
-        """`reserved` are the engines that requests ahead of this one are waiting for."""
+    def __init__(
+        self,
+        job: Job,
+        now: float,
+        ttft: float | None,
+        reserved: Collection[Engine],
+        delayed: float = 0,
+    ):
+        """`reserved` are the engines that requests ahead of this one are waiting for.
+
+        `delayed` is the number of held requests for each engine.
+        """
+        self.work_weight = _WORK_WEIGHT + min(delayed, _MOST_DELAYED)
         self.job, self.now, self.ttft, self.reserved = job, now, ttft, reserved
         # If an engine has more backlog than this, the request should be held.
         self.most_backlog = (ttft or math.inf) * _BACKLOG_PART
@@ -107,7 +119,7 @@ class Scorer:
                 left = 1 - guess
             work = self._estimate(engine, task, seconds[blocks] * left, amounts[blocks][2] * left)
             load = (open_ + (lost == 1)) * per_call / engine.weight
-            work.score += (load + _WORK_WEIGHT * cost + pool.costs.call) * engine.slowness
+            work.score += (load + self.work_weight * cost + pool.costs.call) * engine.slowness
             if engine is home and (blocks == deepest or spare or job.session is not None):
                 work.score -= per_call / 2  # The home engine wins ties.
             work.cached_blocks, work.part = blocks, left * task.prefills
@@ -173,7 +185,7 @@ class Scorer:
             there, here = (work.seconds / (work.part or 1) for work in (other, best))
             saved = there + other.backlog - here if best.cached_blocks > other.cached_blocks else 0
             # Recomputing on a busy engine delays others too, so there the saving is weighted.
-            if patient > saved * _WORK_WEIGHT if other.engine.open else waited > saved:
+            if patient > saved * self.work_weight if other.engine.open else waited > saved:
                 return other
         return best
 
