@@ -49,7 +49,7 @@ class Task(NamedTuple):
 class Scorer:
     """Scores engines for one request at one moment."""
 
-    __slots__ = ("is_second", "job", "most_backlog", "now", "reserved", "ttft", "work_weight")
+    __slots__ = ("delayed", "is_second", "job", "most_backlog", "now", "reserved", "ttft")
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class Scorer:
 
         `delayed` is the number of held requests for each engine.
         """
-        self.work_weight = _WORK_WEIGHT + min(delayed, _MOST_DELAYED)
+        self.delayed = min(delayed, _MOST_DELAYED)
         self.job, self.now, self.ttft, self.reserved = job, now, ttft, reserved
         # If an engine has more backlog than this, the request should be held.
         self.most_backlog = (ttft or math.inf) * _BACKLOG_PART
@@ -119,7 +119,8 @@ class Scorer:
                 left = 1 - guess
             work = self._estimate(engine, task, seconds[blocks] * left, amounts[blocks][2] * left)
             load = (open_ + (lost == 1)) * per_call / engine.weight
-            work.score += (load + self.work_weight * cost + pool.costs.call) * engine.slowness
+            work.score += (load + _WORK_WEIGHT * cost + pool.costs.call) * engine.slowness
+            work.score += self.delayed * cost  # Not by `slowness`, whose noise would then decide.
             if engine is home and (blocks == deepest or spare or job.session is not None):
                 work.score -= per_call / 2  # The home engine wins ties.
             work.cached_blocks, work.part = blocks, left * task.prefills
@@ -185,7 +186,8 @@ class Scorer:
             there, here = (work.seconds / (work.part or 1) for work in (other, best))
             saved = there + other.backlog - here if best.cached_blocks > other.cached_blocks else 0
             # Recomputing on a busy engine delays others too, so there the saving is weighted.
-            if patient > saved * self.work_weight if other.engine.open else waited > saved:
+            weight = _WORK_WEIGHT + self.delayed
+            if patient > saved * weight if other.engine.open else waited > saved:
                 return other
         return best
 
