@@ -90,17 +90,19 @@ class Checker:
             or not self._scenario.tenants
         ):
             return
+        # A decoder that stands in for a prefill worker does work that counts towards a share too.
+        reader = "prefill" if self._scenario.layout.prefill else "decode"
         rivals = [
             other
             for other in self._waiting()
             if other.request.tenant.name != tenant.name
             and now - self._waits.get(other, now) > _IDLE_SECONDS
-            and self._needs(other)[0] == machine.stage
+            and self._needs(other)[0] == reader
             and self._may_serve(machine, other)
             and not self._avoids(other, machine)
         ]
         own = tenant.config.priority
-        if any(
+        if machine.stage == reader and any(
             r.request.tenant.config.priority < own and not self._saving(r, machine) for r in rivals
         ):
             self._passed.append(now)

@@ -150,3 +150,14 @@ def test_prompts_get_less_time_while_streams_are_seen_to_be_too_slow():
     for now in range(20, 100):
         model.measure(model.d1, now, running=1, output_tokens=now * 50)
     assert engine.pool.trust == 1
+
+
+@pytest.mark.parametrize(("took", "tokens"), [(0.1, 1000), (60, 100_000)])
+def test_a_prompt_that_is_read_far_too_soon_was_shorter_than_it_looked(took, tokens):
+    model, engine = one_engine()
+    work = model.send(model.d1, prompt_of("a", 100_000))
+    model.scheduler.apply(Answered(work, took))
+    assert tokens / 5 < engine.tokens <= tokens + 1
+    other = model.send(model.d1, prompt_of("b"), took)
+    model.scheduler.apply(Ended(work, took + 1))
+    assert (engine.tokens, engine.promptless) == (pytest.approx(other.tokens), 0)

@@ -211,8 +211,6 @@ class Engine:
             self._drop(work, now)
 
     def end(self, work: Work, now: float, is_whole: bool) -> None:
-        self.open, self.promptless = self.open - 1, self.promptless - (not work.tokens)
-        self.work, self.tokens = self.work - work.seconds, self.tokens - work.tokens
         if not work.answered_at:
             self._spend(work, now)
             # The call failed or was cancelled, so its estimates must not turn other calls away.
@@ -228,6 +226,8 @@ class Engine:
             is_whole and (took := now - (work.answered_at if work.is_watched else work.due)) > 0.01
         ):
             self.pool.costs.learn_answer(took)
+        self.open, self.promptless = self.open - 1, self.promptless - (not work.tokens)
+        self.work, self.tokens = self.work - work.seconds, self.tokens - work.tokens
         if not self.open:
             self.work = self.tokens = self.unread_seconds = 0
             self.idle_at = now
@@ -277,8 +277,12 @@ class Engine:
         if seconds := work.seconds:
             self.unread_seconds -= seconds
             self.busy_until = min(self.busy_until, self._done_at(now))
-            # A call cannot have stalled the streams for longer than it took.
-            self.stalled_until -= work.stall * max(1 - (now - work.sent_at) / seconds, 0)
+            if (unspent := 1 - (now - work.sent_at) / seconds) > 0:
+                # The call was quicker than its estimate, as when the worker cuts a prompt short.
+                # So it has stalled the streams less, and has fewer tokens in the batch.
+                self.stalled_until -= work.stall * unspent
+                excess = max(min(work.amounts[0] * unspent, work.tokens - 1), 0)
+                self.tokens, work.tokens = self.tokens - excess, work.tokens - excess
             # A stall also ends when the streams that suffered it end.
             last_end = max(self.busy_until, now) + self.pool.costs.answer_seconds
             self.stalled_until = min(self.stalled_until, last_end)

@@ -42,13 +42,17 @@ class Waiter:
         return self.plan.awaited[0].pool.stage if self.plan.awaited else "encode"
 
     def seconds(self, most: float) -> float:
-        """The request's work in seconds of the whole pool, capped in case the estimate is wrong."""
-        seconds = self.plan.seconds
+        """The request's work in seconds of the whole pool.
+
+        Its prompt counts for at most `most`, in case that estimate is wrong. The time for which
+        an answer holds a scarce slot is measured, so it counts in full.
+        """
+        seconds, slot, engines = self.plan.seconds, 0.0, 1
         for engine in self.plan.awaited[:1]:
-            if engine.limit and engine.is_full():  # Slots are scarce, and an answer takes one.
-                seconds += engine.pool.costs.answer_seconds / engine.open
-            seconds /= len(engine.pool.engines) or 1
-        return min(seconds, most)
+            engines = len(engine.pool.engines) or 1
+            if engine.limit and engine.is_full():
+                slot = engine.pool.costs.answer_seconds / engine.open
+        return min(seconds / engines, most) + slot / engines
 
 
 class LaneKey(NamedTuple):
