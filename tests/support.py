@@ -15,6 +15,7 @@ from aiohttp import web
 from yarl import URL
 
 from epd_proxy import Proxy, load_config
+from epd_proxy.scheduling.engines import Engine
 from epd_proxy.testing import SimulatedFleet, picture
 
 CHAT = "/v1/chat/completions"
@@ -185,13 +186,17 @@ def back_up(proxy, *stages):
 
     Each engine has room for as many calls as the gate that is returned has `allowed` in all.
     """
-    gate = SimpleNamespace(allowed=0)
+    gate, first = SimpleNamespace(allowed=0), {}
+
+    class BackedUp(Engine):
+        __slots__ = ()
+
+        def backlog(self, now):
+            return 100 * (self.pool.turn - first[self.pool] >= gate.allowed)
+
     for worker in proxy._server.runtime.fleets.workers():
         for engine in worker.engines if worker.stage in stages else ():
-            pool, first = engine.pool, engine.pool.turn
-            engine.backlog = lambda _, pool=pool, first=first: (
-                100 * (pool.turn - first >= gate.allowed)
-            )
+            engine.__class__, first[engine.pool] = BackedUp, engine.pool.turn
             engine.open, engine.limit = 1, 10**6
             worker.former_engines.append(SimpleNamespace(open=-1, heard=0))
     return gate

@@ -16,7 +16,7 @@ SAFEGUARDS = {
     "A worker that refuses keeps being tried": [_NOT_AVOIDED],
     "A large prompt starves below capacity": [(_QUEUE, "if now < lane.next_jump_at", "if True")],
     "Requests wait beside idle workers": [
-        (_SCORE, "work = self._rather_than_wait(work, roomy)", "pass")
+        (_SCORE, "best = self._rather_than_wait(best, roomy)", "pass")
     ],
     "One system prompt fills one worker's cache": [
         (_SCORE, "engine.intake > pool.fair_intake", "False")

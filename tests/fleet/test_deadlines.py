@@ -15,7 +15,7 @@ CONFIG = PoolConfig(workers=["http://w:1"])
 
 
 @pytest.fixture
-def calls():
+async def calls():
     calls = Calls(None, None)
     calls.pool = Pool("f", "decode", Dispatcher())
     calls.pool.configure(CONFIG, CONFIG.workers, Probes(interval=0))

@@ -60,7 +60,7 @@ class Model:
     def send(self, worker, prompt, now=0, is_stream=True):
         """Starts a call on this worker. An encoder is sent a clip of as many tokens."""
         if worker.stage == "encode":
-            work = self.scheduler.choose_encoder(worker.engines, "0", prompt.tokens, False)
+            work = self.scheduler.choose_encoder(worker.engines, "0", prompt.tokens, False, {})
         else:
             job = SideCall(worker.engines)
             job.prompt, job.is_stream = prompt, is_stream

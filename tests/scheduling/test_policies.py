@@ -165,3 +165,16 @@ def test_only_an_objective_for_the_pace_holds_prompts_back_for_streams(tpot, exp
     work = model.send(model.d1, prompt_of("a", 50_000))
     model.scheduler.apply(Answered(work, work.due))
     assert shown(model, SCAN, now=work.due) == expected
+
+
+@pytest.mark.parametrize("policy", ["least_work", "affinity", "least_loaded", "round_robin"])
+def test_one_requests_items_spread_over_the_encoders_before_any_call_starts(policy):
+    model, planned = Model("e1 e2 d1"), {}
+    pool = model.scheduler.pools["encode"]
+    pool.policy = policy
+    works = [
+        model.scheduler.choose_encoder(pool.engines, "0", 900, True, planned) for _ in range(4)
+    ]
+    assert {work.engine for work in works} == {*pool.engines}
+    assert sum(planned.values()) == pytest.approx(4 * works[0].seconds)
+    assert [engine.open for engine in pool.engines] == [0, 0]

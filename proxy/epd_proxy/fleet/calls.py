@@ -68,6 +68,7 @@ class Calls:
     def __init__(self, transport: Transport, telemetry: Telemetry) -> None:
         self.transport = transport
         self.telemetry = telemetry
+        self.loop = asyncio.get_running_loop()  # Asking each time would cost a system call.
         self.due: dict[Call, float] = {}
         self.streams: dict[Call, Upstream] = {}  # The calls that are past their first token.
         self.rings_at = math.inf
@@ -112,7 +113,7 @@ class Calls:
 
     def ring_at(self, when: float) -> None:
         self.close()
-        self._timer = asyncio.get_running_loop().call_later(when - monotonic(), self._ring)
+        self._timer = self.loop.call_later(when - monotonic(), self._ring)
         self.rings_at = when
 
     def _ring(self) -> None:

@@ -146,7 +146,7 @@ class EncodeJob:
                     self.keep_names()
                 self._is_pushed = self.push is not None
                 return {media: self._encodings[media] for media in self._keys}
-            self._wake = asyncio.get_running_loop().create_future()
+            self._wake = self._shared.calls.loop.create_future()
             await self._wake  # `_call_ended` sets it, and every call has a deadline.
 
     def layout(self, request: Request, encodings: Encodings) -> Layout | None:
@@ -240,6 +240,7 @@ class EncodeJob:
         new: dict[EncoderCall, list[Media]] = {}
         batches: dict[Engine, EncoderCall] = {}
         sent: dict[ItemKey, tuple[EncoderCall, int]] = {}
+        planned: dict[Engine, float] = {}
         has_metadata = self._layouts is not None or (
             self._request.api.takes_metadata and self._fleet.config.metadata_format != "raw"
         )
@@ -254,20 +255,19 @@ class EncodeJob:
                 notes[media.where] = (how, None, size)
                 continue
             # A later part with only the client's uuid must find the encoder that saw the media.
-            work = encoder_work(pool, workers, [media], is_pinned=media.client_uuid is not None)
+            work = encoder_work(pool, workers, [media], planned, media.client_uuid is not None)
             worker = work.engine.worker
             if media.modality == "video" and ADDS_TRACKS in worker.notes and not media.is_reference:
                 self._encodings[media] = UNENCODED
                 continue
-            lease = Lease(pool, work)
             # Only pictures are batched, since a reply's positions follow the parts only within a
             # modality. A bare uuid goes alone, since the encoder may not have it.
             may_batch = media.modality == "image" and (size or media.url)
             call = batches.get(work.engine) if may_batch else None
             if call is not None and len(new[call]) != limit:
-                call.leases.append(lease)
+                call.work.join(work)
             else:
-                call = kind(shared, lease, media.modality, self._call_ended)
+                call = kind(shared, pool, work, media.modality, self._call_ended)
                 new[call], self._waiting[call] = [], []
                 if may_batch:
                     batches[work.engine] = call
@@ -290,8 +290,9 @@ class EncodeJob:
                 notes[media.where] = ("cached", None, len(media.data or b""))
             self._pending = []
             return
-        worker = (lease := Lease(pool, encoder_work(pool, workers, items))).worker
-        call, self._pending = LayoutCall(self._shared, lease, "", self._call_ended), []
+        work = encoder_work(pool, workers, items, {})
+        call = LayoutCall(self._shared, pool, work, "", self._call_ended)
+        worker, self._pending = call.worker, []
         self._waiting[call] = [(media, place) for place, media in enumerate(items)]
         notes |= {media.where: ("encoded", worker.url, len(media.data or b"")) for media in items}
         self._start({call: items})
@@ -357,7 +358,7 @@ class EncodeJob:
             )
 
     def _call_ended(self, call: EncoderCall, outcome: Outcome) -> None:
-        items, worker, layouts = self._waiting.pop(call), call.lease.worker, self._layouts
+        items, worker, layouts = self._waiting.pop(call), call.worker, self._layouts
         is_own = call not in self._joined
         if isinstance(outcome, list):
             for media, place in items:

@@ -13,7 +13,7 @@ from epd_proxy.fleet.transport.http import Response
 from epd_proxy.fleet.worker import WorkerState
 from epd_proxy.pipeline.links.base import Link
 from epd_proxy.pipeline.reuse import ItemKey, Renames, ReplyCache
-from epd_proxy.scheduling.engines import Work
+from epd_proxy.scheduling.engines import Engine, Work
 from epd_proxy.store.manager import StoreManager
 from epd_proxy.telemetry.trace import Trace
 from epd_proxy.wire.body import Buffer
@@ -41,18 +41,23 @@ Waiter = Callable[["EncoderCall", Outcome], None]
 
 
 def encoder_work(
-    pool: Pool, workers: list[WorkerState], items: Sequence[Media], *, is_pinned: bool = False
+    pool: Pool,
+    workers: list[WorkerState],
+    items: Sequence[Media],
+    planned: dict[Engine, float],
+    is_pinned: bool = False,
 ) -> Work:
     """Chooses the encoder for items that go together. A pinned item ignores the load."""
     if not workers:
         raise NoWorkerError(pool.stage)
-    first, engines = items[0], pool.engines_among(workers)
-    if is_pinned:
-        engines = [pinned_encoder(workers, first.uuid)]
-    has_choice = len(pool.engines) > 1 or pool.needs_estimates
-    tokens = sum(map(encoding_cost, items)) * USUAL_TOKENS[2] if has_choice else 0
+    first, tokens = items[0], 0.0
+    engines = [pinned_encoder(workers, first.uuid)] if is_pinned else pool.engines_among(workers)
+    if pool.needs_estimates or len(pool.engines) > 1:
+        for media in items:
+            tokens += encoding_cost(media) * USUAL_TOKENS[2]
     is_picture = len(items) == 1 and first.modality == "image"
-    return pool.dispatcher.scheduler.choose_encoder(engines, first.uuid, tokens, is_picture)
+    scheduler = pool.dispatcher.scheduler
+    return scheduler.choose_encoder(engines, first.uuid, tokens, is_picture, planned)
 
 
 class EncodeStage:
@@ -82,18 +87,23 @@ class EncoderCall:
     """
 
     __slots__ = (
-        *("_call", "_modality", "_response", "_shared"),
-        *("keys", "lease", "leases", "uuids", "waiters"),
+        *("_call", "_lease", "_modality", "_pool", "_response", "_shared"),
+        *("keys", "uuids", "waiters", "work", "worker"),
     )
     _response: Response
 
-    def __init__(self, shared: EncodeStage, lease: Lease, modality: str, waiter: Waiter) -> None:
-        self.lease, self.leases = lease, [lease]  # A batch has one lease for each item.
+    def __init__(
+        self, shared: EncodeStage, pool: Pool, work: Work, modality: str, waiter: Waiter
+    ) -> None:
+        self.work = work  # Further items may join it, until the call starts.
+        self.worker: WorkerState = work.engine.worker
         self.waiters = [waiter]
         self.uuids: list[str] = []  # The uuids that the encoder is sent.
         self.keys: list[ItemKey | None] = []  # None for an item that cannot be used again.
         self._shared = shared
+        self._pool = pool
         self._modality = modality
+        self._lease: Lease | None = None
         self._call: Call | None = None
 
     def start(
@@ -113,14 +123,14 @@ class EncoderCall:
     def _begin(
         self, headers: Mapping[str, str], index: int, seconds: float, trace: Trace, is_push: bool
     ) -> tuple[Call, Mapping[str, str]]:
-        shared = self._shared
-        call = self._call = Call(shared.calls, self.lease, seconds, trace)
+        shared, self._lease = self._shared, Lease(self._pool, self.work)
+        call = self._call = Call(shared.calls, self._lease, seconds, trace)
         call.is_single_use, call.items = is_push, len(self.uuids)
         shared.running += 1
         for place, key in enumerate(self.keys):
             if key is not None and key not in shared.in_progress:
                 shared.in_progress[key] = (self, place)
-        child_id = f"{trace.request_id}:{index}:{random.getrandbits(24):06x}"
+        child_id = f"{trace.request_id}:{index}:{random.getrandbits(24).to_bytes(3).hex()}"
         return call, {**headers, "X-Request-Id": child_id}
 
     def leave(self, waiter: Waiter) -> None:
@@ -131,7 +141,7 @@ class EncoderCall:
     def _ended(self) -> None:
         outcome: Outcome
         try:
-            outcome, worker = self._read(), self.lease.worker
+            outcome, worker = self._read(), self.worker
             for key, encoding in zip(self.keys, outcome, strict=True):
                 if encoding is UNENCODED:
                     worker.notes[ADDS_TRACKS] = True
@@ -142,7 +152,8 @@ class EncoderCall:
             if isinstance(outcome, WorkerError):
                 outcome.drop_frames()
         else:
-            self.leases[-1].answered()
+            assert self._lease is not None
+            self._lease.answered()
             self._finish(None)
             worker.health.failed_requests = 0
         waiters, self.waiters = self.waiters, []
@@ -160,8 +171,8 @@ class EncoderCall:
             raise self._call.failure(Cause.FAILED, f"sent an unusable reply ({error})") from None
 
     def _finish(self, error: BaseException | None) -> BaseException | None:
-        for lease in self.leases:
-            lease.release()
+        if self._lease is not None:
+            self._lease.release()
         if self._call is None:
             return error
         in_progress = self._shared.in_progress
@@ -178,8 +189,10 @@ class LayoutCall(EncoderCall):
     __slots__ = ("_ask", "_task", "layout")
     _task: asyncio.Task[LayoutReply] | None
 
-    def __init__(self, shared: EncodeStage, lease: Lease, modality: str, waiter: Waiter) -> None:
-        super().__init__(shared, lease, modality, waiter)
+    def __init__(
+        self, shared: EncodeStage, pool: Pool, work: Work, modality: str, waiter: Waiter
+    ) -> None:
+        super().__init__(shared, pool, work, modality, waiter)
         self._task = None
         self.layout: Layout | None = None  # Set once the call has laid out a whole prompt.
 
@@ -204,7 +217,7 @@ class LayoutCall(EncoderCall):
 
     def _read(self) -> list[Encoding]:
         assert self._task is not None
-        laid, markers = self._task.result(), self.lease.worker.notes.setdefault(MARKERS, {})
+        laid, markers = self._task.result(), self.worker.notes.setdefault(MARKERS, {})
         encodings = encodings_in(laid, self._ask)
         for media, encoding in zip(self._ask.items, encodings, strict=True):
             if encoding.expansion is not None and encoding.expansion.is_plain():

@@ -84,7 +84,7 @@ async def encode_beside(
     began_at = monotonic()
     workers = eligible(pool, request, exchange.history, began_at)
     # One encoder serves the whole request, chosen by the first item, so later turns follow.
-    work = encoder_work(pool, workers, request.media)
+    work = encoder_work(pool, workers, request.media, {})
     worker = work.engine.worker
     # The id is always ours: whoever knew it could take the embeddings.
     bodies, exchange.rewrite.handles = handoff.bodies(request, os.urandom(16).hex(), worker.url)

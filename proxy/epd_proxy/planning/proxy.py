@@ -135,32 +135,36 @@ class VirtualProxy:
     def _encode(self, flight: Flight) -> Iterator[None]:
         """Items that are stored or being encoded need no call. The rest are batched by encoder."""
         engines, now = self.fleet.pools["encode"].engines, self.clock.now
-        calls: dict[Engine, dict[Work, Item]] = {}
+        calls: dict[Engine, tuple[Work, list[Item]]] = {}
+        planned: dict[Engine, float] = {}
         awaited = 0
         for media, item in flight.request.items.items():
             if item.name in self._stored:
                 continue
             if item.name not in self._encoding:
-                tokens = item.tokens
-                work = self.scheduler.choose_encoder(engines, media.uuid, tokens, item.is_picture)
-                self.apply(Started(work, now))
-                calls.setdefault(work.engine, {})[work] = item
+                work = self.scheduler.choose_encoder(
+                    engines, media.uuid, item.tokens, item.is_picture, planned
+                )
+                batch, items = calls.setdefault(work.engine, (work, []))
+                if items:
+                    batch.join(work)
+                items.append(item)
             self._encoding.setdefault(item.name, []).append(flight.wake)
             awaited += 1
-        for engine, items in calls.items():
+        for engine, (work, items) in calls.items():
             model = self.models[engine.url, engine.rank]
             assert isinstance(model, Encoder)
-            model.submit([*items.values()], partial(self._encoded, flight, items))
+            self.apply(Started(work, now))
+            model.submit(items, partial(self._encoded, flight, work, items))
         for _ in range(awaited):
             yield
 
-    def _encoded(self, flight: Flight, items: dict[Work, Item]) -> None:
-        last, now = next(reversed(items)), self.clock.now
-        call = Call("encode", last.engine.url, last.sent_at, now, tuple(items.values()))
+    def _encoded(self, flight: Flight, work: Work, items: list[Item]) -> None:
+        now = self.clock.now
+        call = Call("encode", work.engine.url, work.sent_at, now, tuple(items))
         flight.served.calls.append(call)
-        self.apply(Answered(last, now))
-        for work in items:
-            self.apply(Ended(work, now))
+        self.apply(Answered(work, now))
+        self.apply(Ended(work, now))
         self._stored.update(item.name for item in call.items)
         for wakes in [self._encoding.pop(item.name) for item in call.items]:
             for wake in wakes:

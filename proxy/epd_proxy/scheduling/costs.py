@@ -95,7 +95,7 @@ class Costs:
         return error if self._engine.samples > _SETTLED_SAMPLES else 0
 
     def learn_answer(self, took: float) -> None:
-        self._answers = min(self._answers + 1, _ANSWER_MEMORY)
+        self._answers += self._answers < _ANSWER_MEMORY
         self.answer_seconds *= (took / self.answer_seconds) ** (1 / self._answers)
 
     def learn_pace(self, took: float, others: float, steps: Sequence[float]) -> None:

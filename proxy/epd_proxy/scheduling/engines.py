@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from hashlib import blake2b
-from operator import add
 from typing import Any
 
 from epd_proxy.config.schema import STAGES, Stage
 from epd_proxy.scheduling.costs import NOTHING, Amounts, Costs
 from epd_proxy.scheduling.prefixes import PrefixBlocks, PrefixIndex
 from epd_proxy.wire.gauges import Gauges
-from epd_proxy.wire.prefix import Prefix
+from epd_proxy.wire.prefix import Prefix, Sizes
 
 USUAL_CACHE_TOKENS = 2**18
 FIRST_LIMIT = 2
@@ -47,70 +47,109 @@ class EnginePool:
         self.reuse = 0.5  # The part of recent prompts that was cached.
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Work:
     """One call on one engine. `choose` estimates it, and it is load from `Started` to `Ended`."""
 
-    # Most calls keep these defaults.
-    reason = ""
-    score = backlog = wait = seconds = front_end = tokens = answered_at = 0.0
+    engine: "Engine"
+    seconds: float = 0.0
+    front_end: float = 0.0
     amounts: Amounts = NOTHING
+    tokens: float = 0.0
     prompt: Prefix | PrefixBlocks | None = None
-    cached_blocks = 0  # How many of the prompt's blocks the engine is known to have.
-    part = 1.0  # The part of the uncached blocks that the engine is expected to compute.
-    is_watched = True  # Whether we will see the first token, which a whole reply hides.
+    cached_blocks: int = 0  # How many of the prompt's blocks the engine is known to have.
+    part: float = 1.0  # The part of the uncached blocks that the engine is expected to compute.
+    is_watched: bool = True  # Whether we will see the first token, which a whole reply hides.
+    takes_turn: bool = True
+    reason: str = ""
+    score: float = 0.0
+    backlog: float = 0.0
+    wait: float = 0.0
     awaited: Sequence["Engine"] = ()  # The engines that would do, if the call must `wait`.
-    takes_turn = True
+    answered_at: float = 0.0
     # The rest is set when the call starts.
-    sent_at: float
-    due: float  # When the first token should come.
-    idle: float  # How long the engine will idle first, waiting for its front end.
-    ahead: float  # The engine's backlog at the start.
-    given: float  # The engine's `given` at the start.
-    open: int  # The engine's open calls at the start, this one included.
-    stall = 0.0
+    sent_at: float = field(init=False)
+    due: float = field(init=False)  # When the first token should come.
+    idle: float = field(init=False)  # How long the engine will first wait for its front end.
+    ahead: float = field(init=False)  # The engine's backlog at the start.
+    given: float = field(init=False)  # The engine's `given` at the start.
+    open: int = field(init=False)  # The engine's open calls at the start, this one included.
+    stall: float = field(init=False)
 
-    def __init__(self, engine: "Engine") -> None:
-        self.engine = engine
+    def join(self, other: "Work") -> None:
+        """Adds another item to an encoder's call that has not started."""
+        (a, b, c, d), (e, f, g, h) = self.amounts, other.amounts
+        self.amounts = (a + e, b + f, c + g, d + h)
+        self.seconds += other.seconds
+        self.front_end += other.front_end
 
 
+class Totals:
+    """What an engine has been sent since its metrics were last read, to compare with them."""
+
+    __slots__ = ("front_end", "given", "sizes")
+
+    def __init__(self, given: float = 0) -> None:
+        self.given = given
+        self.front_end = 0.0
+        self.sizes: Sizes = (0, 0, 0, 0)
+
+
+@dataclass(slots=True, eq=False, repr=False)
 class Engine:
-    def __init__(self, pool: EnginePool, url: str, rank: int | None, worker: Any) -> None:
-        self.pool, self.url, self.rank = pool, url, rank
-        self.worker = worker  # The caller's own record, which the scheduler never reads.
-        name = url if rank is None else f"{url} {rank}"
+    pool: EnginePool
+    url: str
+    rank: int | None
+    worker: Any  # The caller's own record, which the scheduler never reads.
+    seed: int = 0
+    name: int = 0  # The same in every process.
+    weight: float = 1.0
+    open: int = 0  # All open calls.
+    heard: int = 0  # Those of them that other processes have told us of.
+    promptless: int = 0  # Those with no prompt. They are never held, so `is_full` omits them.
+    work: float = 0.0  # The open calls' seconds of work.
+    tokens: float = 0.0  # The open calls' prompt tokens.
+    # The calls whose prompts may not be computed yet, oldest first, and their seconds of work.
+    unread: dict[Work, None] = field(default_factory=dict)
+    unread_seconds: float = 0.0
+    busy_until: float = 0.0
+    front_end_until: float = 0.0
+    # Prompts stall the running streams, which will have caught up again at this time.
+    stalled_until: float = 0.0
+    given: float = 0.0  # All the seconds of work that the engine has ever been given.
+    spent: float = 0.0  # All the seconds that its card has done.
+    spent_front_end: float = 0.0
+    answered_at: float = -math.inf
+    on_time_at: float = -math.inf
+    full_at: float = -math.inf
+    read_at: float = -math.inf
+    moved_at: float = -math.inf
+    idle_at: float = -math.inf
+    waited_at: float = -math.inf  # When calls last waited there for a slot or an adapter.
+    is_metered: bool = True  # False while its metrics are missing or wrong.
+    latest: Work | None = None
+    totals: Totals = field(default_factory=Totals)
+    # A restart resets the rest.
+    index: PrefixIndex = field(init=False)
+    cache_tokens: float = 0.0
+    intake: float = 0.0  # The uncached tokens lately sent there, as a multiple of its cache.
+    limit: int | None = None  # More open calls than this would wait there for a slot.
+    lag: float = 0.0  # The log of its time over its pool's.
+    slowness: float = 1.0  # The same as a factor, without the noise.
+    gauges: Gauges | None = None
+    foreign: float = 0.0  # The requests that unheard senders have open there.
+    open_at_reading: int = 0
+
+    def __post_init__(self) -> None:
+        name = self.url if self.rank is None else f"{self.url} {self.rank}"
         self.seed = int.from_bytes(blake2b(name.encode(), digest_size=8).digest()) | 1
-        self.name = self.seed >> 2 << 2 | STAGES.index(pool.stage)  # The same in every process.
-        self.weight = 1.0
-        self.heard = 0  # The open calls that other processes have told us of.
-        self.promptless = (
-            0  # Open calls with no prompt. They are never held, so `is_full` omits them.
-        )
-        self.open = 0  # All open calls.
-        self.work = self.tokens = 0.0  # The open calls' seconds of work and prompt tokens.
-        # The calls whose prompts may not be computed yet, oldest first, and their seconds of work.
-        self.unread: dict[Work, None] = {}
-        self.unread_seconds = 0.0
-        self.busy_until = self.front_end_until = 0.0
-        # Prompts stall the running streams, which will have caught up again at this time.
-        self.stalled_until = 0.0
-        self.given = 0.0  # All the seconds of work that the engine has ever been given.
-        self.spent = self.spent_front_end = 0.0  # The seconds done by its card and its front end.
-        self.answered_at = self.on_time_at = self.full_at = self.read_at = self.moved_at = -math.inf
-        self.idle_at = -math.inf
-        self.waited_at = -math.inf  # When calls last waited there for a slot or an adapter.
-        self.is_metered = True  # False while its metrics are missing or wrong.
-        self.latest: Work | None = None
-        self.totals = Totals()
+        self.name = self.seed >> 2 << 2 | STAGES.index(self.pool.stage)
         self.restart()
 
     def restart(self) -> None:
         self.index, self.cache_tokens = PrefixIndex(), self.pool.cache_tokens
-        self.intake = 0.0  # The uncached tokens lately sent there, as a multiple of its cache.
-        self.limit: int | None = None  # More open calls than this would wait there for a slot.
-        self.lag, self.slowness = 0.0, 1.0  # Its time over its pool's: the log, and the factor.
-        self.gauges: Gauges | None = None
-        self.foreign = 0.0  # The requests that unheard senders have open there.
-        self.open_at_reading = 0
+        self.intake, self.limit, self.lag, self.slowness = 0.0, None, 0.0, 1.0
+        self.gauges, self.foreign, self.open_at_reading = None, 0.0, 0
 
     def backlog(self, now: float) -> float:
         """How long a new prompt would wait behind the prompts already sent."""
@@ -127,9 +166,8 @@ class Engine:
 
     def is_full(self) -> bool:
         """Whether the engine has as many calls as it is known to run at once."""
-        return (
-            self.open - self.promptless >= (self.limit or self.pool.limit) and self._shows_slots()
-        )
+        has_many = self.open - self.promptless >= (self.limit or self.pool.limit)
+        return has_many and self.is_metered and self.pool.reads_metrics
 
     def step(self) -> float:
         """The time per token with one more stream, if no prompt stalls the streams."""
@@ -147,36 +185,39 @@ class Engine:
             / (1 + pool.others)
         )
 
+    # The next methods run for every call. They compare by hand, since `min` and `max` cost ten
+    # times as much.
+
     def start(self, work: Work, now: float) -> None:
-        pool, seconds = self.pool, work.seconds
+        pool, seconds, unread = self.pool, work.seconds, self.unread_seconds
         pool.turn, pool.used_at = pool.turn + work.takes_turn, now
         work.open = self.open = self.open + 1
         self.promptless += not work.tokens
-        work.sent_at, work.given, work.ahead = now, self.given, max(self.busy_until - now, 0)
-        delay = work.ahead
+        work.sent_at, work.given = now, self.given
+        delay = ahead = self.busy_until - now if self.busy_until > now else 0.0
         if work.front_end:
-            self.front_end_until = max(self.front_end_until, now) + work.front_end
-            self.totals.front_end += self.front_end_until - now
-            delay = max(delay, self.front_end_until - now)
+            free_at = self.front_end_until if self.front_end_until > now else now
+            self.front_end_until = free_at + work.front_end
+            self.totals.front_end += (preprocessing := self.front_end_until - now)
+            delay = preprocessing if preprocessing > delay else delay
         work.due = now + delay + seconds + pool.costs.call * self.slowness
-        work.ahead = min(work.ahead, self.unread_seconds)
+        work.ahead = ahead if ahead < unread else unread
         work.idle = delay - work.ahead
         self.unread[work], self.latest = None, work
         if seconds:
             self.work, self.given = self.work + seconds, self.given + seconds
-            self.unread_seconds += seconds
-            self.busy_until = now + delay + seconds
+            self.unread_seconds, self.busy_until = unread + seconds, now + delay + seconds
             work.stall = seconds / self.prefill_share()
-            self.stalled_until = max(self.stalled_until, now) + work.stall
+            caught_up_at = self.stalled_until if self.stalled_until > now else now
+            self.stalled_until = caught_up_at + work.stall
         self.tokens += work.tokens
         if (prompt := work.prompt) is not None:
-            pool.reuse += (prompt.ends[work.cached_blocks] / (prompt.tokens or 1) - pool.reuse) / 64
+            tokens, cached = prompt.tokens, prompt.ends[work.cached_blocks]
+            pool.reuse += (cached / (tokens or 1) - pool.reuse) / 64
             # Index the prompt at once, so that similar prompts follow it during its prefill.
-            if prompt.tokens <= self.cache_tokens:  # A longer prompt would wipe the index.
+            if tokens <= self.cache_tokens:  # A longer prompt would wipe the index.
                 self.index.add(prompt)
-                self.intake += (prompt.tokens - prompt.ends[work.cached_blocks]) / (
-                    self.cache_tokens or 1
-                )
+                self.intake += (tokens - cached) / (self.cache_tokens or 1)
 
     def answer(self, work: Work, now: float, tokens: tuple[int, int]) -> None:
         """Records a first token, or a whole reply with its prompt and output `tokens`."""
@@ -185,7 +226,8 @@ class Engine:
         self._spend(work, now)
         if prompt is not None:
             self.index.trim(self.cache_tokens / (1 + pool.others), pool.most_blocks)
-            self.totals.sizes = list(map(add, self.totals.sizes, prompt.sizes))
+            (a, b, c, d), (e, f, g, h) = self.totals.sizes, prompt.sizes
+            self.totals.sizes = (a + e, b + f, c + g, d + h)
             work.prompt = None  # Frees the media.
         if work in self.unread:
             if now - work.sent_at < work.due - now and work is not next(iter(self.unread)):
@@ -260,37 +302,41 @@ class Engine:
 
     def _spend(self, work: Work, now: float) -> None:
         """Counts the call's work as done, but never more than the time that it really took."""
-        if work.seconds:
-            self.spent += min(work.seconds, took := now - work.sent_at)
-            self.spent_front_end += min(work.front_end, took)
-
-    def _shows_slots(self) -> bool:
-        return self.is_metered and self.pool.reads_metrics
+        if seconds := work.seconds:
+            took = now - work.sent_at
+            self.spent += seconds if seconds < took else took
+            self.spent_front_end += work.front_end if work.front_end < took else took
 
     def _done_at(self, now: float) -> float:
         """When the engine will have computed its prompts, if it begins now."""
-        last = next(reversed(self.unread)).seconds if self.unread else -math.inf
-        return max(now + self.unread_seconds, self.front_end_until + last)
+        done_at = now + self.unread_seconds
+        for last in reversed(self.unread) if self.unread else ():
+            return at if (at := self.front_end_until + last.seconds) > done_at else done_at
+        return done_at
 
     def _drop(self, work: Work, now: float) -> None:
         del self.unread[work]
-        if seconds := work.seconds:
-            self.unread_seconds -= seconds
-            self.busy_until = min(self.busy_until, self._done_at(now))
-            if (unspent := 1 - (now - work.sent_at) / seconds) > 0:
-                # The call was quicker than its estimate, as when the worker cuts a prompt short.
-                # So it has stalled the streams less, and has fewer tokens in the batch.
-                self.stalled_until -= work.stall * unspent
-                excess = max(min(work.amounts[0] * unspent, work.tokens - 1), 0)
+        if not (seconds := work.seconds):
+            return
+        self.unread_seconds -= seconds
+        if (done_at := self._done_at(now)) < self.busy_until:
+            self.busy_until = done_at
+        if (unspent := 1 - (now - work.sent_at) / seconds) > 0:
+            # The call was quicker than its estimate, as when the worker cuts a prompt short.
+            # So it has stalled the streams less, and has fewer tokens in the batch.
+            self.stalled_until -= work.stall * unspent
+            if work.tokens > 1:
+                excess = min(work.amounts[0] * unspent, work.tokens - 1)
                 self.tokens, work.tokens = self.tokens - excess, work.tokens - excess
-            # A stall also ends when the streams that suffered it end.
-            last_end = max(self.busy_until, now) + self.pool.costs.answer_seconds
-            self.stalled_until = min(self.stalled_until, last_end)
+        # A stall also ends when the streams that suffered it end.
+        last_end = self.busy_until if self.busy_until > now else now
+        if (last_end := last_end + self.pool.costs.answer_seconds) < self.stalled_until:
+            self.stalled_until = last_end
 
     def _learn(self, work: Work, now: float, output: int) -> None:
         if self.waited_at > work.sent_at or not (work.is_watched or output):
             return  # The call may have waited for a slot, or its answer's length is unknown.
-        is_blind = not self._shows_slots()
+        is_blind = not (self.is_metered and self.pool.reads_metrics)
         if is_blind and work.open > FIRST_LIMIT and now > work.due + output * self.step():
             return  # The call is late, and without metrics it may have waited for a slot.
         # A whole reply's time also includes its decode steps, and the prompts that stalled them.
@@ -304,14 +350,3 @@ class Engine:
             now,
         )
         self.set_lag(self.lag + (error - self.lag) / 8)
-
-
-class Totals:
-    """What an engine has been sent since its metrics were last read, to compare with them."""
-
-    __slots__ = ("front_end", "given", "sizes")
-
-    def __init__(self, given: float = 0) -> None:
-        self.given = given
-        self.front_end = 0.0
-        self.sizes: list[float] = [0, 0, 0, 0]

@@ -1,7 +1,8 @@
 """The events that change a scheduler. Only `choose` and `tick` change it too."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from epd_proxy.config.schema import Objective
 from epd_proxy.scheduling.engines import Engine, EnginePool, Work
@@ -12,16 +13,14 @@ from epd_proxy.tenants.directory import Tenant
 from epd_proxy.wire.gauges import Gauges
 
 
-@dataclass(slots=True)
-class Started:
+class Started(Struct):
     """Must follow the choice at once, or other requests would choose on stale figures."""
 
     work: Work
     at: float
 
 
-@dataclass(slots=True)
-class Answered:
+class Answered(Struct):
     """A call has given its first token, or its whole reply."""
 
     work: Work
@@ -29,15 +28,13 @@ class Answered:
     tokens: tuple[int, int] = (0, 0)  # The prompt's and the answer's, if the reply says.
 
 
-@dataclass(slots=True)
-class Ended:
+class Ended(Struct):
     work: Work
     at: float
     is_whole: bool = False  # Whether a decoder has given all of its answer.
 
 
-@dataclass(slots=True)
-class Measured:
+class Measured(Struct):
     engine: Engine
     gauges: Gauges | None  # None if the engine has no metrics.
     asked_at: float
@@ -46,51 +43,44 @@ class Measured:
     is_only_traffic: bool = True  # False if a probe has moved the counters since the last reading.
 
 
-@dataclass(slots=True)
-class Restarted:
+class Restarted(Struct):
     engine: Engine
 
 
-@dataclass(slots=True)
-class PoolChanged:
+class PoolChanged(Struct):
     pool: EnginePool
     policy: str
     weights: Mapping[Engine, float]  # The engines that are in service, with their weights.
 
 
-@dataclass(slots=True)
-class Configured:
+class Configured(Struct):
     objective: Objective
     queue_seconds: float
     has_rivals: bool  # Whether several tenants share the fleet.
     reads_metrics: bool
 
 
-@dataclass(slots=True)
-class Charged:
+class Charged(Struct):
     """A tenant's request took this much more work than it was charged for in the queue."""
 
     tenant: Tenant
     tokens: float
 
 
-@dataclass(slots=True)
-class Left:
+class Left(Struct):
     """A request has left the queue, as when its client hangs up."""
 
     job: Job
 
 
-@dataclass(slots=True)
-class Heard:
+class Heard(Struct):
     sender: str
     news: News
     at: float
     tenants: Mapping[str, Tenant]  # Our own tenants, by name.
 
 
-@dataclass(slots=True)
-class Recalled:
+class Recalled(Struct):
     """This process is starting, and another has sent what it has learned."""
 
     memory: Memory

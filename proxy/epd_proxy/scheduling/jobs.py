@@ -11,23 +11,22 @@ from epd_proxy.wire.media import Media
 from epd_proxy.wire.prefix import Prefix
 
 
+@dataclass(slots=True)
 class Options:
     """The engines that may take a request's next step. The caller filters; the scheduler picks."""
 
+    engines: Sequence[Engine]
     raw: Collection[Media] = ()  # The items that have no embedding yet.
-    prefills = True  # If not, a prefill worker reads the prompt, and `engines` only decode.
+    prefills: bool = True  # If not, a prefill worker reads the prompt, and `engines` only decode.
     decoders: Sequence[Engine] = ()  # The decoders that follow, if `engines` only prefill.
-    encodes = False  # Whether the encoders come first.
+    encodes: bool = False  # Whether the encoders come first.
     encoders: Sequence[Engine] = ()
-    is_pushed_to = False  # Whether encoders must be told which engine reads the prompt.
+    is_pushed_to: bool = False  # Whether encoders must be told which engine reads the prompt.
     # The candidates for a bypass: `engines` that may encode for themselves, `decoders` that may
     # prefill from embeddings, and `decoders` that may prefill from raw media.
     self_encoders: Sequence[Engine] = ()
     self_prefillers: Sequence[Engine] = ()
     raw_prefillers: Sequence[Engine] = ()
-
-    def __init__(self, engines: Sequence[Engine]) -> None:
-        self.engines = engines
 
 
 class Job:

@@ -1,7 +1,7 @@
 """The policies that need no estimate of a request's work, and the choice of an encoder."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 
 from epd_proxy.scheduling.engines import Engine
@@ -15,7 +15,6 @@ _MAX_DRAW = 2**64 - 1
 
 Load = Callable[[Engine], float]
 _REQUESTS: Load = attrgetter("open")
-_SECONDS: Load = attrgetter("work")
 
 
 def pick(engines: Sequence[Engine], key: Callable[[], int | None] | None) -> Engine:
@@ -30,21 +29,27 @@ def pick(engines: Sequence[Engine], key: Callable[[], int | None] | None) -> Eng
     return affinity(engines, key() if key and policy == "affinity" else None)
 
 
-def pick_encoder(engines: Sequence[Engine], key: int, seconds: float) -> Engine:
+def pick_encoder(
+    engines: Sequence[Engine], key: int, seconds: float, planned: Mapping[Engine, float]
+) -> Engine:
+    """`seconds` is the item's work, and `planned` is work that the engines will get with it."""
     policy = engines[0].pool.policy
-    if policy == "affinity":
-        return affinity(engines, key, _SECONDS, seconds, slack=1e-9)
+    if policy == "round_robin":
+        return _in_turn(engines)
     if policy != "least_work":
-        return _in_turn(engines) if policy == "round_robin" else _least_loaded(engines, _SECONDS)
-
-    def finish(engine: Engine) -> float:
-        return (engine.work + engine.foreign * seconds) / engine.weight + seconds * engine.slowness
-
+        load = {engine: engine.work + planned.get(engine, 0) for engine in engines}.__getitem__
+        return affinity(engines, key if policy == "affinity" else None, load, seconds, slack=1e-9)
     # An item goes to its hashed encoder, which may have it cached, unless that is clearly busier.
-    if finish(home := rendezvous(engines, key)) <= seconds:
-        return home
-    best = min(engines, key=finish)
-    return home if finish(home) <= finish(best) + seconds / 2 else best
+    best = home = rendezvous(engines, key)
+    soonest = at_home = math.inf
+    for engine in engines:
+        ahead = engine.work + planned.get(engine, 0.0) + engine.foreign * seconds
+        done_in = ahead / engine.weight + seconds * engine.slowness
+        if done_in < soonest:
+            best, soonest = engine, done_in
+        if engine is home:
+            at_home = done_in
+    return home if at_home <= seconds or at_home <= soonest + seconds / 2 else best
 
 
 def affinity(
@@ -66,11 +71,16 @@ def affinity(
 
 def rendezvous(engines: Sequence[Engine], key: int) -> Engine:
     """Rendezvous hashing: every process agrees, and a new engine takes only its share of keys."""
-    # The key and the seeds are hashes already, so one multiplication mixes them well enough.
-    draws: list[float] = [key * engine.seed & _MAX_DRAW for engine in engines]
-    if engines[0].pool.is_weighted:
-        draws = [math.log((d + 1) / 2**64) / e.weight for d, e in zip(draws, engines, strict=True)]
-    return engines[draws.index(max(draws))]
+    best, highest, is_weighted = engines[0], -math.inf, engines[0].pool.is_weighted
+    key &= _MAX_DRAW
+    for engine in engines:
+        # The key and the seeds are hashes already, so one multiplication mixes them well enough.
+        draw: float = key * engine.seed & _MAX_DRAW
+        if is_weighted:
+            draw = math.log((draw + 1) / 2**64) / engine.weight
+        if draw > highest:
+            best, highest = engine, draw
+    return best
 
 
 def _ahead(engine: Engine) -> float:

@@ -56,35 +56,48 @@ class Scheduler:
         return None
 
     def choose_encoder(
-        self, engines: Sequence[Engine], uuid: str, tokens: float, is_picture: bool
+        self,
+        engines: Sequence[Engine],
+        uuid: str,
+        tokens: float,
+        is_picture: bool,
+        planned: dict[Engine, float],
     ) -> Work:
-        """Chooses the encoder for one media item."""
-        costs, amounts = self.pools["encode"].costs, (0, 0, tokens, tokens * tokens * is_picture)
-        seconds = costs.seconds(amounts)
-        work = Work(
-            pick_encoder(engines, int(uuid[:16], 16), seconds) if len(engines) > 1 else engines[0]
-        )
-        work.amounts, work.seconds = amounts, seconds * work.engine.slowness
-        work.front_end = tokens * costs.front_end
+        """Chooses the encoder for one media item.
+
+        `planned` collects the seconds of one request's items, whose calls have not yet started.
+        """
+        pool, amounts = self.pools["encode"], (0, 0, tokens, tokens * tokens * is_picture)
+        engine, seconds = engines[0], pool.costs.seconds(amounts)
+        if len(engines) > 1:
+            engine = pick_encoder(engines, int(uuid[:16], 16), seconds, planned)
+        work = Work(engine, seconds * engine.slowness, tokens * pool.costs.front_end, amounts)
+        planned[engine] = planned.get(engine, 0.0) + work.seconds
+        pool.turn, work.takes_turn = pool.turn + 1, False  # Items take turns, and not calls.
         return work
 
     def apply(self, event: events.Event) -> None:
         journal = self.journal
+        # Every call has these three, and a `match` would cost as much as applying them.
+        if type(event) is events.Started:
+            work = event.work
+            if journal and (work.tokens or work.seconds or len(work.engine.pool.engines) > 1):
+                journal.began(work, event.at)  # No choice depends on other calls.
+            work.engine.start(work, event.at)
+        elif type(event) is events.Answered:
+            event.work.engine.answer(event.work, event.at, event.tokens)
+            if journal:
+                journal.answered(event.work, event.at, event.tokens)
+        elif type(event) is events.Ended:
+            event.work.engine.end(event.work, event.at, event.is_whole)
+            if journal:
+                is_awaited = bool(self.queue.claims or self.queue.waiters)
+                journal.ended(event.work, event.at, event.is_whole, is_awaited)
+        else:
+            self._apply_other(event)
+
+    def _apply_other(self, event: events.Event) -> None:
         match event:
-            case events.Started():
-                work = event.work
-                if journal and (work.tokens or work.seconds or len(work.engine.pool.engines) > 1):
-                    journal.began(work, event.at)  # No choice depends on other calls.
-                work.engine.start(work, event.at)
-            case events.Answered():
-                event.work.engine.answer(event.work, event.at, event.tokens)
-                if journal:
-                    journal.answered(event.work, event.at, event.tokens)
-            case events.Ended():
-                event.work.engine.end(event.work, event.at, event.is_whole)
-                if journal:
-                    is_awaited = bool(self.queue.claims or self.queue.waiters)
-                    journal.ended(event.work, event.at, event.is_whole, is_awaited)
             case events.Heard():
                 self._peers.hear(event)
             case events.Recalled():
@@ -179,9 +192,10 @@ class Scheduler:
             self.journal.add(Charge(tenant.name, encodes, tokens, now is not None))
 
     def _plan(self, job: Job, now: float, ttft: float | None, reserved: Collection[Engine]) -> Plan:
-        delayed = len(self.queue.waiters) / (len(self._peers.engines) or 1)
+        waiters = self.queue.waiters
+        delayed = len(waiters) / (len(self._peers.engines) or 1) if waiters else 0
         scorer = Scorer(job, now, ttft, reserved, delayed)
-        return stages.plan(scorer, job.options(now), self._objective.ttft or _USUAL_TTFT)
+        return stages.plan(scorer, job.options(now), self._ttft_for_bypass)
 
     def _try(
         self, job: Job, now: float, ttft: float | None, reserved: Collection[Engine]
@@ -192,7 +206,8 @@ class Scheduler:
             return error
 
     def _configure(self, event: events.Configured) -> None:
-        objective = self._objective = event.objective
+        objective = event.objective
+        self._ttft_for_bypass = objective.ttft or _USUAL_TTFT
         # Tenants can take turns only in the proxy, since workers serve whatever came first.
         usual = _USUAL_TTFT if event.has_rivals else event.queue_seconds if objective.tpot else None
         self.ttft: float | None = objective.ttft or usual  # None if requests are never held.

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from operator import attrgetter
-from typing import NamedTuple
 
-from epd_proxy.scheduling.costs import amounts_of
+from epd_proxy.scheduling.costs import Amounts, amounts_of
 from epd_proxy.scheduling.engines import Engine, Work
 from epd_proxy.scheduling.jobs import Job
 from epd_proxy.scheduling.policies import pick, rendezvous
@@ -37,7 +37,8 @@ _SHORTLIST = 16
 _SCORE = attrgetter("score")
 
 
-class Task(NamedTuple):
+@dataclass(slots=True)
+class Task:
     """What an engine is asked to do for a request."""
 
     raw: Collection[Media] = ()  # The items that the engine must encode.
@@ -63,7 +64,7 @@ class Scorer:
 
         `delayed` is the number of held requests for each engine.
         """
-        self.delayed = min(delayed, _MOST_DELAYED)
+        self.delayed = delayed and min(delayed, _MOST_DELAYED)
         self.job, self.now, self.ttft, self.reserved = job, now, ttft, reserved
         # If an engine has more backlog than this, the request should be held.
         self.most_backlog = (ttft or math.inf) * _BACKLOG_PART
@@ -89,57 +90,66 @@ class Scorer:
         job, pool, usable = self.job, engines[0].pool, engines
         if len(engines) > _SHORTLIST:
             engines = _shortlist(engines, prompt, job.session)
-        cached = [engine.index.cached(prompt.hashes) for engine in engines]
-        home, deepest = _home(engines, cached, prompt, job.session), max(cached)
-        amounts = {each: amounts_of(prompt, each, task.raw) for each in {0, *cached}}
-        seconds = {each: pool.costs.seconds(own) for each, own in amounts.items()}
-        calls = [engine.all_calls() for engine in engines]
-        # A full engine can take no share of a crowd, however few requests it has.
-        free = [count for count, engine in zip(calls, engines, strict=True) if not engine.is_full()]
-        crowded, per_call = 2 * min(free or calls) + _CROWD, pool.costs.per_call
-        candidates, is_common = [], cached.count(deepest) > 1
+        cached, costs = {}, pool.costs
+        # The amounts and the seconds that are left, by the number of cached blocks.
+        left: dict[int, tuple[Amounts, float]] = {}
+        for engine in engines:
+            cached[engine] = blocks = engine.index.cached(prompt.hashes)
+            if blocks not in left:
+                amounts = amounts_of(prompt, blocks, task.raw)
+                left[blocks] = (amounts, costs.seconds(amounts))
+        depths = sorted(cached.values())
+        deepest, is_common = depths[-1], len(depths) > 1 and depths[-2] == depths[-1]
+        home, spare, crowded = _home(engines, depths, prompt, job.session), pool.spare, math.inf
         # A cache that goes to waste gets a copy of a prefix that others share.
-        spare = (
-            pool.spare if is_common and _could_copy(pool.spare, engines, prompt, deepest) else None
-        )
-        home = spare or home
-        for engine, blocks, open_ in zip(engines, cached, calls, strict=True):
-            cost, left, lost = seconds[blocks], 1.0, 0.0
+        if spare and is_common and _could_copy(spare, cached, prompt, deepest):
+            home = spare
+        else:
+            spare = None
+        candidates, best = [], None
+        for engine, blocks in cached.items():
+            (amounts, seconds), open_ = left[blocks], engine.all_calls()
+            cost, part, lost = seconds, 1.0, 0.0
+            if blocks and open_ > _CROWD and crowded == math.inf:
+                crowded = _crowd(engines)
             if blocks and (open_ > crowded or engine.intake > pool.fair_intake):
                 excess = (engine.intake - pool.fair_intake) * engine.cache_tokens * _INTAKE_WEIGHT
                 lost = 1 if open_ > crowded else min(excess / (prompt.ends[blocks] or 1), 1)
-                cost += (seconds[0] - cost) * lost
+                cost += (costs.seconds(amounts_of(prompt, 0, task.raw)) - cost) * lost
             elif engine is spare:
-                cost = seconds[deepest]
+                cost = left[deepest][1]
             if engine is home and pool.others and lost < 1:
                 guess = _CACHED_BY_OTHERS * min(2 * pool.others, 1) * min(4 * pool.reuse, 1)
                 # If our own index points to one engine, that outweighs the guess.
-                known = prompt.ends[blocks] / (amounts[blocks][0] or 1)
+                known = prompt.ends[blocks] / (amounts[0] or 1)
                 cost *= 1 - guess * (1 if is_common else min(known, 1))
-                left = 1 - guess
-            work = self._estimate(engine, task, seconds[blocks] * left, amounts[blocks][2] * left)
-            load = (open_ + (lost == 1)) * per_call / engine.weight
-            work.score += (load + _WORK_WEIGHT * cost + pool.costs.call) * engine.slowness
+                part = 1 - guess
+            work = self._estimate(engine, task, seconds * part, amounts[2] * part)
+            load = (open_ + (lost == 1)) * costs.per_call / engine.weight
+            work.score += (load + _WORK_WEIGHT * cost + costs.call) * engine.slowness
             work.score += self.delayed * cost  # Not by `slowness`, whose noise would then decide.
             if engine is home and (blocks == deepest or spare or job.session is not None):
-                work.score -= per_call / 2  # The home engine wins ties.
-            work.cached_blocks, work.part = blocks, left * task.prefills
+                work.score -= costs.per_call / 2  # The home engine wins ties.
+            work.cached_blocks, work.part = blocks, part * task.prefills
             candidates.append(work)
-        work = min(candidates, key=_SCORE)
-        if work.wait and (roomy := [each for each in candidates if not each.wait]):
-            work = self._rather_than_wait(work, roomy)
-            work.awaited = [work.engine]
+            if best is None or work.score < best.score:
+                best = work
+        assert best is not None
+        if best.wait and (roomy := [each for each in candidates if not each.wait]):
+            best = self._rather_than_wait(best, roomy)
+            best.awaited = [best.engine]
         else:
-            work.awaited = usable
-        (a, b, c, d), part = amounts[work.cached_blocks], work.part
-        work.amounts, work.prompt = (a * part, b * part, c * part, d * part), prompt
-        is_home = work.engine is home
-        work.reason = (
-            "cached" if work.cached_blocks > min(cached) else "hash" if is_home else "load"
-        )
-        work.reason = "copy" if work.engine is spare else work.reason
-        work.tokens, work.is_watched = prompt.tokens, job.is_stream or not task.decodes
-        return work
+            best.awaited = usable
+        (a, b, c, d), part = left[best.cached_blocks][0], best.part
+        best.amounts, best.prompt = (a * part, b * part, c * part, d * part), prompt
+        best.tokens, best.is_watched = prompt.tokens, job.is_stream or not task.decodes
+        if best.engine is spare:
+            best.reason = "copy"
+        elif best.cached_blocks > depths[0]:
+            best.reason = "cached"
+        else:
+            best.reason = "hash" if best.engine is home else "load"
+        return best
 
     def _estimate(self, engine: Engine, task: Task, seconds: float, media: float) -> Work:
         """Estimates the work on one engine. The score so far counts only the engine's backlog."""
@@ -147,14 +157,15 @@ class Scorer:
         if task.prefills:
             work.seconds, work.front_end = seconds * engine.slowness, media * costs.front_end
         if engine.open:
-            backlog = engine.backlog(now)
+            backlog, stall = engine.backlog(now), 0.0
             if work.front_end:  # Media is preprocessed while the engine computes other prompts.
                 backlog = max(backlog - work.front_end, engine.front_end_until - now, 0)
-            stall = max(engine.stalled_until - now, 0) if task.prefills and task.decodes else 0
+            if task.prefills and task.decodes and engine.stalled_until > now:
+                stall = engine.stalled_until - now
             work.backlog, work.score = backlog, (backlog + stall * _STALL_WEIGHT) / engine.weight
             if self.ttft or task.stands_in:
                 work.wait = self._wait(work, task, stall)
-        if not work.wait and self.ttft and engine in self.reserved:
+        if self.ttft and not work.wait and engine in self.reserved:
             work.wait = costs.call
         return work
 
@@ -193,26 +204,29 @@ class Scorer:
 
 
 def _home(
-    engines: Sequence[Engine], cached: list[int], prompt: Prefix, session: int | None
+    engines: Sequence[Engine], depths: list[int], prompt: Prefix, session: int | None
 ) -> Engine:
     """The engine that every process would choose for this prompt, if all were equally busy.
 
     It hashes the first block that at most one engine has, such as a page after a system prompt.
+    `depths` are the engines' numbers of cached blocks, in rising order.
     """
     if len(engines) == 1:
         return engines[0]
     if session is None:
-        hashes = prompt.hashes
-        session = hashes[min(sorted(cached)[-2], len(hashes) - 1)] * _MIX
+        hashes, shared = prompt.hashes, depths[-2]
+        session = hashes[shared if shared < len(hashes) else -1] * _MIX
     return rendezvous(engines, session)
 
 
-def _could_copy(
-    engine: Engine | None, engines: Sequence[Engine], prompt: Prefix, blocks: int
-) -> bool:
-    if engine is None or engine not in engines or prompt.tokens > engine.cache_tokens:
-        return False
-    return engine.index.cached(prompt.hashes) < blocks
+def _crowd(engines: Sequence[Engine]) -> float:
+    # A full engine can take no share of a crowd, however few requests it has.
+    free = [engine for engine in engines if not engine.is_full()]
+    return 2 * min(map(Engine.all_calls, free or engines)) + _CROWD
+
+
+def _could_copy(engine: Engine, cached: dict[Engine, int], prompt: Prefix, blocks: int) -> bool:
+    return cached.get(engine, blocks) < blocks and prompt.tokens <= engine.cache_tokens
 
 
 def _shortlist(engines: Sequence[Engine], prompt: Prefix, session: int | None) -> list[Engine]:

@@ -10,13 +10,15 @@ from epd_proxy.scheduling.score import Scorer, Task
 from epd_proxy.wire.media import Media
 
 _BACKED_UP_PART = 0.1  # A stage is backed up beyond this part of `objective.ttft`.
-_DECODE = Task(prefills=False)
+_WHOLE, _DECODE = Task(), Task(prefills=False)
 
 
 def plan(scorer: Scorer, options: Options, ttft: float) -> Plan:
     """`ttft` is the objective, or the default that replaces it."""
     if not options.prefills:
         return Plan(scorer.best(options.engines, _DECODE))
+    if not (options.encodes or options.decoders or options.raw):
+        return _usual(scorer, options.engines, _WHOLE)
     backed_up = ttft * _BACKED_UP_PART
     if options.encodes:
         return _encode(scorer, options, backed_up)
