@@ -32,7 +32,7 @@ async def test_a_busy_process_paces_and_its_streams_stay_whole(monkeypatch):
 async def test_a_rest_holds_back_later_tokens_but_never_the_first(monkeypatch):
     monkeypatch.setattr(pacing, "_REST_SECONDS", 1000)
     monkeypatch.setattr(pacing, "_QUICK_SECONDS", 1000)
-    monkeypatch.setattr(pacing.Pacer, "run", lambda _: asyncio.Event().wait())
+    monkeypatch.setattr(pacing.Pacer, "look", lambda *_: None)
     async with rig(encoders=0, timing=Timing(decode_token=0.005)) as (client, _):
         pacer_of(client).is_on = True
         body = chat(stream=True, max_tokens=10_000)

@@ -20,7 +20,6 @@ log = logging.getLogger(__name__)
 
 _WARN_SECONDS = 60
 POLLS_PER_SECOND = 32  # A larger fleet is polled less often.
-_TICK_SECONDS, _HURRIED_TICK_SECONDS = 4 / POLLS_PER_SECOND, 1 / POLLS_PER_SECOND
 _WATCHED_SECONDS, _IDLE_POLL_SECONDS = 90, 5
 _NO_METRICS_SECONDS = 30
 _TIMEOUT_SECONDS = 2
@@ -37,20 +36,20 @@ class Poller:
         self._running: dict[WorkerState, asyncio.Task[None]] = {}
         self._warned_at = -math.inf
 
-    async def run(self) -> None:
-        while True:
-            is_hurried = any(fleet.scheduler.queue.waiters for fleet in self._fleets)
-            is_hurried = is_hurried and len(self._fleets.workers()) <= POLLS_PER_SECOND
-            await asyncio.sleep(seconds := _HURRIED_TICK_SECONDS if is_hurried else _TICK_SECONDS)
-            if self.is_on:
-                self._tick(monotonic(), round(seconds * POLLS_PER_SECOND))
+    def is_hurried(self) -> bool:
+        """Whether held requests need the metrics of a small fleet as often as the limit allows."""
+        has_queue = any(fleet.scheduler.queue.waiters for fleet in self._fleets)
+        return has_queue and len(self._fleets.workers()) <= POLLS_PER_SECOND
 
     async def close(self) -> None:
         for task in self._running.values():
             task.cancel()
         await asyncio.gather(*self._running.values(), return_exceptions=True)
 
-    def _tick(self, now: float, most: int) -> None:
+    def tick(self, now: float, seconds: float) -> None:
+        """Starts the readings that are due, `seconds` after the last tick."""
+        if not self.is_on:
+            return
         self._running = {worker: task for worker, task in self._running.items() if not task.done()}
         due: list[tuple[float, Pool, WorkerState]] = []
         for pool in self._fleets.pools():
@@ -59,7 +58,9 @@ class Poller:
                     age = now - self._polled_at.get(worker, 0)
                     if age > 0.9 * self._interval(pool, worker, now):
                         due.append((age, pool, worker))
-        for _, pool, worker in sorted(due, key=lambda each: -each[0])[:most]:
+        for _, pool, worker in sorted(due, key=lambda each: -each[0])[
+            : round(seconds * POLLS_PER_SECOND)
+        ]:
             self._polled_at[worker] = now
             self._running[worker] = asyncio.create_task(self._poll(pool, worker))
 

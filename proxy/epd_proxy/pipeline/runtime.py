@@ -12,7 +12,7 @@ from epd_proxy.fleet.calls import Calls
 from epd_proxy.fleet.catalog import Catalog
 from epd_proxy.fleet.downloads import Downloader
 from epd_proxy.fleet.fleets import Fleets
-from epd_proxy.fleet.polls import Poller
+from epd_proxy.fleet.polls import POLLS_PER_SECOND, Poller
 from epd_proxy.fleet.probes import Prober
 from epd_proxy.fleet.transport.http import Transport
 from epd_proxy.pipeline import sweep
@@ -87,14 +87,7 @@ class Runtime:
         await self._prober.finish()
         self._is_serving = True
         self.surveyor.follow()
-        loops = (
-            self._probe(),
-            self._poller.run(),
-            self.calls.transport.pacer.run(),
-            self._follow_dns(),
-            self._sweep(),
-            self._clean(),
-        )
+        loops = (self._probe(), self._follow_dns(), self._sweep(), self._clean())
         self._upkeep = [asyncio.create_task(loop) for loop in loops]
 
     async def configure(self, config: Config, drained: Collection[str] = ()) -> None:
@@ -168,9 +161,14 @@ class Runtime:
             self.surveyor.tick(may_call=bool(self.config.probes.interval))
 
     async def _sweep(self) -> None:
+        """All frequent upkeep shares one timer, since waking up costs more than most of it."""
         while True:
-            await asyncio.sleep(_SWEEP_SECONDS)
-            self.admission.tick(now := time.monotonic())
+            ticks = round(_SWEEP_SECONDS * POLLS_PER_SECOND) if self._poller.is_hurried() else 1
+            for _ in range(ticks):
+                await asyncio.sleep(_SWEEP_SECONDS / ticks)
+                self._poller.tick(time.monotonic(), _SWEEP_SECONDS / ticks)
+            self.calls.transport.pacer.look(now := time.monotonic())
+            self.admission.tick(now)
             sweep.end_overdue(self.driver, now)
             sweep.tend_streams(self.driver, self.admission, now)
             sweep.make_way(self.fleets, self.admission)

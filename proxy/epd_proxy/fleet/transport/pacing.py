@@ -8,12 +8,11 @@ import asyncio
 import math
 from collections import deque
 from collections.abc import Callable
-from pathlib import Path
 from time import monotonic, thread_time
 
 _REST_SECONDS = 0.05
 _QUICK_SECONDS = 0.035  # Only streams with tokens this close are paced, or no read is saved.
-_LOOK_SECONDS, _WAKE_SECONDS = 0.125, 0.005
+_WAKE_SECONDS = 0.005
 _BUSY_PART = 0.5  # CPU is short if the process runs, or waits for a core, this much of the time.
 _LASTING_LOOKS = 3  # CPU must be short in this many checks, and not for one costly request.
 _KEPT_SECONDS = 3  # Pacing hides the shortage, so it is lifted this often to check again.
@@ -24,18 +23,19 @@ class Pacer:
         self.is_on = False
         self._loop = asyncio.get_running_loop()
         self._resting: deque[tuple[float, Callable[[bool], None]]] = deque()
+        self._looked_at, self._busy = monotonic(), _busy_seconds()
+        self._short, self._short_at = 0, -math.inf
 
-    async def run(self) -> None:
-        short, short_at = 0, -math.inf
-        while True:
-            began_at, busy = monotonic(), _busy_seconds()
-            await asyncio.sleep(_LOOK_SECONDS)
-            if _busy_seconds() - busy > _BUSY_PART * ((now := monotonic()) - began_at):
-                short = min(short + 1, _LASTING_LOOKS)
-                short_at = now if short == _LASTING_LOOKS else short_at
-            elif not self.is_on:
-                short = max(short - 1, 0)
-            self.is_on = now - short_at < _KEPT_SECONDS
+    def look(self, now: float) -> None:
+        """Checks whether CPU is short. Call it several times a second."""
+        busy = _busy_seconds()
+        if busy - self._busy > _BUSY_PART * (now - self._looked_at):
+            self._short = min(self._short + 1, _LASTING_LOOKS)
+            self._short_at = now if self._short == _LASTING_LOOKS else self._short_at
+        elif not self.is_on:
+            self._short = max(self._short - 1, 0)
+        self._looked_at, self._busy = now, busy
+        self.is_on = now - self._short_at < _KEPT_SECONDS
 
     def rest(self, set_reading: Callable[[bool], None], gap: float) -> None:
         """Stops reading a stream for a moment. `gap` is the time between its tokens."""
@@ -58,6 +58,7 @@ class Pacer:
 def _busy_seconds() -> float:
     """The thread's CPU time, plus its wait for a core where Linux reports that."""
     try:
-        return thread_time() + int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+        with open("/proc/thread-self/schedstat", "rb", buffering=0) as figures:
+            return thread_time() + int(figures.read(100).split()[1]) / 1e9
     except OSError:
         return thread_time()
