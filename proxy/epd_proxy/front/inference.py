@@ -123,7 +123,7 @@ class HttpExchange(Exchange):
 
     def _await_beat(self) -> None:
         seconds = self.config.timeouts.stream_heartbeat
-        self.heartbeat = asyncio.get_running_loop().call_later(seconds, self._beat)
+        self.heartbeat = self._runtime.calls.loop.call_later(seconds, self._beat)
 
     async def send(self, reply: Reply) -> None:
         if reply.stream is not None:

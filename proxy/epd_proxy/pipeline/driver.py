@@ -66,6 +66,7 @@ class Driver:
         self.running: dict[Exchange, asyncio.Task[Any] | None] = {}
         self.resumptions: dict[Exchange, Resumption] = {}  # For the streams that can be resumed.
         self.background = BackgroundResponses(calls)
+        self._loop = calls.loop
         self._prober = prober
         self._heavy = heavy
         self._accounts = accounts
@@ -79,7 +80,7 @@ class Driver:
 
     async def serve(self, exchange: Exchange) -> None:
         """The whole life of a request. Every way out releases all that the request took."""
-        self.running[exchange] = asyncio.current_task()
+        self.running[exchange] = asyncio.current_task(self._loop)
         try:
             slot = await self._admit(exchange)
             exchange.request = await exchange.read(slot, self._heavy)
@@ -261,10 +262,10 @@ class Driver:
                 exchange.trace.bypassed = {**exchange.trace.bypassed, "encode": "revision"}
             if not encodings and exchange.fleet.config.store is not None:
                 await self._encode_job(exchange).mark_raw()
-        generate = partial(self._generate, exchange, consumer)
         if is_beside:
+            generate = partial(self._generate, exchange, consumer)
             return await encoder_handoff.encode_beside(exchange, self._calls, generate)
-        return await generate()
+        return await self._generate(exchange, consumer)
 
     def _prepare_to_resume(self, exchange: Exchange) -> None:
         request = exchange.request
@@ -272,9 +273,11 @@ class Driver:
         if request.is_stream and not is_translated and (transcript := exchange.transcript()):
             self.resumptions[exchange] = Resumption(exchange, transcript, self._calls)
 
-    async def _generate(self, exchange: Exchange, consumer: Lease) -> Reply:
-        if consumer is exchange.decoder:
-            return await self._decode(exchange)
+    def _generate(self, exchange: Exchange, consumer: Lease) -> Coroutine[Any, Any, Reply]:
+        is_whole = consumer is exchange.decoder
+        return self._decode(exchange) if is_whole else self._prefill_and_decode(exchange, consumer)
+
+    async def _prefill_and_decode(self, exchange: Exchange, consumer: Lease) -> Reply:
         # Some connectors pair the two calls by this id, and clients may use one id twice.
         exchange.headers["X-Request-Id"] = f"{exchange.trace.request_id}-{os.urandom(6).hex()}"
         if exchange.request.api.stores:  # Here the id is in the body, and names the decoder.
@@ -308,7 +311,9 @@ class Driver:
             self._encode_job(exchange).begin(consumer, exchange.history)
 
     def _encode_job(self, exchange: Exchange) -> EncodeJob:
-        job = exchange.encode_job = exchange.encode_job or EncodeJob(
+        if exchange.encode_job is not None:
+            return exchange.encode_job
+        job = exchange.encode_job = EncodeJob(
             self._encode_stage,
             exchange.request,
             exchange.fleet,

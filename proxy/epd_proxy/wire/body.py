@@ -134,9 +134,9 @@ class Body:
             if not (items := gc.get_referents(*level)):
                 is_too_deep = False
                 break
-            size += _BYTES_PER_VALUE * len(items)
-            size += _BYTES_PER_CONTAINER * min(len(level), len(items))
-            level = items
+            containers, values, level = len(level), len(items), items
+            size += _BYTES_PER_VALUE * values
+            size += _BYTES_PER_CONTAINER * (containers if containers < values else values)
         self.memory += max(size, cost * _BYTES_PER_WEIGHT)
         if is_too_deep and any(isinstance(value, dict | list) for value in level):
             raise self._too_deep()

@@ -27,15 +27,16 @@ _FIRST_FRAME_BYTES = 64 * 1024
 
 
 def encoding_cost(media: Media) -> int:
-    data = media.data
-    if data is None:
-        return _UNSEEN_PIXELS
+    if (data := media.data) is None or media.cost:
+        return media.cost or _UNSEEN_PIXELS
     pixels = 0
     if media.modality == "image":
         pixels = _pixels(data)
     elif media.mime == FRAMES_TYPE and (comma := _FRAME_END.search(data, 0, _FIRST_FRAME_BYTES)):
         pixels = _pixels(data[: comma.start()]) * round(len(data) / (comma.start() + 1))
-    return min(max(pixels or len(data) * 3 // 4 * _PIXELS_PER_BYTE, _MIN_PIXELS), _MAX_ITEM_PIXELS)
+    pixels = pixels or len(data) * 3 // 4 * _PIXELS_PER_BYTE
+    media.cost = _MIN_PIXELS if pixels < _MIN_PIXELS else min(pixels, _MAX_ITEM_PIXELS)
+    return media.cost
 
 
 def _pixels(data: Buffer) -> int:
@@ -43,7 +44,7 @@ def _pixels(data: Buffer) -> int:
         width, height = _dimensions(data)
     except (ValueError, struct.error):  # The encoder will judge a cut or corrupt header.
         return 0
-    return min(abs(width * height), _MAX_PIXELS)
+    return pixels if (pixels := abs(width * height)) < _MAX_PIXELS else _MAX_PIXELS
 
 
 def _dimensions(data: Buffer) -> tuple[int, ...]:

@@ -1,10 +1,9 @@
 """The call to an encoder, and what its reply says about each item."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import orjson
+from msgspec import Struct, json
 
 from epd_proxy.errors import bad_request
 from epd_proxy.wire.body import Buffer, Json, dumps
@@ -30,8 +29,7 @@ _NOT_HANDLE_KEYS = frozenset({"modality", "item_indices", "metadata", "unavailab
 Metadata = dict[str, list[int | float]]
 
 
-@dataclass
-class Feature:
+class Feature(Struct):
     """One embedding. An item has one, or two if it is a video with its audio track."""
 
     identifier: str  # The engine's own hash, which must never be sent as a uuid.
@@ -46,8 +44,7 @@ class Feature:
         return bool(self.entry.get("unavailable"))
 
 
-@dataclass
-class Encoding:
+class Encoding(Struct):
     """An encoder's reply about one item."""
 
     uuid: str | None  # The uuid that the encoder saw.
@@ -59,13 +56,13 @@ class Encoding:
 UNENCODED = Encoding(None, ())
 
 
-def pack(encoding: Encoding) -> str:
+def pack(encoding: Encoding) -> bytes:
     """Packs an encoding for the cache. Objects take four times the memory, and slow the GC."""
-    return orjson.dumps(encoding).decode()  # orjson's own bytes take 4 KiB, however short.
+    return json.encode(encoding)
 
 
-def unpack(packed: str) -> Encoding:
-    fields = orjson.loads(packed)
+def unpack(packed: bytes) -> Encoding:
+    fields = json.decode(packed)
     features = tuple([Feature(**each) for each in fields["features"]])
     expansion = fields["expansion"]
     return Encoding(fields["uuid"], features, expansion and Expansion(**expansion))

@@ -12,9 +12,9 @@ from epd_proxy.wire.tensors import is_number
 
 def is_exact(modality: str, metadata: dict[str, Any]) -> bool:
     """Also checks the values, since a malformed grid kills the consumer's engine."""
+    if modality == "image":
+        return len(metadata) == 1 and _is_counts(metadata.get("image_grid_thw"), 3)
     match modality, metadata:
-        case "image", {"image_grid_thw": grid} if len(metadata) == 1:
-            return _is_counts(grid, 3)
         case "video", {"video_grid_thw": grid, "timestamps": times} if len(metadata) == 2:
             return _is_counts(grid, 3) and _is_numbers(times, grid[0])
         case "video", {"video_grid_thw": grid, "second_per_grid_ts": step} if len(metadata) == 2:

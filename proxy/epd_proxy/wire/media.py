@@ -27,7 +27,7 @@ class Media:
 
     __slots__ = (
         *("client_uuid", "data", "has_stable_uuid", "wrapper", "index", "is_named_in_file", "key"),
-        *("mime", "modality", "part", "shows_uuid", "url", "uuid", "where"),
+        *("cost", "mime", "modality", "part", "shows_uuid", "url", "uuid", "where"),
     )
     index: int  # The item's position among the request's media.
     # These three are set when the request names its media.
@@ -43,6 +43,7 @@ class Media:
         self.wrapper: Json = {}  # The fields beside the URL or the data, such as `detail`.
         self.mime = ""
         self.data: Buffer | None = None  # In base64.
+        self.cost = 0  # The result of `encoding_cost`, once that has read the data's header.
         self.url: str | None = None  # Set only if workers are to load the URL.
         self.client_uuid: str | None = None  # Set only if clients' uuids are trusted.
         # If a part can carry no uuid, workers hash the file, so we append the uuid to the file.
@@ -92,7 +93,7 @@ class Media:
                 data = data.translate(None, b" \t\n\r\v\f")
         if not data:
             raise bad_request(self.where, "the data is empty")
-        self.mime, self.data, self.url = mime, data, None
+        self.mime, self.data, self.url, self.cost = mime, data, None, 0
 
     def as_base64(self, uuid: str | None = None, prefix: str = "") -> Spliced:
         assert self.data is not None

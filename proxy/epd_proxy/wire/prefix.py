@@ -90,11 +90,12 @@ def _add(
         sample = part[:: len(part) // BLOCK_BYTES + 1]
         width = len(_of_text(sample)) / len(sample)
     at, stop, earlier = 0, len(items), len(hashes) * block
-    while (end := at + max(block, (earlier + at) // _GROWTH)) < stop:
+    while stop > block and (end := at + max(block, (earlier + at) // _GROWTH)) < stop:
         hashes.append(chain := crc32(read(items[end - block : end]), chain))
         ends.append((size + end * width) * per_byte + media_tokens)
         at = end
-    return crc32(read(items[max(at, stop - block) :]), chain), size + stop * width
+    last = items if stop <= block else items[max(at, stop - block) :]
+    return crc32(read(last), chain), size + stop * width
 
 
 def _of_text(text: str) -> bytes:

@@ -44,8 +44,9 @@ class Rewrite:
         self.embeds_parts: dict[Media, Json] = {}  # Items that go raw are left out.
         params: Json = {}
         items = []
+        raw = Format.RAW  # Looking up an enum's member is slow.
         for media, encoding in encodings.items():
-            if (fmt := formats.get(media.modality, Format.RAW)) is not Format.RAW:
+            if (fmt := formats.get(media.modality, raw)) is not raw:
                 self.embeds_parts[media] = _embeds_part(media, encoding, fmt)
             for feature in encoding.features:
                 params[feature.identifier] = feature.entry

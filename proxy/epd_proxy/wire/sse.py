@@ -7,8 +7,6 @@ from epd_proxy.wire.replies import FILLED_TRANSFER_KEY, scrub_reply
 
 COMMENT = b": keep-alive\n\n"
 MAX_BUFFERED_BYTES = 2**20
-# Finds errors and transfer parameters. A pattern that starts with plain letters is quick.
-NEEDS_A_LOOK = re.compile(rb'er(?:ror|_params)"')
 
 BOUNDARIES = (b"\n\n", b"\n\r\n", b"\r\r")
 _BOUNDARY = re.compile(rb"(?:\r\n|\n|\r(?!\n)){2}")

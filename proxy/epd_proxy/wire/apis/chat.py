@@ -26,7 +26,7 @@ class Chat(Api):
         return through_first_user_message(tree["messages"])
 
     def prompt(self, tree: Json) -> list[Any]:
-        heading = [tree.get(key) for key in ("chat_template_kwargs", "tools", "documents")]
+        heading = [tree.get("chat_template_kwargs"), tree.get("tools"), tree.get("documents")]
         return add_messages(heading, tree["messages"])
 
     def echoes_logprobs(self, tree: Json) -> bool:
