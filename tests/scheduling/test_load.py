@@ -152,12 +152,12 @@ def test_prompts_get_less_time_while_streams_are_seen_to_be_too_slow():
     assert engine.pool.trust == 1
 
 
-@pytest.mark.parametrize(("took", "tokens"), [(0.1, 1000), (60, 100_000)])
-def test_a_prompt_that_is_read_far_too_soon_was_shorter_than_it_looked(took, tokens):
+@pytest.mark.parametrize(("pace", "step"), [(0.2, 0.06), (0.05, 0.06), (0.032, 0.04), (1e-4, 0.03)])
+def test_the_streams_measured_pace_lowers_the_estimate_of_a_step(pace, step):
     model, engine = one_engine()
-    work = model.send(model.d1, prompt_of("a", 100_000))
-    model.scheduler.apply(Answered(work, took))
-    assert tokens / 5 < engine.tokens <= tokens + 1
-    other = model.send(model.d1, prompt_of("b"), took)
-    model.scheduler.apply(Ended(work, took + 1))
-    assert (engine.tokens, engine.promptless) == (pytest.approx(other.tokens), 0)
+    model.send(model.d1, prompt_of("a", 400_000))
+    model.measure(model.d1, 1, running=1, output_tokens=10)
+    model.measure(model.d1, 2, running=1, output_tokens=10 + 1 / pace)
+    assert engine.step() == pytest.approx(step, rel=0.02)
+    model.scheduler.apply(Measured(engine, None, 3, 3, open=1))
+    assert engine.step() == pytest.approx(0.06, rel=0.02)

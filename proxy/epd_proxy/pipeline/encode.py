@@ -259,6 +259,7 @@ class EncodeJob:
             worker = work.engine.worker
             if media.modality == "video" and ADDS_TRACKS in worker.notes and not media.is_reference:
                 self._encodings[media] = UNENCODED
+                planned[work.engine] -= work.seconds
                 continue
             # Only pictures are batched, since a reply's positions follow the parts only within a
             # modality. A bare uuid goes alone, since the encoder may not have it.

@@ -70,9 +70,7 @@ class Observer:
                 loads[worker] += 1
         by_url: dict[str, int] = defaultdict(int)
         for worker, load in loads.items():  # An encoder's call belongs to no request.
-            by_url[worker.url] += max(
-                load, min(worker.load, 1) if worker.stage == "encode" else worker.load
-            )
+            by_url[worker.url] += max(load, worker.load)
         return by_url
 
     def snapshot(self, gauges: Series) -> Snapshot:
@@ -178,7 +176,7 @@ def _facts(
         now - since,
         worker.config.dp_size,
         is_removed,
-        max(len(calls) if worker.stage == "encode" else worker.load, left),
+        max(worker.load, left),
         sum(call.items for call in calls),
         len(unanswered),
         max((now - call.began_at for call in unanswered[:1] + queued[:1]), default=0),

@@ -15,7 +15,7 @@ from epd_proxy.wire.encoder import Encoding, pack, unpack
 # request's revision. Where there is no store, two revisions may have one name.
 ItemKey = tuple[str, str, tuple[int, int] | None, Revision | None]
 # The reply, its expiry, and the encoder and its incarnation if the embedding dies with them.
-_Entry = tuple[bytes, float, WorkerState | None, int]
+_Entry = tuple[str, float, WorkerState | None, int]
 
 _MAX_RENAMED = 50_000
 _SHARED_REPAIR_SECONDS = 5
@@ -65,7 +65,7 @@ class ReplyCache:
             entries, source = self.entries, encoder if is_on_encoder else None
             try:
                 entries[key] = (pack(encoding), monotonic() + seconds, source, encoder.incarnation)
-            except UnicodeEncodeError:  # The reply holds half a surrogate pair.
+            except TypeError:  # The reply has half a surrogate pair, a huge number or deep nesting.
                 return False
             if len(entries) > self._size:
                 entries.popitem(last=False)

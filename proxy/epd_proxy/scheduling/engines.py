@@ -34,7 +34,7 @@ class EnginePool:
         self.costs = Costs()
         self.tpot: float | None = None
         self.reads_metrics = True
-        self.turn = 0  # Counts calls, so that engines that tie take turns.
+        self.turn = 0  # Counts choices, so that engines that tie take turns.
         self.limit = FIRST_LIMIT  # The limit of open calls for engines that have never been full.
         self.cache_tokens = float(USUAL_CACHE_TOKENS)  # For engines with no metrics yet.
         self.most_blocks = 0  # The most blocks in each engine's prefix index.
@@ -139,6 +139,7 @@ class Engine:
     gauges: Gauges | None = None
     foreign: float = 0.0  # The requests that unheard senders have open there.
     open_at_reading: int = 0
+    step_part: float = 1.0  # Below 1 while its metrics show far quicker steps than we estimate.
 
     def __post_init__(self) -> None:
         name = self.url if self.rank is None else f"{self.url} {self.rank}"
@@ -149,7 +150,7 @@ class Engine:
     def restart(self) -> None:
         self.index, self.cache_tokens = PrefixIndex(), self.pool.cache_tokens
         self.intake, self.limit, self.lag, self.slowness = 0.0, None, 0.0, 1.0
-        self.gauges, self.foreign, self.open_at_reading = None, 0.0, 0
+        self.gauges, self.foreign, self.open_at_reading, self.step_part = None, 0.0, 0, 1.0
 
     def backlog(self, now: float) -> float:
         """How long a new prompt would wait behind the prompts already sent."""
@@ -172,7 +173,7 @@ class Engine:
     def step(self) -> float:
         """The time per token with one more stream, if no prompt stalls the streams."""
         scale = 1 + self.foreign / (self.open or 1)
-        return self.pool.costs.step(self.open * scale + 1, self.tokens * scale)
+        return self.pool.costs.step(self.open * scale + 1, self.tokens * scale) * self.step_part
 
     def prefill_share(self) -> float:
         """The part of the engine's time that prompts may take without slowing its streams."""
@@ -185,10 +186,8 @@ class Engine:
             / (1 + pool.others)
         )
 
-    # The next methods run for every call. They compare by hand, since `min` and `max` cost ten
-    # times as much.
-
     def start(self, work: Work, now: float) -> None:
+        # Code that runs for every call avoids `min` and `max`, which cost six times a comparison.
         pool, seconds, unread = self.pool, work.seconds, self.unread_seconds
         pool.turn, pool.used_at = pool.turn + work.takes_turn, now
         work.open = self.open = self.open + 1
@@ -310,9 +309,10 @@ class Engine:
     def _done_at(self, now: float) -> float:
         """When the engine will have computed its prompts, if it begins now."""
         done_at = now + self.unread_seconds
-        for last in reversed(self.unread) if self.unread else ():
-            return at if (at := self.front_end_until + last.seconds) > done_at else done_at
-        return done_at
+        if not self.unread:
+            return done_at
+        last_at = self.front_end_until + next(reversed(self.unread)).seconds
+        return last_at if last_at > done_at else done_at
 
     def _drop(self, work: Work, now: float) -> None:
         del self.unread[work]
@@ -322,12 +322,7 @@ class Engine:
         if (done_at := self._done_at(now)) < self.busy_until:
             self.busy_until = done_at
         if (unspent := 1 - (now - work.sent_at) / seconds) > 0:
-            # The call was quicker than its estimate, as when the worker cuts a prompt short.
-            # So it has stalled the streams less, and has fewer tokens in the batch.
-            self.stalled_until -= work.stall * unspent
-            if work.tokens > 1:
-                excess = min(work.amounts[0] * unspent, work.tokens - 1)
-                self.tokens, work.tokens = self.tokens - excess, work.tokens - excess
+            self.stalled_until -= work.stall * unspent  # A stall is no longer than its call.
         # A stall also ends when the streams that suffered it end.
         last_end = self.busy_until if self.busy_until > now else now
         if (last_end := last_end + self.pool.costs.answer_seconds) < self.stalled_until:

@@ -1,4 +1,4 @@
-"""The events that change a scheduler. Only `choose` and `tick` change it too."""
+"""The events that change a scheduler. Otherwise, only its own choices and `tick` do."""
 
 from collections.abc import Mapping
 

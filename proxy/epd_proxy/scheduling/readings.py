@@ -13,6 +13,10 @@ _LAG_MEMORY_SECONDS = 30
 _FIRST_SIGN_SECONDS, _OTHERS_SECONDS = 0.3, 3
 # Estimates of work can be too low, so prompts get less time while streams are seen to be too slow.
 _LESS, _MORE, _LEAST_TRUST = 0.97, 1.01, 0.5
+# Estimates can also be too high, as for a prompt that the worker cuts short. So an engine's steps
+# are taken to be at most this many times as long as its streams' measured time per token.
+_PACE_NOISE = 1.25
+_LEAST_STEP_PART = 0.5  # This bounds the harm of a false or noisy reading.
 _FAIR_INTAKE = 1.25  # An engine's fair intake is this many times the pool's mean.
 _FREE_INTAKE = 0.25  # Any engine may take in this part of its cache, which evicts nothing.
 _SPARE_INTAKE = 0.5  # A cache whose intake is this far below the mean is going to waste.
@@ -39,7 +43,7 @@ def take_reading(reading: Measured) -> None:
         engine.restart()
         before = None
     engine.gauges, engine.totals, engine.read_at = gauges, Totals(engine.given), now
-    engine.foreign, engine.open_at_reading = 0, engine.open
+    engine.foreign, engine.open_at_reading, engine.step_part = 0, engine.open, 1
     if gauges is not None and gauges.cache_tokens is not None:
         engine.cache_tokens = gauges.cache_tokens
         engine.pool.cache_tokens = gauges.cache_tokens or engine.pool.cache_tokens
@@ -75,9 +79,11 @@ def take_reading(reading: Measured) -> None:
         work = (engine.given - totals.given) * (1 + engine.pool.others)
         steps = (output, output * running, output * running * engine.tokens / engine.open)
         costs.learn_pace(running * (now - since), running * work, steps)
+        pace = running * (now - since) / output
+        part = pace * _PACE_NOISE / costs.step(running, steps[2] / output)
+        engine.step_part = min(max(part, _LEAST_STEP_PART), 1)
         if tpot := engine.pool.tpot:
-            is_slow = running * (now - since) / output > tpot
-            trust = engine.pool.trust * (_LESS if is_slow else _MORE)
+            trust = engine.pool.trust * (_LESS if pace > tpot else _MORE)
             engine.pool.trust = min(max(trust, _LEAST_TRUST), 1)
     if engine.pool.others < 0.1 and not engine.foreign:
         # Streams report no token counts, and no reply says how long the front end took.

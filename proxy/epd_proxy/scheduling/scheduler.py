@@ -73,12 +73,13 @@ class Scheduler:
             engine = pick_encoder(engines, int(uuid[:16], 16), seconds, planned)
         work = Work(engine, seconds * engine.slowness, tokens * pool.costs.front_end, amounts)
         planned[engine] = planned.get(engine, 0.0) + work.seconds
-        pool.turn, work.takes_turn = pool.turn + 1, False  # Items take turns, and not calls.
+        # Round robin advances with each item, since several items may then share a call.
+        pool.turn, work.takes_turn = pool.turn + 1, False
         return work
 
     def apply(self, event: events.Event) -> None:
         journal = self.journal
-        # Every call has these three, and a `match` would cost as much as applying them.
+        # Every call has these three events, and a `match` would cost as much as applying them.
         if type(event) is events.Started:
             work = event.work
             if journal and (work.tokens or work.seconds or len(work.engine.pool.engines) > 1):

@@ -220,6 +220,7 @@ def _home(
 
 
 def _crowd(engines: Sequence[Engine]) -> float:
+    """The open requests beyond which an engine's cached prefix stops counting."""
     # A full engine can take no share of a crowd, however few requests it has.
     free = [engine for engine in engines if not engine.is_full()]
     return 2 * min(map(Engine.all_calls, free or engines)) + _CROWD

@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from msgspec import Struct, json
+import orjson
+from msgspec import Struct
+from msgspec.structs import astuple
 
 from epd_proxy.errors import bad_request
 from epd_proxy.wire.body import Buffer, Json, dumps
@@ -56,16 +58,16 @@ class Encoding(Struct):
 UNENCODED = Encoding(None, ())
 
 
-def pack(encoding: Encoding) -> bytes:
+def pack(encoding: Encoding) -> str:
     """Packs an encoding for the cache. Objects take four times the memory, and slow the GC."""
-    return json.encode(encoding)
+    fields = (encoding.uuid, encoding.features, encoding.expansion)
+    return orjson.dumps(fields, astuple).decode()  # orjson's own bytes take 4 KiB, however short.
 
 
-def unpack(packed: bytes) -> Encoding:
-    fields = json.decode(packed)
-    features = tuple([Feature(**each) for each in fields["features"]])
-    expansion = fields["expansion"]
-    return Encoding(fields["uuid"], features, expansion and Expansion(**expansion))
+def unpack(packed: str) -> Encoding:
+    uuid, features, expansion = orjson.loads(packed)
+    features = tuple([Feature(*each) for each in features])
+    return Encoding(uuid, features, expansion and Expansion(**expansion))
 
 
 class UnreadableReplyError(ValueError):

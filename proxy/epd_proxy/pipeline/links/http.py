@@ -148,7 +148,7 @@ class _EventStream:
 
         def deliver(chunk: bytes) -> bool:
             # Nearly every token is one whole event, which can be passed on untouched.
-            # `rfind` takes half the time of `in`, and four of them less than one pattern.
+            # These searches are quicker with `rfind` than with `in` or a regular expression.
             if (
                 chunk[-2:] == b"\n\n"
                 and chunk.rfind(hint) == chunk.rfind(other_hint) == -1
