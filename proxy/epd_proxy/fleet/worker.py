@@ -143,7 +143,7 @@ class WorkerState:
 
     @property
     def load(self) -> int:
-        """This process's open calls on the worker. On an encoder, each item counts."""
+        """This process's open calls on the worker."""
         return sum([each.open - each.heard for each in (*self.engines, *self.former_engines)])
 
     def assume_restarted(self) -> None:
