@@ -161,3 +161,17 @@ def test_the_streams_measured_pace_lowers_the_estimate_of_a_step(pace, step):
     assert engine.step() == pytest.approx(step, rel=0.02)
     model.scheduler.apply(Measured(engine, None, 3, 3, open=1))
     assert engine.step() == pytest.approx(0.06, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("found_full", "rest"),
+    [([4], 2), ([4, 4], 4), ([4, 4, 4], 8), ([4, 4, 4, 4], 8), ([9, 9, 9, 4], 2)],
+)
+def test_a_higher_limit_is_tried_less_often_while_the_limit_stays_the_same(found_full, rest):
+    _, engine = one_engine()
+    for number, running in enumerate(found_full):
+        engine.was_full(running, now := 10 * number)
+    engine.has_run(5, now + rest - 0.1)
+    assert engine.limit == 4
+    engine.has_run(4, now + rest + 0.1)
+    assert engine.limit == 5

@@ -12,7 +12,7 @@ from bench.simulation.world import World
 
 # Each of these has found a fault.
 KEPT = [75, 102, 118, 121, 148, 157, 174, 184, 201, 226, 277, 290, 306, 313, 376, 465, 582, 897]
-KEPT += [295, 617, 1800, 2161, 3503, 3794, 5040, 5138, 8677, 8710, 8933]
+KEPT += [295, 617, 1800, 2161, 3503, 3794, 5040, 5138, 6160, 8677, 8710, 8933]
 
 
 @pytest.mark.parametrize("seed", [*range(40), *KEPT])

@@ -17,8 +17,9 @@ FIRST_LIMIT = 2
 _PACE_MARGIN = 0.8  # Streams differ, so their mean pace must be better than the objective.
 _USUAL_SHARE, _LEAST_SHARE = 0.5, 0.05  # The part of an engine's time that prompts may take.
 ON_TIME_SECONDS = 0.1  # A first token that is at most this late has not waited for a slot.
-# After an engine was full, its limit is frozen for 2 s, then rises one call at a time until 10 s.
-_REST_SECONDS, _FULL_SECONDS = 2, 10
+# After an engine was full, its limit rests for 2 s, and then rises one call at a time for 8 s.
+# Each try of a higher limit makes a request wait, so the rest doubles while the limit is the same.
+_REST_SECONDS, _LONGEST_REST, _CAREFUL_SECONDS = 2, 8, 8
 _LOST_SECONDS = 2  # A first token that is this late is stuck, and not merely behind other work.
 _NOISE = 0.3  # An engine counts as slower or faster than its pool only beyond this log ratio.
 
@@ -134,6 +135,8 @@ class Engine:
     cache_tokens: float = 0.0
     intake: float = 0.0  # The uncached tokens lately sent there, as a multiple of its cache.
     limit: int | None = None  # More open calls than this would wait there for a slot.
+    slots: int = 0  # The calls that it ran when it was last full.
+    rest: float = _REST_SECONDS
     lag: float = 0.0  # The log of its time over its pool's.
     slowness: float = 1.0  # The same as a factor, without the noise.
     gauges: Gauges | None = None
@@ -149,7 +152,7 @@ class Engine:
 
     def restart(self) -> None:
         self.index, self.cache_tokens = PrefixIndex(), self.pool.cache_tokens
-        self.intake, self.limit, self.lag, self.slowness = 0.0, None, 0.0, 1.0
+        self.intake, self.limit, self.slots, self.lag, self.slowness = 0.0, None, 0, 0.0, 1.0
         self.gauges, self.foreign, self.open_at_reading, self.step_part = None, 0.0, 0, 1.0
 
     def backlog(self, now: float) -> float:
@@ -281,13 +284,22 @@ class Engine:
 
     def has_run(self, calls: int, now: float) -> None:
         """Raises the limit a little above `calls`, which have run at once with no real wait."""
-        if calls >= (self.limit or self.pool.limit) * 3 // 4:
-            since = now - self.full_at
-            limit = calls + (since > _REST_SECONDS if since < _FULL_SECONDS else max(calls // 3, 1))
+        since = now - self.full_at - self.rest
+        if since > 0 and calls >= (self.limit or self.pool.limit) * 3 // 4:
+            limit = calls + (1 if since < _CAREFUL_SECONDS else max(calls // 3, 1))
             if self.limit is None:
                 self.pool.limit = max(self.pool.limit, limit)
             else:
                 self.limit = max(self.limit, limit)
+
+    def was_full(self, running: int, now: float) -> None:
+        """Records that a call has had to wait for a slot while `running` others ran."""
+        if running != self.slots:
+            self.rest = _REST_SECONDS
+        elif now - self.full_at > self.rest:
+            self.rest = min(2 * self.rest, _LONGEST_REST)
+        self.limit = self.slots = running
+        self.full_at = self.waited_at = now
 
     def give_up_on_lost(self, now: float) -> None:
         while self.unread and now > (oldest := next(iter(self.unread))).due + _LOST_SECONDS:

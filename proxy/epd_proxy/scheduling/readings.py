@@ -103,7 +103,7 @@ def _find_slots(
     begun = len(sent) - int(min(waiting, max(engine.open - running, 0), len(sent)))
     # A call also waits for the current step to end, so only a clear delay shows a lack of slots.
     if begun < len(sent) and sent[begun].due + ON_TIME_SECONDS < asked_at:
-        engine.limit, engine.full_at, engine.waited_at = max(int(running), 1), now, now
+        engine.was_full(max(int(running), 1), now)
     # Overdue prompts count as computed, so that a wrong estimate cannot close a working engine.
     done = [w for w in sent[:begun] if w.due < now or (w.sent_at < since and not w.is_watched)]
     if done:
