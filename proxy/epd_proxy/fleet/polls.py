@@ -58,9 +58,8 @@ class Poller:
                     age = now - self._polled_at.get(worker, 0)
                     if age > 0.9 * self._interval(pool, worker, now):
                         due.append((age, pool, worker))
-        for _, pool, worker in sorted(due, key=lambda each: -each[0])[
-            : round(seconds * POLLS_PER_SECOND)
-        ]:
+        most = round(seconds * POLLS_PER_SECOND)
+        for _, pool, worker in sorted(due, key=lambda each: -each[0])[:most]:
             self._polled_at[worker] = now
             self._running[worker] = asyncio.create_task(self._poll(pool, worker))
 

@@ -66,7 +66,6 @@ class Driver:
         self.running: dict[Exchange, asyncio.Task[Any] | None] = {}
         self.resumptions: dict[Exchange, Resumption] = {}  # For the streams that can be resumed.
         self.background = BackgroundResponses(calls)
-        self._loop = calls.loop
         self._prober = prober
         self._heavy = heavy
         self._accounts = accounts
@@ -80,7 +79,7 @@ class Driver:
 
     async def serve(self, exchange: Exchange) -> None:
         """The whole life of a request. Every way out releases all that the request took."""
-        self.running[exchange] = asyncio.current_task(self._loop)
+        self.running[exchange] = asyncio.current_task(self._calls.loop)
         try:
             slot = await self._admit(exchange)
             exchange.request = await exchange.read(slot, self._heavy)

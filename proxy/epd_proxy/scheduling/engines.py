@@ -171,7 +171,7 @@ class Engine:
     def is_full(self) -> bool:
         """Whether the engine has as many calls as it is known to run at once."""
         has_many = self.open - self.promptless >= (self.limit or self.pool.limit)
-        return has_many and self.is_metered and self.pool.reads_metrics
+        return has_many and self._shows_slots()
 
     def step(self) -> float:
         """The time per token with one more stream, if no prompt stalls the streams."""
@@ -255,6 +255,8 @@ class Engine:
             self._drop(work, now)
 
     def end(self, work: Work, now: float, is_whole: bool) -> None:
+        self.open, self.promptless = self.open - 1, self.promptless - (not work.tokens)
+        self.work, self.tokens = self.work - work.seconds, self.tokens - work.tokens
         if not work.answered_at:
             self._spend(work, now)
             # The call failed or was cancelled, so its estimates must not turn other calls away.
@@ -270,8 +272,6 @@ class Engine:
             is_whole and (took := now - (work.answered_at if work.is_watched else work.due)) > 0.01
         ):
             self.pool.costs.learn_answer(took)
-        self.open, self.promptless = self.open - 1, self.promptless - (not work.tokens)
-        self.work, self.tokens = self.work - work.seconds, self.tokens - work.tokens
         if not self.open:
             self.work = self.tokens = self.unread_seconds = 0
             self.idle_at = now
@@ -318,6 +318,9 @@ class Engine:
             self.spent += seconds if seconds < took else took
             self.spent_front_end += work.front_end if work.front_end < took else took
 
+    def _shows_slots(self) -> bool:
+        return self.is_metered and self.pool.reads_metrics
+
     def _done_at(self, now: float) -> float:
         """When the engine will have computed its prompts, if it begins now."""
         done_at = now + self.unread_seconds
@@ -343,7 +346,7 @@ class Engine:
     def _learn(self, work: Work, now: float, output: int) -> None:
         if self.waited_at > work.sent_at or not (work.is_watched or output):
             return  # The call may have waited for a slot, or its answer's length is unknown.
-        is_blind = not (self.is_metered and self.pool.reads_metrics)
+        is_blind = not self._shows_slots()
         if is_blind and work.open > FIRST_LIMIT and now > work.due + output * self.step():
             return  # The call is late, and without metrics it may have waited for a slot.
         # A whole reply's time also includes its decode steps, and the prompts that stalled them.
